@@ -1,0 +1,54 @@
+// The commands of `hone`. Each prints data on stdout and progress on stderr, and fails by throwing.
+#pragma once
+
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "hone/v1/job.pb.h"
+
+namespace hone::cli {
+
+// The flags of all commands; each reads its own.
+struct Options {
+  std::stop_token stop;
+  std::string server;
+  bool json = false;
+  std::string job;
+  // A job file and job keys.
+  std::vector<std::string> spec_arguments;
+
+  std::string request_id;
+  std::string dump_file;
+  std::size_t limit = 50;
+  bool follow = false;
+  std::string output_dir;
+  bool overwrite = false;
+  std::optional<std::int64_t> step;
+
+  std::vector<std::string> prompts;
+  std::string messages_file;
+  v1::Generation generation;
+};
+
+void run(const Options& options);
+void check(const Options& options);
+void generate(const Options& options);
+
+void submit(const Options& options);
+void list_jobs(const Options& options);
+void list_workers(const Options& options);
+void list_checkpoints(const Options& options);
+void status(const Options& options);
+void logs(const Options& options);
+void wait(const Options& options);
+void cancel(const Options& options);
+void download(const Options& options);
+
+// Parses the job keys, and prints their notices.
+v1::Job parse_job(const Options& options);
+// Throws unless the job succeeded, with its own reason if it has one.
+void require_success(const v1::Job& job);
+
+}  // namespace hone::cli

@@ -1,0 +1,97 @@
+// The commands that show what a server holds.
+#include "client/cli/commands.h"
+#include "client/cli/present.h"
+#include "client/client.h"
+#include "common/text.h"
+
+namespace hone::cli {
+namespace {
+
+using client::Client;
+using client::short_name;
+using Row = std::vector<std::string>;
+
+template <class Item, class ToJson, class ToRow>
+void print_list(const Options& options, const std::vector<Item>& items, const ToJson& json_of,
+                const Row& heading, const ToRow& row_of) {
+  Json json = Json::array();
+  Table table = {heading};
+  for (const Item& item : items) {
+    json.push_back(json_of(item));
+    table.push_back(row_of(item));
+  }
+  options.json ? print_json(json) : print_table(table);
+}
+
+std::string progress_of(const v1::Job& job) {
+  const std::int64_t total = job.summary().total_steps();
+  return total > 0 ? fmt::format("{}/{}", job.step(), total) : "";
+}
+
+}  // namespace
+
+void list_jobs(const Options& options) {
+  const std::size_t limit = options.limit == 0 ? SIZE_MAX : options.limit;
+  print_list(options, Client(options.server, options.stop).jobs(limit), job_to_json,
+             {"ID", "STATE", "STEP", "PRIORITY", "SUBMITTED", "MODEL", "NAME"},
+             [](const v1::Job& job) -> Row {
+               return {short_name(job.name()),
+                       v1::Job::State_Name(job.state()),
+                       progress_of(job),
+                       std::to_string(job.spec().priority()),
+                       format_time(job.create_time()),
+                       job.spec().model_name_or_path(),
+                       job.spec().run_name()};
+             });
+}
+
+void list_workers(const Options& options) {
+  print_list(
+      options, Client(options.server, options.stop).workers(), to_json,
+      {"NAME", "DEVICES", "LABELS", "JOBS"}, [](const v1::Worker& worker) -> Row {
+        Row devices;
+        for (const v1::Device& device : worker.devices()) {
+          devices.push_back(fmt::format("{} ({}{}{})", device.id(), device.description(),
+                                        device.description().empty() ? "" : ", ",
+                                        format_bytes(device.memory_bytes())));
+        }
+        Row jobs;
+        for (const std::string& job : worker.jobs()) jobs.push_back(short_name(job));
+        const auto joined = [](const auto& all) { return fmt::to_string(fmt::join(all, ", ")); };
+        return {short_name(worker.name()), joined(devices), joined(worker.labels()), joined(jobs)};
+      });
+}
+
+void list_checkpoints(const Options& options) {
+  const auto checkpoints = Client(options.server, options.stop).checkpoints(options.job);
+  print_list(options, checkpoints, to_json, {"STEP", "SIZE"},
+             [&](const v1::Checkpoint& checkpoint) -> Row {
+               const bool best = checkpoint.step() == checkpoints.back().best_step();
+               return {std::to_string(checkpoint.step()),
+                       format_bytes(total_bytes(checkpoint.files())), best ? "best" : ""};
+             });
+}
+
+void status(const Options& options) {
+  const v1::Job job = Client(options.server, options.stop).get(options.job);
+  if (options.json) {
+    print_json(job_to_json(job));
+    return;
+  }
+  Table rows = {{"job", short_name(job.name())},
+                {"name", job.spec().run_name()},
+                {"state", v1::Job::State_Name(job.state())},
+                {"reason", job.state_reason()},
+                {"waiting", job.obstacle()},
+                {"step", progress_of(job)},
+                {"attempt", job.attempt() > 0 ? std::to_string(job.attempt()) : ""},
+                {"model", job.spec().model_name_or_path()},
+                {"worker", short_name(job.worker())},
+                {"submitted", format_time(job.create_time())},
+                {"started", job.has_start_time() ? format_time(job.start_time()) : ""},
+                {"ended", job.has_end_time() ? format_time(job.end_time()) : ""}};
+  std::erase_if(rows, [](const Row& row) { return row.back().empty(); });
+  print_table(rows);
+}
+
+}  // namespace hone::cli

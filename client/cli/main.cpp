@@ -1,0 +1,141 @@
+#include <spdlog/spdlog.h>
+
+#include "client/cli/commands.h"
+#include "common/program.h"
+#include "common/rpc/connection.h"
+#include "common/spec/reference.h"
+#include "common/spec/resolve.h"
+#include "common/stop.h"
+
+namespace hone::cli {
+namespace {
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.require_subcommand(1);
+    app_.option_defaults()->take_last();
+    add_training_commands();
+    add_job_commands();
+    add_generate();
+    add("keys", "Print the reference of job keys, in Markdown",
+        [](const Options&) { fmt::print("{}", spec::reference_page()); });
+  }
+
+  int run(int argc, char** argv) {
+    return run_program(app_, argc, argv, [&] {
+      spdlog::set_pattern("%v");
+      options_.stop = stop_on_signal();
+      const CLI::App* chosen = app_.get_subcommands().front();
+      options_.spec_arguments = chosen->remaining();
+      commands_.at(chosen)(options_);
+      return 0;
+    });
+  }
+
+ private:
+  using Command = void (*)(const Options&);
+
+  CLI::App* add(const std::string& name, const std::string& description, Command command) {
+    CLI::App* sub = app_.add_subcommand(name, description);
+    commands_[sub] = command;
+    return sub;
+  }
+
+  CLI::App* with_json(CLI::App* sub) {
+    sub->add_flag("--json", options_.json, "Print data as JSON");
+    return sub;
+  }
+
+  CLI::App* add_remote(const std::string& name, const std::string& description, Command command) {
+    CLI::App* sub = with_json(add(name, description, command));
+    sub->add_option("--server", options_.server, "The server's HOST:PORT")
+        ->envname("HONE_SERVER")
+        ->capture_default_str();
+    return sub;
+  }
+
+  CLI::App* add_for_job(const std::string& name, const std::string& description, Command command) {
+    CLI::App* sub = add_remote(name, description, command);
+    sub->add_option("JOB", options_.job, "The job's id")->required();
+    return sub;
+  }
+
+  void add_training_commands() {
+    CLI::App* here =
+        with_json(add("run", "Train here, and write the result to --output_dir", cli::run));
+    CLI::App* queued =
+        add_remote("submit", "Upload a job's files and queue it; prints its id", submit);
+    queued->add_option("--request_id", options_.request_id,
+                       "A repeat with the same id gives the same job");
+    CLI::App* dry =
+        with_json(add("check", "Check a job's keys and rows, without weights or a server", check));
+    dry->add_option("--dump", options_.dump_file,
+                    "Write each training example's ids and labels to this file");
+    for (CLI::App* sub : {here, queued, dry}) {
+      sub->allow_extras()->footer([] {
+        return "The job is an optional YAML or JSON file followed by these keys as flags, which "
+               "win.\n" +
+               spec::help_text();
+      });
+    }
+  }
+
+  void add_job_commands() {
+    add_remote("jobs", "List jobs, newest first", list_jobs)
+        ->add_option("--limit", options_.limit, "The most to list; 0 for all")
+        ->capture_default_str();
+    add_remote("workers", "List the connected workers", list_workers);
+    add_for_job("status", "Show where a job is", status);
+    add_for_job("logs", "Print a job's log", logs)
+        ->add_flag("-f,--follow", options_.follow,
+                   "Go on until the job ends; Ctrl-C only detaches");
+    add_for_job("wait", "Follow a job to its end; exits 0 only if it succeeded", wait);
+    add_for_job("cancel", "End a job, and keep its checkpoints", cancel);
+    add_for_job("checkpoints", "List a job's checkpoints", list_checkpoints);
+
+    CLI::App* fetch = add_for_job("download", "Fetch a job's result, or a checkpoint", download);
+    fetch->add_option("--output_dir", options_.output_dir, "Where to write it")->required();
+    fetch->add_option("--step", options_.step,
+                      "Fetch this checkpoint, as checkpoint-STEP in the folder");
+    fetch->add_flag("--overwrite_output_dir", options_.overwrite, "Replace an earlier result");
+  }
+
+  void add_generate() {
+    CLI::App* sub =
+        add_remote("generate", "Try a model or an adapter, here or on a worker", generate);
+    sub->allow_extras()->footer(
+        "Name a folder or a Hub id with --model to run here, or a job with --job to run on a "
+        "worker.\n"
+        "These job keys also apply: " +
+        fmt::to_string(fmt::join(spec::generation_keys(), ", ")) + ".");
+    sub->add_option("--job", options_.job, "Use this job's result");
+    sub->add_option("--prompt", options_.prompts, "What to ask; may be repeated")
+        ->allow_extra_args(false)
+        ->take_all();
+    sub->add_option("--messages", options_.messages_file,
+                    "A JSON or JSON Lines file of conversations");
+    v1::Generation& settings = options_.generation;
+    sub->add_option_function<int>(
+        "--max_new_tokens", [&](int value) { settings.set_max_new_tokens(value); },
+        "The most tokens in an answer (256)");
+    sub->add_option_function<double>(
+        "--temperature", [&](double value) { settings.set_temperature(value); },
+        "0 takes the likeliest token; above 0, tokens are sampled by --seed (0)");
+    sub->add_option_function<int>(
+        "--top_k", [&](int value) { settings.set_top_k(value); },
+        "Sample from this many of the likeliest tokens (all)");
+    sub->add_option_function<double>(
+        "--top_p", [&](double value) { settings.set_top_p(value); },
+        "Sample from the fewest tokens that hold this much probability (1)");
+  }
+
+  CLI::App app_{"Fine-tunes language models, here or on a server's workers.", "hone"};
+  Options options_{.server = rpc::kDefaultAddress};
+  std::map<const CLI::App*, Command> commands_;
+};
+
+}  // namespace
+}  // namespace hone::cli
+
+int main(int argc, char** argv) { return hone::cli::CommandLine().run(argc, argv); }

@@ -1,0 +1,157 @@
+#include "client/cli/present.h"
+
+#include <absl/strings/ascii.h>
+#include <fmt/chrono.h>
+#include <google/protobuf/util/time_util.h>
+
+#include <map>
+
+#include "client/client.h"
+#include "common/text.h"
+
+namespace hone::cli {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+// `index` is for a repeated field.
+Json value_to_json(const Message& message, const FieldDescriptor* field, int index) {
+  const auto& of = *message.GetReflection();
+  const auto get = [&](auto single, auto repeated) -> decltype(auto) {
+    return field->is_repeated() ? (of.*repeated)(message, field, index)
+                                : (of.*single)(message, field);
+  };
+  using google::protobuf::Reflection;
+  switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_INT32:
+      return get(&Reflection::GetInt32, &Reflection::GetRepeatedInt32);
+    case FieldDescriptor::CPPTYPE_INT64:
+      return get(&Reflection::GetInt64, &Reflection::GetRepeatedInt64);
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return get(&Reflection::GetDouble, &Reflection::GetRepeatedDouble);
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return get(&Reflection::GetBool, &Reflection::GetRepeatedBool);
+    case FieldDescriptor::CPPTYPE_STRING:
+      return get(&Reflection::GetString, &Reflection::GetRepeatedString);
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return get(&Reflection::GetEnum, &Reflection::GetRepeatedEnum)->name();
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      return to_json(field->is_repeated() ? of.GetRepeatedMessage(message, field, index)
+                                          : of.GetMessage(message, field));
+    default:
+      fail(Code::kInternal, "{} has no JSON form", field->full_name());
+  }
+}
+
+Json field_to_json(const Message& message, const FieldDescriptor* field) {
+  if (!field->is_repeated()) return value_to_json(message, field, 0);
+  Json json = field->is_map() ? Json::object() : Json::array();
+  for (int i = 0; i < message.GetReflection()->FieldSize(message, field); ++i) {
+    Json item = value_to_json(message, field, i);
+    if (field->is_map()) {
+      json[item["key"].get<std::string>()] = item["value"];
+    } else {
+      json.push_back(item);
+    }
+  }
+  return json;
+}
+
+std::string describe_evaluation(const v1::Event::Evaluation& evaluation) {
+  std::string text = fmt::format("step {}  epoch {:.2f}", evaluation.step(), evaluation.epoch());
+  for (const auto& [name, value] :
+       std::map(evaluation.metrics().begin(), evaluation.metrics().end())) {
+    if (name.ends_with("_per_second") || name.ends_with("_runtime")) continue;
+    text += fmt::format("  {} {:.4f}", name, value);
+  }
+  return text;
+}
+
+}  // namespace
+
+Json to_json(const Message& message) {
+  using google::protobuf::Timestamp;
+  const auto* type = message.GetDescriptor();
+  if (type == Timestamp::descriptor()) {
+    return google::protobuf::util::TimeUtil::ToString(static_cast<const Timestamp&>(message));
+  }
+  Json json = Json::object();
+  for (int i = 0; i < type->field_count(); ++i) {
+    const FieldDescriptor* field = type->field(i);
+    if (field->has_presence() && !message.GetReflection()->HasField(message, field)) continue;
+    json[field->name()] = field_to_json(message, field);
+  }
+  return json;
+}
+
+Json job_to_json(const v1::Job& job) {
+  Json json = {{"id", client::short_name(job.name())},
+               {"total_steps", job.summary().total_steps()}};
+  json.update(to_json(job));
+  return json;
+}
+
+std::string describe(const v1::Event& event) {
+  switch (event.detail_case()) {
+    case v1::Event::kStateChange: {
+      const auto& change = event.state_change();
+      return v1::Job::State_Name(change.state()) + (change.reason().empty() ? "" : ": ") +
+             change.reason();
+    }
+    case v1::Event::kMessage:
+      return (event.message().level() == v1::Event::Message::WARNING ? "warning: " : "") +
+             event.message().text();
+    case v1::Event::kMetrics: {
+      const auto& m = event.metrics();
+      return fmt::format(
+          "step {}  epoch {:.2f}  loss {:.4f}  grad_norm {:.3g}  lr {:.3g}  {:.0f} tokens/s  {}",
+          m.step(), m.epoch(), m.loss(), m.grad_norm(), m.learning_rate(), m.tokens_per_second(),
+          format_bytes(m.peak_memory_bytes()));
+    }
+    case v1::Event::kEvaluation:
+      return describe_evaluation(event.evaluation());
+    case v1::Event::kCheckpoint:
+      return fmt::format("saved checkpoint-{} ({})", event.checkpoint().step(),
+                         format_bytes(total_bytes(event.checkpoint().files())));
+    case v1::Event::kResumed:
+      return fmt::format("back at step {}; what was logged about later steps no longer counts",
+                         event.resumed().step());
+    case v1::Event::kCompletion:
+      return fmt::format("answer {}: {}", event.completion().row() + 1, event.completion().text());
+    default:
+      return "(an event that this version of hone does not know)";
+  }
+}
+
+std::string format_time(const google::protobuf::Timestamp& time) {
+  const std::time_t seconds = time.seconds();
+  std::tm local{};
+  ::localtime_r(&seconds, &local);
+  return fmt::format("{:%Y-%m-%d %H:%M:%S}", local);
+}
+
+std::int64_t total_bytes(const google::protobuf::RepeatedPtrField<v1::File>& files) {
+  std::int64_t total = 0;
+  for (const v1::File& file : files) total += file.size_bytes();
+  return total;
+}
+
+void print_table(const Table& rows) {
+  std::map<std::size_t, std::size_t> widths;
+  for (const auto& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  for (const auto& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) line += fmt::format("{:{}}  ", row[i], widths[i]);
+    absl::StripTrailingAsciiWhitespace(&line);
+    fmt::print("{}\n", line);
+  }
+}
+
+void print_json(const Json& json) {
+  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+}  // namespace hone::cli

@@ -1,0 +1,78 @@
+#include "client/cli/private_service.h"
+
+#include <thread>
+
+#include "common/process.h"
+#include "common/spec/resolve.h"
+#include "common/stop.h"
+
+namespace hone::cli {
+namespace {
+
+using namespace std::chrono_literals;
+
+bool needs_only_the_cpu(v1::Job job) {
+  spec::resolve(job);
+  return job.spec().backend() == "cpu";
+}
+
+void wait_for_worker(const client::Client& client, const std::stop_token& stop) {
+  for (;; sleep_for(10ms, stop)) {
+    try {
+      if (!client.workers().empty()) return;
+    } catch (const Error& error) {
+      if (error.code() != Code::kUnavailable) throw;
+    }
+  }
+}
+
+}  // namespace
+
+void run_privately(
+    const v1::Job& job, const std::vector<client::LocalInput>& inputs, const fs::path& scratch,
+    const std::stop_token& stop,
+    const std::function<void(const client::Client&, const v1::WatchJobResponse&)>& on_news,
+    const std::function<void(const client::Client&, const v1::Job&)>& on_end) {
+  // A socket's path must be short, so it does not go with the files.
+  const TemporaryFolder meeting_place;
+  const TemporaryFolder files(scratch);
+  const fs::path socket = meeting_place.path() / "socket";
+  const std::string address = "unix:" + socket.string();
+  // The two are watched below, so the lease need not be short, and a suspended machine loses
+  // nothing.
+  Process server(sibling_program("hone-server"),
+                 {"--listen", address, "--metrics_listen", "", "--data_dir",
+                  files.path() / "server", "--lease_seconds", "1e8", "--log_level", "error"});
+  while (!fs::exists(socket) && server.running()) std::this_thread::sleep_for(2ms);
+  Process worker(sibling_program("hone-worker"),
+                 {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/",
+                  "--device", needs_only_the_cpu(job) ? "cpu" : "auto", "--log_level", "warning"});
+
+  const std::stop_source calls;
+  const std::stop_callback on_stop(stop, [&] { calls.request_stop(); });
+  const std::jthread watchdog([&](const std::stop_token& done) {
+    while (server.running() && worker.running()) {
+      if (!sleep_for(100ms, done)) return;
+    }
+    calls.request_stop();
+  });
+
+  try {
+    const client::Client client(address, calls.get_token());
+    wait_for_worker(client, calls.get_token());
+    const std::string name = client.submit(job, inputs).name();
+    on_end(client, client.watch(name, true, [&](const v1::WatchJobResponse& news) {
+      // No other worker will come.
+      if (!news.job().obstacle().empty())
+        refuse("the job cannot run here: {}", news.job().obstacle());
+      on_news(client, news);
+    }));
+  } catch (const Error& error) {
+    if (error.code() != Code::kCancelled || stop.stop_requested()) throw;
+    if (!server.running()) fail(Code::kInternal, "hone-server {}", server.wait());
+    if (!worker.running()) fail(Code::kInternal, "hone-worker {}", worker.wait());
+    throw;
+  }
+}
+
+}  // namespace hone::cli

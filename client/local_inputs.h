@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "client/client.h"
+
+namespace hone::client {
+
+// Whether the worker shares this machine's disk, and so needs no copy of a model.
+enum class Models { kUpload, kReadInPlace };
+
+// Finds the files on this machine that a job names, and refuses with all that are missing. Local
+// folders get absolute paths in the spec, and a template file is replaced by its text. A model at
+// an absolute path that is not here is left to a worker's --model_root.
+std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models);
+
+}  // namespace hone::client

@@ -1,0 +1,105 @@
+#include "client/output_folder.h"
+
+#include <algorithm>
+#include <regex>
+
+#include "common/jobs.h"
+#include "common/model_folder.h"
+#include "common/text.h"
+
+namespace hone::client {
+namespace {
+
+constexpr const char* kScratch = ".hone";
+
+// Left beside a new result, one of these could be loaded in its place.
+bool is_part_of_a_result(const std::string& name) {
+  static const std::regex kOthers(
+      R"((adapter_)?model(-\d+-of-\d+)?\.safetensors|(train|eval|predict)_results\.json|trainer_state\.json)");
+  return std::ranges::count(description_file_names(), name) > 0 || std::regex_match(name, kOthers);
+}
+
+}  // namespace
+
+OutputFolder::OutputFolder(const fs::path& path)
+    : path_(expand_home(path)),
+      created_(!fs::exists(path_)),
+      lock_(File::for_reading(make_folder(path_))) {
+  if (!lock_.try_lock()) refuse("another hone is writing to {}", path.string());
+  remove_temporary_folders(scratch());
+}
+
+OutputFolder::~OutputFolder() {
+  // These succeed only on an empty folder.
+  std::error_code not_empty;
+  fs::remove(scratch(), not_empty);
+  if (created_) fs::remove(path_, not_empty);
+}
+
+fs::path OutputFolder::scratch() const { return path_ / kScratch; }
+
+void OutputFolder::require_empty() const {
+  for (const auto& entry : fs::directory_iterator(path_)) {
+    if (entry.path().filename() == kScratch) continue;
+    refuse("{} is not empty: choose another output_dir, or pass --overwrite_output_dir{}",
+           path_.string(), checkpoints().empty() ? "" : " or --resume_from_checkpoint");
+  }
+}
+
+std::map<std::int64_t, fs::path> OutputFolder::checkpoints() const {
+  static const std::regex kName(R"(checkpoint-(\d{1,18}))");
+  std::map<std::int64_t, fs::path> found;
+  for (const auto& entry : fs::directory_iterator(path_)) {
+    const std::string name = entry.path().filename();
+    if (std::smatch match; std::regex_match(name, match, kName))
+      found[std::stoll(match[1])] = entry;
+  }
+  return found;
+}
+
+fs::path OutputFolder::checkpoint_path(std::int64_t step) const {
+  return path_ / fmt::format("checkpoint-{}", step);
+}
+
+// Moving it first means that an interruption leaves no half of a checkpoint under its name.
+void OutputFolder::discard(const fs::path& entry) const {
+  if (fs::exists(entry)) fs::rename(entry, TemporaryFolder(scratch()).path() / "discarded");
+}
+
+void OutputFolder::make_room() {
+  const auto kept_step = std::exchange(replace_after_, std::nullopt);
+  if (!kept_step) return;
+  for (const auto& [step, folder] : checkpoints()) {
+    if (step > *kept_step) discard(folder);
+  }
+  for (const auto& entry : fs::directory_iterator(path_)) {
+    if (is_part_of_a_result(entry.path().filename())) fs::remove(entry);
+  }
+}
+
+void OutputFolder::write_checkpoint(const Client& client, const v1::Checkpoint& checkpoint) {
+  const TemporaryFolder staging(scratch());
+  const fs::path whole = staging.path() / "checkpoint";
+  client.download(checkpoint.files(), whole);
+  make_room();
+  discard(checkpoint_path(checkpoint.step()));
+  rename_durably(whole, checkpoint_path(checkpoint.step()));
+}
+
+void OutputFolder::write_result(const Client& client, const Files& files) {
+  const TemporaryFolder staging(scratch());
+  client.download(files, staging.path());
+  make_room();
+  for (const v1::File& file : files)
+    rename_durably(staging.path() / file.path(), path_ / file.path());
+}
+
+void OutputFolder::drop_old_checkpoints(std::int64_t limit, std::int64_t best_step) const {
+  std::vector<std::int64_t> steps;
+  for (const auto& [step, folder] : checkpoints()) steps.push_back(step);
+  for (const std::int64_t step : checkpoints_to_drop(steps, limit, best_step)) {
+    discard(checkpoint_path(step));
+  }
+}
+
+}  // namespace hone::client

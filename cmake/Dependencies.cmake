@@ -1,0 +1,19 @@
+# The libraries that come from the system. scripts/setup installs them.
+
+find_package(Threads REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(CURL REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(spdlog CONFIG REQUIRED)
+find_package(SQLite3 REQUIRED)
+find_program(HONE_GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
+find_library(HONE_GRPC_REFLECTION grpc++_reflection REQUIRED)
+
+# The CMake packages of these differ between the distributions; their pkg-config files do not.
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
+pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull prometheus-cpp-core)

@@ -1,0 +1,23 @@
+# The imported target Torch::Torch. LibTorch's own CMake package is not used: it demands a system
+# CUDA Toolkit even to run on a CPU.
+
+if(NOT EXISTS "${HONE_TORCH_DIR}/lib/libtorch_cpu.so")
+  message(FATAL_ERROR "HONE_TORCH_DIR ('${HONE_TORCH_DIR}') has no lib/libtorch_cpu.so. "
+                      "Run scripts/setup, or point it at a LibTorch.")
+endif()
+
+# LibTorch ships its own fmt and protobuf headers. -idirafter searches them after the system's.
+add_library(Torch::Torch INTERFACE IMPORTED)
+target_compile_options(Torch::Torch INTERFACE "-idirafter${HONE_TORCH_DIR}/include"
+                       "-idirafter${HONE_TORCH_DIR}/include/torch/csrc/api/include")
+target_link_libraries(Torch::Torch INTERFACE "${HONE_TORCH_DIR}/lib/libtorch_cpu.so"
+                      "${HONE_TORCH_DIR}/lib/libc10.so")
+
+# No symbol of a device's library is named: it registers its operators when it is loaded.
+foreach(device cuda xpu)
+  set(library "${HONE_TORCH_DIR}/lib/libtorch_${device}.so")
+  if(EXISTS "${library}" AND (HONE_CUDA OR NOT device STREQUAL "cuda"))
+    target_link_options(Torch::Torch INTERFACE
+                        "LINKER:--push-state,--no-as-needed,${library},--pop-state")
+  endif()
+endforeach()

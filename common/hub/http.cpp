@@ -1,0 +1,134 @@
+#include "common/hub/http.h"
+
+#include <absl/strings/ascii.h>
+#include <curl/curl.h>
+
+#include <array>
+#include <exception>
+#include <memory>
+
+#include "common/error.h"
+#include "common/stop.h"
+#include "common/text.h"
+
+namespace hone::hub {
+namespace {
+
+using Curl = std::unique_ptr<CURL, void (*)(CURL*)>;
+
+struct Transfer {
+  CURL* curl;
+  const Request& request;
+  const std::stop_token& stop;
+  Response response;
+  std::exception_ptr sink_error;
+};
+
+std::size_t on_header(char* data, std::size_t /*one*/, std::size_t size, Transfer* transfer) {
+  const std::string line(data, size);
+  if (const std::size_t colon = line.find(':'); colon != std::string::npos) {
+    transfer->response.headers[absl::AsciiStrToLower(line.substr(0, colon))] =
+        std::string(absl::StripAsciiWhitespace(line.substr(colon + 1)));
+  }
+  return size;
+}
+
+std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, Transfer* transfer) {
+  long status = 0;
+  curl_easy_getinfo(transfer->curl, CURLINFO_RESPONSE_CODE, &status);
+  try {
+    if (transfer->request.sink && status / 100 == 2) {
+      transfer->request.sink(status, {data, size});
+    } else {
+      transfer->response.body.append(data, size);
+    }
+    return size;
+  } catch (...) {
+    transfer->sink_error = std::current_exception();
+    return 0;
+  }
+}
+
+int on_progress(Transfer* transfer, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  return transfer->stop.stop_requested() ? 1 : 0;
+}
+
+// libcurl reads the other proxy variables itself, and none of these.
+void apply_environment(CURL* curl, const std::string& url) {
+  for (const char* name : {"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"}) {
+    if (const auto file = environment(name)) curl_easy_setopt(curl, CURLOPT_CAINFO, file->c_str());
+  }
+  if (const auto folder = environment("SSL_CERT_DIR")) {
+    curl_easy_setopt(curl, CURLOPT_CAPATH, folder->c_str());
+  }
+  const auto proxy = environment("HTTP_PROXY");
+  if (proxy && url.starts_with("http:") && !environment("http_proxy")) {
+    curl_easy_setopt(curl, CURLOPT_PROXY, proxy->c_str());
+  }
+  const long patience = std::atol(environment("HF_HUB_DOWNLOAD_TIMEOUT").value_or("60").c_str());
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience);
+}
+
+Curl make_curl() {
+  static const CURLcode kStarted = curl_global_init(CURL_GLOBAL_DEFAULT);
+  Curl curl(kStarted == CURLE_OK ? curl_easy_init() : nullptr, curl_easy_cleanup);
+  if (!curl) fail(Code::kInternal, "libcurl did not start");
+  return curl;
+}
+
+}  // namespace
+
+std::string Response::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+Response send(const Request& request, const std::stop_token& stop) {
+  const Curl owner = make_curl();
+  CURL* curl = owner.get();
+  Transfer transfer{curl, request, stop, {}, {}};
+  std::array<char, CURL_ERROR_SIZE> detail{};
+
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "hone/" HONE_VERSION);
+  curl_easy_setopt(curl, CURLOPT_NOBODY, request.headers_only ? 1L : 0L);
+  curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
+  curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 20L);
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  if (request.offset > 0) {
+    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
+  }
+  if (!request.token.empty()) {
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token.c_str());
+  }
+  apply_environment(curl, request.url);
+
+  const CURLcode result = curl_easy_perform(curl);
+  if (transfer.sink_error) std::rethrow_exception(transfer.sink_error);
+  throw_if_stopped(stop);
+  if (result != CURLE_OK) {
+    fail(Code::kUnavailable, "cannot fetch {}: {}", request.url,
+         detail[0] ? detail.data() : curl_easy_strerror(result));
+  }
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer.response.status);
+  return transfer.response;
+}
+
+std::string url_escape(const std::string& text) {
+  const std::unique_ptr<char, void (*)(void*)> escaped(
+      curl_easy_escape(make_curl().get(), text.c_str(), 0), curl_free);
+  return escaped.get();
+}
+
+}  // namespace hone::hub

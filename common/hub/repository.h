@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+#include "common/hub/http.h"
+
+namespace hone::hub {
+
+struct Settings {
+  std::string endpoint;
+  std::string token;
+  fs::path cache;
+  bool offline = false;
+
+  // From the variables and the token file that huggingface_hub reads.
+  static Settings from_environment();
+};
+
+// One commit of a model on the Hub, held in the cache that huggingface_hub uses. Other processes,
+// Python's too, may use that cache at the same time.
+class Repository {
+ public:
+  using Announce = std::function<void(const std::string& file, std::int64_t size)>;
+
+  // Pins `revision` to a commit. Offline, or when the Hub cannot be reached, it takes the cache's.
+  Repository(Settings settings, std::string id, const std::string& revision, std::stop_token stop);
+
+  const std::string& commit() const { return commit_; }
+  fs::path folder() const { return root_ / "snapshots" / commit_; }
+
+  // Puts in `folder()` those of the files that the commit has. A broken download goes on from where
+  // it stopped. `announce` is told of each download.
+  void fetch(const std::vector<std::string>& names, const Announce& announce);
+
+ private:
+  void pin_online(const std::string& revision);
+  bool pin_from_cache(const std::string& revision);
+  void fetch_file(const std::string& name, const Announce& announce);
+  void download(const std::string& url, const std::string& tag, std::int64_t size) const;
+  void check(const Response& response) const;
+
+  Settings settings_;
+  std::string id_;
+  std::stop_token stop_;
+  std::string cache_name_;
+  fs::path root_;
+  std::string commit_;
+  // Empty when only the cache is used.
+  std::set<std::string> files_;
+};
+
+}  // namespace hone::hub

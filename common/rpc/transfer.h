@@ -1,0 +1,37 @@
+#pragma once
+
+#include <stop_token>
+#include <string>
+
+#include "common/files.h"
+#include "common/rpc/connection.h"
+#include "hone/v1/blob_service.grpc.pb.h"
+#include "hone/v1/job.pb.h"
+
+namespace hone::rpc {
+
+inline constexpr std::int64_t kChunkBytes = 1 << 20;
+
+// Hashes a local file, and names it `path`.
+v1::File describe_file(const fs::path& local, const std::string& path,
+                       const std::stop_token& stop = {});
+
+// Moves files to and from the server's blob store, in flat memory. A transfer that breaks goes on
+// from where it stopped. Safe to share between threads.
+class Transfers {
+ public:
+  explicit Transfers(Connection connection);
+
+  // Sends what the server lacks of `local`, which `file` describes. Returns false if that is
+  // nothing.
+  bool upload(const fs::path& local, const v1::File& file, const std::stop_token& stop = {}) const;
+  // `local` appears only once it is whole and verified. One caller at a time for each `local`.
+  void download(const v1::File& file, const fs::path& local,
+                const std::stop_token& stop = {}) const;
+
+ private:
+  Connection connection_;
+  std::unique_ptr<v1::BlobService::Stub> stub_;
+};
+
+}  // namespace hone::rpc

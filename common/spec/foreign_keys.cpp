@@ -1,0 +1,96 @@
+#include "common/spec/foreign_keys.h"
+
+namespace hone::spec {
+namespace {
+
+constexpr bool kInert = false;
+constexpr bool kRefused = true;
+
+}  // namespace
+
+const std::vector<ForeignKeys>& foreign_keys() {
+  static const std::vector<ForeignKeys> kKeys = {
+      {kInert,
+       {"report_to", "logging_dir", "project", "trackio_space_id", "trackio_bucket_id",
+        "trackio_static_space_id", "disable_tqdm", "logging_nan_inf_filter", "debug",
+        "include_num_input_tokens_seen", "include_tokens_per_second", "skip_memory_metrics"},
+       "Hone reports to the job's log, trainer_state.json and Prometheus"},
+      {kInert,
+       {"push_to_hub", "hub_token", "hub_private_repo", "hub_model_id", "hub_strategy",
+        "hub_always_push", "hub_revision", "push_to_hub_model_id", "push_to_hub_organization",
+        "push_to_hub_token"},
+       "nothing is sent to the Hub; upload the result folder with `hf upload`"},
+      {kInert,
+       {"cache_dir", "token", "use_auth_token"},
+       "the worker takes the Hub's cache and token from HF_HOME and HF_TOKEN"},
+      {kInert, {"trust_remote_code"}, "no code from a model's repository ever runs"},
+      {kInert,
+       {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers",
+        "dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order",
+        "dataset_num_proc", "preprocessing_num_workers", "remove_unused_columns",
+        "length_column_name", "overwrite_cache", "use_fast_tokenizer"},
+       "rows are tokenised once, before the job takes a device"},
+      {kInert,
+       {"torch_compile", "torch_compile_backend", "torch_compile_mode", "torchdynamo",
+        "use_liger_kernel", "liger_kernel_config", "attn_implementation", "use_cache",
+        "fp16_backend", "half_precision_backend", "fp16_opt_level", "jit_mode_eval"},
+       "Hone runs its own kernels"},
+      {kInert,
+       {"per_device_eval_batch_size", "eval_accumulation_steps", "auto_find_batch_size",
+        "padding_free", "pad_to_multiple_of", "pad_to_max_length", "pad_token",
+        "gradient_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
+        "low_cpu_mem_usage"},
+       "Hone lays out passes and memory itself, without padding"},
+      {kInert,
+       {"prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object",
+        "include_for_metrics", "include_inputs_for_metrics", "batch_eval_metrics", "bf16_full_eval",
+        "fp16_full_eval"},
+       "evaluation measures the loss, in the training dtype"},
+      {kInert,
+       {"save_safetensors", "restore_callback_states_from_checkpoint", "enable_jit_checkpoint"},
+       "checkpoints are safetensors with all their state, saved as `save_strategy` says"},
+      {kInert,
+       {"local_rank", "log_level_replica", "log_on_each_node", "save_on_each_node",
+        "average_tokens_across_devices", "ddp_find_unused_parameters", "ddp_bucket_cap_mb",
+        "ddp_broadcast_buffers", "ddp_static_graph", "ddp_backend", "ddp_timeout"},
+       "a job runs on one device"},
+      {kInert,
+       {"bnb_4bit_quant_type", "use_bnb_nested_quant", "bnb_4bit_quant_storage", "packing_strategy",
+        "router_aux_loss_coef"},
+       "it only tunes a feature that is off"},
+
+      {kRefused,
+       {"deepspeed", "fsdp", "fsdp_config", "sharded_ddp", "zero_stage", "accelerator_config",
+        "parallelism_config"},
+       "a job runs on one device; use LoRA or `gradient_checkpointing` to make it fit"},
+      {kRefused,
+       {"num_processes"},
+       "a job runs on one device; multiply `gradient_accumulation_steps` for the same steps",
+       {"1"}},
+      {kRefused, {"load_in_4bit", "load_in_8bit"}, "use LoRA on a bf16 base"},
+      {kRefused,
+       {"use_dora", "lora_target_parameters"},
+       "use plain LoRA or `use_rslora`, on `lora_target_modules`"},
+      {kRefused, {"lora_task_type"}, "Hone trains causal language models", {"causal_lm"}},
+      {kRefused, {"adafactor", "optim_args", "optim_target_modules"}, "use AdamW and its keys"},
+      {kRefused, {"neftune_noise_alpha"}, "use `lora_dropout` or `weight_decay` to regularise"},
+      {kRefused, {"loss_type"}, "the loss is cross-entropy", {"nll", "chunked_nll"}},
+      {kRefused, {"label_names"}, "name the field `labels`", {"labels"}},
+      {kRefused,
+       {"packing", "eval_packing", "block_size"},
+       "no pass is padded, so raise `per_device_train_batch_size` instead"},
+      {kRefused, {"truncation_mode"}, "examples lose their end at `max_length`", {"keep_start"}},
+      {kRefused, {"shuffle_dataset"}, "use `train_sampling_strategy`"},
+      {kRefused, {"ignore_data_skip"}, "a resumed job always goes on with the next examples"},
+      {kRefused,
+       {"dataset_name", "dataset_config", "dataset_config_name", "dataset_train_split",
+        "dataset_test_split", "dataset_kwargs", "validation_split_percentage", "streaming"},
+       "save the rows as JSON Lines, and give `train_file` and `validation_file`"},
+      {kRefused,
+       {"model_init_kwargs", "config_name", "config_overrides", "tokenizer_name"},
+       "change the files in a copy of the model's folder"},
+  };
+  return kKeys;
+}
+
+}  // namespace hone::spec

@@ -1,0 +1,34 @@
+#include "common/spec/keys.h"
+
+#include <algorithm>
+
+namespace hone::spec {
+
+std::vector<const Field*> all_fields() {
+  const auto* message = v1::JobSpec::descriptor();
+  std::vector<const Field*> fields;
+  fields.reserve(message->field_count());
+  for (int i = 0; i < message->field_count(); ++i) fields.push_back(message->field(i));
+  return fields;
+}
+
+const v1::Key& key_of(const Field& field) { return field.options().GetExtension(v1::key); }
+
+const Field* find_field(const std::string& name) {
+  for (const Field* field : all_fields()) {
+    const auto& aliases = key_of(*field).alias();
+    if (field->name() == name || std::count(aliases.begin(), aliases.end(), name) > 0) return field;
+  }
+  return nullptr;
+}
+
+std::vector<std::string> all_names() {
+  std::vector<std::string> names;
+  for (const Field* field : all_fields()) {
+    names.push_back(field->name());
+    names.insert(names.end(), key_of(*field).alias().begin(), key_of(*field).alias().end());
+  }
+  return names;
+}
+
+}  // namespace hone::spec

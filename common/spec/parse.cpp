@@ -1,0 +1,227 @@
+#include "common/spec/parse.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "common/files.h"
+#include "common/json.h"
+#include "common/spec/foreign_keys.h"
+#include "common/spec/keys.h"
+#include "common/text.h"
+
+namespace hone::spec {
+namespace {
+
+// A key as the user gave it. A flag's words are a sequence if there are several.
+struct Setting {
+  std::string key;
+  YAML::Node value;
+  // "job.yaml, line 3: ", or nothing for a flag.
+  std::string place;
+  bool bare = false;
+};
+
+std::string normalised(std::string key) {
+  std::ranges::replace(key, '-', '_');
+  return key;
+}
+
+std::vector<Setting> read_job_file(const std::string& path) {
+  YAML::Node root;
+  try {
+    root = YAML::Load(read_file(path));
+  } catch (const YAML::Exception& error) {
+    refuse("{}, line {}: {}", path, error.mark.line + 1, error.msg);
+  }
+  if (!root.IsNull() && !root.IsMap()) refuse("{}: expected lines of `key: value`", path);
+
+  std::vector<Setting> settings;
+  std::set<std::string> seen;
+  for (const auto& entry : root) {
+    const std::string key = normalised(entry.first.Scalar());
+    const std::string place = fmt::format("{}, line {}: ", path, entry.first.Mark().line + 1);
+    if (!seen.insert(key).second) refuse("{}{} is set twice", place, key);
+    settings.push_back({key, entry.second, place});
+  }
+  return settings;
+}
+
+std::vector<Setting> read_flags(std::span<const std::string> words) {
+  std::vector<Setting> settings;
+  for (std::size_t at = 0; at < words.size();) {
+    const std::string& flag = words[at++];
+    if (!flag.starts_with("--"))
+      refuse("expected a flag, got '{}'; one job file comes first", flag);
+    const std::size_t equals = flag.find('=');
+    std::vector<std::string> values;
+    if (equals != std::string::npos) values.push_back(flag.substr(equals + 1));
+    while (at < words.size() && !words[at].starts_with("--")) values.push_back(words[at++]);
+
+    const bool bare = values.empty();
+    if (bare) values.emplace_back("true");
+    settings.push_back({normalised(flag.substr(2, equals - 2)),
+                        values.size() == 1 ? YAML::Node(values[0]) : YAML::Node(values), "", bare});
+  }
+  return settings;
+}
+
+std::optional<bool> to_bool(const std::string& text) {
+  bool value = false;
+  return absl::SimpleAtob(text, &value) ? std::optional(value) : std::nullopt;
+}
+
+std::string scalar(const YAML::Node& value) {
+  if (!value.IsScalar()) refuse("expected one value, got several");
+  return checked_utf8(value.Scalar(), "not UTF-8");
+}
+
+double to_number(const std::string& text) {
+  double number = 0;
+  if (!absl::SimpleAtod(text, &number) || !std::isfinite(number)) {
+    refuse("expected a number, got '{}'", text);
+  }
+  return number;
+}
+
+std::int64_t to_integer(const std::string& text) {
+  if (std::int64_t integer = 0; absl::SimpleAtoi(text, &integer)) return integer;
+  const double number = to_number(text);
+  if (number != std::trunc(number) || std::abs(number) > 1e15) {
+    refuse("expected a whole number, got '{}'", text);
+  }
+  return static_cast<std::int64_t>(number);
+}
+
+std::vector<std::string> to_list(const YAML::Node& value) {
+  std::string joined = value.IsSequence() ? "" : scalar(value);
+  for (const YAML::Node& item : value) joined += "," + scalar(item);
+  return absl::StrSplit(joined, absl::ByAnyChar(", "), absl::SkipEmpty());
+}
+
+Json to_json(const YAML::Node& node, int depth = 0) {
+  if (depth > 32) refuse("it is nested too deeply");
+  if (node.IsNull()) return nullptr;
+  if (node.IsScalar()) {
+    std::string text = scalar(node);
+    if (const bool quoted = node.Tag() == "!"; quoted) return text;
+    const Json literal = Json::parse(absl::AsciiStrToLower(text), nullptr, false);
+    return literal.is_boolean() || literal.is_number() ? literal : Json(text);
+  }
+  Json json = node.IsMap() ? Json::object() : Json::array();
+  for (const auto& item : node) {
+    if (node.IsMap()) {
+      json[scalar(item.first)] = to_json(item.second, depth + 1);
+    } else {
+      json.push_back(to_json(item, depth + 1));
+    }
+  }
+  return json;
+}
+
+// A string key that takes `true`, as gradient_checkpointing does, takes it in every spelling.
+bool takes_boolean(const Field& field) {
+  const auto& choices = key_of(field).choices();
+  return field.cpp_type() == Field::CPPTYPE_BOOL || field.name() == "resume_from_checkpoint" ||
+         std::count(choices.begin(), choices.end(), "true") > 0;
+}
+
+std::string to_text(const Field& field, const YAML::Node& value) {
+  if (key_of(field).json() && value.IsMap()) return to_json(value).dump();
+  std::string text = scalar(value);
+  if (const auto on = to_bool(text); on && takes_boolean(field)) return *on ? "true" : "false";
+  return text;
+}
+
+void assign(v1::JobSpec& spec, const Field& field, const Setting& setting) {
+  const auto& reflection = *v1::JobSpec::GetReflection();
+  reflection.ClearField(&spec, &field);
+  if (setting.value.IsNull()) return;
+  if (setting.bare && !takes_boolean(field)) refuse("expected a value");
+
+  if (field.is_repeated()) {
+    for (const std::string& item : to_list(setting.value))
+      reflection.AddString(&spec, &field, item);
+    return;
+  }
+  const std::string text = to_text(field, setting.value);
+  switch (field.cpp_type()) {
+    case Field::CPPTYPE_BOOL:
+      if (text != "true" && text != "false") refuse("expected true or false, got '{}'", text);
+      reflection.SetBool(&spec, &field, text == "true");
+      break;
+    case Field::CPPTYPE_INT64:
+      reflection.SetInt64(&spec, &field, to_integer(text));
+      break;
+    case Field::CPPTYPE_DOUBLE:
+      reflection.SetDouble(&spec, &field, to_number(text));
+      break;
+    default:
+      reflection.SetString(&spec, &field, text);
+  }
+}
+
+bool is_harmless(const ForeignKeys& keys, const YAML::Node& value) {
+  if (value.IsSequence() && value.size() == 1) return is_harmless(keys, value[0]);
+  if (!value.IsScalar()) return value.size() == 0;
+  const std::string text = absl::AsciiStrToLower(value.Scalar());
+  return text.empty() || text == "none" || to_bool(text) == false ||
+         std::ranges::count(keys.harmless, text) > 0;
+}
+
+void apply(const Setting& setting, Parsed& parsed) {
+  if (const Field* field = find_field(setting.key)) {
+    try {
+      assign(parsed.spec, *field, setting);
+    } catch (const Error& error) {
+      refuse("{}{}: {}", setting.place, setting.key, error.what());
+    }
+    return;
+  }
+  std::vector<std::string> known = all_names();
+  for (const ForeignKeys& keys : foreign_keys()) {
+    known.insert(known.end(), keys.names.begin(), keys.names.end());
+    if (std::ranges::count(keys.names, setting.key) == 0) continue;
+    if (keys.refused && !is_harmless(keys, setting.value)) {
+      refuse("{}{} is not supported: {}", setting.place, setting.key, keys.reason);
+    }
+    if (!keys.refused && !setting.value.IsNull()) {
+      parsed.notices.push_back(fmt::format("{} has no effect: {}", setting.key, keys.reason));
+    }
+    return;
+  }
+  refuse("{}unknown key '{}'{}", setting.place, setting.key, suggestion(setting.key, known));
+}
+
+std::string identity(const Setting& setting) {
+  const Field* field = find_field(setting.key);
+  return field ? field->name() : setting.key;
+}
+
+}  // namespace
+
+Parsed parse(const std::vector<std::string>& arguments) {
+  const bool has_file = !arguments.empty() && !arguments.front().starts_with("--");
+  std::vector<Setting> settings;
+  if (has_file) settings = read_job_file(arguments.front());
+  for (const Setting& flag : read_flags(std::span(arguments).subspan(has_file ? 1 : 0))) {
+    settings.push_back(flag);
+  }
+
+  Parsed parsed;
+  Problems problems;
+  for (auto setting = settings.begin(); setting != settings.end(); ++setting) {
+    const bool overridden =
+        std::ranges::count(setting + 1, settings.end(), identity(*setting), identity) > 0;
+    if (!overridden) problems.collect([&] { apply(*setting, parsed); });
+  }
+  problems.refuse_if_any();
+  return parsed;
+}
+
+}  // namespace hone::spec

@@ -1,0 +1,280 @@
+#include "common/spec/resolve.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "common/json.h"
+#include "common/spec/keys.h"
+#include "common/spec/schedule.h"
+#include "common/text.h"
+
+namespace hone::spec {
+namespace {
+
+using v1::JobSpec;
+
+class Resolver {
+ public:
+  explicit Resolver(v1::Job& job) : job_(job), spec_(*job.mutable_spec()) {}
+
+  std::vector<std::string> run() {
+    if (job_.kind() == v1::Job::KIND_UNSPECIFIED) job_.set_kind(v1::Job::TRAIN);
+    for (const Field* field : all_fields()) check_value(*field);
+    if (spec_.model_name_or_path().empty()) problems_.add("model_name_or_path is missing");
+    resolve_device();
+    if (job_.kind() == v1::Job::TRAIN) {
+      resolve_data();
+      resolve_adapter();
+      resolve_reports();
+    } else {
+      check_generation();
+    }
+    problems_.refuse_if_any();
+    if (spec_.has_train_file()) check_schedule();
+    return notices_;
+  }
+
+ private:
+  void check_value(const Field& field) {
+    const auto& reflection = *JobSpec::GetReflection();
+    if (field.is_repeated() || !reflection.HasField(spec_, &field)) return;
+    const v1::Key& key = key_of(field);
+    if (field.cpp_type() == Field::CPPTYPE_STRING) {
+      const std::string text = reflection.GetString(spec_, &field);
+      const std::vector<std::string> choices(key.choices().begin(), key.choices().end());
+      if (text.empty()) {
+        reflection.ClearField(&spec_, &field);
+      } else if (key.json()) {
+        problems_.collect([&] { parse_object(text, field.name()); });
+      } else if (!choices.empty() && std::ranges::count(choices, text) == 0) {
+        problems_.add("{}: '{}' is not supported; the choices are {}{}", field.name(), text,
+                      fmt::join(choices, ", "), suggestion(text, choices));
+      }
+    } else if (field.cpp_type() != Field::CPPTYPE_BOOL) {
+      const double number = field.cpp_type() == Field::CPPTYPE_DOUBLE
+                                ? reflection.GetDouble(spec_, &field)
+                                : static_cast<double>(reflection.GetInt64(spec_, &field));
+      if (!std::isfinite(number)) problems_.add("{} must be finite", field.name());
+      if (key.has_min() && number < key.min()) {
+        problems_.add("{} must be at least {}, got {}", field.name(), key.min(), number);
+      }
+      if (key.has_below() && number >= key.below()) {
+        problems_.add("{} must be under {}, got {}", field.name(), key.below(), number);
+      }
+    }
+  }
+
+  void resolve_device() {
+    if (spec_.backend() == "pytorch") spec_.set_backend("auto");
+    if (spec_.use_cpu()) {
+      if (spec_.backend() != "auto" && spec_.backend() != "cpu") {
+        problems_.add("use_cpu contradicts backend: {}", spec_.backend());
+      }
+      spec_.set_backend("cpu");
+    }
+    spec_.clear_use_cpu();
+
+    static const std::map<std::string, std::string> kShortNames = {
+        {"float32", "fp32"}, {"bfloat16", "bf16"}, {"float16", "fp16"}};
+    if (kShortNames.contains(spec_.dtype())) spec_.set_dtype(kShortNames.at(spec_.dtype()));
+    if (spec_.bf16() && spec_.fp16()) problems_.add("bf16 and fp16 cannot both be true");
+    if (spec_.has_bf16() && (spec_.dtype() == "auto" || spec_.dtype() == "bf16")) {
+      spec_.set_dtype("fp32");
+    }
+    if (spec_.has_fp16() && spec_.dtype() == "fp16") spec_.set_dtype("fp32");
+    if (spec_.bf16()) spec_.set_dtype("bf16");
+    if (spec_.fp16()) spec_.set_dtype("fp16");
+    spec_.clear_bf16();
+    spec_.clear_fp16();
+  }
+
+  // Returns whether the phase's file is to be used.
+  bool phase_is_on(const char* flag, bool is_set, bool on, const char* key, bool has_file) {
+    if (on && !has_file) problems_.add("{} is true, but {} is missing", flag, key);
+    return has_file && (on || !is_set);
+  }
+
+  void resolve_data() {
+    JobSpec& s = spec_;
+    if (!phase_is_on("do_train", s.has_do_train(), s.do_train(), "train_file",
+                     s.has_train_file())) {
+      s.clear_train_file();
+    }
+    if (!phase_is_on("do_eval", s.has_do_eval(), s.do_eval(), "validation_file",
+                     s.has_validation_file())) {
+      s.clear_validation_file();
+    }
+    if (!phase_is_on("do_predict", s.has_do_predict(), s.do_predict(), "test_file",
+                     s.has_test_file())) {
+      s.clear_test_file();
+    }
+    if (data_files(s).empty()) problems_.add("there is nothing to do: give a train_file");
+    if (s.has_train_file() && s.max_steps() <= 0 && s.num_train_epochs() == 0) {
+      problems_.add("num_train_epochs is 0 and max_steps is unset, so no step would run");
+    }
+    if (s.group_by_length()) s.set_train_sampling_strategy("group_by_length");
+    s.clear_group_by_length();
+    if (s.warmup_steps() == 0 && s.has_warmup_ratio()) s.set_warmup_steps(s.warmup_ratio());
+    s.clear_warmup_ratio();
+    if (s.resume_from_checkpoint() == "false") s.clear_resume_from_checkpoint();
+  }
+
+  void resolve_adapter() {
+    JobSpec& s = spec_;
+    const bool turned_off = s.has_use_peft() && !s.use_peft();
+    if (turned_off && s.has_adapter_name_or_path()) {
+      problems_.add("use_peft is false, but adapter_name_or_path is set");
+    }
+    const bool has_lora_keys = s.has_lora_r() || s.has_lora_alpha() || s.has_lora_dropout() ||
+                               s.lora_target_modules_size() > 0 || s.modules_to_save_size() > 0 ||
+                               s.use_rslora();
+    if (!has_lora_keys) return;
+    if (turned_off || s.has_adapter_name_or_path()) {
+      notices_.emplace_back(turned_off
+                                ? "the LoRA keys have no effect: use_peft is false"
+                                : "the LoRA keys have no effect: the adapter's config sets them");
+      s.clear_lora_r();
+      s.clear_lora_alpha();
+      s.clear_lora_dropout();
+      s.clear_lora_target_modules();
+      s.clear_modules_to_save();
+      s.clear_use_rslora();
+    } else if (!uses_lora(s)) {
+      problems_.add("LoRA keys are set, but LoRA is off: set lora_r or use_peft");
+    }
+  }
+
+  void check_interval(const char* key, const std::string& strategy, bool is_set, double value) {
+    if (strategy != "steps") {
+      if (is_set && value > 0) {
+        notices_.push_back(fmt::format("{} has no effect: its strategy is {}", key, strategy));
+      }
+    } else if (value == 0 || (value > 1 && value != std::trunc(value))) {
+      problems_.add("{} must be a whole number or a share under 1, got {}", key, value);
+    }
+  }
+
+  void resolve_reports() {
+    JobSpec& s = spec_;
+    if (!s.has_validation_file()) {
+      const bool asked = s.has_eval_strategy() ? s.eval_strategy() != "no" : s.has_eval_steps();
+      const bool turned_off = s.has_do_eval() && !s.do_eval();
+      if ((asked || s.eval_on_start()) && !turned_off) {
+        problems_.add("evaluation is asked for, but validation_file is missing");
+      }
+      s.set_eval_strategy("no");
+      s.set_eval_on_start(false);
+    }
+    if (!s.has_eval_strategy()) s.set_eval_strategy(s.has_eval_steps() ? "steps" : "epoch");
+    if (s.eval_strategy() == "steps" && s.eval_steps() == 0) s.set_eval_steps(s.logging_steps());
+    if (!s.has_eval_on_start()) s.set_eval_on_start(s.eval_strategy() != "no");
+    if (s.save_strategy() == "steps" && s.save_steps() == 0) s.set_save_strategy("no");
+
+    check_interval("logging_steps", s.logging_strategy(), s.has_logging_steps(), s.logging_steps());
+    check_interval("eval_steps", s.eval_strategy(), s.has_eval_steps(), s.eval_steps());
+    check_interval("save_steps", s.save_strategy(), s.has_save_steps(), s.save_steps());
+    const bool on_plateau = s.lr_scheduler_type() == "reduce_lr_on_plateau";
+    if (s.eval_strategy() == "no" && (tracks_best(s) || on_plateau)) {
+      problems_.add(
+          "load_best_model_at_end, early stopping, `save_strategy: best` and reduce_lr_on_plateau "
+          "need evaluations: give a validation_file and an eval_strategy");
+    }
+  }
+
+  void check_schedule() {
+    // The number of steps is not known yet, and no setting's validity depends on it.
+    const Schedule schedule(spec_, /*total_steps=*/1);
+    if (spec_.warmup_steps() > 0 && !schedule.warms_up()) {
+      notices_.push_back(fmt::format("warmup_steps has no effect: the {} schedule has no warm-up",
+                                     spec_.lr_scheduler_type()));
+    }
+  }
+
+  void check_generation() {
+    const v1::Generation& generation = job_.generation();
+    if (job_.kind() != v1::Job::GENERATE) problems_.add("the job's kind is unknown");
+    if (generation.rows().empty()) problems_.add("there is nothing to answer: give a prompt");
+    if (generation.has_max_new_tokens() && generation.max_new_tokens() < 1) {
+      problems_.add("max_new_tokens must be at least 1");
+    }
+    if (!std::isfinite(generation.temperature()) || generation.temperature() < 0) {
+      problems_.add("temperature must be at least 0");
+    }
+    if (generation.top_k() < 0) problems_.add("top_k must be at least 0");
+    if (generation.has_top_p() && !(generation.top_p() > 0 && generation.top_p() <= 1)) {
+      problems_.add("top_p must be above 0 and at most 1");
+    }
+    if (generation.temperature() == 0 && (generation.top_k() > 0 || generation.has_top_p())) {
+      notices_.emplace_back("top_k and top_p have no effect: the temperature is 0");
+    }
+    std::vector<const Field*> set_fields;
+    JobSpec::GetReflection()->ListFields(spec_, &set_fields);
+    for (const Field* field : set_fields) {
+      if (std::ranges::count(generation_keys(), field->name()) > 0) continue;
+      problems_.add("{} does not apply to generation", field->name());
+    }
+  }
+
+  v1::Job& job_;
+  JobSpec& spec_;
+  Problems problems_;
+  std::vector<std::string> notices_;
+};
+
+}  // namespace
+
+std::vector<std::string> resolve(v1::Job& job) { return Resolver(job).run(); }
+
+const std::vector<std::string>& generation_keys() {
+  static const std::vector<std::string> kKeys = {kModelKey,
+                                                 "model_revision",
+                                                 kAdapterKey,
+                                                 "backend",
+                                                 "dtype",
+                                                 "tf32",
+                                                 "kernels",
+                                                 "full_determinism",
+                                                 "max_tokens_per_pass",
+                                                 "max_length",
+                                                 "chat_template",
+                                                 "chat_template_kwargs",
+                                                 "eos_token",
+                                                 "seed",
+                                                 "run_name",
+                                                 "log_level",
+                                                 "priority",
+                                                 "worker_labels"};
+  return kKeys;
+}
+
+std::vector<DataFile> data_files(const JobSpec& spec) {
+  std::vector<DataFile> files = {
+      {"train_file", spec.train_file(), spec.max_train_samples()},
+      {"validation_file", spec.validation_file(), spec.max_eval_samples()},
+      {"test_file", spec.test_file(), spec.max_predict_samples()}};
+  std::erase_if(files, [](const DataFile& file) { return file.path.empty(); });
+  return files;
+}
+
+bool uses_lora(const JobSpec& spec) {
+  return spec.has_lora_r() || spec.use_peft() || spec.has_adapter_name_or_path();
+}
+
+bool tracks_best(const JobSpec& spec) {
+  return spec.load_best_model_at_end() || spec.has_early_stopping_patience() ||
+         spec.save_strategy() == "best" ||
+         (spec.has_metric_for_best_model() && spec.eval_strategy() != "no");
+}
+
+bool has_input(const v1::Job& job, const std::string& key) {
+  return std::any_of(job.inputs().begin(), job.inputs().end(),
+                     [&](const v1::File& file) { return file.path().starts_with(key + "/"); });
+}
+
+std::int64_t steps_of(double value, std::int64_t total_steps) {
+  return static_cast<std::int64_t>(value < 1 ? std::ceil(value * static_cast<double>(total_steps))
+                                             : std::min(value, 1e18));
+}
+
+}  // namespace hone::spec

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "hone/v1/job.pb.h"
+
+namespace hone::spec {
+
+// The keys that name files or folders, and so the first part of the paths in `Job.inputs`.
+inline constexpr const char* kModelKey = "model_name_or_path";
+inline constexpr const char* kAdapterKey = "adapter_name_or_path";
+inline constexpr const char* kResumeKey = "resume_from_checkpoint";
+
+// A data file that a job uses.
+struct DataFile {
+  // `train_file`, `validation_file` or `test_file`.
+  std::string key;
+  // As the user gave it.
+  std::string path;
+  // 0 for all.
+  std::int64_t max_rows;
+};
+
+// Checks a job, refusing with all its problems at once, and gives each setting one spelling: after
+// this, `dtype` alone decides the precision, a data file is set only if its phase is on, and every
+// strategy is set. Returns notices about settings that do nothing. Resolving again changes nothing.
+std::vector<std::string> resolve(v1::Job& job);
+
+// The keys that mean something to a GENERATE job.
+const std::vector<std::string>& generation_keys();
+
+// The rest are for a job that has been resolved.
+std::vector<DataFile> data_files(const v1::JobSpec& spec);
+bool uses_lora(const v1::JobSpec& spec);
+bool tracks_best(const v1::JobSpec& spec);
+bool has_input(const v1::Job& job, const std::string& key);
+
+// The steps that a key such as `logging_steps` stands for; under 1 it is a share of `total_steps`.
+std::int64_t steps_of(double value, std::int64_t total_steps);
+
+}  // namespace hone::spec

@@ -1,0 +1,18 @@
+// Long work takes a stop token, and gives up by throwing an Error with Code::kCancelled.
+#pragma once
+
+#include <chrono>
+#include <stop_token>
+
+namespace hone {
+
+void throw_if_stopped(const std::stop_token& stop);
+
+// Returns false, and at once, if a stop is requested.
+bool sleep_for(std::chrono::duration<double> duration, const std::stop_token& stop);
+
+// A token that SIGINT or SIGTERM stops; a second signal ends the process. Call it once, before any
+// thread starts.
+std::stop_token stop_on_signal();
+
+}  // namespace hone

@@ -1,0 +1,44 @@
+// The child's side of the conversation with hone-worker.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "common/error.h"
+#include "common/files.h"
+#include "common/jobs.h"
+#include "hone/internal/task.pb.h"
+
+namespace hone {
+
+using internal::Task;
+
+// All that a preparation or a trainer can say. It knows no transport.
+class Reporter {
+ public:
+  virtual ~Reporter() = default;
+  virtual void event(const v1::Event& event) = 0;
+  virtual void step_finished(std::int64_t step) = 0;
+  // Hands the folder over, and may wait for an earlier one to be sent.
+  virtual void checkpoint(const fs::path& folder, std::int64_t step, std::int64_t best_step) = 0;
+
+  template <class... Args>
+  void info(fmt::format_string<Args...> format, Args&&... args) {
+    event(
+        message_event(v1::Event::Message::INFO, fmt::format(format, std::forward<Args>(args)...)));
+  }
+  template <class... Args>
+  void warn(fmt::format_string<Args...> format, Args&&... args) {
+    event(message_event(v1::Event::Message::WARNING,
+                        fmt::format(format, std::forward<Args>(args)...)));
+  }
+};
+
+// The local path that stands for a key of the spec, if the job has one.
+std::optional<fs::path> find_input(const Task& task, const std::string& key);
+
+// Receives the task from the worker, runs `work` and reports how it ended. This is the job
+// boundary: no exception passes it.
+void serve_task(const std::function<v1::Summary(const Task&, Reporter&)>& work);
+
+}  // namespace hone

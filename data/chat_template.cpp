@@ -1,0 +1,81 @@
+#include "data/chat_template.h"
+
+#include <regex>
+
+#include "data/bridge_call.h"
+
+namespace hone::data {
+namespace {
+
+constexpr const char* kChatMl =
+    R"({% for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' }})"
+    R"({% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt else '' }})";
+
+// transformers' `generation` blocks only mark answers, which Hone finds by itself. Jinja also reads
+// every line end as a line feed.
+std::string plain_jinja(std::string source) {
+  static const std::regex kOpen(R"((\{%[-+]?\s*)generation(\s*[-+]?%\}))");
+  static const std::regex kClose(R"((\{%[-+]?\s*)endgeneration(\s*[-+]?%\}))");
+  static const std::regex kLineEnd("\r\n?");
+  source = std::regex_replace(source, kOpen, "$1if true$2");
+  source = std::regex_replace(source, kClose, "$1endif$2");
+  return std::regex_replace(source, kLineEnd, "\n");
+}
+
+}  // namespace
+
+std::optional<std::string> template_source(const std::string& name_or_text) {
+  if (name_or_text == "none") return std::nullopt;
+  if (name_or_text == "chatml") return kChatMl;
+  if (name_or_text.find("{{") == std::string::npos) {
+    refuse("chat_template: '{}' is not chatml, none, a file or Jinja text", name_or_text);
+  }
+  return name_or_text;
+}
+
+ChatTemplate::ChatTemplate(const std::string& source, Json variables, std::int64_t now)
+    : variables_(std::move(variables)) {
+  Reply reply("the chat template cannot be read");
+  handle_.reset(reply.check(hone_template_new(slice(plain_jinja(source)), now, reply.out())),
+                hone_template_free);
+
+  // A sample conversation shows which form of content the template reads, and how an answer ends.
+  const std::string question = "A sample question";
+  const std::string answer = "A sample answer";
+  const std::vector<Json> sample = {{{"role", "user"}, {"content", question}},
+                                    {{"role", "assistant"}, {"content", answer}}};
+  std::string reason = "it leaves out the messages' text";
+  for (const bool parts : {false, true}) {
+    wants_parts_ = parts;
+    try {
+      const std::string text = render(sample, Json::object(), false);
+      const std::size_t at = text.rfind(answer);
+      if (at == std::string::npos || text.find(question) == std::string::npos) continue;
+      answer_suffix_ = text.substr(at + answer.size());
+      return;
+    } catch (const Error& error) {
+      if (!parts) reason = error.what();
+    }
+  }
+  refuse("the chat template cannot render a question and its answer: {}", reason);
+}
+
+std::string ChatTemplate::render(std::span<const Json> messages, const Json& row_variables,
+                                 bool add_generation_prompt) const {
+  Json variables = {{"tools", nullptr}, {"documents", nullptr}};
+  variables.update(variables_);
+  variables.update(row_variables);
+  variables["add_generation_prompt"] = add_generation_prompt;
+  Json& list = variables["messages"] = Json::array();
+  for (Json message : messages) {
+    if (wants_parts_) {
+      message["content"] = Json::array({{{"type", "text"}, {"text", message["content"]}}});
+    }
+    list.push_back(std::move(message));
+  }
+  Reply reply("the chat template failed");
+  reply.check(hone_template_render(handle_.get(), slice(variables.dump()), reply.out()));
+  return std::string(reply.bytes());
+}
+
+}  // namespace hone::data

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "common/json.h"
+#include "data/bridge/bridge.h"
+
+namespace hone::data {
+
+// The Jinja text that the key `chat_template` stands for; nothing for `none`.
+std::optional<std::string> template_source(const std::string& name_or_text);
+
+// A Jinja chat template that renders as it does in transformers. Safe to share between threads.
+class ChatTemplate {
+ public:
+  // Every render sees `variables`, and `now`, in seconds since 1970, as the time.
+  ChatTemplate(const std::string& source, Json variables, std::int64_t now);
+
+  // Messages have string content, which is converted if the template reads only lists of parts.
+  std::string render(std::span<const Json> messages, const Json& row_variables,
+                     bool add_generation_prompt) const;
+
+  // What the template writes after the text of a conversation's last answer.
+  const std::string& answer_suffix() const { return answer_suffix_; }
+
+ private:
+  std::shared_ptr<HoneTemplate> handle_;
+  Json variables_;
+  bool wants_parts_ = false;
+  std::string answer_suffix_;
+};
+
+}  // namespace hone::data

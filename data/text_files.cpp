@@ -1,0 +1,71 @@
+#include "data/text_files.h"
+
+#include <algorithm>
+
+#include "common/json.h"
+#include "common/model_folder.h"
+#include "data/chat_template.h"
+
+namespace hone::data {
+namespace {
+
+constexpr const char* kGenerationFile = "generation_config.json";
+
+void edit_json(const fs::path& file, const Json& patch) {
+  Json json = read_optional_json(file);
+  json.merge_patch(patch);
+  write_json(file, json);
+}
+
+// Without a file of their own, a model's generation settings are in its config.
+Json generation_settings_of(const fs::path& model) {
+  if (fs::exists(model / kGenerationFile)) return read_json(model / kGenerationFile);
+  Fields config(read_json(model / "config.json"), "config.json");
+  Json settings = Json::object();
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (const auto id = config.find<Json>(key)) settings[key] = *id;
+  }
+  return settings;
+}
+
+}  // namespace
+
+bool write_text_files(const fs::path& from, const fs::path& model, const v1::JobSpec& spec,
+                      const std::vector<std::int32_t>& end_tokens, const fs::path& to) {
+  for (const std::string& name : text_file_names()) {
+    if (fs::exists(from / name)) write_file(to / name, read_file(from / name));
+  }
+  if (spec.has_chat_template()) {
+    edit_json(to / "tokenizer_config.json", {{"chat_template", nullptr}});
+    fs::remove(to / "chat_template.jinja");
+    if (const auto source = template_source(spec.chat_template())) {
+      write_file(to / "chat_template.jinja", *source);
+    }
+  }
+  if (spec.has_eos_token()) {
+    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
+      edit_json(to / name, {{"eos_token", spec.eos_token()}});
+    }
+  }
+
+  if (!fs::exists(to / kGenerationFile))
+    write_json(to / kGenerationFile, generation_settings_of(model));
+  std::vector<std::int32_t> stops = read_stop_tokens(to);
+  const std::size_t known = stops.size();
+  for (const std::int32_t id : end_tokens) {
+    if (std::ranges::count(stops, id) == 0) stops.push_back(id);
+  }
+  if (stops.size() == known) return false;
+  edit_json(to / kGenerationFile, {{"eos_token_id", stops}, {"_from_model_config", nullptr}});
+  return true;
+}
+
+std::vector<std::int32_t> read_stop_tokens(const fs::path& folder) {
+  Fields settings(read_json(folder / kGenerationFile), kGenerationFile);
+  if (settings.get("eos_token_id", Json()).is_number()) {
+    return {settings.require<std::int32_t>("eos_token_id")};
+  }
+  return settings.get<std::vector<std::int32_t>>("eos_token_id", {});
+}
+
+}  // namespace hone::data

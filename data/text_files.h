@@ -1,0 +1,22 @@
+// The tokenizer, template and generation files that go into every checkpoint and result.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+#include "hone/v1/job_spec.pb.h"
+
+namespace hone::data {
+
+// Copies them from `from` to `to` with the job's own template and end token, and takes generation
+// settings from `model`. Generation is made to stop at `end_tokens`; returns whether it did not
+// yet.
+bool write_text_files(const std::filesystem::path& from, const std::filesystem::path& model,
+                      const v1::JobSpec& spec, const std::vector<std::int32_t>& end_tokens,
+                      const std::filesystem::path& to);
+
+// The tokens at which a folder's generation settings end an answer.
+std::vector<std::int32_t> read_stop_tokens(const std::filesystem::path& folder);
+
+}  // namespace hone::data

@@ -1,0 +1,58 @@
+// The examples of one data file, as a preparation leaves them for every attempt.
+//
+// After the eight bytes "HONETOK1" come little-endian int32 values: for each example its line in
+// the data file, its length n, n ids and n labels.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+
+namespace hone::data {
+
+inline constexpr std::int32_t kNoLabel = -100;
+
+// Labels are not shifted: labels[i] is predicted from the ids before i, so labels[0] is never used.
+struct Example {
+  std::vector<std::int32_t> ids;
+  std::vector<std::int32_t> labels;
+};
+
+struct ExampleView {
+  std::int32_t line;
+  std::span<const std::int32_t> ids;
+  std::span<const std::int32_t> labels;
+
+  std::int64_t size() const { return std::ssize(ids); }
+};
+
+// The labels that give a loss.
+std::int64_t count_learnt(std::span<const std::int32_t> labels);
+
+class TokenWriter {
+ public:
+  explicit TokenWriter(const fs::path& path);
+  void add(std::int64_t line, const Example& example);
+  // Must be called after the last example.
+  void flush();
+
+ private:
+  File file_;
+  std::string buffer_;
+};
+
+// Maps the file; its views are valid while it lives.
+class TokenFile {
+ public:
+  explicit TokenFile(const fs::path& path);
+  std::span<const ExampleView> examples() const { return examples_; }
+
+ private:
+  MappedFile file_;
+  std::vector<ExampleView> examples_;
+};
+
+}  // namespace hone::data

@@ -1,0 +1,210 @@
+#include "data/tokenizer_files.h"
+
+#include <algorithm>
+
+#include "common/files.h"
+#include "data/lines.h"
+
+namespace hone::data {
+namespace {
+
+// Sorted, not ordered: a vocabulary has too many keys for Json.
+using Pipeline = nlohmann::json;
+
+constexpr const char* kQwenPattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+enum class Class { kAsStored, kGpt2, kQwen2, kLlama };
+
+Class class_of(Fields& config, const std::string& model_type) {
+  const auto name = config.get<std::string>("tokenizer_class", "");
+  if (model_type == "mistral") return Class::kAsStored;
+  if (model_type == "qwen2" || name.starts_with("Qwen2Tokenizer")) return Class::kQwen2;
+  if (name.starts_with("GPT2Tokenizer")) return Class::kGpt2;
+  if (name.starts_with("LlamaTokenizer")) return Class::kLlama;
+  if (name.empty() && model_type == "gpt2") return Class::kGpt2;
+  if (name.empty() && model_type == "qwen3") return Class::kQwen2;
+  return Class::kAsStored;
+}
+
+Pipeline read_stored(const fs::path& folder) {
+  if (fs::exists(folder / "tokenizer.json")) {
+    return parse_object<Pipeline>(read_file(folder / "tokenizer.json"), "tokenizer.json");
+  }
+  Pipeline merges = Pipeline::array();
+  for_each_line(folder / "merges.txt", [&](std::int64_t, std::string_view line) {
+    if (!line.starts_with("#version")) merges.push_back(line);
+    return true;
+  });
+  const auto vocab = parse_object<Pipeline>(read_file(folder / "vocab.json"), "vocab.json");
+  return {{"model", {{"vocab", vocab}, {"merges", merges}}}, {"added_tokens", Pipeline::array()}};
+}
+
+Pipeline byte_level(bool add_prefix_space, bool use_regex) {
+  return {{"type", "ByteLevel"},
+          {"add_prefix_space", add_prefix_space},
+          {"trim_offsets", false},
+          {"use_regex", use_regex}};
+}
+
+void rebuild_byte_level(Pipeline& pipeline, Class type, Fields& config) {
+  const bool add_prefix_space = config.get("add_prefix_space", false);
+  pipeline["decoder"] = byte_level(true, true);
+  if (type == Class::kGpt2) {
+    pipeline["normalizer"] = nullptr;
+    pipeline["pre_tokenizer"] = byte_level(add_prefix_space, true);
+    return;
+  }
+  const Pipeline split = {{"type", "Split"},
+                          {"pattern", {{"Regex", kQwenPattern}}},
+                          {"behavior", "Isolated"},
+                          {"invert", false}};
+  pipeline["normalizer"] = {{"type", "NFC"}};
+  pipeline["pre_tokenizer"] = {{"type", "Sequence"},
+                               {"pretokenizers", {split, byte_level(add_prefix_space, false)}}};
+}
+
+void rebuild_llama(Pipeline& pipeline, Fields& config) {
+  const bool add_prefix_space = config.get("add_prefix_space", true);
+  const char* when = config.get("legacy", false) ? "always" : "first";
+  pipeline["model"]["fuse_unk"] = pipeline["model"]["byte_fallback"] = true;
+  pipeline["normalizer"] = nullptr;
+  pipeline["pre_tokenizer"] = {{"type", "Metaspace"},
+                               {"replacement", "▁"},
+                               {"prepend_scheme", add_prefix_space ? when : "never"},
+                               {"split", false}};
+  Pipeline steps = {{{"type", "Replace"}, {"pattern", {{"String", "▁"}}}, {"content", " "}},
+                    {{"type", "ByteFallback"}},
+                    {{"type", "Fuse"}}};
+  if (add_prefix_space) {
+    steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
+  }
+  pipeline["decoder"] = {{"type", "Sequence"}, {"decoders", steps}};
+}
+
+// Some repositories name Llama's class for a byte-level vocabulary, which that class would garble.
+bool is_sentencepiece(const Pipeline& pipeline) { return pipeline["model"]["vocab"].contains("▁"); }
+
+void rebuild(Pipeline& pipeline, Class type, Fields& config) {
+  if (type == Class::kAsStored || (type == Class::kLlama && !is_sentencepiece(pipeline))) return;
+  Pipeline& model = pipeline["model"];
+  model = {{"type", "BPE"},
+           {"vocab", std::move(model["vocab"])},
+           {"merges", std::move(model["merges"])}};
+  if (type == Class::kLlama) {
+    rebuild_llama(pipeline, config);
+  } else {
+    rebuild_byte_level(pipeline, type, config);
+  }
+}
+
+// Masks are found by offsets, which must therefore cover spaces too.
+void keep_whole_offsets(Pipeline& step) {
+  if (step.contains("trim_offsets")) step["trim_offsets"] = false;
+  if (!step.contains("processors")) return;
+  for (Pipeline& inner : step["processors"]) keep_whole_offsets(inner);
+}
+
+// A token is written as its text, or as an object with `content` and options.
+std::string content_of(const Json& token) {
+  return token.is_object() ? token.at("content") : token;
+}
+
+// The library gives the token its id: the vocabulary's, or else the next free one.
+void add_token(Pipeline& pipeline, const Json& token, bool replace) {
+  Pipeline entry = {
+      {"id", 0},         {"content", content_of(token)}, {"single_word", false}, {"lstrip", false},
+      {"rstrip", false}, {"normalized", false},          {"special", true}};
+  for (const char* option : {"single_word", "lstrip", "rstrip", "normalized", "special"}) {
+    if (token.contains(option)) entry[option] = token[option].get<bool>();
+  }
+  Pipeline& added = pipeline["added_tokens"];
+  const auto same = std::find_if(added.begin(), added.end(), [&](const Pipeline& other) {
+    return other["content"] == entry["content"];
+  });
+  if (same == added.end()) {
+    added.push_back(entry);
+  } else if (replace) {
+    *same = entry;
+  }
+}
+
+Json with_class_defaults(const Json& config, Class type) {
+  const std::string end = "<|endoftext|>";
+  Json merged = Json::object();
+  if (type == Class::kGpt2) merged = {{"unk_token", end}, {"bos_token", end}, {"eos_token", end}};
+  if (type == Class::kQwen2) merged = {{"unk_token", end}, {"eos_token", end}, {"pad_token", end}};
+  if (type == Class::kLlama) {
+    merged = {{"unk_token", "<unk>"}, {"bos_token", "<s>"}, {"eos_token", "</s>"}};
+  }
+  merged.update(config);
+  return merged;
+}
+
+std::map<std::string, std::string> add_tokens(Pipeline& pipeline, Fields config,
+                                              const Json& legacy_ids) {
+  std::map<std::int64_t, Json> by_id;
+  for (const auto& [text, id] : legacy_ids.items()) by_id[id] = text;
+  const Json described = config.get("added_tokens_decoder", Json::object());
+  for (const auto& [id, token] : described.items()) by_id[Json::parse(id)] = token;
+  for (const auto& [id, token] : by_id) add_token(pipeline, token, token.is_object());
+
+  std::map<std::string, std::string> named;
+  for (const char* role : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
+                           "cls_token", "mask_token"}) {
+    if (const auto token = config.find<Json>(role)) {
+      add_token(pipeline, *token, false);
+      named[role] = content_of(*token);
+    }
+  }
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    for (const Json& token : config.get(key, Json::array())) add_token(pipeline, token, false);
+  }
+  return named;
+}
+
+std::optional<std::string> read_template(const fs::path& folder, Fields& config) {
+  if (fs::exists(folder / "chat_template.jinja")) return read_file(folder / "chat_template.jinja");
+  const Json stored = config.get("chat_template", Json::array());
+  if (stored.is_string()) return stored;
+  for (const Json& named : stored) {
+    if (named.at("name") == "default") return named.at("template");
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool has_tokenizer(const fs::path& folder) {
+  return fs::exists(folder / "tokenizer.json") ||
+         (fs::exists(folder / "vocab.json") && fs::exists(folder / "merges.txt"));
+}
+
+TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& model_type) try {
+  Json settings = read_optional_json(folder / "tokenizer_config.json");
+  if (!settings.contains("added_tokens_decoder")) {
+    settings.update(read_optional_json(folder / "special_tokens_map.json"));
+  }
+  Fields config(settings, "tokenizer_config.json");
+  const Class type = class_of(config, model_type);
+
+  Pipeline pipeline = read_stored(folder);
+  rebuild(pipeline, type, config);
+  pipeline["padding"] = pipeline["truncation"] = nullptr;
+  keep_whole_offsets(pipeline["post_processor"]);
+
+  TokenizerDefinition definition;
+  definition.named_tokens =
+      add_tokens(pipeline, Fields(with_class_defaults(settings, type), config.source()),
+                 read_optional_json(folder / "added_tokens.json"));
+  for (const Pipeline& token : pipeline["added_tokens"]) {
+    definition.added_tokens.insert(token.at("content").get<std::string>());
+  }
+  definition.pipeline = pipeline.dump();
+  definition.chat_template = read_template(folder, config);
+  return definition;
+} catch (const Json::exception& error) {
+  refuse("the tokenizer's files are not in the expected form: {}", describe(error));
+}
+
+}  // namespace hone::data

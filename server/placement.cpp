@@ -1,0 +1,57 @@
+#include "server/placement.h"
+
+#include <algorithm>
+#include <set>
+
+#include "common/error.h"
+#include "common/files.h"
+#include "common/spec/resolve.h"
+#include "common/text.h"
+
+namespace hone::server {
+
+std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker) {
+  const v1::JobSpec& spec = job.spec();
+  for (const std::string& label : spec.worker_labels()) {
+    if (std::count(worker.labels().begin(), worker.labels().end(), label) == 0) {
+      return fmt::format("it needs a worker with the label '{}'", label);
+    }
+  }
+  for (const auto& [key, path] : {std::pair(spec::kModelKey, spec.model_name_or_path()),
+                                  std::pair(spec::kAdapterKey, spec.adapter_name_or_path())}) {
+    const bool read_in_place = path.starts_with('/') && !spec::has_input(job, key);
+    if (read_in_place && !is_within(path, worker.model_root())) {
+      return fmt::format("it needs a worker with {} under its --model_root", path);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
+                                   const v1::Device& device) {
+  if (auto reason = why_not(job, worker)) return reason;
+  const std::string& backend = job.spec().backend();
+  if (backend != "auto" && backend != device.id().substr(0, device.id().find(':'))) {
+    return fmt::format("backend: {0} needs a {0} device, and {1} is not one", backend, device.id());
+  }
+  if (job.summary().min_device_bytes() > device.memory_bytes()) {
+    return fmt::format("its weights and optimizer need {}, and {} has {}",
+                       format_bytes(job.summary().min_device_bytes()), device.id(),
+                       format_bytes(device.memory_bytes()));
+  }
+  return std::nullopt;
+}
+
+std::string find_obstacle(const v1::Job& job, const std::vector<v1::Worker>& workers) {
+  std::set<std::string> reasons;
+  for (const v1::Worker& worker : workers) {
+    for (const v1::Device& device : worker.devices()) {
+      const auto reason = why_not(job, worker, device);
+      if (!reason) return "";
+      reasons.insert(*reason);
+    }
+  }
+  return reasons.empty() ? "no worker is connected" : fmt::to_string(fmt::join(reasons, "; "));
+}
+
+}  // namespace hone::server

@@ -1,0 +1,94 @@
+#include "server/submission.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "common/error.h"
+#include "common/spec/resolve.h"
+
+namespace hone::server {
+namespace {
+
+// Gives a generation the model that `source` made, and the settings that it was trained under.
+void take_model_from(const v1::Job& source, v1::Job& job) {
+  v1::JobSpec& spec = *job.mutable_spec();
+  if (source.state() != v1::Job::SUCCEEDED || !source.spec().has_train_file()) {
+    fail(Code::kFailedPrecondition, "{} has not trained a model: it is {}", source.name(),
+         v1::Job::State_Name(source.state()));
+  }
+  if (spec.has_model_name_or_path() || spec.has_adapter_name_or_path()) {
+    refuse("give a job or a model to generate with, not both");
+  }
+
+  const bool adapter = spec::uses_lora(source.spec());
+  for (v1::File file : source.result()) {
+    file.set_path(fmt::format("{}/{}", adapter ? spec::kAdapterKey : spec::kModelKey, file.path()));
+    *job.add_inputs() = file;
+  }
+  spec.set_model_name_or_path(adapter ? source.spec().model_name_or_path() : source.name());
+  if (adapter) {
+    spec.set_adapter_name_or_path(source.name());
+    spec.set_model_revision(source.summary().model_commit());
+    for (const v1::File& file : source.inputs()) {
+      if (file.path().starts_with(fmt::format("{}/", spec::kModelKey))) *job.add_inputs() = file;
+    }
+  }
+  if (spec.worker_labels().empty()) *spec.mutable_worker_labels() = source.spec().worker_labels();
+  if (!spec.has_chat_template_kwargs()) {
+    spec.set_chat_template_kwargs(source.spec().chat_template_kwargs());
+  }
+}
+
+void check_inputs(const v1::Job& job, const BlobStore& blobs) {
+  const v1::JobSpec& spec = job.spec();
+  std::map<std::string, int> counts = {{spec::kModelKey, 0}};
+  if (spec.has_adapter_name_or_path()) counts[spec::kAdapterKey];
+  if (spec.has_resume_from_checkpoint()) counts[spec::kResumeKey];
+  for (const spec::DataFile& file : spec::data_files(spec)) counts[file.key];
+
+  std::set<std::string> paths;
+  for (const v1::File& file : job.inputs()) {
+    blobs.require(file);
+    const std::size_t slash = file.path().find('/');
+    const auto count = counts.find(file.path().substr(0, slash));
+    if (slash == std::string::npos || count == counts.end()) {
+      refuse("the input {} does not lie under a key that this job uses", file.path());
+    }
+    if (!paths.insert(file.path()).second) refuse("the input {} is given twice", file.path());
+    ++count->second;
+  }
+  for (const spec::DataFile& file : spec::data_files(spec)) {
+    if (counts[file.key] != 1)
+      refuse("{0} needs one uploaded input, such as {0}/rows.jsonl", file.key);
+  }
+  if (spec.has_resume_from_checkpoint() && counts[spec::kResumeKey] == 0) {
+    refuse("{0} needs the checkpoint's files as inputs under {0}/", spec::kResumeKey);
+  }
+}
+
+}  // namespace
+
+Submission check_submission(const v1::Job& given, const std::optional<v1::Job>& source,
+                            const BlobStore& blobs) {
+  v1::Job job;
+  job.set_kind(given.kind());
+  *job.mutable_spec() = given.spec();
+  *job.mutable_inputs() = given.inputs();
+  if (given.has_generation()) {
+    if (given.kind() != v1::Job::GENERATE) refuse("only a job of the kind GENERATE takes prompts");
+    *job.mutable_generation() = given.generation();
+  }
+  // A key from a newer client would otherwise be ignored in silence.
+  const auto& unknown = v1::JobSpec::GetReflection()->GetUnknownFields(job.spec());
+  if (!unknown.empty()) {
+    refuse("this server does not know field {} of the job's spec; it may be older than the client",
+           unknown.field(0).number());
+  }
+  if (source) take_model_from(*source, job);
+  std::vector<std::string> notices = spec::resolve(job);
+  check_inputs(job, blobs);
+  return {job, notices};
+}
+
+}  // namespace hone::server

@@ -1,0 +1,2 @@
+add_library(hone_shapes STATIC memory.cpp model_config.cpp rope.cpp)
+target_link_libraries(hone_shapes PUBLIC hone_common)

@@ -1,0 +1,184 @@
+#include "shapes/model_config.h"
+
+#include <cmath>
+#include <map>
+#include <ranges>
+
+namespace hone::shapes {
+namespace {
+
+// Far above any real model, and low enough that products of sizes cannot overflow.
+constexpr std::int64_t kLargestSize = 1 << 24;
+constexpr std::int64_t kMostBlocks = 4096;
+
+std::int64_t read_size(Fields& fields, const std::string& key,
+                       std::optional<std::int64_t> fallback = {},
+                       std::int64_t most = kLargestSize) {
+  const auto size = fallback ? fields.get(key, *fallback) : fields.require<std::int64_t>(key);
+  if (size < 1 || size > most) refuse("config.json: {} cannot be {}", key, size);
+  return size;
+}
+
+double read_dropout(Fields& fields, const std::string& key, double fallback) {
+  const double probability = fields.get(key, fallback);
+  if (probability < 0 || probability >= 1) refuse("config.json: {} cannot be {}", key, probability);
+  return probability;
+}
+
+Activation read_activation(Fields& fields, const std::string& key, const std::string& fallback) {
+  static const std::map<std::string, Activation> kActivations = {
+      {"silu", Activation::kSilu},          {"swish", Activation::kSilu},
+      {"gelu", Activation::kGelu},          {"gelu_new", Activation::kGeluTanh},
+      {"gelu_fast", Activation::kGeluTanh}, {"gelu_pytorch_tanh", Activation::kGeluTanh},
+      {"relu", Activation::kRelu}};
+  const std::string name = fields.get(key, fallback);
+  if (!kActivations.contains(name)) refuse("config.json: {} '{}' is not supported", key, name);
+  return kActivations.at(name);
+}
+
+// Where the families that share Llama's assembly have different defaults.
+struct Defaults {
+  std::int64_t context = 0;
+  std::optional<std::int64_t> kv_heads;
+  std::optional<std::int64_t> head_dim;
+};
+
+ModelConfig read_llama_like(Fields& fields, const Defaults& defaults) {
+  ModelConfig config;
+  config.vocab_size = read_size(fields, "vocab_size");
+  config.hidden_size = read_size(fields, "hidden_size");
+  config.intermediate_size = read_size(fields, "intermediate_size");
+  config.heads = read_size(fields, "num_attention_heads");
+  const bool null_means_all = fields.mentions("num_key_value_heads");
+  config.kv_heads =
+      read_size(fields, "num_key_value_heads",
+                null_means_all ? config.heads : defaults.kv_heads.value_or(config.heads));
+  config.head_dim =
+      read_size(fields, "head_dim", defaults.head_dim.value_or(config.hidden_size / config.heads));
+  if (config.heads % config.kv_heads != 0 || config.head_dim % 2 != 0) {
+    refuse(
+        "config.json: num_key_value_heads must divide num_attention_heads, and head_dim be even");
+  }
+  config.context = read_size(fields, "max_position_embeddings", defaults.context);
+  config.blocks.assign(read_size(fields, "num_hidden_layers", {}, kMostBlocks),
+                       {.attention_scale = 1 / std::sqrt(config.head_dim)});
+  config.activation = read_activation(fields, "hidden_act", "silu");
+  config.norm_epsilon = fields.get("rms_norm_eps", 1e-6);
+  config.rope = read_rope(fields, config.head_dim, config.context);
+  config.tied_embeddings = fields.get("tie_word_embeddings", false);
+  config.attention_dropout = read_dropout(fields, "attention_dropout", 0);
+  if (const auto index = fields.find<std::int64_t>("pad_token_id")) {
+    config.padding_index = *index < 0 ? *index + config.vocab_size : *index;
+  }
+  config.peft_targets = {"q_proj", "v_proj"};
+  return config;
+}
+
+std::int64_t read_window(Fields& fields) {
+  return fields.get<std::int64_t>("sliding_window", fields.mentions("sliding_window") ? 0 : 4096);
+}
+
+void read_qwen_windows(Fields& fields, ModelConfig& config) {
+  const std::int64_t window = fields.get("use_sliding_window", false) ? read_window(fields) : 0;
+  const auto first_sliding = fields.get<std::size_t>("max_window_layers", 28);
+  const auto types = fields.find<std::vector<std::string>>("layer_types");
+  if (types && types->size() != config.blocks.size()) {
+    refuse("config.json: layer_types does not have num_hidden_layers entries");
+  }
+  for (std::size_t i = 0; i < config.blocks.size(); ++i) {
+    const bool slides = types ? (*types)[i] == "sliding_attention" : i >= first_sliding;
+    if (types && !slides && (*types)[i] != "full_attention") {
+      refuse("config.json: layer_types '{}' is not supported", (*types)[i]);
+    }
+    if (slides) config.blocks[i].window = window;
+  }
+}
+
+ModelConfig read_llama(Fields& fields) {
+  ModelConfig config = read_llama_like(fields, {.context = 2048});
+  config.qkv_bias = config.output_bias = fields.get("attention_bias", false);
+  config.mlp_bias = fields.get("mlp_bias", false);
+  return config;
+}
+
+ModelConfig read_mistral(Fields& fields) {
+  if (fields.mentions("layer_types"))
+    refuse("config.json: layer_types is not supported for mistral");
+  ModelConfig config = read_llama_like(fields, {.context = 131072, .kv_heads = 8});
+  for (auto& block : config.blocks) block.window = read_window(fields);
+  return config;
+}
+
+ModelConfig read_qwen2(Fields& fields) {
+  ModelConfig config = read_llama_like(fields, {.context = 32768, .kv_heads = 32});
+  config.qkv_bias = true;
+  read_qwen_windows(fields, config);
+  return config;
+}
+
+ModelConfig read_qwen3(Fields& fields) {
+  ModelConfig config = read_llama_like(fields, {.context = 32768, .kv_heads = 32, .head_dim = 128});
+  config.qkv_bias = config.output_bias = fields.get("attention_bias", false);
+  config.qk_norm = true;
+  read_qwen_windows(fields, config);
+  return config;
+}
+
+ModelConfig read_gpt2(Fields& fields) {
+  if (fields.get("add_cross_attention", false)) {
+    refuse("config.json: add_cross_attention is not supported");
+  }
+  ModelConfig config;
+  config.assembly = Assembly::kGpt2;
+  config.vocab_size = read_size(fields, "vocab_size", 50257);
+  config.hidden_size = read_size(fields, "n_embd", 768);
+  config.intermediate_size = read_size(fields, "n_inner", 4 * config.hidden_size);
+  config.heads = config.kv_heads = read_size(fields, "n_head", 12);
+  if (config.hidden_size % config.heads != 0) refuse("config.json: n_head must divide n_embd");
+  config.head_dim = config.hidden_size / config.heads;
+  config.context = read_size(fields, "n_positions", 1024);
+  config.blocks.resize(read_size(fields, "n_layer", 12, kMostBlocks));
+  for (double depth = 1; auto& block : config.blocks) {
+    if (fields.get("scale_attn_weights", true)) block.attention_scale /= std::sqrt(config.head_dim);
+    if (fields.get("scale_attn_by_inverse_layer_idx", false)) block.attention_scale /= depth++;
+  }
+  config.activation = read_activation(fields, "activation_function", "gelu_new");
+  config.norm_epsilon = fields.get("layer_norm_epsilon", 1e-5);
+  config.qkv_bias = config.output_bias = config.mlp_bias = true;
+  config.tied_embeddings = fields.get("tie_word_embeddings", true);
+  config.attention_dropout = read_dropout(fields, "attn_pdrop", 0.1);
+  config.embedding_dropout = read_dropout(fields, "embd_pdrop", 0.1);
+  config.residual_dropout = read_dropout(fields, "resid_pdrop", 0.1);
+  config.peft_targets = {"c_attn"};
+  return config;
+}
+
+}  // namespace
+
+ModelConfig parse_model_config(const Json& json) {
+  static const std::map<std::string, ModelConfig (*)(Fields&)> kArchitectures = {
+      {"gpt2", read_gpt2},   {"llama", read_llama}, {"mistral", read_mistral},
+      {"qwen2", read_qwen2}, {"qwen3", read_qwen3},
+  };
+
+  Fields fields(json, "config.json");
+  const auto type = fields.require<std::string>("model_type");
+  if (!kArchitectures.contains(type)) {
+    refuse("the architecture '{}' is not supported; Hone knows {}", type,
+           fmt::join(std::views::keys(kArchitectures), ", "));
+  }
+  for (const char* key : {"quantization_config", "per_layer_config"}) {
+    if (!fields.get(key, Json()).empty()) refuse("config.json: {} is not supported", key);
+  }
+  if (!fields.get("is_causal", true)) refuse("config.json: is_causal must be true");
+  ModelConfig config = kArchitectures.at(type)(fields);
+  config.model_type = type;
+  return config;
+}
+
+ModelConfig read_model_config(const std::filesystem::path& folder) {
+  if (!std::filesystem::exists(folder / "config.json")) refuse("the model has no config.json");
+  return parse_model_config(read_json(folder / "config.json"));
+}
+
+}  // namespace hone::shapes

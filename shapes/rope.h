@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "common/json.h"
+
+namespace hone::shapes {
+
+// Rotary positions: pair i of a head turns by position * frequencies[i].
+struct Rope {
+  std::vector<float> frequencies;
+  // Multiplies the cosines and sines.
+  double amplitude = 1;
+};
+
+// Reads `rope_parameters`, or `rope_theta` with `rope_scaling`.
+Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context);
+
+}  // namespace hone::shapes

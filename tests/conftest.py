@@ -1,0 +1,40 @@
+import pytest
+
+from support.models import counting_rows, make_model
+from support.programs import Cluster, write_rows
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    """The keys of a small job. Its files are shared, so a test must not change them."""
+    folder = tmp_path_factory.mktemp("job")
+    return {
+        "model": make_model(folder / "model"),
+        "train_file": write_rows(folder / "train.jsonl", counting_rows(22)),
+        "per_device_train_batch_size": 4,
+        "learning_rate": 3e-3,
+        "max_steps": 8,
+    }
+
+
+@pytest.fixture(scope="session")
+def validation_file(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("job") / "validation.jsonl", counting_rows(9, seed=1))
+
+
+@pytest.fixture
+def start_cluster(tmp_path):
+    clusters = []
+
+    def start(**settings):
+        clusters.append(Cluster(tmp_path, **settings))
+        return clusters[-1]
+
+    yield start
+    for cluster in clusters:
+        cluster.close()
+
+
+@pytest.fixture
+def cluster(start_cluster):
+    return start_cluster()

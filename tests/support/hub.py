@@ -1,0 +1,77 @@
+"""A stand-in for the Hub on loopback, with one repository."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+REPOSITORY = "owner/model"
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder, tls=None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        # The token that opens the repository, if it is gated.
+        self.token = None
+        # Weights break off after this many bytes of each response.
+        self.break_after = None
+        self.corrupt = False
+        self.downloads = []
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", length=None, **headers):
+        self.send_response(status)
+        self.send_header("Content-Length", str(length or len(body)))
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        hub, path = self.server, urlparse(self.path).path
+        name = path.rsplit("/", 1)[-1]
+        if path.startswith(f"/api/models/{REPOSITORY}/revision/"):
+            if name not in ("main", COMMIT):
+                return self.reply(404, x_error_code="RevisionNotFound")
+            siblings = [{"rfilename": file} for file in hub.files]
+            return self.reply(200, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
+        if path.startswith("/store/"):
+            return self.send_weights(name)
+        if not path.startswith(f"/{REPOSITORY}/resolve/{COMMIT}/"):
+            return self.reply(401, x_error_code="RepoNotFound")
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.reply(401, x_error_code="GatedRepo")
+        content = hub.files[name]
+        if not name.endswith(".safetensors"):
+            return self.reply(200, content, etag=f'W/"{hashlib.sha1(content).hexdigest()}"')
+        tag = f'"{hashlib.sha256(content).hexdigest()}"'
+        return self.reply(
+            302, location=f"/store/{name}", x_linked_etag=tag, x_linked_size=len(content)
+        )
+
+    def send_weights(self, name):
+        hub = self.server
+        if self.command == "HEAD":
+            return self.reply(403)
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        hub.downloads.append((name, start))
+        whole = hub.files[name][::-1] if hub.corrupt else hub.files[name]
+        span = f"bytes {start}-{len(whole) - 1}/{len(whole)}"
+        rest = whole[start:]
+        return self.reply(
+            206 if start else 200, rest[: hub.break_after], len(rest), content_range=span
+        )
+
+    do_HEAD = do_GET

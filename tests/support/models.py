@@ -1,0 +1,81 @@
+"""Tiny models with random weights, and rows that they can learn."""
+
+import json
+import random
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+VOCABULARY = 67
+
+LLAMA = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=128,
+    eos_token_id=2,
+)
+# Each has something that the others lack.
+FAMILIES = {
+    "llama": dict(
+        LLAMA, tie_word_embeddings=True, pad_token_id=2, attention_bias=True, mlp_bias=True
+    ),
+    "mistral": dict(LLAMA, sliding_window=5, head_dim=16),
+    "qwen2": dict(LLAMA, use_sliding_window=True, sliding_window=7, max_window_layers=1),
+    "qwen3": dict(LLAMA, head_dim=16, tie_word_embeddings=True),
+    "gpt2": dict(
+        vocab_size=VOCABULARY,
+        n_embd=32,
+        n_head=4,
+        n_layer=2,
+        n_positions=128,
+        bos_token_id=1,
+        eos_token_id=2,
+        attn_pdrop=0.0,
+        embd_pdrop=0.0,
+        resid_pdrop=0.0,
+        scale_attn_by_inverse_layer_idx=True,
+    ),
+}
+
+
+def make_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **{**FAMILIES[family], **changes})
+    model = AutoModelForCausalLM.from_config(config)
+    # Biases of zero, norms of one and faint attention would hide faults.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def edit_json(path, **changes):
+    """A change to None removes the key."""
+    merged = {**json.loads(path.read_text()), **changes}
+    path.write_text(
+        json.dumps({k: v for k, v in merged.items() if v is not None or k not in changes})
+    )
+
+
+def counting_rows(count, seed=0):
+    """Each row counts up in its own stride; its first few tokens have no label, and its last is 2."""
+    rng = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        start, stride, length = rng.randrange(64), rng.choice([1, 2]), rng.randrange(5, 24)
+        ids = [3 + (start + stride * i) % 64 for i in range(length)] + [2]
+        prompt = rng.randrange(4)
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def pretrained(name):
+    return snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"])

@@ -1,0 +1,29 @@
+find_package(GTest CONFIG REQUIRED)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+
+function(hone_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE ${test_LIBRARIES} GTest::gmock_main)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+hone_test(service_test
+  SOURCES files_test.cpp queue_test.cpp shapes_test.cpp spec_test.cpp
+  LIBRARIES hone_queue hone_shapes)
+
+# The same tests of the trainer run on a GPU, if there is one, and on the kernels' build for the CPU.
+add_library(trainer_tests OBJECT attention_test.cpp kernels_test.cpp objective_test.cpp updater_test.cpp)
+target_link_libraries(trainer_tests PUBLIC hone_train)
+target_precompile_headers(trainer_tests REUSE_FROM hone_ops)
+hone_test(trainer_test LIBRARIES trainer_tests hone_kernels)
+
+if(HONE_CUDA)
+  get_target_property(kernel_sources hone_kernels HONE_KERNEL_SOURCES)
+  set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
+  add_library(emulated_kernels STATIC emulation.cpp ${kernel_sources})
+  target_include_directories(emulated_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(emulated_kernels PRIVATE -fno-strict-aliasing
+                         -include "${CMAKE_CURRENT_SOURCE_DIR}/emulation.h")
+  hone_test(emulated_trainer_test LIBRARIES trainer_tests emulated_kernels)
+endif()

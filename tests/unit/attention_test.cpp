@@ -1,0 +1,90 @@
+#include "worker/ops/attention.h"
+
+#include "tests/unit/tensors.h"
+
+namespace hone::ops {
+namespace {
+
+constexpr std::int64_t kHeads = 6;
+constexpr std::int64_t kKvHeads = 2;
+constexpr std::int64_t kHeadDim = 40;
+
+Sequences sequences_of(const std::vector<std::int64_t>& lengths) {
+  const Tensor bounds = at::constant_pad_nd(at::tensor(lengths).cumsum(0), {1, 0});
+  return {lengths, bounds.to(test_device(), at::kInt), {}};
+}
+
+Qkv heads_for(std::int64_t tokens, at::ScalarType dtype) {
+  return {noise({tokens, kHeads, kHeadDim}, dtype, 1).requires_grad_(),
+          noise({tokens, kKvHeads, kHeadDim}, dtype, 2).requires_grad_(),
+          noise({tokens, kKvHeads, kHeadDim}, dtype, 3).requires_grad_()};
+}
+
+// The definition, with one mask over the whole row.
+Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
+                   const AttentionOptions& options) {
+  const Tensor sequence = at::repeat_interleave(at::tensor(lengths)).to(test_device());
+  const Tensor place = at::arange(sequence.size(0), test_device());
+  const Tensor distance = place.unsqueeze(1) - place;
+  const Tensor hidden = sequence.unsqueeze(1).ne(sequence) | distance.lt(0) |
+                        distance.ge(options.window > 0 ? options.window : INT32_MAX);
+  const auto wide = [](const Tensor& x) {
+    return x.to(at::kDouble).repeat_interleave(kHeads / x.size(1), 1);
+  };
+  const Tensor scores = at::einsum("qhd,khd->hqk", {wide(qkv.q), wide(qkv.k)}) * options.scale;
+  const Tensor weights = scores.masked_fill(hidden, -INFINITY).softmax(-1);
+  return at::einsum("hqk,khd->qhd", {weights, wide(qkv.v)}).flatten(1).to(qkv.q.scalar_type());
+}
+
+// On a GPU the half-precision cases are flash attention.
+TEST(Attention, FollowsItsDefinitionOnRaggedSequences) {
+  const std::vector<std::int64_t> lengths = {1, 131, 2, 17};
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    for (const std::int64_t window : {0, 1, 5, 500}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(dtype, window)));
+      const AttentionOptions options{.scale = 0.2, .window = window};
+      const auto results_of = [&](const std::function<Tensor(const Qkv&)>& attend) {
+        const Qkv qkv = heads_for(151, dtype);
+        const Tensor out = attend(qkv);
+        backward_from({out});
+        return Tensors{out, at::cat({qkv.q.grad(), qkv.k.grad(), qkv.v.grad()}, 1)};
+      };
+      expect_all_close(
+          results_of(
+              [&](const Qkv& qkv) { return attention(qkv, sequences_of(lengths), options, {}); }),
+          results_of([&](const Qkv& qkv) { return by_the_book(qkv, lengths, options); }),
+          rounding_of(dtype));
+    }
+  }
+}
+
+TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {
+  const Qkv all = heads_for(30, at::kFloat);
+  for (const std::int64_t window : {0, 4}) {
+    const AttentionOptions options{.scale = 0.2, .window = window};
+    const Tensor rows = at::tensor({8L, 9L, 10L, 29L}).to(test_device());
+    Sequences sequences = sequences_of({3, 1});
+    sequences.keys = {{0, 11}, {11, 19}};
+    EXPECT_TRUE(is_close(
+        attention({all.q.index_select(0, rows), all.k, all.v}, sequences, options, {}),
+        by_the_book(all, {11, 19}, options).index_select(0, rows), rounding_of(at::kFloat)));
+  }
+}
+
+TEST(Attention, WithDropoutIsUnbiased) {
+  constexpr int kDraws = 400;
+  const Qkv qkv = heads_for(9, at::kFloat);
+  const AttentionOptions options{.scale = 0.2, .dropout = Dropout::at("attention", 0.2)};
+  const Tensor exact = by_the_book(qkv, {9}, options);
+  Tensors draws;
+  for (int draw = 0; draw < kDraws; ++draw) {
+    const Tensor keys =
+        at::randint(INT32_MAX, {9}, generator_for(draw), at::kInt).to(test_device());
+    draws.push_back(attention(qkv, sequences_of({9}), options, keys).detach());
+  }
+  EXPECT_FALSE(is_close(draws.front(), exact, 0.1));
+  EXPECT_TRUE(is_close(at::stack(draws).mean(0), exact, 0.04));
+}
+
+}  // namespace
+}  // namespace hone::ops

@@ -1,0 +1,210 @@
+// Holds each fused operation to its twin, forward and backward, at sizes that fill no block evenly.
+#include "tests/unit/tensors.h"
+#include "worker/ops/adamw.h"
+#include "worker/ops/cross_entropy.h"
+#include "worker/ops/linear.h"
+#include "worker/ops/norm.h"
+#include "worker/ops/rope.h"
+#include "worker/ops/swiglu.h"
+
+namespace hone::ops {
+namespace {
+
+using Shape = std::pair<std::int64_t, std::int64_t>;
+
+class Fused : public testing::TestWithParam<at::ScalarType> {
+ protected:
+  Tensor input(at::IntArrayRef shape, std::uint64_t seed) const {
+    return noise(shape, GetParam(), seed).requires_grad_();
+  }
+  // Its gradient does not start at zero, since operations must add to it.
+  Weight weight(at::IntArrayRef shape, std::uint64_t seed) const {
+    return {noise(shape, GetParam(), seed), noise(shape, at::kFloat, seed + 50)};
+  }
+  void check(const std::function<Tensors()>& compute) const {
+    expect_like_twin(compute, rounding_of(GetParam()));
+  }
+};
+
+class Kernel : public Fused {
+ protected:
+  void SetUp() override {
+    if (!has_kernels(test_device())) GTEST_SKIP() << "needs a GPU";
+  }
+};
+
+Tensor keys_for(std::int64_t rows) {
+  return at::randint(INT32_MIN, INT32_MAX, {rows}, generator_for(7), at::kInt).to(test_device());
+}
+
+TEST_P(Kernel, RmsNorm) {
+  for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {2, 2056}, {5, 4104}, {1031, 24}}) {
+    for (const bool with_residual : {false, true}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(shape, with_residual)));
+      check([&] {
+        const Tensor x = input({shape.first, shape.second}, 1);
+        const Tensor residual = with_residual ? input(x.sizes(), 2) : Tensor();
+        const Weight scale = weight({shape.second}, 3);
+        const Normed normed = add_rms_norm(x, residual, scale, 1e-2);
+        backward_from({normed.out, normed.sum});
+        return Tensors{normed.out, normed.sum, x.grad(), (with_residual ? residual : x).grad(),
+                       scale.grad};
+      });
+    }
+  }
+}
+
+TEST_P(Kernel, Rope) {
+  struct Case {
+    std::int64_t tokens, heads, kv_heads, head_dim;
+  };
+  for (const Case& size :
+       {Case{1, 1, 1, 16}, {7, 9, 3, 64}, {5, 4, 1, 80}, {3, 32, 8, 128}, {2, 3, 3, 512}}) {
+    for (const bool with_norm : {false, true}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(size.head_dim, with_norm)));
+      check([&] {
+        const Tensor qkv =
+            input({size.tokens, (size.heads + 2 * size.kv_heads) * size.head_dim}, 1);
+        const Tensor angles = noise({size.tokens, size.head_dim / 2}, at::kFloat, 2);
+        const Weight q_norm = weight({size.head_dim}, 3);
+        const Weight k_norm = weight({size.head_dim}, 4);
+        const HeadLayout layout{size.heads,
+                                size.kv_heads,
+                                size.head_dim,
+                                with_norm ? &q_norm : nullptr,
+                                with_norm ? &k_norm : nullptr,
+                                1e-2};
+        const auto [q, k, v] = split_and_rotate(qkv, layout, {angles.cos(), angles.sin()});
+        backward_from({q, k, v});
+        return Tensors{q, k, v, qkv.grad(), q_norm.grad, k_norm.grad};
+      });
+    }
+  }
+}
+
+TEST_P(Kernel, Swiglu) {
+  for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {257, 24}}) {
+    check([&] {
+      const Tensor gate_up = input({shape.first, 2 * shape.second}, 1);
+      const Tensor out = swiglu(gate_up * 8);
+      backward_from({out});
+      return Tensors{out, gate_up.grad()};
+    });
+  }
+}
+
+TEST_P(Kernel, CrossEntropy) {
+  for (const std::int64_t vocabulary : {2, 8, 1025, 8200, 50257}) {
+    for (const double smoothing : {0.0, 0.1}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(vocabulary, smoothing)));
+      check([&] {
+        const Tensor logits = noise({3, vocabulary}, GetParam(), 1) * 3 + 10;
+        const Tensor labels =
+            at::tensor({0L, vocabulary / 2, vocabulary - 1}).to(test_device(), at::kInt);
+        const Tensor before = logits.clone();
+        const Tensor measured = cross_entropy_(logits, labels, smoothing, {});
+        EXPECT_TRUE(logits.equal(before));
+        const Tensor losses =
+            cross_entropy_(logits, labels, smoothing, at::full({}, 3.0, test_device()));
+        return Tensors{measured, losses, logits};
+      });
+    }
+  }
+}
+
+TEST_P(Kernel, DropoutHasItsTwinsMask) {
+  for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {257, 24}}) {
+    check([&] {
+      const Tensor x = input({shape.first, shape.second}, 1);
+      const Tensor out = dropout(x, Dropout::at("site", 0.3), keys_for(shape.first));
+      backward_from({out});
+      return Tensors{out, out.eq(0).to(at::kFloat), x.grad()};
+    });
+  }
+}
+
+TEST_P(Kernel, AdamW) {
+  const auto scalar = [](double value) { return at::full({}, value, test_device()); };
+  for (const std::int64_t count : {kAlignment, 17 * kAlignment}) {
+    const auto compute = [&] {
+      const Tensor master = noise({count}, at::kFloat, 1);
+      const AdamWBuffers buffers{master, master.to(GetParam()), at::zeros_like(master),
+                                 at::zeros_like(master), at::zeros_like(master)};
+      Tensors results;
+      for (const int number : {1, 2, 3, 3, 5000}) {
+        const bool skip = results.size() == 2;
+        buffers.gradient.copy_(noise({count}, at::kFloat, 10 + results.size()) *
+                               (skip ? INFINITY : 1));
+        const Tensor before = master.clone();
+        adamw_(buffers, {0.9, 0.999, 1e-3, 0.1},
+               {scalar(0.5), scalar(4), scalar(number), scalar(skip)});
+        results.push_back(master - before);
+        EXPECT_EQ(master.equal(before), skip);
+        EXPECT_TRUE(buffers.working.equal(master.to(GetParam())));
+        EXPECT_FALSE(buffers.gradient.any().item<bool>());
+      }
+      results.insert(results.end(), {buffers.mean, buffers.mean_square});
+      return results;
+    };
+    expect_like_twin(compute, rounding_of(at::kFloat));
+  }
+}
+
+TEST(SumOfSquares, KeepsItsDigitsOverMillionsOfValues) {
+  const Tensors buffers = {noise({kAlignment}, at::kFloat, 1),
+                           noise({20'001 * kAlignment}, at::kFloat, 2) + 1};
+  EXPECT_TRUE(
+      is_close(sum_of_squares(buffers), at::cat(buffers).to(at::kDouble).square().sum(), 1e-8));
+}
+
+TEST(Dropout, DropsItsShareIndependently) {
+  const Tensor ones = at::ones({500, 400}, test_device());
+  const Tensor first = dropout(ones, Dropout::at("first", 0.25), keys_for(500));
+  const Tensor second = dropout(ones, Dropout::at("second", 0.25), keys_for(500));
+  const auto share = [](const Tensor& dropped) {
+    return dropped.to(at::kDouble).mean().item<double>();
+  };
+  const Tensor gone = first.eq(0);
+  EXPECT_NEAR(first.mean().item<double>(), 1, 0.005);
+  EXPECT_NEAR(share(gone), 0.25, 0.004);
+  for (const Tensor& other : {second.eq(0), gone.roll(1, 0), gone.roll(1, 1)}) {
+    EXPECT_NEAR(share(gone.logical_and(other)), 0.25 * 0.25, 0.003);
+  }
+}
+
+TEST_P(Fused, LinearWithLowRankTerms) {
+  for (const double probability : {0.0, 0.25}) {
+    check([&] {
+      const Tensor x = input({13, 24}, 1);
+      const std::array weights = {weight({40, 24}, 2), weight({40}, 3), weight({6, 24}, 4),
+                                  weight({16, 3}, 5), weight({7, 3}, 6)};
+      const LowRank term{
+          &weights[2], {{&weights[3], 0}, {&weights[4], 33}}, 0.5, Dropout::at("x", probability)};
+      const Projection projection{&weights[0], &weights[1], {term}};
+      const Tensor y = linear(x, projection, keys_for(13));
+      backward_from({y});
+      Tensors results = {y, x.grad()};
+      for (const Weight& each : weights) results.push_back(each.grad);
+      return results;
+    });
+  }
+}
+
+TEST_P(Fused, EmbeddingSparesThePaddingRow) {
+  check([&] {
+    const Weight table = weight({9, 16}, 1);
+    const Tensor before = table.grad.clone();
+    const Tensor rows =
+        embedding(at::tensor({3, 8, 3, 5, 0, 5}, at::kInt).to(test_device()), table, 5);
+    backward_from({rows});
+    EXPECT_TRUE(table.grad[5].equal(before[5]));
+    return Tensors{rows, table.grad - before};
+  });
+}
+
+const auto kDtypes = testing::Values(at::kFloat, at::kBFloat16, at::kHalf);
+INSTANTIATE_TEST_SUITE_P(, Kernel, kDtypes, testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Fused, kDtypes, testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace hone::ops

@@ -1,0 +1,193 @@
+// A step's mathematics must not depend on its layout.
+#include "worker/train/objective.h"
+
+#include "tests/unit/expect_error.h"
+#include "tests/unit/tensors.h"
+#include "worker/adapters/lora.h"
+#include "worker/train/generation.h"
+
+namespace hone::train {
+namespace {
+
+using data::kNoLabel;
+
+constexpr shapes::Layout kWhole{1000, 1000, false};
+
+shapes::ModelConfig tiny(const std::string& type, const Json& more = Json::object()) {
+  Json config = {{"model_type", type},
+                 {"vocab_size", 40},
+                 {"hidden_size", 32},
+                 {"intermediate_size", 24},
+                 {"num_hidden_layers", 2},
+                 {"num_attention_heads", 2},
+                 {"num_key_value_heads", 1},
+                 {"head_dim", 16},
+                 {"n_embd", 32},
+                 {"n_head", 2},
+                 {"n_layer", 2},
+                 {"n_positions", 16}};
+  config.update(more);
+  return shapes::parse_model_config(config);
+}
+
+adapters::LoraConfig lora(double dropout) {
+  return {.rank = 4, .alpha = 8, .dropout = dropout, .targets = {"all-linear", "lm_head"}};
+}
+
+struct Model {
+  models::Decoder decoder;
+
+  explicit Model(const shapes::ModelConfig& config,
+                 const std::optional<adapters::LoraConfig>& adapter = {},
+                 at::ScalarType dtype = at::kFloat)
+      : decoder(config) {
+    models::Parameters& parameters = decoder.parameters();
+    for (models::Parameter& parameter : parameters.all()) parameter.trained = !adapter;
+    if (adapter) adapters::attach_lora(decoder, *adapter);
+    parameters.allocate(test_device(), dtype);
+    for (const models::View& view : parameters.views()) {
+      const Tensor values = parameters.values(view);
+      values.copy_(noise(values.sizes(), at::kFloat, ops::derive(0, view.name)) * 0.1 +
+                   (values.dim() == 1 ? 0.5 : 0));
+    }
+    parameters.refresh_working_copies();
+  }
+
+  // The loss, and all gradients.
+  Tensors step(Examples examples, const shapes::Layout& layout, std::uint64_t key = 1) const {
+    const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
+    const Tensor loss = Objective(decoder, layout, 0).forward_backward(examples, one, key);
+    Tensors gradients;
+    for (const models::Unit& unit : decoder.parameters().units()) {
+      gradients.push_back(unit.gradient.clone());
+      unit.gradient.zero_();
+    }
+    return {loss, at::cat(gradients)};
+  }
+
+  Tensor logits(Examples examples) const {
+    BatchBuilder builder;
+    for (const auto& example : examples) builder.add_example(example.ids, example.labels, {});
+    return decoder.head().forward(decoder.forward(builder.build(test_device()).batch), {});
+  }
+};
+
+// With 1, 9 and 3 labels.
+const std::vector<data::Example> kRows = {
+    {{5, 6, 7}, {kNoLabel, kNoLabel, 7}},
+    {{1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10}},
+    {{30, 31, 32, 33, 34}, {kNoLabel, 31, kNoLabel, 33, 34}}};
+
+std::vector<data::ExampleView> views(std::initializer_list<int> rows) {
+  std::vector<data::ExampleView> examples;
+  for (const int row : rows) examples.push_back({row + 1, kRows[row].ids, kRows[row].labels});
+  return examples;
+}
+
+TEST(Objective, WeighsTokensAndNotPasses) {
+  const Model model(tiny("llama"));
+  const auto evaluate = [&](Examples examples, std::int64_t tokens_per_pass) {
+    return Objective(model.decoder, {tokens_per_pass, 1000, false}, 0).evaluate(examples);
+  };
+  const Tensor wanted = (evaluate(views({0}), 100) + 9 * evaluate(views({1}), 100)) / 10;
+  for (const std::int64_t tokens_per_pass : {1, 100}) {
+    EXPECT_TRUE(is_close(evaluate(views({0, 1}), tokens_per_pass), wanted, 1e-6));
+    EXPECT_TRUE(
+        is_close(model.step(views({0, 1}), {tokens_per_pass, 1000, false})[0], wanted, 1e-6));
+  }
+}
+
+TEST(Objective, ExamplesInOneRowDoNotSeeEachOther) {
+  for (const char* type : {"llama", "gpt2"}) {
+    const Model model(tiny(type));
+    const Tensor alone = model.logits(views({2}));
+    const Tensor after_long = model.logits(views({1, 2}));
+    EXPECT_EQ(after_long.size(0), 9 + 3) << "a label crossed the boundary";
+    EXPECT_TRUE(is_close(after_long.slice(0, 9), alone, 1e-5));
+    EXPECT_TRUE(is_close(model.logits(views({0, 2})).slice(0, 1), alone, 1e-5));
+  }
+}
+
+TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
+  const auto llama = tiny("llama", {{"attention_dropout", 0.2}});
+  const std::array models = {Model(tiny("gpt2")), Model(llama), Model(llama, lora(0.2))};
+  for (const Model& model : models) {
+    const Tensors wanted = model.step(views({0, 1, 2}), kWhole);
+    expect_all_close(model.step(views({0, 1, 2}), {11, 4, false}), wanted, 1e-5);
+    expect_all_close(model.step(views({0, 1, 2}), {1000, 1000, true}), wanted, 1e-5);
+    EXPECT_FALSE(is_close(model.step(views({0, 1, 2}), kWhole, 2)[1], wanted[1], 1e-2))
+        << "nothing was dropped";
+  }
+}
+
+TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
+  for (const char* type : {"qwen2", "qwen3", "gpt2"}) {
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(type, dtype)));
+      const std::array models = {Model(tiny(type), {}, dtype), Model(tiny(type), lora(0), dtype)};
+      for (const Model& model : models) {
+        expect_like_twin([&] { return model.step(views({0, 2}), kWhole); }, 2 * rounding_of(dtype));
+      }
+    }
+  }
+}
+
+TEST(Objective, TiedEmbeddingsGetTheGradientsOfBothUses) {
+  const Model tied(tiny("llama", {{"tie_word_embeddings", true}}));
+  const Model apart(tiny("llama"));
+  const ops::Weight& table = apart.decoder.layers().tokens.table->weight;
+  const ops::Weight& head = apart.decoder.head().weight->weight;
+  head.value.copy_(table.value);
+  const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
+  for (const Model* model : {&tied, &apart}) {
+    Objective(model->decoder, kWhole, 0).forward_backward(views({1}), one, 1);
+  }
+  EXPECT_TRUE(is_close(tied.decoder.head().weight->weight.grad, table.grad + head.grad, 1e-5));
+}
+
+TEST(Objective, PassesAreFewAndEven) {
+  const auto examples = views({2, 2, 2, 2, 2, 2, 1});
+  std::vector<std::size_t> sizes;
+  for (const Examples pass : split_into_passes(examples, 35)) sizes.push_back(pass.size());
+  EXPECT_THAT(sizes, testing::ElementsAre(4, 3));
+  EXPECT_EQ(split_into_passes(examples, 1).size(), examples.size());
+}
+
+TEST(Model, HasAsManyParametersAsItsShapeSays) {
+  for (const char* type : {"llama", "mistral", "qwen2", "qwen3", "gpt2"}) {
+    const auto config = tiny(type, {{"attention_bias", true}, {"mlp_bias", true}});
+    EXPECT_EQ(models::Decoder(config).parameters().count(false), shapes::parameter_count(config))
+        << type;
+  }
+}
+
+TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
+  adapters::LoraConfig config = lora(0);
+  config.targets = {"q_proj", "c_attn"};
+  EXPECT_THAT(
+      [&] { Model(tiny("llama"), config); },
+      Refuses("'c_attn' matches none of the modules down_proj, gate_proj, k_proj, lm_head"));
+}
+
+TEST(Sampling, FollowsTheProbabilitiesWithinTopKAndTopP) {
+  const auto shares = [](double temperature, int top_k, double top_p) {
+    v1::Generation settings;
+    settings.set_temperature(temperature);
+    settings.set_top_k(top_k);
+    settings.set_top_p(top_p);
+    std::vector<int> counts(4);
+    const Tensor logits = at::tensor({0.1, 0.4, 0.2, 0.3}).log();
+    for (int draw = 0; draw < 210; ++draw)
+      ++counts[choose_token(logits, settings, (draw + 0.5) / 210)];
+    return counts;
+  };
+  using testing::ElementsAre;
+  EXPECT_THAT(shares(0, 0, 1), ElementsAre(0, 210, 0, 0));
+  EXPECT_THAT(shares(1, 0, 1), ElementsAre(21, 84, 42, 63));
+  EXPECT_THAT(shares(0.5, 0, 1), ElementsAre(7, 112, 28, 63));
+  EXPECT_THAT(shares(1, 2, 1), ElementsAre(0, 120, 0, 90));
+  EXPECT_THAT(shares(1, 0, 0.5), ElementsAre(0, 120, 0, 90));
+}
+
+}  // namespace
+}  // namespace hone::train

@@ -1,0 +1,57 @@
+#include "shapes/memory.h"
+#include "tests/unit/expect_error.h"
+
+namespace hone::shapes {
+namespace {
+
+constexpr std::int64_t kGiB = 1 << 30;
+
+ModelConfig llama_8b(const Json& more = Json::object()) {
+  Json config = {{"model_type", "llama"},   {"vocab_size", 128256},
+                 {"hidden_size", 4096},     {"intermediate_size", 14336},
+                 {"num_hidden_layers", 32}, {"num_attention_heads", 32},
+                 {"num_key_value_heads", 8}};
+  config.update(more);
+  return parse_model_config(config);
+}
+
+TEST(ModelConfig, BothSpellingsOfRopeAgree) {
+  const Json scaling = {{"type", "linear"}, {"factor", 4}};
+  Json parameters = {{"rope_type", "linear"}, {"factor", 4}, {"rope_theta", 5e5}};
+  const auto frequencies =
+      llama_8b({{"rope_theta", 5e5}, {"rope_scaling", scaling}}).rope->frequencies;
+  EXPECT_EQ(frequencies, llama_8b({{"rope_parameters", parameters}}).rope->frequencies);
+  EXPECT_FLOAT_EQ(frequencies[32], 0.25F / std::sqrt(5e5F));
+}
+
+TEST(ModelConfig, WhatIsNotImplementedIsRefusedByName) {
+  const std::vector<std::pair<Json, std::string>> cases = {
+      {{{"model_type", "mamba"}},
+       "'mamba' is not supported; Hone knows gpt2, llama, mistral, qwen2, qwen3"},
+      {{{"rope_scaling", {{"rope_type", "longrope"}}}}, "rope_type 'longrope'"},
+      {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
+      {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
+      {{{"quantization_config", {{"bits", 4}}}}, "quantization_config"},
+      {{{"num_attention_heads", 0}}, "num_attention_heads cannot be 0"},
+      {{{"hidden_size", "large"}}, "hidden_size"}};
+  for (const auto& [change, words] : cases) EXPECT_THAT([&] { llama_8b(change); }, Refuses(words));
+}
+
+TEST(Memory, CountsLlama8bExactly) { EXPECT_EQ(parameter_count(llama_8b()), 8'030'261'248); }
+
+TEST(Memory, RecomputesOnlyWhenTheLongestExampleNeedsIt) {
+  const auto plan = [](std::int64_t free_gib, std::int64_t longest) {
+    return plan_layout(llama_8b(), {free_gib * kGiB, 2, longest, true, std::nullopt});
+  };
+  const Layout roomy = plan(62, 2048);
+  EXPECT_FALSE(roomy.recompute);
+  EXPECT_GE(roomy.tokens_per_pass, 4 * 2048);
+  EXPECT_LT(roomy.tokens_per_pass, 8 * 2048);
+
+  const Layout tight = plan(8, 4096);
+  EXPECT_TRUE(tight.recompute);
+  EXPECT_GE(tight.tokens_per_pass, 4096);
+}
+
+}  // namespace
+}  // namespace hone::shapes

@@ -1,0 +1,7 @@
+add_subdirectory(agent)
+add_subdirectory(kernels)
+add_subdirectory(ops)
+add_subdirectory(models)
+add_subdirectory(adapters)
+add_subdirectory(optim)
+add_subdirectory(train)

@@ -1,0 +1,139 @@
+#include "worker/adapters/lora.h"
+
+#include <regex>
+#include <set>
+
+#include "common/text.h"
+#include "worker/ops/random.h"
+
+namespace hone::adapters {
+namespace {
+
+using models::Parameter;
+
+constexpr const char* kDownSuffix = ".lora_A.weight";
+constexpr const char* kUpSuffix = ".lora_B.weight";
+
+std::string last_part(const std::string& path) { return path.substr(path.rfind('.') + 1); }
+
+bool path_ends_with(const std::string& path, const std::string& end) {
+  return ("." + path).ends_with("." + end);
+}
+
+std::string module_of(const Parameter::Part& tensor) {
+  return tensor.name.substr(0, tensor.name.rfind('.'));
+}
+
+void refuse_unmatched(const char* key, const std::vector<std::string>& wanted,
+                      const std::vector<std::string>& paths) {
+  std::set<std::string> names;
+  for (const std::string& path : paths) names.insert(last_part(path));
+  for (const std::string& end : wanted) {
+    if (std::ranges::any_of(paths, [&](const auto& path) { return path_ends_with(path, end); })) {
+      continue;
+    }
+    refuse("{}: '{}' matches none of the modules {}{}", key, end, fmt::join(names, ", "),
+           suggestion(end, {names.begin(), names.end()}));
+  }
+}
+
+bool ends_with_any(const std::string& path, const std::vector<std::string>& ends) {
+  return std::ranges::any_of(ends, [&](const auto& end) { return path_ends_with(path, end); });
+}
+
+void train_saved_modules(models::Parameters& parameters, const std::vector<std::string>& saved) {
+  std::vector<std::string> paths;
+  for (Parameter& parameter : parameters.all()) {
+    std::size_t wanted = 0;
+    for (const Parameter::Part& part : parameter.parts) {
+      if (ends_with_any(paths.emplace_back(module_of(part)), saved)) ++wanted;
+    }
+    parameter.trained = wanted > 0;
+    if (parameter.trained && wanted < parameter.parts.size()) {
+      refuse("modules_to_save: {} is fused with its neighbours, so name all of them or none",
+             paths.back());
+    }
+  }
+  refuse_unmatched("modules_to_save", saved, paths);
+}
+
+std::vector<std::string> expand_targets(models::Decoder& model, std::vector<std::string> targets) {
+  const bool all_linear = std::erase(targets, "all-linear") > 0;
+  std::vector<std::string> paths;
+  for (const models::Linear& linear : model.linears()) {
+    for (const Parameter::Part& module : linear.modules) {
+      paths.push_back(module.name);
+      const bool in_block = linear.weight->unit > 0;
+      if (all_linear && in_block && !ends_with_any(module.name, targets)) {
+        targets.push_back(last_part(module.name));
+      }
+    }
+  }
+  refuse_unmatched("lora_target_modules", targets, paths);
+  return targets;
+}
+
+bool is_target(const std::string& path, const LoraConfig& config) {
+  if (!config.pattern) return ends_with_any(path, config.targets);
+  try {
+    return std::regex_match(path, std::regex(*config.pattern));
+  } catch (const std::regex_error& error) {
+    refuse("adapter_config.json: target_modules '{}': {}", *config.pattern, error.what());
+  }
+}
+
+void adapt(models::Linear& linear, models::Parameters& parameters, const LoraConfig& config) {
+  const auto declare = [&](std::vector<Parameter::Part> parts, std::int64_t columns) -> Parameter& {
+    return parameters.declare({.parts = std::move(parts),
+                               .columns = columns,
+                               .unit = linear.weight->unit,
+                               .trained = true,
+                               .added = true});
+  };
+  std::vector<ops::LowRank>& terms = linear.projection.low_rank;
+  Parameter* down = nullptr;
+  std::int64_t column = 0;
+  for (const Parameter::Part& module : linear.modules) {
+    const std::int64_t first_column = std::exchange(column, column + module.rows);
+    if (!is_target(module.name, config) || ends_with_any(module.name, config.modules_to_save))
+      continue;
+    // Under dropout each module sees its own input, so their A's cannot be stacked.
+    if (!down || config.dropout > 0) {
+      down = &declare({}, linear.weight->columns);
+      terms.push_back(
+          {&down->weight, {}, config.scale(), ops::Dropout::at(module.name, config.dropout)});
+    }
+    down->parts.push_back({module.name + kDownSuffix, config.rank});
+    const Parameter& up = declare({{module.name + kUpSuffix, module.rows}}, config.rank);
+    terms.back().ups.push_back({&up.weight, first_column});
+  }
+}
+
+}  // namespace
+
+bool unties_embeddings(const LoraConfig& config) {
+  return std::ranges::any_of(config.modules_to_save, [](const std::string& module) {
+    const std::string name = last_part(module);
+    return name == models::kHeadModule || name == "embed_tokens" || name == "wte";
+  });
+}
+
+LoraConfig attach_lora(models::Decoder& model, LoraConfig config) {
+  train_saved_modules(model.parameters(), config.modules_to_save);
+  config.targets = expand_targets(model, config.targets);
+  for (models::Linear& linear : model.linears()) adapt(linear, model.parameters(), config);
+  if (model.parameters().count(true) == 0) refuse("the adapter's target_modules match nothing");
+  return config;
+}
+
+void initialise_lora(const models::Decoder& model, std::uint64_t seed) {
+  for (const models::View& view : model.parameters().views()) {
+    if (!view.name.ends_with(kDownSuffix)) continue;
+    const at::Tensor down = model.parameters().values(view);
+    const double bound = 1 / std::sqrt(down.size(1));
+    const at::Generator generator = ops::generator_for(ops::derive(seed, view.name));
+    down.copy_(at::empty(down.sizes()).uniform_(-bound, bound, generator));
+  }
+}
+
+}  // namespace hone::adapters

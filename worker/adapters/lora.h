@@ -1,0 +1,22 @@
+// LoRA, applied to a model from outside.
+#pragma once
+
+#include "worker/adapters/lora_config.h"
+#include "worker/models/decoder.h"
+
+namespace hone::adapters {
+
+// PEFT puts this before the name of every tensor in an adapter's file.
+inline constexpr const char* kPeftPrefix = "base_model.model.";
+
+// PEFT trains a copy of a saved module, so saving the head or the embeddings unties them.
+bool unties_embeddings(const LoraConfig& config);
+
+// Declares the adapter's parameters and marks what is trained, before the model is allocated.
+// Returns the config with `all-linear` written out.
+LoraConfig attach_lora(models::Decoder& model, LoraConfig config);
+
+// Starts a new adapter as PEFT does: A is uniform within 1 / sqrt(inputs), and B stays zero.
+void initialise_lora(const models::Decoder& model, std::uint64_t seed);
+
+}  // namespace hone::adapters

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "worker/agent/context.h"
+
+namespace hone::agent {
+
+// Keeps a lease alive from a thread of its own, and sends events in order, each once. While the
+// server is away they wait here, up to a bound. Safe to share between threads.
+class LeaseKeeper {
+ public:
+  // Requests a stop of `work` if the lease is lost.
+  LeaseKeeper(const Context& context, const v1::ClaimJobResponse& claim, std::stop_source work);
+
+  // These two wait, and throw Code::kCancelled once `stop` is requested.
+  void post(v1::Event event, const std::stop_token& stop);
+  // Returns once the server has all that was posted.
+  void flush(const std::stop_token& stop);
+  void set_step(std::int64_t step);
+
+  // Why no more can be sent, if that is so. Code::kAborted means that the lease has ended.
+  std::optional<Error> failure();
+
+ private:
+  void run(const std::stop_token& stop);
+  v1::ReportProgressRequest next_request(const std::stop_token& stop);
+  bool has_news() const { return !unsent_.empty() || step_ != sent_step_; }
+
+  const Context& context_;
+  v1::Lease lease_;
+  std::chrono::duration<double> heartbeat_;
+  std::stop_source work_;
+
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::deque<v1::Event> unsent_;
+  std::int64_t sent_count_ = 0;
+  std::optional<std::int64_t> step_;
+  std::optional<std::int64_t> sent_step_;
+  std::optional<Error> failure_;
+  std::jthread thread_;
+};
+
+}  // namespace hone::agent

@@ -1,0 +1,18 @@
+// What this machine offers to jobs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "hone/v1/job.pb.h"
+
+namespace hone::agent {
+
+// The cores that this process may really use, going by its affinity and its cgroup.
+int usable_cores();
+
+// The devices that `--device` names. `auto` is every accelerator, or else the CPU. CPU slots share
+// the machine's memory evenly. Refuses a device that is not there.
+std::vector<v1::Device> find_devices(const std::vector<std::string>& names);
+
+}  // namespace hone::agent

@@ -1,0 +1,152 @@
+#include "worker/agent/staging.h"
+
+#include "common/hash.h"
+#include "common/model_folder.h"
+#include "common/spec/resolve.h"
+#include "common/text.h"
+#include "shapes/model_config.h"
+
+namespace hone::agent {
+namespace {
+
+using Files = google::protobuf::RepeatedPtrField<v1::File>;
+
+// A model or an adapter whose description is on the disk. Its weights may not be yet.
+struct Located {
+  fs::path folder;
+  std::optional<hub::Repository> repository;
+
+  std::string commit() const { return repository ? repository->commit() : ""; }
+};
+
+struct Stager {
+  const Context& context;
+  const fs::path& folder;
+  const std::function<void(const std::string&)>& say;
+  const std::stop_token& stop;
+  internal::Task task;
+
+  // Models are large and come again, so they are kept between jobs.
+  void download(const v1::File& file, const fs::path& target) const {
+    if (!file.path().starts_with(spec::kModelKey)) {
+      context.transfers.download(file, target, stop);
+      return;
+    }
+    if (!is_sha256(file.sha256())) refuse("{} has no valid hash", file.path());
+    const fs::path cached = context.work_dir / "blobs" / file.sha256();
+    const File lock = File::for_writing(cached.string() + ".lock");
+    lock.lock(stop);
+    if (!fs::exists(cached)) context.transfers.download(file, cached, stop);
+    fs::create_hard_link(cached, make_folder(target.parent_path()) / target.filename());
+  }
+
+  fs::path download_all(const Files& files, const fs::path& target) const {
+    for (const v1::File& file : files) download(file, target / checked_relative(file.path()));
+    return target;
+  }
+
+  void fetch(Located& located, const std::vector<std::string>& names) const {
+    if (!located.repository) return;
+    located.repository->fetch(names, [&](const std::string& name, std::int64_t size) {
+      if (size > 1 << 20) say(fmt::format("downloading {} ({})", name, format_bytes(size)));
+    });
+  }
+
+  Located locate(const std::string& key, const std::string& name,
+                 const std::string& revision) const {
+    if (spec::has_input(task.job(), key)) return {folder / "inputs" / key, {}};
+    if (name.starts_with('/')) {
+      const fs::path path = fs::weakly_canonical(name);
+      if (!is_within(path, context.identity.model_root())) {
+        fail(Code::kPermissionDenied, "{} is not under this worker's --model_root", name);
+      }
+      if (!fs::is_directory(path)) refuse("{}: {} is not a folder", key, name);
+      return {path, {}};
+    }
+    const hub::Repository repository(context.hub, name, revision, stop);
+    Located located{repository.folder(), repository};
+    fetch(located, description_file_names());
+    return located;
+  }
+
+  void stage_models() {
+    v1::JobSpec& spec = *task.mutable_job()->mutable_spec();
+    v1::Summary& summary = *task.mutable_job()->mutable_summary();
+    const auto pinned_or = [](const std::string& commit, const std::string& revision) {
+      return commit.empty() ? revision : commit;
+    };
+    const auto locate_model = [&](const std::string& pinned) {
+      return locate(spec::kModelKey, spec.model_name_or_path(),
+                    pinned_or(pinned, spec.model_revision()));
+    };
+
+    // A generation may name an adapter as its model. Its pinned commit is then the adapter's.
+    std::optional<Located> adapter;
+    if (spec.has_adapter_name_or_path()) {
+      adapter = locate(spec::kAdapterKey, spec.adapter_name_or_path(),
+                       pinned_or(summary.adapter_commit(), "main"));
+    }
+    Located model =
+        locate_model(adapter ? summary.model_commit()
+                             : pinned_or(summary.adapter_commit(), summary.model_commit()));
+    if (is_adapter(model.folder)) {
+      if (adapter || task.job().kind() != v1::Job::GENERATE) {
+        refuse("{} is an adapter: give it as {}, and its base as the model",
+               spec.model_name_or_path(), spec::kAdapterKey);
+      }
+      adapter = model;
+      use_base_of_adapter(model.folder, spec);
+      model = locate_model(summary.model_commit());
+    }
+
+    // An unknown architecture is refused before its weights are downloaded.
+    shapes::read_model_config(model.folder);
+    fetch(model, weight_file_names(model.folder));
+    summary.set_model_commit(model.commit());
+    (*task.mutable_inputs())[spec::kModelKey] = model.folder;
+    if (!adapter) return;
+    if (!is_adapter(adapter->folder))
+      refuse("{} holds no PEFT adapter", spec.adapter_name_or_path());
+    fetch(*adapter, weight_file_names(adapter->folder));
+    summary.set_adapter_commit(adapter->commit());
+    (*task.mutable_inputs())[spec::kAdapterKey] = adapter->folder;
+  }
+
+  // A preparation needs the data files; an attempt needs their tokens, and where to go on from.
+  void stage_uploads(const v1::ClaimJobResponse& claim) {
+    const bool preparing = claim.job().state() == v1::Job::PREPARING;
+    auto& inputs = *task.mutable_inputs();
+    for (const v1::File& file : claim.job().inputs()) {
+      const std::string key = file.path().substr(0, file.path().find('/'));
+      const bool is_model = key == spec::kModelKey || key == spec::kAdapterKey;
+      const bool is_data = !is_model && key != spec::kResumeKey;
+      const bool wanted = is_data ? preparing : is_model || (!preparing && !claim.has_checkpoint());
+      if (!wanted) continue;
+      const fs::path target = folder / "inputs" / checked_relative(file.path());
+      download(file, target);
+      inputs[key] = is_data ? target : folder / "inputs" / key;
+    }
+    if (preparing) return;
+    task.set_prepared_dir(download_all(claim.prepared(), folder / "prepared"));
+    if (claim.has_checkpoint()) {
+      inputs[spec::kResumeKey] = download_all(claim.checkpoint().files(), folder / "checkpoint");
+    }
+  }
+};
+
+}  // namespace
+
+internal::Task stage(const Context& context, const v1::ClaimJobResponse& claim,
+                     const fs::path& folder, const std::function<void(const std::string&)>& say,
+                     const std::stop_token& stop) {
+  Stager stager{context, folder, say, stop, {}};
+  *stager.task.mutable_job() = claim.job();
+  stager.task.set_scratch_dir(make_folder(folder / "scratch"));
+  stager.task.set_output_dir(make_folder(folder / "output"));
+  stager.task.set_threads(context.threads);
+  stager.stage_uploads(claim);
+  stager.stage_models();
+  return stager.task;
+}
+
+}  // namespace hone::agent

@@ -1,0 +1,66 @@
+// Softmax, the loss and its gradient in one kernel that overwrites the logits, so that no fp32 copy
+// of them ever exists. A block takes a row: one pass for the statistics, one for the gradient.
+#include <cfloat>
+
+#include "worker/kernels/device.cuh"
+
+namespace hone::kernels {
+namespace {
+
+// Wide blocks keep few rows in flight, so that more of each is still cached for its second pass.
+constexpr int kRowThreads = 1024;
+
+// N is kPack, or 1 for a vocabulary whose rows are not aligned.
+template <class T, int N>
+__global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) {
+  const Index row = Index{blockIdx.x} * args.vocabulary;
+  const int label = args.labels[blockIdx.x];
+  // Read before the barriers below, after which another thread may overwrite it.
+  const float labelled = load<T, 1>(args.logits, row + label)[0];
+
+  float own_peak = -FLT_MAX;
+  float own_mass = 0;
+  float own_total = 0;
+  for (int column = threadIdx.x * N; column < args.vocabulary; column += kRowThreads * N) {
+    const Values<N> logits = load<T, N>(args.logits, row + column);
+    float peak = own_peak;
+    for (int i = 0; i < N; ++i) peak = fmaxf(peak, logits[i]);
+    own_mass *= __expf(own_peak - peak);
+    own_peak = peak;
+    for (int i = 0; i < N; ++i) {
+      own_mass += __expf(logits[i] - peak);
+      own_total += logits[i];
+    }
+  }
+  const float peak = reduce_block(own_peak, Max{});
+  const float mass = reduce_block(own_mass * __expf(own_peak - peak));
+  const float on_label = 1 - args.smoothing;
+  const float on_each = args.smoothing / args.vocabulary;
+  const float smoothed = args.smoothing > 0 ? on_each * reduce_block(own_total) : 0;
+  if (threadIdx.x == 0)
+    args.losses[blockIdx.x] = peak - on_label * labelled - smoothed + logf(mass);
+  if (!args.scale) return;
+
+  const float scale = *args.scale;
+  const float inverse_mass = 1 / mass;
+  for (int column = threadIdx.x * N; column < args.vocabulary; column += kRowThreads * N) {
+    Values<N> values = load<T, N>(args.logits, row + column);
+    for (int i = 0; i < N; ++i) {
+      const float target = on_each + (column + i == label ? on_label : 0);
+      values[i] = (__expf(values[i] - peak) * inverse_mass - target) * scale;
+    }
+    store<T>(args.logits, row + column, values);
+  }
+}
+
+}  // namespace
+
+void launch(const CrossEntropy& args, Stream stream) {
+  with_type(args.element, [&](auto value) {
+    using T = decltype(value);
+    start(args.vocabulary % kPack == 0 ? cross_entropy<T, kPack> : cross_entropy<T, 1>, args.rows,
+          kRowThreads, stream, args);
+  });
+}
+
+}  // namespace hone::kernels

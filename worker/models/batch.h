@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/ops/attention.h"
+
+namespace hone::models {
+
+using at::Tensor;
+
+// The keys and values of earlier tokens, for each block, as [rows, kv_heads, head_dim].
+struct KeyValueCache {
+  std::vector<Tensor> keys;
+  std::vector<Tensor> values;
+};
+
+// The input of one forward pass: the tokens of several sequences in one flat row, with no padding.
+// Its tensors are int32 on the device, with a value for each token unless a comment says otherwise.
+struct Batch {
+  Tensor ids;
+  // Within the token's own sequence.
+  Tensor positions;
+  ops::Sequences sequences;
+  // The tokens whose hidden states are wanted.
+  Tensor output_rows;
+  // Seeds of dropout; undefined outside training.
+  Tensor token_keys;
+
+  // With a cache, each token's keys and values go to its row of it, given as int64.
+  KeyValueCache* cache = nullptr;
+  Tensor cache_rows;
+
+  // Filled in by the model.
+  ops::Angles angles;
+};
+
+}  // namespace hone::models

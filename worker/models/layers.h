@@ -1,0 +1,113 @@
+// The layers that model families are assembled from.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shapes/model_config.h"
+#include "worker/models/batch.h"
+#include "worker/models/parameters.h"
+#include "worker/ops/linear.h"
+#include "worker/ops/norm.h"
+
+namespace hone::models {
+
+// The seam where adapters plug in. It may stand for several of transformers' modules, side by side.
+struct Linear {
+  // Their paths, such as `model.layers.0.self_attn.q_proj`, and their widths.
+  std::vector<Parameter::Part> modules;
+  const Parameter* weight;
+  ops::Projection projection;
+
+  Tensor forward(const Tensor& x, const Tensor& token_keys) const {
+    return ops::linear(x, projection, token_keys);
+  }
+};
+
+struct Embedding {
+  const Parameter* table = nullptr;
+  std::optional<std::int64_t> padding_index;
+
+  Tensor forward(const Tensor& ids) const;
+};
+
+// The residual stream, as two terms whose sum is left to the next norm, which fuses it.
+struct Hidden {
+  Tensor branch;
+  // Undefined before the first block.
+  Tensor residual;
+};
+
+// LayerNorm if it has a bias, else RMSNorm.
+struct Norm {
+  const ops::Weight* weight = nullptr;
+  const ops::Weight* bias = nullptr;
+  double epsilon = 0;
+
+  ops::Normed forward(const Hidden& hidden) const;
+};
+
+struct Attention {
+  const Linear* qkv;
+  const Linear* output;
+  ops::HeadLayout layout;
+  ops::AttentionOptions options;
+
+  Tensor forward(const Tensor& x, const Batch& batch, std::size_t block) const;
+};
+
+struct Mlp {
+  // Twice as wide as `down` takes if it is gated: [gate | up].
+  const Linear* up;
+  const Linear* down;
+  shapes::Activation activation;
+  bool gated;
+
+  Tensor forward(const Tensor& x, const Batch& batch) const;
+};
+
+struct Block {
+  std::size_t index;
+  Norm attention_norm;
+  Attention attention;
+  Norm mlp_norm;
+  Mlp mlp;
+  ops::Dropout attention_dropout;
+  ops::Dropout mlp_dropout;
+
+  Hidden forward(const Hidden& hidden, const Batch& batch) const;
+};
+
+// Declares layers under a path of transformers' module tree, and in one unit.
+class Scope {
+ public:
+  // `transposed` says how the checkpoint holds the weights of linear layers.
+  Scope(Parameters& parameters, std::deque<Linear>& linears, bool transposed = false)
+      : parameters_(&parameters), linears_(&linears), transposed_(transposed) {}
+
+  Scope operator/(const std::string& name) const;
+  Scope block(std::size_t index) const;
+  std::string path(const std::string& name) const { return prefix_ + name; }
+
+  const Linear* linear(std::int64_t inputs, std::vector<Parameter::Part> modules, bool bias) const;
+  // A linear layer whose weight is an embedding's table.
+  const Linear* tied_linear(const std::string& name, const Embedding& embedding) const;
+  Embedding embedding(const std::string& name, std::int64_t rows, std::int64_t width,
+                      std::optional<std::int64_t> padding_index = {}) const;
+  Norm rms_norm(const std::string& name, std::int64_t width, double epsilon) const;
+  Norm layer_norm(const std::string& name, std::int64_t width, double epsilon) const;
+
+ private:
+  Parameter& declare(std::vector<Parameter::Part> modules, const std::string& suffix,
+                     std::int64_t columns) const;
+
+  Parameters* parameters_;
+  std::deque<Linear>* linears_;
+  bool transposed_;
+  std::string prefix_;
+  std::size_t unit_ = 0;
+};
+
+}  // namespace hone::models

@@ -1,0 +1,98 @@
+#include "worker/models/parameters.h"
+
+#include <map>
+
+#include "worker/ops/adamw.h"
+
+namespace hone::models {
+namespace {
+
+std::int64_t row_size(const Parameter& parameter) {
+  return std::max<std::int64_t>(parameter.columns, 1);
+}
+
+Tensor shaped(const Tensor& buffer, const Parameter& parameter, std::int64_t offset,
+              std::int64_t rows) {
+  const Tensor flat = buffer.narrow(0, offset, rows * row_size(parameter));
+  return parameter.columns > 0 ? flat.view({rows, parameter.columns}) : flat;
+}
+
+}  // namespace
+
+std::int64_t Parameter::rows() const {
+  std::int64_t total = 0;
+  for (const Part& part : parts) total += part.rows;
+  return total;
+}
+
+Tensor View::in(const Tensor& buffer) const {
+  const Tensor tensor = shaped(buffer, *parameter, offset, rows);
+  return parameter->transposed ? tensor.t() : tensor;
+}
+
+void Parameters::allocate(at::Device device, at::ScalarType dtype) {
+  for (const Parameter& parameter : all_)
+    units_.resize(std::max(units_.size(), parameter.unit + 1));
+  std::vector<std::int64_t> frozen_sizes(units_.size());
+  std::vector<std::int64_t> trained_sizes(units_.size());
+  std::map<const Parameter*, std::int64_t> offsets;
+  for (const bool matrices : {true, false}) {
+    for (const Parameter& parameter : all_) {
+      if ((parameter.columns > 0) != matrices) continue;
+      std::int64_t& size = (parameter.trained ? trained_sizes : frozen_sizes)[parameter.unit];
+      offsets[&parameter] = size;
+      size += parameter.rows() * row_size(parameter) + ops::kAlignment - 1;
+      size -= size % ops::kAlignment;
+      if (matrices && parameter.trained) units_[parameter.unit].decayed = size;
+    }
+  }
+
+  const auto zeros = [&](std::int64_t size, at::ScalarType type) {
+    return at::zeros({size}, at::TensorOptions(device).dtype(type));
+  };
+  for (std::size_t i = 0; i < units_.size(); ++i) {
+    units_[i].frozen = zeros(frozen_sizes[i], dtype);
+    units_[i].master = zeros(trained_sizes[i], at::kFloat);
+    units_[i].gradient = zeros(trained_sizes[i], at::kFloat);
+    units_[i].working = units_[i].master.to(dtype);
+  }
+
+  for (Parameter& parameter : all_) {
+    const Unit& unit = units_[parameter.unit];
+    std::int64_t offset = offsets.at(&parameter);
+    const auto whole = [&](const Tensor& buffer) {
+      return shaped(buffer, parameter, offset, parameter.rows());
+    };
+    parameter.weight = parameter.trained ? ops::Weight{whole(unit.working), whole(unit.gradient)}
+                                         : ops::Weight{whole(unit.frozen), {}};
+    for (const Parameter::Part& part : parameter.parts) {
+      views_.push_back({part.name, &parameter, offset, part.rows});
+      offset += part.rows * row_size(parameter);
+    }
+  }
+}
+
+std::vector<View> Parameters::trained_views() const {
+  std::vector<View> trained = views_;
+  std::erase_if(trained, [](const View& view) { return !view.parameter->trained; });
+  return trained;
+}
+
+Tensor Parameters::values(const View& view) const {
+  const Unit& unit = units_[view.parameter->unit];
+  return view.in(view.parameter->trained ? unit.master : unit.frozen);
+}
+
+void Parameters::refresh_working_copies() const {
+  for (const Unit& unit : units_) unit.working.copy_(unit.master);
+}
+
+std::int64_t Parameters::count(bool trained) const {
+  std::int64_t total = 0;
+  for (const Parameter& parameter : all_) {
+    if (parameter.trained == trained) total += parameter.rows() * row_size(parameter);
+  }
+  return total;
+}
+
+}  // namespace hone::models

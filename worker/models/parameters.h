@@ -1,0 +1,86 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "worker/ops/autograd.h"
+
+namespace hone::models {
+
+using at::Tensor;
+
+// One tensor that an operation uses. A fused projection is one parameter with several named parts.
+struct Parameter {
+  struct Part {
+    // As in a checkpoint of transformers or PEFT.
+    std::string name;
+    std::int64_t rows;
+  };
+
+  std::vector<Part> parts;
+  // 0 for a vector. By Trainer's rule, those are the parameters without weight decay.
+  std::int64_t columns = 0;
+  // 0 for what the blocks share, and 1 + its index for a block.
+  std::size_t unit = 0;
+  // Checkpoints hold it as [columns, rows], as GPT-2's do.
+  bool transposed = false;
+  bool trained = false;
+  // The base model's files do not have it.
+  bool added = false;
+  // Set by Parameters::allocate.
+  ops::Weight weight;
+
+  std::int64_t rows() const;
+};
+
+// The flat buffers of one block. The optimizer works on these, never on single parameters.
+struct Unit {
+  // In the compute dtype.
+  Tensor frozen;
+  // These three hold the trained parameters in one layout. `working` is in the compute dtype, and
+  // is `master` itself for fp32.
+  Tensor master;
+  Tensor gradient;
+  Tensor working;
+  // The parameters with weight decay come first, and take this many elements.
+  std::int64_t decayed = 0;
+};
+
+// Where a tensor of a checkpoint lies in a unit.
+struct View {
+  std::string name;
+  const Parameter* parameter;
+  std::int64_t offset;
+  std::int64_t rows;
+
+  // The tensor, shaped as checkpoints have it, within any buffer that has the parameter's layout.
+  Tensor in(const Tensor& buffer) const;
+};
+
+// Owns a model's weights. Layers declare parameters, adapters add theirs and choose what is
+// trained, and then `allocate` is called once. References to parameters stay valid.
+class Parameters {
+ public:
+  Parameter& declare(Parameter parameter) { return all_.emplace_back(std::move(parameter)); }
+  std::deque<Parameter>& all() { return all_; }
+
+  // The values start as zeros.
+  void allocate(at::Device device, at::ScalarType dtype);
+  const std::vector<Unit>& units() const { return units_; }
+  const std::vector<View>& views() const { return views_; }
+  std::vector<View> trained_views() const;
+  // The most exact copy: the master of a trained tensor.
+  Tensor values(const View& view) const;
+  // To be called after writing to masters.
+  void refresh_working_copies() const;
+
+  std::int64_t count(bool trained) const;
+
+ private:
+  std::deque<Parameter> all_;
+  std::vector<Unit> units_;
+  std::vector<View> views_;
+};
+
+}  // namespace hone::models

@@ -1,0 +1,41 @@
+// Between safetensors files and tensors.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/safetensors.h"
+#include "worker/models/decoder.h"
+
+namespace hone::models {
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+};
+using NamedTensors = std::vector<NamedTensor>;
+
+// Fills the tensors from the files. Strict: a missing, surplus or misshapen one is refused.
+void load_tensors(const TensorFiles& files, const NamedTensors& targets);
+
+// Takes one tensor at a time off the device.
+void save_tensors(const fs::path& folder, const std::string& stem, const NamedTensors& tensors,
+                  at::ScalarType dtype, std::int64_t max_shard_bytes);
+
+// The weights of a Hugging Face model folder.
+class BaseWeights {
+ public:
+  explicit BaseWeights(const fs::path& folder) : files_(folder, "model") {}
+
+  // Whether they hold a head that differs from the embeddings, whatever the config says.
+  bool has_own_head() const;
+  at::ScalarType dtype() const;
+  // Fills all that no adapter added. With `tied`, the embeddings and the head stand in for each
+  // other.
+  void load_into(const Decoder& model, bool tied) const;
+
+ private:
+  TensorFiles files_;
+};
+
+}  // namespace hone::models

@@ -1,0 +1,9 @@
+# Programs link the kernels themselves, so that the tests can put the CPU build in their place.
+add_library(hone_ops STATIC
+  adamw.cpp attention.cpp autograd.cpp cross_entropy.cpp dispatch.cpp dropout.cpp linear.cpp norm.cpp
+  rope.cpp swiglu.cpp)
+target_link_libraries(hone_ops PUBLIC hone_shapes Torch::Torch)
+
+# Every target that uses LibTorch reuses this.
+target_precompile_headers(hone_ops PRIVATE <ATen/ATen.h> <nlohmann/json.hpp> <fmt/format.h>)
+target_compile_options(hone_ops PUBLIC "$<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>")

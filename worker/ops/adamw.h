@@ -1,0 +1,45 @@
+// The optimizer's two passes over flat fp32 buffers, whose lengths are multiples of kAlignment.
+#pragma once
+
+#include "worker/ops/autograd.h"
+
+namespace hone::ops {
+
+// In elements. It keeps every weight on a boundary that suits the matrix units.
+inline constexpr std::int64_t kAlignment = 128;
+
+// Over all the buffers, as an fp64 scalar: an fp32 sum of this many values is visibly wrong.
+Tensor sum_of_squares(const Tensors& buffers);
+
+struct AdamWSettings {
+  double beta1;
+  double beta2;
+  double epsilon;
+  double weight_decay;
+};
+
+// fp32 scalars on the device, so that the host need not wait for them.
+struct UpdateScalars {
+  Tensor rate;
+  // Of the gradient: the loss scale and clipping in one.
+  Tensor divisor;
+  // Of this update, from 1.
+  Tensor number;
+  // 1 to leave the weights and moments as they are.
+  Tensor skip;
+};
+
+struct AdamWBuffers {
+  Tensor master;
+  // The copy in the compute dtype, which is `master` itself for fp32.
+  Tensor working;
+  Tensor gradient;
+  Tensor mean;
+  Tensor mean_square;
+};
+
+// One update. It clears the gradient, also when it is skipped.
+void adamw_(const AdamWBuffers& buffers, const AdamWSettings& settings,
+            const UpdateScalars& scalars);
+
+}  // namespace hone::ops

@@ -1,0 +1,48 @@
+// How Hone's operations meet LibTorch's autograd.
+//
+// Autograd carries the gradients of activations only. The gradient of a weight is added straight to
+// its fp32 buffer, which saves a copy of it in the compute dtype and a pass over both.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
+
+#include <functional>
+#include <vector>
+
+namespace hone::ops {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+struct Weight {
+  // In the compute dtype. It never requires a gradient itself.
+  Tensor value;
+  // fp32; undefined if the weight is frozen.
+  Tensor grad;
+
+  bool trained() const { return grad.defined(); }
+};
+
+inline bool is_trained(const Weight* weight) { return weight && weight->trained(); }
+
+// The weight's value, for use in ordinary ATen code. Its gradient ends up in `weight.grad`.
+Tensor tracked(const Weight& weight);
+
+// What a hand-written operation computed, and how to differentiate it.
+struct Recording {
+  Tensors outputs;
+  // From the outputs' gradients, undefined for one that was not used, to the inputs'. It runs once.
+  // It may hold inputs, but an output only as a detach() of it, or neither is ever freed.
+  std::function<Tensors(const Tensors&)> backward;
+};
+
+// Runs `forward` without autograd, and makes it one node of the graph. Inputs may be undefined.
+// `trains_weights` asks for the backward pass even if no input needs a gradient.
+Tensors record(const Tensors& inputs, bool trains_weights,
+               const std::function<Recording()>& forward);
+
+// Runs `forward` but keeps only its inputs, and runs it again in the backward pass.
+Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& forward);
+
+}  // namespace hone::ops

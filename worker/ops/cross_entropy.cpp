@@ -1,0 +1,41 @@
+#include "worker/ops/cross_entropy.h"
+
+#include "worker/ops/dispatch.h"
+
+namespace hone::ops {
+namespace {
+
+Tensor cross_entropy_plain(const Tensor& logits, const Tensor& labels, double smoothing,
+                           const Tensor& scale) {
+  const Tensor log_probabilities = logits.log_softmax(1, at::kFloat);
+  const Tensor index = labels.to(at::kLong).unsqueeze(1);
+  Tensor losses = log_probabilities.gather(1, index).squeeze(1) * (smoothing - 1);
+  if (smoothing > 0) losses -= smoothing * log_probabilities.mean(1);
+  if (!scale.defined()) return losses;
+
+  const Tensor gradient = log_probabilities.exp_();
+  gradient.scatter_(1, index, gradient.gather(1, index) - (1 - smoothing));
+  if (smoothing > 0) gradient.sub_(smoothing / static_cast<double>(logits.size(1)));
+  logits.copy_(gradient.mul_(scale));
+  return losses;
+}
+
+}  // namespace
+
+Tensor cross_entropy_(const Tensor& logits, const Tensor& labels, double smoothing,
+                      const Tensor& scale) {
+  if (!has_kernels(logits.device())) return cross_entropy_plain(logits, labels, smoothing, scale);
+  Tensor losses = at::empty({logits.size(0)}, logits.options().dtype(at::kFloat));
+  launch(kernels::CrossEntropy{.element = element_of(logits),
+                               .rows = logits.size(0),
+                               .vocabulary = static_cast<int>(logits.size(1)),
+                               .smoothing = static_cast<float>(smoothing),
+                               .labels = labels.data_ptr<std::int32_t>(),
+                               .scale = floats_of(scale),
+                               .logits = data_of(logits),
+                               .losses = floats_of(losses)},
+         stream_of(logits));
+  return losses;
+}
+
+}  // namespace hone::ops

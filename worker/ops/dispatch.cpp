@@ -1,0 +1,58 @@
+#include "worker/ops/dispatch.h"
+
+#include <ATen/DeviceAccelerator.h>
+
+#include <atomic>
+
+namespace hone::ops {
+namespace {
+
+std::atomic<bool> plain_requested = false;
+
+bool card_is_tuned(int index) {
+  static const std::vector<bool> kTuned = [] {
+    std::vector<bool> tuned;
+    while (const auto card = kernels::find_card(static_cast<int>(tuned.size()))) {
+      tuned.push_back(card->tuned);
+    }
+    return tuned;
+  }();
+  return index < std::ssize(kTuned) && kTuned[index];
+}
+
+}  // namespace
+
+void set_plain(bool plain) { plain_requested = plain; }
+bool is_plain() { return plain_requested; }
+
+bool has_kernels(at::Device device) {
+  if (is_plain()) return false;
+  return device.is_cuda() ? card_is_tuned(device.index())
+                          : device.is_cpu() && kernels::run_on_host();
+}
+
+bool has_kernels_for(const Tensor& matrix, std::int64_t width_multiple) {
+  return has_kernels(matrix.device()) && matrix.size(-1) % width_multiple == 0;
+}
+
+kernels::Element element_of(const Tensor& tensor) {
+  if (tensor.scalar_type() == at::kBFloat16) return kernels::Element::kBFloat16;
+  if (tensor.scalar_type() == at::kHalf) return kernels::Element::kHalf;
+  TORCH_CHECK(tensor.scalar_type() == at::kFloat, "no kernel takes ", tensor.scalar_type());
+  return kernels::Element::kFloat;
+}
+
+kernels::Stream stream_of(const Tensor& tensor) {
+  if (tensor.is_cpu()) return nullptr;
+  return at::accelerator::getCurrentStream(tensor.device().index()).native_handle();
+}
+
+void* data_of(const Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  TORCH_CHECK(
+      tensor.is_contiguous() && reinterpret_cast<std::uintptr_t>(tensor.data_ptr()) % 16 == 0,
+      "a kernel was given a tensor that is not contiguous and aligned");
+  return tensor.data_ptr();
+}
+
+}  // namespace hone::ops

@@ -1,0 +1,27 @@
+// Chooses between a fused operation and its plain twin.
+#pragma once
+
+#include "worker/kernels/kernels.h"
+#include "worker/ops/autograd.h"
+
+namespace hone::ops {
+
+// For the whole process, and not to be changed between a forward pass and its backward pass.
+void set_plain(bool plain);
+bool is_plain();
+
+// Whether Hone's kernels are to be used on the device.
+bool has_kernels(at::Device device);
+// The same for a matrix, whose width must also suit them.
+bool has_kernels_for(const Tensor& matrix, std::int64_t width_multiple = kernels::kPack);
+
+// The arguments of a kernel.
+kernels::Element element_of(const Tensor& tensor);
+kernels::Stream stream_of(const Tensor& tensor);
+// Null for an undefined tensor. Checks what the kernels assume: contiguity and alignment.
+void* data_of(const Tensor& tensor);
+inline float* floats_of(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr<float>() : nullptr;
+}
+
+}  // namespace hone::ops

@@ -1,0 +1,65 @@
+#include "worker/ops/dropout.h"
+
+#include "worker/ops/dispatch.h"
+#include "worker/ops/random.h"
+
+namespace hone::ops {
+namespace {
+
+std::int32_t threshold_of(const Dropout& where) {
+  return static_cast<std::int32_t>(std::ldexp(where.probability - 0.5, 32));
+}
+
+float gain_of(const Dropout& where) { return static_cast<float>(1 / (1 - where.probability)); }
+
+// The kernel's hash in int32, where a right shift copies the sign and so needs a mask.
+Tensor scramble(const Tensor& bits) {
+  const auto round = [&](int shift, std::uint32_t multiplier) {
+    bits.bitwise_xor_(bits.bitwise_right_shift(shift).bitwise_and_((1 << (32 - shift)) - 1));
+    bits.mul_(static_cast<std::int32_t>(multiplier));
+  };
+  round(16, kernels::kScrambleFirst);
+  round(15, kernels::kScrambleSecond);
+  return bits;
+}
+
+Tensor apply_plain(const Tensor& x, const Dropout& where, const Tensor& token_keys) {
+  const Tensor columns =
+      at::arange(x.size(1), token_keys.options()).add_(static_cast<std::int32_t>(where.site));
+  const Tensor draws = scramble(token_keys.unsqueeze(1).bitwise_xor(scramble(columns)));
+  return x.mul(draws.ge(threshold_of(where))).mul_(gain_of(where));
+}
+
+Tensor apply_kernel(const Tensor& input, const Dropout& where, const Tensor& token_keys) {
+  const Tensor x = input.contiguous();
+  const Tensor keys = token_keys.contiguous();
+  Tensor out = at::empty_like(x);
+  launch(kernels::Dropout{.element = element_of(x),
+                          .rows = x.size(0),
+                          .width = static_cast<int>(x.size(1)),
+                          .site = where.site,
+                          .threshold = threshold_of(where),
+                          .gain = gain_of(where),
+                          .row_keys = keys.data_ptr<std::int32_t>(),
+                          .x = data_of(x),
+                          .out = data_of(out)},
+         stream_of(x));
+  return out;
+}
+
+}  // namespace
+
+Dropout Dropout::at(std::string_view name, double probability) {
+  return {probability, static_cast<std::uint32_t>(derive(0, name))};
+}
+
+Tensor dropout(const Tensor& x, const Dropout& where, const Tensor& token_keys) {
+  if (!where.applies(token_keys)) return x;
+  if (!has_kernels_for(x)) return apply_plain(x, where, token_keys);
+  return record({x}, false, [&]() -> Recording {
+    return {{apply_kernel(x, where, token_keys)},
+            [=](const Tensors& d) { return Tensors{apply_kernel(d[0], where, token_keys)}; }};
+  })[0];
+}
+
+}  // namespace hone::ops

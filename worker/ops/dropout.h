@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string_view>
+
+#include "worker/ops/autograd.h"
+
+namespace hone::ops {
+
+// One place in a model where values are dropped.
+struct Dropout {
+  double probability = 0;
+  std::uint32_t site = 0;
+
+  static Dropout at(std::string_view name, double probability);
+  bool applies(const Tensor& token_keys) const { return probability > 0 && token_keys.defined(); }
+};
+
+// `token_keys` has an int32 for each row of `x`, and is undefined outside training. The mask
+// depends only on those keys, the site and the column, so it does not change with the batch's
+// layout.
+Tensor dropout(const Tensor& x, const Dropout& where, const Tensor& token_keys);
+
+}  // namespace hone::ops

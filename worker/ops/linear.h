@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/ops/autograd.h"
+#include "worker/ops/dropout.h"
+
+namespace hone::ops {
+
+// LoRA's term, scale * dropout(x) Aᵀ Bᵀ, for some of a product's columns. Projections that read the
+// same input stack their A's, so that it is read once.
+struct LowRank {
+  struct Up {
+    // B, [columns, rank]. It takes the next `rank` rows of `down`.
+    const Weight* weight;
+    std::int64_t first_column;
+  };
+
+  const Weight* down;
+  std::vector<Up> ups;
+  double scale;
+  Dropout dropout;
+};
+
+// It and its weights must outlive the backward pass.
+struct Projection {
+  // [out, in]
+  const Weight* weight = nullptr;
+  const Weight* bias = nullptr;
+  std::vector<LowRank> low_rank;
+};
+
+// x Wᵀ + bias + the low-rank terms, which are added in place.
+Tensor linear(const Tensor& x, const Projection& projection, const Tensor& token_keys);
+
+// The table's rows. The row `padding_index`, if there is one, gets no gradient.
+Tensor embedding(const Tensor& ids, const Weight& table, std::optional<std::int64_t> padding_index);
+
+}  // namespace hone::ops

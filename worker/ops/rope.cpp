@@ -1,0 +1,88 @@
+#include "worker/ops/rope.h"
+
+#include "worker/ops/dispatch.h"
+#include "worker/ops/norm.h"
+
+namespace hone::ops {
+namespace {
+
+// A block of the backward kernel loops, so that the parts of the weights' gradients stay few.
+constexpr std::int64_t kBackwardBlocks = 1024;
+
+Tensor rotate_plain(const Tensor& x, const Weight* norm, double epsilon, const Angles& angles) {
+  if (!angles.cos.defined()) return x;
+  const Tensors halves = (norm ? plain_rms_norm(x, *norm, epsilon) : x.to(at::kFloat)).chunk(2, -1);
+  const Tensor cos = angles.cos.unsqueeze(1);
+  const Tensor sin = angles.sin.unsqueeze(1);
+  return at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, -1)
+      .to(x.scalar_type());
+}
+
+// `like` gives the type and the number of tokens.
+kernels::Rotation describe(const Tensor& like, const Tensor& qkv, const HeadLayout& layout,
+                           const Angles& angles) {
+  return {.element = element_of(like),
+          .tokens = like.size(0),
+          .heads = static_cast<int>(layout.heads),
+          .kv_heads = static_cast<int>(layout.kv_heads),
+          .head_dim = static_cast<int>(layout.head_dim),
+          .epsilon = static_cast<float>(layout.epsilon),
+          .cos = floats_of(angles.cos),
+          .sin = floats_of(angles.sin),
+          .q_weight = layout.q_norm ? data_of(layout.q_norm->value) : nullptr,
+          .k_weight = layout.k_norm ? data_of(layout.k_norm->value) : nullptr,
+          .qkv = data_of(qkv)};
+}
+
+bool trains_norms(const HeadLayout& layout) {
+  return is_trained(layout.q_norm) || is_trained(layout.k_norm);
+}
+
+Tensor backward_kernel(const Qkv& d, const Tensor& qkv, const HeadLayout& layout,
+                       const Angles& angles) {
+  const std::int64_t tokens = d.q.size(0);
+  const std::int64_t blocks = std::min(tokens, kBackwardBlocks);
+  const std::int64_t warps = blocks * kernels::kThreads / kernels::kWarp;
+  const Tensor parts =
+      trains_norms(layout) ? angles.cos.new_empty({warps, 2, layout.head_dim}) : Tensor();
+  Tensor d_qkv = d.q.new_empty({tokens, (layout.heads + 2 * layout.kv_heads) * layout.head_dim});
+  launch(kernels::RopeBackward{describe(d.q, qkv, layout, angles), static_cast<int>(blocks),
+                               data_of(d.q), data_of(d.k), data_of(d.v), data_of(d_qkv),
+                               floats_of(parts)},
+         stream_of(d_qkv));
+  const Tensor d_weights = parts.defined() ? parts.sum(0) : parts;
+  if (is_trained(layout.q_norm)) layout.q_norm->grad.add_(d_weights[0]);
+  if (is_trained(layout.k_norm)) layout.k_norm->grad.add_(d_weights[1]);
+  return d_qkv;
+}
+
+Recording forward_kernel(const Tensor& qkv, const HeadLayout& layout, const Angles& angles) {
+  const Tensor q = qkv.new_empty({qkv.size(0), layout.heads, layout.head_dim});
+  const Tensor k = qkv.new_empty({qkv.size(0), layout.kv_heads, layout.head_dim});
+  const Tensor v = at::empty_like(k);
+  launch(
+      kernels::RopeForward{describe(qkv, qkv, layout, angles), data_of(q), data_of(k), data_of(v)},
+      stream_of(qkv));
+  return {{q, k, v}, [kept = layout.q_norm ? qkv : Tensor(), layout, angles](const Tensors& d) {
+            const Qkv gradients{d[0].contiguous(), d[1].contiguous(), d[2].contiguous()};
+            return Tensors{backward_kernel(gradients, kept, layout, angles)};
+          }};
+}
+
+}  // namespace
+
+Qkv split_and_rotate(const Tensor& qkv, const HeadLayout& layout, const Angles& angles) {
+  const bool suits_kernel =
+      layout.head_dim % (2L * kernels::kPack) == 0 && layout.head_dim <= kernels::kLargestHead;
+  if (angles.cos.defined() && suits_kernel && has_kernels(qkv.device())) {
+    const Tensors parts =
+        record({qkv}, trains_norms(layout), [&] { return forward_kernel(qkv, layout, angles); });
+    return {parts[0], parts[1], parts[2]};
+  }
+  const Tensors parts = qkv.view({qkv.size(0), -1, layout.head_dim})
+                            .split_with_sizes({layout.heads, layout.kv_heads, layout.kv_heads}, 1);
+  return {rotate_plain(parts[0], layout.q_norm, layout.epsilon, angles),
+          rotate_plain(parts[1], layout.k_norm, layout.epsilon, angles), parts[2]};
+}
+
+}  // namespace hone::ops

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "worker/ops/autograd.h"
+
+namespace hone::ops {
+
+// silu(gate) * up, for rows of [gate | up].
+Tensor swiglu(const Tensor& gate_up);
+
+}  // namespace hone::ops

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+
+#include "common/spec/schedule.h"
+#include "hone/internal/checkpoint.pb.h"
+#include "worker/optim/optimizer.h"
+
+namespace hone::optim {
+
+using at::Tensor;
+
+struct UpdateResult {
+  double loss;
+  // Before clipping, and without the loss scale.
+  double grad_norm;
+  double rate;
+  // The one that this step's gradients carried.
+  double loss_scale;
+  bool skipped;
+
+  // From the host's copy of what Updater::step returned.
+  static UpdateResult from(const Tensor& values);
+};
+
+// Everything between a step's gradients and its new weights: the norm, clipping, fp16's dynamic
+// loss scale, the schedule and the optimizer. Whether an update is skipped is decided on the
+// device, and all that depends on it lives there, so `step` never waits.
+class Updater {
+ public:
+  Updater(const models::Parameters& parameters, const v1::JobSpec& spec, std::int64_t total_steps);
+
+  // What the loss is to be multiplied by before the backward pass: an fp64 scalar on the device.
+  const Tensor& loss_scale() const { return loss_scale_; }
+
+  // Applies the gradients and clears them. If they or `loss` are not finite, the weights stay, the
+  // schedule waits and a dynamic scale halves. Returns an UpdateResult's values, on the device.
+  Tensor step(const Tensor& loss);
+
+  // For schedules that follow the evaluations.
+  void observe_evaluation(double metric);
+
+  // These wait for the device.
+  internal::UpdaterState state() const;
+  void restore(const internal::UpdaterState& state);
+  models::NamedTensors optimizer_state() const { return optimizer_->state(); }
+
+ private:
+  void adjust_loss_scale(const Tensor& skipped);
+
+  std::unique_ptr<Optimizer> optimizer_;
+  ops::Tensors gradients_;
+  double max_norm_;
+  bool dynamic_scale_;
+  spec::Schedule schedule_;
+  spec::PlateauRule::State plateau_;
+  // By the count of updates applied before.
+  Tensor rates_;
+  Tensor updates_;
+  Tensor loss_scale_;
+  Tensor steps_at_scale_;
+};
+
+}  // namespace hone::optim

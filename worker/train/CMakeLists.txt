@@ -1,0 +1,9 @@
+add_library(hone_train STATIC
+  batch_builder.cpp cadence.cpp checkpoint.cpp compute.cpp generation.cpp history.cpp job_model.cpp
+  objective.cpp sampler.cpp step_monitor.cpp training.cpp)
+target_link_libraries(hone_train PUBLIC hone_adapters hone_data hone_optim)
+target_precompile_headers(hone_train REUSE_FROM hone_ops)
+
+add_executable(hone-trainer main.cpp)
+target_link_libraries(hone-trainer PRIVATE hone_train hone_kernels)
+target_precompile_headers(hone-trainer REUSE_FROM hone_ops)

@@ -1,0 +1,106 @@
+#include "worker/train/job_model.h"
+
+#include "common/spec/resolve.h"
+#include "data/prepare.h"
+#include "worker/adapters/lora.h"
+#include "worker/ops/dispatch.h"
+
+namespace hone::train {
+
+JobModel::JobModel(const Task& task, const Compute& compute) : task_(task), compute_(compute) {
+  const v1::JobSpec& spec = task.job().spec();
+  const fs::path folder = task.inputs().at(spec::kModelKey);
+  const auto adapter = find_input(task, spec::kAdapterKey);
+  const models::BaseWeights base(folder);
+  shapes::ModelConfig config = shapes::read_model_config(folder);
+
+  if (adapter) {
+    lora_ = adapters::LoraConfig::from_peft(read_json(*adapter / "adapter_config.json"));
+  } else if (spec::uses_lora(spec)) {
+    lora_ = adapters::LoraConfig::from_spec(spec, config);
+  }
+  const bool stored_tied = config.tied_embeddings;
+  config.tied_embeddings =
+      stored_tied && !base.has_own_head() && !(lora_ && adapters::unties_embeddings(*lora_));
+  decoder_ = std::make_unique<models::Decoder>(config);
+
+  models::Parameters& parameters = decoder_->parameters();
+  if (lora_) {
+    lora_ = adapters::attach_lora(*decoder_, *lora_);
+  } else {
+    for (models::Parameter& parameter : parameters.all()) parameter.trained = spec.has_train_file();
+  }
+  parameters.allocate(compute.device, compute.dtype);
+  base.load_into(*decoder_, stored_tied);
+  base_dtype_ = base.dtype();
+  if (adapter) {
+    load_trained(*adapter);
+  } else {
+    adapters::initialise_lora(*decoder_, spec.seed());
+    parameters.refresh_working_copies();
+  }
+}
+
+shapes::Layout JobModel::plan_layout() const {
+  const v1::JobSpec& spec = task_.job().spec();
+  const models::Parameters& parameters = decoder_->parameters();
+  const auto element_size = static_cast<std::int64_t>(at::elementSize(compute_.dtype));
+  const std::int64_t resident =
+      shapes::resident_bytes(parameters.count(false), parameters.count(true), element_size);
+  shapes::LayoutRequest request{.free_bytes = compute_.memory_bytes - resident,
+                                .element_size = element_size,
+                                .longest_example = task_.job().summary().longest_example(),
+                                .has_kernels = ops::has_kernels(compute_.device)};
+  if (spec.gradient_checkpointing() != "auto") {
+    request.recompute = spec.gradient_checkpointing() == "true";
+  }
+  shapes::Layout layout = shapes::plan_layout(decoder_->config(), request);
+  if (spec.has_max_tokens_per_pass()) layout.tokens_per_pass = spec.max_tokens_per_pass();
+  return layout;
+}
+
+models::NamedTensors JobModel::trained_tensors() const {
+  const std::string prefix = lora_ ? adapters::kPeftPrefix : "";
+  models::NamedTensors tensors;
+  for (const models::View& view : decoder_->parameters().trained_views()) {
+    tensors.push_back({prefix + view.name, decoder_->parameters().values(view)});
+  }
+  return tensors;
+}
+
+void JobModel::save(const fs::path& folder, Purpose purpose) const {
+  const bool exact = lora_ || purpose == Purpose::kCheckpoint || compute_.dtype == at::kFloat;
+  const at::ScalarType dtype = exact ? at::kFloat : base_dtype_;
+  // PEFT does not read an adapter in shards.
+  const std::int64_t shard_bytes = lora_ ? INT64_MAX : task_.job().spec().max_shard_size();
+  models::save_tensors(folder, stem(), trained_tensors(), dtype, shard_bytes);
+  write_config(folder, dtype);
+  fs::copy(data::text_files_path(task_.prepared_dir()), folder);
+}
+
+void JobModel::write_config(const fs::path& folder, at::ScalarType dtype) const {
+  if (lora_) {
+    const v1::Job& job = task_.job();
+    const bool transposed = decoder_->config().assembly == shapes::Assembly::kGpt2;
+    write_json(
+        folder / "adapter_config.json",
+        lora_->to_peft(job.spec().model_name_or_path(), job.summary().model_commit(), transposed));
+    return;
+  }
+  Json config = read_json(fs::path(task_.inputs().at(spec::kModelKey)) / "config.json");
+  config["dtype"] = c10::getDtypeNames(dtype).first;
+  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
+  config["tie_word_embeddings"] = decoder_->config().tied_embeddings;
+  write_json(folder / "config.json", config);
+}
+
+void JobModel::save_trained(const fs::path& folder) const {
+  models::save_tensors(folder, stem(), trained_tensors(), at::kFloat, INT64_MAX);
+}
+
+void JobModel::load_trained(const fs::path& folder) const {
+  models::load_tensors(TensorFiles(folder, stem()), trained_tensors());
+  decoder_->parameters().refresh_working_copies();
+}
+
+}  // namespace hone::train

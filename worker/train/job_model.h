@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "common/task.h"
+#include "shapes/memory.h"
+#include "worker/adapters/lora_config.h"
+#include "worker/models/tensor_io.h"
+#include "worker/train/compute.h"
+
+namespace hone::train {
+
+// A job's model on its device, with its adapter if it has one, and the way back to a Hugging Face
+// folder. The task must outlive it.
+class JobModel {
+ public:
+  JobModel(const Task& task, const Compute& compute);
+
+  const models::Decoder& decoder() const { return *decoder_; }
+  // How much of a step fits beside the weights.
+  shapes::Layout plan_layout() const;
+
+  // Writes a folder that transformers or PEFT loads. A checkpoint is fp32; a result of every weight
+  // that was trained in half precision takes its base's dtype.
+  enum class Purpose { kCheckpoint, kResult };
+  void save(const fs::path& folder, Purpose purpose) const;
+
+  // What is trained, alone and exactly. `load_trained` also reads a folder that `save` wrote.
+  void save_trained(const fs::path& folder) const;
+  void load_trained(const fs::path& folder) const;
+
+ private:
+  models::NamedTensors trained_tensors() const;
+  std::string stem() const { return lora_ ? "adapter_model" : "model"; }
+  void write_config(const fs::path& folder, at::ScalarType dtype) const;
+
+  const Task& task_;
+  Compute compute_;
+  at::ScalarType base_dtype_;
+  std::optional<adapters::LoraConfig> lora_;
+  std::unique_ptr<models::Decoder> decoder_;
+};
+
+}  // namespace hone::train

@@ -1,0 +1,42 @@
+#include "common/channel.h"
+#include "common/process.h"
+#include "common/program.h"
+#include "worker/train/compute.h"
+#include "worker/train/generation.h"
+#include "worker/train/training.h"
+
+namespace hone::train {
+namespace {
+
+// LibTorch's errors carry a stack trace, which is no message for a user.
+v1::Summary run_task(const Task& task, Reporter& reporter) try {
+  (task.job().kind() == v1::Job::GENERATE ? run_generation : run_training)(task, reporter);
+  return task.job().summary();
+} catch (const c10::OutOfMemoryError&) {
+  fail(Code::kFailedPrecondition,
+       "{} ran out of memory; lower max_tokens_per_pass or max_length, set gradient_checkpointing, "
+       "or use LoRA",
+       task.device().id());
+} catch (const c10::Error& error) {
+  fail(Code::kInternal, "LibTorch: {}", error.what_without_backtrace());
+}
+
+void send_devices() {
+  internal::Devices devices;
+  for (const v1::Device& device : find_accelerators()) *devices.add_accelerators() = device;
+  Channel(Descriptor(Process::kPassedDescriptor)).send(devices);
+}
+
+}  // namespace
+}  // namespace hone::train
+
+int main(int argc, char** argv) {
+  CLI::App app("Runs one job on one device. hone-worker starts it.", "hone-trainer");
+  app.require_subcommand(1);
+  app.add_subcommand("run", "Run the job that the worker sends")->callback([] {
+    hone::serve_task(hone::train::run_task);
+  });
+  app.add_subcommand("devices", "Send the worker the list of accelerators")
+      ->callback(hone::train::send_devices);
+  return hone::run_program(app, argc, argv, [] { return 0; });
+}

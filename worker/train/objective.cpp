@@ -1,0 +1,101 @@
+#include "worker/train/objective.h"
+
+#include "worker/ops/cross_entropy.h"
+#include "worker/ops/random.h"
+
+namespace hone::train {
+namespace {
+
+double count_labels(Examples examples) {
+  std::int64_t count = 0;
+  for (const data::ExampleView& example : examples) count += data::count_learnt(example.labels);
+  return static_cast<double>(count);
+}
+
+std::vector<Examples> fill_greedily(Examples examples, std::int64_t limit) {
+  std::vector<Examples> passes;
+  while (!examples.empty()) {
+    std::size_t count = 1;
+    std::int64_t tokens = examples.front().size();
+    for (; count < examples.size() && tokens + examples[count].size() <= limit; ++count) {
+      tokens += examples[count].size();
+    }
+    passes.push_back(examples.first(count));
+    examples = examples.subspan(count);
+  }
+  return passes;
+}
+
+}  // namespace
+
+std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit) {
+  const std::size_t fewest = fill_greedily(examples, limit).size();
+  // The lowest limit that needs no more passes also has the lowest peak of memory.
+  for (std::int64_t too_low = 0; fewest > 1 && limit - too_low > 1;) {
+    const std::int64_t middle = std::midpoint(too_low, limit);
+    (fill_greedily(examples, middle).size() == fewest ? limit : too_low) = middle;
+  }
+  return fill_greedily(examples, limit);
+}
+
+Objective::Objective(const models::Decoder& model, const shapes::Layout& layout,
+                     double label_smoothing)
+    : model_(model),
+      layout_(layout),
+      label_smoothing_(label_smoothing),
+      device_(model.parameters().units().front().master.device()) {}
+
+Tensor Objective::forward_backward(Examples examples, const Tensor& loss_scale,
+                                   std::uint64_t step_key) const {
+  const double labels = count_labels(examples);
+  const Tensor scale = (loss_scale / labels).to(at::kFloat);
+  Tensor sum = at::zeros_like(loss_scale);
+  std::uint64_t place = 0;
+  for (const Examples pass : split_into_passes(examples, layout_.tokens_per_pass)) {
+    BatchBuilder builder;
+    for (const data::ExampleView& example : pass) {
+      builder.add_example(example.ids, example.labels, ops::derive(step_key, place++));
+    }
+    sum += run_pass(builder, scale);
+  }
+  return sum / labels;
+}
+
+Tensor Objective::evaluate(Examples examples) const {
+  const at::NoGradGuard no_gradients;
+  Tensor sum = at::zeros({}, at::TensorOptions(device_).dtype(at::kDouble));
+  for (const Examples pass : split_into_passes(examples, layout_.tokens_per_pass)) {
+    BatchBuilder builder;
+    for (const data::ExampleView& example : pass)
+      builder.add_example(example.ids, example.labels, {});
+    sum += run_pass(builder, {});
+  }
+  return sum / count_labels(examples);
+}
+
+// The logits of all labelled tokens would be the largest tensor of a step. So each chunk of them is
+// made, turned into its own gradient and sent back through the head before the next one is made.
+Tensor Objective::run_pass(const BatchBuilder& builder, const Tensor& scale) const {
+  const auto [batch, labels] = builder.build(device_);
+  const Tensor hidden = model_.forward(batch, layout_.recompute);
+  const bool training = scale.defined();
+  const Tensor keys = training ? batch.token_keys.index_select(0, batch.output_rows) : Tensor();
+
+  ops::Tensors losses;
+  ops::Tensors d_hidden;
+  for (std::int64_t first = 0; first < hidden.size(0); first += layout_.rows_per_head_chunk) {
+    const auto chunk_of = [&](const Tensor& rows) {
+      return rows.defined() ? rows.slice(0, first, first + layout_.rows_per_head_chunk) : rows;
+    };
+    const Tensor states = chunk_of(hidden.detach()).requires_grad_(hidden.requires_grad());
+    const Tensor logits = model_.head().forward(states, chunk_of(keys));
+    const Tensor d_logits = logits.detach();
+    losses.push_back(ops::cross_entropy_(d_logits, chunk_of(labels), label_smoothing_, scale));
+    if (training) logits.backward(d_logits);
+    if (hidden.requires_grad()) d_hidden.push_back(states.grad());
+  }
+  if (hidden.requires_grad()) hidden.backward(at::cat(std::exchange(d_hidden, {})));
+  return at::cat(losses).sum(at::kDouble);
+}
+
+}  // namespace hone::train

@@ -1,0 +1,230 @@
+#include "worker/train/training.h"
+
+#include <chrono>
+#include <cmath>
+
+#include "common/spec/resolve.h"
+#include "data/prepare.h"
+#include "worker/ops/dispatch.h"
+#include "worker/ops/random.h"
+#include "worker/train/cadence.h"
+#include "worker/train/checkpoint.h"
+#include "worker/train/sampler.h"
+#include "worker/train/step_monitor.h"
+
+namespace hone::train {
+namespace {
+
+class Stopwatch {
+ public:
+  double seconds() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+// What training and evaluation share.
+struct Context {
+  const Task& task;
+  Reporter& reporter;
+  const v1::Job& job = task.job();
+  const v1::JobSpec& spec = job.spec();
+  Compute compute = configure_compute(task);
+  JobModel model{task, compute};
+  shapes::Layout layout = model.plan_layout();
+  Objective objective{model.decoder(), layout, spec.label_smoothing_factor()};
+  History history{job, reporter};
+
+  // `prefix` opens the metrics' names.
+  Metrics measure(const std::string& key, const std::string& prefix) const {
+    const Stopwatch watch;
+    const data::TokenFile file(data::tokens_path(task.prepared_dir(), key));
+    const auto loss = objective.evaluate(file.examples()).item<double>();
+    const auto examples = static_cast<double>(file.examples().size());
+    return {{prefix + "_loss", loss},
+            {prefix + "_runtime", watch.seconds()},
+            {prefix + "_samples_per_second", examples / watch.seconds()}};
+  }
+
+  void write_results(const std::string& name, const Json& results) const {
+    write_json(fs::path(task.output_dir()) / (name + "_results.json"), results);
+  }
+};
+
+class Training {
+ public:
+  explicit Training(Context& context)
+      : context_(context),
+        spec_(context.spec),
+        plan_(context.job.summary()),
+        tokens_(data::tokens_path(context.task.prepared_dir(), "train_file")),
+        sampler_(tokens_.examples(), context.job),
+        updater_(context.model.decoder().parameters(), spec_, plan_.total_steps()),
+        checkpoints_(context.task, context.model, updater_),
+        state_(checkpoints_.initial_state()),
+        monitor_(state_, context.history, context.reporter, context.compute) {}
+
+  // Returns the last step.
+  std::int64_t run() {
+    announce();
+    if (const auto folder = find_input(context_.task, spec::kResumeKey)) {
+      state_ = checkpoints_.restore(*folder);
+      context_.history.restore(*folder);
+      context_.reporter.info("going on from the checkpoint of step {}", state_.step());
+      context_.reporter.step_finished(state_.step());
+    }
+    const double earlier_seconds = state_.whole().seconds();
+    const Stopwatch watch;
+    if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
+    monitor_.restart_clock();
+    for (std::int64_t step = state_.step() + 1; step <= plan_.total_steps(); ++step) {
+      if (state_.stopped_early()) break;
+      take_step(step);
+    }
+    monitor_.catch_up();
+    finish(earlier_seconds + watch.seconds());
+    return state_.step();
+  }
+
+  // Of the weights that the model now has, if they have been evaluated.
+  const std::optional<Metrics>& evaluation() const { return evaluation_; }
+
+ private:
+  void announce() const {
+    const models::Parameters& parameters = context_.model.decoder().parameters();
+    const Compute& compute = context_.compute;
+    context_.reporter.info("Running training: {} steps of {} examples, {} of {} parameters",
+                           plan_.total_steps(), plan_.examples_per_step(), parameters.count(true),
+                           parameters.count(true) + parameters.count(false));
+    context_.reporter.info("{} on {} with {}, up to {} tokens a pass{}", short_name(compute.dtype),
+                           compute.device.str(),
+                           ops::has_kernels(compute.device) ? "Hone's kernels" : "ATen's kernels",
+                           context_.layout.tokens_per_pass,
+                           context_.layout.recompute ? ", recomputing blocks" : "");
+  }
+
+  void take_step(std::int64_t step) {
+    const Examples examples = sampler_.examples_of(step);
+    const Tensor loss = context_.objective.forward_backward(
+        examples, updater_.loss_scale(), ops::derive(ops::derive(0, spec_.seed()), step));
+    const Due due = due_after(step, context_.job);
+    monitor_.add(step, examples, updater_.step(loss), due.log);
+    evaluation_.reset();
+    if (!due.evaluate && !due.save) return;
+
+    monitor_.catch_up();
+    const bool is_best = due.evaluate && judge(evaluate());
+    if (due.save || (is_best && spec_.save_strategy() != "no")) save();
+    monitor_.restart_clock();
+  }
+
+  double evaluate() {
+    const Metrics& metrics = evaluation_.emplace(context_.measure("validation_file", "eval"));
+    context_.history.add_evaluation(state_.step(), metrics);
+    return metrics.at("eval_loss");
+  }
+
+  // Lets an evaluation steer the job. Returns whether it is the best so far.
+  bool judge(double metric) {
+    updater_.observe_evaluation(metric);
+    if (!spec::tracks_best(spec_)) return false;
+    const double sign = spec_.greater_is_better() ? 1 : -1;
+    double gain = state_.has_best() ? sign * (metric - state_.best().metric()) : INFINITY;
+    if (!std::isfinite(metric)) gain = 0;
+
+    const std::int64_t stale =
+        gain > spec_.early_stopping_threshold() ? 0 : state_.evaluations_without_improvement() + 1;
+    state_.set_evaluations_without_improvement(stale);
+    if (spec_.has_early_stopping_patience() && stale >= spec_.early_stopping_patience()) {
+      state_.set_stopped_early(true);
+      context_.reporter.info("stopping early: no improvement in {} evaluations", stale);
+    }
+    if (gain <= 0) return false;
+    state_.mutable_best()->set_step(state_.step());
+    state_.mutable_best()->set_metric(metric);
+    if (spec_.load_best_model_at_end()) checkpoints_.keep_as_best();
+    return true;
+  }
+
+  void save() {
+    if (monitor_.is_failing()) {
+      context_.reporter.warn("no checkpoint at step {}, which was not finite", state_.step());
+      return;
+    }
+    const fs::path folder =
+        fs::path(context_.task.scratch_dir()) / fmt::format("checkpoint-{}", state_.step());
+    checkpoints_.write(folder, state_);
+    context_.history.write(folder, state_, flops());
+    context_.reporter.checkpoint(folder, state_.step(), state_.best().step());
+  }
+
+  void finish(double seconds) {
+    monitor_.check_ending(updater_.state().updates());
+    if (spec_.load_best_model_at_end() && state_.has_best() &&
+        state_.best().step() != state_.step()) {
+      checkpoints_.load_best();
+      evaluation_.reset();
+      context_.reporter.info("the result is the model of step {}, the best", state_.best().step());
+    }
+    const Json results = context_.history.add_summary(state_, seconds, flops());
+    context_.reporter.info("trained {} steps in {:.1f} s; the mean loss was {:.4f}", state_.step(),
+                           seconds, results["train_loss"].get<double>());
+    context_.model.save(context_.task.output_dir(), JobModel::Purpose::kResult);
+    context_.history.write(context_.task.output_dir(), state_, flops());
+    context_.write_results("train", results);
+  }
+
+  // Trainer's estimate: six for each token and each parameter outside the embeddings.
+  double flops() const {
+    const models::Decoder& model = context_.model.decoder();
+    const shapes::ModelConfig& config = model.config();
+    const std::int64_t table_rows = config.vocab_size + (config.rope ? 0 : config.context);
+    const std::int64_t parameters = model.parameters().count(true) +
+                                    model.parameters().count(false) -
+                                    table_rows * config.hidden_size;
+    return 6 * static_cast<double>(state_.whole().tokens()) * static_cast<double>(parameters);
+  }
+
+  Context& context_;
+  const v1::JobSpec& spec_;
+  const v1::Summary& plan_;
+  data::TokenFile tokens_;
+  Sampler sampler_;
+  optim::Updater updater_;
+  Checkpoints checkpoints_;
+  ResumeState state_;
+  StepMonitor monitor_;
+  std::optional<Metrics> evaluation_;
+};
+
+}  // namespace
+
+void run_training(const Task& task, Reporter& reporter) {
+  Context context{task, reporter};
+  std::int64_t step = 0;
+  std::optional<Metrics> evaluation;
+  if (context.spec.has_train_file()) {
+    Training training(context);
+    step = training.run();
+    evaluation = training.evaluation();
+  }
+
+  if (context.spec.has_validation_file()) {
+    if (!evaluation) {
+      evaluation = context.measure("validation_file", "eval");
+      context.history.announce_evaluation(step, *evaluation);
+    }
+    (*evaluation)["epoch"] = context.history.epoch_at(step);
+    (*evaluation)["perplexity"] = std::exp(evaluation->at("eval_loss"));
+    context.write_results("eval", *evaluation);
+  }
+  if (context.spec.has_test_file()) {
+    const Metrics metrics = context.measure("test_file", "predict");
+    context.history.announce_evaluation(step, metrics);
+    context.write_results("predict", metrics);
+  }
+}
+
+}  // namespace hone::train
