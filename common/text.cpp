@@ -26,11 +26,12 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 }  // namespace
 
 std::string suggestion(std::string_view typed, const std::vector<std::string>& known) {
-  // A name that holds all that was typed, as num_train_epochs holds epochs, is near too.
+  // A name is also near if it holds all that was typed, or is the start of it.
   const auto distance = [&](const std::string& name) {
     const std::size_t edits = edit_distance(typed, name);
     const bool holds = typed.size() > 3 && name.find(typed) != std::string::npos;
-    return std::pair(holds ? std::min<std::size_t>(edits, 2) : edits, edits);
+    const bool starts = name.size() > 5 && typed.starts_with(name);
+    return std::pair(std::min<std::size_t>(edits, starts ? 1 : holds ? 2 : edits), edits);
   };
   const auto nearest = std::ranges::min_element(known, {}, distance);
   if (nearest == known.end() || distance(*nearest).first > (typed.size() + 1) / 2) return "";

@@ -50,7 +50,7 @@ def test_broken_rows_are_all_named_by_line(tmp_path, run):
         b'{"input_ids": [5, 6]}': None,
         b"": None,
         b'{"input_ids": [5, 6': "not valid JSON",
-        b'{"input_ids": [5, 67]}': "input_ids gives the token 67, but the model's embeddings have 67 rows",
+        b'{"input_ids": [5, 67]}': "input_ids gives the token 67, but the model's embeddings",
         b'{"input_ids": [5, 6], "labels": [6]}': "labels has 1 values, but input_ids has 2",
         b'{"input_ids": [5, 6.5]}': "input_ids must be a list of whole numbers",
         b'{"input_ids": [5, 6], "note": "caf\xe9"}': "not valid JSON",

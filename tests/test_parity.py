@@ -102,7 +102,7 @@ def test_other_adapters(tmp_path, settings):
     "settings",
     [
         dict(train_sampling_strategy="random", seed=7),
-        dict(train_sampling_strategy="random", data_seed=3, dataloader_drop_last=True),
+        dict(train_sampling_strategy="random", data_seed=3, dataloader_drop_last=True, per_device_eval_batch_size=len(HELD_OUT)),
         dict(
             max_steps=-1, num_train_epochs=2.6, eval_strategy="epoch", eval_steps=None, eval_delay=2
         ),

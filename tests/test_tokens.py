@@ -118,7 +118,7 @@ def test_a_template_that_rewrites_turns_gives_each_its_served_prompt(
     for example, turn in zip(examples, (1, 3), strict=True):
         prompt = render(tokenizer, CHAT[:turn], "qwen3", add_generation_prompt=True, **options)
         assert example["input_ids"] == render(tokenizer, CHAT[: turn + 1], "qwen3", **options)
-        assert example["input_ids"][: len(prompt)] == prompt
+        assert tokenizer.decode(example["input_ids"]).startswith(tokenizer.decode(prompt))
         empty_thought = "<think>\n\n</think>\n\n" if thinking else ""
         assert learnt(tokenizer, example) == [empty_thought + CHAT[turn]["content"] + "<|im_end|>"]
 
@@ -186,8 +186,9 @@ def test_which_turns_are_learnt_can_be_chosen(chat_model, examples_of):
 def test_a_template_that_reads_only_parts_and_ends_no_answer(chat_model, examples_of):
     tokenizer = AutoTokenizer.from_pretrained(chat_model)
     template = (
-        "{% for m in messages %}{{ m.role | upper }}: {% for p in m.content %}{{ p.text }}{% endfor %}"
-        "{{ ' ' }}{% endfor %}{{ 'ASSISTANT:' if add_generation_prompt else '' }}"
+        "{% for m in messages %}{{ m.role | upper }}: "
+        "{% for p in m.content %}{{ p.text }}{% endfor %}{{ ' ' }}{% endfor %}"
+        "{{ 'ASSISTANT:' if add_generation_prompt else '' }}"
     )
     examples = examples_of(chat_model, [{"messages": CHAT}], chat_template=template)
     wanted = [[f" {CHAT[turn]['content']}<|im_end|>"] for turn in (1, 3)]

@@ -37,7 +37,7 @@ void Connection::repeat(const Try& attempt, const std::stop_token& stop) const {
     away_since.reset();
     warned = false;
   };
-  for (auto pause = 10ms;; pause = std::min(2 * pause, 500ms)) {
+  for (;;) {
     throw_if_stopped(stop);
     grpc::ClientContext context;
     const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
@@ -60,7 +60,10 @@ void Connection::repeat(const Try& attempt, const std::stop_token& stop) const {
     if (away > 5s && !std::exchange(warned, true)) {
       spdlog::warn("waiting for the server at {}", address_);
     }
-    sleep_for(pause, stop);
+    // gRPC gets on with a new connection only while a thread waits on the channel; a plain sleep
+    // would leave that to a timer of 5 s, which can be longer than a lease.
+    channel_->WaitForConnected(std::chrono::system_clock::now() + 200ms);
+    sleep_for(10ms, stop);
   }
 }
 

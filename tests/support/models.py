@@ -66,7 +66,7 @@ def edit_json(path, **changes):
 
 
 def counting_rows(count, seed=0):
-    """Each row counts up in its own stride; its first few tokens have no label, and its last is 2."""
+    """Each row counts up in its own stride; its first few tokens have no label; its last is 2."""
     rng = random.Random(seed)
     rows = []
     for _ in range(count):

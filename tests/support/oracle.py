@@ -36,9 +36,10 @@ def collate(rows):
     def padded(values, filler):
         return torch.tensor([row + [filler] * (width - len(row)) for row in values])
 
+    # No first token is predicted, but for GPT-2 Trainer would count its label in the divisor.
     return {
         "input_ids": padded([row["input_ids"] for row in rows], 0),
-        "labels": padded([row["labels"] for row in rows], -100),
+        "labels": padded([[-100, *row["labels"][1:]] for row in rows], -100),
         "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),
     }
 
@@ -53,7 +54,7 @@ def clip_in_fp64(parameters, max_norm):
 
 
 def train(model, rows, eval_rows=None, callbacks=None, **arguments):
-    """Trains `model` in place, each step as one batch, and returns what trainer_state.json holds."""
+    """Trains `model` in place, each step as one batch, and returns its TrainerState."""
     with tempfile.TemporaryDirectory() as folder:
         defaults = dict(logging_steps=1, save_strategy="no", per_device_eval_batch_size=1000)
         trainer = Trainer(

@@ -23,7 +23,7 @@ if(HONE_CUDA)
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
   add_library(emulated_kernels STATIC emulation.cpp ${kernel_sources})
   target_include_directories(emulated_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(emulated_kernels PRIVATE -fno-strict-aliasing
+  target_compile_options(emulated_kernels PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE
                          -include "${CMAKE_CURRENT_SOURCE_DIR}/emulation.h")
   hone_test(emulated_trainer_test LIBRARIES trainer_tests emulated_kernels)
 endif()

@@ -3,8 +3,10 @@
 #include <ucontext.h>
 
 #include <array>
+#include <csetjmp>
 #include <deque>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "worker/kernels/kernels.h"
@@ -14,15 +16,17 @@ namespace {
 
 constexpr unsigned kMostThreads = 1024;
 
+// A fibre is made once with ucontext, and then switched with _longjmp, which needs no system call.
 struct Fibre {
-  ucontext_t context;
+  bool made;
+  std::jmp_buf place;
   std::array<char, 32 << 10> stack;
   double offered;
 };
 
 struct Block {
   const std::function<void()>* kernel;
-  ucontext_t scheduler;
+  std::jmp_buf scheduler;
   std::array<Fibre, kMostThreads> fibres;
   std::deque<unsigned> ready;
   // The threads that wait at each warp's barrier, and at the block's.
@@ -32,6 +36,10 @@ struct Block {
 };
 Block block;
 
+void yield() {
+  if (_setjmp(block.fibres[threadIdx.x].place) == 0) _longjmp(block.scheduler, 1);
+}
+
 // Threads that are let go run before all others, so that a warp gets as far ahead as it can.
 void wait_at(std::vector<unsigned>& barrier, unsigned members) {
   barrier.push_back(threadIdx.x);
@@ -39,30 +47,33 @@ void wait_at(std::vector<unsigned>& barrier, unsigned members) {
     block.ready.insert(block.ready.begin(), barrier.begin(), barrier.end());
     barrier.clear();
   }
-  swapcontext(&block.fibres[threadIdx.x].context, &block.scheduler);
+  yield();
 }
 
-void run_thread() {
-  (*block.kernel)();
-  ++block.finished;
+void run_threads() {
+  for (;; yield()) {
+    (*block.kernel)();
+    ++block.finished;
+  }
 }
 
-void start_fibre(unsigned thread) {
-  Fibre& fibre = block.fibres[thread];
-  getcontext(&fibre.context);
-  fibre.context.uc_stack = {fibre.stack.data(), 0, fibre.stack.size()};
-  fibre.context.uc_link = &block.scheduler;
-  makecontext(&fibre.context, run_thread, 0);
-  block.ready.push_back(thread);
+void resume(Fibre& fibre) {
+  if (_setjmp(block.scheduler) != 0) return;
+  if (std::exchange(fibre.made, true)) _longjmp(fibre.place, 1);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fibre.stack.data(), 0, fibre.stack.size()};
+  makecontext(&context, run_threads, 0);
+  setcontext(&context);
 }
 
 void run_block() {
   block.finished = 0;
-  for (unsigned thread = 0; thread < blockDim.x; ++thread) start_fibre(thread);
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) block.ready.push_back(thread);
   while (!block.ready.empty()) {
     threadIdx.x = block.ready.front();
     block.ready.pop_front();
-    swapcontext(&block.scheduler, &block.fibres[threadIdx.x].context);
+    resume(block.fibres[threadIdx.x]);
   }
   if (block.finished != blockDim.x) throw std::logic_error("not every thread reached a barrier");
 }
