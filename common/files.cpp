@@ -16,6 +16,11 @@
 #include "common/text.h"
 
 namespace hone {
+namespace {
+
+constexpr const char* kTemporaryPrefix = ".hone-temporary-";
+
+}  // namespace
 
 Descriptor::~Descriptor() {
   if (number_ >= 0) ::close(number_);
@@ -97,7 +102,7 @@ MappedFile::~MappedFile() {
 }
 
 TemporaryFolder::TemporaryFolder(const fs::path& parent) {
-  std::string name = make_folder(parent) / "hone-XXXXXX";
+  std::string name = make_folder(parent) / fmt::format("{}XXXXXX", kTemporaryPrefix);
   if (!::mkdtemp(name.data())) fail_with_errno("cannot make a folder in " + parent.string());
   path_ = name;
 }
@@ -110,7 +115,7 @@ TemporaryFolder::~TemporaryFolder() {
 void remove_temporary_folders(const fs::path& parent) {
   std::error_code missing;
   for (const auto& entry : fs::directory_iterator(parent, missing)) {
-    if (entry.path().filename().string().starts_with("hone-")) fs::remove_all(entry);
+    if (entry.path().filename().string().starts_with(kTemporaryPrefix)) fs::remove_all(entry);
   }
 }
 

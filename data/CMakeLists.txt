@@ -1,11 +1,14 @@
 find_program(HONE_CARGO cargo REQUIRED)
 
-# The target folder may be shared between checkouts, so each keeps its own copy of the library.
+# The target folder may be shared between checkouts, so each builds our own crate anew and keeps
+# its own copy of the library.
+set(in_target_dir --locked --target-dir "${HONE_CARGO_TARGET_DIR}")
 set(bridge "${CMAKE_CURRENT_BINARY_DIR}/libhone_bridge.a")
 file(GLOB bridge_sources CONFIGURE_DEPENDS bridge/src/*.rs bridge/Cargo.*)
 add_custom_command(
   OUTPUT "${bridge}"
-  COMMAND "${HONE_CARGO}" build --quiet --release --locked --target-dir "${HONE_CARGO_TARGET_DIR}"
+  COMMAND "${HONE_CARGO}" clean --quiet --release --package hone-bridge ${in_target_dir}
+  COMMAND "${HONE_CARGO}" build --quiet --release ${in_target_dir}
   COMMAND "${CMAKE_COMMAND}" -E copy "${HONE_CARGO_TARGET_DIR}/release/libhone_bridge.a" "${bridge}"
   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/bridge"
   DEPENDS ${bridge_sources}

@@ -1,14 +1,33 @@
 #include "data/chat_format.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace hone::data {
 namespace {
 
 constexpr std::size_t kNowhere = std::string::npos;
-constexpr const char* kSpaces = " \t\r\n";
 
-std::size_t trimmed_size(std::string_view text) { return text.find_last_not_of(kSpaces) + 1; }
+// Without the spaces at its ends, as Jinja's `trim` leaves it.
+std::string_view stripped(std::string_view text) {
+  static const std::vector<std::string_view> kSpaces = {
+      " ",      "\t",     "\n",     "\v",     "\f",     "\r",     "\u0085", "\u00a0", "\u1680",
+      "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005", "\u2006", "\u2007", "\u2008",
+      "\u2009", "\u200a", "\u2028", "\u2029", "\u202f", "\u205f", "\u3000"};
+  for (std::size_t before = kNowhere; std::exchange(before, text.size()) != text.size();) {
+    for (const std::string_view space : kSpaces) {
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+    }
+  }
+  return text;
+}
+
+// The length without the spaces at the end.
+std::size_t trimmed_size(std::string_view text) {
+  const std::string_view inner = stripped(text);
+  return inner.data() - text.data() + inner.size();
+}
 
 // What any template can be expected to keep of a message: they trim it, and move its reasoning.
 std::string_view kept_text(const Json& message) {
@@ -18,11 +37,7 @@ std::string_view kept_text(const Json& message) {
   if (at != kNowhere && message["role"] == "assistant")
     text.remove_prefix(at + end_of_reasoning.size());
 
-  // Python also trims spaces outside ASCII, so whatever is not plain ASCII goes from the ends.
-  const auto is_plain = [](unsigned char byte) { return byte > ' ' && byte < 0x80; };
-  while (!text.empty() && !is_plain(text.front())) text.remove_prefix(1);
-  while (!text.empty() && !is_plain(text.back())) text.remove_suffix(1);
-  return text;
+  return stripped(text);
 }
 
 }  // namespace
@@ -34,7 +49,7 @@ ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer,
   std::size_t first = kNowhere;
   for (const std::string& token : tokenizer.definition().added_tokens) {
     const std::size_t at = suffix.find(token);
-    if (at == kNowhere || at > first || trimmed_size(token) == 0) continue;
+    if (at == kNowhere || at > first || stripped(token).empty()) continue;
     first = at;
     end_of_turn_ = token;
   }

@@ -172,8 +172,14 @@ class Preparation {
     summary_.set_train_examples(examples);
     summary_.set_examples_per_step(per_step);
     summary_.set_steps_per_epoch(per_epoch);
-    summary_.set_total_steps(spec_.max_steps() > 0 ? spec_.max_steps()
-                                                   : static_cast<std::int64_t>(by_epochs));
+    summary_.set_total_steps(spec_.max_steps() > 0
+                                 ? spec_.max_steps()
+                                 : static_cast<std::int64_t>(std::min(by_epochs, 1e18)));
+    // The trainer keeps a table with the rate of every step.
+    constexpr std::int64_t kMostSteps = 10'000'000;
+    if (summary_.total_steps() > kMostSteps) {
+      problems_.add("a job can have {} steps; lower max_steps or num_train_epochs", kMostSteps);
+    }
   }
 
   void write_text() {

@@ -18,7 +18,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
-TIDY = "clang-tidy-19"
+# From version 22 on it skips the libraries' headers, which more than halves its time.
+TIDY = "clang-tidy-22"
 
 
 @functools.cache

@@ -106,6 +106,15 @@ def test_backend_cuda_does_not_fall_back(tmp_path, job):
     assert "backend: cuda needs a cuda device" in refusal("run", **keys)
 
 
+def test_a_dump_does_not_replace_the_data(tmp_path, job):
+    rows = shutil.copy(job["train_file"], tmp_path)
+    assert "would overwrite train_file" in refusal("check", **job | {"train_file": rows}, dump=rows)
+
+
+def test_more_steps_than_a_job_can_have(run):
+    assert "lower max_steps" in run(max_steps=10**11)
+
+
 def test_no_server(job):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -90,8 +90,9 @@ def test_the_comparison_fails_at_a_rate_of_zero(tmp_path):
         dict(target_modules=r".*\.1\.self_attn\.[qk]_proj"),
         dict(target_modules=["o_proj"], modules_to_save=["lm_head", "norm"]),
         dict(target_modules=["o_proj"], modules_to_save=["embed_tokens"]),
+        dict(target_modules=["q_proj", "lm_head"]),
     ],
-    ids=["some targets", "a pattern", "a saved head", "saved embeddings"],
+    ids=["some targets", "a pattern", "a saved head", "saved embeddings", "an adapted head"],
 )
 def test_other_adapters(tmp_path, settings):
     model = make_model(tmp_path / "model", "llama")
@@ -102,7 +103,12 @@ def test_other_adapters(tmp_path, settings):
     "settings",
     [
         dict(train_sampling_strategy="random", seed=7),
-        dict(train_sampling_strategy="random", data_seed=3, dataloader_drop_last=True, per_device_eval_batch_size=len(HELD_OUT)),
+        dict(
+            train_sampling_strategy="random",
+            data_seed=3,
+            dataloader_drop_last=True,
+            per_device_eval_batch_size=len(HELD_OUT),
+        ),
         dict(
             max_steps=-1, num_train_epochs=2.6, eval_strategy="epoch", eval_steps=None, eval_delay=2
         ),

@@ -195,10 +195,27 @@ def test_a_template_that_reads_only_parts_and_ends_no_answer(chat_model, example
     assert [learnt(tokenizer, example) for example in examples] == wanted
 
 
-def test_text_that_a_template_drops_is_an_error(tmp_path, chat_model):
+@pytest.mark.parametrize("greeting", ["Hello", "你好"])
+def test_a_greeting_that_opens_a_chat_is_learnt(chat_model, examples_of, greeting):
+    tokenizer = AutoTokenizer.from_pretrained(chat_model)
+    (example,) = examples_of(
+        chat_model, [{"messages": [{**CHAT[1], "content": greeting}, *CHAT[:2]]}]
+    )
+    assert learnt(tokenizer, example) == [greeting + "<|im_end|>", "First answer.<|im_end|>"]
+
+
+def test_a_template_may_trim_spaces_of_any_script(chat_model, examples_of):
+    padded = [{**message, "content": f"\u3000{message['content']}\u00a0\n"} for message in CHAT]
+    rows = [{"messages": padded}, {"messages": CHAT}]
+    first, second = examples_of(chat_model, rows, chat_template=TEMPLATES / "llama3_1.jinja")
+    assert first == second
+
+
+@pytest.mark.parametrize("text", ["Be brief.", "Отвечай"])
+def test_text_that_a_template_drops_is_an_error(tmp_path, chat_model, text):
     template = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|im_end|>{% endfor %}"
     rows = write_rows(
-        tmp_path / "rows.jsonl", [{"messages": [{"role": "system", "content": "Be brief."}, *CHAT]}]
+        tmp_path / "rows.jsonl", [{"messages": [{"role": "system", "content": text}, *CHAT]}]
     )
     message = refusal("check", model=chat_model, train_file=rows, chat_template=template)
     assert "line 1: the chat template leaves out the text of message 1 (system)" in message

@@ -157,11 +157,21 @@ def test_a_resumed_job_ends_as_an_undisturbed_one(tmp_path, job, validation_file
 
 
 def test_a_checkpoint_of_something_else_is_refused(tmp_path, job, validation_file):
-    train(tmp_path / "first", **job)
+    train(tmp_path / "first", **job, lora_r=2)
     checkpoint = tmp_path / "first" / "checkpoint-8"
-    keys = job | dict(output_dir=tmp_path / "second", resume_from_checkpoint=checkpoint)
-    assert "other tokens" in refusal("run", **keys | {"train_file": validation_file})
-    assert "4 examples a step" in refusal("run", **keys, gradient_accumulation_steps=2)
+    keys = job | dict(lora_r=2, output_dir=tmp_path / "second", resume_from_checkpoint=checkpoint)
+    others = dict(train_file=validation_file, gradient_accumulation_steps=2, lora_alpha=64, seed=7)
+    message = refusal(
+        "run", **keys | others | {"model": make_model(tmp_path / "other", initializer_range=0.03)}
+    )
+    for words in (
+        "training tokens",
+        "a step: 4 and 8",
+        "scale: 2 and 32",
+        "seed: 42 and 7",
+        "frozen weights",
+    ):
+        assert words in message
     edit_json(checkpoint / "resume_state.json", format_version=2)
     assert "has format 2" in refusal("run", **keys)
     (checkpoint / "resume_state.json").unlink()

@@ -68,6 +68,11 @@ void check(const Options& options) {
   if (!options.dump_file.empty() && !task.job().spec().has_train_file()) {
     refuse("--dump needs a train_file");
   }
+  for (const auto& [key, path] : task.inputs()) {
+    std::error_code not_there;
+    if (fs::equivalent(path, options.dump_file, not_there))
+      refuse("--dump would overwrite {}", key);
+  }
   const TemporaryFolder prepared;
   task.set_output_dir(prepared.path());
   Printer printer;

@@ -6,10 +6,8 @@ namespace {
 constexpr bool kInert = false;
 constexpr bool kRefused = true;
 
-}  // namespace
-
-const std::vector<ForeignKeys>& foreign_keys() {
-  static const std::vector<ForeignKeys> kKeys = {
+std::vector<ForeignKeys> inert_keys() {
+  return {
       {kInert,
        {"report_to", "logging_dir", "project", "trackio_space_id", "trackio_bucket_id",
         "trackio_static_space_id", "disable_tqdm", "logging_nan_inf_filter", "debug",
@@ -58,7 +56,11 @@ const std::vector<ForeignKeys>& foreign_keys() {
        {"bnb_4bit_quant_type", "use_bnb_nested_quant", "bnb_4bit_quant_storage", "packing_strategy",
         "router_aux_loss_coef"},
        "it only tunes a feature that is off"},
+  };
+}
 
+std::vector<ForeignKeys> refused_keys() {
+  return {
       {kRefused,
        {"deepspeed", "fsdp", "fsdp_config", "sharded_ddp", "zero_stage", "accelerator_config",
         "parallelism_config"},
@@ -90,6 +92,16 @@ const std::vector<ForeignKeys>& foreign_keys() {
        {"model_init_kwargs", "config_name", "config_overrides", "tokenizer_name"},
        "change the files in a copy of the model's folder"},
   };
+}
+
+}  // namespace
+
+const std::vector<ForeignKeys>& foreign_keys() {
+  static const std::vector<ForeignKeys> kKeys = [] {
+    std::vector<ForeignKeys> all = inert_keys();
+    for (const ForeignKeys& keys : refused_keys()) all.push_back(keys);
+    return all;
+  }();
   return kKeys;
 }
 

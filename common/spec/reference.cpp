@@ -13,7 +13,7 @@ namespace {
 
 // Generated code drops comments, so the build also embeds protoc's full description of the file.
 constexpr unsigned char kDescriptorSet[] = {
-    // NOLINT(modernize-avoid-c-arrays)
+// NOLINT(modernize-avoid-c-arrays)
 #include "job_spec.descriptor.inc"
 };
 

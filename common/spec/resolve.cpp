@@ -22,6 +22,9 @@ class Resolver {
     if (job_.kind() == v1::Job::KIND_UNSPECIFIED) job_.set_kind(v1::Job::TRAIN);
     for (const Field* field : all_fields()) check_value(*field);
     if (spec_.model_name_or_path().empty()) problems_.add("model_name_or_path is missing");
+    if (spec_.model_name_or_path().starts_with('/') && spec_.model_revision() != "main") {
+      notices_.emplace_back("model_revision has no effect: the model is a folder");
+    }
     resolve_device();
     if (job_.kind() == v1::Job::TRAIN) {
       resolve_data();
@@ -174,6 +177,10 @@ class Resolver {
     check_interval("logging_steps", s.logging_strategy(), s.has_logging_steps(), s.logging_steps());
     check_interval("eval_steps", s.eval_strategy(), s.has_eval_steps(), s.eval_steps());
     check_interval("save_steps", s.save_strategy(), s.has_save_steps(), s.save_steps());
+    if (s.has_early_stopping_threshold() && !s.has_early_stopping_patience()) {
+      notices_.emplace_back(
+          "early_stopping_threshold has no effect: early_stopping_patience is unset");
+    }
     const bool on_plateau = s.lr_scheduler_type() == "reduce_lr_on_plateau";
     if (s.eval_strategy() == "no" && (tracks_best(s) || on_plateau)) {
       problems_.add(

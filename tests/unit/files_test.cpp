@@ -25,6 +25,15 @@ TEST(Paths, NamesFromOutsideStayInside) {
                is_within("/a", ""));
 }
 
+TEST(TemporaryFolder, ClearingUpSparesOtherFiles) {
+  const TemporaryFolder parent;
+  const TemporaryFolder left(parent.path());
+  write_file(parent.path() / "hone-sft.yaml", "mine");
+  write_file(left.path() / "stale", "");
+  remove_temporary_folders(parent.path());
+  EXPECT_THAT(list_files(parent.path()), ElementsAre("hone-sft.yaml"));
+}
+
 TEST(Errors, HaveMessagesThatProtobufCanCarry) {
   EXPECT_STREQ(to_error(std::runtime_error("caf\xE9!")).what(), "caf�!");
 }

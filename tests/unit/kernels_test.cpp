@@ -124,10 +124,10 @@ TEST_P(Kernel, DropoutHasItsTwinsMask) {
 }
 
 TEST_P(Kernel, AdamW) {
-  const auto scalar = [](double value) { return at::full({}, value, test_device()); };
   for (const std::int64_t count : {kAlignment, 17 * kAlignment}) {
-    const auto compute = [&] {
-      const Tensor master = noise({count}, at::kFloat, 1);
+    const auto compute = [&](at::Device device) {
+      const auto scalar = [&](double value) { return at::full({}, value, device); };
+      const Tensor master = noise({count}, at::kFloat, 1).to(device);
       const AdamWBuffers buffers{master, master.to(GetParam()), at::zeros_like(master),
                                  at::zeros_like(master), at::zeros_like(master)};
       Tensors results;
@@ -144,9 +144,13 @@ TEST_P(Kernel, AdamW) {
         EXPECT_FALSE(buffers.gradient.any().item<bool>());
       }
       results.insert(results.end(), {buffers.mean, buffers.mean_square});
+      for (Tensor& result : results) result = result.cpu();
       return results;
     };
-    expect_like_twin(compute, rounding_of(at::kFloat));
+    // On a GPU, ATen rounds beta2 to fp32 before it takes it from 1, so the twin runs on the CPU.
+    const Tensors tuned = compute(test_device());
+    const PlainTwins plain;
+    expect_all_close(tuned, compute(at::kCPU), rounding_of(at::kFloat));
   }
 }
 

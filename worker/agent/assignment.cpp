@@ -96,8 +96,11 @@ class Assignment {
   v1::Summary supervise(const internal::Task& task) {
     const std::string name = device_ ? "the trainer" : "the preparation";
     auto [ours, theirs] = Channel::make_pair();
-    Process child(device_ ? sibling_program("hone-trainer") : fs::path("/proc/self/exe"),
-                  {device_ ? "run" : "prepare"}, std::move(theirs));
+    Process child(
+        device_ ? sibling_program("hone-trainer") : fs::path("/proc/self/exe"),
+        {fmt::format("--log_level={}", spdlog::level::to_string_view(spdlog::get_level())),
+         device_ ? "run" : "prepare"},
+        std::move(theirs));
     const std::stop_callback on_stop(stop_, [&] { child.signal(SIGKILL); });
     Channel channel(std::move(ours));
     channel.send(task);

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "common/error.h"
+#include "common/hash.h"
 
 namespace hone::models {
 namespace {
@@ -63,10 +64,18 @@ std::string head_name() { return std::string(kHeadModule) + ".weight"; }
 
 }  // namespace
 
-void load_tensors(const TensorFiles& files, const NamedTensors& targets) {
+void load_tensors(const TensorFiles& files, const NamedTensors& targets,
+                  const NamedTensors& known) {
+  const auto is_known = [&](const std::string& name) {
+    const auto same = std::ranges::find(known, name, &NamedTensor::name);
+    if (same == known.end()) return false;
+    const Tensor stored = at::empty_like(same->tensor);
+    copy_into(stored, files.tensors().at(name));
+    if (!stored.equal(same->tensor)) refuse("{}: {} is not the model's", files.source(), name);
+    return true;
+  };
   load_strictly(
-      files, targets, [](const std::string& name) { return std::vector{name}; },
-      [](const std::string&) { return false; });
+      files, targets, [](const std::string& name) { return std::vector{name}; }, is_known);
 }
 
 void save_tensors(const fs::path& folder, const std::string& stem, const NamedTensors& tensors,
@@ -102,6 +111,12 @@ bool BaseWeights::has_own_head() const {
 at::ScalarType BaseWeights::dtype() const {
   const auto size = [](const auto& entry) { return entry.second.bytes.size(); };
   return type_of(std::ranges::max_element(files_.tensors(), {}, size)->second);
+}
+
+std::string BaseWeights::fingerprint() const {
+  std::string starts;
+  for (const auto& [name, stored] : files_.tensors()) starts += stored.bytes.substr(0, 4096);
+  return sha256(starts);
 }
 
 void BaseWeights::load_into(const Decoder& model, bool tied) const {

@@ -15,8 +15,10 @@ struct NamedTensor {
 };
 using NamedTensors = std::vector<NamedTensor>;
 
-// Fills the tensors from the files. Strict: a missing, surplus or misshapen one is refused.
-void load_tensors(const TensorFiles& files, const NamedTensors& targets);
+// Fills the tensors from the files. Strict: a missing, surplus or misshapen one is refused. The
+// files may also hold any of `known`, with the values that it has.
+void load_tensors(const TensorFiles& files, const NamedTensors& targets,
+                  const NamedTensors& known = {});
 
 // Takes one tensor at a time off the device.
 void save_tensors(const fs::path& folder, const std::string& stem, const NamedTensors& tensors,
@@ -30,6 +32,8 @@ class BaseWeights {
   // Whether they hold a head that differs from the embeddings, whatever the config says.
   bool has_own_head() const;
   at::ScalarType dtype() const;
+  // A hash of the start of every tensor: enough to tell models apart, without reading them whole.
+  std::string fingerprint() const;
   // Fills all that no adapter added. With `tied`, the embeddings and the head stand in for each
   // other.
   void load_into(const Decoder& model, bool tied) const;

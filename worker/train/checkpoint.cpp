@@ -2,6 +2,8 @@
 
 #include <google/protobuf/util/json_util.h>
 
+#include <map>
+
 #include "common/hash.h"
 #include "data/prepare.h"
 
@@ -21,9 +23,17 @@ Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater
       updater_(updater),
       best_(fs::path(task.scratch_dir()) / kBestFolder) {
   initial_.set_format_version(kFormatVersion);
-  initial_.set_train_tokens_sha256(
-      sha256_of_file(data::tokens_path(task.prepared_dir(), "train_file")));
-  initial_.set_examples_per_step(job_.summary().examples_per_step());
+  const v1::JobSpec& spec = job_.spec();
+  auto& pinned = *initial_.mutable_pinned();
+  pinned["training tokens"] = sha256_of_file(data::tokens_path(task.prepared_dir(), "train_file"));
+  pinned["examples a step"] = std::to_string(job_.summary().examples_per_step());
+  pinned["examples an epoch"] = std::to_string(job_.summary().train_examples());
+  pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
+  pinned["seed"] = std::to_string(spec.seed());
+  pinned["data_seed"] = std::to_string(spec.has_data_seed() ? spec.data_seed() : spec.seed());
+  // A checkpoint of every weight does not depend on its base.
+  pinned["LoRA scale"] = model.lora() ? fmt::to_string(model.lora()->scale()) : "none";
+  pinned["frozen weights"] = model.lora() ? model.base_fingerprint() : "none";
 }
 
 void Checkpoints::write(const fs::path& folder, ResumeState state) const {
@@ -63,13 +73,14 @@ ResumeState Checkpoints::read_state(const fs::path& folder) const {
     refuse("{}: {}", kStateFile, status.ToString());
   }
 
-  if (state.train_tokens_sha256() != initial_.train_tokens_sha256()) {
-    refuse("the checkpoint was trained on other tokens: the data, template or max_length differ");
+  Problems problems;
+  for (const auto& [name, ours] : std::map(initial_.pinned().begin(), initial_.pinned().end())) {
+    const std::string& theirs = (*state.mutable_pinned())[name];
+    if (theirs == ours) continue;
+    problems.add("the checkpoint and this job differ in their {}: {:.24} and {:.24}", name, theirs,
+                 ours);
   }
-  if (state.examples_per_step() != initial_.examples_per_step()) {
-    refuse("the checkpoint took {} examples a step, and this job takes {}",
-           state.examples_per_step(), initial_.examples_per_step());
-  }
+  problems.refuse_if_any();
   if (state.step() > job_.summary().total_steps()) {
     refuse("the checkpoint is at step {}, and this job has only {}", state.step(),
            job_.summary().total_steps());

@@ -18,7 +18,7 @@ class Checkpoints {
   const ResumeState& initial_state() const { return initial_; }
 
   void write(const fs::path& folder, ResumeState state) const;
-  // Restores the model, the updater and the best weights. Refuses a checkpoint of other data.
+  // Restores the model, the updater and the best weights. Refuses a checkpoint of another job.
   ResumeState restore(const fs::path& folder) const;
 
   // Keeps the present weights as the best. Later checkpoints carry them, so that each is enough to

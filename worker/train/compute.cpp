@@ -36,6 +36,8 @@ Compute configure_compute(const Task& task) {
   if (!device.is_cpu()) {
     at::Context& context = at::globalContext();
     context.setAllowTF32CuBLAS(spec.tf32());
+    // cuDNN would build a plan for each new length, which in generation is each token.
+    context.setSDPUseCuDNN(false);
     if (spec.full_determinism()) {
       ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 1);
       context.setDeterministicAlgorithms(true, false);

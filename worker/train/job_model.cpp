@@ -33,6 +33,7 @@ JobModel::JobModel(const Task& task, const Compute& compute) : task_(task), comp
   parameters.allocate(compute.device, compute.dtype);
   base.load_into(*decoder_, stored_tied);
   base_dtype_ = base.dtype();
+  base_fingerprint_ = base.fingerprint();
   if (adapter) {
     load_trained(*adapter);
   } else {
@@ -99,7 +100,11 @@ void JobModel::save_trained(const fs::path& folder) const {
 }
 
 void JobModel::load_trained(const fs::path& folder) const {
-  models::load_tensors(TensorFiles(folder, stem()), trained_tensors());
+  // With an adapter on the head, PEFT also saves the head's own weight.
+  const models::NamedTensor head{
+      fmt::format("{}{}.base_layer.weight", adapters::kPeftPrefix, models::kHeadModule),
+      decoder_->head().weight->weight.value};
+  models::load_tensors(TensorFiles(folder, stem()), trained_tensors(), {head});
   decoder_->parameters().refresh_working_copies();
 }
 

@@ -18,6 +18,8 @@ class JobModel {
   JobModel(const Task& task, const Compute& compute);
 
   const models::Decoder& decoder() const { return *decoder_; }
+  const std::optional<adapters::LoraConfig>& lora() const { return lora_; }
+  const std::string& base_fingerprint() const { return base_fingerprint_; }
   // How much of a step fits beside the weights.
   shapes::Layout plan_layout() const;
 
@@ -38,6 +40,7 @@ class JobModel {
   const Task& task_;
   Compute compute_;
   at::ScalarType base_dtype_;
+  std::string base_fingerprint_;
   std::optional<adapters::LoraConfig> lora_;
   std::unique_ptr<models::Decoder> decoder_;
 };

@@ -1,3 +1,6 @@
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
 #include "common/channel.h"
 #include "common/process.h"
 #include "common/program.h"
@@ -10,6 +13,7 @@ namespace {
 
 // LibTorch's errors carry a stack trace, which is no message for a user.
 v1::Summary run_task(const Task& task, Reporter& reporter) try {
+  spdlog::info("{}: process {} with {} threads", task.job().name(), ::getpid(), task.threads());
   (task.job().kind() == v1::Job::GENERATE ? run_generation : run_training)(task, reporter);
   return task.job().summary();
 } catch (const c10::OutOfMemoryError&) {
@@ -18,6 +22,7 @@ v1::Summary run_task(const Task& task, Reporter& reporter) try {
        "or use LoRA",
        task.device().id());
 } catch (const c10::Error& error) {
+  spdlog::debug("{}", error.what());
   fail(Code::kInternal, "LibTorch: {}", error.what_without_backtrace());
 }
 
@@ -33,6 +38,7 @@ void send_devices() {
 int main(int argc, char** argv) {
   CLI::App app("Runs one job on one device. hone-worker starts it.", "hone-trainer");
   app.require_subcommand(1);
+  hone::add_log_level_flag(app);
   app.add_subcommand("run", "Run the job that the worker sends")->callback([] {
     hone::serve_task(hone::train::run_task);
   });
