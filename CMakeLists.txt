@@ -25,8 +25,12 @@ endif()
 include(cmake/Dependencies.cmake)
 include(cmake/Torch.cmake)
 
-include_directories("${PROJECT_SOURCE_DIR}")
-add_compile_definitions(HONE_CUDA=$<BOOL:${HONE_CUDA}>)
+file(CONFIGURE OUTPUT settings/hone/build_settings.h CONTENT [[
+#pragma once
+#define HONE_VERSION "@PROJECT_VERSION@"
+#cmakedefine01 HONE_CUDA
+]])
+include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/settings")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
 add_subdirectory(proto)

@@ -12,6 +12,3 @@ target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl)
 
 add_library(hone_rpc STATIC rpc/connection.cpp rpc/transfer.cpp)
 target_link_libraries(hone_rpc PUBLIC hone_common hone_services)
-
-set_source_files_properties(program.cpp hub/http.cpp PROPERTIES
-                            COMPILE_DEFINITIONS HONE_VERSION="${PROJECT_VERSION}")

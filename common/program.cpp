@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "common/error.h"
+#include "hone/build_settings.h"
 
 namespace hone {
 namespace {

@@ -75,6 +75,11 @@ void Conversation::append(const Json& row, const std::string& field, bool learn_
       message["tool_calls"].push_back(call);
     }
 
+    // Text under another name, such as `value`, must not become an empty turn.
+    if (!has(given, "content") && !has(message, "tool_calls") && message["role"] != "tool") {
+      refuse("{}: content is missing", fields.source());
+    }
+
     const double weight = fields.get("weight", 1.0);
     if (weight != 0 && weight != 1) refuse("{}: weight must be 0 or 1", fields.source());
     learnt.push_back(learn_answers && weight == 1 && message["role"] == "assistant");

@@ -120,6 +120,10 @@ class Preparation {
     Census census;
     const std::size_t problems_before = problems_.count();
     for_each_line(task_.inputs().at(file.key), [&](std::int64_t line, std::string_view text) {
+      if (census.rows == 0 && text.starts_with('[')) {
+        refuse("{} is a JSON array, and Hone reads one object a line; `jq -c '.[]'` converts it",
+               file.path);
+      }
       check_row(problems_, fmt::format("{}, line {}", file.path, line), text, [&](const Json& row) {
         std::vector<Example> examples = encoder_.examples(row);
         if (examples.size() > 1) ++census.split_rows;

@@ -57,6 +57,7 @@ def test_broken_rows_are_all_named_by_line(tmp_path, run):
         b'{"body": "text"}': "expected messages, prompt with completion, text",
         b"[1, 2]": "expected a JSON object",
         b'{"messages": [{"role": "narrator", "content": "x"}]}': "messages[0]: the role 'narrator'",
+        b'{"messages": [{"role": "user", "value": "x"}]}': "messages[0]: content is missing",
         b'{"messages": [7]}': "messages[0]: role is missing",
     }
     (tmp_path / "rows.jsonl").write_bytes(b"\n".join(lines))
@@ -65,6 +66,11 @@ def test_broken_rows_are_all_named_by_line(tmp_path, run):
         assert (f"rows.jsonl, line {number}: {words or ''}" in message) == (words is not None), (
             message
         )
+
+
+def test_a_json_array_is_named_as_one(tmp_path, run):
+    (tmp_path / "rows.json").write_text('[\n  {"input_ids": [5, 6]}\n]\n')
+    assert "rows.json is a JSON array" in run(train_file=tmp_path / "rows.json")
 
 
 def test_weights_that_are_cut_short_or_missing(model, run):

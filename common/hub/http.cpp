@@ -10,6 +10,7 @@
 #include "common/error.h"
 #include "common/stop.h"
 #include "common/text.h"
+#include "hone/build_settings.h"
 
 namespace hone::hub {
 namespace {

@@ -33,9 +33,12 @@ std::string normalised(std::string key) {
 }
 
 std::vector<Setting> read_job_file(const std::string& path) {
+  // yaml-cpp reads JSON, except for the escapes that json.dump writes for an emoji.
+  const std::string text = read_file(path);
+  const bool is_json = Json::accept(text);
   YAML::Node root;
   try {
-    root = YAML::Load(read_file(path));
+    root = YAML::Load(is_json ? parse_json(text, path).dump() : text);
   } catch (const YAML::Exception& error) {
     refuse("{}, line {}: {}", path, error.mark.line + 1, error.msg);
   }
@@ -45,7 +48,8 @@ std::vector<Setting> read_job_file(const std::string& path) {
   std::set<std::string> seen;
   for (const auto& entry : root) {
     const std::string key = normalised(entry.first.Scalar());
-    const std::string place = fmt::format("{}, line {}: ", path, entry.first.Mark().line + 1);
+    const std::string place =
+        is_json ? path + ": " : fmt::format("{}, line {}: ", path, entry.first.Mark().line + 1);
     if (!seen.insert(key).second) refuse("{}{} is set twice", place, key);
     settings.push_back({key, entry.second, place});
   }

@@ -77,6 +77,11 @@ TEST(Parse, ReadsFilesAsWindowsSavesThem) {
   EXPECT_EQ(parse_file("\xEF\xBB\xBF{\r\n\t\"seed\": 5\r\n}\r\n").spec.seed(), 5);
 }
 
+TEST(Parse, ReadsJsonAsPythonWritesIt) {
+  EXPECT_EQ(parse_file(R"({"run_name": "caf\u00e9 \ud83d\ude42", "seed": null})").spec.run_name(),
+            "café 🙂");
+}
+
 TEST(Parse, ReportsEveryProblemAtOnce) {
   EXPECT_THAT(
       [] {

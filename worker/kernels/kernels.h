@@ -10,6 +10,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "hone/build_settings.h"
+
 namespace hone::kernels {
 
 enum class Element { kFloat, kBFloat16, kHalf };

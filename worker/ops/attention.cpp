@@ -53,8 +53,7 @@ Tensor attend_one(const Qkv& sequence, const AttentionOptions& options, const Te
   return out.squeeze(0).transpose(0, 1).to(sequence.q.scalar_type());
 }
 
-}  // namespace
-
+// One call for the whole batch.
 Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
                        const AttentionOptions& options) {
   const std::int64_t longest = std::ranges::max(sequences.query_lengths);
@@ -67,6 +66,8 @@ Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
       std::optional<double>(options.scale), before, after);
   return std::get<0>(result).flatten(1);
 }
+
+}  // namespace
 
 Tensor attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
                  const Tensor& token_keys) {

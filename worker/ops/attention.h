@@ -33,7 +33,4 @@ struct AttentionOptions {
 Tensor attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
                  const Tensor& token_keys);
 
-// The tuned path of `attention` on a GPU: one variable-length flash attention over the whole batch.
-Tensor flash_attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options);
-
 }  // namespace hone::ops
