@@ -166,7 +166,7 @@ std::map<std::string, std::string> add_tokens(Pipeline& pipeline, Fields config,
 std::optional<std::string> read_template(const fs::path& folder, Fields& config) {
   if (fs::exists(folder / "chat_template.jinja")) return read_file(folder / "chat_template.jinja");
   const Json stored = config.get("chat_template", Json::array());
-  if (stored.is_string()) return stored;
+  if (stored.is_string()) return stored.get<std::string>();
   for (const Json& named : stored) {
     if (named.at("name") == "default") return named.at("template");
   }

@@ -6,6 +6,7 @@
 #include "client/cli/present.h"
 #include "client/cli/private_service.h"
 #include "client/cli/progress.h"
+#include "common/text.h"
 #include "data/lines.h"
 
 namespace hone::cli {
@@ -63,6 +64,9 @@ void generate(const Options& options) {
   const auto on_end = [](const client::Client&, const v1::Job& ended) { require_success(ended); };
 
   if (options.job.empty()) {
+    if (options.server != environment("HONE_SERVER").value_or(rpc::kDefaultAddress)) {
+      spdlog::warn("warning: --server has no effect: without --job, the model runs here");
+    }
     const auto inputs = client::find_local_inputs(job, client::Models::kReadInPlace);
     run_privately(job, inputs, fs::temp_directory_path(), options.stop, on_news, on_end);
   } else {

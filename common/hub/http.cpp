@@ -1,6 +1,7 @@
 #include "common/hub/http.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <curl/curl.h>
 
 #include <array>
@@ -66,7 +67,10 @@ void apply_environment(CURL* curl, const std::string& url) {
   if (proxy && url.starts_with("http:") && !environment("http_proxy")) {
     curl_easy_setopt(curl, CURLOPT_PROXY, proxy->c_str());
   }
-  const long patience = std::atol(environment("HF_HUB_DOWNLOAD_TIMEOUT").value_or("60").c_str());
+  long patience = 0;
+  if (!absl::SimpleAtoi(environment("HF_HUB_DOWNLOAD_TIMEOUT").value_or("60"), &patience)) {
+    refuse("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds");
+  }
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience);
 }

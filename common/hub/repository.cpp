@@ -1,6 +1,7 @@
 #include "common/hub/repository.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
 #include <spdlog/spdlog.h>
 
@@ -147,9 +148,11 @@ void Repository::fetch_file(const std::string& name, const Announce& announce) {
   const std::string tag = absl::StrReplaceAll(
       head.header(head.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag"),
       {{"W/", ""}, {"\"", ""}});
-  const std::string size_text = head.header(linked ? "x-linked-size" : "content-length");
-  if (tag.empty() || size_text.empty()) refuse("{} gave no ETag or no length", url);
-  const std::int64_t size = std::atoll(size_text.c_str());
+  std::int64_t size = 0;
+  if (tag.empty() ||
+      !absl::SimpleAtoi(head.header(linked ? "x-linked-size" : "content-length"), &size)) {
+    refuse("{} gave no ETag or no length", url);
+  }
 
   const File lock = File::for_writing(settings_.cache / ".locks" / cache_name_ /
                                       (checked_relative(tag) + ".lock"));

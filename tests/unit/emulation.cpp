@@ -34,7 +34,7 @@ struct Block {
   std::vector<unsigned> at_block;
   unsigned finished;
 };
-Block block;
+Block block;  // NOLINT(bugprone-throwing-static-initialization)
 
 void yield() {
   if (_setjmp(block.fibres[threadIdx.x].place) == 0) _longjmp(block.scheduler, 1);

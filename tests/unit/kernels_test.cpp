@@ -206,9 +206,9 @@ TEST_P(Fused, EmbeddingSparesThePaddingRow) {
   });
 }
 
-const auto kDtypes = testing::Values(at::kFloat, at::kBFloat16, at::kHalf);
-INSTANTIATE_TEST_SUITE_P(, Kernel, kDtypes, testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, Fused, kDtypes, testing::PrintToStringParamName());
+constexpr std::array kDtypes = {at::kFloat, at::kBFloat16, at::kHalf};
+INSTANTIATE_TEST_SUITE_P(, Kernel, testing::ValuesIn(kDtypes), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Fused, testing::ValuesIn(kDtypes), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace hone::ops

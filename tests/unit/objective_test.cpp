@@ -72,13 +72,12 @@ struct Model {
   }
 };
 
-// With 1, 9 and 3 labels.
-const std::vector<data::Example> kRows = {
-    {{5, 6, 7}, {kNoLabel, kNoLabel, 7}},
-    {{1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10}},
-    {{30, 31, 32, 33, 34}, {kNoLabel, 31, kNoLabel, 33, 34}}};
-
 std::vector<data::ExampleView> views(std::initializer_list<int> rows) {
+  // With 1, 9 and 3 labels.
+  static const std::vector<data::Example> kRows = {
+      {{5, 6, 7}, {kNoLabel, kNoLabel, 7}},
+      {{1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10}},
+      {{30, 31, 32, 33, 34}, {kNoLabel, 31, kNoLabel, 33, 34}}};
   std::vector<data::ExampleView> examples;
   for (const int row : rows) examples.push_back({row + 1, kRows[row].ids, kRows[row].labels});
   return examples;

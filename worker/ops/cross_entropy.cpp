@@ -13,7 +13,7 @@ Tensor cross_entropy_plain(const Tensor& logits, const Tensor& labels, double sm
   if (smoothing > 0) losses -= smoothing * log_probabilities.mean(1);
   if (!scale.defined()) return losses;
 
-  const Tensor gradient = log_probabilities.exp_();
+  const Tensor& gradient = log_probabilities.exp_();
   gradient.scatter_(1, index, gradient.gather(1, index) - (1 - smoothing));
   if (smoothing > 0) gradient.sub_(smoothing / static_cast<double>(logits.size(1)));
   logits.copy_(gradient.mul_(scale));
