@@ -1,7 +1,19 @@
-add_library(hone_client STATIC client.cpp local_inputs.cpp output_folder.cpp)
-target_link_libraries(hone_client PUBLIC hone_rpc hone_data)
+add_custom_command(
+  OUTPUT page.css.inc
+  COMMAND "${CMAKE_COMMAND}" -E copy "${CMAKE_CURRENT_SOURCE_DIR}/report/page.css" page.css
+  COMMAND "${CMAKE_COMMAND}" -DFILE=page.css -P "${PROJECT_SOURCE_DIR}/cmake/Embed.cmake"
+  DEPENDS report/page.css)
+
+add_library(hone_client STATIC
+  client.cpp local_inputs.cpp output_folder.cpp tensorboard.cpp report/chart.cpp report/page.cpp
+  page.css.inc)
+set_source_files_properties(report/page.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
+target_link_libraries(hone_client PUBLIC hone_rpc PRIVATE hone_data hone_hub)
+target_precompile_headers(hone_client REUSE_FROM hone_rpc)
 
 add_executable(hone
-  cli/check.cpp cli/commands.cpp cli/generate.cpp cli/listings.cpp cli/main.cpp cli/present.cpp
-  cli/private_service.cpp cli/progress.cpp cli/run.cpp)
-target_link_libraries(hone PRIVATE hone_client hone_hub)
+  cli/administration.cpp cli/check.cpp cli/commands.cpp cli/doctor.cpp cli/generate.cpp
+  cli/listings.cpp cli/logs.cpp cli/main.cpp cli/present.cpp cli/private_service.cpp cli/progress.cpp
+  cli/report.cpp cli/run.cpp)
+target_link_libraries(hone PRIVATE hone_client hone_data hone_hub)
+target_precompile_headers(hone REUSE_FROM hone_rpc)

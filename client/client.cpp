@@ -3,31 +3,59 @@
 #include <spdlog/spdlog.h>
 
 #include "common/hash.h"
+#include "common/limits.h"
 #include "common/text.h"
 
 namespace hone::client {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+std::string in_collection(const std::string& collection, const std::string& name) {
+  return name.starts_with(collection) ? name : collection + name;
+}
+
+}  // namespace
+
 std::string short_name(const std::string& name) { return name.substr(name.rfind('/') + 1); }
 
-std::string job_name(const std::string& job) {
-  return job.starts_with("jobs/") ? job : "jobs/" + job;
+std::string job_name(const std::string& job) { return in_collection("jobs/", job); }
+
+Endpoint Endpoint::from_environment() {
+  return {environment("HONE_SERVER").value_or(rpc::kDefaultAddress),
+          rpc::Credentials::read(environment("HONE_CREDENTIALS").value_or(""))};
 }
 
 // A wrong address fails soon; a transfer that is under way waits out a restart.
-Client::Client(const std::string& address, std::stop_token stop)
-    : connection_(address, 3s),
+Client::Client(const Endpoint& endpoint, std::stop_token stop)
+    : connection_(endpoint.address, endpoint.credentials, 3s),
       stop_(std::move(stop)),
       transfers_(connection_.with_patience(5min)),
-      stub_(v1::JobService::NewStub(connection_.channel())) {}
+      stubs_(v1::JobService::NewStub(connection_.channel()),
+             v1::AccessService::NewStub(connection_.channel())) {}
+
+template <class Stub, class Request, class Response>
+Response Client::call(Method<Stub, Request, Response> method, const Request& request) const {
+  return connection_.call(*std::get<std::unique_ptr<Stub>>(stubs_), method, request, stop_);
+}
+
+template <class Request>
+v1::Job Client::call_for_job(Method<Jobs, Request, v1::Job> method, const std::string& job) const {
+  Request request;
+  request.set_name(job_name(job));
+  return call(method, request);
+}
 
 v1::Job Client::submit(v1::Job job, const std::vector<LocalInput>& inputs,
                        std::string request_id) const {
   // Finds out that there is no server before a model is hashed.
-  jobs(1);
+  caller();
+  if (job.ByteSizeLong() > limits::kRequestBytes) {
+    refuse("a job with its prompts may have {}", format_bytes(limits::kRequestBytes));
+  }
   for (const LocalInput& input : inputs) {
-    const v1::File& file = *job.add_inputs() = rpc::describe_file(input.source, input.path, stop_);
+    const v1::File& file = *job.add_inputs() = describe_file(input.source, input.path, stop_);
     if (transfers_.upload(input.source, file, stop_) && file.size_bytes() > 1 << 20) {
       spdlog::info("uploaded {} ({})", input.source.string(), format_bytes(file.size_bytes()));
     }
@@ -35,26 +63,33 @@ v1::Job Client::submit(v1::Job job, const std::vector<LocalInput>& inputs,
   v1::SubmitJobRequest request;
   *request.mutable_job() = std::move(job);
   request.set_request_id(request_id.empty() ? random_id() : std::move(request_id));
-  return call(&Stub::SubmitJob, request);
+  return call(&Jobs::SubmitJob, request);
 }
 
-v1::Job Client::get(const std::string& job) const {
-  v1::GetJobRequest request;
-  request.set_name(job_name(job));
-  return call(&Stub::GetJob, request);
+v1::Job Client::get(const std::string& job) const { return call_for_job(&Jobs::GetJob, job); }
+v1::Job Client::cancel(const std::string& job) const { return call_for_job(&Jobs::CancelJob, job); }
+v1::Job Client::pause(const std::string& job) const { return call_for_job(&Jobs::PauseJob, job); }
+v1::Job Client::resume(const std::string& job) const { return call_for_job(&Jobs::ResumeJob, job); }
+
+void Client::remove(const std::string& job) const {
+  v1::DeleteJobRequest request;
+  request.set_name(get(job).name());
+  request.set_allow_missing(true);
+  call(&Jobs::DeleteJob, request);
 }
 
-v1::Job Client::cancel(const std::string& job) const {
-  v1::CancelJobRequest request;
-  request.set_name(job_name(job));
-  return call(&Stub::CancelJob, request);
+v1::Worker Client::drain(const std::string& worker, bool undo) const {
+  v1::DrainWorkerRequest request;
+  request.set_name(in_collection("workers/", worker));
+  request.set_undo(undo);
+  return call(&Jobs::DrainWorker, request);
 }
 
-template <class Item, class Request, class Response>
-std::vector<Item> Client::list(
-    grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*), Request request,
-    const google::protobuf::RepeatedPtrField<Item>& (Response::*items)() const,
-    std::size_t limit) const {
+template <class Item, class Stub, class Request, class Response>
+std::vector<Item> Client::list(Method<Stub, Request, Response> method, Request request,
+                               const google::protobuf::RepeatedPtrField<Item>& (Response::*items)()
+                                   const,
+                               std::size_t limit) const {
   std::vector<Item> all;
   do {
     request.set_page_size(static_cast<int>(std::min<std::size_t>(limit - all.size(), 1000)));
@@ -66,35 +101,37 @@ std::vector<Item> Client::list(
 }
 
 std::vector<v1::Job> Client::jobs(std::size_t limit) const {
-  return list<v1::Job>(&Stub::ListJobs, v1::ListJobsRequest(), &v1::ListJobsResponse::jobs, limit);
+  return list<v1::Job>(&Jobs::ListJobs, v1::ListJobsRequest(), &v1::ListJobsResponse::jobs, limit);
 }
 
 std::vector<v1::Worker> Client::workers() const {
-  return list<v1::Worker>(&Stub::ListWorkers, v1::ListWorkersRequest(),
+  return list<v1::Worker>(&Jobs::ListWorkers, v1::ListWorkersRequest(),
                           &v1::ListWorkersResponse::workers);
 }
 
 std::vector<v1::Checkpoint> Client::checkpoints(const std::string& job) const {
   v1::ListCheckpointsRequest request;
   request.set_parent(job_name(job));
-  return list<v1::Checkpoint>(&Stub::ListCheckpoints, request,
+  return list<v1::Checkpoint>(&Jobs::ListCheckpoints, request,
                               &v1::ListCheckpointsResponse::checkpoints);
 }
 
 v1::Checkpoint Client::checkpoint(const std::string& job, std::int64_t step) const {
   v1::GetCheckpointRequest request;
   request.set_name(fmt::format("{}/checkpoints/{}", job_name(job), step));
-  return call(&Stub::GetCheckpoint, request);
+  return call(&Jobs::GetCheckpoint, request);
 }
 
 v1::Job Client::watch(const std::string& job, bool follow,
-                      const std::function<void(const v1::WatchJobResponse&)>& on_news) const {
+                      const std::function<void(const v1::WatchJobResponse&)>& on_news,
+                      std::int64_t after_sequence) const {
   v1::Job latest = get(job);
   v1::WatchJobRequest request;
   request.set_name(latest.name());
+  request.set_after_sequence(after_sequence);
   request.set_stop_at_end(!follow);
   const auto attempt = [&](grpc::ClientContext& context, const auto& progressed) {
-    const auto stream = stub_->WatchJob(&context, request);
+    const auto stream = std::get<0>(stubs_)->WatchJob(&context, request);
     for (v1::WatchJobResponse news; stream->Read(&news); progressed()) {
       if (!news.events().empty()) request.set_after_sequence(news.events().rbegin()->sequence());
       latest = news.job();
@@ -106,10 +143,42 @@ v1::Job Client::watch(const std::string& job, bool follow,
   return latest;
 }
 
+std::vector<v1::Event> Client::history(const std::string& job) const {
+  std::vector<v1::Event> events;
+  watch(job, false, [&](const v1::WatchJobResponse& news) {
+    events.insert(events.end(), news.events().begin(), news.events().end());
+  });
+  drop_superseded(events);
+  return events;
+}
+
 void Client::download(const Files& files, const fs::path& folder) const {
   for (const v1::File& file : files) {
-    transfers_.download(file, folder / checked_relative(file.path()), stop_);
+    const fs::path local = folder / checked_relative(file.path());
+    if (!has_content(local, file, stop_)) transfers_.download(file, local, stop_);
   }
 }
+
+v1::Token Client::create_token(const std::string& user, v1::Token::Role role,
+                               const std::string& secret) const {
+  v1::CreateTokenRequest request;
+  request.mutable_token()->set_user(user);
+  request.mutable_token()->set_role(role);
+  request.set_secret_sha256(sha256(secret));
+  return call(&Access::CreateToken, request);
+}
+
+std::vector<v1::Token> Client::tokens() const {
+  return list<v1::Token>(&Access::ListTokens, v1::ListTokensRequest(),
+                         &v1::ListTokensResponse::tokens);
+}
+
+v1::Token Client::revoke_token(const std::string& token) const {
+  v1::RevokeTokenRequest request;
+  request.set_name(in_collection("tokens/", token));
+  return call(&Access::RevokeToken, request);
+}
+
+v1::Token Client::caller() const { return call(&Access::GetCaller, v1::GetCallerRequest()); }
 
 }  // namespace hone::client

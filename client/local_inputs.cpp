@@ -1,5 +1,6 @@
 #include "client/local_inputs.h"
 
+#include "common/hub/repository.h"
 #include "common/model_folder.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
@@ -62,6 +63,11 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
   const std::string model = spec.model_name_or_path();
   if (job.kind() == v1::Job::GENERATE && is_folder(model) && is_adapter(local_path(model))) {
     use_base_of_adapter(local_path(model), spec);
+  }
+  if (spec.hub_token() == "true") {
+    spec.set_hub_token(hub::Settings::from_environment().token);
+    if (spec.hub_token().empty())
+      refuse("hub_token is true, but there is no HF_TOKEN and no token file");
   }
   std::error_code not_there;
   if (const fs::path file = local_path(spec.chat_template());

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <regex>
 
-#include "common/jobs.h"
+#include "common/checkpoint_folder.h"
+#include "common/hash.h"
 #include "common/model_folder.h"
 #include "common/text.h"
 
@@ -11,6 +12,7 @@ namespace hone::client {
 namespace {
 
 constexpr const char* kScratch = ".hone";
+constexpr const char* kDownloadPrefix = "download-";
 
 // Left beside a new result, one of these could be loaded in its place.
 bool is_part_of_a_result(const std::string& name) {
@@ -38,9 +40,11 @@ OutputFolder::~OutputFolder() {
 
 fs::path OutputFolder::scratch() const { return path_ / kScratch; }
 
+fs::path OutputFolder::runs() const { return path_ / "runs"; }
+
 void OutputFolder::require_empty() const {
   for (const auto& entry : fs::directory_iterator(path_)) {
-    if (entry.path().filename() == kScratch) continue;
+    if (entry == scratch() || entry == runs()) continue;
     refuse("{} is not empty: choose another output_dir, or pass --overwrite_output_dir{}",
            path_.string(), checkpoints().empty() ? "" : " or --resume_from_checkpoint");
   }
@@ -77,28 +81,51 @@ void OutputFolder::make_room() {
   }
 }
 
+void OutputFolder::drop_unfinished_downloads(const fs::path& but) const {
+  for (const fs::path& entry : list_folder(scratch())) {
+    if (entry != but && entry.filename().string().starts_with(kDownloadPrefix))
+      fs::remove_all(entry);
+  }
+}
+
+fs::path OutputFolder::fetch(const Client& client, const Files& files) const {
+  Sha256 identity;
+  for (const v1::File& file : files) identity.add(file.path() + file.sha256());
+  fs::path folder = scratch() / (kDownloadPrefix + identity.finish().substr(0, 16));
+  drop_unfinished_downloads(folder);
+  client.download(files, folder);
+  return folder;
+}
+
 void OutputFolder::write_checkpoint(const Client& client, const v1::Checkpoint& checkpoint) {
-  const TemporaryFolder staging(scratch());
-  const fs::path whole = staging.path() / "checkpoint";
-  client.download(checkpoint.files(), whole);
+  const fs::path whole = fetch(client, checkpoint.files());
   make_room();
   discard(checkpoint_path(checkpoint.step()));
   rename_durably(whole, checkpoint_path(checkpoint.step()));
 }
 
 void OutputFolder::write_result(const Client& client, const Files& files) {
-  const TemporaryFolder staging(scratch());
-  client.download(files, staging.path());
+  const fs::path whole = fetch(client, files);
   make_room();
-  for (const v1::File& file : files)
-    rename_durably(staging.path() / file.path(), path_ / file.path());
+  for (const v1::File& file : files) rename_durably(whole / file.path(), path_ / file.path());
+  fs::remove_all(whole);
 }
 
 void OutputFolder::drop_old_checkpoints(std::int64_t limit, std::int64_t best_step) const {
-  std::vector<std::int64_t> steps;
-  for (const auto& [step, folder] : checkpoints()) steps.push_back(step);
-  for (const std::int64_t step : checkpoints_to_drop(steps, limit, best_step)) {
+  std::vector<v1::Checkpoint> held;
+  for (const auto& [step, folder] : checkpoints()) {
+    v1::Checkpoint& checkpoint = held.emplace_back();
+    checkpoint.set_step(step);
+    checkpoint.set_interim(is_interim_checkpoint(folder));
+    checkpoint.set_model_only(!has_resume_state(folder));
+  }
+  for (const std::int64_t step : checkpoints_to_drop(held, limit, best_step))
     discard(checkpoint_path(step));
+}
+
+void OutputFolder::drop_interim_checkpoints() const {
+  for (const auto& [step, folder] : checkpoints()) {
+    if (is_interim_checkpoint(folder)) discard(folder);
   }
 }
 

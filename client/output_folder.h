@@ -22,7 +22,10 @@ class OutputFolder {
   // For temporary files on the same disk.
   fs::path scratch() const;
 
-  // Refuses a folder that holds anything.
+  // For TensorBoard's event files.
+  fs::path runs() const;
+
+  // Refuses a folder that holds anything but those two.
   void require_empty() const;
   std::map<std::int64_t, fs::path> checkpoints() const;
   fs::path checkpoint_path(std::int64_t step) const;
@@ -32,9 +35,14 @@ class OutputFolder {
   void replace_after(std::int64_t step) { replace_after_ = step; }
   void write_checkpoint(const Client& client, const v1::Checkpoint& checkpoint);
   void write_result(const Client& client, const Files& files);
+  // By the server's rule.
   void drop_old_checkpoints(std::int64_t limit, std::int64_t best_step) const;
+  void drop_interim_checkpoints() const;
+  // A download that breaks off otherwise stays in `scratch()`, for the same one to go on from.
+  void drop_unfinished_downloads(const fs::path& but = {}) const;
 
  private:
+  fs::path fetch(const Client& client, const Files& files) const;
   void make_room();
   void discard(const fs::path& entry) const;
 

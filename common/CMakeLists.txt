@@ -1,14 +1,25 @@
 add_library(hone_common STATIC
-  channel.cpp error.cpp files.cpp hash.cpp jobs.cpp json.cpp model_folder.cpp process.cpp
-  program.cpp safetensors.cpp stop.cpp task.cpp text.cpp
+  channel.cpp checkpoint_folder.cpp error.cpp files.cpp hash.cpp jobs.cpp json.cpp log.cpp
+  machine.cpp model_folder.cpp nvml.cpp process.cpp program.cpp proto_json.cpp pulse.cpp
+  safetensors.cpp stop.cpp task.cpp text.cpp
   spec/foreign_keys.cpp spec/keys.cpp spec/parse.cpp spec/reference.cpp spec/resolve.cpp
   spec/schedule.cpp)
 target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog
-  PRIVATE OpenSSL::Crypto PkgConfig::yaml)
+  PRIVATE OpenSSL::Crypto PkgConfig::yaml ${CMAKE_DL_LIBS})
+
+# Libraries' headers take most of each file's time, so the targets without LibTorch reuse one of two
+# precompiled sets: this one, or hone_rpc's.
+set(headers <filesystem> <regex> <thread> <fmt/ranges.h> <google/protobuf/message.h>
+            <google/protobuf/map_field_inl.h> <nlohmann/json.hpp> <spdlog/spdlog.h>)
+target_precompile_headers(hone_common PRIVATE ${headers})
+target_compile_options(hone_common PUBLIC 
+                       "$<BUILD_INTERFACE:$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fpch-preprocess>>")
 
 add_library(hone_hub STATIC hub/http.cpp hub/repository.cpp)
 target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl)
+target_precompile_headers(hone_hub REUSE_FROM hone_common)
 
-add_library(hone_rpc STATIC rpc/connection.cpp rpc/transfer.cpp)
+add_library(hone_rpc STATIC rpc/connection.cpp rpc/credentials.cpp rpc/transfer.cpp)
 target_link_libraries(hone_rpc PUBLIC hone_common hone_services)
+target_precompile_headers(hone_rpc PRIVATE ${headers} <grpcpp/grpcpp.h>)

@@ -18,8 +18,11 @@ std::pair<Descriptor, Descriptor> Channel::make_pair() {
 }
 
 bool Channel::send(const google::protobuf::Message& message) {
+  const std::lock_guard lock(sending_);
   return google::protobuf::util::SerializeDelimitedToFileDescriptor(message, socket_.get());
 }
+
+void Channel::stop_receiving() { ::shutdown(socket_.get(), SHUT_RD); }
 
 bool Channel::receive(google::protobuf::Message& message) {
   message.Clear();

@@ -7,20 +7,29 @@
 
 namespace hone {
 
+Code code_of_errno(int number) {
+  if (number == ENOENT || number == ENOTDIR) return Code::kNotFound;
+  if (number == EACCES || number == EROFS) return Code::kPermissionDenied;
+  if (number == ENOSPC || number == EDQUOT || number == EFBIG) return Code::kResourceExhausted;
+  return Code::kInternal;
+}
+
 void fail_with_errno(const std::string& action) {
   const int number = errno;
-  Code code = Code::kInternal;
-  if (number == ENOENT || number == ENOTDIR) code = Code::kNotFound;
-  if (number == EACCES || number == EROFS) code = Code::kPermissionDenied;
-  if (number == ENOSPC || number == EDQUOT) code = Code::kResourceExhausted;
-  fail(code, "{}: {}", action, std::generic_category().message(number));
+  fail(code_of_errno(number), "{}: {}", action, std::generic_category().message(number));
 }
 
 Error to_error(const std::exception& exception) {
-  const auto* error = dynamic_cast<const Error*>(&exception);
-  const std::string quoted =
-      Json(exception.what()).dump(-1, ' ', false, Json::error_handler_t::replace);
-  return {error ? error->code() : Code::kInternal, Json::parse(quoted).get<std::string>()};
+  constexpr std::size_t kLongest = 7000;
+  Code code = Code::kInternal;
+  if (const auto* error = dynamic_cast<const Error*>(&exception)) code = error->code();
+  if (const auto* error = dynamic_cast<const std::filesystem::filesystem_error*>(&exception)) {
+    code = code_of_errno(error->code().value());
+  }
+  std::string text = exception.what();
+  if (text.size() > kLongest) text.replace(kLongest, std::string::npos, "...");
+  const std::string quoted = Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+  return {code, Json::parse(quoted).get<std::string>()};
 }
 
 void Problems::refuse_if_any() const {

@@ -23,6 +23,7 @@ enum class Code {
   kInternal = 13,
   kUnavailable = 14,
   kDataLoss = 15,
+  kUnauthenticated = 16,
 };
 
 // The one exception that Hone throws. Its message is written for the user.
@@ -46,10 +47,12 @@ template <class... Args>
   fail(Code::kInvalidArgument, format, std::forward<Args>(args)...);
 }
 
+Code code_of_errno(int number);
 // Fails with the text of `errno` after the message.
 [[noreturn]] void fail_with_errno(const std::string& action);
 
-// Any exception as an Error whose message is valid UTF-8, as protobuf demands.
+// Any exception as an Error whose message is valid UTF-8, as protobuf demands, and short enough for
+// the status of a gRPC call.
 Error to_error(const std::exception& exception);
 
 // Collects what is wrong with an input, so that the user sees all of it at once.

@@ -75,14 +75,15 @@ void File::sync() const {
   if (::fsync(descriptor()) != 0) fail_with_errno("cannot sync " + path_.string());
 }
 
-bool File::try_lock() const {
-  if (::flock(descriptor(), LOCK_EX | LOCK_NB) == 0) return true;
+bool File::try_lock(Lock kind) const {
+  if (::flock(descriptor(), (kind == Lock::kShared ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0)
+    return true;
   if (errno != EWOULDBLOCK) fail_with_errno("cannot lock " + path_.string());
   return false;
 }
 
-void File::lock(const std::stop_token& stop) const {
-  while (!try_lock()) {
+void File::lock(const std::stop_token& stop, Lock kind) const {
+  while (!try_lock(kind)) {
     sleep_for(std::chrono::milliseconds(100), stop);
     throw_if_stopped(stop);
   }
@@ -113,9 +114,8 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 void remove_temporary_folders(const fs::path& parent) {
-  std::error_code missing;
-  for (const auto& entry : fs::directory_iterator(parent, missing)) {
-    if (entry.path().filename().string().starts_with(kTemporaryPrefix)) fs::remove_all(entry);
+  for (const fs::path& entry : list_folder(parent)) {
+    if (entry.filename().string().starts_with(kTemporaryPrefix)) fs::remove_all(entry);
   }
 }
 
@@ -135,8 +135,7 @@ void write_file(const fs::path& path, std::string_view bytes) {
 
 void rename_durably(const fs::path& from, const fs::path& to) {
   File::for_reading(from).sync();
-  const fs::path parent = fs::absolute(to).parent_path();
-  make_folder(parent);
+  const fs::path parent = make_durable_folder(fs::absolute(to).parent_path());
   if (::rename(from.c_str(), to.c_str()) != 0) fail_with_errno("cannot write " + to.string());
   File::for_reading(parent).sync();
 }
@@ -147,6 +146,35 @@ fs::path make_folder(const fs::path& folder) {
   errno = error.value();
   if (error) fail_with_errno("cannot make the folder " + folder.string());
   return folder;
+}
+
+fs::path make_durable_folder(const fs::path& folder) {
+  if (std::error_code unknown; fs::is_directory(folder, unknown)) return folder;
+  const fs::path parent = make_durable_folder(fs::absolute(folder).parent_path());
+  make_folder(folder);
+  File::for_reading(parent).sync();
+  return folder;
+}
+
+fs::path make_private_folder(const fs::path& folder) {
+  if (!fs::exists(folder)) fs::permissions(make_durable_folder(folder), fs::perms::owner_all);
+  return folder;
+}
+
+std::vector<fs::path> list_folder(const fs::path& folder) {
+  std::error_code missing;
+  std::vector<fs::path> entries(fs::directory_iterator(folder, missing), fs::directory_iterator{});
+  std::ranges::sort(entries);
+  return entries;
+}
+
+std::int64_t size_on_disk(const fs::path& path) {
+  struct stat status{};
+  if (::lstat(path.c_str(), &status) != 0) return 0;
+  if (!S_ISDIR(status.st_mode)) return status.st_size;
+  std::int64_t total = 0;
+  for (const fs::path& entry : list_folder(path)) total += size_on_disk(entry);
+  return total;
 }
 
 std::vector<std::string> list_files(const fs::path& folder) {

@@ -46,9 +46,10 @@ class File {
   void append(std::string_view bytes) const { write(size(), bytes); }
   void truncate() const;
   void sync() const;
-  // Takes an exclusive lock that lasts until the file is closed; false if another holds it.
-  bool try_lock() const;
-  void lock(const std::stop_token& stop) const;
+  // A lock lasts until the file is closed. `try_lock` is false if another's is in the way.
+  enum class Lock { kExclusive, kShared };
+  bool try_lock(Lock kind = Lock::kExclusive) const;
+  void lock(const std::stop_token& stop, Lock kind = Lock::kExclusive) const;
 
  private:
   File(fs::path path, int flags);
@@ -96,6 +97,14 @@ void write_file(const fs::path& path, std::string_view bytes);
 void rename_durably(const fs::path& from, const fs::path& to);
 // Creates the folder and its parents if they are missing.
 fs::path make_folder(const fs::path& folder);
+// The same, so that they survive a power cut.
+fs::path make_durable_folder(const fs::path& folder);
+// The same, and a new `folder` is closed to other users.
+fs::path make_private_folder(const fs::path& folder);
+// The entries of a folder, sorted; none if it is missing.
+std::vector<fs::path> list_folder(const fs::path& folder);
+// The bytes of a file, or of the files under a folder; 0 for what is missing.
+std::int64_t size_on_disk(const fs::path& path);
 // The relative paths of the files under `folder`, sorted.
 std::vector<std::string> list_files(const fs::path& folder);
 

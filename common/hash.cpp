@@ -8,31 +8,31 @@
 
 #include "common/error.h"
 #include "common/files.h"
+#include "common/progress.h"
 #include "common/stop.h"
 
 namespace hone {
 namespace {
 
-class Sha256 {
- public:
-  Sha256() { check(EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr)); }
-  void add(std::string_view bytes) {
-    check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()));
-  }
-  std::string finish() {
-    std::array<unsigned char, 32> digest{};
-    check(EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr));
-    return fmt::format("{:02x}", fmt::join(digest, ""));
-  }
-
- private:
-  static void check(int result) {
-    if (result != 1) fail(Code::kInternal, "OpenSSL could not compute a SHA-256");
-  }
-  std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
-};
+void check(int result) {
+  if (result != 1) fail(Code::kInternal, "OpenSSL could not compute a SHA-256");
+}
 
 }  // namespace
+
+Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  check(EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr));
+}
+
+void Sha256::add(std::string_view bytes) {
+  check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()));
+}
+
+std::string Sha256::finish() {
+  std::array<unsigned char, 32> digest{};
+  check(EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr));
+  return fmt::format("{:02x}", fmt::join(digest, ""));
+}
 
 std::string sha256(std::string_view bytes) {
   Sha256 hash;
@@ -47,6 +47,7 @@ std::string sha256_of_file(const fs::path& path, const std::stop_token& stop) {
   for (std::int64_t offset = 0, size = file.size(); offset < size; offset += kChunk) {
     throw_if_stopped(stop);
     hash.add(file.read(offset, kChunk));
+    note_progress();
   }
   return hash.finish();
 }

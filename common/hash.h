@@ -1,13 +1,26 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <stop_token>
 #include <string>
 #include <string_view>
 
+struct evp_md_ctx_st;
+
 namespace hone {
 
 // Hashes are SHA-256, in lower-case hexadecimal.
+class Sha256 {
+ public:
+  Sha256();
+  void add(std::string_view bytes);
+  std::string finish();
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+};
+
 std::string sha256(std::string_view bytes);
 std::string sha256_of_file(const std::filesystem::path& path, const std::stop_token& stop = {});
 bool is_hex(std::string_view text, std::size_t digits);
@@ -15,5 +28,9 @@ inline bool is_sha256(std::string_view text) { return is_hex(text, 64); }
 
 // 128 random bits in hexadecimal.
 std::string random_id();
+
+// The secret of a new token. The prefix lets one in the wrong place be told.
+inline constexpr const char* kSecretPrefix = "hone_";
+inline std::string make_secret() { return kSecretPrefix + random_id() + random_id(); }
 
 }  // namespace hone

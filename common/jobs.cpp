@@ -2,7 +2,12 @@
 
 #include <google/protobuf/util/time_util.h>
 
+#include <algorithm>
 #include <chrono>
+#include <optional>
+
+#include "common/files.h"
+#include "common/hash.h"
 
 namespace hone {
 
@@ -10,20 +15,89 @@ bool is_final(v1::Job::State state) {
   return state == v1::Job::SUCCEEDED || state == v1::Job::FAILED || state == v1::Job::CANCELLED;
 }
 
-std::vector<std::int64_t> checkpoints_to_drop(const std::vector<std::int64_t>& steps,
+std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>& checkpoints,
                                               std::int64_t limit, std::int64_t best_step) {
+  std::int64_t resume_step = 0;
+  std::vector<std::int64_t> scheduled;
+  for (const v1::Checkpoint& checkpoint : checkpoints) {
+    if (!checkpoint.model_only()) resume_step = checkpoint.step();
+    if (!checkpoint.interim()) scheduled.push_back(checkpoint.step());
+  }
+
   std::vector<std::int64_t> dropped;
-  for (const std::int64_t step : steps) {
-    if (limit == 0 || std::ssize(steps) - std::ssize(dropped) <= limit) break;
-    if (step != best_step && step != steps.back()) dropped.push_back(step);
+  for (const std::int64_t step : scheduled) {
+    if (limit == 0 || std::ssize(scheduled) - std::ssize(dropped) <= limit) break;
+    if (step != best_step && step != scheduled.back()) dropped.push_back(step);
+  }
+  for (const v1::Checkpoint& checkpoint : checkpoints) {
+    if (checkpoint.interim() && checkpoint.step() < resume_step)
+      dropped.push_back(checkpoint.step());
   }
   return dropped;
+}
+
+void drop_superseded(std::vector<v1::Event>& events) {
+  std::optional<std::int64_t> back_to;
+  const auto is_superseded = [&](const v1::Event& event) {
+    if (event.has_resumed())
+      back_to = std::min(back_to.value_or(INT64_MAX), event.resumed().step());
+    if (!back_to) return false;
+    if (event.has_metrics()) return event.metrics().step() > *back_to;
+    if (event.has_checkpoint()) return event.checkpoint().step() > *back_to;
+    if (!event.has_evaluation()) return event.has_completion();
+    return event.evaluation().step() > *back_to || *back_to == 0 || event.evaluation().of_result();
+  };
+  std::vector<v1::Event> kept;
+  for (auto event = events.rbegin(); event != events.rend(); ++event) {
+    if (!is_superseded(*event)) kept.push_back(std::move(*event));
+  }
+  std::ranges::reverse(kept);
+  events = std::move(kept);
+}
+
+v1::File describe_file(const fs::path& local, const std::string& path,
+                       const std::stop_token& stop) {
+  v1::File file;
+  file.set_path(path);
+  file.set_size_bytes(File::for_reading(local).size());
+  file.set_sha256(sha256_of_file(local, stop));
+  return file;
+}
+
+Files describe_folder(const fs::path& folder, const std::stop_token& stop) {
+  Files files;
+  for (const std::string& name : list_files(folder)) {
+    *files.Add() = describe_file(folder / name, name, stop);
+  }
+  return files;
+}
+
+bool has_content(const fs::path& local, const v1::File& file, const std::stop_token& stop) {
+  return fs::is_regular_file(local) && File::for_reading(local).size() == file.size_bytes() &&
+         sha256_of_file(local, stop) == file.sha256();
+}
+
+std::int64_t total_bytes(const Files& files) {
+  std::int64_t total = 0;
+  for (const v1::File& file : files) total += file.size_bytes();
+  return total;
 }
 
 google::protobuf::Timestamp timestamp_now() {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   return google::protobuf::util::TimeUtil::MillisecondsToTimestamp(
       std::chrono::duration_cast<std::chrono::milliseconds>(now).count());
+}
+
+double seconds_of(const google::protobuf::Timestamp& time) {
+  return static_cast<double>(time.seconds()) + time.nanos() / 1e9;
+}
+
+v1::Interruption interruption(v1::Interruption::Cause cause, const std::string& reason) {
+  v1::Interruption result;
+  result.set_cause(cause);
+  result.set_reason(reason);
+  return result;
 }
 
 v1::Event message_event(v1::Event::Message::Level level, const std::string& text) {

@@ -2,20 +2,42 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <stop_token>
+#include <string>
 #include <vector>
 
 #include "hone/v1/job.pb.h"
 
 namespace hone {
 
+using Files = google::protobuf::RepeatedPtrField<v1::File>;
+
+// Whether the job has ended. Only a resume leads out of these states.
 bool is_final(v1::Job::State state);
 
-// Which of the ascending `steps` go under `save_total_limit`: the oldest, but never the newest or
-// the best. A limit of 0 keeps all.
-std::vector<std::int64_t> checkpoints_to_drop(const std::vector<std::int64_t>& steps,
+// The steps of those checkpoints, given oldest first, that are no longer kept: interim ones with a
+// later one to resume from, and the oldest of the others beyond `limit`, but never their newest or
+// the best. A limit of 0 is none.
+std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>& checkpoints,
                                               std::int64_t limit, std::int64_t best_step);
 
+// Removes the events that a later Resumed event supersedes, which leaves each step once.
+void drop_superseded(std::vector<v1::Event>& events);
+
+// Hashes a local file, and names it `path`.
+v1::File describe_file(const std::filesystem::path& local, const std::string& path,
+                       const std::stop_token& stop = {});
+Files describe_folder(const std::filesystem::path& folder, const std::stop_token& stop = {});
+// Whether `local` has the content that `file` describes.
+bool has_content(const std::filesystem::path& local, const v1::File& file,
+                 const std::stop_token& stop = {});
+std::int64_t total_bytes(const Files& files);
+
 google::protobuf::Timestamp timestamp_now();
+// Since 1970.
+double seconds_of(const google::protobuf::Timestamp& time);
 v1::Event message_event(v1::Event::Message::Level level, const std::string& text);
+v1::Interruption interruption(v1::Interruption::Cause cause, const std::string& reason);
 
 }  // namespace hone

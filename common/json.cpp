@@ -5,12 +5,14 @@
 #include <algorithm>
 
 #include "common/files.h"
+#include "common/text.h"
 
 namespace hone {
 namespace {
 
 // Copying and printing a value recurse, so its depth needs a bound.
 constexpr std::size_t kDeepest = 100;
+constexpr std::int64_t kLargestFile = 16 << 20;
 
 template <class Value>
 bool is_too_deep(const Value& value, std::size_t depth = 0) {
@@ -53,7 +55,12 @@ std::string checked_utf8(const std::string& text, std::string_view source) {
   }
 }
 
-Json read_json(const fs::path& file) { return parse_object(read_file(file), file.string()); }
+Json read_json(const fs::path& file) {
+  if (std::error_code no_size; fs::file_size(file, no_size) > kLargestFile && !no_size) {
+    refuse("{} is larger than {}", file.string(), format_bytes(kLargestFile));
+  }
+  return parse_object(read_file(file), file.string());
+}
 
 Json read_optional_json(const fs::path& file) {
   return fs::exists(file) ? read_json(file) : Json::object();

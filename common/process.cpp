@@ -18,6 +18,11 @@ Process::Process(const fs::path& program, std::vector<std::string> arguments, De
   argv.reserve(arguments.size() + 1);
   for (std::string& argument : arguments) argv.push_back(argument.data());
   argv.push_back(nullptr);
+  std::vector<char*> variables;
+  for (char** variable = environ; *variable; ++variable) {
+    if (!std::string_view(*variable).starts_with("HONE_")) variables.push_back(*variable);
+  }
+  variables.push_back(nullptr);
 
   const pid_t parent = ::getpid();
   pid_ = ::fork();
@@ -35,7 +40,7 @@ Process::Process(const fs::path& program, std::vector<std::string> arguments, De
     ::dup2(passed.get(), kPassedDescriptor);
     ::fcntl(kPassedDescriptor, F_SETFD, 0);
   }
-  if (::getppid() == parent) ::execv(argv[0], argv.data());
+  if (::getppid() == parent) ::execve(argv[0], argv.data(), variables.data());
   ::_exit(127);
 }
 

@@ -13,7 +13,8 @@ namespace hone {
 
 // A child process in a process group of its own, so that Ctrl-C reaches only its parent. It is
 // killed when this object goes, and also when the thread that made it ends, however that happens.
-// `signal` may be called from any thread.
+// It gets none of the HONE_ variables, which are its parent's flags and secrets. `signal` may be
+// called from any thread.
 class Process {
  public:
   // The descriptor under which a child finds `passed`.

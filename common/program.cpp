@@ -1,12 +1,13 @@
 #include "common/program.h"
 
-#include <spdlog/sinks/stdout_color_sinks.h>
+#include <absl/strings/ascii.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <csignal>
 
 #include "common/error.h"
+#include "common/log.h"
 #include "hone/build_settings.h"
 
 namespace hone {
@@ -25,11 +26,25 @@ std::vector<std::string> normalised_arguments(int argc, char** argv) {
   return arguments;
 }
 
+// Only the chosen command reads its variables: the others may share its options' storage.
+void read_variables(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    if (option->get_lnames().empty() || option == app.get_help_ptr()) continue;
+    option->envname("HONE_" + absl::AsciiStrToUpper(option->get_lnames().front()));
+  }
+  for (CLI::App* command : app.get_subcommands([](CLI::App*) { return true; })) {
+    command->preparse_callback([command](std::size_t) { read_variables(*command); });
+  }
+}
+
 }  // namespace
 
 int run_program(CLI::App& app, int argc, char** argv, const std::function<int()>& body) {
   std::signal(SIGPIPE, SIG_IGN);
-  spdlog::set_default_logger(spdlog::stderr_color_mt(app.get_name()));
+  // Past a limit on the size of files, a write then fails as it does on a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
+  start_log(app.get_name());
+  read_variables(app);
   app.set_version_flag("--version", HONE_VERSION);
   try {
     app.parse(normalised_arguments(argc, argv));
@@ -38,17 +53,24 @@ int run_program(CLI::App& app, int argc, char** argv, const std::function<int()>
     return app.exit(error);
   } catch (const std::exception& exception) {
     const Error error = to_error(exception);
-    fmt::print(stderr, "{}: {}\n", app.get_name(), error.what());
+    log_failure(error.what());
     return error.code() == Code::kCancelled ? kInterrupted : 1;
   }
 }
 
-void add_log_level_flag(CLI::App& app) {
+CLI::Validator as_bytes() { return CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"); }
+
+void add_log_flags(CLI::App& app) {
   const auto set = [](const std::string& name) {
     spdlog::set_level(spdlog::level::from_str(name));
   };
   app.add_option_function<std::string>("--log_level", set, "The least severe level to log (info)")
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
+  const auto choose = [](const std::string& format) {
+    if (format == "json") log_as_json();
+  };
+  app.add_option_function<std::string>("--log_format", choose, "How to log (text)")
+      ->check(CLI::IsMember({"text", "json"}));
 }
 
 }  // namespace hone

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/json.h"
+#include "common/progress.h"
 
 namespace hone {
 namespace {
@@ -54,7 +55,10 @@ void write_shard(const fs::path& path, const std::vector<TensorHeader>& headers,
   file.truncate();
   file.append(bytes_of(std::span(&length, 1)));
   file.append(text);
-  for (const std::size_t index : members) file.append(bytes_at(index));
+  for (const std::size_t index : members) {
+    file.append(bytes_at(index));
+    note_progress();
+  }
 }
 
 }  // namespace

@@ -1,17 +1,27 @@
 #include "common/task.h"
 
+#include <condition_variable>
+#include <csignal>
+#include <thread>
+
 #include "common/channel.h"
 #include "common/process.h"
+#include "common/progress.h"
+#include "common/stop.h"
 
 namespace hone {
 namespace {
 
+using namespace std::chrono_literals;
 using internal::TaskUpdate;
 
 class ChannelReporter final : public Reporter {
  public:
   ChannelReporter(Channel& channel, std::string log_level)
-      : channel_(channel), log_level_(std::move(log_level)) {}
+      : channel_(channel),
+        log_level_(std::move(log_level)),
+        listener_([this](const std::stop_token& stop) { listen(stop); }),
+        pulse_([this](const std::stop_token& stop) { show_progress(stop); }) {}
 
   void event(const v1::Event& event) override {
     if (event.has_message() && !wanted(event.message().level())) return;
@@ -26,28 +36,59 @@ class ChannelReporter final : public Reporter {
     send(update);
   }
 
-  void checkpoint(const fs::path& folder, std::int64_t step, std::int64_t best_step) override {
+  void checkpoint(const fs::path& folder, const v1::Checkpoint& checkpoint) override {
     TaskUpdate update;
     update.mutable_checkpoint()->set_folder(folder);
-    update.mutable_checkpoint()->set_step(step);
-    update.mutable_checkpoint()->set_best_step(best_step);
+    *update.mutable_checkpoint()->mutable_checkpoint() = checkpoint;
     send(update);
-    internal::Proceed proceed;
-    if (!channel_.receive(proceed)) fail(Code::kCancelled, "the worker has gone");
+    std::unique_lock lock(mutex_);
+    answered_.wait(lock, [&] { return checkpoint_sent_ || worker_has_gone_; });
+    if (!std::exchange(checkpoint_sent_, false)) fail_without_worker();
   }
 
+  bool must_yield() const override { return must_yield_; }
+
  private:
+  [[noreturn]] static void fail_without_worker() { fail(Code::kCancelled, "the worker has gone"); }
+
   bool wanted(v1::Event::Message::Level level) const {
     if (log_level_ == "error" || log_level_ == "critical") return false;
     return log_level_ != "warning" || level == v1::Event::Message::WARNING;
   }
 
   void send(const TaskUpdate& update) {
-    if (!channel_.send(update)) fail(Code::kCancelled, "the worker has gone");
+    if (!channel_.send(update)) fail_without_worker();
+  }
+
+  void listen(const std::stop_token& stop) {
+    const std::stop_callback on_stop(stop, [&] { channel_.stop_receiving(); });
+    for (bool open = true; open; answered_.notify_all()) {
+      internal::TaskCommand command;
+      open = channel_.receive(command);
+      const std::lock_guard lock(mutex_);
+      worker_has_gone_ = !open;
+      if (command.has_checkpoint_sent()) checkpoint_sent_ = true;
+      if (command.has_yield()) must_yield_ = true;
+    }
+  }
+
+  void show_progress(const std::stop_token& stop) {
+    TaskUpdate update;
+    update.set_progressing(true);
+    while (sleep_for(200ms, stop)) {
+      if (made_progress.exchange(false)) channel_.send(update);
+    }
   }
 
   Channel& channel_;
   std::string log_level_;
+  std::atomic<bool> must_yield_ = false;
+  std::mutex mutex_;
+  std::condition_variable answered_;
+  bool checkpoint_sent_ = false;
+  bool worker_has_gone_ = false;
+  std::jthread listener_;
+  std::jthread pulse_;
 };
 
 }  // namespace
@@ -59,6 +100,8 @@ std::optional<fs::path> find_input(const Task& task, const std::string& key) {
 }
 
 void serve_task(const std::function<v1::Summary(const Task&, Reporter&)>& work) {
+  // A service manager sends this to the worker and its children alike, and the worker wants a save.
+  std::signal(SIGTERM, SIG_IGN);
   Channel channel{Descriptor(Process::kPassedDescriptor)};
   Task task;
   if (!channel.receive(task)) refuse("this command is only for hone-worker to start");
@@ -67,6 +110,8 @@ void serve_task(const std::function<v1::Summary(const Task&, Reporter&)>& work) 
   try {
     ChannelReporter reporter(channel, task.job().spec().log_level());
     *last.mutable_done() = work(task, reporter);
+  } catch (const Yielded&) {
+    last.set_yielded(true);
   } catch (const std::exception& exception) {
     const Error error = to_error(exception);
     last.mutable_failure()->set_code(static_cast<int>(error.code()));

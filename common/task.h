@@ -13,14 +13,17 @@ namespace hone {
 
 using internal::Task;
 
-// All that a preparation or a trainer can say. It knows no transport.
+// All that a preparation or a trainer can say or be told. It knows no transport, and is safe to
+// share between threads.
 class Reporter {
  public:
   virtual ~Reporter() = default;
   virtual void event(const v1::Event& event) = 0;
   virtual void step_finished(std::int64_t step) = 0;
-  // Hands the folder over, and may wait for an earlier one to be sent.
-  virtual void checkpoint(const fs::path& folder, std::int64_t step, std::int64_t best_step) = 0;
+  // Hands the folder over, and returns once it is safe on the server.
+  virtual void checkpoint(const fs::path& folder, const v1::Checkpoint& checkpoint) = 0;
+  // Whether the job is to save and leave its device. It then throws Yielded.
+  virtual bool must_yield() const = 0;
 
   template <class... Args>
   void info(fmt::format_string<Args...> format, Args&&... args) {
@@ -33,6 +36,8 @@ class Reporter {
                         fmt::format(format, std::forward<Args>(args)...)));
   }
 };
+
+struct Yielded : std::exception {};
 
 // The local path that stands for a key of the spec, if the job has one.
 std::optional<fs::path> find_input(const Task& task, const std::string& key);

@@ -46,6 +46,10 @@ std::string format_bytes(std::int64_t bytes) {
   return fmt::format("{:.1f} {}iB", amount, prefixes.front());
 }
 
+bool is_one_word(std::string_view text) {
+  return std::ranges::all_of(text, [](char letter) { return letter > ' ' && letter <= '~'; });
+}
+
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   if (!value || *value == '\0') return std::nullopt;

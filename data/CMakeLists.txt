@@ -21,3 +21,4 @@ add_library(hone_data STATIC
 add_dependencies(hone_data hone_bridge)
 target_link_libraries(hone_data PUBLIC hone_shapes
                       PRIVATE "${bridge}" Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(hone_data REUSE_FROM hone_common)

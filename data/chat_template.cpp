@@ -54,6 +54,7 @@ ChatTemplate::ChatTemplate(const std::string& source, Json variables, std::int64
       answer_suffix_ = text.substr(at + answer.size());
       return;
     } catch (const Error& error) {
+      if (error.code() != Code::kInvalidArgument) throw;
       if (!parts) reason = error.what();
     }
   }
@@ -74,7 +75,12 @@ std::string ChatTemplate::render(std::span<const Json> messages, const Json& row
     list.push_back(std::move(message));
   }
   Reply reply("the chat template failed");
-  reply.check(hone_template_render(handle_.get(), slice(variables.dump()), reply.out()));
+  const bool rendered = hone_template_render(handle_.get(), slice(variables.dump()), reply.out());
+  // This is not one row's fault, and each row that met it would take seconds.
+  if (!rendered && reply.bytes().starts_with("engine ran out of fuel")) {
+    fail(Code::kFailedPrecondition, "the chat template takes too many steps; does a loop not end?");
+  }
+  reply.check(rendered);
   return std::string(reply.bytes());
 }
 

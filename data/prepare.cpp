@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/progress.h"
 #include "common/spec/resolve.h"
 #include "common/stop.h"
 #include "data/encoder.h"
@@ -16,6 +17,7 @@ namespace {
 // Notes a fault of one row. One that every row would share passes through.
 void check_row(Problems& problems, const std::string& place, std::string_view text,
                const std::function<void(const Json&)>& use) {
+  note_progress();
   Json row;
   problems.collect([&] { row = parse_object(text, place); });
   try {

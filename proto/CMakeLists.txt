@@ -1,8 +1,8 @@
 set(generated "${CMAKE_CURRENT_BINARY_DIR}")
 set(protoc protobuf::protoc "-I${CMAKE_CURRENT_SOURCE_DIR}")
 set(messages hone/v1/job_spec hone/v1/job hone/internal/checkpoint hone/internal/record
-             hone/internal/task)
-set(services hone/v1/job_service hone/v1/blob_service hone/v1/worker_service)
+             hone/internal/task hone/internal/tensorboard)
+set(services hone/v1/access_service hone/v1/job_service hone/v1/blob_service hone/v1/worker_service)
 
 set(definitions ${messages} ${services})
 list(TRANSFORM definitions APPEND .proto OUTPUT_VARIABLE definition_files)
@@ -29,5 +29,7 @@ add_dependencies(hone_messages hone_generated)
 target_include_directories(hone_messages SYSTEM PUBLIC "${generated}")
 target_link_libraries(hone_messages PUBLIC protobuf::libprotobuf)
 
+# Generated code has no loop worth optimising.
+set_source_files_properties(${stub_sources} PROPERTIES COMPILE_OPTIONS -O0)
 add_library(hone_services STATIC ${service_sources} ${stub_sources})
 target_link_libraries(hone_services PUBLIC hone_messages PkgConfig::grpc)

@@ -46,3 +46,28 @@ install_rust() {
   esac
   PATH=/usr/lib/rust-1.85/bin:/usr/bin:$PATH
 }
+
+# Leaves the programs that the tests check Hone against in $cache/tools. Those from conda-forge are
+# left out where there is no micromamba, and their tests then skip.
+install_test_tools() {
+  local tools=$cache/tools
+  local conda=(buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3 kubernetes-client=1.34.3
+    kubernetes-server=1.34.3)
+  install_packages chromium git libfaketime openssl
+  if [[ ! -x $tools/debian/usr/bin/prometheus ]]; then
+    # Unpacked and not installed, which would start it as a service.
+    say "unpacking prometheus into $tools"
+    update_apt
+    mkdir -p "$tools/debian"
+    (cd "$tools/debian" && apt-get download -qq prometheus 2>/dev/null &&
+      for package in ./*.deb; do dpkg -x "$package" . && rm "$package"; done)
+  fi
+  if command -v micromamba >/dev/null && [[ $(cat "$tools/conda.txt" 2>/dev/null) != "${conda[*]}" ]]; then
+    say "installing ${conda[*]} into $tools"
+    rm -rf "$tools/conda"
+    micromamba create --yes --quiet --prefix "$tools/conda" --channel conda-forge "${conda[@]}"
+    echo "${conda[*]}" >"$tools/conda.txt"
+  fi
+  mkdir -p build
+  ln -sfnT "$tools" build/tools
+}

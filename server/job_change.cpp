@@ -4,173 +4,278 @@
 
 #include "common/error.h"
 #include "common/hash.h"
-#include "common/jobs.h"
+#include "common/limits.h"
 
 namespace hone::server {
 namespace {
 
+using v1::Interruption;
 using v1::Job;
-
-// The owners of a job's blobs, beside its checkpoints.
-constexpr const char* kInputs = "inputs";
-constexpr const char* kPrepared = "prepared";
-constexpr const char* kReserved = "reserved";
-constexpr const char* kResult = "result";
-
-std::string checkpoint_owner(std::int64_t step) { return fmt::format("checkpoints/{}", step); }
 
 bool may_follow(Job::State from, Job::State to) {
   static const std::map<Job::State, std::set<Job::State>> kNext = {
       {Job::STATE_UNSPECIFIED, {Job::PREPARING}},
-      {Job::PREPARING, {Job::PREPARING, Job::QUEUED, Job::FAILED, Job::CANCELLED}},
-      {Job::QUEUED, {Job::RUNNING, Job::CANCELLED}},
-      {Job::RUNNING, {Job::QUEUED, Job::SUCCEEDED, Job::FAILED, Job::CANCELLED}}};
+      {Job::PREPARING, {Job::PREPARING, Job::QUEUED, Job::PAUSED, Job::FAILED, Job::CANCELLED}},
+      {Job::QUEUED, {Job::RUNNING, Job::PAUSED, Job::CANCELLED}},
+      {Job::RUNNING,
+       {Job::PREPARING, Job::QUEUED, Job::PAUSED, Job::SUCCEEDED, Job::FAILED, Job::CANCELLED}},
+      {Job::PAUSED, {Job::PREPARING, Job::QUEUED, Job::CANCELLED}},
+      {Job::FAILED, {Job::PREPARING, Job::QUEUED}},
+      {Job::CANCELLED, {Job::PREPARING, Job::QUEUED}}};
   return kNext.contains(from) && kNext.at(from).contains(to);
 }
 
+bool is_at_rest(Job::State state) { return state == Job::PAUSED || is_final(state); }
+
 }  // namespace
 
-void JobChange::enter(Job::State state, const std::string& reason) {
+std::optional<v1::Checkpoint> resume_point(JobTable& jobs, JobId id) {
+  std::vector<v1::Checkpoint> all = jobs.checkpoints(id);
+  std::erase_if(all, std::mem_fn(&v1::Checkpoint::model_only));
+  return all.empty() ? std::nullopt : std::optional(all.back());
+}
+
+void JobChange::enter(Job::State state, const std::string& reason, Interruption::Cause cause) {
   if (!may_follow(job().state(), state)) {
-    hone::fail(Code::kFailedPrecondition, "job {} cannot become {}: it is {}", id(),
-               Job::State_Name(state), Job::State_Name(job().state()));
+    fail(Code::kFailedPrecondition, "job {} cannot become {}: it is {}", id(),
+         Job::State_Name(state), Job::State_Name(job().state()));
   }
   job().set_state(state);
   job().set_state_reason(reason);
-  if (state == Job::RUNNING && !job().has_start_time())
-    *job().mutable_start_time() = timestamp_now();
+  job().clear_stopping();
+  job().clear_end_time();
   if (is_final(state)) *job().mutable_end_time() = timestamp_now();
-  if (state != Job::RUNNING) end_lease();
+  if (state != Job::RUNNING) {
+    record_.clear_lease_id();
+    record_.clear_claim_id();
+    record_.clear_device();
+    let_go(tables_.holds.drop(holder(), part::kUploaded));
+  }
 
   v1::Event event;
   event.mutable_state_change()->set_state(state);
   event.mutable_state_change()->set_reason(reason);
+  event.mutable_state_change()->set_cause(cause);
   append(event);
 }
 
-void JobChange::end_lease() {
-  record_.clear_lease_id();
-  let_go(kReserved);
+// Only a job that a worker holds is interrupted.
+void JobChange::stop_as(Job::State state, const Interruption& why) {
+  if (record_.lease_id().empty()) return enter(state, "");
+  *job().mutable_last_interruption() = why;
+  const bool says_nothing_new = state == Job::CANCELLED || why.cause() == Interruption::PAUSED;
+  enter(state, says_nothing_new ? "" : why.reason(), why.cause());
 }
 
-void JobChange::append(const v1::Event& event) {
-  store_.append(id(), event);
-  effects_.events.push_back(event);
+Job::State JobChange::waiting_state() const {
+  return record_.prepared().empty() ? Job::PREPARING : Job::QUEUED;
 }
 
-void JobChange::keep(const std::string& owner, const Files& files) {
-  for (const v1::File& file : files) blobs_.require(file);
-  store_.add_references(id(), owner, files);
+void JobChange::append(v1::Event event) {
+  tables_.jobs.append(id(), event);
+  effects_.events.push_back(std::move(event));
 }
 
-void JobChange::let_go(const std::string& owner) {
-  for (const std::string& hash : store_.drop_references(id(), owner))
-    effects_.released.push_back(hash);
+void JobChange::keep(const std::string& part, const Files& files,
+                     const std::function<bool(const std::string&)>& is_ours) {
+  if (files.size() > limits::kFiles) refuse("there are more than {} files", limits::kFiles);
+  for (const v1::File& file : files) {
+    checked_relative(file.path());
+    // One message for both, so that it does not tell whether someone else has the blob.
+    if (blobs_.size_of(file.sha256()) != file.size_bytes() || !is_ours(file.sha256())) {
+      fail(Code::kFailedPrecondition, "{} has not been uploaded with that hash and size",
+           file.path());
+    }
+  }
+  let_go(tables_.holds.drop(holder(), part));
+  tables_.holds.add(holder(), part, files);
 }
 
-void JobChange::create(const std::string& request_id, const std::vector<std::string>& notices) {
+void JobChange::keep_uploaded(const std::string& part, const Files& files) {
+  keep(part, files, [&](const std::string& hash) { return tables_.holds.has(holder(), hash); });
+}
+
+void JobChange::let_go(const std::vector<std::string>& hashes) {
+  effects_.released.insert(effects_.released.end(), hashes.begin(), hashes.end());
+}
+
+void JobChange::create(const Caller& caller, const std::string& request_id,
+                       const std::vector<std::string>& notices) {
+  job().set_owner(caller.user());
   *job().mutable_create_time() = timestamp_now();
-  store_.insert(record_, request_id);
-  keep(kInputs, job().inputs());
+  tables_.jobs.insert(record_, request_id);
+  keep(part::kInputs, job().inputs(),
+       [&](const std::string& hash) { return may_use(caller, hash, tables_.holds); });
+  for (const v1::File& file : job().inputs())
+    tables_.holds.drop_upload(caller.user(), file.sha256());
   enter(Job::PREPARING, "");
   for (const std::string& notice : notices)
     append(message_event(v1::Event::Message::WARNING, notice));
 }
 
 void JobChange::cancel() {
-  if (job().state() != Job::CANCELLED) enter(Job::CANCELLED, "");
+  if (job().state() == Job::CANCELLED) return;
+  stop_as(Job::CANCELLED, interruption(Interruption::CANCELLED, "it was cancelled"));
 }
 
-void JobChange::start_lease(const std::string& lease_id, const std::string& worker,
-                            const v1::Device& device) {
-  record_.set_lease_id(lease_id);
+void JobChange::pause() {
+  if (job().state() == Job::PAUSED) return;
+  if (job().state() == Job::RUNNING) return job().set_stopping(Interruption::PAUSED);
+  stop_as(Job::PAUSED, interruption(Interruption::PAUSED, "it was paused"));
+}
+
+void JobChange::resume() {
+  if (job().stopping() == Interruption::PAUSED) job().clear_stopping();
+  if (!is_at_rest(job().state())) return;
+  if (job().state() == Job::SUCCEEDED) {
+    fail(Code::kFailedPrecondition, "job {} has succeeded, so there is nothing to resume", id());
+  }
+  job().set_crashes(0);
+  job().set_step(resume_point(tables_.jobs, id()).value_or(v1::Checkpoint()).step());
+  enter(waiting_state(), "resumed");
+}
+
+void JobChange::remove() {
+  if (!is_at_rest(job().state())) {
+    fail(Code::kFailedPrecondition, "job {} is {}; cancel it before deleting it", id(),
+         Job::State_Name(job().state()));
+  }
+  let_go(tables_.holds.drop_job(id()));
+  tables_.jobs.remove(id());
+  effects_.deleted = true;
+}
+
+void JobChange::start_lease(const Caller& caller, const v1::ClaimJobRequest& claim) {
+  record_.set_lease_id(random_id());
+  record_.set_claim_id(claim.request_id());
+  record_.set_lease_holder(caller.user());
   record_.set_lease_events(0);
-  job().set_worker(worker);
+  record_.set_device(claim.device().id());
+  job().set_worker(claim.worker().name());
   if (job().state() == Job::PREPARING) return;
 
   job().set_attempt(job().attempt() + 1);
-  enter(Job::RUNNING, fmt::format("attempt {} on {} of {}", job().attempt(), device.id(), worker));
+  if (!job().has_start_time()) *job().mutable_start_time() = timestamp_now();
+  enter(Job::RUNNING, fmt::format("attempt {} on {} of {}", job().attempt(), claim.device().id(),
+                                  job().worker()));
   if (job().attempt() == 1) return;
   v1::Event event;
   event.mutable_resumed()->set_step(job().step());
   append(event);
 }
 
-void JobChange::receive(std::int64_t first_index,
-                        const google::protobuf::RepeatedPtrField<v1::Event>& events) {
-  if (first_index < 0 || first_index > record_.lease_events()) {
-    refuse("the events start at {}, but {} have been received", first_index,
+void JobChange::receive(const v1::ReportProgressRequest& report) {
+  if (report.first_index() < 0 || report.first_index() > record_.lease_events()) {
+    refuse("the events start at {}, but {} have been received", report.first_index(),
            record_.lease_events());
   }
-  for (std::int64_t index = first_index; v1::Event event : events) {
+  for (std::int64_t index = report.first_index(); v1::Event event : report.events()) {
     if (index++ < record_.lease_events()) continue;
     if (event.has_state_change() || event.has_resumed())
       refuse("only the server writes that event");
     if (event.has_checkpoint()) publish(*event.mutable_checkpoint());
-    append(event);
+    append(std::move(event));
     record_.set_lease_events(index);
   }
+  // A report that was given up on may still arrive, after a later one.
+  if (report.step() > job().step()) job().set_step(report.step());
 }
 
-void JobChange::reserve(const Files& files) {
-  for (const v1::File& file : files) {
-    if (!is_sha256(file.sha256())) refuse("{} has no valid hash", file.path());
-  }
-  store_.add_references(id(), kReserved, files);
+void JobChange::preempt_for(JobId other) {
+  if (job().state() != Job::RUNNING || job().stopping() != Interruption::CAUSE_UNSPECIFIED) return;
+  job().set_stopping(Interruption::PREEMPTED);
+  append(message_event(v1::Event::Message::INFO,
+                       fmt::format("job {} has a higher priority, and needs the device", other)));
 }
 
 void JobChange::publish(v1::Checkpoint& checkpoint) {
-  const std::string owner = checkpoint_owner(checkpoint.step());
-  checkpoint.set_name(job().name() + "/" + owner);
-  let_go(owner);
-  keep(owner, checkpoint.files());
-  store_.put_checkpoint(id(), checkpoint);
-  let_go(kReserved);
-
-  std::vector<std::int64_t> steps;
-  for (const v1::Checkpoint& kept : store_.checkpoints(id())) steps.push_back(kept.step());
+  if (job().state() != Job::RUNNING) refuse("a preparation has no checkpoints");
+  checkpoint.set_name(job().name() + "/" + part::checkpoint(checkpoint.step()));
+  keep_uploaded(part::checkpoint(checkpoint.step()), checkpoint.files());
+  tables_.jobs.put_checkpoint(id(), checkpoint);
   for (const std::int64_t step :
-       checkpoints_to_drop(steps, job().spec().save_total_limit(), checkpoint.best_step())) {
-    store_.remove_checkpoint(id(), step);
-    let_go(checkpoint_owner(step));
+       checkpoints_to_drop(tables_.jobs.checkpoints(id()), job().spec().save_total_limit(),
+                           checkpoint.best_step())) {
+    drop_checkpoint(step);
   }
+  let_go(tables_.holds.drop(holder(), part::kUploaded));
+}
+
+void JobChange::drop_checkpoint(std::int64_t step) {
+  tables_.jobs.remove_checkpoint(id(), step);
+  let_go(tables_.holds.drop(holder(), part::checkpoint(step)));
+}
+
+void JobChange::finish(const v1::FinishLeaseRequest& request, int most_crashes) {
+  record_.set_finished_lease_id(record_.lease_id());
+  if (request.has_interruption()) return interrupt(request.interruption(), most_crashes);
+  succeed(request.files(), request.summary());
 }
 
 void JobChange::succeed(const Files& files, const v1::Summary& summary) {
   if (job().state() == Job::PREPARING) {
-    keep(kPrepared, files);
+    if (files.empty()) refuse("a preparation must leave files");
+    keep_uploaded(part::kPrepared, files);
     *record_.mutable_prepared() = files;
     *job().mutable_summary() = summary;
-    record_.set_crashes(0);
-    enter(Job::QUEUED, "");
-  } else {
-    keep(kResult, files);
-    *job().mutable_result() = files;
-    enter(Job::SUCCEEDED, "");
+    if (job().attempt() == 0) job().set_crashes(0);
+    return enter(Job::QUEUED, "");
   }
-}
-
-void JobChange::fail(const std::string& reason) { enter(Job::FAILED, reason); }
-
-void JobChange::crash(const std::string& reason, int most_crashes) {
-  record_.set_crashes(record_.crashes() + 1);
-  if (record_.crashes() < most_crashes) {
-    release(reason);
-  } else {
-    fail(fmt::format("{} (gave up after {} tries)", reason, record_.crashes()));
+  keep_uploaded(part::kResult, files);
+  *job().mutable_result() = files;
+  for (const v1::Checkpoint& checkpoint : tables_.jobs.checkpoints(id())) {
+    if (checkpoint.interim()) drop_checkpoint(checkpoint.step());
   }
+  enter(Job::SUCCEEDED, "");
 }
 
-void JobChange::release(const std::string& reason) {
-  const auto checkpoint = resume_point();
-  job().set_step(checkpoint ? checkpoint->step() : 0);
-  enter(job().state() == Job::PREPARING ? Job::PREPARING : Job::QUEUED, reason);
+// Returns whether any were lost that the job can make again. Files that a preparation wrote are
+// also in every checkpoint, so it is given the chance to mend those first.
+bool JobChange::forget_lost_files() {
+  const auto is_lost = [&](const v1::File& file) { return !blobs_.size_of(file.sha256()); };
+  const auto warn = [&](const std::string& text) {
+    append(message_event(v1::Event::Message::WARNING, text));
+  };
+  if (std::ranges::any_of(record_.prepared(), is_lost)) {
+    warn("a prepared file is damaged, so the job is prepared again");
+    record_.clear_prepared();
+    let_go(tables_.holds.drop(holder(), part::kPrepared));
+    return true;
+  }
+  const auto last = resume_point(tables_.jobs, id());
+  if (!last || std::ranges::none_of(last->files(), is_lost)) return false;
+  drop_checkpoint(last->step());
+  const auto whole = resume_point(tables_.jobs, id());
+  warn(fmt::format("checkpoint-{} is damaged, so the job goes back to {}", last->step(),
+                   whole ? fmt::format("checkpoint-{}", whole->step()) : "its start"));
+  return true;
 }
 
-std::optional<v1::Checkpoint> JobChange::resume_point() const {
-  const std::vector<v1::Checkpoint> all = store_.checkpoints(id());
-  if (all.empty() || record_.job().spec().save_only_model()) return std::nullopt;
-  return all.back();
+void JobChange::interrupt(Interruption interruption, int most_crashes) {
+  switch (interruption.cause()) {
+    case Interruption::JOB_FAULT:
+    case Interruption::STORAGE_FULL:
+      return stop_as(Job::FAILED, interruption);
+    case Interruption::WORKER_STOPPED:
+    case Interruption::PREEMPTED:
+    case Interruption::PAUSED:
+      break;
+    case Interruption::DAMAGED_FILE:
+      if (job().state() == Job::RUNNING && forget_lost_files()) break;
+      [[fallthrough]];
+    case Interruption::CRASHED:
+    case Interruption::STALLED:
+    case Interruption::WORKER_LOST:
+      job().set_crashes(job().crashes() + 1);
+      if (job().crashes() < most_crashes) break;
+      interruption.set_reason(
+          fmt::format("{} (gave up after {} tries)", interruption.reason(), job().crashes()));
+      return stop_as(Job::FAILED, interruption);
+    default:
+      refuse("the interruption has no cause that a worker can give");
+  }
+  job().set_step(resume_point(tables_.jobs, id()).value_or(v1::Checkpoint()).step());
+  stop_as(job().stopping() == Interruption::PAUSED ? Job::PAUSED : waiting_state(), interruption);
 }
 
 }  // namespace hone::server

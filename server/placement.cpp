@@ -9,6 +9,19 @@
 #include "common/text.h"
 
 namespace hone::server {
+namespace {
+
+std::vector<std::string> read_in_place(const v1::Job& job) {
+  std::vector<std::string> paths;
+  for (const auto& [key, path] :
+       {std::pair(spec::kModelKey, job.spec().model_name_or_path()),
+        std::pair(spec::kAdapterKey, job.spec().adapter_name_or_path())}) {
+    if (path.starts_with('/') && !spec::has_input(job, key)) paths.push_back(path);
+  }
+  return paths;
+}
+
+}  // namespace
 
 std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker) {
   const v1::JobSpec& spec = job.spec();
@@ -17,10 +30,8 @@ std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker)
       return fmt::format("it needs a worker with the label '{}'", label);
     }
   }
-  for (const auto& [key, path] : {std::pair(spec::kModelKey, spec.model_name_or_path()),
-                                  std::pair(spec::kAdapterKey, spec.adapter_name_or_path())}) {
-    const bool read_in_place = path.starts_with('/') && !spec::has_input(job, key);
-    if (read_in_place && !is_within(path, worker.model_root())) {
+  for (const std::string& path : read_in_place(job)) {
+    if (!is_within(path, worker.model_root())) {
       return fmt::format("it needs a worker with {} under its --model_root", path);
     }
   }
@@ -42,13 +53,21 @@ std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
   return std::nullopt;
 }
 
+std::string needs_of(const v1::Job& job) {
+  std::string needs = fmt::format("{} {}", job.spec().backend(), job.summary().min_device_bytes());
+  for (const std::string& label : job.spec().worker_labels())
+    needs += fmt::format(" label {:?}", label);
+  for (const std::string& path : read_in_place(job)) needs += fmt::format(" path {:?}", path);
+  return needs;
+}
+
 std::string find_obstacle(const v1::Job& job, const std::vector<v1::Worker>& workers) {
   std::set<std::string> reasons;
   for (const v1::Worker& worker : workers) {
     for (const v1::Device& device : worker.devices()) {
       const auto reason = why_not(job, worker, device);
-      if (!reason) return "";
-      reasons.insert(*reason);
+      if (!reason && !worker.draining()) return "";
+      reasons.insert(reason.value_or("a worker that could run it is draining"));
     }
   }
   return reasons.empty() ? "no worker is connected" : fmt::to_string(fmt::join(reasons, "; "));

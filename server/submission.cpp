@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/error.h"
+#include "common/files.h"
 #include "common/spec/resolve.h"
 
 namespace hone::server {
@@ -40,7 +41,7 @@ void take_model_from(const v1::Job& source, v1::Job& job) {
   }
 }
 
-void check_inputs(const v1::Job& job, const BlobStore& blobs) {
+void check_inputs(const v1::Job& job) {
   const v1::JobSpec& spec = job.spec();
   std::map<std::string, int> counts = {{spec::kModelKey, 0}};
   if (spec.has_adapter_name_or_path()) counts[spec::kAdapterKey];
@@ -49,7 +50,7 @@ void check_inputs(const v1::Job& job, const BlobStore& blobs) {
 
   std::set<std::string> paths;
   for (const v1::File& file : job.inputs()) {
-    blobs.require(file);
+    checked_relative(file.path());
     const std::size_t slash = file.path().find('/');
     const auto count = counts.find(file.path().substr(0, slash));
     if (slash == std::string::npos || count == counts.end()) {
@@ -69,9 +70,9 @@ void check_inputs(const v1::Job& job, const BlobStore& blobs) {
 
 }  // namespace
 
-Submission check_submission(const v1::Job& given, const std::optional<v1::Job>& source,
-                            const BlobStore& blobs) {
-  v1::Job job;
+Submission check_submission(const v1::Job& given, const std::optional<JobRecord>& source) {
+  JobRecord record;
+  v1::Job& job = *record.mutable_job();
   job.set_kind(given.kind());
   *job.mutable_spec() = given.spec();
   *job.mutable_inputs() = given.inputs();
@@ -85,10 +86,15 @@ Submission check_submission(const v1::Job& given, const std::optional<v1::Job>& 
     refuse("this server does not know field {} of the job's spec; it may be older than the client",
            unknown.field(0).number());
   }
-  if (source) take_model_from(*source, job);
+  if (source) take_model_from(source->job(), job);
   std::vector<std::string> notices = spec::resolve(job);
-  check_inputs(job, blobs);
-  return {job, notices};
+  check_inputs(job);
+
+  if (job.spec().hub_token() == "true") refuse("hub_token must be the token itself");
+  record.set_hub_token(source && !job.spec().has_hub_token() ? source->hub_token()
+                                                             : job.spec().hub_token());
+  job.mutable_spec()->clear_hub_token();
+  return {record, notices};
 }
 
 }  // namespace hone::server

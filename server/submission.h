@@ -4,19 +4,18 @@
 #include <string>
 #include <vector>
 
-#include "server/blob_store.h"
+#include "server/storage/job_table.h"
 
 namespace hone::server {
 
 struct Submission {
-  v1::Job job;
+  JobRecord record;
   // About settings that do nothing.
   std::vector<std::string> notices;
 };
 
-// Makes a job from what a client may set of `given`, and refuses it unless its settings and its
-// inputs hold. `source` is the job that a generation names, if it does.
-Submission check_submission(const v1::Job& given, const std::optional<v1::Job>& source,
-                            const BlobStore& blobs);
+// Makes a job from what a client may set of `given`, and refuses it unless its settings and the
+// names of its inputs hold. `source` is the job that a generation names, if it does.
+Submission check_submission(const v1::Job& given, const std::optional<JobRecord>& source);
 
 }  // namespace hone::server

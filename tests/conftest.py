@@ -1,7 +1,19 @@
+import os
+
 import pytest
+import torch
 
 from support.models import counting_rows, make_model
 from support.programs import Cluster, write_rows
+
+
+def pytest_configure(config):
+    """Gives each of pytest's processes its own cores, as teams of threads that share one crawl."""
+    if worker := getattr(config, "workerinput", None):
+        index, count = int(worker["workerid"].removeprefix("gw")), worker["workercount"]
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[index % len(cores) :: count])
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
 
 
 @pytest.fixture(scope="session")

@@ -1,62 +1,21 @@
-"""The gRPC API, through a client that knows only what reflection tells it."""
+"""The gRPC API, as any client sees it."""
 
 import hashlib
 
-import grpc
 import pytest
-from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-    ProtoReflectionDescriptorDatabase,
-)
 
+from support.api import Api, code_of
 from support.programs import refusal
 
 
 @pytest.fixture
-def channel(cluster):
-    with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as opened:
-        yield opened
+def call(cluster):
+    return Api(cluster)
 
 
-@pytest.fixture
-def call(channel):
-    pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
-
-    def invoke(rpc, chunks=None, **fields):
-        service = "hone.v1.BlobService" if rpc.endswith("Blob") else "hone.v1.JobService"
-        method = pool.FindServiceByName(service).methods_by_name[rpc]
-        request, response = map(
-            message_factory.GetMessageClass, (method.input_type, method.output_type)
-        )
-        kind = "_".join(
-            "stream" if flag else "unary"
-            for flag in (method.client_streaming, method.server_streaming)
-        )
-        stub = getattr(channel, kind)(
-            f"/{service}/{rpc}", request.SerializeToString, response.FromString
-        )
-        return stub(
-            (request(**fields, **chunk) for chunk in chunks) if chunks else request(**fields)
-        )
-
-    return invoke
-
-
-def code_of(action):
-    with pytest.raises(grpc.RpcError) as failure:
-        action()
-    return failure.value.code().name
-
-
-def upload(call, path, content):
-    digest = hashlib.sha256(content).hexdigest()
-    call("WriteBlob", [{"data": content}], name=f"blobs/{digest}", size_bytes=len(content))
-    return {"path": path, "sha256": digest, "size_bytes": len(content)}
-
-
-def test_health(channel):
-    answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+def test_health(call):
+    answer = health_pb2_grpc.HealthStub(call.channel).Check(health_pb2.HealthCheckRequest())
     assert answer.status == answer.SERVING
 
 
@@ -78,7 +37,7 @@ def test_an_upload_goes_on_from_where_it_stopped(call):
 def test_submissions_are_checked_repeatable_and_listed_in_pages(call):
     job = {
         "spec": {"model_name_or_path": "a/b", "train_file": "x"},
-        "inputs": [upload(call, "train_file/x", b"{}")],
+        "inputs": [call.upload("train_file/x", b"{}")],
     }
     names = [call("SubmitJob", job=job, request_id=f"request {i % 5}").name for i in range(7)]
     assert names[5:] == names[:2]
@@ -119,7 +78,7 @@ def test_a_worker_reads_models_in_place_only_under_its_root(tmp_path, cluster, c
     root.mkdir()
     (root / "outside").symlink_to(job["model"])
     cluster.start_worker(model_root=root)
-    rows = upload(call, "train_file/x", job["train_file"].read_bytes())
+    rows = call.upload("train_file/x", job["train_file"].read_bytes())
 
     def submit(model):
         return call(

@@ -6,39 +6,26 @@ import re
 import shutil
 import signal
 import subprocess
-import urllib.request
 
 from support import oracle
 from support.models import counting_rows
 from support.programs import (
     BIN,
+    ENDLESS,
     children,
     column,
     eventually,
-    flags,
     generate,
-    json_lines,
     read_state,
     refusal,
     write_rows,
 )
 
-ENDLESS = {"max_steps": 1_000_000, "save_strategy": "no"}
-
-
-def scrape(cluster):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    lines = direct.open(cluster.metrics_url).read().decode().splitlines()
-    return {
-        name: float(value)
-        for name, value in (line.split() for line in lines if line.startswith("hone_"))
-    }
-
 
 def test_two_workers_train_two_jobs_and_give_back_their_files(
     tmp_path, cluster, job, validation_file
 ):
-    at_rest = scrape(cluster)
+    at_rest = cluster.scrape()
     assert at_rest['hone_jobs{state="SUCCEEDED"}'] == at_rest["hone_workers"] == 0
 
     # Both are queued before any worker runs, and their files are gone by then.
@@ -100,8 +87,8 @@ def test_two_workers_train_two_jobs_and_give_back_their_files(
     tokens = sum(
         entry["tokens"] for name in (full, lora) for entry in cluster.events(name, "metrics")
     )
-    now = scrape(cluster)
-    assert now.keys() == at_rest.keys()
+    now = cluster.scrape()
+    assert {name for name in now if "worker=" not in name} == at_rest.keys()
     assert (
         now['hone_jobs{state="SUCCEEDED"}']
         == now["hone_workers"]
@@ -137,7 +124,7 @@ def test_the_worker_takes_the_next_job_after_a_failure_and_after_a_cancel(tmp_pa
 
     endless = cluster.submit(**job | ENDLESS)
     cluster.wait_for_step(endless, 1)
-    low, high = cluster.submit(**job), cluster.submit(**job, priority=1)
+    low, high = cluster.submit(**job, priority=-2), cluster.submit(**job, priority=-1)
     eventually(
         lambda: (
             cluster.ask("status", high)["state"] == cluster.ask("status", low)["state"] == "QUEUED"
@@ -159,63 +146,6 @@ def test_backend_cuda_never_runs_on_a_cpu(cluster, job):
     assert "needs a cuda device" in status["obstacle"]
 
 
-def test_a_job_outlives_its_trainer_its_worker_and_its_server(tmp_path, start_cluster, job):
-    cluster = start_cluster(lease_seconds=3)
-    keys = job | dict(max_steps=2500, save_steps=100, save_total_limit=1, logging_steps=7)
-    worker = cluster.start_worker()
-    name = cluster.submit(**keys)
-    watcher = subprocess.Popen(
-        [BIN / "hone", "logs", name, "-f", "--json", "--server", cluster.address],
-        stdout=(tmp_path / "watched").open("w"),
-    )
-
-    def wait_for_attempt(number):
-        def checkpoints():
-            return len(cluster.events(name, "checkpoint"))
-
-        eventually(lambda: cluster.ask("status", name)["attempt"] == number)
-        before = checkpoints()
-        eventually(lambda: checkpoints() > before)
-
-    wait_for_attempt(1)
-    os.kill(*children(worker), signal.SIGKILL)
-    wait_for_attempt(2)
-    worker.kill()
-    worker = cluster.start_worker()
-    wait_for_attempt(3)
-    worker.terminate()
-    assert worker.wait() == 0
-    cluster.start_worker()
-    wait_for_attempt(4)
-    cluster.server.kill()
-    cluster.server.wait()
-    cluster.start_server()
-
-    assert cluster.ask("wait", name)["attempt"] == 4
-    reasons = [
-        change["reason"]
-        for change in cluster.events(name, "state_change")
-        if change["state"] == "QUEUED"
-    ]
-    assert re.fullmatch(
-        r"\|the trainer was ended by SIGKILL\|\S+ was silent for 3 s\|\S+ was stopped",
-        "|".join(reasons),
-    )
-    assert watcher.wait() == 0
-    assert json_lines((tmp_path / "watched").read_text()) == cluster.events(name)
-
-    twin = cluster.submit(**keys)
-    cluster.hone("wait", twin)
-    for each in (name, twin):
-        cluster.hone("download", each, output_dir=tmp_path / each)
-    assert (tmp_path / name / "model.safetensors").read_bytes() == (
-        tmp_path / twin / "model.safetensors"
-    ).read_bytes()
-    assert column(read_state(tmp_path / name), "loss") == column(
-        read_state(tmp_path / twin), "loss"
-    )
-
-
 def test_a_terminal_gets_a_bar_and_ctrl_c_only_detaches(cluster, job):
     cluster.start_worker()
     name = cluster.submit(**job | ENDLESS, logging_steps=50)
@@ -230,28 +160,6 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_only_detaches(cluster, job):
     assert follower.wait() == 130
     assert cluster.ask("status", name)["state"] == "RUNNING"
     assert not re.search(r"[\r\x1b]", cluster.hone("logs", name).stdout)
-
-
-def test_an_interrupted_run_leaves_no_process_and_goes_on_from_its_folder(tmp_path, job):
-    out = tmp_path / "out"
-    keys = flags(
-        **job | dict(max_steps=1_000_000, save_steps=50, save_total_limit=1), output_dir=out
-    )
-    for sent, status in [(signal.SIGKILL, -9), (signal.SIGINT, 130)]:
-        before = set(out.glob("checkpoint-*"))
-        run = subprocess.Popen(
-            [BIN / "hone", "run", *keys, "--resume_from_checkpoint"],
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        eventually(lambda before=before: set(out.glob("checkpoint-*")) - before)
-        run.send_signal(sent)
-        # The pipe closes only when the server, the worker and the trainer have all gone.
-        log = run.communicate(timeout=30)[1]
-        assert run.returncode == status
-    assert "going on from the checkpoint of step" in log
-    assert "add --resume_from_checkpoint" in log
-    assert all(path.name.startswith("checkpoint-") for path in out.iterdir())
 
 
 def test_a_second_server_shares_neither_folder_nor_port(cluster):

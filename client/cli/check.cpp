@@ -18,15 +18,17 @@ class Printer final : public Reporter {
  public:
   void event(const v1::Event& event) override { spdlog::info("{}", describe(event)); }
   void step_finished(std::int64_t /*step*/) override {}
-  void checkpoint(const fs::path& /*folder*/, std::int64_t /*step*/,
-                  std::int64_t /*best*/) override {}
+  void checkpoint(const fs::path& /*folder*/, const v1::Checkpoint& /*checkpoint*/) override {}
+  bool must_yield() const override { return false; }
 };
 
 // A folder with all of a model but its weights.
 fs::path find_description(const std::string& name, const std::string& revision,
-                          const std::stop_token& stop) {
+                          const v1::JobSpec& spec, const std::stop_token& stop) {
   if (name.starts_with('/')) return name;
-  hub::Repository repository(hub::Settings::from_environment(), name, revision, stop);
+  hub::Settings settings = hub::Settings::from_environment();
+  if (spec.has_hub_token()) settings.token = spec.hub_token();
+  hub::Repository repository(settings, name, revision, stop);
   repository.fetch(description_file_names(), [](const std::string&, std::int64_t) {});
   return repository.folder();
 }
@@ -43,9 +45,10 @@ Task make_task(const Options& options) {
 
   const v1::JobSpec& spec = job.spec();
   inputs[spec::kModelKey] =
-      find_description(spec.model_name_or_path(), spec.model_revision(), options.stop);
+      find_description(spec.model_name_or_path(), spec.model_revision(), spec, options.stop);
   if (spec.has_adapter_name_or_path()) {
-    inputs[spec::kAdapterKey] = find_description(spec.adapter_name_or_path(), "main", options.stop);
+    inputs[spec::kAdapterKey] =
+        find_description(spec.adapter_name_or_path(), "main", spec, options.stop);
   }
   return task;
 }

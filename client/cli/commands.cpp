@@ -7,17 +7,16 @@
 #include "client/cli/progress.h"
 #include "client/local_inputs.h"
 #include "client/output_folder.h"
-#include "common/jobs.h"
+#include "client/tensorboard.h"
 #include "common/spec/parse.h"
 #include "common/spec/resolve.h"
+#include "common/stop.h"
 
 namespace hone::cli {
 namespace {
 
 using client::Client;
 using client::short_name;
-
-Client connect(const Options& options) { return {options.server, options.stop}; }
 
 // A mistyped path would otherwise wait for ever for a worker that has it.
 void check_remote_folders(const Client& client, const v1::JobSpec& spec) {
@@ -32,18 +31,18 @@ void check_remote_folders(const Client& client, const v1::JobSpec& spec) {
   }
 }
 
-v1::Job follow(const Options& options, bool to_the_end,
-               const std::function<void(const v1::WatchJobResponse&)>& on_news) {
-  try {
-    return connect(options).watch(options.job, to_the_end, on_news);
-  } catch (const Error& error) {
-    if (error.code() != Code::kCancelled) throw;
-    fail(Code::kCancelled, "detached from job {0}, which `hone cancel {0}` would stop",
-         options.job);
-  }
+void tell_state(const Options& options, const v1::Job& job) {
+  if (options.json) print_json(job_to_json(job));
+  spdlog::info("job {} is {}", short_name(job.name()), v1::Job::State_Name(job.state()));
 }
 
 }  // namespace
+
+client::Endpoint endpoint_of(const Options& options) {
+  return {options.server, rpc::Credentials::read(options.credentials)};
+}
+
+Client connect(const Options& options) { return Client(endpoint_of(options), options.stop); }
 
 v1::Job parse_job(const Options& options) {
   const spec::Parsed parsed = spec::parse(options.spec_arguments);
@@ -65,6 +64,10 @@ void submit(const Options& options) {
   const auto inputs = client::find_local_inputs(job, client::Models::kUpload);
   v1::Job resolved = job;
   for (const std::string& notice : spec::resolve(resolved)) spdlog::warn("warning: {}", notice);
+  if (job.spec().has_logging_dir()) {
+    spdlog::warn(
+        "warning: nothing is written to logging_dir; `hone download` writes the event file");
+  }
   if (job.spec().has_output_dir()) {
     spdlog::warn("warning: nothing is written to output_dir; `hone download` fetches the result");
   }
@@ -80,32 +83,26 @@ void submit(const Options& options) {
   }
 }
 
-void logs(const Options& options) {
-  Progress progress;
-  follow(options, options.follow, [&](const v1::WatchJobResponse& news) {
-    for (const v1::Event& event : news.events()) {
-      progress.print(stdout, options.json
-                                 ? to_json(event).dump()
-                                 : format_time(event.create_time()) + "  " + describe(event));
-    }
-    if (options.follow) progress.update(news);
-  });
+void cancel(const Options& options) { tell_state(options, connect(options).cancel(options.job)); }
+
+void pause(const Options& options) {
+  const Client client = connect(options);
+  v1::Job job = client.pause(options.job);
+  if (job.state() == v1::Job::RUNNING)
+    spdlog::info("job {} is saving at the end of its step", short_name(job.name()));
+  while (job.stopping() == v1::Interruption::PAUSED) {
+    sleep_for(std::chrono::milliseconds(100), options.stop);
+    job = client.get(options.job);
+  }
+  tell_state(options, job);
 }
 
-void wait(const Options& options) {
-  Progress progress;
-  const v1::Job job = follow(options, true, [&](const v1::WatchJobResponse& news) {
-    progress.print_events(news);
-    progress.update(news);
-  });
-  if (options.json) print_json(job_to_json(job));
-  require_success(job);
-}
+void resume(const Options& options) { tell_state(options, connect(options).resume(options.job)); }
 
-void cancel(const Options& options) {
-  const v1::Job job = connect(options).cancel(options.job);
-  if (options.json) print_json(job_to_json(job));
-  spdlog::info("job {} is cancelled", short_name(job.name()));
+void remove(const Options& options) {
+  connect(options).remove(options.job);
+  if (options.json) print_json({{"id", short_name(options.job)}, {"deleted", true}});
+  spdlog::info("job {} is deleted", short_name(options.job));
 }
 
 void download(const Options& options) {
@@ -129,6 +126,10 @@ void download(const Options& options) {
     if (!options.overwrite) output.require_empty();
     if (job.spec().has_train_file()) output.replace_after(INT64_MAX);
     output.write_result(client, job.result());
+    if (spec::reports_to_tensorboard(job.spec())) {
+      const client::EventFile board(output.runs(), job);
+      for (const v1::Event& event : client.history(options.job)) board.add(event);
+    }
   }
   if (options.json) print_json({{"path", written}});
   spdlog::info("wrote {}", written.string());

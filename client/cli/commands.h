@@ -6,14 +6,17 @@
 #include <string>
 #include <vector>
 
-#include "hone/v1/job.pb.h"
+#include "client/client.h"
 
 namespace hone::cli {
 
 // The flags of all commands; each reads its own.
 struct Options {
   std::stop_token stop;
-  std::string server;
+  std::string server = rpc::kDefaultAddress;
+  // Whether a flag or a variable named it.
+  bool server_is_named = false;
+  std::string credentials;
   bool json = false;
   std::string job;
   // A job file and job keys.
@@ -23,9 +26,20 @@ struct Options {
   std::string dump_file;
   std::size_t limit = 50;
   bool follow = false;
+  bool all_events = false;
+  std::string format;
   std::string output_dir;
   bool overwrite = false;
   std::optional<std::int64_t> step;
+
+  std::vector<std::string> jobs;
+  std::string report_file = "hone-report.html";
+
+  // A worker, a token or a user.
+  std::string name;
+  std::string role = "user";
+  bool wait = false;
+  bool undo = false;
 
   std::vector<std::string> prompts;
   std::string messages_file;
@@ -44,8 +58,20 @@ void status(const Options& options);
 void logs(const Options& options);
 void wait(const Options& options);
 void cancel(const Options& options);
+void pause(const Options& options);
+void resume(const Options& options);
+void remove(const Options& options);
 void download(const Options& options);
+void report(const Options& options);
 
+void drain(const Options& options);
+void create_token(const Options& options);
+void list_tokens(const Options& options);
+void revoke_token(const Options& options);
+void doctor(const Options& options);
+
+client::Endpoint endpoint_of(const Options& options);
+client::Client connect(const Options& options);
 // Parses the job keys, and prints their notices.
 v1::Job parse_job(const Options& options);
 // Throws unless the job succeeded, with its own reason if it has one.

@@ -71,13 +71,13 @@ void generate(const Options& options) {
     run_privately(job, inputs, fs::temp_directory_path(), options.stop, on_news, on_end);
   } else {
     const auto inputs = client::find_local_inputs(job, client::Models::kUpload);
-    const client::Client client(options.server, options.stop);
+    const client::Client client = connect(options);
     const std::string name = client.submit(job, inputs).name();
     try {
       require_success(client.watch(name, true, std::bind_front(on_news, std::cref(client))));
     } catch (const Error&) {
       // Nobody is left to read the answers.
-      if (options.stop.stop_requested()) client::Client(options.server, {}).cancel(name);
+      if (options.stop.stop_requested()) client::Client(endpoint_of(options)).cancel(name);
       throw;
     }
   }

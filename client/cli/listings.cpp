@@ -1,13 +1,13 @@
 // The commands that show what a server holds.
+#include <absl/strings/ascii.h>
+
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
-#include "client/client.h"
 #include "common/text.h"
 
 namespace hone::cli {
 namespace {
 
-using client::Client;
 using client::short_name;
 using Row = std::vector<std::string>;
 
@@ -32,14 +32,15 @@ std::string progress_of(const v1::Job& job) {
 
 void list_jobs(const Options& options) {
   const std::size_t limit = options.limit == 0 ? SIZE_MAX : options.limit;
-  print_list(options, Client(options.server, options.stop).jobs(limit), job_to_json,
-             {"ID", "STATE", "STEP", "PRIORITY", "SUBMITTED", "MODEL", "NAME"},
+  print_list(options, connect(options).jobs(limit), job_to_json,
+             {"ID", "STATE", "STEP", "PRIORITY", "SUBMITTED", "USER", "MODEL", "NAME"},
              [](const v1::Job& job) -> Row {
                return {short_name(job.name()),
                        v1::Job::State_Name(job.state()),
                        progress_of(job),
                        std::to_string(job.spec().priority()),
                        format_time(job.create_time()),
+                       job.owner(),
                        job.spec().model_name_or_path(),
                        job.spec().run_name()};
              });
@@ -47,8 +48,8 @@ void list_jobs(const Options& options) {
 
 void list_workers(const Options& options) {
   print_list(
-      options, Client(options.server, options.stop).workers(), to_json,
-      {"NAME", "DEVICES", "LABELS", "JOBS"}, [](const v1::Worker& worker) -> Row {
+      options, connect(options).workers(), to_json, {"NAME", "DEVICES", "LABELS", "JOBS", ""},
+      [](const v1::Worker& worker) -> Row {
         Row devices;
         for (const v1::Device& device : worker.devices()) {
           devices.push_back(fmt::format("{} ({}{}{})", device.id(), device.description(),
@@ -58,31 +59,49 @@ void list_workers(const Options& options) {
         Row jobs;
         for (const std::string& job : worker.jobs()) jobs.push_back(short_name(job));
         const auto joined = [](const auto& all) { return fmt::to_string(fmt::join(all, ", ")); };
-        return {short_name(worker.name()), joined(devices), joined(worker.labels()), joined(jobs)};
+        return {short_name(worker.name()), joined(devices), joined(worker.labels()), joined(jobs),
+                worker.draining() ? (jobs.empty() ? "drained" : "draining") : ""};
       });
 }
 
 void list_checkpoints(const Options& options) {
-  const auto checkpoints = Client(options.server, options.stop).checkpoints(options.job);
+  const auto checkpoints = connect(options).checkpoints(options.job);
   print_list(options, checkpoints, to_json, {"STEP", "SIZE"},
              [&](const v1::Checkpoint& checkpoint) -> Row {
                const bool best = checkpoint.step() == checkpoints.back().best_step();
                return {std::to_string(checkpoint.step()),
-                       format_bytes(total_bytes(checkpoint.files())), best ? "best" : ""};
+                       format_bytes(total_bytes(checkpoint.files())),
+                       best ? "best" : (checkpoint.interim() ? "interim" : "")};
+             });
+}
+
+void list_tokens(const Options& options) {
+  print_list(options, connect(options).tokens(), to_json,
+             {"ID", "USER", "ROLE", "CREATED", "REVOKED"}, [](const v1::Token& token) -> Row {
+               return {short_name(token.name()), token.user(),
+                       absl::AsciiStrToLower(v1::Token::Role_Name(token.role())),
+                       format_time(token.create_time()),
+                       token.has_revoke_time() ? format_time(token.revoke_time()) : ""};
              });
 }
 
 void status(const Options& options) {
-  const v1::Job job = Client(options.server, options.stop).get(options.job);
+  const v1::Job job = connect(options).get(options.job);
   if (options.json) {
     print_json(job_to_json(job));
     return;
   }
+  const v1::Interruption& last = job.last_interruption();
   Table rows = {{"job", short_name(job.name())},
                 {"name", job.spec().run_name()},
                 {"state", v1::Job::State_Name(job.state())},
                 {"reason", job.state_reason()},
-                {"waiting", job.obstacle()},
+                {"waiting", job.waiting_reason()},
+                {"stopping", job.stopping() ? "saving, as it is " + describe(job.stopping()) : ""},
+                {"interrupted",
+                 job.has_last_interruption() ? describe(last.cause()) + ": " + last.reason() : ""},
+                {"crashes", job.crashes() > 0 ? std::to_string(job.crashes()) : ""},
+                {"user", job.owner()},
                 {"step", progress_of(job)},
                 {"attempt", job.attempt() > 0 ? std::to_string(job.attempt()) : ""},
                 {"model", job.spec().model_name_or_path()},

@@ -18,6 +18,7 @@ class CommandLine {
     add_training_commands();
     add_job_commands();
     add_generate();
+    add_administration();
     add("keys", "Print the reference of job keys, in Markdown",
         [](const Options&) { fmt::print("{}", spec::reference_page()); });
   }
@@ -26,7 +27,9 @@ class CommandLine {
     return run_program(app_, argc, argv, [&] {
       spdlog::set_pattern("%v");
       options_.stop = stop_on_signal();
-      const CLI::App* chosen = app_.get_subcommands().front();
+      rpc::capture_grpc_log();
+      const CLI::App* chosen = &app_;
+      while (!chosen->get_subcommands().empty()) chosen = chosen->get_subcommands().front();
       options_.spec_arguments = chosen->remaining();
       commands_.at(chosen)(options_);
       return 0;
@@ -36,8 +39,11 @@ class CommandLine {
  private:
   using Command = void (*)(const Options&);
 
-  CLI::App* add(const std::string& name, const std::string& description, Command command) {
-    CLI::App* sub = app_.add_subcommand(name, description);
+  CLI::App* add(const std::string& name, const std::string& description, Command command,
+                CLI::App* parent = nullptr) {
+    // A command under another takes that one's flags too.
+    CLI::App* sub = parent ? parent->add_subcommand(name, description)->fallthrough()
+                           : app_.add_subcommand(name, description);
     commands_[sub] = command;
     return sub;
   }
@@ -50,8 +56,10 @@ class CommandLine {
   CLI::App* add_remote(const std::string& name, const std::string& description, Command command) {
     CLI::App* sub = with_json(add(name, description, command));
     sub->add_option("--server", options_.server, "The server's HOST:PORT")
-        ->envname("HONE_SERVER")
-        ->capture_default_str();
+        ->capture_default_str()
+        ->each([&](const std::string&) { options_.server_is_named = true; });
+    sub->add_option("--credentials", options_.credentials,
+                    "A folder with ca.crt and a token; HONE_TOKEN takes the token's place");
     return sub;
   }
 
@@ -85,13 +93,17 @@ class CommandLine {
     add_remote("jobs", "List jobs, newest first", list_jobs)
         ->add_option("--limit", options_.limit, "The most to list; 0 for all")
         ->capture_default_str();
-    add_remote("workers", "List the connected workers", list_workers);
     add_for_job("status", "Show where a job is", status);
-    add_for_job("logs", "Print a job's log", logs)
-        ->add_flag("-f,--follow", options_.follow,
-                   "Go on until the job ends; Ctrl-C only detaches");
+    CLI::App* log = add_for_job("logs", "Print a job's log", logs);
+    log->add_flag("-f,--follow", options_.follow, "Go on until the job ends; Ctrl-C only detaches");
+    log->add_flag("--all", options_.all_events, "Also the steps that were lost and done again");
+    log->add_option("--format", options_.format, "csv has only the figures (text)")
+        ->check(CLI::IsMember({"text", "csv", "jsonl"}));
     add_for_job("wait", "Follow a job to its end; exits 0 only if it succeeded", wait);
     add_for_job("cancel", "End a job, and keep its checkpoints", cancel);
+    add_for_job("pause", "Save a job at the end of its step, and set it aside", pause);
+    add_for_job("resume", "Queue a paused, failed or cancelled job again", resume);
+    add_for_job("delete", "Delete a job that is paused or has ended, with its files", remove);
     add_for_job("checkpoints", "List a job's checkpoints", list_checkpoints);
 
     CLI::App* fetch = add_for_job("download", "Fetch a job's result, or a checkpoint", download);
@@ -99,6 +111,36 @@ class CommandLine {
     fetch->add_option("--step", options_.step,
                       "Fetch this checkpoint, as checkpoint-STEP in the folder");
     fetch->add_flag("--overwrite_output_dir", options_.overwrite, "Replace an earlier result");
+
+    CLI::App* page =
+        add_remote("report", "Write an HTML page that shows and compares jobs", report);
+    page->add_option("JOB", options_.jobs, "The jobs' ids")->required()->take_all();
+    page->add_option("--output", options_.report_file, "The page's file")->capture_default_str();
+  }
+
+  void add_administration() {
+    add_remote("doctor", "Check this machine, the Hub and the server, and say what to fix", doctor);
+
+    CLI::App* workers = add_remote("workers", "List the connected workers", list_workers);
+    CLI::App* drained =
+        add("drain", "Let a worker finish its jobs, and give it no more", drain, workers);
+    drained->add_option("WORKER", options_.name, "The worker's name")->required();
+    CLI::Option* wait =
+        drained->add_flag("--wait", options_.wait, "Return only once it has no job");
+    drained->add_flag("--undo", options_.undo, "Let it take jobs again")->excludes(wait);
+
+    CLI::App* tokens = add_remote("tokens", "List the tokens", list_tokens);
+    CLI::App* created = add("create", "Make a token, and print its secret", create_token, tokens);
+    created->add_option("USER", options_.name, "Whose it is")->required();
+    created->add_option("--role", options_.role, "What it may do")
+        ->check(CLI::IsMember({"admin", "user", "viewer", "worker"}))
+        ->capture_default_str();
+    created->add_option("--output_dir", options_.output_dir,
+                        "Write a --credentials folder instead of printing the secret");
+    add("revoke", "End a token at once", revoke_token, tokens)
+        ->add_option("TOKEN", options_.name, "The token's id")
+        ->required();
+    add("list", "List the tokens", list_tokens, tokens);
   }
 
   void add_generate() {
@@ -131,7 +173,7 @@ class CommandLine {
   }
 
   CLI::App app_{"Fine-tunes language models, here or on a server's workers.", "hone"};
-  Options options_{.server = rpc::kDefaultAddress};
+  Options options_;
   std::map<const CLI::App*, Command> commands_;
 };
 

@@ -1,6 +1,7 @@
 #include "client/cli/present.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
 #include <fmt/chrono.h>
 #include <google/protobuf/util/time_util.h>
 
@@ -58,6 +59,16 @@ Json field_to_json(const Message& message, const FieldDescriptor* field) {
   return json;
 }
 
+std::string without_controls(const std::string& text) {
+  std::string shown;
+  for (const char letter : text) {
+    const bool is_control = absl::ascii_iscntrl(letter) && letter != '\n';
+    shown +=
+        is_control ? fmt::format("\\x{:02x}", static_cast<int>(letter)) : std::string(1, letter);
+  }
+  return shown;
+}
+
 std::string describe_evaluation(const v1::Event::Evaluation& evaluation) {
   std::string text = fmt::format("step {}  epoch {:.2f}", evaluation.step(), evaluation.epoch());
   for (const auto& [name, value] :
@@ -112,8 +123,9 @@ std::string describe(const v1::Event& event) {
     case v1::Event::kEvaluation:
       return describe_evaluation(event.evaluation());
     case v1::Event::kCheckpoint:
-      return fmt::format("saved checkpoint-{} ({})", event.checkpoint().step(),
-                         format_bytes(total_bytes(event.checkpoint().files())));
+      return fmt::format("saved checkpoint-{} ({}{})", event.checkpoint().step(),
+                         format_bytes(total_bytes(event.checkpoint().files())),
+                         event.checkpoint().interim() ? ", interim" : "");
     case v1::Event::kResumed:
       return fmt::format("back at step {}; what was logged about later steps no longer counts",
                          event.resumed().step());
@@ -131,13 +143,13 @@ std::string format_time(const google::protobuf::Timestamp& time) {
   return fmt::format("{:%Y-%m-%d %H:%M:%S}", local);
 }
 
-std::int64_t total_bytes(const google::protobuf::RepeatedPtrField<v1::File>& files) {
-  std::int64_t total = 0;
-  for (const v1::File& file : files) total += file.size_bytes();
-  return total;
+std::string describe(v1::Interruption::Cause cause) {
+  return absl::StrReplaceAll(absl::AsciiStrToLower(v1::Interruption::Cause_Name(cause)),
+                             {{"_", " "}});
 }
 
-void print_table(const Table& rows) {
+void print_table(Table rows) {
+  for (auto& row : rows) std::ranges::transform(row, row.begin(), without_controls);
   std::map<std::size_t, std::size_t> widths;
   for (const auto& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());

@@ -15,12 +15,14 @@ Json to_json(const google::protobuf::Message& message);
 Json job_to_json(const v1::Job& job);
 
 std::string describe(const v1::Event& event);
+// "worker lost"
+std::string describe(v1::Interruption::Cause cause);
 // In the local time zone.
 std::string format_time(const google::protobuf::Timestamp& time);
-std::int64_t total_bytes(const google::protobuf::RepeatedPtrField<v1::File>& files);
 
 using Table = std::vector<std::vector<std::string>>;
-void print_table(const Table& rows);
+// Control characters are shown as escapes, since a cell may be another user's text.
+void print_table(Table rows);
 void print_json(const Json& json);
 
 }  // namespace hone::cli

@@ -1,5 +1,8 @@
 #include "client/cli/private_service.h"
 
+#include <spdlog/spdlog.h>
+
+#include <cstdlib>
 #include <thread>
 
 #include "common/process.h"
@@ -11,9 +14,17 @@ namespace {
 
 using namespace std::chrono_literals;
 
-bool needs_only_the_cpu(v1::Job job) {
+v1::JobSpec resolved_spec(v1::Job job) {
   spec::resolve(job);
-  return job.spec().backend() == "cpu";
+  return job.spec();
+}
+
+// Lets the job save before the run ends. The job may have just ended by itself.
+void pause_for_exit(const client::Client& client, const std::string& job) try {
+  if (client.pause(job).step() > 0)
+    spdlog::info("\nsaving at the end of this step; interrupt again to quit at once");
+} catch (const Error& error) {
+  spdlog::debug("{}", error.what());
 }
 
 void wait_for_worker(const client::Client& client, const std::stop_token& stop) {
@@ -29,7 +40,7 @@ void wait_for_worker(const client::Client& client, const std::stop_token& stop) 
 }  // namespace
 
 void run_privately(
-    const v1::Job& job, const std::vector<client::LocalInput>& inputs, const fs::path& scratch,
+    v1::Job job, const std::vector<client::LocalInput>& inputs, const fs::path& scratch,
     const std::stop_token& stop,
     const std::function<void(const client::Client&, const v1::WatchJobResponse&)>& on_news,
     const std::function<void(const client::Client&, const v1::Job&)>& on_end) {
@@ -38,18 +49,24 @@ void run_privately(
   const TemporaryFolder files(scratch);
   const fs::path socket = meeting_place.path() / "socket";
   const std::string address = "unix:" + socket.string();
+  // The worker is this user's own, so its cache may hold what their token fetches.
+  const v1::JobSpec spec = resolved_spec(job);
+  if (spec.has_hub_token()) ::setenv("HF_TOKEN", spec.hub_token().c_str(), 1);
+  job.mutable_spec()->clear_hub_token();
   // The two are watched below, so the lease need not be short, and a suspended machine loses
   // nothing.
   Process server(sibling_program("hone-server"),
-                 {"--listen", address, "--metrics_listen", "", "--data_dir",
-                  files.path() / "server", "--lease_seconds", "1e8", "--log_level", "error"});
+                 {"--listen", address, "--metrics_listen", "none", "--stall_seconds", "1800",
+                  "--max_attempts", "3", "--data_dir", files.path() / "server", "--lease_seconds",
+                  "1e8", "--log_level", "error"});
   while (!fs::exists(socket) && server.running()) std::this_thread::sleep_for(2ms);
   Process worker(sibling_program("hone-worker"),
                  {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/",
-                  "--device", needs_only_the_cpu(job) ? "cpu" : "auto", "--log_level", "warning"});
+                  "--device", spec.backend() == "cpu" ? "cpu" : "auto", "--log_level", "warning"});
 
   const std::stop_source calls;
-  const std::stop_callback on_stop(stop, [&] { calls.request_stop(); });
+  std::optional<std::stop_callback<std::function<void()>>> on_stop;
+  on_stop.emplace(stop, [&] { calls.request_stop(); });
   const std::jthread watchdog([&](const std::stop_token& done) {
     while (server.running() && worker.running()) {
       if (!sleep_for(100ms, done)) return;
@@ -58,14 +75,19 @@ void run_privately(
   });
 
   try {
-    const client::Client client(address, calls.get_token());
+    const client::Client client({address}, calls.get_token());
     wait_for_worker(client, calls.get_token());
     const std::string name = client.submit(job, inputs).name();
+    on_stop.reset();
+    const std::stop_callback save_first(stop, [&] { pause_for_exit(client, name); });
     on_end(client, client.watch(name, true, [&](const v1::WatchJobResponse& news) {
-      // No other worker will come.
+      on_news(client, news);
+      // No other worker will come, and nobody will make room on the disk.
       if (!news.job().obstacle().empty())
         refuse("the job cannot run here: {}", news.job().obstacle());
-      on_news(client, news);
+      for (const v1::Event& event : news.events()) {
+        if (event.state_change().state() == v1::Job::PAUSED) fail(Code::kCancelled, "interrupted");
+      }
     }));
   } catch (const Error& error) {
     if (error.code() != Code::kCancelled || stop.stop_requested()) throw;

@@ -1,3 +1,4 @@
+#include <absl/cleanup/cleanup.h>
 #include <spdlog/spdlog.h>
 
 #include "client/cli/commands.h"
@@ -5,6 +6,8 @@
 #include "client/cli/private_service.h"
 #include "client/cli/progress.h"
 #include "client/output_folder.h"
+#include "client/tensorboard.h"
+#include "common/checkpoint_folder.h"
 #include "common/spec/resolve.h"
 
 namespace hone::cli {
@@ -12,20 +15,31 @@ namespace {
 
 using client::OutputFolder;
 
-void choose_checkpoint(v1::JobSpec& spec, const OutputFolder& output) {
-  if (spec.resume_from_checkpoint() != "true") return;
+// For a bare --resume_from_checkpoint. Returns whether the folder has one to go on from.
+bool choose_checkpoint(v1::JobSpec& spec, const OutputFolder& output, const std::stop_token& stop) {
+  if (spec.resume_from_checkpoint() != "true") return false;
+  spec.clear_resume_from_checkpoint();
   const auto checkpoints = output.checkpoints();
-  if (checkpoints.empty()) {
-    spdlog::info("{} holds no checkpoint, so training starts from the beginning",
-                 spec.output_dir());
-    spec.clear_resume_from_checkpoint();
-  } else {
-    spec.set_resume_from_checkpoint(checkpoints.rbegin()->second);
+  for (auto entry = checkpoints.rbegin(); entry != checkpoints.rend(); ++entry) {
+    try {
+      verify_checkpoint(entry->second, stop);
+      spec.set_resume_from_checkpoint(entry->second);
+      return true;
+    } catch (const Error& error) {
+      if (error.code() != Code::kInvalidArgument) throw;
+      spdlog::warn("warning: passing over checkpoint-{}: {}", entry->first, error.what());
+    }
   }
+  if (!checkpoints.empty() && !spec.overwrite_output_dir()) {
+    refuse("{} holds no checkpoint to go on from; --overwrite_output_dir starts anew",
+           spec.output_dir());
+  }
+  spdlog::info("{} holds no checkpoint, so training starts from the beginning", spec.output_dir());
+  return false;
 }
 
 // Decides what of the folder's content the job may replace.
-void claim_folder(v1::Job job, OutputFolder& output) {
+void claim_folder(v1::Job job, OutputFolder& output, bool chose_checkpoint) {
   spec::resolve(job);
   const v1::JobSpec& spec = job.spec();
   const auto checkpoints = output.checkpoints();
@@ -34,7 +48,8 @@ void claim_folder(v1::Job job, OutputFolder& output) {
     std::error_code not_there;
     if (fs::equivalent(folder, spec.resume_from_checkpoint(), not_there)) resumed_step = step;
   }
-  const bool goes_on = !checkpoints.empty() && resumed_step == checkpoints.rbegin()->first;
+  const bool goes_on =
+      chose_checkpoint || (!checkpoints.empty() && resumed_step == checkpoints.rbegin()->first);
   if (!goes_on && !spec.overwrite_output_dir()) output.require_empty();
   if (!spec.has_train_file()) return;
 
@@ -58,7 +73,9 @@ void keep_checkpoints(const client::Client& client, const v1::WatchJobResponse& 
       output.write_checkpoint(client, event.checkpoint());
     } catch (const Error& error) {
       // The server has already dropped it for a newer one, as this would have.
-      if (error.code() == Code::kNotFound && news.job().spec().save_total_limit() > 0) continue;
+      const bool may_be_dropped =
+          event.checkpoint().interim() || news.job().spec().save_total_limit() > 0;
+      if (error.code() == Code::kNotFound && may_be_dropped) continue;
       throw;
     }
     output.drop_old_checkpoints(news.job().spec().save_total_limit(),
@@ -72,19 +89,32 @@ void run(const Options& options) {
   v1::Job job = parse_job(options);
   if (job.spec().output_dir().empty()) refuse("output_dir is missing: say where the result goes");
   OutputFolder output(job.spec().output_dir());
-  choose_checkpoint(*job.mutable_spec(), output);
+  // Its server ends with it, so no download can be taken up again.
+  const absl::Cleanup tidy = [&] { output.drop_unfinished_downloads(); };
+  const bool chose_checkpoint = choose_checkpoint(*job.mutable_spec(), output, options.stop);
   const auto inputs = client::find_local_inputs(job, client::Models::kReadInPlace);
-  claim_folder(job, output);
+  claim_folder(job, output, chose_checkpoint);
 
   Progress progress;
+  std::optional<client::EventFile> board;
   const auto on_news = [&](const client::Client& client, const v1::WatchJobResponse& news) {
     keep_checkpoints(client, news, output);
+    for (const v1::Event& event : news.events()) {
+      const v1::JobSpec& spec = news.job().spec();
+      if (!board && spec::reports_to_tensorboard(spec) &&
+          event.state_change().state() == v1::Job::RUNNING) {
+        board.emplace(spec.has_logging_dir() ? expand_home(spec.logging_dir()) : output.runs(),
+                      news.job());
+      }
+      if (board) board->add(event);
+    }
     progress.print_events(news);
     progress.update(news);
   };
   const auto on_end = [&](const client::Client& client, const v1::Job& ended) {
     require_success(ended);
     output.write_result(client, ended.result());
+    output.drop_interim_checkpoints();
     progress.print(stderr, "the result is in " + job.spec().output_dir());
     if (options.json) print_json(job_to_json(ended));
   };

@@ -113,7 +113,11 @@ Response send(const Request& request, const std::stop_token& stop) {
   if (request.offset > 0) {
     curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
   }
-  if (!request.token.empty()) {
+  if (!request.login.empty()) {
+    std::string url = request.url;
+    curl_easy_setopt(curl, CURLOPT_URL,
+                     url.insert(url.find("://") + 3, request.login + "@").c_str());
+  } else if (!request.token.empty()) {
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token.c_str());
   }

@@ -13,6 +13,8 @@ struct Request {
   std::string url;
   // Sent as a bearer token, and not passed on when a redirect leads to another host.
   std::string token;
+  // `NAME:PASSWORD`, as a URL holds them. It takes the token's place.
+  std::string login;
   bool headers_only = false;
   // Asks for the body from this byte on.
   std::int64_t offset = 0;

@@ -5,6 +5,8 @@
 #include <absl/strings/str_replace.h>
 #include <spdlog/spdlog.h>
 
+#include <regex>
+
 #include "common/hash.h"
 #include "common/json.h"
 #include "common/model_folder.h"
@@ -64,6 +66,11 @@ Settings Settings::from_environment() {
   Settings settings;
   settings.endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co");
   if (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
+  static const std::regex kWithLogin("([^/]+://)([^/]*)@(.*)");
+  if (std::smatch parts; std::regex_match(settings.endpoint, parts, kWithLogin)) {
+    settings.login = parts[2];
+    settings.endpoint = parts.format("$1$3");
+  }
   settings.cache =
       expand_home(first_set({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}).value_or(home / "hub"));
   settings.offline = is_on(first_set({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
@@ -78,14 +85,17 @@ Settings Settings::from_environment() {
   return settings;
 }
 
+fs::path Repository::root_in(const fs::path& cache, const std::string& id) {
+  if (!is_repository_id(id)) refuse("'{}' is neither a folder nor a Hub id", id);
+  return cache / ("models--" + absl::StrReplaceAll(id, {{"/", "--"}}));
+}
+
 Repository::Repository(Settings settings, std::string id, const std::string& revision,
                        std::stop_token stop)
     : settings_(std::move(settings)),
       id_(std::move(id)),
       stop_(std::move(stop)),
-      cache_name_("models--" + absl::StrReplaceAll(id_, {{"/", "--"}})),
-      root_(settings_.cache / cache_name_) {
-  if (!is_repository_id(id_)) refuse("'{}' is neither a folder nor a Hub id", id_);
+      root_(root_in(settings_.cache, id_)) {
   checked_relative(revision);
   if (settings_.offline) {
     if (pin_from_cache(revision)) return;
@@ -100,10 +110,16 @@ Repository::Repository(Settings settings, std::string id, const std::string& rev
   }
 }
 
+Response Repository::send(Request request) const {
+  request.token = settings_.token;
+  request.login = settings_.login;
+  return hub::send(request, stop_);
+}
+
 void Repository::pin_online(const std::string& revision) {
   const std::string url =
       fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id_, url_escape(revision));
-  const Response response = send({.url = url, .token = settings_.token}, stop_);
+  const Response response = send({.url = url});
   if (response.header("x-error-code") == "RevisionNotFound") {
     fail(Code::kNotFound, "{} has no revision '{}'", id_, revision);
   }
@@ -141,7 +157,7 @@ void Repository::fetch_file(const std::string& name, const Announce& announce) {
   Response head;
   bool linked = false;
   with_retries(stop_, [&] {
-    head = send({.url = url, .token = settings_.token, .headers_only = true}, stop_);
+    head = send({.url = url, .headers_only = true});
     linked = !head.header("x-linked-size").empty();
     if (!linked) check(head);
   });
@@ -154,7 +170,7 @@ void Repository::fetch_file(const std::string& name, const Announce& announce) {
     refuse("{} gave no ETag or no length", url);
   }
 
-  const File lock = File::for_writing(settings_.cache / ".locks" / cache_name_ /
+  const File lock = File::for_writing(settings_.cache / ".locks" / root_.filename() /
                                       (checked_relative(tag) + ".lock"));
   lock.lock(stop_);
   const fs::path blob = root_ / "blobs" / tag;
@@ -180,7 +196,7 @@ void Repository::download(const std::string& url, const std::string& tag, std::i
       partial.write(offset, bytes);
       offset += std::ssize(bytes);
     };
-    check(send({.url = url, .token = settings_.token, .offset = offset, .sink = sink}, stop_));
+    check(send({.url = url, .offset = offset, .sink = sink}));
   };
   with_retries(stop_, fetch_rest, [&] { return partial.size(); });
 
@@ -196,13 +212,14 @@ void Repository::check(const Response& response) const {
   if (status / 100 == 2) return;
   if (response.header("x-error-code") == "GatedRepo") {
     fail(Code::kPermissionDenied,
-         "{0} is gated: ask for access at {1}/{0}, and set HF_TOKEN where the worker runs", id_,
-         settings_.endpoint);
+         "{0} is gated: ask for access at {1}/{0}, and set hub_token, or HF_TOKEN where the worker "
+         "runs",
+         id_, settings_.endpoint);
   }
   if (status == 401 || status == 403 || status == 404) {
     fail(Code::kNotFound,
          "'{}' is not a folder, and {} does not offer it (HTTP {}); if it is private or gated, set "
-         "HF_TOKEN where the worker runs",
+         "hub_token, or HF_TOKEN where the worker runs",
          id_, settings_.endpoint, status);
   }
   fail(Code::kUnavailable, "{} answered HTTP {} for {}", settings_.endpoint, status, id_);

@@ -13,7 +13,10 @@
 namespace hone::hub {
 
 struct Settings {
+  // Without a name and password, so that messages may show it.
   std::string endpoint;
+  // `NAME:PASSWORD`, if HF_ENDPOINT holds them.
+  std::string login;
   std::string token;
   fs::path cache;
   bool offline = false;
@@ -31,6 +34,9 @@ class Repository {
   // Pins `revision` to a commit. Offline, or when the Hub cannot be reached, it takes the cache's.
   Repository(Settings settings, std::string id, const std::string& revision, std::stop_token stop);
 
+  // The folder of the cache that holds all of a repository.
+  static fs::path root_in(const fs::path& cache, const std::string& id);
+
   const std::string& commit() const { return commit_; }
   fs::path folder() const { return root_ / "snapshots" / commit_; }
 
@@ -39,6 +45,7 @@ class Repository {
   void fetch(const std::vector<std::string>& names, const Announce& announce);
 
  private:
+  Response send(Request request) const;
   void pin_online(const std::string& revision);
   bool pin_from_cache(const std::string& revision);
   void fetch_file(const std::string& name, const Announce& announce);
@@ -48,7 +55,6 @@ class Repository {
   Settings settings_;
   std::string id_;
   std::stop_token stop_;
-  std::string cache_name_;
   fs::path root_;
   std::string commit_;
   // Empty when only the cache is used.

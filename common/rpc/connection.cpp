@@ -1,5 +1,6 @@
 #include "common/rpc/connection.h"
 
+#include <grpc/support/log.h>
 #include <spdlog/spdlog.h>
 
 #include "common/stop.h"
@@ -9,8 +10,17 @@ namespace hone::rpc {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-Connection::Connection(std::string address, std::optional<Seconds> patience)
-    : address_(std::move(address)), patience_(patience) {
+void capture_grpc_log() {
+  gpr_set_log_function([](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", entry->message); });
+}
+
+Connection::Connection(std::string address, const Credentials& credentials,
+                       std::optional<Seconds> patience)
+    : address_(std::move(address)),
+      token_(credentials.token),
+      uses_tls_(!credentials.authority.empty() || !credentials.certificate.empty() ||
+                (!token_.empty() && !is_local(address_))),
+      patience_(patience) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
@@ -20,8 +30,29 @@ Connection::Connection(std::string address, std::optional<Seconds> patience)
   arguments.SetInt(GRPC_ARG_MAX_METADATA_SIZE, 1 << 20);
   // A proxy that is set for the Hub is not the way to the server.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  channel_ = grpc::CreateCustomChannel(address_, grpc::InsecureChannelCredentials(), arguments);
+  arguments.SetMaxReceiveMessageSize(-1);
+  const auto security =
+      uses_tls_
+          ? grpc::SslCredentials({credentials.authority, credentials.key, credentials.certificate})
+          : grpc::InsecureChannelCredentials();
+  channel_ = grpc::CreateCustomChannel(address_, security, arguments);
+}
+
+// To gRPC, a handshake that fails is a server that is not there.
+std::string Connection::explain_silence(const grpc::Status& status) const {
+  const std::string& detail = status.error_message();
+  const bool nobody_listens = detail.find("Connection refused") != std::string::npos ||
+                              detail.find("No such file") != std::string::npos;
+  if (nobody_listens) {
+    return fmt::format(
+        "no server answers at {}; start hone-server, or name one with --server or HONE_SERVER",
+        address_);
+  }
+  return fmt::format("no server answers at {} {} ({})", address_,
+                     uses_tls_ ? "over TLS; its certificate must name that host and be signed by "
+                                 "ca.crt, and it may want one of ours"
+                               : "without TLS; if it uses TLS, pass --credentials",
+                     detail);
 }
 
 Connection Connection::with_patience(std::optional<Seconds> patience) const {
@@ -40,6 +71,7 @@ void Connection::repeat(const Try& attempt, const std::stop_token& stop) const {
   for (;;) {
     throw_if_stopped(stop);
     grpc::ClientContext context;
+    if (!token_.empty()) context.AddMetadata("authorization", "Bearer " + token_);
     const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
     const grpc::Status status = attempt(context, progressed);
     if (status.ok()) return;
@@ -53,12 +85,10 @@ void Connection::repeat(const Try& attempt, const std::stop_token& stop) const {
     if (!away_since) away_since = Clock::now();
     const auto away = Clock::now() - *away_since;
     if (patience_ && away >= *patience_) {
-      fail(Code::kUnavailable,
-           "no server answers at {}; start hone-server, or name one with --server or HONE_SERVER",
-           address_);
+      fail(Code::kUnavailable, "{}", explain_silence(status));
     }
     if (away > 5s && !std::exchange(warned, true)) {
-      spdlog::warn("waiting for the server at {}", address_);
+      spdlog::warn("still trying: {}", explain_silence(status));
     }
     // gRPC gets on with a new connection only while a thread waits on the channel; a plain sleep
     // would leave that to a timer of 5 s, which can be longer than a lease.

@@ -10,14 +10,20 @@
 #include <string>
 
 #include "common/error.h"
+#include "common/rpc/credentials.h"
 
 namespace hone::rpc {
 
 inline constexpr const char* kDefaultAddress = "127.0.0.1:7373";
 // Both ends must agree on this, or the server takes a quiet stream's pings for abuse.
 inline constexpr int kKeepaliveMs = 30'000;
-// A manifest or a batch of prompts can be larger than gRPC's 4 MiB.
-inline constexpr int kMaxMessageBytes = 64 << 20;
+// Each report of a worker is a synced commit on the server, so fast steps are sent together.
+inline constexpr std::chrono::milliseconds kPauseBetweenReports{40};
+// Events are put into one message up to this size, well under gRPC's usual limit of 4 MiB.
+inline constexpr std::size_t kEventBatchBytes = 1 << 20;
+
+// Sends gRPC's own log to ours, at the level debug. Call it before anything else of gRPC.
+void capture_grpc_log();
 
 // A link to hone-server over which every call is repeated while the server is away. Cheap to copy,
 // and safe to share between threads.
@@ -27,8 +33,10 @@ class Connection {
   // One try of a call. It runs `progressed` if it got somewhere, which renews the patience.
   using Try = std::function<grpc::Status(grpc::ClientContext&, const std::function<void()>&)>;
 
-  // Gives up on a server that has been away for `patience`; without one, never.
-  Connection(std::string address, std::optional<Seconds> patience);
+  // Gives up on a server that has been away for `patience`; without one, never. It uses TLS if the
+  // credentials hold a certificate, and also rather than send a token off this machine in the
+  // clear.
+  Connection(std::string address, const Credentials& credentials, std::optional<Seconds> patience);
   Connection with_patience(std::optional<Seconds> patience) const;
 
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
@@ -50,7 +58,11 @@ class Connection {
   }
 
  private:
+  std::string explain_silence(const grpc::Status& status) const;
+
   std::string address_;
+  std::string token_;
+  bool uses_tls_;
   std::optional<Seconds> patience_;
   std::shared_ptr<grpc::Channel> channel_;
 };

@@ -12,25 +12,27 @@ namespace hone::rpc {
 
 inline constexpr std::int64_t kChunkBytes = 1 << 20;
 
-// Hashes a local file, and names it `path`.
-v1::File describe_file(const fs::path& local, const std::string& path,
-                       const std::stop_token& stop = {});
-
 // Moves files to and from the server's blob store, in flat memory. A transfer that breaks goes on
 // from where it stopped. Safe to share between threads.
 class Transfers {
  public:
-  explicit Transfers(Connection connection);
+  // A worker names its lease.
+  explicit Transfers(Connection connection, std::string lease_id = "");
 
   // Sends what the server lacks of `local`, which `file` describes. Returns false if that is
   // nothing.
   bool upload(const fs::path& local, const v1::File& file, const std::stop_token& stop = {}) const;
-  // `local` appears only once it is whole and verified. One caller at a time for each `local`.
+  // `local` appears only once it is whole and verified; until then its bytes lie beside it, for a
+  // later call too. One caller at a time for each `local`.
   void download(const v1::File& file, const fs::path& local,
                 const std::stop_token& stop = {}) const;
 
  private:
+  bool send_rest(const fs::path& local, const v1::File& file, const std::stop_token& stop) const;
+  void fetch_rest(const v1::File& file, const File& partial, const std::stop_token& stop) const;
+
   Connection connection_;
+  std::string lease_id_;
   std::unique_ptr<v1::BlobService::Stub> stub_;
 };
 

@@ -11,6 +11,7 @@
 
 #include "common/files.h"
 #include "common/json.h"
+#include "common/limits.h"
 #include "common/spec/foreign_keys.h"
 #include "common/spec/keys.h"
 #include "common/text.h"
@@ -32,7 +33,25 @@ std::string normalised(std::string key) {
   return key;
 }
 
+constexpr int kDeepest = 32;
+
+// Aliases let a small file stand for a huge tree, or an endless one. Long text counts as many
+// values.
+bool is_bounded(const YAML::Node& node, std::int64_t& values_left, int depth = 0) {
+  values_left -= 1 + std::ssize(node.Scalar()) / 64;
+  if (depth > kDeepest || values_left < 0) return false;
+  return std::all_of(node.begin(), node.end(), [&](const auto& item) {
+    if (!node.IsMap()) return is_bounded(item, values_left, depth + 1);
+    return is_bounded(item.first, values_left, depth + 1) &&
+           is_bounded(item.second, values_left, depth + 1);
+  });
+}
+
 std::vector<Setting> read_job_file(const std::string& path) {
+  if (std::error_code no_size; fs::file_size(path, no_size) > limits::kSpecBytes && !no_size) {
+    refuse("{} is too large for a job file, which may have {}; is it a data file?", path,
+           format_bytes(limits::kSpecBytes));
+  }
   // yaml-cpp reads JSON, except for the escapes that json.dump writes for an emoji.
   const std::string text = read_file(path);
   const bool is_json = Json::accept(text);
@@ -43,6 +62,11 @@ std::vector<Setting> read_job_file(const std::string& path) {
     refuse("{}, line {}: {}", path, error.mark.line + 1, error.msg);
   }
   if (!root.IsNull() && !root.IsMap()) refuse("{}: expected lines of `key: value`", path);
+
+  if (std::int64_t left = limits::kSpecValues; !is_bounded(root, left)) {
+    refuse("{} has more than {} values, or is nested more than {} deep", path, limits::kSpecValues,
+           kDeepest);
+  }
 
   std::vector<Setting> settings;
   std::set<std::string> seen;
@@ -108,8 +132,7 @@ std::vector<std::string> to_list(const YAML::Node& value) {
   return absl::StrSplit(joined, absl::ByAnyChar(", "), absl::SkipEmpty());
 }
 
-Json to_json(const YAML::Node& node, int depth = 0) {
-  if (depth > 32) refuse("it is nested too deeply");
+Json to_json(const YAML::Node& node) {
   if (node.IsNull()) return nullptr;
   if (node.IsScalar()) {
     std::string text = scalar(node);
@@ -120,9 +143,9 @@ Json to_json(const YAML::Node& node, int depth = 0) {
   Json json = node.IsMap() ? Json::object() : Json::array();
   for (const auto& item : node) {
     if (node.IsMap()) {
-      json[scalar(item.first)] = to_json(item.second, depth + 1);
+      json[scalar(item.first)] = to_json(item.second);
     } else {
-      json.push_back(to_json(item, depth + 1));
+      json.push_back(to_json(item));
     }
   }
   return json;
@@ -132,7 +155,7 @@ Json to_json(const YAML::Node& node, int depth = 0) {
 bool takes_boolean(const Field& field) {
   const auto& choices = key_of(field).choices();
   return field.cpp_type() == Field::CPPTYPE_BOOL || field.name() == "resume_from_checkpoint" ||
-         std::count(choices.begin(), choices.end(), "true") > 0;
+         field.name() == "hub_token" || std::count(choices.begin(), choices.end(), "true") > 0;
 }
 
 std::string to_text(const Field& field, const YAML::Node& value) {

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <utility>
 
+#include "common/hash.h"
 #include "common/json.h"
+#include "common/limits.h"
 #include "common/spec/keys.h"
 #include "common/spec/schedule.h"
 #include "common/text.h"
@@ -25,6 +28,11 @@ class Resolver {
     if (spec_.model_name_or_path().starts_with('/') && spec_.model_revision() != "main") {
       notices_.emplace_back("model_revision has no effect: the model is a folder");
     }
+    if (std::cmp_greater(spec_.ByteSizeLong(), limits::kSpecBytes)) {
+      refuse("the job's settings, with their chat template, may have {}",
+             format_bytes(limits::kSpecBytes));
+    }
+    check_hub_token();
     resolve_device();
     if (job_.kind() == v1::Job::TRAIN) {
       resolve_data();
@@ -65,6 +73,16 @@ class Resolver {
       if (key.has_below() && number >= key.below()) {
         problems_.add("{} must be under {}, got {}", field.name(), key.below(), number);
       }
+    }
+  }
+
+  // No message may quote it.
+  void check_hub_token() {
+    if (spec_.hub_token() == "false") spec_.clear_hub_token();
+    if (!is_one_word(spec_.hub_token()))
+      problems_.add("hub_token holds a space or an odd character");
+    if (spec_.hub_token().starts_with(kSecretPrefix)) {
+      problems_.add("hub_token is for the Hub, and this is a token of Hone: put it in HONE_TOKEN");
     }
   }
 
@@ -174,6 +192,16 @@ class Resolver {
     if (!s.has_eval_on_start()) s.set_eval_on_start(s.eval_strategy() != "no");
     if (s.save_strategy() == "steps" && s.save_steps() == 0) s.set_save_strategy("no");
 
+    for (const std::string& name : s.report_to()) {
+      if (name == "tensorboard" || name == "all" || name == "none") continue;
+      notices_.push_back(fmt::format(
+          "report_to has no effect for {}: Hone reports to the job's log, trainer_state.json, "
+          "Prometheus and TensorBoard",
+          name));
+    }
+    if (s.has_logging_dir() && !reports_to_tensorboard(s)) {
+      notices_.emplace_back("logging_dir has no effect: report_to does not name tensorboard");
+    }
     check_interval("logging_steps", s.logging_strategy(), s.has_logging_steps(), s.logging_steps());
     check_interval("eval_steps", s.eval_strategy(), s.has_eval_steps(), s.eval_steps());
     check_interval("save_steps", s.save_strategy(), s.has_save_steps(), s.save_steps());
@@ -236,6 +264,7 @@ std::vector<std::string> resolve(v1::Job& job) { return Resolver(job).run(); }
 const std::vector<std::string>& generation_keys() {
   static const std::vector<std::string> kKeys = {kModelKey,
                                                  "model_revision",
+                                                 "hub_token",
                                                  kAdapterKey,
                                                  "backend",
                                                  "dtype",
@@ -272,6 +301,12 @@ bool tracks_best(const JobSpec& spec) {
   return spec.load_best_model_at_end() || spec.has_early_stopping_patience() ||
          spec.save_strategy() == "best" ||
          (spec.has_metric_for_best_model() && spec.eval_strategy() != "no");
+}
+
+bool reports_to_tensorboard(const JobSpec& spec) {
+  return std::ranges::any_of(spec.report_to(), [](const std::string& name) {
+    return name == "tensorboard" || name == "all";
+  });
 }
 
 bool has_input(const v1::Job& job, const std::string& key) {

@@ -3,13 +3,25 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
+import urllib.request
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent.parent
-BIN = ROOT / "build" / "bin"
+BIN = Path(os.environ.get("PROGRAMS_UNDER_TEST", ROOT / "build" / "bin"))
+ENDLESS = {"max_steps": 1_000_000, "save_strategy": "no"}
+
+
+def tool(name):
+    """A program that scripts/test has fetched."""
+    folders = [ROOT / "build" / "tools" / part for part in ("debian/usr/bin", "conda/bin")]
+    found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    return found or pytest.skip(f"{name} is missing: scripts/test fetches it, with micromamba")
 
 
 def flags(**keys):
@@ -63,23 +75,45 @@ def write_rows(path, rows):
     return path
 
 
-def eventually(probe, seconds=60):
+def eventually(probe, seconds=90):
     deadline = time.monotonic() + seconds
+    pause = 0.005
     while not (value := probe()):
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        time.sleep(pause := min(1.5 * pause, 0.1))
     return value
 
 
-class Cluster:
-    """A server on a free port and its workers, each with a folder of its own."""
+def server_command(*words, **keys):
+    command = [BIN / "hone-server", *words, *flags(**keys)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
-    def __init__(self, folder, lease_seconds=30):
+
+def audit(data_dir):
+    result = server_command("audit", data_dir=data_dir)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+class Cluster:
+    """A server on a free port and its workers, each with a folder of its own.
+
+    If it is `secure`, `secrets` holds what `hone-server init` makes, and commands run as the admin.
+    """
+
+    def __init__(self, folder, secure=False, env=None, **server_flags):
         self.folder = folder
-        self.lease_seconds = lease_seconds
+        self.data_dir = folder / "server"
+        self.server_flags = {"lease_seconds": 30, **server_flags}
         self.processes = []
         self.address = "127.0.0.1:0"
-        self.start_server()
+        self.metrics_address = "127.0.0.1:0"
+        self.secrets = folder / "secrets" if secure else None
+        if secure:
+            assert server_command("init", output_dir=self.secrets).returncode == 0
+        self.start_server(env)
+
+    def credentials(self, name):
+        return self.secrets and self.secrets / name
 
     def start(self, program, env=None, **keys):
         log = self.folder / f"{program}-{len(self.processes)}.log"
@@ -94,30 +128,57 @@ class Cluster:
         self.processes.append(process)
         return process
 
-    def start_server(self):
+    def start_server(self, env=None):
+        """Returns whether it got as far as listening."""
         self.server = self.start(
             "hone-server",
-            data_dir="server",
+            env,
+            data_dir=self.data_dir,
             listen=self.address,
-            metrics_listen="127.0.0.1:0",
-            lease_seconds=self.lease_seconds,
+            metrics_listen=self.metrics_address,
+            credentials=self.credentials("server"),
+            **self.server_flags,
         )
-        self.address = eventually(lambda: re.search(r"listening on (\S+),", self.log()))[1]
-        self.metrics_url = re.search(r"metrics on (\S+)", self.log())[1]
+        eventually(lambda: "listening on" in self.log() or self.server.poll() is not None)
+        if listening := re.search(r"listening on (\S+),", self.log()):
+            self.address = listening[1]
+            self.metrics_address = re.search(r"metrics on http://(\S+)/", self.log())[1]
+        assert listening or env, self.log()
+        return bool(listening)
+
+    def kill_server(self):
+        self.server.kill()
+        self.server.wait()
 
     def log(self):
         return self.server.log.read_text()
 
     def start_worker(self, **keys):
-        work_dir = f"worker-{len(self.processes)}"
-        keys = {"device": "cpu", "threads": 1, "work_dir": work_dir, **keys}
-        worker = self.start("hone-worker", server=self.address, **keys)
+        defaults = dict(
+            device="cpu",
+            threads=1,
+            work_dir=f"worker-{len(self.processes)}",
+            server=self.address,
+            credentials=self.credentials("worker"),
+        )
+        worker = self.start("hone-worker", **defaults | keys)
+        worker.work_dir = self.folder / (defaults | keys)["work_dir"]
         worker.name = eventually(lambda: re.search(r"workers/\S+", worker.log.read_text()))[0]
         eventually(lambda: worker.name in self.log())
         return worker
 
-    def hone(self, *words, **keys):
-        return hone(*words, env={"HONE_SERVER": self.address}, **keys)
+    def environment(self, user="admin"):
+        return {"HONE_SERVER": self.address, "HONE_CREDENTIALS": str(self.credentials(user) or "")}
+
+    def add_user(self, name, role="user"):
+        self.hone("tokens", "create", name, role=role, output_dir=self.credentials(name))
+        return name
+
+    def hone(self, *words, user="admin", **keys):
+        return hone(*words, env=self.environment(user), **keys)
+
+    def refusal(self, *words, user="admin", **keys):
+        return refusal(*words, env=self.environment(user), **keys)
 
     def ask(self, *words, **keys):
         return json.loads(self.hone(*words, "--json", **keys).stdout)
@@ -125,17 +186,39 @@ class Cluster:
     def submit(self, **keys):
         return self.hone("submit", **{"logging_steps": 1, **keys}).stdout.removesuffix("\n")
 
-    def events(self, job, kind=None):
-        events = json_lines(self.hone("logs", job, "--json").stdout)
+    def events(self, job, kind=None, *words):
+        events = json_lines(self.hone("logs", job, "--json", *words).stdout)
         return [event[kind] for event in events if kind in event] if kind else events
+
+    def wait_for(self, job, **wanted):
+        """Returns the job's status once it has those values."""
+
+        def matching():
+            status = self.ask("status", job)
+            return wanted.items() <= status.items() and status
+
+        return eventually(matching)
 
     def wait_for_step(self, job, step):
         eventually(lambda: self.ask("status", job)["step"] >= step)
 
+    def metrics_text(self):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return direct.open(f"http://{self.metrics_address}/metrics").read().decode()
+
+    def scrape(self):
+        lines = (line.rsplit(" ", 1) for line in self.metrics_text().splitlines())
+        return {name: float(value) for name, value in lines if name.startswith("hone_")}
+
     def close(self):
+        """Kills what is left, and audits the data folder."""
         for process in self.processes:
             process.send_signal(signal.SIGKILL)
             process.wait()
+        for process in self.processes:
+            log = process.log.read_text()
+            assert not re.search(r"Sanitizer|runtime error:", log), log
+        audit(self.data_dir)
 
 
 def children(process):

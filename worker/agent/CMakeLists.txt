@@ -1,2 +1,4 @@
-add_executable(hone-worker assignment.cpp lease_keeper.cpp machine.cpp main.cpp staging.cpp)
+add_executable(hone-worker
+  assignment.cpp cache.cpp child.cpp lease_keeper.cpp main.cpp shift.cpp staging.cpp)
 target_link_libraries(hone-worker PRIVATE hone_data hone_hub hone_rpc)
+target_precompile_headers(hone-worker REUSE_FROM hone_rpc)

@@ -2,29 +2,34 @@
 
 #include <spdlog/spdlog.h>
 
-#include <csignal>
-#include <future>
+#include <atomic>
 
-#include "common/channel.h"
-#include "common/jobs.h"
-#include "common/process.h"
+#include "common/checkpoint_folder.h"
 #include "common/stop.h"
-#include "worker/agent/lease_keeper.h"
+#include "worker/agent/child.h"
 #include "worker/agent/staging.h"
 
 namespace hone::agent {
 namespace {
 
 using namespace std::chrono_literals;
-using Files = google::protobuf::RepeatedPtrField<v1::File>;
-using internal::TaskUpdate;
+using v1::Interruption;
 using Outcome = v1::FinishLeaseRequest;
-using Stub = v1::WorkerService::Stub;
 
-// Another try, perhaps on another worker, cannot help with these.
-bool is_the_jobs_fault(Code code) {
-  return code == Code::kInvalidArgument || code == Code::kNotFound ||
-         code == Code::kPermissionDenied || code == Code::kFailedPrecondition;
+// How long a worker that is stopping waits for a server that does not answer.
+constexpr double kLastPatienceSeconds = 10;
+
+// The server has no room for a file, so no other worker could store it either.
+struct StorageFull : Error {
+  using Error::Error;
+};
+
+Interruption::Cause cause_of(Code code) {
+  const bool is_the_jobs_fault = code == Code::kInvalidArgument || code == Code::kNotFound ||
+                                 code == Code::kPermissionDenied ||
+                                 code == Code::kFailedPrecondition;
+  if (is_the_jobs_fault) return Interruption::JOB_FAULT;
+  return code == Code::kDataLoss ? Interruption::DAMAGED_FILE : Interruption::CRASHED;
 }
 
 class Assignment {
@@ -35,135 +40,143 @@ class Assignment {
         claim_(claim),
         device_(device),
         shutdown_(shutdown),
-        on_shutdown_(shutdown, [this] { work_.request_stop(); }),
-        keeper_(context, claim, work_) {}
+        transfers_(context.connection, claim.lease().id()),
+        keeper_(context, claim, work_, [this](Interruption::Cause cause) { ask_to_leave(cause); }),
+        on_shutdown_(shutdown, [this] { ask_to_leave(Interruption::WORKER_STOPPED); }),
+        deadline_([this](const std::stop_token& done) { bound_shutdown(done); }) {}
 
   void run() {
     Outcome outcome;
     try {
       outcome = work();
+    } catch (const StorageFull& error) {
+      *outcome.mutable_interruption() = interruption(Interruption::STORAGE_FULL, error.what());
     } catch (const std::exception& exception) {
-      outcome = explain(to_error(exception));
+      *outcome.mutable_interruption() = explain(to_error(exception));
     }
-    *outcome.mutable_lease() = claim_.lease();
-    spdlog::info("{}: {}{}{}", claim_.job().name(), Outcome::Outcome_Name(outcome.outcome()),
-                 outcome.reason().empty() ? "" : ": ", outcome.reason());
+    // What was logged before a failure often says what led to it.
     try {
-      context_.connection.call(*context_.stub, &Stub::FinishLease, outcome, shutdown_);
-    } catch (const Error& error) {
-      if (error.code() != Code::kCancelled) throw;
-      // A worker that is stopping gives a server that is away only a moment.
-      context_.connection.with_patience(2s).call(*context_.stub, &Stub::FinishLease, outcome);
+      keeper_.flush(stop_);
+    } catch (const Error&) {
+      const std::optional<Error> failure = keeper_.failure();
+      if (failure && failure->code() == Code::kAborted) throw Error(*failure);
+      outcome.Clear();
+      *outcome.mutable_interruption() =
+          failure ? interruption(Interruption::CRASHED, failure->what()) : departure();
     }
+    finish(outcome);
   }
 
  private:
+  // Until a step is done there is nothing to save.
+  void ask_to_leave(Interruption::Cause cause) {
+    auto none = Interruption::CAUSE_UNSPECIFIED;
+    if (!leaving_for_.compare_exchange_strong(none, cause)) return;
+    (has_stepped_ ? leave_ : work_).request_stop();
+  }
+
+  Interruption departure() const {
+    const Interruption::Cause cause = leaving_for_;
+    if (cause == Interruption::PAUSED) return interruption(cause, "it was paused");
+    if (cause == Interruption::PREEMPTED)
+      return interruption(cause, "it made room for a higher priority");
+    return interruption(Interruption::WORKER_STOPPED, context_.identity.name() + " was stopped");
+  }
+
+  void bound_shutdown(const std::stop_token& done) {
+    for (Stopwatch since_shutdown; sleep_for(100ms, done);) {
+      if (!shutdown_.stop_requested()) since_shutdown = {};
+      const double waited = since_shutdown.seconds();
+      if (shutdown_.stop_requested() && (waited > context_.stop_seconds ||
+                                         keeper_.seconds_without_answer() > kLastPatienceSeconds)) {
+        work_.request_stop();
+      }
+    }
+  }
+
   Outcome work() {
     const TemporaryFolder folder(context_.work_dir / "jobs");
     const auto say = [&](const std::string& text) {
       keeper_.post(message_event(v1::Event::Message::INFO, text), stop_);
     };
-    internal::Task task = stage(context_, claim_, folder.path(), say, stop_);
+    Staged staged = stage(context_, claim_, transfers_, folder.path(), say, stop_);
+    internal::Task& task = staged.task;
     if (device_) *task.mutable_device() = *device_;
 
+    const auto summary = run_child(task, {.keeper = keeper_,
+                                          .stop = stop_,
+                                          .leave = leave_.get_token(),
+                                          .on_step = [&] { has_stepped_ = true; },
+                                          .publish = std::bind_front(&Assignment::publish, this)});
     Outcome outcome;
+    if (!summary) {
+      *outcome.mutable_interruption() = departure();
+      return outcome;
+    }
     *outcome.mutable_summary() = task.job().summary();
-    outcome.mutable_summary()->MergeFrom(supervise(task));
-    *outcome.mutable_files() = upload(task.output_dir());
-    keeper_.flush(stop_);
-    outcome.set_outcome(Outcome::SUCCEEDED);
+    outcome.mutable_summary()->MergeFrom(*summary);
+    *outcome.mutable_files() = describe_folder(task.output_dir(), stop_);
+    upload(task.output_dir(), outcome.files());
     return outcome;
   }
 
-  Outcome explain(Error error) {
-    // What was logged before the failure often says what led to it.
-    try {
-      keeper_.flush(stop_);
-    } catch (const Error&) {
-      error = keeper_.failure().value_or(error);
-    }
-    Outcome outcome;
-    outcome.set_outcome(is_the_jobs_fault(error.code()) ? Outcome::FAILED : Outcome::CRASHED);
-    outcome.set_reason(error.what());
-    if (error.code() == Code::kAborted) throw std::move(error);
-    if (shutdown_.stop_requested() && outcome.outcome() == Outcome::CRASHED) {
-      outcome.set_outcome(Outcome::RELEASED);
-      outcome.set_reason(context_.identity.name() + " was stopped");
-    }
-    return outcome;
-  }
-
-  v1::Summary supervise(const internal::Task& task) {
-    const std::string name = device_ ? "the trainer" : "the preparation";
-    auto [ours, theirs] = Channel::make_pair();
-    Process child(
-        device_ ? sibling_program("hone-trainer") : fs::path("/proc/self/exe"),
-        {fmt::format("--log_level={}", spdlog::level::to_string_view(spdlog::get_level())),
-         device_ ? "run" : "prepare"},
-        std::move(theirs));
-    const std::stop_callback on_stop(stop_, [&] { child.signal(SIGKILL); });
-    Channel channel(std::move(ours));
-    channel.send(task);
-
-    // Its destructor waits, so a checkpoint that was written is sent even if the child then fails.
-    std::future<void> sending;
-    TaskUpdate update;
-    while (channel.receive(update) && !update.has_done() && !update.has_failure()) {
-      if (sending.valid() &&
-          (update.has_checkpoint() || sending.wait_for(0s) != std::future_status::timeout)) {
-        sending.get();
-      }
-      if (update.has_event()) keeper_.post(update.event(), stop_);
-      if (update.has_step()) keeper_.set_step(update.step());
-      if (update.has_checkpoint()) {
-        sending = std::async(std::launch::async, &Assignment::publish, this, update.checkpoint());
-        channel.send(internal::Proceed());
-      }
-    }
-    if (sending.valid()) sending.get();
-    throw_if_stopped(stop_);
-    if (update.has_done()) return update.done();
-    if (update.has_failure()) {
-      throw Error(static_cast<Code>(update.failure().code()), update.failure().message());
-    }
-    fail(Code::kInternal, "{} {}", name, child.wait());
+  Interruption explain(const Error& error) const {
+    if (error.code() == Code::kResourceExhausted) context_.cache.trim(0);
+    return interruption(cause_of(error.code()), error.what());
   }
 
   // The event follows those up to its step, which were posted before this began.
-  void publish(const TaskUpdate::CheckpointWritten& written) {
+  void publish(const internal::TaskUpdate::CheckpointWritten& written) {
+    const Stopwatch watch;
     v1::Event event;
-    v1::Checkpoint& checkpoint = *event.mutable_checkpoint();
-    checkpoint.set_step(written.step());
-    checkpoint.set_best_step(written.best_step());
-    *checkpoint.mutable_files() = upload(written.folder());
+    v1::Checkpoint& checkpoint = *event.mutable_checkpoint() = written.checkpoint();
+    *checkpoint.mutable_files() = seal_checkpoint(written.folder(), checkpoint.interim(), stop_);
+    upload(written.folder(), checkpoint.files());
+    checkpoint.set_save_seconds(checkpoint.save_seconds() + watch.seconds());
     keeper_.post(event, stop_);
-    // Publishing ends the reservation, so it must be over before the next one is made.
+    // The server then lets go of all other uploads, so none may begin before that.
     keeper_.flush(stop_);
     fs::remove_all(written.folder());
   }
 
-  Files upload(const fs::path& folder) const {
-    v1::ReserveFilesRequest request;
-    *request.mutable_lease() = claim_.lease();
-    for (const std::string& name : list_files(folder)) {
-      *request.add_files() = rpc::describe_file(folder / name, name, stop_);
+  void upload(const fs::path& folder, const Files& files) const try {
+    for (const v1::File& file : files) transfers_.upload(folder / file.path(), file, stop_);
+  } catch (const Error& error) {
+    if (error.code() == Code::kResourceExhausted) throw StorageFull(error.code(), error.what());
+    throw;
+  }
+
+  void finish(Outcome& outcome) const {
+    *outcome.mutable_lease() = claim_.lease();
+    spdlog::info("{}: {}", claim_.job().name(),
+                 outcome.has_interruption() ? outcome.interruption().reason() : "done");
+    const auto send = [&](const rpc::Connection& connection, const std::stop_token& stop) {
+      connection.call(*context_.stub, &Stub::FinishLease, outcome, stop);
+    };
+    try {
+      outwait_full_disk([&] { send(context_.connection, shutdown_); }, shutdown_);
+    } catch (const Error& error) {
+      if (error.code() != Code::kCancelled) throw;
+      send(context_.connection.with_patience(2s), {});
     }
-    context_.connection.call(*context_.stub, &Stub::ReserveFiles, request, stop_);
-    for (const v1::File& file : request.files()) {
-      context_.transfers.upload(folder / file.path(), file, stop_);
-    }
-    return request.files();
   }
 
   const Context& context_;
   const v1::ClaimJobResponse& claim_;
   const std::optional<v1::Device>& device_;
   std::stop_token shutdown_;
-  // Stopped when the worker stops or the lease is lost.
+  rpc::Transfers transfers_;
+
+  // Stopped to give the work up at once, and to have it save first.
   std::stop_source work_;
+  std::stop_source leave_;
   std::stop_token stop_ = work_.get_token();
-  std::stop_callback<std::function<void()>> on_shutdown_;
+  std::atomic<Interruption::Cause> leaving_for_ = Interruption::CAUSE_UNSPECIFIED;
+  std::atomic<bool> has_stepped_ = false;
+
   LeaseKeeper keeper_;
+  std::stop_callback<std::function<void()>> on_shutdown_;
+  std::jthread deadline_;
 };
 
 }  // namespace
@@ -178,6 +191,7 @@ void carry_out(const Context& context, const v1::ClaimJobResponse& claim,
     spdlog::log(error.code() == Code::kAborted ? spdlog::level::info : spdlog::level::warn,
                 "{}: {}", job, error.what());
   }
+  context.cache.trim(context.cache_bytes);
 }
 
 }  // namespace hone::agent

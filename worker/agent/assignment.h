@@ -7,8 +7,8 @@
 namespace hone::agent {
 
 // Does the work of one lease, a preparation or an attempt on `device`, in a child process, and
-// tells the server how it ended. On `stop` the job is handed back. Nothing that the job does throws
-// here.
+// tells the server how it ended. On `stop` the job saves, and is handed back. Nothing that the job
+// does throws here.
 void carry_out(const Context& context, const v1::ClaimJobResponse& claim,
                const std::optional<v1::Device>& device, const std::stop_token& stop);
 

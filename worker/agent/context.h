@@ -3,20 +3,27 @@
 #include "common/hub/repository.h"
 #include "common/rpc/transfer.h"
 #include "hone/v1/worker_service.grpc.pb.h"
+#include "worker/agent/cache.h"
 
 namespace hone::agent {
 
-// What all the slots of a worker share. Nothing in it changes once they run.
+using Stub = v1::WorkerService::Stub;
+
+// What all the slots of a worker share. Only the cache changes once they run.
 struct Context {
   v1::Worker identity;
   fs::path work_dir;
   // For each trainer.
   int threads;
+  std::int64_t snapshot_bytes;
+  // How long a job has to save when the worker is stopped.
+  double stop_seconds;
+  std::int64_t cache_bytes;
   hub::Settings hub;
   // It waits for the server for as long as it takes.
   rpc::Connection connection;
-  rpc::Transfers transfers{connection};
-  std::unique_ptr<v1::WorkerService::Stub> stub = v1::WorkerService::NewStub(connection.channel());
+  std::unique_ptr<Stub> stub = v1::WorkerService::NewStub(connection.channel());
+  mutable Cache cache{work_dir};
 };
 
 }  // namespace hone::agent

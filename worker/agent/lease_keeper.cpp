@@ -1,5 +1,7 @@
 #include "worker/agent/lease_keeper.h"
 
+#include <spdlog/spdlog.h>
+
 #include "common/stop.h"
 
 namespace hone::agent {
@@ -9,18 +11,28 @@ using namespace std::chrono_literals;
 
 constexpr std::size_t kMostUnsent = 100'000;
 constexpr int kMostInARequest = 1000;
-// Each report is a synced commit on the server, so fast steps are sent together.
-constexpr auto kPauseBetweenReports = 25ms;
 
 }  // namespace
 
+void outwait_full_disk(const std::function<void()>& call, const std::stop_token& stop) {
+  for (bool warned = false;; sleep_for(250ms, stop)) {
+    try {
+      return call();
+    } catch (const Error& error) {
+      if (error.code() != Code::kResourceExhausted) throw;
+      if (!std::exchange(warned, true)) spdlog::warn("still trying: {}", error.what());
+    }
+  }
+}
+
 // A heartbeat is also how a cancellation arrives, so there is one every second at least.
 LeaseKeeper::LeaseKeeper(const Context& context, const v1::ClaimJobResponse& claim,
-                         std::stop_source work)
+                         std::stop_source work, OnStopping on_stopping)
     : context_(context),
       lease_(claim.lease()),
       heartbeat_(std::min(claim.lease_seconds() / 4, 1.0)),
       work_(std::move(work)),
+      on_stopping_(std::move(on_stopping)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void LeaseKeeper::post(v1::Event event, const std::stop_token& stop) {
@@ -43,6 +55,21 @@ void LeaseKeeper::set_step(std::int64_t step) {
   changed_.notify_all();
 }
 
+void LeaseKeeper::set_waiting_for_child(bool waiting) {
+  const std::lock_guard lock(mutex_);
+  waiting_for_child_ = waiting;
+}
+
+void LeaseKeeper::note_sign_of_life() {
+  const std::lock_guard lock(mutex_);
+  child_lives_ = true;
+}
+
+double LeaseKeeper::seconds_without_answer() {
+  const std::lock_guard lock(mutex_);
+  return since_answer_.seconds();
+}
+
 std::optional<Error> LeaseKeeper::failure() {
   const std::lock_guard lock(mutex_);
   return failure_;
@@ -55,25 +82,32 @@ v1::ReportProgressRequest LeaseKeeper::next_request(const std::stop_token& stop)
   *request.mutable_lease() = lease_;
   request.set_first_index(sent_count_);
   if (step_) request.set_step(*step_);
-  for (const v1::Event& event : unsent_) {
-    if (request.events_size() == kMostInARequest) break;
+  request.set_idle(!std::exchange(child_lives_, false) && waiting_for_child_ && !has_news());
+  for (std::size_t bytes = 0; const v1::Event& event : unsent_) {
+    if (request.events_size() == kMostInARequest || bytes >= rpc::kEventBatchBytes) break;
+    bytes += event.ByteSizeLong();
     *request.add_events() = event;
   }
   return request;
 }
 
+void LeaseKeeper::send(const v1::ReportProgressRequest& request, const std::stop_token& stop) {
+  const auto response =
+      context_.connection.call(*context_.stub, &Stub::ReportProgress, request, stop);
+  if (response.stopping() != v1::Interruption::CAUSE_UNSPECIFIED) on_stopping_(response.stopping());
+  const std::lock_guard lock(mutex_);
+  unsent_.erase(unsent_.begin(), unsent_.begin() + request.events_size());
+  sent_count_ += request.events_size();
+  if (request.has_step()) sent_step_ = request.step();
+  since_answer_ = {};
+  changed_.notify_all();
+}
+
 void LeaseKeeper::run(const std::stop_token& stop) {
   try {
     do {
-      const v1::ReportProgressRequest request = next_request(stop);
-      context_.connection.call(*context_.stub, &v1::WorkerService::Stub::ReportProgress, request,
-                               stop);
-      const std::lock_guard lock(mutex_);
-      unsent_.erase(unsent_.begin(), unsent_.begin() + request.events_size());
-      sent_count_ += request.events_size();
-      if (request.has_step()) sent_step_ = request.step();
-      changed_.notify_all();
-    } while (sleep_for(kPauseBetweenReports, stop));
+      outwait_full_disk([&] { send(next_request(stop), stop); }, stop);
+    } while (sleep_for(rpc::kPauseBetweenReports, stop));
   } catch (const std::exception& exception) {
     if (stop.stop_requested()) return;
     {

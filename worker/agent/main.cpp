@@ -1,30 +1,34 @@
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
-#include <thread>
-
 #include "common/hash.h"
+#include "common/limits.h"
+#include "common/machine.h"
 #include "common/program.h"
+#include "common/pulse.h"
 #include "common/safetensors.h"
 #include "common/spec/resolve.h"
 #include "common/stop.h"
+#include "common/text.h"
 #include "data/prepare.h"
-#include "worker/agent/assignment.h"
-#include "worker/agent/machine.h"
+#include "worker/agent/shift.h"
 
 namespace hone::agent {
 namespace {
 
-using namespace std::chrono_literals;
-
 struct Flags {
   std::string server = rpc::kDefaultAddress;
+  std::string credentials;
   std::string work_dir = "hone-work";
   std::vector<std::string> devices = {"auto"};
   std::vector<std::string> labels;
   std::string model_root;
   std::int64_t max_device_memory = 0;
   int threads = 0;
+  std::int64_t cache_size = std::int64_t{100} << 30;
+  double stop_seconds = 300;
+  std::optional<double> exit_when_idle;
 };
 
 v1::Worker describe_worker(const Flags& flags) {
@@ -43,55 +47,79 @@ v1::Worker describe_worker(const Flags& flags) {
   return worker;
 }
 
-// Takes one job after another for a device or, without one, to prepare.
-void run_slot(const Context& context, const std::optional<v1::Device>& device,
-              const std::stop_token& stop) {
-  v1::ClaimJobRequest request;
-  *request.mutable_worker() = context.identity;
-  if (device) *request.mutable_device() = *device;
-  while (!stop.stop_requested()) {
-    try {
-      request.set_request_id(random_id());
-      const v1::ClaimJobResponse claim =
-          context.connection.call(*context.stub, &v1::WorkerService::Stub::ClaimJob, request, stop);
-      if (claim.has_job()) carry_out(context, claim, device, stop);
-    } catch (const std::exception& error) {
-      if (sleep_for(1s, stop)) spdlog::error("cannot claim a job: {}", error.what());
-    }
-  }
-}
-
 // Runs in a child process, so that no file of a job can bring the worker down.
-v1::Summary prepare(const Task& task, Reporter& reporter) {
+v1::Summary prepare(const Task& task, Reporter& reporter) try {
+  // The sanitizers' shadow memory alone is past any such limit.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  const rlimit memory{limits::kPreparationBytes, limits::kPreparationBytes};
+  ::setrlimit(RLIMIT_DATA, &memory);
+#endif
   for (const auto& [key, stem] :
        {std::pair(spec::kModelKey, "model"), std::pair(spec::kAdapterKey, "adapter_model")}) {
     if (const auto folder = find_input(task, key)) const TensorFiles is_whole(*folder, stem);
   }
   return data::prepare(task, reporter);
+} catch (const std::bad_alloc&) {
+  refuse("the preparation needs more than its {} of memory",
+         format_bytes(limits::kPreparationBytes));
 }
 
-int work(const Flags& flags) {
+void work(const Flags& flags) {
   const std::stop_token stop = stop_on_signal();
+  rpc::capture_grpc_log();
+  // Without it, every job that this worker took would fail.
+  sibling_program("hone-trainer");
   const v1::Worker identity = describe_worker(flags);
-  const fs::path folder = fs::absolute(make_folder(flags.work_dir));
+  const fs::path folder = fs::canonical(make_private_folder(flags.work_dir));
   const File lock = File::for_reading(folder);
   if (!lock.try_lock())
     refuse("another worker is using {}; give each its own --work_dir", flags.work_dir);
   remove_temporary_folders(folder / "jobs");
 
-  const int even_share = std::max(usable_cores() / identity.devices_size(), 1);
-  const Context context{.identity = identity,
-                        .work_dir = folder,
-                        .threads = flags.threads > 0 ? flags.threads : even_share,
-                        .hub = hub::Settings::from_environment(),
-                        .connection = rpc::Connection(flags.server, std::nullopt)};
-  std::vector<std::jthread> slots;
+  const int slots = identity.devices_size();
+  const Context context{
+      .identity = identity,
+      .work_dir = folder,
+      .threads = flags.threads > 0 ? flags.threads : std::max(usable_cores() / slots, 1),
+      .snapshot_bytes = usable_memory() / slots / 4,
+      .stop_seconds = flags.stop_seconds,
+      .cache_bytes = flags.cache_size,
+      .hub = hub::Settings::from_environment(),
+      .connection =
+          rpc::Connection(flags.server, rpc::Credentials::read(flags.credentials), std::nullopt)};
+  context.cache.trim(context.cache_bytes);
   for (const v1::Device& device : identity.devices()) {
     spdlog::info("{} offers {} to {}", identity.name(), device.id(), flags.server);
-    slots.emplace_back([&] { run_slot(context, device, stop); });
   }
-  run_slot(context, std::nullopt, stop);
-  return 0;
+  work_shift(context, flags.exit_when_idle, stop);
+}
+
+void add_flags(CLI::App& app, Flags& flags) {
+  app.add_option("--server", flags.server, "The server's HOST:PORT");
+  app.add_option("--credentials", flags.credentials, "A folder with ca.crt and a worker's token");
+  app.add_option("--work_dir", flags.work_dir, "The folder for running jobs and the cache");
+  app.add_option("--device", flags.devices, "auto, or a list of cpu and cuda:N; each runs one job")
+      ->delimiter(',');
+  app.add_option("--labels", flags.labels, "A list, for jobs' worker_labels")->delimiter(',');
+  app.add_option("--model_root", flags.model_root,
+                 "Jobs may read models in place under this folder")
+      ->check(CLI::ExistingDirectory);
+  app.add_option("--max_device_memory", flags.max_device_memory,
+                 "Take and lay out jobs as if no device had more, such as 20GiB")
+      ->transform(as_bytes());
+  app.add_option("--threads", flags.threads,
+                 "For each job; 0 shares the usable cores among the devices")
+      ->check(CLI::NonNegativeNumber);
+  app.add_option("--cache_size", flags.cache_size,
+                 "The most to keep of models that no job is using")
+      ->transform(as_bytes())
+      ->default_str("100GiB");
+  app.add_option("--stop_seconds", flags.stop_seconds, "How long jobs have to save after SIGTERM")
+      ->check(CLI::NonNegativeNumber);
+  app.add_option("--exit_when_idle", flags.exit_when_idle,
+                 "Exit after this many seconds without a job")
+      ->check(CLI::PositiveNumber);
+  add_log_flags(app);
 }
 
 }  // namespace
@@ -101,26 +129,20 @@ int main(int argc, char** argv) {
   hone::agent::Flags flags;
   CLI::App app("Takes jobs from a server and runs them on this machine's devices.", "hone-worker");
   app.option_defaults()->always_capture_default();
-  app.add_option("--server", flags.server, "The server's HOST:PORT")->envname("HONE_SERVER");
-  app.add_option("--work_dir", flags.work_dir, "The folder for running jobs and uploaded models");
-  app.add_option("--device", flags.devices, "auto, or a list of cpu and cuda:N; each runs one job")
-      ->delimiter(',');
-  app.add_option("--labels", flags.labels, "A list, for jobs' worker_labels")->delimiter(',');
-  app.add_option("--model_root", flags.model_root,
-                 "Jobs may read models in place under this folder")
-      ->check(CLI::ExistingDirectory);
-  app.add_option("--max_device_memory", flags.max_device_memory,
-                 "Take and lay out jobs as if no device had more, such as 20GiB")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
-  app.add_option("--threads", flags.threads,
-                 "For each job; 0 shares the usable cores among the devices")
-      ->check(CLI::NonNegativeNumber);
-  hone::add_log_level_flag(app);
+  app.require_subcommand(0, 1)->fallthrough();
+  hone::agent::add_flags(app, flags);
+  const CLI::App* health =
+      app.add_subcommand("health", "Exit 0 only if a worker is at work in --work_dir");
   const CLI::App* child = app.add_subcommand("prepare")->group("");
 
   return hone::run_program(app, argc, argv, [&] {
-    if (!child->parsed()) return hone::agent::work(flags);
-    hone::serve_task(hone::agent::prepare);
+    if (child->parsed()) {
+      hone::serve_task(hone::agent::prepare);
+    } else if (health->parsed()) {
+      hone::Pulse::check(flags.work_dir);
+    } else {
+      hone::agent::work(flags);
+    }
     return 0;
   });
 }

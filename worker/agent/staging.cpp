@@ -1,6 +1,6 @@
 #include "worker/agent/staging.h"
 
-#include "common/hash.h"
+#include "common/checkpoint_folder.h"
 #include "common/model_folder.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
@@ -8,8 +8,6 @@
 
 namespace hone::agent {
 namespace {
-
-using Files = google::protobuf::RepeatedPtrField<v1::File>;
 
 // A model or an adapter whose description is on the disk. Its weights may not be yet.
 struct Located {
@@ -19,25 +17,52 @@ struct Located {
   std::string commit() const { return repository ? repository->commit() : ""; }
 };
 
+// What a job's own token fetches goes to a cache of that token's, so no other job is served from
+// it.
+hub::Settings hub_for(const Context& context, const std::string& token) {
+  hub::Settings settings = context.hub;
+  if (token.empty()) return settings;
+  settings.token = token;
+  settings.cache = context.cache.hub_cache_for(token);
+  return settings;
+}
+
 struct Stager {
   const Context& context;
+  const rpc::Transfers& transfers;
   const fs::path& folder;
   const std::function<void(const std::string&)>& say;
   const std::stop_token& stop;
+  hub::Settings hub;
   internal::Task task;
+  std::vector<std::optional<File>> in_use;
 
   // Models are large and come again, so they are kept between jobs.
   void download(const v1::File& file, const fs::path& target) const {
-    if (!file.path().starts_with(spec::kModelKey)) {
-      context.transfers.download(file, target, stop);
-      return;
-    }
-    if (!is_sha256(file.sha256())) refuse("{} has no valid hash", file.path());
-    const fs::path cached = context.work_dir / "blobs" / file.sha256();
-    const File lock = File::for_writing(cached.string() + ".lock");
+    if (!file.path().starts_with(spec::kModelKey)) return transfers.download(file, target, stop);
+    const fs::path entry = context.cache.blob_entry(file.sha256());
+    const std::optional<File> kept = context.cache.use(entry);
+    const File lock = File::for_writing(entry / "lock");
     lock.lock(stop);
-    if (!fs::exists(cached)) context.transfers.download(file, cached, stop);
-    fs::create_hard_link(cached, make_folder(target.parent_path()) / target.filename());
+    if (!fs::exists(entry / "content")) transfers.download(file, entry / "content", stop);
+    fs::create_hard_link(entry / "content", make_folder(target.parent_path()) / target.filename());
+  }
+
+  // The worker's own folder holds other users' files, and is closed wherever it lies.
+  fs::path resolve_in_root(const fs::path& path) const {
+    fs::path real = fs::weakly_canonical(path);
+    if (!is_within(real, context.identity.model_root()) || is_within(real, context.work_dir)) {
+      fail(Code::kPermissionDenied, "{} is not under this worker's --model_root", path.string());
+    }
+    return real;
+  }
+
+  fs::path locate_in_root(const std::string& key, const std::string& name) const {
+    fs::path path = resolve_in_root(name);
+    if (!fs::is_directory(path)) refuse("{}: {} is not a folder", key, name);
+    for (const std::string& file : description_file_names()) resolve_in_root(path / file);
+    for (const std::string& file : weight_file_names(path)) resolve_in_root(path / file);
+    return path;
   }
 
   fs::path download_all(const Files& files, const fs::path& target) const {
@@ -52,18 +77,11 @@ struct Stager {
     });
   }
 
-  Located locate(const std::string& key, const std::string& name,
-                 const std::string& revision) const {
+  Located locate(const std::string& key, const std::string& name, const std::string& revision) {
     if (spec::has_input(task.job(), key)) return {folder / "inputs" / key, {}};
-    if (name.starts_with('/')) {
-      const fs::path path = fs::weakly_canonical(name);
-      if (!is_within(path, context.identity.model_root())) {
-        fail(Code::kPermissionDenied, "{} is not under this worker's --model_root", name);
-      }
-      if (!fs::is_directory(path)) refuse("{}: {} is not a folder", key, name);
-      return {path, {}};
-    }
-    const hub::Repository repository(context.hub, name, revision, stop);
+    if (name.starts_with('/')) return {locate_in_root(key, name), {}};
+    in_use.push_back(context.cache.use(hub::Repository::root_in(hub.cache, name)));
+    const hub::Repository repository(hub, name, revision, stop);
     Located located{repository.folder(), repository};
     fetch(located, description_file_names());
     return located;
@@ -130,23 +148,26 @@ struct Stager {
     task.set_prepared_dir(download_all(claim.prepared(), folder / "prepared"));
     if (claim.has_checkpoint()) {
       inputs[spec::kResumeKey] = download_all(claim.checkpoint().files(), folder / "checkpoint");
+    } else if (inputs.contains(spec::kResumeKey)) {
+      verify_checkpoint(inputs[spec::kResumeKey], stop);
     }
   }
 };
 
 }  // namespace
 
-internal::Task stage(const Context& context, const v1::ClaimJobResponse& claim,
-                     const fs::path& folder, const std::function<void(const std::string&)>& say,
-                     const std::stop_token& stop) {
-  Stager stager{context, folder, say, stop, {}};
+Staged stage(const Context& context, const v1::ClaimJobResponse& claim,
+             const rpc::Transfers& transfers, const fs::path& folder,
+             const std::function<void(const std::string&)>& say, const std::stop_token& stop) {
+  Stager stager{context, transfers, folder, say, stop, hub_for(context, claim.hub_token())};
   *stager.task.mutable_job() = claim.job();
   stager.task.set_scratch_dir(make_folder(folder / "scratch"));
   stager.task.set_output_dir(make_folder(folder / "output"));
   stager.task.set_threads(context.threads);
+  stager.task.set_snapshot_bytes(context.snapshot_bytes);
   stager.stage_uploads(claim);
   stager.stage_models();
-  return stager.task;
+  return {std::move(stager.task), std::move(stager.in_use)};
 }
 
 }  // namespace hone::agent

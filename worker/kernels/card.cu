@@ -1,5 +1,7 @@
 #include <cuda_runtime.h>
 
+#include <cstring>
+
 #include "worker/kernels/kernels.h"
 
 namespace hone::kernels {
@@ -10,8 +12,12 @@ std::optional<Card> find_card(int index) {
     cudaGetLastError();
     return std::nullopt;
   }
-  return Card{properties.name, static_cast<std::int64_t>(properties.totalGlobalMem),
-              properties.major >= 8};
+  Card card{properties.name,
+            static_cast<std::int64_t>(properties.totalGlobalMem),
+            properties.major >= 8,
+            {}};
+  std::memcpy(card.uuid.data(), properties.uuid.bytes, card.uuid.size());
+  return card;
 }
 
 bool run_on_host() { return false; }

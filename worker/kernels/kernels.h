@@ -5,6 +5,7 @@
 // not wait, and gives the same bytes every time.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
@@ -160,6 +161,7 @@ struct Card {
   std::int64_t memory_bytes;
   // Ampere or later, which bf16, flash attention and these kernels all need.
   bool tuned;
+  std::array<unsigned char, 16> uuid;
 };
 
 #if HONE_CUDA

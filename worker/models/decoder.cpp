@@ -1,5 +1,7 @@
 #include "worker/models/decoder.h"
 
+#include "common/progress.h"
+
 namespace hone::models {
 
 Decoder::Decoder(shapes::ModelConfig config) : config_(std::move(config)) {
@@ -32,6 +34,9 @@ ops::Angles Decoder::angles_at(const Tensor& positions) const {
 
 Hidden Decoder::run_blocks(Hidden hidden, const Batch& batch, bool recompute) const {
   for (const Block& block : layers_.blocks) {
+    note_progress();
+    if (hidden.branch.requires_grad())
+      hidden.branch.register_hook([](const Tensor&) { note_progress(); });
     if (!recompute) {
       hidden = block.forward(hidden, batch);
       continue;

@@ -1,10 +1,14 @@
 #include "worker/models/tensor_io.h"
 
+#include <ATen/Dispatch.h>
+
+#include <cmath>
 #include <map>
 #include <set>
 
 #include "common/error.h"
 #include "common/hash.h"
+#include "common/progress.h"
 
 namespace hone::models {
 namespace {
@@ -34,6 +38,7 @@ void copy_into(const Tensor& target, const StoredTensor& stored) {
     bytes = bytes.clone();
   }
   target.copy_(bytes.view(type_of(stored)).view(stored.shape));
+  note_progress();
 }
 
 // `names_for` lists the stored names that may fill a target, best first.
@@ -58,6 +63,16 @@ void load_strictly(const TensorFiles& files, const NamedTensors& targets,
     }
   }
   problems.refuse_if_any();
+}
+
+// A plain loop: in a checkpoint's thread, ATen would start a second team of threads beside
+// training's.
+bool is_finite(const Tensor& on_host) {
+  return AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kHalf, at::kBFloat16, on_host.scalar_type(), "is_finite", [&] {
+        const std::span values(on_host.const_data_ptr<scalar_t>(), on_host.numel());
+        return std::ranges::all_of(values, [](double value) { return std::isfinite(value); });
+      });
 }
 
 std::string head_name() { return std::string(kHeadModule) + ".weight"; }
@@ -89,7 +104,7 @@ void save_tensors(const fs::path& folder, const std::string& stem, const NamedTe
   Tensor on_host;
   write_tensors(folder, stem, headers, max_shard_bytes, [&](std::size_t index) {
     on_host = tensors[index].tensor.to(dtype).contiguous().cpu();
-    if (!on_host.sum(at::kFloat).isfinite().item<bool>()) {
+    if (!is_finite(on_host)) {
       fail(Code::kFailedPrecondition, "training has diverged: {} is not finite",
            tensors[index].name);
     }

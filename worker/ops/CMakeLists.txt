@@ -6,4 +6,3 @@ target_link_libraries(hone_ops PUBLIC hone_shapes Torch::Torch)
 
 # Every target that uses LibTorch reuses this.
 target_precompile_headers(hone_ops PRIVATE <ATen/ATen.h> <nlohmann/json.hpp> <fmt/format.h>)
-target_compile_options(hone_ops PUBLIC "$<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>")

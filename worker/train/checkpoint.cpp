@@ -1,96 +1,108 @@
 #include "worker/train/checkpoint.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include <map>
 
 #include "common/hash.h"
+#include "common/progress.h"
+#include "common/spec/resolve.h"
 #include "data/prepare.h"
 
 namespace hone::train {
 namespace {
 
-constexpr int kFormatVersion = 1;
-constexpr const char* kStateFile = "resume_state.json";
 constexpr const char* kOptimizerStem = "optimizer";
 constexpr const char* kBestFolder = "best";
+
+std::int64_t size_of(const models::NamedTensors& tensors) {
+  std::int64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += static_cast<std::int64_t>(tensor.nbytes());
+  return bytes;
+}
+
+void copy_to_host(models::NamedTensors& tensors) {
+  for (auto& [name, tensor] : tensors) {
+    tensor = at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
+    note_progress();
+  }
+}
+
+// Without the keys that say only how and by what it was saved.
+std::string config_fingerprint(const fs::path& model) {
+  auto config = parse_object<nlohmann::json>(read_file(model / "config.json"), "config.json");
+  for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
+  return sha256(config.dump());
+}
 
 }  // namespace
 
 Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater& updater)
-    : job_(task.job()),
+    : task_(task),
       model_(model),
       updater_(updater),
       best_(fs::path(task.scratch_dir()) / kBestFolder) {
-  initial_.set_format_version(kFormatVersion);
-  const v1::JobSpec& spec = job_.spec();
+  const v1::JobSpec& spec = task.job().spec();
+  const auto tokens_of = [&](const char* key) {
+    const fs::path file = data::tokens_path(task.prepared_dir(), key);
+    return fs::exists(file) ? sha256_of_file(file) : "none";
+  };
   auto& pinned = *initial_.mutable_pinned();
-  pinned["training tokens"] = sha256_of_file(data::tokens_path(task.prepared_dir(), "train_file"));
-  pinned["examples a step"] = std::to_string(job_.summary().examples_per_step());
-  pinned["examples an epoch"] = std::to_string(job_.summary().train_examples());
+  pinned["training tokens"] = tokens_of("train_file");
+  pinned["validation tokens"] = tokens_of("validation_file");
+  pinned["examples a step"] = std::to_string(task.job().summary().examples_per_step());
+  pinned["examples an epoch"] = std::to_string(task.job().summary().train_examples());
   pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
   pinned["seed"] = std::to_string(spec.seed());
   pinned["data_seed"] = std::to_string(spec.has_data_seed() ? spec.data_seed() : spec.seed());
-  // A checkpoint of every weight does not depend on its base.
   pinned["LoRA scale"] = model.lora() ? fmt::to_string(model.lora()->scale()) : "none";
-  pinned["frozen weights"] = model.lora() ? model.base_fingerprint() : "none";
+  pinned[model.lora() ? "frozen weights" : "base weights"] = model.base_fingerprint();
+  pinned["model's config"] = config_fingerprint(task.inputs().at(spec::kModelKey));
 }
 
-void Checkpoints::write(const fs::path& folder, ResumeState state) const {
-  model_.save(folder, JobModel::Purpose::kCheckpoint);
-  if (job_.spec().save_only_model()) return;
-
-  models::save_tensors(folder, kOptimizerStem, updater_.optimizer_state(), at::kFloat,
-                       job_.spec().max_shard_size());
-  if (fs::exists(best_) && state.best().step() != state.step()) {
-    fs::copy(best_, folder / kBestFolder,
-             fs::copy_options::recursive | fs::copy_options::create_hard_links);
+Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState state,
+                                          bool model_only) const {
+  models::NamedTensors weights = model_.trained_tensors();
+  models::NamedTensors moments = model_only ? models::NamedTensors() : updater_.optimizer_state();
+  const bool copies = size_of(weights) + size_of(moments) <= task_.snapshot_bytes();
+  if (copies) {
+    copy_to_host(weights);
+    copy_to_host(moments);
   }
   *state.mutable_updater() = updater_.state();
-  google::protobuf::util::JsonPrintOptions options;
-  options.add_whitespace = options.preserve_proto_field_names = true;
-  std::string json;
-  if (!MessageToJsonString(state, &json, options).ok()) fail(Code::kInternal, "unprintable state");
-  write_file(folder / kStateFile, json);
+  if (!model_only && fs::exists(best_) && state.best().step() != state.step()) {
+    fs::copy(best_, make_folder(folder) / kBestFolder,
+             fs::copy_options::recursive | fs::copy_options::create_hard_links);
+  }
+
+  const auto write = [=, this] {
+    model_.save(folder, JobModel::Purpose::kCheckpoint, weights);
+    if (model_only) return;
+    models::save_tensors(folder, kOptimizerStem, moments, at::kFloat,
+                         task_.job().spec().max_shard_size());
+    write_resume_state(folder, state);
+  };
+  return {write, copies};
 }
 
-ResumeState Checkpoints::read_state(const fs::path& folder) const {
-  if (!fs::exists(folder / kStateFile)) {
-    refuse(
-        "resume_from_checkpoint: the folder has no {}, so it is not a whole Hone checkpoint; to "
-        "start "
-        "from its weights, give it as the model or the adapter",
-        kStateFile);
-  }
-  const Json json = read_json(folder / kStateFile);
-  if (const int version = Fields(json, kStateFile).require<int>("format_version");
-      version > kFormatVersion) {
-    refuse("the checkpoint has format {}, and this Hone reads up to {}", version, kFormatVersion);
-  }
-  ResumeState state;
-  if (const auto status = google::protobuf::util::JsonStringToMessage(json.dump(), &state);
-      !status.ok()) {
-    refuse("{}: {}", kStateFile, status.ToString());
-  }
-
+void Checkpoints::check_inputs(const ResumeState& state) const {
   Problems problems;
   for (const auto& [name, ours] : std::map(initial_.pinned().begin(), initial_.pinned().end())) {
-    const std::string& theirs = (*state.mutable_pinned())[name];
-    if (theirs == ours) continue;
-    problems.add("the checkpoint and this job differ in their {}: {:.24} and {:.24}", name, theirs,
-                 ours);
+    // An earlier format pinned less.
+    const auto theirs = state.pinned().find(name);
+    if (theirs == state.pinned().end() || theirs->second == ours) continue;
+    problems.add("the checkpoint and this job differ in their {}: {:.24} and {:.24}", name,
+                 theirs->second, ours);
   }
   problems.refuse_if_any();
-  if (state.step() > job_.summary().total_steps()) {
-    refuse("the checkpoint is at step {}, and this job has only {}", state.step(),
-           job_.summary().total_steps());
+  if (const std::int64_t total = task_.job().summary().total_steps(); state.step() > total) {
+    refuse("the checkpoint is at step {}, and this job has only {}", state.step(), total);
   }
-  return state;
 }
 
 ResumeState Checkpoints::restore(const fs::path& folder) const {
-  ResumeState state = read_state(folder);
-  const bool wants_best = job_.spec().load_best_model_at_end() && state.has_best();
+  ResumeState state = read_resume_state(folder);
+  check_inputs(state);
+  *state.mutable_pinned() = initial_.pinned();
+  const bool wants_best = task_.job().spec().load_best_model_at_end() && state.has_best();
   if (wants_best) {
     const bool best_is_this = state.best().step() == state.step();
     if (!best_is_this && !fs::exists(folder / kBestFolder)) {

@@ -1,23 +1,31 @@
-// The files of a checkpoint. docs/formats.md describes them.
+// What a checkpoint holds. docs/formats.md describes its files.
 #pragma once
 
-#include "hone/internal/checkpoint.pb.h"
+#include <functional>
+
+#include "common/checkpoint_folder.h"
 #include "worker/optim/updater.h"
 #include "worker/train/job_model.h"
 
 namespace hone::train {
 
-using internal::ResumeState;
-
 // Saves and restores one job's training. Its arguments must outlive it.
 class Checkpoints {
  public:
+  // The rest of a checkpoint's writing.
+  struct Remainder {
+    std::function<void()> write;
+    // If false, it reads the live tensors, and must run before the next step.
+    bool has_own_copy;
+  };
+
   Checkpoints(const Task& task, const JobModel& model, optim::Updater& updater);
 
   // The state before the first step.
   const ResumeState& initial_state() const { return initial_; }
 
-  void write(const fs::path& folder, ResumeState state) const;
+  // Takes what is needed of the present step: a copy in host memory, if the task has room for one.
+  Remainder begin(const fs::path& folder, ResumeState state, bool model_only) const;
   // Restores the model, the updater and the best weights. Refuses a checkpoint of another job.
   ResumeState restore(const fs::path& folder) const;
 
@@ -27,9 +35,9 @@ class Checkpoints {
   void load_best() const { model_.load_trained(best_); }
 
  private:
-  ResumeState read_state(const fs::path& folder) const;
+  void check_inputs(const ResumeState& state) const;
 
-  const v1::Job& job_;
+  const Task& task_;
   const JobModel& model_;
   optim::Updater& updater_;
   fs::path best_;

@@ -49,7 +49,7 @@ Compute configure_compute(const Task& task) {
   return {device, choose_dtype(spec.dtype(), device), task.device().memory_bytes()};
 }
 
-std::vector<v1::Device> find_accelerators() {
+std::vector<v1::Device> list_accelerators() {
   std::vector<v1::Device> devices;
   const auto type = at::accelerator::getAccelerator();
   for (c10::DeviceIndex index = 0; type && index < at::accelerator::deviceCount(); ++index) {
@@ -58,6 +58,9 @@ std::vector<v1::Device> find_accelerators() {
     if (const auto card = kernels::find_card(index)) {
       device.set_description(card->name);
       device.set_memory_bytes(card->memory_bytes);
+      const std::string hex = fmt::format("{:02x}", fmt::join(card->uuid, ""));
+      device.set_uuid(fmt::format("GPU-{}-{}-{}-{}-{}", hex.substr(0, 8), hex.substr(8, 4),
+                                  hex.substr(12, 4), hex.substr(16, 4), hex.substr(20)));
     } else {
       at::globalContext().lazyInitDevice(*type);
       device.set_memory_bytes(

@@ -21,7 +21,7 @@ struct Compute {
 Compute configure_compute(const Task& task);
 
 // The devices other than the CPU that this build can use.
-std::vector<v1::Device> find_accelerators();
+std::vector<v1::Device> list_accelerators();
 
 std::int64_t peak_memory_bytes(at::Device device);
 // As the key `dtype` has it: fp32, bf16 or fp16.

@@ -32,11 +32,16 @@ void History::add_metrics(v1::Event::Metrics metrics) {
 void History::add_evaluation(std::int64_t step, const Metrics& metrics) {
   entries_.push_back({{"step", step}, {"epoch", epoch_at(step)}});
   entries_.back().update(metrics);
-  announce_evaluation(step, metrics);
+  announce(step, metrics, false);
 }
 
-void History::announce_evaluation(std::int64_t step, const Metrics& metrics) const {
+void History::announce_result(std::int64_t step, const Metrics& metrics) const {
+  announce(step, metrics, true);
+}
+
+void History::announce(std::int64_t step, const Metrics& metrics, bool of_result) const {
   v1::Event event;
+  event.mutable_evaluation()->set_of_result(of_result);
   event.mutable_evaluation()->set_step(step);
   event.mutable_evaluation()->set_epoch(epoch_at(step));
   event.mutable_evaluation()->mutable_metrics()->insert(metrics.begin(), metrics.end());
@@ -87,8 +92,8 @@ void History::write(const fs::path& folder, const internal::ResumeState& state,
 }
 
 void History::restore(const fs::path& folder) {
-  entries_ =
-      Fields(read_json(folder / kStateFile), kStateFile).require<std::vector<Json>>("log_history");
+  entries_ = Fields(parse_object(read_file(folder / kStateFile), kStateFile), kStateFile)
+                 .require<std::vector<Json>>("log_history");
 }
 
 }  // namespace hone::train

@@ -22,7 +22,7 @@ class History {
   void add_metrics(v1::Event::Metrics metrics);
   void add_evaluation(std::int64_t step, const Metrics& metrics);
   // For the measurements after training, which Trainer's scripts keep out of the history too.
-  void announce_evaluation(std::int64_t step, const Metrics& metrics) const;
+  void announce_result(std::int64_t step, const Metrics& metrics) const;
   // Adds the closing entry, and returns the content of train_results.json.
   Json add_summary(const internal::ResumeState& state, double seconds, double flops);
 
@@ -31,6 +31,8 @@ class History {
   void restore(const fs::path& folder);
 
  private:
+  void announce(std::int64_t step, const Metrics& metrics, bool of_result) const;
+
   const v1::Job& job_;
   Reporter& reporter_;
   Json entries_ = Json::array();

@@ -69,12 +69,13 @@ models::NamedTensors JobModel::trained_tensors() const {
   return tensors;
 }
 
-void JobModel::save(const fs::path& folder, Purpose purpose) const {
+void JobModel::save(const fs::path& folder, Purpose purpose,
+                    const models::NamedTensors& weights) const {
   const bool exact = lora_ || purpose == Purpose::kCheckpoint || compute_.dtype == at::kFloat;
   const at::ScalarType dtype = exact ? at::kFloat : base_dtype_;
   // PEFT does not read an adapter in shards.
   const std::int64_t shard_bytes = lora_ ? INT64_MAX : task_.job().spec().max_shard_size();
-  models::save_tensors(folder, stem(), trained_tensors(), dtype, shard_bytes);
+  models::save_tensors(folder, stem(), weights, dtype, shard_bytes);
   write_config(folder, dtype);
   fs::copy(data::text_files_path(task_.prepared_dir()), folder);
 }

@@ -23,17 +23,20 @@ class JobModel {
   // How much of a step fits beside the weights.
   shapes::Layout plan_layout() const;
 
+  // Views of what is trained, under the names that it is saved by.
+  models::NamedTensors trained_tensors() const;
+
   // Writes a folder that transformers or PEFT loads. A checkpoint is fp32; a result of every weight
-  // that was trained in half precision takes its base's dtype.
+  // that was trained in half precision takes its base's dtype. `weights` are the trained tensors or
+  // a copy of them, with which any thread may call it.
   enum class Purpose { kCheckpoint, kResult };
-  void save(const fs::path& folder, Purpose purpose) const;
+  void save(const fs::path& folder, Purpose purpose, const models::NamedTensors& weights) const;
 
   // What is trained, alone and exactly. `load_trained` also reads a folder that `save` wrote.
   void save_trained(const fs::path& folder) const;
   void load_trained(const fs::path& folder) const;
 
  private:
-  models::NamedTensors trained_tensors() const;
   std::string stem() const { return lora_ ? "adapter_model" : "model"; }
   void write_config(const fs::path& folder, at::ScalarType dtype) const;
 

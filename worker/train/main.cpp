@@ -28,7 +28,7 @@ v1::Summary run_task(const Task& task, Reporter& reporter) try {
 
 void send_devices() {
   internal::Devices devices;
-  for (const v1::Device& device : find_accelerators()) *devices.add_accelerators() = device;
+  for (const v1::Device& device : list_accelerators()) *devices.add_accelerators() = device;
   Channel(Descriptor(Process::kPassedDescriptor)).send(devices);
 }
 
@@ -38,7 +38,7 @@ void send_devices() {
 int main(int argc, char** argv) {
   CLI::App app("Runs one job on one device. hone-worker starts it.", "hone-trainer");
   app.require_subcommand(1);
-  hone::add_log_level_flag(app);
+  hone::add_log_flags(app);
   app.add_subcommand("run", "Run the job that the worker sends")->callback([] {
     hone::serve_task(hone::train::run_task);
   });

@@ -28,6 +28,7 @@ void StepMonitor::catch_up() {
   const Clock::time_point now = Clock::now();
   const std::chrono::duration<double> took = now - std::exchange(last_finish_, now);
   for (auto* totals : {state_.mutable_whole(), state_.mutable_since_log()}) {
+    totals->set_steps(totals->steps() + 1);
     totals->set_examples(totals->examples() + std::ssize(pending_->lines));
     totals->set_tokens(totals->tokens() + pending_->tokens);
     totals->set_seconds(totals->seconds() + took.count());
@@ -65,6 +66,8 @@ void StepMonitor::log(const optim::UpdateResult& result) {
   metrics.set_loss(totals.loss() / static_cast<double>(totals.losses()));
   metrics.set_grad_norm(result.grad_norm);
   metrics.set_learning_rate(result.rate);
+  metrics.set_steps(totals.steps());
+  metrics.set_seconds(totals.seconds());
   metrics.set_tokens(totals.tokens());
   metrics.set_tokens_per_second(static_cast<double>(totals.tokens()) / totals.seconds());
   metrics.set_peak_memory_bytes(peak_memory_bytes(compute_.device));

@@ -1,29 +1,19 @@
 #include "worker/train/training.h"
 
-#include <chrono>
 #include <cmath>
 
 #include "common/spec/resolve.h"
 #include "data/prepare.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
+#include "worker/train/arithmetic.h"
 #include "worker/train/cadence.h"
-#include "worker/train/checkpoint.h"
 #include "worker/train/sampler.h"
+#include "worker/train/saver.h"
 #include "worker/train/step_monitor.h"
 
 namespace hone::train {
 namespace {
-
-class Stopwatch {
- public:
-  double seconds() const {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  }
-
- private:
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
 
 // What training and evaluation share.
 struct Context {
@@ -33,7 +23,8 @@ struct Context {
   const v1::JobSpec& spec = job.spec();
   Compute compute = configure_compute(task);
   JobModel model{task, compute};
-  shapes::Layout layout = model.plan_layout();
+  Arithmetic arithmetic = settle_arithmetic(task, model, compute, reporter);
+  shapes::Layout layout = layout_of(arithmetic);
   Objective objective{model.decoder(), layout, spec.label_smoothing_factor()};
   History history{job, reporter};
 
@@ -64,7 +55,8 @@ class Training {
         updater_(context.model.decoder().parameters(), spec_, plan_.total_steps()),
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
-        monitor_(state_, context.history, context.reporter, context.compute) {}
+        monitor_(state_, context.history, context.reporter, context.compute),
+        saver_(context.task, checkpoints_, context.history, context.reporter) {}
 
   // Returns the last step.
   std::int64_t run() {
@@ -73,8 +65,8 @@ class Training {
       state_ = checkpoints_.restore(*folder);
       context_.history.restore(*folder);
       context_.reporter.info("going on from the checkpoint of step {}", state_.step());
-      context_.reporter.step_finished(state_.step());
     }
+    *state_.mutable_arithmetic() = context_.arithmetic;
     const double earlier_seconds = state_.whole().seconds();
     const Stopwatch watch;
     if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
@@ -84,12 +76,14 @@ class Training {
       take_step(step);
     }
     monitor_.catch_up();
+    context_.reporter.step_finished(state_.step());
+    saver_.wait();
     finish(earlier_seconds + watch.seconds());
     return state_.step();
   }
 
-  // Of the weights that the model now has, if they have been evaluated.
-  const std::optional<Metrics>& evaluation() const { return evaluation_; }
+  // Of the weights that the model now has; empty unless they have been evaluated.
+  Metrics evaluation() const { return {state_.evaluation().begin(), state_.evaluation().end()}; }
 
  private:
   void announce() const {
@@ -111,17 +105,32 @@ class Training {
         examples, updater_.loss_scale(), ops::derive(ops::derive(0, spec_.seed()), step));
     const Due due = due_after(step, context_.job);
     monitor_.add(step, examples, updater_.step(loss), due.log);
-    evaluation_.reset();
-    if (!due.evaluate && !due.save) return;
+    state_.clear_evaluation();
+    const bool due_by_time = saver_.is_due_by_time();
+    if (!due.evaluate && !due.save && !due_by_time && !context_.reporter.must_yield()) return;
 
+    // A checkpoint follows its step's evaluation, so that a resume has only whole steps to do.
     monitor_.catch_up();
     const bool is_best = due.evaluate && judge(evaluate());
-    if (due.save || (is_best && spec_.save_strategy() != "no")) save();
+    const bool scheduled = due.save || (is_best && spec_.save_strategy() != "no");
+    const bool yields = context_.reporter.must_yield();
+    if (monitor_.is_failing()) {
+      if (scheduled) context_.reporter.warn("no checkpoint at step {}, which was not finite", step);
+    } else if (scheduled || due_by_time || yields) {
+      saver_.save(state_, flops(), scheduled, due_by_time || yields);
+      if (yields) leave();
+    }
     monitor_.restart_clock();
   }
 
+  [[noreturn]] void leave() {
+    saver_.wait();
+    throw Yielded();
+  }
+
   double evaluate() {
-    const Metrics& metrics = evaluation_.emplace(context_.measure("validation_file", "eval"));
+    const Metrics metrics = context_.measure("validation_file", "eval");
+    state_.mutable_evaluation()->insert(metrics.begin(), metrics.end());
     context_.history.add_evaluation(state_.step(), metrics);
     return metrics.at("eval_loss");
   }
@@ -148,30 +157,19 @@ class Training {
     return true;
   }
 
-  void save() {
-    if (monitor_.is_failing()) {
-      context_.reporter.warn("no checkpoint at step {}, which was not finite", state_.step());
-      return;
-    }
-    const fs::path folder =
-        fs::path(context_.task.scratch_dir()) / fmt::format("checkpoint-{}", state_.step());
-    checkpoints_.write(folder, state_);
-    context_.history.write(folder, state_, flops());
-    context_.reporter.checkpoint(folder, state_.step(), state_.best().step());
-  }
-
   void finish(double seconds) {
     monitor_.check_ending(updater_.state().updates());
     if (spec_.load_best_model_at_end() && state_.has_best() &&
         state_.best().step() != state_.step()) {
       checkpoints_.load_best();
-      evaluation_.reset();
+      state_.clear_evaluation();
       context_.reporter.info("the result is the model of step {}, the best", state_.best().step());
     }
     const Json results = context_.history.add_summary(state_, seconds, flops());
     context_.reporter.info("trained {} steps in {:.1f} s; the mean loss was {:.4f}", state_.step(),
                            seconds, results["train_loss"].get<double>());
-    context_.model.save(context_.task.output_dir(), JobModel::Purpose::kResult);
+    context_.model.save(context_.task.output_dir(), JobModel::Purpose::kResult,
+                        context_.model.trained_tensors());
     context_.history.write(context_.task.output_dir(), state_, flops());
     context_.write_results("train", results);
   }
@@ -196,7 +194,7 @@ class Training {
   Checkpoints checkpoints_;
   ResumeState state_;
   StepMonitor monitor_;
-  std::optional<Metrics> evaluation_;
+  Saver saver_;
 };
 
 }  // namespace
@@ -204,7 +202,7 @@ class Training {
 void run_training(const Task& task, Reporter& reporter) {
   Context context{task, reporter};
   std::int64_t step = 0;
-  std::optional<Metrics> evaluation;
+  Metrics evaluation;
   if (context.spec.has_train_file()) {
     Training training(context);
     step = training.run();
@@ -212,17 +210,17 @@ void run_training(const Task& task, Reporter& reporter) {
   }
 
   if (context.spec.has_validation_file()) {
-    if (!evaluation) {
+    if (evaluation.empty()) {
       evaluation = context.measure("validation_file", "eval");
-      context.history.announce_evaluation(step, *evaluation);
+      context.history.announce_result(step, evaluation);
     }
-    (*evaluation)["epoch"] = context.history.epoch_at(step);
-    (*evaluation)["perplexity"] = std::exp(evaluation->at("eval_loss"));
-    context.write_results("eval", *evaluation);
+    evaluation["epoch"] = context.history.epoch_at(step);
+    evaluation["perplexity"] = std::exp(evaluation.at("eval_loss"));
+    context.write_results("eval", evaluation);
   }
   if (context.spec.has_test_file()) {
     const Metrics metrics = context.measure("test_file", "predict");
-    context.history.announce_evaluation(step, metrics);
+    context.history.announce_result(step, metrics);
     context.write_results("predict", metrics);
   }
 }

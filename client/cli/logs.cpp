@@ -1,0 +1,92 @@
+// The commands that follow a job's log.
+#include <google/protobuf/util/time_util.h>
+
+#include <array>
+
+#include "client/cli/commands.h"
+#include "client/cli/present.h"
+#include "client/cli/progress.h"
+
+namespace hone::cli {
+namespace {
+
+constexpr std::array kColumns = {"time",
+                                 "step",
+                                 "epoch",
+                                 "loss",
+                                 "grad_norm",
+                                 "learning_rate",
+                                 "tokens",
+                                 "tokens_per_second",
+                                 "peak_memory_bytes",
+                                 "eval_loss",
+                                 "predict_loss"};
+
+// A row for each logged step and each evaluation. No cell holds a user's text, or needs quotes.
+std::optional<std::string> csv_row(const v1::Event& event) {
+  if (!event.has_metrics() && !event.has_evaluation()) return std::nullopt;
+  Json figures = event.has_metrics() ? to_json(event.metrics()) : to_json(event.evaluation());
+  figures.update(figures.value("metrics", Json::object()));
+  std::string row = google::protobuf::util::TimeUtil::ToString(event.create_time());
+  for (const char* column : std::span(kColumns).subspan(1)) {
+    const std::string cell = figures.value(column, Json()).dump();
+    row += "," + (cell == "null" ? "" : cell);
+  }
+  return row;
+}
+
+std::optional<std::string> line_for(const v1::Event& event, const std::string& format) {
+  if (format == "csv") return csv_row(event);
+  if (format == "jsonl") return to_json(event).dump();
+  return format_time(event.create_time()) + "  " + describe(event);
+}
+
+v1::Job follow(const Options& options, std::int64_t after_sequence,
+               const std::function<void(const v1::WatchJobResponse&)>& on_news) try {
+  return connect(options).watch(options.job, true, on_news, after_sequence);
+} catch (const Error& error) {
+  if (error.code() != Code::kCancelled) throw;
+  fail(Code::kCancelled, "detached from job {0}, which `hone cancel {0}` would stop", options.job);
+}
+
+}  // namespace
+
+void logs(const Options& options) {
+  const std::string format = options.format.empty() && options.json ? "jsonl" : options.format;
+  if (options.json && format != "jsonl") refuse("--json contradicts --format {}", format);
+  Progress progress;
+  std::int64_t last = 0;
+  const auto print = [&](const auto& events) {
+    for (const v1::Event& event : events) {
+      if (const auto line = line_for(event, format)) progress.print(stdout, *line);
+      last = event.sequence();
+    }
+  };
+
+  const client::Client client = connect(options);
+  client.get(options.job);
+  if (format == "csv") progress.print(stdout, fmt::to_string(fmt::join(kColumns, ",")));
+  if (options.all_events) {
+    client.watch(options.job, false,
+                 [&](const v1::WatchJobResponse& news) { print(news.events()); });
+  } else {
+    print(client.history(options.job));
+  }
+  if (!options.follow) return;
+  follow(options, last, [&](const v1::WatchJobResponse& news) {
+    print(news.events());
+    progress.update(news);
+  });
+}
+
+void wait(const Options& options) {
+  Progress progress;
+  const v1::Job job = follow(options, 0, [&](const v1::WatchJobResponse& news) {
+    progress.print_events(news);
+    progress.update(news);
+  });
+  if (options.json) print_json(job_to_json(job));
+  require_success(job);
+}
+
+}  // namespace hone::cli

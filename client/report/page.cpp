@@ -1,0 +1,224 @@
+#include "client/report/page.h"
+
+#include <fmt/chrono.h>
+#include <google/protobuf/reflection.h>
+#include <google/protobuf/text_format.h>
+
+#include <functional>
+#include <optional>
+#include <set>
+
+#include "client/client.h"
+#include "client/report/chart.h"
+#include "common/spec/keys.h"
+#include "common/text.h"
+
+namespace hone::client {
+namespace {
+
+using Row = std::vector<Html>;
+using Runs = std::vector<Run>;
+using Reading = std::function<std::optional<Point>(const v1::Event&)>;
+
+constexpr std::size_t kColours = 6;
+constexpr unsigned char kStyle[] = {
+// NOLINT(modernize-avoid-c-arrays)
+#include "page.css.inc"
+};
+
+std::string style_of(const Runs& runs, const Run& run) {
+  const std::size_t index = &run - runs.data();
+  return fmt::format("colour{}{}", index % kColours, index / kColours % 2 == 1 ? " dashed" : "");
+}
+
+std::string label_of(const Run& run) {
+  const std::string& name = run.job.spec().run_name();
+  return fmt::format("job {}{}{}", short_name(run.job.name()), name.empty() ? "" : ": ", name);
+}
+
+Html keyed_label(const Runs& runs, const Run& run) {
+  return Html::element("span", {{"class", "key " + style_of(runs, run)}}) + label_of(run);
+}
+
+std::string utc(const google::protobuf::Timestamp& time) {
+  return fmt::format("{:%Y-%m-%d %H:%M:%S}", fmt::gmtime(time.seconds()));
+}
+
+std::string between(const google::protobuf::Timestamp& start,
+                    const google::protobuf::Timestamp& end) {
+  const std::int64_t seconds = std::llround(seconds_of(end) - seconds_of(start));
+  return fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+}
+
+Html section(const char* title, const Row& heading, const std::vector<Row>& rows,
+             const char* if_empty) {
+  const auto line = [](const char* cell, const Row& row) {
+    Html cells;
+    for (const Html& content : row) cells += tag(cell, content);
+    return tag("tr", cells);
+  };
+  Html table = line("th", heading);
+  for (const Row& row : rows) table += line("td", row);
+  return tag("section",
+             tag("h2", title) + (rows.empty() ? tag("p", if_empty) : tag("table", table)));
+}
+
+Reading of_steps(double (v1::Event::Metrics::*figure)() const) {
+  return [figure](const v1::Event& event) -> std::optional<Point> {
+    if (!event.has_metrics()) return std::nullopt;
+    return Point{static_cast<double>(event.metrics().step()), (event.metrics().*figure)()};
+  };
+}
+
+Reading of_evaluations(const std::string& name) {
+  return [name](const v1::Event& event) -> std::optional<Point> {
+    const auto& metrics = event.evaluation().metrics();
+    if (!metrics.contains(name)) return std::nullopt;
+    return Point{static_cast<double>(event.evaluation().step()), metrics.at(name)};
+  };
+}
+
+std::vector<Point> points_of(const Run& run, const Reading& reading) {
+  std::vector<Point> points;
+  for (const v1::Event& event : run.events) {
+    if (const auto point = reading(event)) points.push_back(*point);
+  }
+  return points;
+}
+
+Html overview(const Runs& runs) {
+  std::vector<Row> rows;
+  for (const Run& run : runs) {
+    const auto last = [&](const Reading& reading) {
+      const std::vector<Point> points = points_of(run, reading);
+      return points.empty() ? "" : fmt::format("{:.4g}", points.back().value);
+    };
+    const v1::Job& job = run.job;
+    const bool failed = job.state() == v1::Job::FAILED;
+    rows.push_back({keyed_label(runs, run),
+                    v1::Job::State_Name(job.state()) + (failed ? ": " + job.state_reason() : ""),
+                    job.spec().model_name_or_path(),
+                    fmt::format("{}/{}", job.step(), job.summary().total_steps()),
+                    last(of_steps(&v1::Event::Metrics::loss)), last(of_evaluations("eval_loss"))});
+  }
+  return section("Runs", {"Run", "State", "Model", "Steps", "Last loss", "Last evaluation"}, rows,
+                 "");
+}
+
+Html charts(const Runs& runs) {
+  using Metrics = v1::Event::Metrics;
+  const std::vector<std::pair<std::string, Reading>> subjects = {
+      {"Loss", of_steps(&Metrics::loss)},
+      {"Evaluation loss", of_evaluations("eval_loss")},
+      {"Learning rate", of_steps(&Metrics::learning_rate)},
+      {"Tokens a second", of_steps(&Metrics::tokens_per_second)},
+      {"Gradient norm", of_steps(&Metrics::grad_norm)}};
+  Html figures;
+  for (const auto& [title, reading] : subjects) {
+    std::vector<Curve> curves;
+    for (const Run& run : runs)
+      curves.push_back({label_of(run), style_of(runs, run), points_of(run, reading)});
+    figures += draw_chart(title, curves);
+  }
+  return Html::element("div", {{"class", "charts"}}, figures);
+}
+
+// A data file's name says little, so its hash is shown too.
+std::string setting_of(const v1::Job& job, const spec::Field& field) {
+  const auto& reflection = *v1::JobSpec::GetReflection();
+  const v1::JobSpec& given = job.spec();
+  if (field.is_repeated()) {
+    return fmt::to_string(
+        fmt::join(reflection.GetRepeatedFieldRef<std::string>(given, &field), ", "));
+  }
+  if (!reflection.HasField(given, &field) && !field.has_default_value()) return "";
+  std::string text;
+  if (field.cpp_type() != spec::Field::CPPTYPE_STRING) {
+    google::protobuf::TextFormat::PrintFieldValueToString(given, &field, -1, &text);
+    return text;
+  }
+  text = reflection.GetString(given, &field);
+  for (const v1::File& file : job.inputs()) {
+    if (field.name().ends_with("_file") && file.path().starts_with(field.name() + "/")) {
+      text += fmt::format(" ({:.8})", file.sha256());
+    }
+  }
+  return text;
+}
+
+// Of one run, those that differ from their defaults.
+Html settings(const Runs& runs) {
+  Row heading = {"Key"};
+  for (const Run& run : runs) heading.push_back(keyed_label(runs, run));
+  std::vector<Row> rows;
+  for (const spec::Field* field : spec::all_fields()) {
+    Row row = {field->name()};
+    std::set<std::string> values;
+    if (runs.size() == 1) values.insert(setting_of({}, *field));
+    for (const Run& run : runs) row.emplace_back(*values.insert(setting_of(run.job, *field)).first);
+    if (values.size() > 1 && field->name() != "run_name") rows.push_back(row);
+  }
+  return section(runs.size() == 1 ? "Settings" : "Settings that differ", heading, rows, "None.");
+}
+
+Html attempts(const Runs& runs) {
+  std::vector<Row> rows;
+  for (const Run& run : runs) {
+    const v1::Event* start = nullptr;
+    for (const v1::Event& event : run.events) {
+      if (event.has_resumed() && start) rows.back()[3] = std::to_string(event.resumed().step());
+      if (!event.has_state_change()) continue;
+      const auto& change = event.state_change();
+      if (start) {
+        rows.back()[4] = between(start->create_time(), event.create_time());
+        const std::string outcome =
+            change.cause() ? v1::Interruption::Cause_Name(change.cause()) : "SUCCEEDED";
+        rows.back()[5] = outcome + (change.reason().empty() ? "" : ": " + change.reason());
+      }
+      start = change.state() == v1::Job::RUNNING ? &event : nullptr;
+      if (start)
+        rows.push_back({keyed_label(runs, run), change.reason(), utc(event.create_time()), "0", "",
+                        "RUNNING"});
+    }
+  }
+  return section("Attempts", {"Run", "Attempt", "Started (UTC)", "From step", "Took", "Outcome"},
+                 rows, "None yet.");
+}
+
+Html checkpoints(const Runs& runs) {
+  std::vector<Row> rows;
+  for (const Run& run : runs) {
+    for (const v1::Checkpoint& checkpoint : run.checkpoints) {
+      const bool is_best = checkpoint.step() == run.checkpoints.back().best_step();
+      rows.push_back({keyed_label(runs, run), std::to_string(checkpoint.step()),
+                      format_bytes(total_bytes(checkpoint.files())),
+                      fmt::format("{:.2f} s", checkpoint.save_seconds()),
+                      is_best ? "best" : (checkpoint.interim() ? "interim" : "")});
+    }
+  }
+  return section("Checkpoints", {"Run", "Step", "Size", "Saved in", ""}, rows, "None is kept.");
+}
+
+}  // namespace
+
+std::string render_page(const Runs& runs) {
+  const Html title = runs.size() == 1 ? "Hone: " + label_of(runs.front())
+                                      : fmt::format("Hone: {} jobs", runs.size());
+  const Html body = tag("h1", title) + overview(runs) + charts(runs) + settings(runs) +
+                    attempts(runs) + checkpoints(runs);
+  return fmt::format(R"(<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+{}
+<style>
+{}</style>
+{}
+</html>
+)",
+                     tag("title", title).markup(), bytes_of(std::span(kStyle, sizeof kStyle)),
+                     tag("body", body).markup());
+}
+
+}  // namespace hone::client

@@ -1,0 +1,80 @@
+#include "common/checkpoint_folder.h"
+
+#include "common/json.h"
+#include "common/proto_json.h"
+
+namespace hone {
+namespace {
+
+constexpr int kFormatVersion = 2;
+constexpr int kFirstWithManifest = 2;
+constexpr const char* kStateFile = "resume_state.json";
+constexpr const char* kManifestFile = "manifest.json";
+
+internal::Manifest read_manifest(const fs::path& folder) {
+  if (!fs::is_regular_file(folder / kManifestFile)) {
+    refuse("the checkpoint is not whole: {} is missing", kManifestFile);
+  }
+  internal::Manifest manifest;
+  read_message(folder / kManifestFile, manifest);
+  return manifest;
+}
+
+}  // namespace
+
+void write_resume_state(const fs::path& folder, ResumeState state) {
+  state.set_format_version(kFormatVersion);
+  write_message(folder / kStateFile, state);
+}
+
+bool has_resume_state(const fs::path& folder) { return fs::is_regular_file(folder / kStateFile); }
+
+ResumeState read_resume_state(const fs::path& folder) {
+  if (!has_resume_state(folder)) {
+    refuse(
+        "the folder has no {}, so it is not a whole Hone checkpoint; to start from its weights, "
+        "give it as the model or the adapter",
+        kStateFile);
+  }
+  const auto version =
+      Fields(read_json(folder / kStateFile), kStateFile).require<double>("format_version");
+  if (version > kFormatVersion) {
+    fail(Code::kFailedPrecondition, "the checkpoint has format {:g}, and this Hone reads up to {}",
+         version, kFormatVersion);
+  }
+  ResumeState state;
+  read_message(folder / kStateFile, state);
+  if (state.updater().updates() < 0 || state.updater().updates() > state.step()) {
+    refuse("{}: {} updates in {} steps cannot be", kStateFile, state.updater().updates(),
+           state.step());
+  }
+  return state;
+}
+
+Files seal_checkpoint(const fs::path& folder, bool interim, const std::stop_token& stop) {
+  internal::Manifest manifest;
+  *manifest.mutable_files() = describe_folder(folder, stop);
+  manifest.set_interim(interim);
+  write_message(folder / kManifestFile, manifest);
+  *manifest.add_files() = describe_file(folder / kManifestFile, kManifestFile, stop);
+  return manifest.files();
+}
+
+bool is_interim_checkpoint(const fs::path& folder) try {
+  return read_manifest(folder).interim();
+} catch (const Error&) {
+  return false;
+}
+
+void verify_checkpoint(const fs::path& folder, const std::stop_token& stop) {
+  const bool sealed = read_resume_state(folder).format_version() >= kFirstWithManifest;
+  if (!sealed && !fs::exists(folder / kManifestFile)) return;
+  const internal::Manifest manifest = read_manifest(folder);
+  for (const v1::File& file : manifest.files()) {
+    if (!has_content(folder / checked_relative(file.path()), file, stop)) {
+      refuse("the checkpoint is not whole: {} is missing or has changed", file.path());
+    }
+  }
+}
+
+}  // namespace hone

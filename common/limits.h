@@ -1,0 +1,19 @@
+// Bounds on what comes from outside. docs/access.md states them.
+#pragma once
+
+#include <cstdint>
+
+namespace hone::limits {
+
+// One message to the server, and so a job with its prompts and its list of files.
+inline constexpr int kRequestBytes = 16 << 20;
+// A job file, and a job's settings with its chat template.
+inline constexpr std::int64_t kSpecBytes = 1 << 20;
+// Values in a job file once its aliases are expanded.
+inline constexpr std::int64_t kSpecValues = 100'000;
+// Files in a job's inputs, a checkpoint or a result.
+inline constexpr int kFiles = 10'000;
+// The memory of a preparation, which reads users' rows, tokenizers and templates.
+inline constexpr std::int64_t kPreparationBytes = std::int64_t{4} << 30;
+
+}  // namespace hone::limits

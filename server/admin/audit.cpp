@@ -1,0 +1,136 @@
+#include <set>
+
+#include "common/error.h"
+#include "common/hash.h"
+#include "server/admin/admin.h"
+#include "server/placement.h"
+#include "server/storage/blob_store.h"
+#include "server/storage/schema.h"
+
+namespace hone::server {
+namespace {
+
+class Audit {
+ public:
+  explicit Audit(const fs::path& folder)
+      : tables_{{find_database(folder), Database::Access::kReadOnly}}, blobs_(folder) {}
+
+  std::vector<std::string> run() {
+    const File keeps_blobs = blobs_.open_root();
+    keeps_blobs.lock({}, File::Lock::kShared);
+    require_present_format(tables_.database);
+    std::vector<std::string> held;
+    tables_.database.transaction([&] {
+      check_tables();
+      check_jobs();
+      held = tables_.holds.all_held();
+    });
+    for (const std::string& hash : held) {
+      const fs::path path = blobs_.path_of(hash);
+      if (!fs::exists(path) || sha256_of_file(path) != hash)
+        note("{} is damaged or missing", path.string());
+    }
+    return findings_;
+  }
+
+ private:
+  template <class... Args>
+  void note(fmt::format_string<Args...> format, Args&&... args) {
+    findings_.push_back(fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  void check_tables() {
+    const auto each = [&](const char* sql, const char* finding) {
+      for (const std::string& text : tables_.database.query(sql).all_text())
+        note("{}: {}", finding, text);
+    };
+    each("SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'",
+         "the database is damaged");
+    each("SELECT DISTINCT \"table\" FROM pragma_foreign_key_check", "rows without their job");
+    each("SELECT DISTINCT job FROM holds WHERE job != 0 AND job NOT IN (SELECT id FROM jobs)",
+         "blobs are held by a job that is gone");
+    each(
+        "SELECT user FROM storage WHERE bytes != (SELECT total(size) FROM "
+        "(SELECT DISTINCT sha256, size FROM holds WHERE holds.user = storage.user))",
+        "a user's storage is miscounted");
+  }
+
+  void check_jobs() {
+    for (JobId before = INT64_MAX;;) {
+      const std::vector<JobRecord> page = tables_.jobs.list({}, before, 1000);
+      if (page.empty()) return;
+      for (const JobRecord& record : page) {
+        before = job_id(record.job().name());
+        check_state(before, record);
+        check_log(before, record.job());
+        check_files(before, record);
+      }
+    }
+  }
+
+  void check_state(JobId id, const JobRecord& record) {
+    const v1::Job& job = record.job();
+    const bool is_leased = !record.lease_id().empty();
+    if (job.state() != v1::Job::PREPARING && is_leased != (job.state() == v1::Job::RUNNING)) {
+      note("job {} is {} {} a lease", id, v1::Job::State_Name(job.state()),
+           is_leased ? "with" : "without");
+    }
+    const auto agrees = tables_.database.integer(
+        "SELECT (state, lease_id, owner, needs, priority) IS (?, NULLIF(?, ''), ?, ?, ?) FROM jobs "
+        "WHERE id = ?",
+        job.state(), record.lease_id(), job.owner(), needs_of(job), job.spec().priority(), id);
+    if (agrees != 1) note("job {}: its columns differ from its record", id);
+  }
+
+  void check_log(JobId id, const v1::Job& job) {
+    std::vector<v1::Event> events;
+    v1::Job::State state = v1::Job::STATE_UNSPECIFIED;
+    tables_.jobs.read_events(id, 0, [&](v1::Event event) {
+      if (event.has_state_change()) state = event.state_change().state();
+      events.push_back(std::move(event));
+      return true;
+    });
+    if (events.empty() || events.back().sequence() != std::ssize(events))
+      note("job {}: its log has a gap", id);
+    if (state != job.state()) note("job {}: its log ends in another state", id);
+
+    drop_superseded(events);
+    std::int64_t step = 0;
+    for (const v1::Event& event : events) {
+      if (!event.has_metrics()) continue;
+      if (event.metrics().step() <= step)
+        note("job {}: step {} is recorded twice", id, event.metrics().step());
+      step = event.metrics().step();
+    }
+  }
+
+  void check_files(JobId id, const JobRecord& record) {
+    std::set<std::string> needed;
+    const auto add = [&](const std::string& part, const Files& files) {
+      for (const v1::File& file : files) needed.insert(part + " " + file.sha256());
+    };
+    add(part::kInputs, record.job().inputs());
+    add(part::kPrepared, record.prepared());
+    add(part::kResult, record.job().result());
+    for (const v1::Checkpoint& checkpoint : tables_.jobs.checkpoints(id)) {
+      add(part::checkpoint(checkpoint.step()), checkpoint.files());
+    }
+    const auto held =
+        tables_.database
+            .query("SELECT part || ' ' || sha256 FROM holds WHERE job = ? AND part != ?", id,
+                   record.lease_id().empty() ? "" : part::kUploaded)
+            .all_text();
+    if (needed != std::set(held.begin(), held.end()))
+      note("job {} does not hold exactly the blobs of its files", id);
+  }
+
+  Tables tables_;
+  BlobStore blobs_;
+  std::vector<std::string> findings_;
+};
+
+}  // namespace
+
+std::vector<std::string> audit(const fs::path& data_folder) { return Audit(data_folder).run(); }
+
+}  // namespace hone::server

@@ -1,0 +1,166 @@
+#include "hone/v1/job_service.grpc.pb.h"
+#include "server/api/page.h"
+#include "server/api/services.h"
+#include "server/job_queue.h"
+
+namespace hone::server {
+namespace {
+
+using grpc::ServerContext;
+using grpc::Status;
+
+// How often a quiet stream looks for a client that has left, or an obstacle that has.
+constexpr std::chrono::seconds kQuietLook{1};
+
+void drop_bulk(v1::Job& job) {
+  job.clear_inputs();
+  job.clear_generation();
+}
+
+class JobService final : public v1::JobService::Service {
+ public:
+  JobService(Gate& gate, Ledger& ledger) : gate_(gate), ledger_(ledger) {}
+
+  Status SubmitJob(ServerContext* context, const v1::SubmitJobRequest* request,
+                   v1::Job* job) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(ledger_, caller).submit(*request);
+    });
+  }
+
+  Status GetJob(ServerContext* context, const v1::GetJobRequest* request, v1::Job* job) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(ledger_, caller).get(job_id(request->name()));
+    });
+  }
+
+  Status CancelJob(ServerContext* context, const v1::CancelJobRequest* request,
+                   v1::Job* job) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::cancel);
+    });
+  }
+
+  Status PauseJob(ServerContext* context, const v1::PauseJobRequest* request,
+                  v1::Job* job) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::pause);
+    });
+  }
+
+  Status ResumeJob(ServerContext* context, const v1::ResumeJobRequest* request,
+                   v1::Job* job) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::resume);
+    });
+  }
+
+  Status DeleteJob(ServerContext* context, const v1::DeleteJobRequest* request,
+                   google::protobuf::Empty*) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      try {
+        JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::remove);
+      } catch (const Error& error) {
+        if (error.code() != Code::kNotFound || !request->allow_missing()) throw;
+      }
+    });
+  }
+
+  Status ListJobs(ServerContext* context, const v1::ListJobsRequest* request,
+                  v1::ListJobsResponse* response) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      const Page page(*request);
+      std::vector<v1::Job> jobs =
+          JobQueue(ledger_, caller).list(page.after_number(INT64_MAX), page.to_fetch());
+      for (v1::Job& job : jobs) {
+        drop_bulk(job);
+        job.clear_result();
+      }
+      response->set_next_page_token(page.fill(
+          *response->mutable_jobs(), jobs, [](const v1::Job& job) { return job_id(job.name()); }));
+    });
+  }
+
+  // A watcher reads the store at its own pace, so a slow one holds up nothing but itself.
+  Status WatchJob(ServerContext* context, const v1::WatchJobRequest* request,
+                  grpc::ServerWriter<v1::WatchJobResponse>* stream) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      const JobId id = job_id(request->name());
+      Notifier::Subscription news(ledger_.notifier, id);
+      std::int64_t cursor = request->after_sequence();
+      for (std::string last_sent;; gate_.require_present(context, caller)) {
+        auto [response, is_complete] = JobQueue(ledger_, caller).read_log(id, cursor);
+        drop_bulk(*response.mutable_job());
+        const std::string job = response.job().SerializeAsString();
+        const bool changed = std::exchange(last_sent, job) != job;
+        if (!response.events().empty()) cursor = response.events().rbegin()->sequence();
+        if ((changed || !response.events().empty()) && !stream->Write(response)) {
+          fail(Code::kCancelled, "the stream was closed");
+        }
+        if (!is_complete) continue;
+        if (request->stop_at_end() || is_final(response.job().state())) return;
+        news.wait_for(kQuietLook);
+      }
+    });
+  }
+
+  Status ListCheckpoints(ServerContext* context, const v1::ListCheckpointsRequest* request,
+                         v1::ListCheckpointsResponse* response) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      const Page page(*request);
+      const auto checkpoints =
+          JobQueue(ledger_, caller)
+              .checkpoints(job_id(request->parent()), page.after_number(-1), page.to_fetch());
+      response->set_next_page_token(
+          page.fill(*response->mutable_checkpoints(), checkpoints, &v1::Checkpoint::step));
+    });
+  }
+
+  Status GetCheckpoint(ServerContext* context, const v1::GetCheckpointRequest* request,
+                       v1::Checkpoint* checkpoint) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      const std::string& name = request->name();
+      const JobId id = job_id(name.substr(0, name.find("/checkpoints/")));
+      std::vector<std::int64_t> steps;
+      for (const v1::Checkpoint& kept : JobQueue(ledger_, caller).checkpoints(id, -1, -1)) {
+        if (kept.name() == name) *checkpoint = kept;
+        steps.push_back(kept.step());
+      }
+      if (checkpoint->name().empty()) {
+        fail(Code::kNotFound, "there is no {}; the job has the steps [{}]", name,
+             fmt::join(steps, ", "));
+      }
+    });
+  }
+
+  Status ListWorkers(ServerContext* context, const v1::ListWorkersRequest* request,
+                     v1::ListWorkersResponse* response) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      const Page page(*request);
+      std::vector<v1::Worker> workers = JobQueue(ledger_, caller).workers();
+      std::erase_if(workers,
+                    [&](const v1::Worker& worker) { return worker.name() <= page.after(); });
+      response->set_next_page_token(
+          page.fill(*response->mutable_workers(), workers, &v1::Worker::name));
+    });
+  }
+
+  Status DrainWorker(ServerContext* context, const v1::DrainWorkerRequest* request,
+                     v1::Worker* worker) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      *worker = JobQueue(ledger_, caller).drain(request->name(), !request->undo());
+    });
+  }
+
+ private:
+  Gate& gate_;
+  Ledger& ledger_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> make_job_service(Gate& gate, Ledger& ledger) {
+  return std::make_unique<JobService>(gate, ledger);
+}
+
+}  // namespace hone::server

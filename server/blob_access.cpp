@@ -1,0 +1,132 @@
+#include "server/blob_access.h"
+
+#include <spdlog/spdlog.h>
+
+#include "common/error.h"
+#include "common/hash.h"
+#include "common/rpc/transfer.h"
+#include "common/text.h"
+#include "server/dispatcher.h"
+
+namespace hone::server {
+namespace {
+
+v1::Blob describe(const std::string& sha256, std::int64_t received_bytes, bool complete) {
+  v1::Blob blob;
+  blob.set_name("blobs/" + sha256);
+  blob.set_received_bytes(received_bytes);
+  blob.set_complete(complete);
+  return blob;
+}
+
+}  // namespace
+
+BlobAccess::BlobAccess(Ledger& ledger, const Caller& caller, std::string lease_id)
+    : ledger_(ledger), caller_(caller), lease_id_(std::move(lease_id)) {
+  const bool is_worker = caller.role() == v1::Token::WORKER;
+  if (caller.role() != v1::Token::ROLE_UNSPECIFIED && is_worker == lease_id_.empty()) {
+    fail(Code::kPermissionDenied,
+         "a worker reaches files only under a lease, and no one else has one");
+  }
+}
+
+Holder BlobAccess::find_holder(Tables& tables) const {
+  if (lease_id_.empty()) return {caller_.user()};
+  const JobRecord record = require_lease(tables.jobs.find_by_lease(lease_id_), lease_id_, caller_);
+  return {record.job().owner(), job_id(record.job().name())};
+}
+
+bool BlobAccess::reaches(Tables& tables, const std::string& sha256) const {
+  if (lease_id_.empty()) return may_use(caller_, sha256, tables.holds);
+  return tables.holds.has(find_holder(tables), sha256);
+}
+
+void BlobAccess::hold(const std::string& sha256, std::int64_t size) const {
+  v1::File file;
+  file.set_sha256(sha256);
+  file.set_size_bytes(size);
+  ledger_.store.write(
+      [&](Tables& tables) { tables.holds.add(find_holder(tables), part::kUploaded, file); });
+}
+
+// A job's holds change only by its own worker's calls. A user's may go with a job that is deleted,
+// so one is added that lasts until the submission.
+std::optional<std::int64_t> BlobAccess::keep_if_ours(const std::string& sha256) const {
+  const auto size = ledger_.blobs.size_of(sha256);
+  if (!ledger_.store.read([&](Tables& tables) { return reaches(tables, sha256); }))
+    return std::nullopt;
+  if (size && lease_id_.empty()) hold(sha256, *size);
+  return size;
+}
+
+v1::Blob BlobAccess::status(const std::string& sha256) const {
+  const auto lock = ledger_.blobs.lock(sha256);
+  if (const auto size = keep_if_ours(sha256)) return describe(sha256, *size, true);
+  const Holder holder = ledger_.store.read([&](Tables& tables) { return find_holder(tables); });
+  return describe(sha256, ledger_.blobs.received_bytes({holder.user, lease_id_, sha256}), false);
+}
+
+void BlobAccess::require_share(const std::string& user, const std::string& sha256,
+                               std::int64_t more) const {
+  const auto [stored, is_counted] = ledger_.store.read([&](Tables& tables) {
+    return std::pair(tables.holds.bytes_of(user), tables.holds.has({user}, sha256));
+  });
+  const std::int64_t used = stored + ledger_.blobs.received_bytes(user);
+  const std::int64_t limit = ledger_.options.most_bytes_a_user;
+  if (is_counted || more <= limit - used) return;
+  fail(
+      Code::kResourceExhausted,
+      "a user may store {} on this server (--max_user_storage); {} is in use, and a file needs {}: "
+      "delete some jobs",
+      format_bytes(limit), format_bytes(used), format_bytes(more));
+}
+
+v1::Blob BlobAccess::write(const std::string& sha256, std::int64_t size, std::int64_t offset,
+                           std::string_view bytes) const {
+  if (offset < 0 || size < 0 || offset > size - std::ssize(bytes)) {
+    refuse("{} bytes at {} do not lie within a blob of {}", bytes.size(), offset, size);
+  }
+  const auto lock = ledger_.blobs.lock(sha256);
+  if (const auto whole = keep_if_ours(sha256)) return describe(sha256, *whole, true);
+
+  const Holder holder = ledger_.store.read([&](Tables& tables) { return find_holder(tables); });
+  const BlobStore::Upload upload{holder.user, lease_id_, sha256};
+  const std::int64_t missing = size - ledger_.blobs.received_bytes(upload);
+  require_share(holder.user, sha256, missing);
+  ledger_.blobs.require_room(missing);
+  if (!ledger_.blobs.write(upload, size, offset, bytes)) {
+    return describe(sha256, ledger_.blobs.received_bytes(upload), false);
+  }
+  hold(sha256, size);
+  return describe(sha256, size, true);
+}
+
+void BlobAccess::read(const std::string& sha256, std::int64_t offset,
+                      const std::function<void(std::string)>& send) const {
+  if (offset < 0) refuse("the offset cannot be negative");
+  const fs::path path = ledger_.blobs.path_of(sha256);
+  auto lock = ledger_.blobs.lock(sha256);
+  if (!ledger_.store.read([&](Tables& tables) { return reaches(tables, sha256); })) {
+    fail(Code::kNotFound, "there is no blob {}", sha256);
+  }
+  if (!fs::exists(path))
+    fail(Code::kDataLoss, "the server's copy is damaged or lost ({})", path.string());
+  const File file = File::for_reading(path);
+  lock.unlock();
+
+  Sha256 hash;
+  for (std::int64_t at = offset, size = file.size(); at < size; at += rpc::kChunkBytes) {
+    std::string chunk = file.read(at, std::min(rpc::kChunkBytes, size - at));
+    if (offset == 0) hash.add(chunk);
+    send(std::move(chunk));
+  }
+  if (offset > 0 || hash.finish() == sha256) return;
+
+  lock.lock();
+  if (const auto aside = ledger_.blobs.set_aside_if_damaged(sha256)) {
+    spdlog::error("{} is damaged, and has been moved to {}", path.string(), aside->string());
+  }
+  fail(Code::kDataLoss, "the server's copy is damaged ({})", path.string());
+}
+
+}  // namespace hone::server

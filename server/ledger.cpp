@@ -1,0 +1,60 @@
+#include "server/ledger.h"
+
+namespace hone::server {
+
+Ledger::Ledger(const fs::path& folder, Options given)
+    : options(std::move(given)),
+      blobs(folder),
+      store(folder / kDatabaseFile),
+      fleet(options.clock, options.lease) {
+  store.read([&](Tables& tables) {
+    for (const JobRecord& record : tables.jobs.leased()) fleet.track(record);
+    for (const std::string& name :
+         tables.database.query("SELECT name FROM drained_workers").all_text()) {
+      fleet.set_draining(name, true);
+    }
+  });
+}
+
+std::optional<JobRecord> Ledger::change(
+    const std::function<std::optional<JobRecord>(Tables&)>& find,
+    const std::function<void(JobChange&)>& edit) {
+  std::optional<JobRecord> before;
+  std::optional<JobChange> change;
+  bool changed = false;
+  store.write(
+      [&](Tables& tables) {
+        before = find(tables);
+        if (!before) return;
+        edit(change.emplace(tables, blobs, *before));
+        const bool edited = change->record().SerializeAsString() != before->SerializeAsString();
+        if (edited) tables.jobs.update(change->record());
+        changed = edited || change->effects().deleted;
+      },
+      [&] {
+        if (changed) announce(*before, *change);
+      });
+  return change ? std::optional(change->record()) : std::nullopt;
+}
+
+void Ledger::announce(const JobRecord& before, const JobChange& change) {
+  const v1::Job& job = change.record().job();
+  fleet.track(change.record());
+  options.observer({before.job().state(), before.job().step(), job, change.effects().events});
+  notifier.notify(job_id(job.name()));
+  const bool waits = job.state() == v1::Job::PREPARING || job.state() == v1::Job::QUEUED;
+  if (waits && change.record().lease_id().empty()) notifier.notify(kWaitingJobs);
+  release(change.effects().released);
+}
+
+void Ledger::release(const std::vector<std::string>& hashes) {
+  const std::lock_guard lock(mutex_);
+  released_.insert(released_.end(), hashes.begin(), hashes.end());
+}
+
+std::vector<std::string> Ledger::take_released() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(released_, {});
+}
+
+}  // namespace hone::server

@@ -1,0 +1,184 @@
+#include "server/serve.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <prometheus/exposer.h>
+#include <spdlog/spdlog.h>
+
+#include <thread>
+
+#include "common/limits.h"
+#include "common/pulse.h"
+#include "common/stop.h"
+#include "server/admin/admin.h"
+#include "server/api/services.h"
+#include "server/dispatcher.h"
+#include "server/sweeper.h"
+
+namespace hone::server {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::string host_of(const std::string& address) { return address.substr(0, address.rfind(':')); }
+
+std::shared_ptr<grpc::ServerCredentials> choose_security(const Flags& flags,
+                                                         const rpc::Credentials& ours) {
+  if (flags.mutual_tls && (ours.certificate.empty() || ours.authority.empty())) {
+    refuse("--mutual_tls needs tls.crt, tls.key and ca.crt in --credentials");
+  }
+  if (ours.certificate.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      flags.mutual_tls ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
+                       : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE);
+  options.pem_root_certs = ours.authority;
+  options.pem_key_cert_pairs.push_back({ours.key, ours.certificate});
+  return grpc::SslServerCredentials(options);
+}
+
+// Returns how the server is protected, for its log.
+std::string check_protection(const Flags& flags, bool has_tls, bool has_tokens) {
+  if (!rpc::is_local(flags.listen) && !flags.insecure && !(has_tls && has_tokens)) {
+    refuse(
+        "{} can be reached from other machines, so it needs TLS and tokens, and has {}: make them "
+        "with "
+        "`hone-server init` and pass --credentials, or pass --insecure",
+        flags.listen, has_tls ? "no tokens" : (has_tokens ? "no TLS" : "neither"));
+  }
+  const char* tls = flags.mutual_tls ? "with mutual TLS" : "with TLS";
+  return fmt::format("{} and {}", has_tls ? tls : "without encryption",
+                     has_tokens ? "only to those with a token" : "open to whoever reaches it");
+}
+
+std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
+                                         const std::shared_ptr<grpc::ServerCredentials>& security,
+                                         const std::string& protection,
+                                         std::span<const std::unique_ptr<grpc::Service>> services) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  // Otherwise a second server would share the port in silence.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             rpc::kKeepaliveMs / 2);
+  // A client that has vanished must not keep its streams.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 10 * rpc::kKeepaliveMs);
+  // gRPC would otherwise end a thread after nearly every call, and start one for the next.
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 256);
+  builder.SetMaxReceiveMessageSize(limits::kRequestBytes);
+  int port = 0;
+  builder.AddListeningPort(address, security, &port);
+  for (const auto& service : services) builder.RegisterService(service.get());
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (!server) {
+    refuse("cannot listen on {}: is it taken, or not an address of this machine?", address);
+  }
+  spdlog::info(
+      "listening on {}, {}",
+      address.starts_with("unix:") ? address : fmt::format("{}:{}", host_of(address), port),
+      protection);
+  return server;
+}
+
+std::unique_ptr<prometheus::Exposer> start_metrics(
+    const std::string& address, const std::shared_ptr<prometheus::Collectable>& collectable) {
+  if (address.empty() || address == "none") return nullptr;
+  try {
+    auto exposer = std::make_unique<prometheus::Exposer>(address);
+    exposer->RegisterCollectable(collectable);
+    spdlog::info("metrics on http://{}:{}/metrics", host_of(address),
+                 exposer->GetListeningPorts().at(0));
+    return exposer;
+  } catch (const std::exception&) {
+    refuse("cannot serve metrics on {}: is it taken? See --metrics_listen", address);
+  }
+}
+
+void log_state_changes(const JobNews& news) {
+  for (const v1::Event& event : news.events) {
+    if (!event.has_state_change()) continue;
+    const auto& change = event.state_change();
+    spdlog::info("{} is {}{}{}", news.job.name(), v1::Job::State_Name(change.state()),
+                 change.reason().empty() ? "" : ": ", change.reason());
+  }
+}
+
+// A chore that keeps failing in one way is logged once.
+void repeat(Seconds pause, const std::stop_token& stop, const std::function<void()>& chore) {
+  std::string last_failure;
+  do {
+    try {
+      chore();
+      last_failure.clear();
+    } catch (const std::exception& error) {
+      if (std::exchange(last_failure, error.what()) != error.what())
+        spdlog::error("{}", error.what());
+    }
+  } while (sleep_for(pause, stop));
+}
+
+void keep_tidy(Ledger& ledger, double keep_days, const std::stop_token& stop) {
+  const auto keep_jobs = keep_days > 0 ? std::optional<Seconds>(keep_days * 24h) : std::nullopt;
+  const double interval = std::min(keep_jobs.value_or(1h), Seconds(1h)).count();
+  std::optional<Stopwatch> since_thorough;
+  repeat(250ms, stop, [&] {
+    if (since_thorough && since_thorough->seconds() < interval) return sweep_released(ledger);
+    since_thorough.emplace();
+    sweep_all(ledger, std::chrono::system_clock::now(), keep_jobs);
+  });
+}
+
+void watch_leases(Ledger& ledger, const Pulse& pulse, const std::stop_token& stop) {
+  Stopwatch since_look;
+  repeat(100ms, stop, [&] {
+    // It was the server that was away, as when its process was suspended.
+    if (std::exchange(since_look, {}).seconds() > ledger.options.lease.count() / 2)
+      ledger.fleet.renew_all();
+    pulse.beat();
+    supervise_leases(ledger);
+  });
+}
+
+}  // namespace
+
+void serve(const Flags& flags) {
+  const std::stop_token stop = stop_on_signal();
+  const rpc::Credentials credentials = rpc::Credentials::read(flags.credentials);
+  if (!credentials.certificate.empty()) check_key_pair(credentials);
+  const auto security = choose_security(flags, credentials);
+  const fs::path folder = fs::absolute(make_private_folder(flags.data_dir));
+  const File lock = File::for_reading(folder);
+  if (!lock.try_lock()) refuse("another server is using {}", flags.data_dir);
+
+  Metrics metrics;
+  const double stall_seconds =
+      flags.stall_seconds > 0 ? flags.stall_seconds : 10 * flags.lease_seconds;
+  Ledger ledger(folder, {.lease = Seconds(flags.lease_seconds),
+                         .stall = Seconds(stall_seconds),
+                         .most_crashes = flags.max_attempts,
+                         .most_bytes_a_user = flags.max_user_storage,
+                         .observer = [&](const JobNews& news) {
+                           metrics.observe(news);
+                           log_state_changes(news);
+                         }});
+  Tokens tokens(ledger.store);
+  for (const v1::CreateTokenRequest& first : read_first_tokens(flags.credentials))
+    tokens.create(first);
+  const std::string protection =
+      check_protection(flags, !credentials.certificate.empty(), !tokens.is_open());
+
+  Gate gate(tokens, metrics, flags.max_user_streams);
+  const auto collectable = metrics.collectable(ledger);
+  const auto exposer = start_metrics(flags.metrics_listen, collectable);
+  const std::array services = {make_job_service(gate, ledger), make_worker_service(gate, ledger),
+                               make_blob_service(gate, ledger), make_access_service(gate, tokens)};
+  const auto server = start_grpc(flags.listen, security, protection, services);
+
+  const std::jthread sweeper([&] { keep_tidy(ledger, flags.keep_days, stop); });
+  watch_leases(ledger, Pulse(folder), stop);
+  spdlog::info("stopping");
+  ledger.notifier.close();
+  server->Shutdown(std::chrono::system_clock::now() + 1s);
+}
+
+}  // namespace hone::server

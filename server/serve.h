@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "common/rpc/connection.h"
+
+namespace hone::server {
+
+// main.cpp describes each.
+struct Flags {
+  std::string data_dir = "hone-data";
+  std::string listen = rpc::kDefaultAddress;
+  std::string metrics_listen = "127.0.0.1:7374";
+  std::string credentials;
+  bool mutual_tls = false;
+  bool insecure = false;
+  double lease_seconds = 60;
+  double stall_seconds = 0;
+  int max_attempts = 5;
+  double keep_days = 0;
+  std::int64_t max_user_storage = std::int64_t{4} << 40;
+  int max_user_streams = 1000;
+};
+
+// Until SIGTERM or SIGINT.
+void serve(const Flags& flags);
+
+}  // namespace hone::server

@@ -1,0 +1,120 @@
+// A thin layer over SQLite.
+#pragma once
+
+#include <google/protobuf/message.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace hone::server {
+
+class Database;
+
+// A running statement. Only one for each SQL text may exist at a time.
+class Rows {
+ public:
+  Rows(const Database& database, sqlite3_stmt* statement);
+
+  // Moves to the next row; false after the last.
+  bool next();
+  std::int64_t integer(int column) const;
+  std::string bytes(int column) const;
+  template <class Message>
+  Message message(int column) const {
+    Message message;
+    parse(column, message);
+    return message;
+  }
+
+  // The messages in the first column of the rows that are left.
+  template <class Message>
+  std::vector<Message> all() {
+    std::vector<Message> messages;
+    while (next()) messages.push_back(message<Message>(0));
+    return messages;
+  }
+  template <class Message>
+  std::optional<Message> first() {
+    return next() ? std::optional(message<Message>(0)) : std::nullopt;
+  }
+  std::vector<std::string> all_text();
+
+ private:
+  friend class Database;
+  void bind(int index, std::int64_t value);
+  void bind(int index, const std::string& value);
+  void bind(int index, const google::protobuf::Message& value);
+  void parse(int column, google::protobuf::Message& message) const;
+
+  const Database* database_;
+  std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)> statement_;
+};
+
+// One connection, whose commits are on disk when they return. For one thread at a time.
+class Database {
+ public:
+  enum class Access { kReadWrite, kReadOnly };
+  Database(std::filesystem::path path, Access access);
+
+  const std::filesystem::path& path() const { return path_; }
+  // The rows that this connection has changed so far.
+  std::int64_t changes() const;
+  // After some errors SQLite has rolled back by itself.
+  bool in_transaction() const;
+
+  void run_script(const std::string& sql);
+
+  template <class... Values>
+  Rows query(const std::string& sql, const Values&... values) {
+    Rows rows(*this, prepared(sql));
+    [[maybe_unused]] int index = 0;
+    (rows.bind(++index, values), ...);
+    return rows;
+  }
+
+  template <class... Values>
+  void run(const std::string& sql, const Values&... values) {
+    query(sql, values...).next();
+  }
+
+  // The first column of the first row, if there is a row.
+  template <class... Values>
+  std::optional<std::int64_t> integer(const std::string& sql, const Values&... values) {
+    Rows rows = query(sql, values...);
+    return rows.next() ? std::optional(rows.integer(0)) : std::nullopt;
+  }
+
+  // Commits if `body` returns, and rolls back if it throws.
+  template <class Body>
+  void transaction(const Body& body) {
+    run("BEGIN");
+    try {
+      body();
+      run("COMMIT");
+    } catch (...) {
+      roll_back();
+      throw;
+    }
+  }
+
+ private:
+  friend class Rows;
+  sqlite3_stmt* prepared(const std::string& sql);
+  void roll_back();
+  void check(int result) const;
+
+  std::filesystem::path path_;
+  std::shared_ptr<sqlite3> connection_;
+  std::map<std::string, std::shared_ptr<sqlite3_stmt>> statements_;
+};
+
+}  // namespace hone::server

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/jobs.h"
+#include "hone/internal/record.pb.h"
+#include "server/storage/database.h"
+
+namespace hone::server {
+
+using internal::JobRecord;
+using JobId = std::int64_t;
+
+std::string job_name(JobId id);
+// Refuses anything but `jobs/{number}`.
+JobId job_id(const std::string& name);
+
+// Jobs, their events and their checkpoints. It keeps no rules: those are JobChange's. A negative
+// limit is none.
+class JobTable {
+ public:
+  explicit JobTable(Database& database) : database_(database) {}
+
+  // Gives the job its name.
+  void insert(JobRecord& record, const std::string& request_id);
+  void update(const JobRecord& record);
+  void remove(JobId id);
+
+  std::optional<JobRecord> find(JobId id);
+  std::optional<JobRecord> find_by_request(const std::string& owner, const std::string& request_id);
+  std::optional<JobRecord> find_by_claim(const std::string& claim_id);
+  std::optional<JobRecord> find_by_lease(const std::string& lease_id);
+  // Newest first; of one owner, or of all.
+  std::vector<JobRecord> list(const std::optional<std::string>& owner, JobId before, int limit);
+  std::vector<JobRecord> leased();
+  std::vector<JobId> ended_before(std::int64_t seconds_since_1970);
+  std::map<v1::Job::State, std::int64_t> count_by_state();
+
+  // The first jobs without a lease that `accept` takes, by priority and then by age, of those from
+  // `min_priority` up. It asks once for all the jobs that need the same of a worker, so that no
+  // number of jobs which it turns down makes it slow.
+  std::vector<JobRecord> waiting(v1::Job::State state, std::int64_t min_priority, int limit,
+                                 const std::function<bool(const v1::Job&)>& accept);
+  // The waiting jobs that need the same as this one, and go before it.
+  std::int64_t count_ahead_of(const v1::Job& job);
+
+  // Gives the event its number and time.
+  void append(JobId id, v1::Event& event);
+  // Calls `visit` with each, until it returns false.
+  void read_events(JobId id, std::int64_t after_sequence,
+                   const std::function<bool(v1::Event)>& visit);
+
+  void put_checkpoint(JobId id, const v1::Checkpoint& checkpoint);
+  void remove_checkpoint(JobId id, std::int64_t step);
+  // Oldest first.
+  std::vector<v1::Checkpoint> checkpoints(JobId id, std::int64_t after_step = -1, int limit = -1);
+
+ private:
+  Database& database_;
+};
+
+}  // namespace hone::server

@@ -1,0 +1,138 @@
+#include "server/storage/schema.h"
+
+#include <spdlog/spdlog.h>
+
+#include "common/error.h"
+
+namespace hone::server {
+namespace {
+
+constexpr std::int64_t kFormatVersion = 2;
+
+// A job's columns repeat those fields of its record that queries need.
+constexpr const char* kJobs = R"(
+  CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    request_id TEXT UNIQUE,
+    state INTEGER NOT NULL,
+    priority INTEGER NOT NULL,
+    lease_id TEXT,
+    record BLOB NOT NULL,
+    owner TEXT NOT NULL DEFAULT '',
+    needs TEXT NOT NULL DEFAULT '',
+    claim_id TEXT,
+    end_time INTEGER);
+
+  CREATE TABLE events (
+    job INTEGER NOT NULL REFERENCES jobs,
+    sequence INTEGER NOT NULL,
+    event BLOB NOT NULL,
+    PRIMARY KEY (job, sequence)) WITHOUT ROWID;
+
+  CREATE TABLE checkpoints (
+    job INTEGER NOT NULL REFERENCES jobs,
+    step INTEGER NOT NULL,
+    checkpoint BLOB NOT NULL,
+    PRIMARY KEY (job, step));
+
+  CREATE UNIQUE INDEX jobs_by_lease ON jobs (lease_id) WHERE lease_id IS NOT NULL;
+)";
+
+constexpr const char* kJobsFromFormat1 = R"(
+  ALTER TABLE jobs ADD owner TEXT NOT NULL DEFAULT '';
+  ALTER TABLE jobs ADD needs TEXT NOT NULL DEFAULT '';
+  ALTER TABLE jobs ADD claim_id TEXT;
+  ALTER TABLE jobs ADD end_time INTEGER;
+  UPDATE jobs SET request_id = ' ' || request_id;
+  DROP INDEX jobs_in_line;
+  DROP TABLE blob_references;
+)";
+
+// The triggers keep each user's total, in which a blob counts once.
+constexpr const char* kRest = R"(
+  CREATE INDEX jobs_in_line ON jobs (state, needs, priority DESC, id) WHERE lease_id IS NULL;
+  CREATE INDEX jobs_by_state ON jobs (state, end_time);
+  CREATE INDEX jobs_by_owner ON jobs (owner, id);
+  CREATE UNIQUE INDEX jobs_by_claim ON jobs (claim_id) WHERE claim_id IS NOT NULL;
+
+  CREATE TABLE holds (
+    job INTEGER NOT NULL,
+    part TEXT NOT NULL,
+    user TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    time INTEGER NOT NULL,
+    PRIMARY KEY (job, part, user, sha256)) WITHOUT ROWID;
+  CREATE INDEX holds_by_hash ON holds (sha256, user, job);
+
+  CREATE TABLE storage (user TEXT PRIMARY KEY, bytes INTEGER NOT NULL) WITHOUT ROWID;
+  CREATE TRIGGER count_hold AFTER INSERT ON holds
+    WHEN NOT EXISTS (SELECT 1 FROM holds INDEXED BY holds_by_hash
+                     WHERE sha256 = NEW.sha256 AND user = NEW.user
+                       AND (job != NEW.job OR part != NEW.part))
+    BEGIN
+      INSERT INTO storage VALUES (NEW.user, NEW.size)
+        ON CONFLICT DO UPDATE SET bytes = bytes + NEW.size;
+    END;
+  CREATE TRIGGER discount_hold AFTER DELETE ON holds
+    WHEN NOT EXISTS (SELECT 1 FROM holds WHERE sha256 = OLD.sha256 AND user = OLD.user)
+    BEGIN
+      UPDATE storage SET bytes = bytes - OLD.size WHERE user = OLD.user;
+    END;
+
+  CREATE TABLE tokens (
+    id INTEGER PRIMARY KEY,
+    secret_sha256 TEXT NOT NULL UNIQUE,
+    token BLOB NOT NULL);
+
+  CREATE TABLE drained_workers (name TEXT PRIMARY KEY) WITHOUT ROWID;
+)";
+
+void fill_from_format_1(Tables& tables) {
+  for (const JobRecord& record : tables.jobs.list({}, INT64_MAX, -1)) {
+    const Holder holder{.job = job_id(record.job().name())};
+    tables.jobs.update(record);
+    tables.holds.add(holder, part::kInputs, record.job().inputs());
+    tables.holds.add(holder, part::kPrepared, record.prepared());
+    tables.holds.add(holder, part::kResult, record.job().result());
+    for (v1::Checkpoint checkpoint : tables.jobs.checkpoints(holder.job)) {
+      checkpoint.set_model_only(record.job().spec().save_only_model());
+      tables.jobs.put_checkpoint(holder.job, checkpoint);
+      tables.holds.add(holder, part::checkpoint(checkpoint.step()), checkpoint.files());
+    }
+  }
+}
+
+std::int64_t known_version(Database& database) {
+  const std::int64_t version = database.integer("PRAGMA user_version").value_or(0);
+  if (version > kFormatVersion) {
+    fail(Code::kFailedPrecondition, "{} has format {}, and this Hone reads up to {}",
+         database.path().string(), version, kFormatVersion);
+  }
+  return version;
+}
+
+}  // namespace
+
+void upgrade_format(Tables& tables) {
+  Database& database = tables.database;
+  const std::int64_t version = known_version(database);
+  if (version == kFormatVersion) return;
+  database.transaction([&] {
+    database.run_script(version == 0 ? kJobs : kJobsFromFormat1);
+    database.run_script(kRest);
+    if (version == 1) fill_from_format_1(tables);
+    database.run_script(fmt::format("PRAGMA user_version = {}", kFormatVersion));
+  });
+  if (version > 0)
+    spdlog::info("upgraded {} to format {}", database.path().string(), kFormatVersion);
+}
+
+void require_present_format(Database& database) {
+  if (const std::int64_t version = known_version(database); version < kFormatVersion) {
+    fail(Code::kFailedPrecondition, "{} has format {}; starting the server upgrades it to {}",
+         database.path().string(), version, kFormatVersion);
+  }
+}
+
+}  // namespace hone::server

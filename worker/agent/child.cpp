@@ -1,0 +1,110 @@
+#include "worker/agent/child.h"
+
+#include <csignal>
+#include <future>
+
+#include "common/channel.h"
+#include "common/limits.h"
+#include "common/log.h"
+#include "common/process.h"
+#include "common/stop.h"
+#include "common/text.h"
+
+namespace hone::agent {
+namespace {
+
+using internal::TaskCommand;
+using internal::TaskUpdate;
+
+std::vector<std::string> arguments_for(const internal::Task& task) {
+  std::vector<std::string> arguments = log_flags();
+  arguments.emplace_back(task.has_device() ? "run" : "prepare");
+  return arguments;
+}
+
+class Child {
+ public:
+  Child(const internal::Task& task, const Supervision& supervision,
+        std::pair<Descriptor, Descriptor> ends)
+      : task_(task),
+        supervision_(supervision),
+        keeper_(supervision.keeper),
+        process_(task.has_device() ? sibling_program("hone-trainer") : fs::path("/proc/self/exe"),
+                 arguments_for(task), std::move(ends.second)),
+        channel_(std::move(ends.first)) {}
+
+  std::optional<v1::Summary> run() {
+    const std::stop_callback on_stop(supervision_.stop, [&] { process_.signal(SIGKILL); });
+    keeper_.set_waiting_for_child(true);
+    channel_.send(task_);
+    const std::stop_callback on_leave(supervision_.leave, [&] { tell(&TaskCommand::set_yield); });
+    const TaskUpdate last = relay_updates();
+    if (publishing_.valid()) publishing_.get();
+    keeper_.set_waiting_for_child(false);
+
+    throw_if_stopped(supervision_.stop);
+    if (last.has_done()) return last.done();
+    if (last.has_yielded()) return std::nullopt;
+    if (last.has_failure())
+      throw Error(static_cast<Code>(last.failure().code()), last.failure().message());
+    const std::string end = process_.wait();
+    // That is how Rust meets an allocation that fails.
+    if (!task_.has_device() && end.ends_with("SIGABRT")) {
+      refuse(
+          "the preparation {}, as it is past its {} of memory; is a row or the chat template at "
+          "fault?",
+          end, format_bytes(limits::kPreparationBytes));
+    }
+    fail(Code::kInternal, "the {} {}", task_.has_device() ? "trainer" : "preparation", end);
+  }
+
+ private:
+  void tell(void (TaskCommand::*set)(bool)) {
+    TaskCommand command;
+    (command.*set)(true);
+    channel_.send(command);
+  }
+
+  // Returns the last, which is empty if the child said none.
+  TaskUpdate relay_updates() {
+    for (TaskUpdate update; channel_.receive(update);) {
+      keeper_.note_sign_of_life();
+      if (update.has_done() || update.has_yielded() || update.has_failure()) return update;
+      if (update.has_event()) keeper_.post(update.event(), supervision_.stop);
+      if (update.has_step()) {
+        supervision_.on_step();
+        keeper_.set_step(update.step());
+      }
+      if (update.has_checkpoint()) {
+        if (publishing_.valid()) publishing_.get();
+        publishing_ = std::async(std::launch::async, &Child::publish, this, update.checkpoint());
+      }
+    }
+    return {};
+  }
+
+  void publish(const TaskUpdate::CheckpointWritten& written) try {
+    keeper_.set_waiting_for_child(false);
+    supervision_.publish(written);
+    keeper_.set_waiting_for_child(true);
+    tell(&TaskCommand::set_checkpoint_sent);
+  } catch (...) {
+    process_.signal(SIGKILL);
+    throw;
+  }
+
+  const internal::Task& task_;
+  const Supervision& supervision_;
+  LeaseKeeper& keeper_;
+  Process process_;
+  Channel channel_;
+  std::future<void> publishing_;
+};
+
+}  // namespace
+
+std::optional<v1::Summary> run_child(const internal::Task& task, const Supervision& supervision) {
+  return Child(task, supervision, Channel::make_pair()).run();
+}
+
+}  // namespace hone::agent

@@ -1,0 +1,125 @@
+#include "worker/agent/shift.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <spdlog/spdlog.h>
+
+#include <atomic>
+#include <future>
+
+#include "common/hash.h"
+#include "common/nvml.h"
+#include "common/pulse.h"
+#include "common/stop.h"
+#include "common/stopwatch.h"
+#include "worker/agent/assignment.h"
+
+namespace hone::agent {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::optional<Nvml> open_nvml(const v1::Worker& worker) try {
+  const auto is_gpu = [](const v1::Device& device) { return !device.uuid().empty(); };
+  return std::ranges::any_of(worker.devices(), is_gpu) ? std::optional(Nvml()) : std::nullopt;
+} catch (const Error& error) {
+  spdlog::warn("the GPUs' figures are not reported: {}", error.what());
+  return std::nullopt;
+}
+
+class Shift {
+ public:
+  Shift(const Context& context, const std::stop_token& stop)
+      : context_(context),
+        end_(stop),
+        pulse_(context.work_dir),
+        nvml_(open_nvml(context.identity)) {}
+
+  void run(std::optional<double> idle_seconds) {
+    std::vector<std::future<void>> slots;
+    slots.push_back(std::async(std::launch::async, &Shift::run_slot, this, std::nullopt));
+    for (const v1::Device& device : context_.identity.devices()) {
+      slots.push_back(std::async(std::launch::async, &Shift::run_slot, this, device));
+    }
+    Stopwatch since_work;
+    for (const std::future<void>& slot : slots) {
+      while (slot.wait_for(100ms) == std::future_status::timeout) {
+        pulse_.beat();
+        if (has_worked_.exchange(false) || busy_slots_ > 0) since_work = {};
+        if (idle_seconds && since_work.seconds() > *idle_seconds && end_.request_stop()) {
+          spdlog::info("leaving after {:g} s without a job", *idle_seconds);
+        }
+        if (!end_.stop_requested() &&
+            (!since_announced_ || since_announced_->seconds() > interval_))
+          announce(false);
+      }
+    }
+    if (!refusal_) announce(true);
+    if (refusal_) throw Error(*refusal_);
+  }
+
+ private:
+  void announce(bool leaving) try {
+    since_announced_.emplace();
+    v1::AnnounceWorkerRequest request;
+    request.set_leaving(leaving);
+    v1::Worker& worker = *request.mutable_worker() = context_.identity;
+    for (const v1::Device& device : worker.devices()) {
+      if (nvml_ && !device.uuid().empty()) *worker.add_gpus() = nvml_->read(device);
+    }
+    const fs::space_info disk = fs::space(context_.work_dir);
+    worker.set_disk_free_bytes(disk.available);
+    worker.set_disk_size_bytes(disk.capacity);
+    const auto response =
+        context_.connection.with_patience(0s).call(*context_.stub, &Stub::AnnounceWorker, request,
+                                                   leaving ? std::stop_token() : end_.get_token());
+    interval_ = std::min(response.lease_seconds() / 3, 5.0);
+  } catch (const std::exception& exception) {
+    const Error error = to_error(exception);
+    spdlog::debug("cannot announce this worker: {}", error.what());
+    if (error.code() != Code::kUnauthenticated && error.code() != Code::kPermissionDenied) return;
+    refusal_ = error;
+    end_.request_stop();
+  }
+
+  // Takes one job after another for a device or, without one, to prepare.
+  void run_slot(const std::optional<v1::Device>& device) {
+    const std::stop_token stop = end_.get_token();
+    v1::ClaimJobRequest request;
+    *request.mutable_worker() = context_.identity;
+    if (device) *request.mutable_device() = *device;
+    while (!stop.stop_requested()) {
+      try {
+        request.set_request_id(random_id());
+        const auto claim = context_.connection.call(*context_.stub, &Stub::ClaimJob, request, stop);
+        if (!claim.has_job()) continue;
+        ++busy_slots_;
+        const absl::Cleanup free_slot = [&] {
+          has_worked_ = true;
+          --busy_slots_;
+        };
+        carry_out(context_, claim, device, stop);
+      } catch (const std::exception& error) {
+        if (sleep_for(1s, stop)) spdlog::error("cannot claim a job: {}", error.what());
+      }
+    }
+  }
+
+  const Context& context_;
+  ChildStop end_;
+  Pulse pulse_;
+  std::optional<Nvml> nvml_;
+  std::atomic<int> busy_slots_ = 0;
+  std::atomic<bool> has_worked_ = false;
+  std::optional<Stopwatch> since_announced_;
+  double interval_ = 1;
+  std::optional<Error> refusal_;
+};
+
+}  // namespace
+
+void work_shift(const Context& context, std::optional<double> idle_seconds,
+                const std::stop_token& stop) {
+  Shift(context, stop).run(idle_seconds);
+}
+
+}  // namespace hone::agent

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <future>
+
+#include "common/stopwatch.h"
+#include "worker/train/checkpoint.h"
+#include "worker/train/history.h"
+
+namespace hone::train {
+
+// Gets checkpoints to the server while training goes on, one at a time. Its arguments must outlive
+// it, and its end waits for the one in flight.
+class Saver {
+ public:
+  Saver(const Task& task, const Checkpoints& checkpoints, const History& history,
+        Reporter& reporter)
+      : task_(task), checkpoints_(checkpoints), history_(history), reporter_(reporter) {}
+
+  // Whether `save_minutes` have passed without a checkpoint to resume from, and none is in flight.
+  // Throws the error of one that has failed.
+  bool is_due_by_time();
+
+  // `scheduled` is whether `save_strategy` asks for it, and `must_resume` whether anything else
+  // does. It first waits for the one before.
+  void save(const ResumeState& state, double flops, bool scheduled, bool must_resume);
+  // Returns once the last one is on the server, or throws its error.
+  void wait();
+
+ private:
+  const Task& task_;
+  const Checkpoints& checkpoints_;
+  const History& history_;
+  Reporter& reporter_;
+  Stopwatch since_resumable_;
+  std::future<void> in_flight_;
+};
+
+}  // namespace hone::train
