@@ -1,0 +1,51 @@
+"""The package's one exception."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from grpc import StatusCode
+
+
+class Error(Exception):
+    """Any failure, here or on the server. `code` says what kind it is."""
+
+    def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Problems:
+    """Gathers mistakes, so that one error reports them all."""
+
+    def __init__(self) -> None:
+        self._errors: list[Error] = []
+
+    @contextmanager
+    def under(self, key: str) -> Iterator[None]:
+        try:
+            with file_errors():
+                yield
+        except Error as error:
+            self._errors.append(Error(f"{key}: {error}", error.code))
+
+    def raise_if_any(self) -> None:
+        if self._errors:
+            raise Error("\n".join(map(str, self._errors)), self._errors[0].code)
+
+
+_CODES: dict[int | None, StatusCode] = {
+    errno.ENOENT: StatusCode.NOT_FOUND,
+    errno.EACCES: StatusCode.PERMISSION_DENIED,
+    errno.ENOSPC: StatusCode.RESOURCE_EXHAUSTED,
+    errno.EDQUOT: StatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    """Turns an OSError into an Error."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(str(error), _CODES.get(error.errno, StatusCode.FAILED_PRECONDITION)) from error

@@ -1,0 +1,133 @@
+"""From a job's keys to its spec and the files on this machine that it needs."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hone._error import Error, Problems
+from hone._model_folder import model_files
+from hone._spec import assign, by_field_name
+from hone.v1.job_spec_pb2 import JobSpec
+
+# Each data key, and the key that can turn its phase off.
+_PHASES = {"train_file": "do_train", "validation_file": "do_eval", "test_file": "do_predict"}
+_MODELS = ("model_name_or_path", "adapter_name_or_path")
+_HUB_ID = re.compile(r"(?!.*--)(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def gather(keys: Mapping[str, object], scratch: Path) -> tuple[JobSpec, dict[str, Path]]:
+    """Returns the files by their paths among the job's inputs. Rows become files in `scratch`."""
+    spec, problems = JobSpec(), Problems()
+    values = by_field_name(keys, problems)
+    for key, value in values.items():
+        with problems.under(key):
+            are_rows = key in _PHASES and not isinstance(value, str | os.PathLike)
+            assign(spec, key, "rows.jsonl" if are_rows else value)
+    # Before any rows are drawn from an iterator, which cannot give them twice.
+    problems.raise_if_any()
+
+    inputs: dict[str, Path] = {}
+    for key, value in values.items():
+        with problems.under(key):
+            if getattr(spec, key) != "":
+                files = _take_local(spec, key, value, scratch)
+                inputs |= {f"{key}/{name}": path for name, path in files.items()}
+    problems.raise_if_any()
+    return spec, inputs
+
+
+def _take_local(spec: JobSpec, key: str, value: object, scratch: Path) -> dict[str, Path]:
+    """Returns the files that a key names, or puts into the spec what it stands for."""
+    if key in _PHASES:
+        is_off = spec.HasField(_PHASES[key]) and not getattr(spec, _PHASES[key])  # type: ignore[arg-type]
+        return {} if is_off else _data(value, scratch / key)
+    if key in _MODELS:
+        return _model(spec, key, isinstance(value, os.PathLike))
+    if key == "resume_from_checkpoint" and spec.resume_from_checkpoint != "false":
+        return _checkpoint(spec.resume_from_checkpoint)
+    if key == "chat_template":
+        file = os.path.expanduser(spec.chat_template)
+        if isinstance(value, os.PathLike) or os.path.isfile(file):
+            spec.chat_template = _read_text(Path(file))
+    if key == "hub_token" and spec.hub_token == "true":
+        spec.hub_token = _hub_token()
+    return {}
+
+
+def _data(value: object, spool: Path) -> dict[str, Path]:
+    if not isinstance(value, str | os.PathLike):
+        _write_rows(value, spool)
+        return {"rows.jsonl": spool}
+    file = Path(os.path.expanduser(value))
+    if not file.is_file():
+        raise Error(
+            f"{value} is not a plain file" if file.exists() else f"there is no file {value}"
+        )
+    return {file.name: file}
+
+
+def _write_rows(rows: object, file: Path) -> None:
+    if not isinstance(rows, Iterable) or isinstance(rows, Mapping | bytes):
+        raise Error(f"expected a path or a list of dicts, got {type(rows).__name__}")
+    with file.open("wb") as stream:
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, Mapping):
+                raise Error(f"row {number}: expected a dict, got {type(row).__name__}")
+            try:
+                line = json.dumps(row, ensure_ascii=False, allow_nan=False, default=_plain)
+                stream.write(line.encode() + b"\n")
+            except (TypeError, ValueError) as error:
+                raise Error(f"row {number}: {error}") from None
+        if stream.tell() == 0:
+            raise Error("there are no rows")
+
+
+def _plain(value: Any) -> object:
+    """Lets arrays, tensors and any mapping into a row."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"JSON cannot hold {type(value).__name__}")
+
+
+def _model(spec: JobSpec, key: str, is_path: bool) -> dict[str, Path]:
+    name: str = getattr(spec, key)
+    if os.path.isdir(os.path.expanduser(name)):
+        folder = Path(os.path.expanduser(name)).resolve()
+        setattr(spec, key, str(folder))
+        return {file: folder / file for file in model_files(folder)}
+    # An absolute path may lie under a worker's --model_root.
+    if name.startswith("/") or (not is_path and _HUB_ID.fullmatch(name)):
+        return {}
+    raise Error(f"{name} is {'not a folder' if is_path else 'neither a folder nor a Hub id'}")
+
+
+def _checkpoint(name: str) -> dict[str, Path]:
+    folder = Path(os.path.expanduser(name))
+    if not folder.is_dir():
+        raise Error(f"expected a checkpoint's folder, got '{name}'")
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in files}
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Error(f"{file} is not UTF-8") from None
+
+
+def _hub_token() -> str:
+    """From where huggingface_hub keeps it."""
+    setting = os.environ.get
+    home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    file = Path(os.path.expanduser(setting("HF_TOKEN_PATH") or f"{home}/token"))
+    token = setting("HF_TOKEN") or setting("HUGGING_FACE_HUB_TOKEN")
+    token = (token or (_read_text(file) if file.exists() else "")).strip()
+    if not token:
+        raise Error("it is True, but there is no HF_TOKEN and no token file")
+    return token

@@ -1,0 +1,217 @@
+"""One job on a server."""
+
+import math
+import os
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import Message
+from grpc import StatusCode
+
+from hone import _output
+from hone._connection import Connection, Patience
+from hone._error import Error, file_errors
+from hone._progress import bar, warn
+from hone.v1 import job_pb2
+from hone.v1 import job_service_pb2 as api
+from hone.v1.job_pb2 import Checkpoint, Event
+
+
+class Job:
+    """A job, from `Client.submit`, `Client.job` or `Client.jobs`.
+
+    `info` is the API's Job message as the last call saw it; `refresh` fetches it again.
+    """
+
+    def __init__(self, connection: Connection, info: job_pb2.Job) -> None:
+        self._connection = connection
+        self.info = info
+
+    def __repr__(self) -> str:
+        return f"<hone.Job {self.id} {self.state}>"
+
+    @property
+    def id(self) -> str:
+        """As the command line shows and takes it."""
+        return self.info.name.removeprefix("jobs/")
+
+    @property
+    def state(self) -> str:
+        """The state in `info`, such as `RUNNING`; its number if it is newer than this package."""
+        state = self.info.state
+        return job_pb2.Job.State.Name(state) if state in job_pb2.Job.State.values() else str(state)
+
+    def refresh(self) -> "Job":
+        return self._update("GetJob", api.GetJobRequest(name=self.info.name))
+
+    def cancel(self) -> "Job":
+        """Ends the job, and keeps its checkpoints."""
+        return self._update("CancelJob", api.CancelJobRequest(name=self.info.name))
+
+    def pause(self) -> "Job":
+        """Sets the job aside. One that is training stays RUNNING until it has saved."""
+        return self._update("PauseJob", api.PauseJobRequest(name=self.info.name))
+
+    def resume(self) -> "Job":
+        """Queues a paused, failed or cancelled job again, from its last checkpoint."""
+        return self._update("ResumeJob", api.ResumeJobRequest(name=self.info.name))
+
+    def delete(self) -> None:
+        """Deletes a job that is paused or has ended, with its log and its files."""
+        self.refresh()
+        request = api.DeleteJobRequest(name=self.info.name, allow_missing=True)
+        self._connection.call("JobService/DeleteJob", request, Empty)
+
+    def events(self, *, after: int = 0, follow: bool = True) -> Iterator[Event]:
+        """Yields each event whose `sequence` is above `after`, once and in order.
+
+        It waits out broken connections and restarts of the server, and ends when the job has.
+        Without `follow`, it ends at the log's present end.
+        """
+        for news in self._watch(after, follow):
+            yield from news.events
+
+    def history(self) -> list[Event]:
+        """The log so far, without the figures of steps that were done again later."""
+        kept, back_to = [], math.inf
+        for event in reversed(list(self.events(follow=False))):
+            if event.HasField("resumed"):
+                back_to = min(back_to, event.resumed.step)
+            if back_to == math.inf or not _is_superseded(event, back_to):
+                kept.append(event)
+        return kept[::-1]
+
+    def wait(self, *, timeout: float | None = None, progress: bool | None = None) -> "Job":
+        """Returns when the job has succeeded, and logs its warnings on the way.
+
+        Raises ABORTED with the job's reason if it failed, CANCELLED if it was cancelled, and
+        DEADLINE_EXCEEDED after `timeout` seconds, which leaves the job as it is.
+        """
+        with bar(progress, desc=f"job {self.id}", unit="step", initial=self.info.step) as shown:
+            for news in self._watch(0, True, math.inf if timeout is None else timeout):
+                for event in news.events:
+                    if event.message.level == Event.Message.WARNING:
+                        warn(f"job {self.id}: {event.message.text}")
+                    if event.HasField("metrics"):
+                        shown.set_postfix(loss=event.metrics.loss, refresh=False)
+                shown.total = self.info.summary.total_steps or None
+                shown.update(self.info.step - shown.n)
+                obstacle = f" ({self.info.obstacle})" if self.info.obstacle else ""
+                title = f"job {self.id} {self.state.lower()}{obstacle}"
+                if not shown.disable and shown.desc != title:
+                    shown.set_description_str(title)
+        if self.state == "CANCELLED":
+            raise Error(f"job {self.id} was cancelled", StatusCode.CANCELLED)
+        if self.state != "SUCCEEDED":
+            raise Error(f"job {self.id} failed: {self.info.state_reason}", StatusCode.ABORTED)
+        return self
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that the job still has, oldest first."""
+        request = api.ListCheckpointsRequest(parent=self.info.name)
+        found: list[Checkpoint] = []
+        while True:
+            page = self._connection.call(
+                "JobService/ListCheckpoints", request, api.ListCheckpointsResponse
+            )
+            found += page.checkpoints
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
+    def download(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        step: int | None = None,
+        overwrite: bool = False,
+        progress: bool | None = None,
+    ) -> Path:
+        """Writes the result into `folder`, or a checkpoint into `folder/checkpoint-STEP`.
+
+        Returns the folder to load. No file appears until all are verified, and a download that
+        broke off goes on from where it stopped. `overwrite` replaces an earlier result or
+        checkpoint, and leaves other files.
+        """
+        root = Path(os.path.expanduser(folder))
+        with file_errors(), _output.held(root):
+            if step is None:
+                return self._download_result(root, overwrite, progress)
+            return self._download_checkpoint(root, step, overwrite, progress)
+
+    def _download_result(self, root: Path, overwrite: bool, progress: bool | None) -> Path:
+        if self.refresh().state != "SUCCEEDED":
+            raise Error(
+                f"job {self.id} has no result, as it is {self.state}; `step` fetches a checkpoint",
+                StatusCode.FAILED_PRECONDITION,
+            )
+        if not overwrite and not _output.is_empty(root):
+            raise _taken(f"{root} is not empty")
+        whole = _output.fetch(self._connection, self.info.result, root, progress)
+        _output.place_result(whole, root, replaces_model=self.info.spec.HasField("train_file"))
+        return root
+
+    def _download_checkpoint(
+        self, root: Path, step: int, overwrite: bool, progress: bool | None
+    ) -> Path:
+        request = api.GetCheckpointRequest(name=f"{self.info.name}/checkpoints/{step}")
+        checkpoint = self._connection.call("JobService/GetCheckpoint", request, Checkpoint)
+        destination = root / f"checkpoint-{checkpoint.step}"
+        if not overwrite and destination.exists():
+            raise _taken(f"{destination} exists")
+        whole = _output.fetch(self._connection, checkpoint.files, root, progress)
+        _output.place_checkpoint(whole, destination)
+        return destination
+
+    def _update(self, method: str, request: Message) -> "Job":
+        self.info = self._connection.call(f"JobService/{method}", request, job_pb2.Job)
+        return self
+
+    def _watch(
+        self, after: int, follow: bool, seconds: float = math.inf
+    ) -> Generator[api.WatchJobResponse, None, None]:
+        request = api.WatchJobRequest(
+            name=self.info.name, after_sequence=after, stop_at_end=not follow
+        )
+        deadline = time.monotonic() + seconds
+        patience = Patience(math.inf if follow else self._connection.patience)
+        while True:
+            # Even with no time left, a job that has ended is seen to have.
+            left = max(deadline - time.monotonic(), 0.5)
+            stream = self._connection.receive(
+                "JobService/WatchJob", request, api.WatchJobResponse, left
+            )
+            try:
+                with closing(stream):
+                    for news in stream:
+                        patience.renew()
+                        if news.events:
+                            request.after_sequence = news.events[-1].sequence
+                        self.info = news.job
+                        yield news
+                return
+            except Error as error:
+                if error.code == StatusCode.UNAVAILABLE and time.monotonic() >= deadline:
+                    message = f"job {self.id} was last seen {self.state}, after {seconds:g} s"
+                    raise Error(message, StatusCode.DEADLINE_EXCEEDED) from None
+                patience.bear(error)
+
+
+def _taken(what: str) -> Error:
+    return Error(
+        f"{what}: choose another folder, or pass overwrite=True", StatusCode.ALREADY_EXISTS
+    )
+
+
+def _is_superseded(event: Event, back_to: float) -> bool:
+    """Whether the event no longer counts, once training has gone back to that step."""
+    if event.HasField("metrics"):
+        return event.metrics.step > back_to
+    if event.HasField("checkpoint"):
+        return event.checkpoint.step > back_to
+    if event.HasField("evaluation"):
+        return event.evaluation.step > back_to or back_to == 0 or event.evaluation.of_result
+    return event.HasField("completion")
