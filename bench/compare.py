@@ -50,7 +50,7 @@ def start_service(folder: Path, programs: Path, library_path: str | None) -> Ite
     address = f"unix:{folder}/socket"
     libraries = {"LD_LIBRARY_PATH": library_path} if library_path else {}
     service = Service(programs, {**os.environ, **libraries, "HONE_SERVER": address})
-    server = [f"--data_dir={folder}/server", f"--listen={address}", "--metrics_listen", ""]
+    server = [f"--data_dir={folder}/server", f"--listen={address}", "--metrics_listen=none"]
     with (
         service.running("hone-server", *server),
         service.running("hone-worker", f"--work_dir={folder}/worker"),

@@ -93,7 +93,7 @@ fs::path OutputFolder::fetch(const Client& client, const Files& files) const {
   for (const v1::File& file : files) identity.add(file.path() + file.sha256());
   fs::path folder = scratch() / (kDownloadPrefix + identity.finish().substr(0, 16));
   drop_unfinished_downloads(folder);
-  client.download(files, folder);
+  client.download(files, make_folder(folder));
   return folder;
 }
 
@@ -107,7 +107,12 @@ void OutputFolder::write_checkpoint(const Client& client, const v1::Checkpoint& 
 void OutputFolder::write_result(const Client& client, const Files& files) {
   const fs::path whole = fetch(client, files);
   make_room();
-  for (const v1::File& file : files) rename_durably(whole / file.path(), path_ / file.path());
+  // Nothing loads the folder until it has its config.
+  std::vector<std::string> names = list_files(whole);
+  std::ranges::partition(names, [](const std::string& name) {
+    return name != "config.json" && name != "adapter_config.json";
+  });
+  for (const std::string& name : names) rename_durably(whole / name, path_ / name);
   fs::remove_all(whole);
 }
 

@@ -1,4 +1,4 @@
-# Uses ccache and mold where they are installed.
+# Uses ccache and mold where they are installed, and the sanitizers that are asked for.
 
 set(HONE_CCACHE_DIR "" CACHE PATH "Where ccache keeps its entries, if not in its usual place")
 find_program(HONE_CCACHE ccache)
@@ -18,3 +18,11 @@ if(HONE_MOLD)
   add_link_options(-fuse-ld=mold)
 endif()
 add_link_options(LINKER:--as-needed LINKER:--gc-sections)
+
+if(HONE_SANITIZE)
+  add_compile_options(-fsanitize=${HONE_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${HONE_SANITIZE})
+endif()
+if(HONE_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()

@@ -5,7 +5,8 @@ add_library(hone_common STATIC
   spec/foreign_keys.cpp spec/keys.cpp spec/parse.cpp spec/reference.cpp spec/resolve.cpp
   spec/schedule.cpp)
 target_link_libraries(hone_common
-  PUBLIC hone_messages absl::strings CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog
+  PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"
+         nlohmann_json::nlohmann_json spdlog::spdlog
   PRIVATE OpenSSL::Crypto PkgConfig::yaml ${CMAKE_DL_LIBS})
 
 # Libraries' headers take most of each file's time, so the targets without LibTorch reuse one of two

@@ -26,6 +26,7 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
+  pid_t id() const { return pid_; }
   void signal(int number);
   bool running();
   // Waits for the end, and says what it was: "exited with status 1".

@@ -13,19 +13,20 @@ from transformers import EarlyStoppingCallback, TrainerState, get_scheduler
 
 from support import oracle
 from support.models import counting_rows, edit_json, make_model
-from support.programs import column, hone, json_lines, read_state, refusal, train, write_rows
+from support.programs import (
+    column,
+    hone,
+    json_lines,
+    read_state,
+    refusal,
+    train,
+    without_timings,
+    write_rows,
+)
 
 
 def checkpoints(folder):
     return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
-
-
-def without_timings(state):
-    timings = ("_runtime", "_per_second")
-    return [
-        {k: v for k, v in entry.items() if not k.endswith(timings)}
-        for entry in state["log_history"]
-    ]
 
 
 def test_the_cosine_schedule_logs_the_rate_that_each_step_applied(tmp_path, job):
@@ -151,7 +152,7 @@ def test_a_resumed_job_ends_as_an_undisturbed_one(tmp_path, job, validation_file
     )
     again = train(tmp_path / "again", **keys, resume_from_checkpoint=True)
 
-    assert without_timings(again) == without_timings(whole)
+    assert without_timings(again["log_history"]) == without_timings(whole["log_history"])
     (weights,) = (tmp_path / "whole").glob("*model.safetensors")
     assert (tmp_path / "again" / weights.name).read_bytes() == weights.read_bytes()
 
@@ -160,7 +161,13 @@ def test_a_checkpoint_of_something_else_is_refused(tmp_path, job, validation_fil
     train(tmp_path / "first", **job, lora_r=2)
     checkpoint = tmp_path / "first" / "checkpoint-8"
     keys = job | dict(lora_r=2, output_dir=tmp_path / "second", resume_from_checkpoint=checkpoint)
-    others = dict(train_file=validation_file, gradient_accumulation_steps=2, lora_alpha=64, seed=7)
+    others = dict(
+        train_file=validation_file,
+        validation_file=validation_file,
+        gradient_accumulation_steps=2,
+        lora_alpha=64,
+        seed=7,
+    )
     message = refusal(
         "run", **keys | others | {"model": make_model(tmp_path / "other", initializer_range=0.03)}
     )
@@ -170,6 +177,8 @@ def test_a_checkpoint_of_something_else_is_refused(tmp_path, job, validation_fil
         "scale: 2 and 32",
         "seed: 42 and 7",
         "frozen weights",
+        "model's config",
+        "validation tokens",
     ):
         assert words in message
     edit_json(checkpoint / "resume_state.json", format_version=3)

@@ -28,6 +28,8 @@ Connection::Connection(std::string address, const Credentials& credentials,
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // An error's text travels as metadata, and a list of problems can be long.
   arguments.SetInt(GRPC_ARG_MAX_METADATA_SIZE, 1 << 20);
+  // Each Connection has a socket of its own, and so its own share of it and its own reconnects.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A proxy that is set for the Hub is not the way to the server.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetMaxReceiveMessageSize(-1);

@@ -46,7 +46,8 @@ void Credentials::write(const fs::path& folder) const {
 }
 
 bool is_local(const std::string& address) {
-  static const std::regex kLocal(R"(unix:.*|(localhost|127(\.\d{1,3}){3}|\[::1\]):\d+)");
+  static const std::regex kLocal(
+      R"(unix:.*|(localhost|127(\.(25[0-5]|(2[0-4]|1\d|[1-9])?\d)){3}|\[::1\]):\d+)");
   return std::regex_match(address, kLocal);
 }
 

@@ -20,6 +20,9 @@ class Hub(ThreadingHTTPServer):
         self.break_after = None
         self.corrupt = False
         self.downloads = []
+        # Weights wait while this is clear.
+        self.flowing = threading.Event()
+        self.flowing.set()
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
@@ -67,6 +70,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(403)
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
         hub.downloads.append((name, start))
+        hub.flowing.wait()
         whole = hub.files[name][::-1] if hub.corrupt else hub.files[name]
         span = f"bytes {start}-{len(whole) - 1}/{len(whole)}"
         rest = whole[start:]

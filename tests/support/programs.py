@@ -1,5 +1,6 @@
 """Hone's programs, as real processes."""
 
+import contextlib
 import json
 import os
 import re
@@ -221,6 +222,32 @@ class Cluster:
         audit(self.data_dir)
 
 
+def without_timings(value):
+    if isinstance(value, list):
+        return [without_timings(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    timings = ("_runtime", "_per_second", "seconds", "peak_memory_bytes")
+    return {key: without_timings(item) for key, item in value.items() if not key.endswith(timings)}
+
+
+def outcome_of(cluster, job):
+    """Waits for the job, and returns all that an interruption must leave as it is."""
+    result = cluster.ask("wait", job)["result"]
+    folder = cluster.folder / f"result-{job}"
+    cluster.hone("download", job, output_dir=folder)
+    figures = [event.get("metrics") or event.get("evaluation") for event in cluster.events(job)]
+    return {
+        "weights": [file for file in result if file["path"].endswith(".safetensors")],
+        "state": without_timings(read_state(folder)),
+        "log": without_timings(list(filter(None, figures))),
+        "checkpoints": [checkpoint["step"] for checkpoint in cluster.ask("checkpoints", job)],
+    }
+
+
 def children(process):
-    tasks = Path(f"/proc/{process.pid}/task").glob("*/children")
-    return [int(pid) for task in tasks for pid in task.read_text().split()]
+    found = []
+    for task in Path(f"/proc/{process.pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            found += map(int, (task / "children").read_text().split())
+    return found

@@ -9,8 +9,16 @@ function(hone_test name)
 endfunction()
 
 hone_test(service_test
-  SOURCES files_test.cpp queue_test.cpp shapes_test.cpp spec_test.cpp
+  SOURCES files_test.cpp queue_model_test.cpp queue_test.cpp shapes_test.cpp spec_test.cpp
   LIBRARIES hone_queue hone_shapes)
+target_precompile_headers(service_test PRIVATE <gmock/gmock.h> <google/protobuf/message.h>)
+
+add_library(disk_faults MODULE ../faults/disk_faults.cpp)
+set_target_properties(disk_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+
+if(NOT HONE_TRAINER)
+  return()
+endif()
 
 # The same tests of the trainer run on a GPU, if there is one, and on the kernels' build for the CPU.
 add_library(trainer_tests OBJECT attention_test.cpp kernels_test.cpp objective_test.cpp updater_test.cpp)

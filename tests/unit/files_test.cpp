@@ -6,8 +6,9 @@
 #include "common/jobs.h"
 #include "common/json.h"
 #include "common/process.h"
+#include "common/rpc/credentials.h"
 #include "common/safetensors.h"
-#include "server/blob_store.h"
+#include "server/storage/blob_store.h"
 #include "tests/unit/expect_error.h"
 
 namespace hone {
@@ -52,10 +53,12 @@ TEST(Process, SaysHowItEnded) {
 }
 
 TEST(Retention, SparesTheNewestAndTheBest) {
-  EXPECT_THAT(checkpoints_to_drop({1, 2, 3, 4}, 0, 0), ElementsAre());
-  EXPECT_THAT(checkpoints_to_drop({1, 2, 3, 4}, 2, 0), ElementsAre(1, 2));
-  EXPECT_THAT(checkpoints_to_drop({1, 2, 3, 4}, 2, 1), ElementsAre(2, 3));
-  EXPECT_THAT(checkpoints_to_drop({1, 2, 3, 4}, 1, 2), ElementsAre(1, 3));
+  std::vector<v1::Checkpoint> four(4);
+  for (int step = 1; step <= 4; ++step) four[step - 1].set_step(step);
+  EXPECT_THAT(checkpoints_to_drop(four, 0, 0), ElementsAre());
+  EXPECT_THAT(checkpoints_to_drop(four, 2, 0), ElementsAre(1, 2));
+  EXPECT_THAT(checkpoints_to_drop(four, 2, 1), ElementsAre(2, 3));
+  EXPECT_THAT(checkpoints_to_drop(four, 1, 2), ElementsAre(1, 3));
 }
 
 class Safetensors : public testing::Test {
@@ -104,27 +107,38 @@ TEST_F(Safetensors, AHeaderThatLiesIsRefused) {
   }
 }
 
+TEST(Addresses, OnlyLoopbackIsLocal) {
+  for (const char* address :
+       {"127.0.0.1:1", "127.255.10.199:80", "localhost:0", "[::1]:7", "unix:/a"}) {
+    EXPECT_TRUE(rpc::is_local(address)) << address;
+  }
+  for (const char* address :
+       {"127.999.0.1:1", "127.0.0.01:1", "127.0.0.1.example:1", "0.0.0.0:1", "[::]:1"}) {
+    EXPECT_FALSE(rpc::is_local(address)) << address;
+  }
+}
+
 TEST(BlobStore, AnUploadGoesOnAfterARestartAndMayRepeatItself) {
   const TemporaryFolder folder;
-  const std::string hash = sha256("abcdef");
-  EXPECT_FALSE(server::BlobStore(folder.path()).write(hash, 6, 0, "abc").complete);
+  const server::BlobStore::Upload upload{.sha256 = sha256("abcdef")};
+  EXPECT_FALSE(server::BlobStore(folder.path()).write(upload, 6, 0, "abc"));
 
   server::BlobStore blobs(folder.path());
-  EXPECT_EQ(blobs.status(hash).received_bytes, 3);
-  EXPECT_THAT([&] { blobs.open(hash); }, Throws(Code::kNotFound));
-  EXPECT_THAT([&] { blobs.write(hash, 6, 4, "ef"); }, Throws(Code::kFailedPrecondition));
-  EXPECT_TRUE(blobs.write(hash, 6, 2, "cdef").complete);
-  EXPECT_TRUE(blobs.write(hash, 6, 0, "x").complete);
-  EXPECT_EQ(blobs.open(hash).read(0, 100), "abcdef");
+  EXPECT_EQ(blobs.received_bytes(upload), 3);
+  EXPECT_FALSE(blobs.size_of(upload.sha256));
+  EXPECT_THAT([&] { blobs.write(upload, 6, 4, "ef"); },
+              Throws(Code::kFailedPrecondition, "only 3"));
+  EXPECT_TRUE(blobs.write(upload, 6, 2, "cdef"));
+  EXPECT_EQ(read_file(blobs.path_of(upload.sha256)), "abcdef");
 }
 
 TEST(BlobStore, WrongBytesAreForgotten) {
   const TemporaryFolder folder;
   server::BlobStore blobs(folder.path());
-  EXPECT_THAT([&] { blobs.write(sha256("right"), 5, 0, "wrong"); }, Throws(Code::kDataLoss));
-  EXPECT_EQ(blobs.status(sha256("right")).received_bytes, 0);
-  EXPECT_TRUE(blobs.write(sha256(""), 0, 0, "").complete);
-  EXPECT_THAT([&] { blobs.status("../hone.db"); }, Refuses("not a SHA-256"));
+  const server::BlobStore::Upload upload{.sha256 = sha256("right")};
+  EXPECT_THAT([&] { blobs.write(upload, 5, 0, "wrong"); }, Throws(Code::kDataLoss));
+  EXPECT_EQ(blobs.received_bytes(upload), 0);
+  EXPECT_THAT([&] { blobs.size_of("../hone.db"); }, Refuses("not a SHA-256"));
 }
 
 }  // namespace

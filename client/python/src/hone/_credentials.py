@@ -18,7 +18,9 @@ class Credentials:
     def need_tls(self, address: str) -> bool:
         """A certificate asks for TLS, and a token never leaves this machine in the clear."""
         is_local = re.fullmatch(
-            r"unix:.*|(localhost|127(\.\d{1,3}){3}|\[::1\]):\d+", address, re.ASCII
+            r"unix:.*|(localhost|127(\.(25[0-5]|(2[0-4]|1\d|[1-9])?\d)){3}|\[::1\]):\d+",
+            address,
+            re.ASCII,
         )
         return bool(self.authority or self.certificate or (self.token and not is_local))
 
