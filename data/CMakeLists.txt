@@ -20,5 +20,7 @@ add_library(hone_data STATIC
   text_files.cpp token_file.cpp tokenizer.cpp tokenizer_files.cpp)
 add_dependencies(hone_data hone_bridge)
 target_link_libraries(hone_data PUBLIC hone_shapes
-                      PRIVATE "${bridge}" Threads::Threads ${CMAKE_DL_LIBS})
+                      PRIVATE "$<BUILD_INTERFACE:${bridge}>"
+                              "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/hone/libhone_bridge.a>"
+                              Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(hone_data REUSE_FROM hone_common)

@@ -26,7 +26,7 @@ add_custom_target(hone_generated DEPENDS job_spec.descriptor.inc)
 # The messages alone, for the code that knows no transport.
 add_library(hone_messages STATIC ${message_sources})
 add_dependencies(hone_messages hone_generated)
-target_include_directories(hone_messages SYSTEM PUBLIC "${generated}")
+target_include_directories(hone_messages SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
 target_link_libraries(hone_messages PUBLIC protobuf::libprotobuf)
 
 # Generated code has no loop worth optimising.

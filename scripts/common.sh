@@ -47,13 +47,19 @@ install_rust() {
   PATH=/usr/lib/rust-1.85/bin:/usr/bin:$PATH
 }
 
+# configure FOLDER [CMAKE OPTION...]
+configure() {
+  cmake -S . -B "$1" -G Ninja --no-warn-unused-cli --log-level=WARNING "-DHONE_CCACHE_DIR=$cache/ccache" \
+    "-DHONE_CARGO_TARGET_DIR=$CARGO_TARGET_DIR" "${@:2}" >&2
+}
+
 # Leaves the programs that the tests check Hone against in $cache/tools. Those from conda-forge are
 # left out where there is no micromamba, and their tests then skip.
 install_test_tools() {
   local tools=$cache/tools
   local conda=(buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3 kubernetes-client=1.34.3
     kubernetes-server=1.34.3)
-  install_packages chromium git libfaketime openssl
+  install_packages chromium git jq libfaketime openssl procps
   if [[ ! -x $tools/debian/usr/bin/prometheus ]]; then
     # Unpacked and not installed, which would start it as a service.
     say "unpacking prometheus into $tools"

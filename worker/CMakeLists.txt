@@ -1,4 +1,7 @@
 add_subdirectory(agent)
+if(NOT HONE_TRAINER)
+  return()
+endif()
 add_subdirectory(kernels)
 add_subdirectory(ops)
 add_subdirectory(models)

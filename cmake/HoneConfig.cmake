@@ -1,0 +1,10 @@
+# find_package(Hone) gives Hone::client, the C++ client library. Its header is <client/client.h>.
+
+include(CMakeFindDependencyMacro)
+foreach(package absl CURL nlohmann_json OpenSSL PkgConfig Protobuf spdlog Threads)
+  find_dependency(${package})
+endforeach()
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
+
+include("${CMAKE_CURRENT_LIST_DIR}/HoneTargets.cmake")

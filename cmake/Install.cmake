@@ -1,0 +1,62 @@
+# What `cmake --install` and CPack give, as the components client, server, worker, libtorch and dev.
+
+install(TARGETS hone COMPONENT client)
+install(TARGETS hone-server COMPONENT server)
+
+if(HONE_TRAINER)
+  cmake_path(GET HONE_TORCH_DIR PARENT_PATH torch_parent)
+  cmake_path(GET HONE_TORCH_DIR FILENAME torch_name)
+  # To change the path by itself, CMake would pad it in the build with an empty entry, which makes the
+  # loader search the current folder.
+  set(installed_path "$ORIGIN/../lib/hone/${torch_name}/lib")
+  set_target_properties(hone-trainer PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+                        INSTALL_RPATH "${installed_path};${HONE_TORCH_DIR}/lib")
+  install(TARGETS hone-worker hone-trainer COMPONENT worker)
+  install(CODE "file(RPATH_SET FILE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/bin/hone-trainer\"
+                     NEW_RPATH [[${installed_path}]])" COMPONENT worker)
+  install(CODE "
+    set(TRAINER \"$<TARGET_FILE:hone-trainer>\")
+    set(SOURCE \"${torch_parent}\")
+    set(WITH_CUDA ${HONE_CUDA})
+    include(\"${CMAKE_CURRENT_LIST_DIR}/InstallTorch.cmake\")" COMPONENT libtorch)
+endif()
+
+set(libraries client common data hub messages rpc services shapes)
+foreach(name IN LISTS libraries)
+  set_target_properties(hone_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(hone_${name} INTERFACE cxx_std_20)
+  install(TARGETS hone_${name} EXPORT Hone ARCHIVE DESTINATION lib/hone COMPONENT dev
+          INCLUDES DESTINATION include/hone)
+endforeach()
+install(FILES "${PROJECT_BINARY_DIR}/data/libhone_bridge.a" DESTINATION lib/hone COMPONENT dev)
+install(DIRECTORY client common "${PROJECT_BINARY_DIR}/proto/hone" DESTINATION include/hone COMPONENT dev
+        FILES_MATCHING PATTERN *.h PATTERN cli EXCLUDE PATTERN python EXCLUDE)
+install(DIRECTORY proto/hone/v1 DESTINATION share/hone/proto/hone COMPONENT dev)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(HoneConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT Hone NAMESPACE Hone:: FILE HoneTargets.cmake DESTINATION lib/cmake/Hone COMPONENT dev)
+install(FILES cmake/HoneConfig.cmake "${PROJECT_BINARY_DIR}/HoneConfigVersion.cmake"
+        DESTINATION lib/cmake/Hone COMPONENT dev)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_NAME hone)
+set(CPACK_PACKAGE_CONTACT Hone)
+set(CPACK_PACKAGE_DIRECTORY "${PROJECT_BINARY_DIR}/packages")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_THREADS 0)
+set(CPACK_DEB_COMPONENT_INSTALL ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_COMPRESSION_TYPE zstd)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS_PRIVATE_DIRS "${HONE_TORCH_DIR}/lib")
+set(CPACK_DEBIAN_CLIENT_PACKAGE_DEPENDS ca-certificates)
+set(CPACK_DEBIAN_WORKER_PACKAGE_DEPENDS "ca-certificates, hone-libtorch (= ${PROJECT_VERSION})")
+# Some of these need the driver's library, which no package may demand.
+set(CPACK_DEBIAN_LIBTORCH_PACKAGE_SHLIBDEPS OFF)
+set(CPACK_DEBIAN_LIBTORCH_PACKAGE_DEPENDS "libstdc++6, zlib1g")
+set(CPACK_DEBIAN_DEV_PACKAGE_SHLIBDEPS OFF)
+string(JOIN ", " CPACK_DEBIAN_DEV_PACKAGE_DEPENDS libabsl-dev "libcurl4-openssl-dev | libcurl-dev"
+       libgrpc++-dev libprotobuf-dev libspdlog-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev
+       pkg-config)
+include(CPack)
