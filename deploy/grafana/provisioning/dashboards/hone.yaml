@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: Hone
+    type: file
+    folder: Hone
+    options:
+      path: /etc/grafana/dashboards
