@@ -291,6 +291,7 @@ int main(int argc, char** argv) {
   app.add_option("--port", flags.port, "A free port for the server");
   app.add_flag("--secure", flags.secure, "With TLS and tokens");
   return hone::run_program(app, argc, argv, [&] {
+    hone::rpc::set_up_grpc();
     std::setvbuf(stdout, nullptr, _IOLBF, 0);
     const hone::bench::Bench bench(flags);
     bench.store_jobs();

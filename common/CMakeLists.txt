@@ -22,5 +22,5 @@ target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl)
 target_precompile_headers(hone_hub REUSE_FROM hone_common)
 
 add_library(hone_rpc STATIC rpc/connection.cpp rpc/credentials.cpp rpc/transfer.cpp)
-target_link_libraries(hone_rpc PUBLIC hone_common hone_services)
+target_link_libraries(hone_rpc PUBLIC hone_common hone_services PRIVATE absl::synchronization)
 target_precompile_headers(hone_rpc PRIVATE ${headers} <grpcpp/grpcpp.h>)

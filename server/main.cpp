@@ -72,7 +72,7 @@ int run(int argc, char** argv) {
       app.add_subcommand("health", "Exit 0 only if a server is at work in --data_dir");
 
   return run_program(app, argc, argv, [&] {
-    rpc::capture_grpc_log();
+    rpc::set_up_grpc();
     if (check->parsed()) return report_audit(flags.data_dir);
     if (init->parsed()) {
       make_first_credentials(output_dir, hosts, days);

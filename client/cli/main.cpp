@@ -27,7 +27,7 @@ class CommandLine {
     return run_program(app_, argc, argv, [&] {
       spdlog::set_pattern("%v");
       options_.stop = stop_on_signal();
-      rpc::capture_grpc_log();
+      rpc::set_up_grpc();
       const CLI::App* chosen = &app_;
       while (!chosen->get_subcommands().empty()) chosen = chosen->get_subcommands().front();
       options_.spec_arguments = chosen->remaining();

@@ -1,5 +1,6 @@
 #include "common/rpc/connection.h"
 
+#include <absl/synchronization/mutex.h>
 #include <grpc/support/log.h>
 #include <spdlog/spdlog.h>
 
@@ -10,7 +11,10 @@ namespace hone::rpc {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-void capture_grpc_log() {
+void set_up_grpc() {
+  // Debian builds Abseil with this debugging aid on, which puts every lock of gRPC's behind one
+  // more.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   gpr_set_log_function([](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", entry->message); });
 }
 

@@ -22,8 +22,9 @@ inline constexpr std::chrono::milliseconds kPauseBetweenReports{40};
 // Events are put into one message up to this size, well under gRPC's usual limit of 4 MiB.
 inline constexpr std::size_t kEventBatchBytes = 1 << 20;
 
-// Sends gRPC's own log to ours, at the level debug. Call it before anything else of gRPC.
-void capture_grpc_log();
+// For a program to call before anything else of gRPC, whose log then goes to ours at the level
+// debug.
+void set_up_grpc();
 
 // A link to hone-server over which every call is repeated while the server is away. Cheap to copy,
 // and safe to share between threads.

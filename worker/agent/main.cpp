@@ -66,7 +66,7 @@ v1::Summary prepare(const Task& task, Reporter& reporter) try {
 
 void work(const Flags& flags) {
   const std::stop_token stop = stop_on_signal();
-  rpc::capture_grpc_log();
+  rpc::set_up_grpc();
   // Without it, every job that this worker took would fail.
   sibling_program("hone-trainer");
   const v1::Worker identity = describe_worker(flags);
