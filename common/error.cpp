@@ -9,7 +9,6 @@ namespace hone {
 
 Code code_of_errno(int number) {
   if (number == ENOENT || number == ENOTDIR) return Code::kNotFound;
-  if (number == EACCES || number == EROFS) return Code::kPermissionDenied;
   if (number == ENOSPC || number == EDQUOT || number == EFBIG) return Code::kResourceExhausted;
   return Code::kInternal;
 }

@@ -47,6 +47,7 @@ template <class... Args>
   fail(Code::kInvalidArgument, format, std::forward<Args>(args)...);
 }
 
+// A disk that refuses is the machine's fault, and so Code::kInternal.
 Code code_of_errno(int number);
 // Fails with the text of `errno` after the message.
 [[noreturn]] void fail_with_errno(const std::string& action);

@@ -25,9 +25,11 @@ std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>&
   }
 
   std::vector<std::int64_t> dropped;
-  for (const std::int64_t step : scheduled) {
-    if (limit == 0 || std::ssize(scheduled) - std::ssize(dropped) <= limit) break;
-    if (step != best_step && step != scheduled.back()) dropped.push_back(step);
+  for (std::int64_t count = std::ssize(scheduled); const std::int64_t step : scheduled) {
+    if (limit == 0 || count <= limit) break;
+    if (step == best_step || step == scheduled.back()) continue;
+    --count;
+    if (step != resume_step) dropped.push_back(step);
   }
   for (const v1::Checkpoint& checkpoint : checkpoints) {
     if (checkpoint.interim() && checkpoint.step() < resume_step)
@@ -42,6 +44,7 @@ void drop_superseded(std::vector<v1::Event>& events) {
     if (event.has_resumed())
       back_to = std::min(back_to.value_or(INT64_MAX), event.resumed().step());
     if (!back_to) return false;
+    if (event.has_message()) return event.message().step() > *back_to;
     if (event.has_metrics()) return event.metrics().step() > *back_to;
     if (event.has_checkpoint()) return event.checkpoint().step() > *back_to;
     if (!event.has_evaluation()) return event.has_completion();
@@ -100,8 +103,10 @@ v1::Interruption interruption(v1::Interruption::Cause cause, const std::string& 
   return result;
 }
 
-v1::Event message_event(v1::Event::Message::Level level, const std::string& text) {
+v1::Event message_event(v1::Event::Message::Level level, const std::string& text,
+                        std::int64_t step) {
   v1::Event event;
+  event.mutable_message()->set_step(step);
   event.mutable_message()->set_level(level);
   event.mutable_message()->set_text(text);
   return event;

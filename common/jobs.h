@@ -17,8 +17,8 @@ using Files = google::protobuf::RepeatedPtrField<v1::File>;
 bool is_final(v1::Job::State state);
 
 // The steps of those checkpoints, given oldest first, that are no longer kept: interim ones with a
-// later one to resume from, and the oldest of the others beyond `limit`, but never their newest or
-// the best. A limit of 0 is none.
+// later one to resume from, and the oldest of the others beyond `limit`, but never their newest,
+// the best or the one to resume from. A limit of 0 is none.
 std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>& checkpoints,
                                               std::int64_t limit, std::int64_t best_step);
 
@@ -37,7 +37,8 @@ std::int64_t total_bytes(const Files& files);
 google::protobuf::Timestamp timestamp_now();
 // Since 1970.
 double seconds_of(const google::protobuf::Timestamp& time);
-v1::Event message_event(v1::Event::Message::Level level, const std::string& text);
+v1::Event message_event(v1::Event::Message::Level level, const std::string& text,
+                        std::int64_t step = 0);
 v1::Interruption interruption(v1::Interruption::Cause cause, const std::string& reason);
 
 }  // namespace hone

@@ -36,6 +36,7 @@ Process::Process(const fs::path& program, std::vector<std::string> arguments, De
   sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
   ::signal(SIGTTOU, SIG_IGN);
+  ::signal(SIGTERM, SIG_IGN);
   if (passed.get() >= 0) {
     ::dup2(passed.get(), kPassedDescriptor);
     ::fcntl(kPassedDescriptor, F_SETFD, 0);

@@ -11,10 +11,11 @@
 
 namespace hone {
 
-// A child process in a process group of its own, so that Ctrl-C reaches only its parent. It is
-// killed when this object goes, and also when the thread that made it ends, however that happens.
-// It gets none of the HONE_ variables, which are its parent's flags and secrets. `signal` may be
-// called from any thread.
+// A child process that only its parent ends. It has a process group of its own, so Ctrl-C does not
+// reach it, and it ignores SIGTERM, which a service manager sends to all processes when the parent
+// still needs it for a save. It is killed when this object goes, and also when the thread that made
+// it ends, however that happens. It gets none of the HONE_ variables, which are its parent's flags
+// and secrets. `signal` may be called from any thread.
 class Process {
  public:
   // The descriptor under which a child finds `passed`.

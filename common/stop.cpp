@@ -25,7 +25,9 @@ std::stop_token stop_on_signal() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
+  struct sigaction inherited{};
+  sigaction(SIGTERM, nullptr, &inherited);
+  if (inherited.sa_handler != SIG_IGN) sigaddset(&signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
   const std::stop_source source;

@@ -22,8 +22,8 @@ class ChildStop : public std::stop_source {
   std::stop_callback<std::function<void()>> on_parent_;
 };
 
-// A token that SIGINT or SIGTERM stops; a second signal ends the process. Call it once, before any
-// thread starts.
+// A token that SIGINT or SIGTERM stops, unless the parent has had that one ignored; a second signal
+// ends the process. Call it once, before any thread starts.
 std::stop_token stop_on_signal();
 
 }  // namespace hone

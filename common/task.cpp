@@ -1,7 +1,6 @@
 #include "common/task.h"
 
 #include <condition_variable>
-#include <csignal>
 #include <thread>
 
 #include "common/channel.h"
@@ -100,8 +99,6 @@ std::optional<fs::path> find_input(const Task& task, const std::string& key) {
 }
 
 void serve_task(const std::function<v1::Summary(const Task&, Reporter&)>& work) {
-  // A service manager sends this to the worker and its children alike, and the worker wants a save.
-  std::signal(SIGTERM, SIG_IGN);
   Channel channel{Descriptor(Process::kPassedDescriptor)};
   Task task;
   if (!channel.receive(task)) refuse("this command is only for hone-worker to start");

@@ -27,13 +27,23 @@ class Reporter {
 
   template <class... Args>
   void info(fmt::format_string<Args...> format, Args&&... args) {
-    event(
-        message_event(v1::Event::Message::INFO, fmt::format(format, std::forward<Args>(args)...)));
+    info_at(0, format, std::forward<Args>(args)...);
   }
   template <class... Args>
   void warn(fmt::format_string<Args...> format, Args&&... args) {
+    warn_at(0, format, std::forward<Args>(args)...);
+  }
+
+  // For what is said of one step, and so goes with it if it is lost.
+  template <class... Args>
+  void info_at(std::int64_t step, fmt::format_string<Args...> format, Args&&... args) {
+    event(message_event(v1::Event::Message::INFO, fmt::format(format, std::forward<Args>(args)...),
+                        step));
+  }
+  template <class... Args>
+  void warn_at(std::int64_t step, fmt::format_string<Args...> format, Args&&... args) {
     event(message_event(v1::Event::Message::WARNING,
-                        fmt::format(format, std::forward<Args>(args)...)));
+                        fmt::format(format, std::forward<Args>(args)...), step));
   }
 };
 

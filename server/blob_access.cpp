@@ -5,7 +5,6 @@
 #include "common/error.h"
 #include "common/hash.h"
 #include "common/rpc/transfer.h"
-#include "common/text.h"
 #include "server/dispatcher.h"
 
 namespace hone::server {
@@ -66,21 +65,6 @@ v1::Blob BlobAccess::status(const std::string& sha256) const {
   return describe(sha256, ledger_.blobs.received_bytes({holder.user, lease_id_, sha256}), false);
 }
 
-void BlobAccess::require_share(const std::string& user, const std::string& sha256,
-                               std::int64_t more) const {
-  const auto [stored, is_counted] = ledger_.store.read([&](Tables& tables) {
-    return std::pair(tables.holds.bytes_of(user), tables.holds.has({user}, sha256));
-  });
-  const std::int64_t used = stored + ledger_.blobs.received_bytes(user);
-  const std::int64_t limit = ledger_.options.most_bytes_a_user;
-  if (is_counted || more <= limit - used) return;
-  fail(
-      Code::kResourceExhausted,
-      "a user may store {} on this server (--max_user_storage); {} is in use, and a file needs {}: "
-      "delete some jobs",
-      format_bytes(limit), format_bytes(used), format_bytes(more));
-}
-
 v1::Blob BlobAccess::write(const std::string& sha256, std::int64_t size, std::int64_t offset,
                            std::string_view bytes) const {
   if (offset < 0 || size < 0 || offset > size - std::ssize(bytes)) {
@@ -92,8 +76,11 @@ v1::Blob BlobAccess::write(const std::string& sha256, std::int64_t size, std::in
   const Holder holder = ledger_.store.read([&](Tables& tables) { return find_holder(tables); });
   const BlobStore::Upload upload{holder.user, lease_id_, sha256};
   const std::int64_t missing = size - ledger_.blobs.received_bytes(upload);
-  require_share(holder.user, sha256, missing);
-  ledger_.blobs.require_room(missing);
+  ledger_.store.read([&](Tables& tables) {
+    // A blob that the user has already will count only once.
+    if (tables.holds.has({holder.user}, sha256)) return ledger_.blobs.require_room(missing);
+    ledger_.require_room(tables, holder.user, missing);
+  });
   if (!ledger_.blobs.write(upload, size, offset, bytes)) {
     return describe(sha256, ledger_.blobs.received_bytes(upload), false);
   }

@@ -28,7 +28,6 @@ class BlobAccess {
   // These need the blob's lock. The first gives its size, if the caller has it.
   std::optional<std::int64_t> keep_if_ours(const std::string& sha256) const;
   void hold(const std::string& sha256, std::int64_t size) const;
-  void require_share(const std::string& user, const std::string& sha256, std::int64_t more) const;
 
   Ledger& ledger_;
   const Caller& caller_;

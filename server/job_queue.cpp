@@ -63,6 +63,8 @@ v1::Job JobQueue::submit(const v1::SubmitJobRequest& request) const {
     }
     Submission submission = check_submission(request.job(), source);
     submission.record.set_request_sha256(fingerprint);
+    ledger_.require_room(tables, caller_.user(),
+                         static_cast<std::int64_t>(submission.record.ByteSizeLong()));
     notices = submission.notices;
     return submission.record;
   };
@@ -88,11 +90,8 @@ v1::Job JobQueue::get(JobId id) const {
 
 std::vector<v1::Job> JobQueue::list(JobId before, int limit) const {
   const auto owner = sees_every_job(caller_) ? std::nullopt : std::optional(caller_.user());
-  std::vector<v1::Job> jobs;
-  for (JobRecord& record :
-       ledger_.store.read([&](Tables& tables) { return tables.jobs.list(owner, before, limit); })) {
-    jobs.push_back(std::move(*record.mutable_job()));
-  }
+  auto jobs =
+      ledger_.store.read([&](Tables& tables) { return tables.jobs.list(owner, before, limit); });
   add_obstacles(jobs);
   return jobs;
 }

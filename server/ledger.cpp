@@ -1,5 +1,8 @@
 #include "server/ledger.h"
 
+#include "common/error.h"
+#include "common/text.h"
+
 namespace hone::server {
 
 Ledger::Ledger(const fs::path& folder, Options given)
@@ -45,6 +48,18 @@ void Ledger::announce(const JobRecord& before, const JobChange& change) {
   const bool waits = job.state() == v1::Job::PREPARING || job.state() == v1::Job::QUEUED;
   if (waits && change.record().lease_id().empty()) notifier.notify(kWaitingJobs);
   release(change.effects().released);
+}
+
+void Ledger::require_room(Tables& tables, const std::string& user, std::int64_t more) const {
+  const std::int64_t used = tables.holds.bytes_of(user) + blobs.received_bytes(user);
+  if (more > options.most_bytes_a_user - used) {
+    fail(
+        Code::kResourceExhausted,
+        "a user may store {} on this server (--max_user_storage); {} is in use, and this needs {}: "
+        "delete some jobs",
+        format_bytes(options.most_bytes_a_user), format_bytes(used), format_bytes(more));
+  }
+  blobs.require_room(more);
 }
 
 void Ledger::release(const std::vector<std::string>& hashes) {

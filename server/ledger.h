@@ -45,6 +45,10 @@ class Ledger {
   std::optional<JobRecord> change(const std::function<std::optional<JobRecord>(Tables&)>& find,
                                   const std::function<void(JobChange&)>& edit);
 
+  // Throws Code::kResourceExhausted unless the disk and the user's share have room for that much
+  // more.
+  void require_room(Tables& tables, const std::string& user, std::int64_t more) const;
+
   // Notes blobs that have lost a hold, for the sweeper to take.
   void release(const std::vector<std::string>& hashes);
   std::vector<std::string> take_released();

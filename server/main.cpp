@@ -1,4 +1,5 @@
 #include <spdlog/spdlog.h>
+#include <sys/stat.h>
 
 #include "common/program.h"
 #include "common/pulse.h"
@@ -72,6 +73,8 @@ int run(int argc, char** argv) {
       app.add_subcommand("health", "Exit 0 only if a server is at work in --data_dir");
 
   return run_program(app, argc, argv, [&] {
+    // A folder that was there may be open to others, and all that goes into it is secret.
+    ::umask(S_IRWXG | S_IRWXO);
     rpc::set_up_grpc();
     if (check->parsed()) return report_audit(flags.data_dir);
     if (init->parsed()) {

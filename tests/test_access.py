@@ -34,7 +34,7 @@ MAY_CALL = {rpc: roles.split() for roles, rpcs in RULES.items() for rpc in rpcs.
 
 @pytest.fixture
 def cluster(start_cluster):
-    return start_cluster(secure=True)
+    return start_cluster(secure=True, max_attempts=1)
 
 
 def outcome(call, rpc, **fields):
@@ -203,11 +203,12 @@ def test_beyond_loopback_it_needs_both_tls_and_tokens(tmp_path, removed, words):
     assert refused.returncode == 1 and words in refused.stderr
 
 
-def test_an_unconfigured_server_says_that_it_is_open(start_cluster):
+def test_an_unconfigured_server_says_that_it_is_open(tmp_path, start_cluster):
+    (tmp_path / "server").mkdir(mode=0o755)
     cluster = start_cluster()
     assert "without encryption and open to whoever reaches it" in cluster.log()
     assert "hone-server init" in cluster.refusal("tokens", "create", "ada")
-    assert stat.S_IMODE(cluster.data_dir.stat().st_mode) == 0o700
+    assert all(path.stat().st_mode & 0o077 == 0 for path in cluster.data_dir.iterdir())
 
 
 def test_the_private_server_is_closed_to_other_users_and_deaf_to_the_variables(tmp_path, job):
@@ -318,6 +319,7 @@ def test_a_user_has_a_share_of_the_storage_and_of_the_streams(start_cluster):
         cluster.hone("cancel", name)
         cluster.hone("delete", name)
     job = ada.submit(b"b" * 6000)
+    assert code_of(lambda: ada.submit(b"b" * 6000, run_name="x" * 6000)) == "RESOURCE_EXHAUSTED"
 
     streams = [ada("WatchJob", name=job.name) for _ in range(2)]
     assert all(next(stream) for stream in streams)

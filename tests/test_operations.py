@@ -135,6 +135,34 @@ def test_a_full_disk_on_the_worker_keeps_the_last_checkpoint(tmp_path, start_clu
     assert outcome_of(cluster, name) == outcome_of(cluster, cluster.submit(**keys))
 
 
+def test_a_worker_that_cannot_write_takes_no_job(tmp_path, cluster, job):
+    disk = Disk(tmp_path)
+    disk.fill("/jobs/")
+    name = cluster.submit(**job)
+    worker = cluster.start_worker(env=disk.env)
+    eventually(lambda: worker.log.read_text().count("cannot take a job: cannot write") > 2)
+    assert cluster.ask("status", name)["worker"] == ""
+    disk.mend()
+    assert cluster.ask("wait", name)["crashes"] == 0
+
+
+def test_an_outage_of_the_hub_is_not_the_jobs_fault(tmp_path, cluster, job):
+    hub = Hub(job["model"])
+    hub.flowing.clear()
+    cluster.start_worker(
+        env={"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "*"}
+    )
+    name = cluster.submit(**job | {"model": REPOSITORY})
+    eventually(lambda: hub.downloads)
+    hub.is_down, hub.break_after = True, 100
+    hub.flowing.set()
+    # The second try finds all but the weights in the cache.
+    assert "HTTP 503" in cluster.wait_for(name, crashes=2)["last_interruption"]["reason"]
+    hub.is_down, hub.break_after = False, None
+    cluster.hone("wait", name)
+    hub.shutdown()
+
+
 def test_a_download_that_breaks_off_goes_on_from_its_bytes(tmp_path, cluster):
     call, content = Api(cluster), os.urandom(3 << 20)
     call.submit()

@@ -1,5 +1,6 @@
 """`hone run` after an interruption."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from support.programs import (
     BIN,
     ENDLESS,
     column,
+    descendants,
     eventually,
     flags,
     hone,
@@ -57,6 +59,9 @@ def test_a_run_that_is_killed_or_interrupted_ends_as_an_undisturbed_one(tmp_path
         with (tmp_path / "log").open("w") as stream:
             run = subprocess.Popen(command, stderr=stream, stdout=subprocess.PIPE)
         eventually(lambda before=before: set(out.glob("checkpoint-*")) - before)
+        # A service manager sends SIGTERM to every process.
+        for pid in descendants(run.pid) if sent == signal.SIGTERM else []:
+            os.kill(pid, sent)
         run.send_signal(sent)
         # The pipe closes only when the server, the worker and the trainer have all gone.
         run.communicate(timeout=60)

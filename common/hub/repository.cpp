@@ -106,6 +106,7 @@ Repository::Repository(Settings settings, std::string id, const std::string& rev
     with_retries(stop_, [&] { pin_online(revision); });
   } catch (const Error& error) {
     if (error.code() != Code::kUnavailable || !pin_from_cache(revision)) throw;
+    outage_ = error.what();
     spdlog::warn("using the cached {}: {}", id_, error.what());
   }
 }
@@ -147,6 +148,12 @@ void Repository::fetch(const std::vector<std::string>& names, const Announce& an
     if (files_.contains(name) && !fs::exists(folder() / checked_relative(name))) {
       fetch_file(name, announce);
     }
+  }
+}
+
+void Repository::require_if_unreachable(const std::vector<std::string>& names) const {
+  for (const std::string& name : names) {
+    if (!outage_.empty() && !fs::exists(folder() / name)) fail(Code::kUnavailable, "{}", outage_);
   }
 }
 

@@ -43,6 +43,9 @@ class Repository {
   // Puts in `folder()` those of the files that the commit has. A broken download goes on from where
   // it stopped. `announce` is told of each download.
   void fetch(const std::vector<std::string>& names, const Announce& announce);
+  // Throws Code::kUnavailable if the Hub could not be reached, and the cache lacks one of the
+  // files.
+  void require_if_unreachable(const std::vector<std::string>& names) const;
 
  private:
   Response send(Request request) const;
@@ -59,6 +62,8 @@ class Repository {
   std::string commit_;
   // Empty when only the cache is used.
   std::set<std::string> files_;
+  // Why the Hub could not be reached, if that is so.
+  std::string outage_;
 };
 
 }  // namespace hone::hub

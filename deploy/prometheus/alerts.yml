@@ -25,6 +25,7 @@ groups:
           sum without (state) (hone_jobs{state=~"PREPARING|QUEUED"}) > 0
           and ignoring (state) hone_devices{state="free"} > 0
           and increase(hone_attempts_started_total[5m]) == 0
+          unless hone_preparations > 0
         for: 30m
         labels:
           severity: warning

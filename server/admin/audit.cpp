@@ -51,20 +51,17 @@ class Audit {
          "blobs are held by a job that is gone");
     each(
         "SELECT user FROM storage WHERE bytes != (SELECT total(size) FROM "
-        "(SELECT DISTINCT sha256, size FROM holds WHERE holds.user = storage.user))",
+        "(SELECT DISTINCT sha256, size FROM holds WHERE holds.user = storage.user)) + "
+        "(SELECT total(submitted_bytes) FROM jobs WHERE owner = storage.user)",
         "a user's storage is miscounted");
   }
 
   void check_jobs() {
-    for (JobId before = INT64_MAX;;) {
-      const std::vector<JobRecord> page = tables_.jobs.list({}, before, 1000);
-      if (page.empty()) return;
-      for (const JobRecord& record : page) {
-        before = job_id(record.job().name());
-        check_state(before, record);
-        check_log(before, record.job());
-        check_files(before, record);
-      }
+    for (const JobId id : tables_.jobs.ids()) {
+      const JobRecord record = *tables_.jobs.find(id);
+      check_state(id, record);
+      check_log(id, record.job());
+      check_files(id, record);
     }
   }
 
@@ -95,7 +92,7 @@ class Audit {
     if (state != job.state()) note("job {}: its log ends in another state", id);
 
     drop_superseded(events);
-    std::int64_t step = 0;
+    std::int64_t step = INT64_MIN;
     for (const v1::Event& event : events) {
       if (!event.has_metrics()) continue;
       if (event.metrics().step() <= step)

@@ -33,8 +33,6 @@ void make_first_credentials(const fs::path& folder, const std::vector<std::strin
         {{"user", user}, {"role", v1::Token::Role_Name(role)}, {"secret_sha256", sha256(secret)}});
   }
   write_json(folder / "server" / kFirstTokensFile, {{"tokens", tokens}});
-  fs::permissions(folder / "server" / kFirstTokensFile,
-                  fs::perms::owner_read | fs::perms::owner_write);
 }
 
 std::vector<v1::CreateTokenRequest> read_first_tokens(const std::string& credentials) {

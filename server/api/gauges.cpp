@@ -43,8 +43,9 @@ void show_queue(Ledger& ledger, prometheus::Registry& registry) {
 
 void show_workers(Ledger& ledger, prometheus::Registry& registry) {
   std::map<std::string, int> busy;
+  int preparations = 0;
   for (const auto& [id, holding] : ledger.fleet.holdings()) {
-    if (!holding.device.empty()) ++busy[holding.worker];
+    ++(holding.device.empty() ? preparations : busy[holding.worker]);
   }
   const std::vector<v1::Worker> workers = ledger.fleet.workers();
   std::map<std::string, int> devices = {{"busy", 0}, {"free", 0}, {"drained", 0}};
@@ -59,6 +60,7 @@ void show_workers(Ledger& ledger, prometheus::Registry& registry) {
     show_gauge(registry, "hone_worker_disk_size_bytes", "The size of a worker's disk.", labels,
                worker.disk_size_bytes());
   }
+  show_gauge(registry, "hone_preparations", "Jobs that a worker is preparing.", {}, preparations);
   show_gauge(registry, "hone_workers", "Connected workers.", {}, workers.size());
   for (const auto& [state, count] : devices) {
     show_gauge(registry, "hone_devices", "The workers' devices, by state.", {{"state", state}},
@@ -75,7 +77,8 @@ void show_storage(Ledger& ledger, prometheus::Registry& registry) {
   };
   show("hone_storage_free_bytes", "The room on the server's disk.", disk.available);
   show("hone_storage_size_bytes", "The size of the server's disk.", disk.capacity);
-  show("hone_storage_blob_bytes", "Stored files; one that several users have counts for each.",
+  show("hone_storage_blob_bytes",
+       "Stored files and submitted jobs; a file that several users have counts for each.",
        ledger.store.read([](Tables& tables) { return tables.holds.total_bytes(); }));
   show("hone_storage_database_bytes", "The database, with its write-ahead log.",
        size_on_disk(database) + size_on_disk(database.string() + "-wal"));

@@ -72,10 +72,7 @@ class JobService final : public v1::JobService::Service {
       const Page page(*request);
       std::vector<v1::Job> jobs =
           JobQueue(ledger_, caller).list(page.after_number(INT64_MAX), page.to_fetch());
-      for (v1::Job& job : jobs) {
-        drop_bulk(job);
-        job.clear_result();
-      }
+      std::ranges::for_each(jobs, drop_bulk);
       response->set_next_page_token(page.fill(
           *response->mutable_jobs(), jobs, [](const v1::Job& job) { return job_id(job.name()); }));
     });

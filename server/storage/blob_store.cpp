@@ -62,7 +62,7 @@ void BlobStore::require_room(std::int64_t bytes) const {
   const std::int64_t room =
       std::max<std::int64_t>(static_cast<std::int64_t>(disk.available) - reserve, 0);
   if (bytes <= room) return;
-  fail(Code::kResourceExhausted, "the disk of {} is full: it has room for {}, and a file needs {}",
+  fail(Code::kResourceExhausted, "the disk of {} is full: it has room for {}, and this needs {}",
        root_.string(), format_bytes(room), format_bytes(bytes));
 }
 

@@ -30,6 +30,12 @@ std::vector<std::string> Rows::all_text() {
   return texts;
 }
 
+std::vector<std::int64_t> Rows::all_integers() {
+  std::vector<std::int64_t> integers;
+  while (next()) integers.push_back(integer(0));
+  return integers;
+}
+
 void Rows::parse(int column, google::protobuf::Message& message) const {
   if (!message.ParseFromString(bytes(column))) {
     fail(Code::kDataLoss, "{} holds a damaged {}", database_->path_.string(),

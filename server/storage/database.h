@@ -47,6 +47,7 @@ class Rows {
     return next() ? std::optional(message<Message>(0)) : std::nullopt;
   }
   std::vector<std::string> all_text();
+  std::vector<std::int64_t> all_integers();
 
  private:
   friend class Database;

@@ -35,9 +35,10 @@ JobId job_id(const std::string& name) {
 void JobTable::insert(JobRecord& record, const std::string& request_id) {
   const v1::Job& job = record.job();
   database_.run(
-      "INSERT INTO jobs (request_id, state, priority, record, owner) "
-      "VALUES (NULLIF(?, ''), 0, ?, x'', ?)",
-      request_key(job.owner(), request_id), job.spec().priority(), job.owner());
+      "INSERT INTO jobs (request_id, state, priority, record, owner, submitted_bytes) "
+      "VALUES (NULLIF(?, ''), 0, ?, x'', ?, ?)",
+      request_key(job.owner(), request_id), job.spec().priority(), job.owner(),
+      record.ByteSizeLong());
   record.mutable_job()->set_name(
       job_name(database_.integer("SELECT last_insert_rowid()").value_or(0)));
 }
@@ -80,25 +81,44 @@ std::optional<JobRecord> JobTable::find_by_lease(const std::string& lease_id) {
   return database_.query("SELECT record FROM jobs WHERE lease_id = ?", lease_id).first<JobRecord>();
 }
 
-std::vector<JobRecord> JobTable::list(const std::optional<std::string>& owner, JobId before,
-                                      int limit) {
+std::vector<v1::Job> JobTable::list(const std::optional<std::string>& owner, JobId before,
+                                    int limit) {
   const auto sql = [](const char* filter) {
     return fmt::format("SELECT record FROM jobs WHERE id < ?1 {} ORDER BY id DESC LIMIT ?2",
                        filter);
   };
-  if (!owner) return database_.query(sql(""), before, limit).all<JobRecord>();
-  return database_.query(sql("AND owner = ?3"), before, limit, *owner).all<JobRecord>();
+  Rows rows = owner ? database_.query(sql("AND owner = ?3"), before, limit, *owner)
+                    : database_.query(sql(""), before, limit);
+  std::vector<v1::Job> jobs;
+  while (rows.next()) {
+    auto record = rows.message<JobRecord>(0);
+    v1::Job& job = *record.mutable_job();
+    job.clear_generation();
+    job.clear_result();
+    // One input for each key is enough for `why_not`. A copy leaves behind the room of what was
+    // cleared.
+    auto& inputs = *job.mutable_inputs();
+    const auto key_of = [](const v1::File& file) {
+      return file.path().substr(0, file.path().find('/'));
+    };
+    const auto is_alike = [&](const v1::File& one, const v1::File& other) {
+      return key_of(one) == key_of(other);
+    };
+    inputs.erase(std::unique(inputs.begin(), inputs.end(), is_alike), inputs.end());
+    jobs.push_back(job);
+  }
+  return jobs;
 }
+
+std::vector<JobId> JobTable::ids() { return database_.query("SELECT id FROM jobs").all_integers(); }
 
 std::vector<JobRecord> JobTable::leased() {
   return database_.query("SELECT record FROM jobs WHERE lease_id IS NOT NULL").all<JobRecord>();
 }
 
 std::vector<JobId> JobTable::ended_before(std::int64_t seconds_since_1970) {
-  std::vector<JobId> ids;
-  Rows rows = database_.query("SELECT id FROM jobs WHERE end_time < ?", seconds_since_1970);
-  while (rows.next()) ids.push_back(rows.integer(0));
-  return ids;
+  return database_.query("SELECT id FROM jobs WHERE end_time < ?", seconds_since_1970)
+      .all_integers();
 }
 
 std::map<v1::Job::State, std::int64_t> JobTable::count_by_state() {

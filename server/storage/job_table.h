@@ -34,8 +34,9 @@ class JobTable {
   std::optional<JobRecord> find_by_request(const std::string& owner, const std::string& request_id);
   std::optional<JobRecord> find_by_claim(const std::string& claim_id);
   std::optional<JobRecord> find_by_lease(const std::string& lease_id);
-  // Newest first; of one owner, or of all.
-  std::vector<JobRecord> list(const std::optional<std::string>& owner, JobId before, int limit);
+  std::vector<JobId> ids();
+  // Newest first; of one owner, or of all. They lack their prompts, their results and most inputs.
+  std::vector<v1::Job> list(const std::optional<std::string>& owner, JobId before, int limit);
   std::vector<JobRecord> leased();
   std::vector<JobId> ended_before(std::int64_t seconds_since_1970);
   std::map<v1::Job::State, std::int64_t> count_by_state();

@@ -21,7 +21,8 @@ constexpr const char* kJobs = R"(
     owner TEXT NOT NULL DEFAULT '',
     needs TEXT NOT NULL DEFAULT '',
     claim_id TEXT,
-    end_time INTEGER);
+    end_time INTEGER,
+    submitted_bytes INTEGER NOT NULL DEFAULT 0);
 
   CREATE TABLE events (
     job INTEGER NOT NULL REFERENCES jobs,
@@ -43,12 +44,14 @@ constexpr const char* kJobsFromFormat1 = R"(
   ALTER TABLE jobs ADD needs TEXT NOT NULL DEFAULT '';
   ALTER TABLE jobs ADD claim_id TEXT;
   ALTER TABLE jobs ADD end_time INTEGER;
+  ALTER TABLE jobs ADD submitted_bytes INTEGER NOT NULL DEFAULT 0;
   UPDATE jobs SET request_id = ' ' || request_id;
   DROP INDEX jobs_in_line;
   DROP TABLE blob_references;
 )";
 
-// The triggers keep each user's total, in which a blob counts once.
+// The triggers keep each user's total, of blobs, each counted once, and of jobs as they were
+// submitted.
 constexpr const char* kRest = R"(
   CREATE INDEX jobs_in_line ON jobs (state, needs, priority DESC, id) WHERE lease_id IS NULL;
   CREATE INDEX jobs_by_state ON jobs (state, end_time);
@@ -80,6 +83,16 @@ constexpr const char* kRest = R"(
       UPDATE storage SET bytes = bytes - OLD.size WHERE user = OLD.user;
     END;
 
+  CREATE TRIGGER count_job AFTER INSERT ON jobs
+    BEGIN
+      INSERT INTO storage VALUES (NEW.owner, NEW.submitted_bytes)
+        ON CONFLICT DO UPDATE SET bytes = bytes + NEW.submitted_bytes;
+    END;
+  CREATE TRIGGER discount_job AFTER DELETE ON jobs
+    BEGIN
+      UPDATE storage SET bytes = bytes - OLD.submitted_bytes WHERE user = OLD.owner;
+    END;
+
   CREATE TABLE tokens (
     id INTEGER PRIMARY KEY,
     secret_sha256 TEXT NOT NULL UNIQUE,
@@ -89,8 +102,9 @@ constexpr const char* kRest = R"(
 )";
 
 void fill_from_format_1(Tables& tables) {
-  for (const JobRecord& record : tables.jobs.list({}, INT64_MAX, -1)) {
-    const Holder holder{.job = job_id(record.job().name())};
+  for (const JobId id : tables.jobs.ids()) {
+    const JobRecord record = *tables.jobs.find(id);
+    const Holder holder{.job = id};
     tables.jobs.update(record);
     tables.holds.add(holder, part::kInputs, record.job().inputs());
     tables.holds.add(holder, part::kPrepared, record.prepared());

@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         # Weights break off after this many bytes of each response.
         self.break_after = None
         self.corrupt = False
+        self.is_down = False
         self.downloads = []
         # Weights wait while this is clear.
         self.flowing = threading.Event()
@@ -45,6 +46,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlparse(self.path).path
         name = path.rsplit("/", 1)[-1]
+        if hub.is_down:
+            return self.reply(503)
         if path.startswith(f"/api/models/{REPOSITORY}/revision/"):
             if name not in ("main", COMMIT):
                 return self.reply(404, x_error_code="RevisionNotFound")

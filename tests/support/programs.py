@@ -236,18 +236,28 @@ def outcome_of(cluster, job):
     result = cluster.ask("wait", job)["result"]
     folder = cluster.folder / f"result-{job}"
     cluster.hone("download", job, output_dir=folder)
-    figures = [event.get("metrics") or event.get("evaluation") for event in cluster.events(job)]
+    kinds = ("metrics", "evaluation", "message")
+    details = [event[kind] for event in cluster.events(job) for kind in kinds if kind in event]
+    of_steps = [detail for detail in details if detail["step"] or "text" not in detail]
     return {
         "weights": [file for file in result if file["path"].endswith(".safetensors")],
         "state": without_timings(read_state(folder)),
-        "log": without_timings(list(filter(None, figures))),
+        "log": without_timings(of_steps),
         "checkpoints": [checkpoint["step"] for checkpoint in cluster.ask("checkpoints", job)],
     }
 
 
-def children(process):
+def children_of(pid):
     found = []
-    for task in Path(f"/proc/{process.pid}/task").iterdir():
+    for task in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             found += map(int, (task / "children").read_text().split())
     return found
+
+
+def children(process):
+    return children_of(process.pid)
+
+
+def descendants(pid):
+    return [each for child in children_of(pid) for each in (child, *descendants(child))]

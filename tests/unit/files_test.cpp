@@ -59,6 +59,12 @@ TEST(Retention, SparesTheNewestAndTheBest) {
   EXPECT_THAT(checkpoints_to_drop(four, 2, 0), ElementsAre(1, 2));
   EXPECT_THAT(checkpoints_to_drop(four, 2, 1), ElementsAre(2, 3));
   EXPECT_THAT(checkpoints_to_drop(four, 1, 2), ElementsAre(1, 3));
+
+  four[2].set_model_only(true);
+  four[3].set_model_only(true);
+  EXPECT_THAT(checkpoints_to_drop(four, 1, 0), ElementsAre(1, 3))
+      << "only the second can be resumed";
+  EXPECT_THAT(checkpoints_to_drop(four, 2, 0), ElementsAre(1));
 }
 
 class Safetensors : public testing::Test {

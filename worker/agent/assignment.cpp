@@ -45,7 +45,7 @@ class Assignment {
         on_shutdown_(shutdown, [this] { ask_to_leave(Interruption::WORKER_STOPPED); }),
         deadline_([this](const std::stop_token& done) { bound_shutdown(done); }) {}
 
-  void run() {
+  bool run() {
     Outcome outcome;
     try {
       outcome = work();
@@ -65,6 +65,7 @@ class Assignment {
           failure ? interruption(Interruption::CRASHED, failure->what()) : departure();
     }
     finish(outcome);
+    return has_stepped_ || outcome.interruption().cause() != Interruption::CRASHED;
   }
 
  private:
@@ -181,17 +182,19 @@ class Assignment {
 
 }  // namespace
 
-void carry_out(const Context& context, const v1::ClaimJobResponse& claim,
+bool carry_out(const Context& context, const v1::ClaimJobResponse& claim,
                const std::optional<v1::Device>& device, const std::stop_token& stop) {
   const std::string& job = claim.job().name();
   spdlog::info("{}: {}", job, device ? "running on " + device->id() : "preparing");
+  bool went_well = true;
   try {
-    Assignment(context, claim, device, stop).run();
+    went_well = Assignment(context, claim, device, stop).run();
   } catch (const Error& error) {
     spdlog::log(error.code() == Code::kAborted ? spdlog::level::info : spdlog::level::warn,
                 "{}: {}", job, error.what());
   }
   context.cache.trim(context.cache_bytes);
+  return went_well;
 }
 
 }  // namespace hone::agent

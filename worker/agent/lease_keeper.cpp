@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/stop.h"
+#include "common/text.h"
 
 namespace hone::agent {
 namespace {
@@ -36,6 +37,11 @@ LeaseKeeper::LeaseKeeper(const Context& context, const v1::ClaimJobResponse& cla
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void LeaseKeeper::post(v1::Event event, const std::stop_token& stop) {
+  // gRPC would refuse a far larger one with the code of a full disk, which is waited out.
+  if (event.ByteSizeLong() > rpc::kEventBatchBytes) {
+    refuse("an answer or another entry of the log is larger than {}",
+           format_bytes(rpc::kEventBatchBytes));
+  }
   std::unique_lock lock(mutex_);
   changed_.wait(lock, stop, [&] { return unsent_.size() < kMostUnsent; });
   throw_if_stopped(stop);

@@ -74,7 +74,9 @@ void work(const Flags& flags) {
   const File lock = File::for_reading(folder);
   if (!lock.try_lock())
     refuse("another worker is using {}; give each its own --work_dir", flags.work_dir);
-  remove_temporary_folders(folder / "jobs");
+  // The folder itself may have been there, and open to others.
+  make_private_folder(folder / "cache");
+  remove_temporary_folders(make_private_folder(folder / "jobs"));
 
   const int slots = identity.devices_size();
   const Context context{

@@ -26,6 +26,11 @@ std::optional<Nvml> open_nvml(const v1::Worker& worker) try {
   return std::nullopt;
 }
 
+void require_writable(const fs::path& folder) {
+  const TemporaryFolder probe(folder);
+  File::for_writing(probe.path() / "probe").write(0, "probe");
+}
+
 class Shift {
  public:
   Shift(const Context& context, const std::stop_token& stop)
@@ -87,19 +92,24 @@ class Shift {
     v1::ClaimJobRequest request;
     *request.mutable_worker() = context_.identity;
     if (device) *request.mutable_device() = *device;
-    while (!stop.stop_requested()) {
+    // A slot that fails at once would otherwise use up one job's attempts after another's.
+    for (std::chrono::seconds rest{0}; sleep_for(rest, stop);) {
+      const std::chrono::seconds longer_rest = std::clamp(2 * rest, 1s, 60s);
       try {
+        require_writable(context_.work_dir / "jobs");
         request.set_request_id(random_id());
         const auto claim = context_.connection.call(*context_.stub, &Stub::ClaimJob, request, stop);
+        rest = 0s;
         if (!claim.has_job()) continue;
         ++busy_slots_;
         const absl::Cleanup free_slot = [&] {
           has_worked_ = true;
           --busy_slots_;
         };
-        carry_out(context_, claim, device, stop);
+        if (!carry_out(context_, claim, device, stop)) rest = longer_rest;
       } catch (const std::exception& error) {
-        if (sleep_for(1s, stop)) spdlog::error("cannot claim a job: {}", error.what());
+        if (!stop.stop_requested()) spdlog::error("cannot take a job: {}", error.what());
+        rest = std::min(longer_rest, 5s);
       }
     }
   }

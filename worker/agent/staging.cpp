@@ -84,6 +84,8 @@ struct Stager {
     const hub::Repository repository(hub, name, revision, stop);
     Located located{repository.folder(), repository};
     fetch(located, description_file_names());
+    // Weights are fetched last, so a cache that has them has the rest.
+    repository.require_if_unreachable(weight_file_names(located.folder));
     return located;
   }
 

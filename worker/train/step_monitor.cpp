@@ -49,13 +49,15 @@ void StepMonitor::catch_up() {
 
 void StepMonitor::note_skip(const Pending& pending, const optim::UpdateResult& result) {
   if (result.loss_scale > 1 && std::isfinite(result.loss)) {
-    reporter_.info("step {} overflowed fp16 and is skipped; the loss scale falls to {}",
-                   pending.step, result.loss_scale / 2);
+    reporter_.info_at(pending.step,
+                      "step {} overflowed fp16 and is skipped; the loss scale falls to {}",
+                      pending.step, result.loss_scale / 2);
     return;
   }
-  reporter_.warn("step {} is skipped: its {} is not finite; it has the rows on lines {}",
-                 pending.step, std::isfinite(result.loss) ? "gradient" : "loss",
-                 fmt::join(pending.lines, ", "));
+  reporter_.warn_at(pending.step,
+                    "step {} is skipped: its {} is not finite; it has the rows on lines {}",
+                    pending.step, std::isfinite(result.loss) ? "gradient" : "loss",
+                    fmt::join(pending.lines, ", "));
   if (++failures_in_a_row_ == kMostFailures) fail_diverged();
 }
 

@@ -115,7 +115,8 @@ class Training {
     const bool scheduled = due.save || (is_best && spec_.save_strategy() != "no");
     const bool yields = context_.reporter.must_yield();
     if (monitor_.is_failing()) {
-      if (scheduled) context_.reporter.warn("no checkpoint at step {}, which was not finite", step);
+      if (scheduled)
+        context_.reporter.warn_at(step, "no checkpoint at step {}, which was not finite", step);
     } else if (scheduled || due_by_time || yields) {
       saver_.save(state_, flops(), scheduled, due_by_time || yields);
       if (yields) leave();
@@ -148,7 +149,8 @@ class Training {
     state_.set_evaluations_without_improvement(stale);
     if (spec_.has_early_stopping_patience() && stale >= spec_.early_stopping_patience()) {
       state_.set_stopped_early(true);
-      context_.reporter.info("stopping early: no improvement in {} evaluations", stale);
+      context_.reporter.info_at(state_.step(), "stopping early: no improvement in {} evaluations",
+                                stale);
     }
     if (gain <= 0) return false;
     state_.mutable_best()->set_step(state_.step());
