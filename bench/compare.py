@@ -1,147 +1,171 @@
 """Times Hone, through its whole service, beside the Python stack on the same device.
 
-The peers folder holds workloads.py, which writes a workload's model and rows, and baseline.py,
-which times a variant of the Python stack on it. Both figures are the median tokens/s of the steps
-after the warm-up, and padding is not counted.
+docs/performance.md describes each part.
 """
 
 import argparse
 import contextlib
-import json
-import os
 import statistics
 import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from peers import Figures, Peers
+from service import HONE, Keys, Service, Step, start_service
+
 WARMUP_STEPS, TIMED_STEPS = 8, 12
-TARGET = 1.3
-
-Figures = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Service:
-    programs: Path
-    environment: dict[str, str]
-
-    def hone(self, *words: object) -> str:
-        command = [str(self.programs / "hone"), *map(str, words)]
-        return subprocess.check_output(command, env=self.environment, text=True)
-
-    @contextlib.contextmanager
-    def running(self, program: str, *flags: str) -> Iterator[None]:
-        command = [str(self.programs / program), "--log_level=warning", *flags]
-        with subprocess.Popen(command, env=self.environment) as process:
-            try:
-                yield
-            finally:
-                process.terminate()
+# The lead over the fastest peer. FP8 must also be no slower than bf16.
+TARGETS = {
+    "full-1b": {"bf16": 1.2, "fp8": 1.45},
+    "lora-8b": {"bf16": 1.3, "fp8": 1.7},
+    "chat-0.6b": {"bf16": 2.0, "fp8": 2.0},
+}
+PARTS = ("speed", "service", "start", "profile")
 
 
-@contextlib.contextmanager
-def start_service(folder: Path, programs: Path, library_path: str | None) -> Iterator[Service]:
-    address = f"unix:{folder}/socket"
-    libraries = {"LD_LIBRARY_PATH": library_path} if library_path else {}
-    service = Service(programs, {**os.environ, **libraries, "HONE_SERVER": address})
-    server = [f"--data_dir={folder}/server", f"--listen={address}", "--metrics_listen=none"]
-    with (
-        service.running("hone-server", *server),
-        service.running("hone-worker", f"--work_dir={folder}/worker"),
-    ):
-        yield service
+def print_row(cells: Iterable[object]) -> None:
+    print("|", " | ".join("" if cell is None else str(cell) for cell in cells), "|", flush=True)
 
 
-def describe(peers: Path, name: str) -> Figures:
-    """A workload's method and batch, from the peers' own definition."""
-    code = f"import json, workloads; print(json.dumps(vars(workloads.WORKLOADS[{name!r}])))"
-    described: Figures = json.loads(
-        subprocess.check_output([sys.executable, "-c", code], cwd=peers)
-    )
-    return described
-
-
-def time_hone(name: str, options: argparse.Namespace) -> Figures:
-    workload = describe(options.peers, name)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        subprocess.run([sys.executable, options.peers / "workloads.py", name, folder], check=True)
-        # The peer goes round the warm-up's batches, so Hone gets the same ones as an epoch.
-        keys = {
-            "model": folder / "model",
-            "train_file": folder / "train.jsonl",
-            "max_train_samples": WARMUP_STEPS * workload["examples_per_step"],
-            "per_device_train_batch_size": workload["examples_per_step"],
-            "train_sampling_strategy": "sequential",
-            "max_steps": WARMUP_STEPS + TIMED_STEPS,
-            "learning_rate": 1e-5,
-            "lr_scheduler_type": "constant",
-            "dtype": "bf16",
-            "kernels": options.kernels,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            **({"lora_r": workload["lora_rank"]} if workload["lora_rank"] else {}),
-        }
-        with start_service(folder, options.programs, options.library_path) as service:
-            while not json.loads(service.hone("workers", "--json")):
-                time.sleep(0.2)
-            job = service.hone(
-                "submit", *(f"--{key}={value}" for key, value in keys.items())
-            ).strip()
-            service.hone("wait", job)
-            events = map(json.loads, service.hone("logs", job, "--json").splitlines())
-
-    steps = [event["metrics"] for event in events if "metrics" in event]
-    rates = [step["tokens_per_second"] for step in steps[WARMUP_STEPS:]]
+def figures_of(steps: dict[int, Step]) -> Figures:
+    rates = [step.metrics["tokens_per_second"] for n, step in steps.items() if n > WARMUP_STEPS]
     return {
         "tokens_per_s": round(statistics.median(rates)),
         "range": [round(min(rates)), round(max(rates))],
-        "peak_gib": round(steps[-1]["peak_memory_bytes"] / 2**30, 1),
-        "first_loss": round(steps[0]["loss"], 4),
+        "peak_gib": round(steps[max(steps)].metrics["peak_memory_bytes"] / 2**30, 1),
+        "first_loss": round(steps[1].metrics["loss"], 4),
     }
 
 
-def time_peer(name: str, variant: str, peers: Path) -> Figures:
-    output = subprocess.check_output([sys.executable, peers / "baseline.py", name, variant])
-    figures: Figures = json.loads(output.splitlines()[-1])
-    return figures
+class Comparison:
+    """One workload. Its model lies in the worker's Hub cache, so no job has to fetch it."""
 
+    def __init__(self, name: str, folder: Path, options: argparse.Namespace) -> None:
+        self.name = name
+        self.options = options
+        self.peers = Peers(options.peers.resolve(), options.peer_seconds)
+        self.workload = self.peers.describe(name)
+        self.peers.export(name, folder)
 
-def print_table(results: dict[str, dict[str, Figures]]) -> None:
-    print("| Workload | Trainer | Tokens/s | Range | Peak GiB | First loss | Hone's lead |")
-    print("|---|---|---|---|---|---|---|")
-    for name, trainers in results.items():
-        for trainer, figures in trainers.items():
-            lead = trainers["hone"]["tokens_per_s"] / figures["tokens_per_s"]
-            target = f" (target on a GPU: {TARGET})" if trainer == "stock" else ""
-            cells = [name, trainer, figures["tokens_per_s"], "{} to {}".format(*figures["range"])]
-            cells += [figures["peak_gib"] or "", figures["first_loss"]]
-            cells += ["" if trainer == "hone" else f"{lead:.2f}{target}"]
-            print("|", " | ".join(map(str, cells)), "|")
+        repository, commit = folder / "hub" / "models--bench--model", "0" * 40
+        for part in ("refs", "snapshots"):
+            (repository / part).mkdir(parents=True)
+        (repository / "refs" / "main").write_text(commit)
+        (folder / "model").rename(repository / "snapshots" / commit)
+        self.environment = {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
+        if options.library_path:
+            self.environment["LD_LIBRARY_PATH"] = options.library_path
+
+        examples = self.workload["examples_per_step"]
+        self.keys: Keys = {
+            "model": "bench/model",
+            "train_file": folder / "train.jsonl",
+            # The peer goes round the warm-up's batches, so Hone gets the same ones as an epoch.
+            "max_train_samples": WARMUP_STEPS * examples,
+            "per_device_train_batch_size": examples,
+            "train_sampling_strategy": "sequential",
+            "max_steps": 1000,
+            "learning_rate": 1e-5,
+            "lr_scheduler_type": "constant",
+            "lora_r": self.workload["lora_rank"] or None,
+            "dtype": "bf16",
+            "logging_steps": 1,
+            "save_strategy": "no",
+            **dict(setting.split("=", 1) for setting in options.set),
+        }
+
+    def started(self) -> contextlib.AbstractContextManager[Service]:
+        return start_service(self.options.programs, self.environment)
+
+    def train(self, until: int, **changes: object) -> dict[int, Step]:
+        with self.started() as service:
+            return service.train(self.keys | changes, until)
+
+    def settings(self) -> dict[str, Keys]:
+        """Each experiment is tried where it can have an effect."""
+        tried: dict[str, Keys] = {"bf16": {}, "fp8": {"dtype": "fp8"}}
+        if length := self.workload["length"]:
+            peers_pass = length * self.workload["peer_micro_batch"]
+            tried["bf16, the peers' pass"] = {"max_tokens_per_pass": peers_pass}
+            tried["bf16, cudnn_attention"] = {"experiments": "cudnn_attention"}
+            tried["fp8, cudnn_attention"] = {"experiments": "cudnn_attention", "dtype": "fp8"}
+        if self.workload["lora_rank"]:
+            tried["bf16, wide_lora"] = {"experiments": "wide_lora"}
+        return tried
+
+    def speed(self) -> None:
+        ours = {}
+        for label, changes in self.settings().items():
+            try:
+                ours[label] = figures_of(self.train(WARMUP_STEPS + TIMED_STEPS, **changes))
+                print(f"Hone, {label}: {ours[label]}", flush=True)
+            except subprocess.CalledProcessError:
+                print(f"No figure for Hone, {label}: its job failed")
+        timed = {variant: self.peers.time(self.name, variant) for variant in self.options.variants}
+        theirs = {variant: figures for variant, figures in timed.items() if figures}
+        limits = self.peers.limits(self.name)
+        fastest = max((figures["tokens_per_s"] for figures in theirs.values()), default=None)
+
+        columns = ["Trainer", "Tokens/s", "Range", "Peak GiB", "First loss"]
+        columns += ["Lead over the fastest peer", "Target", "Of the limit"]
+        print_row(columns)
+        print_row(["---"] * len(columns))
+        for label, figures in (theirs | ours).items():
+            dtype, rate = label.split(",")[0], figures["tokens_per_s"]
+            cells = [f"Hone, {label}" if label in ours else label, rate]
+            cells += ["{} to {}".format(*figures["range"]), figures["peak_gib"]]
+            cells += [figures["first_loss"], fastest and f"{rate / fastest:.2f}"]
+            cells += [TARGETS.get(self.name, {}).get(dtype)]
+            print_row([*cells, f"{rate / limits[dtype]:.0%}" if dtype in limits else None])
+
+    def service(self) -> None:
+        if not self.workload["lora_rank"]:
+            steps = self.train(15, save_strategy="steps", save_steps=12)
+            usual = (steps[11].time - steps[7].time) / 4
+            stall = steps[15].time - steps[11].time - 4 * usual
+            print(f"The first save stalls training for {stall:.2f} s; a step takes {usual:.2f} s")
+            return
+        # Steps 2 to 100 hold one save, and the time in which it is written and sent.
+        served = self.train(100, save_strategy="steps", save_steps=50)
+        bare = self.train(100, logging_steps=100, logging_first_step=True)
+        seconds = [steps[100].time - steps[1].time for steps in (served, bare)]
+        print(
+            f"99 steps take {seconds[0]:.2f} s with a watched log of each and one save, and "
+            f"{seconds[1]:.2f} s without: {seconds[0] / seconds[1] - 1:+.1%} (target: under 2%)"
+        )
+
+    def start(self) -> None:
+        with self.started() as service:
+            cold, *warm = (service.train(self.keys | {"max_steps": 1})[1] for _ in range(4))
+        for label, step in [("cold", cold), *(("after the same base", step) for step in warm)]:
+            own = step.metrics["seconds"]
+            print(f"Submit to first step, {label}: {step.time:.2f} s, of which it took {own:.2f} s")
+        print("(targets for chat-0.6b: under 5 s cold, and under 1 s after the same base)")
+
+    def profile(self) -> None:
+        for dtype in ("bf16", "fp8"):
+            self.train(6, profile=True, dtype=dtype)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["full-1b", "lora-8b", "chat-0.6b"])
-    parser.add_argument("--peers", type=Path, default=ROOT.parent / "shared" / "peers")
-    parser.add_argument("--variants", nargs="*", default=["stock"])
-    parser.add_argument("--kernels", choices=["tuned", "plain"], default="tuned")
-    parser.add_argument("--programs", type=Path, default=ROOT / "build" / "bin")
+    parser.add_argument("workloads", nargs="*", default=list(TARGETS))
+    parser.add_argument("--peers", type=Path, required=True, help="the yardstick's folder")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
+    parser.add_argument("--variants", nargs="*", default=["stock", "liger", "compiled", "graphs"])
+    parser.add_argument("--peer_seconds", type=float, default=300, help="the limit of each variant")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="more job keys")
+    parser.add_argument("--programs", type=Path, default=HONE.parent)
     parser.add_argument("--library_path", help="LD_LIBRARY_PATH for Hone's programs alone")
     options = parser.parse_args()
 
-    results = {}
     for name in options.workloads:
-        results[name] = {"hone": time_hone(name, options)}
-        for variant in options.variants:
-            results[name][variant] = time_peer(name, variant, options.peers)
-    print_table(results)
+        with tempfile.TemporaryDirectory() as folder:
+            comparison = Comparison(name, Path(folder), options)
+            for part in options.parts:
+                print(f"\n## {name}: {part}\n", flush=True)
+                getattr(comparison, part)()
 
 
 if __name__ == "__main__":

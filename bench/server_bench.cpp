@@ -1,12 +1,12 @@
 // Loads a real hone-server over loopback, and prints its figures beside their targets. The server,
 // the simulated workers and the watchers share the machine. docs/performance.md has the method.
 #include <atomic>
-#include <fstream>
 #include <random>
 #include <thread>
 
 #include "client/client.h"
 #include "common/hash.h"
+#include "common/machine.h"
 #include "common/process.h"
 #include "common/program.h"
 #include "common/stopwatch.h"
@@ -230,7 +230,7 @@ class Bench {
     fmt::print("{} MiB up in {:.1f} s and down in {:.1f} s, both verified and synced\n",
                weights.size_bytes() >> 20, up_seconds, down.seconds());
     fmt::print("the server's peak memory over all of this: {} MiB   (target: under 200 MiB)\n",
-               peak_kib() >> 10);
+               peak_resident_bytes(std::to_string(server_->id())) >> 20);
   }
 
  private:
@@ -253,15 +253,6 @@ class Bench {
     worker.finish();
     worker.claim(true);
     return worker;
-  }
-
-  std::int64_t peak_kib() const {
-    std::ifstream status(fmt::format("/proc/{}/status", server_->id()));
-    std::int64_t kib = 0;
-    for (std::string word; status >> word;) {
-      if (word == "VmHWM:") status >> kib;
-    }
-    return kib;
   }
 
   const Flags& flags_;

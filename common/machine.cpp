@@ -21,6 +21,15 @@ std::int64_t usable_memory() {
   return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit, physical) : physical;
 }
 
+std::int64_t peak_resident_bytes(const std::string& process) {
+  std::ifstream status("/proc/" + process + "/status");
+  std::int64_t kib = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:" && status >> kib) break;
+  }
+  return kib * 1024;
+}
+
 std::vector<v1::Device> find_accelerators() {
   auto [ours, theirs] = Channel::make_pair();
   Process trainer(sibling_program("hone-trainer"), {"devices"}, std::move(theirs));

@@ -1,5 +1,7 @@
 #include "common/safetensors.h"
 
+#include <sys/stat.h>
+
 #include <bit>
 #include <cstring>
 #include <set>
@@ -104,6 +106,10 @@ TensorFiles::TensorFiles(const fs::path& folder, const std::string& stem) {
 }
 
 void TensorFiles::add_file(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) fail_with_errno("cannot examine " + path.string());
+  identity_ += fmt::format("{} {} {} {}.{} ", status.st_dev, status.st_ino, status.st_size,
+                           status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
   std::string_view bytes = files_.emplace_back(path).bytes();
   if (bytes.starts_with("version https://git-lfs")) {
     refuse("it is a Git LFS pointer, not the weights; run `git lfs pull`");

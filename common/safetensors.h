@@ -38,10 +38,14 @@ class TensorFiles {
   // The first file's name, for messages.
   const std::string& source() const { return source_; }
 
+  // Of the files' places on the disk, sizes and times of change.
+  const std::string& identity() const { return identity_; }
+
  private:
   void add_file(const fs::path& path);
 
   std::string source_;
+  std::string identity_;
   std::vector<MappedFile> files_;
   std::map<std::string, StoredTensor> tensors_;
 };

@@ -1,5 +1,7 @@
 #include "common/task.h"
 
+#include <fcntl.h>
+
 #include <condition_variable>
 #include <thread>
 
@@ -16,11 +18,18 @@ using internal::TaskUpdate;
 
 class ChannelReporter final : public Reporter {
  public:
-  ChannelReporter(Channel& channel, std::string log_level)
+  explicit ChannelReporter(Channel& channel)
       : channel_(channel),
-        log_level_(std::move(log_level)),
         listener_([this](const std::stop_token& stop) { listen(stop); }),
         pulse_([this](const std::stop_token& stop) { show_progress(stop); }) {}
+
+  // Nothing once the worker has gone.
+  std::optional<Task> next_task() {
+    std::unique_lock lock(mutex_);
+    answered_.wait(lock, [&] { return task_ || worker_has_gone_; });
+    if (task_) log_level_ = task_->job().spec().log_level();
+    return std::exchange(task_, std::nullopt);
+  }
 
   void event(const v1::Event& event) override {
     if (event.has_message() && !wanted(event.message().level())) return;
@@ -68,6 +77,10 @@ class ChannelReporter final : public Reporter {
       worker_has_gone_ = !open;
       if (command.has_checkpoint_sent()) checkpoint_sent_ = true;
       if (command.has_yield()) must_yield_ = true;
+      if (command.has_task()) {
+        task_ = command.task();
+        must_yield_ = false;
+      }
     }
   }
 
@@ -84,11 +97,27 @@ class ChannelReporter final : public Reporter {
   std::atomic<bool> must_yield_ = false;
   std::mutex mutex_;
   std::condition_variable answered_;
+  std::optional<Task> task_;
   bool checkpoint_sent_ = false;
   bool worker_has_gone_ = false;
   std::jthread listener_;
   std::jthread pulse_;
 };
+
+TaskUpdate attempt(const std::function<v1::Summary()>& work) {
+  TaskUpdate last;
+  try {
+    const v1::Summary summary = work();
+    *last.mutable_done() = summary;
+  } catch (const Yielded&) {
+    last.set_yielded(true);
+  } catch (const std::exception& exception) {
+    const Error error = to_error(exception);
+    last.mutable_failure()->set_code(static_cast<int>(error.code()));
+    last.mutable_failure()->set_message(error.what());
+  }
+  return last;
+}
 
 }  // namespace
 
@@ -98,23 +127,15 @@ std::optional<fs::path> find_input(const Task& task, const std::string& key) {
   return found->second;
 }
 
-void serve_task(const std::function<v1::Summary(const Task&, Reporter&)>& work) {
+void serve_tasks(const std::function<v1::Summary(const Task&, Reporter&)>& work) {
+  if (::fcntl(Process::kPassedDescriptor, F_GETFD) < 0)
+    refuse("this command is only for hone-worker to start");
   Channel channel{Descriptor(Process::kPassedDescriptor)};
-  Task task;
-  if (!channel.receive(task)) refuse("this command is only for hone-worker to start");
-
-  TaskUpdate last;
-  try {
-    ChannelReporter reporter(channel, task.job().spec().log_level());
-    *last.mutable_done() = work(task, reporter);
-  } catch (const Yielded&) {
-    last.set_yielded(true);
-  } catch (const std::exception& exception) {
-    const Error error = to_error(exception);
-    last.mutable_failure()->set_code(static_cast<int>(error.code()));
-    last.mutable_failure()->set_message(error.what());
+  ChannelReporter reporter(channel);
+  while (const std::optional<Task> task = reporter.next_task()) {
+    const TaskUpdate last = attempt([&] { return work(*task, reporter); });
+    if (!channel.send(last) || !last.has_done()) return;
   }
-  channel.send(last);
 }
 
 }  // namespace hone

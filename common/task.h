@@ -52,8 +52,8 @@ struct Yielded : std::exception {};
 // The local path that stands for a key of the spec, if the job has one.
 std::optional<fs::path> find_input(const Task& task, const std::string& key);
 
-// Receives the task from the worker, runs `work` and reports how it ended. This is the job
-// boundary: no exception passes it.
-void serve_task(const std::function<v1::Summary(const Task&, Reporter&)>& work);
+// Receives tasks from the worker, runs `work` on each and reports how it ended, until one is not
+// done. This is the job boundary: no exception passes it.
+void serve_tasks(const std::function<v1::Summary(const Task&, Reporter&)>& work);
 
 }  // namespace hone

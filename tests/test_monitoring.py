@@ -19,6 +19,9 @@ RULES = yaml.safe_load((CONFIGURATION / "alerts.yml").read_text())["groups"][0][
 REFERENCE = ROOT / "docs" / "metrics.md"
 
 
+ON_A_KNOWN_CARD = {"hone_job_peak_flops_ratio": ("gauge", {"job_id"})}
+
+
 def exposed(text):
     """Each metric's type and labels."""
     return {
@@ -99,7 +102,7 @@ def test_a_busy_fleets_metrics_are_well_formed_and_as_documented(cluster, job, v
 
     text = cluster.metrics_text()
     assert promtool("check", "metrics", text=text) == ""
-    assert exposed(text) == documented()
+    assert exposed(text) | ON_A_KNOWN_CARD == documented()
     for label in ("state", "outcome"):
         for value in set(re.findall(rf'{label}="(\w+)"', text)):
             assert f"`{value}`" in REFERENCE.read_text()
@@ -107,6 +110,17 @@ def test_a_busy_fleets_metrics_are_well_formed_and_as_documented(cluster, job, v
     cluster.hone("cancel", name)
     cluster.wait_for(name, state="CANCELLED")
     eventually(lambda: "job_id" not in cluster.metrics_text())
+
+
+def test_the_share_of_a_cards_peak_is_in_the_metrics_and_the_log(cluster):
+    api = Api(cluster)
+    name = api.submit().name
+    figures = {"step": 1, "steps": 1, "seconds": 0.1, "peak_flops_share": 0.42}
+    api("ReportProgress", lease=api.start_attempt(), step=1, events=[{"metrics": figures}])
+    assert ON_A_KNOWN_CARD.items() <= exposed(cluster.metrics_text()).items()
+    assert promtool("check", "metrics", text=cluster.metrics_text()) == ""
+    assert cluster.scrape()['hone_job_peak_flops_ratio{job_id="1"}'] == 0.42
+    assert "42% of peak FLOPs" in cluster.hone("logs", name).stdout
 
 
 def test_metrics_hold_no_users_text(tmp_path, start_cluster, job, validation_file):

@@ -124,6 +124,7 @@ def test_the_worker_takes_the_next_job_after_a_failure_and_after_a_cancel(tmp_pa
 
     endless = cluster.submit(**job | ENDLESS)
     cluster.wait_for_step(endless, 1)
+    (cancelled_trainer,) = children(worker)
     low, high = cluster.submit(**job, priority=-2), cluster.submit(**job, priority=-1)
     eventually(
         lambda: (
@@ -134,7 +135,7 @@ def test_the_worker_takes_the_next_job_after_a_failure_and_after_a_cancel(tmp_pa
     assert "is CANCELLED" in refusal("wait", endless, server=cluster.address)
     cluster.hone("wait", low)
     assert re.findall(r"jobs/(\d+) is RUNNING", cluster.log())[-2:] == [high, low]
-    assert children(worker) == []
+    assert cancelled_trainer not in children(worker)
 
 
 def test_backend_cuda_never_runs_on_a_cpu(cluster, job):

@@ -47,20 +47,30 @@ class Resolver {
   }
 
  private:
+  void check_choice(const Field& field, const std::string& text) {
+    const std::vector<std::string> choices(key_of(field).choices().begin(),
+                                           key_of(field).choices().end());
+    if (choices.empty() || std::ranges::count(choices, text) > 0) return;
+    problems_.add("{}: '{}' is not supported; the choices are {}{}", field.name(), text,
+                  fmt::join(choices, ", "), suggestion(text, choices));
+  }
+
   void check_value(const Field& field) {
     const auto& reflection = *JobSpec::GetReflection();
-    if (field.is_repeated() || !reflection.HasField(spec_, &field)) return;
     const v1::Key& key = key_of(field);
+    for (int index = 0; field.is_repeated() && index < reflection.FieldSize(spec_, &field);
+         ++index) {
+      check_choice(field, reflection.GetRepeatedString(spec_, &field, index));
+    }
+    if (field.is_repeated() || !reflection.HasField(spec_, &field)) return;
     if (field.cpp_type() == Field::CPPTYPE_STRING) {
       const std::string text = reflection.GetString(spec_, &field);
-      const std::vector<std::string> choices(key.choices().begin(), key.choices().end());
       if (text.empty()) {
         reflection.ClearField(&spec_, &field);
       } else if (key.json()) {
         problems_.collect([&] { parse_object(text, field.name()); });
-      } else if (!choices.empty() && std::ranges::count(choices, text) == 0) {
-        problems_.add("{}: '{}' is not supported; the choices are {}{}", field.name(), text,
-                      fmt::join(choices, ", "), suggestion(text, choices));
+      } else {
+        check_choice(field, text);
       }
     } else if (field.cpp_type() != Field::CPPTYPE_BOOL) {
       const double number = field.cpp_type() == Field::CPPTYPE_DOUBLE
@@ -104,6 +114,11 @@ class Resolver {
       spec_.set_dtype("fp32");
     }
     if (spec_.has_fp16() && spec_.dtype() == "fp16") spec_.set_dtype("fp32");
+    if (spec_.dtype() == "fp8" && (spec_.bf16() || spec_.fp16())) {
+      notices_.emplace_back("dtype: fp8 has no effect: the keys bf16 and fp16 win over it");
+    }
+    if (spec_.kernels() == "plain" && !spec_.experiments().empty())
+      problems_.add("experiments need kernels: tuned");
     if (spec_.bf16()) spec_.set_dtype("bf16");
     if (spec_.fp16()) spec_.set_dtype("fp16");
     spec_.clear_bf16();
@@ -199,6 +214,8 @@ class Resolver {
           "Prometheus and TensorBoard",
           name));
     }
+    if (s.profile() && !s.has_train_file())
+      notices_.emplace_back("profile has no effect: nothing is trained");
     if (s.has_logging_dir() && !reports_to_tensorboard(s)) {
       notices_.emplace_back("logging_dir has no effect: report_to does not name tensorboard");
     }
@@ -307,6 +324,10 @@ bool reports_to_tensorboard(const JobSpec& spec) {
   return std::ranges::any_of(spec.report_to(), [](const std::string& name) {
     return name == "tensorboard" || name == "all";
   });
+}
+
+bool tries(const JobSpec& spec, const std::string& experiment) {
+  return std::ranges::count(spec.experiments(), experiment) > 0;
 }
 
 bool has_input(const v1::Job& job, const std::string& key) {

@@ -35,6 +35,7 @@ std::vector<DataFile> data_files(const v1::JobSpec& spec);
 bool uses_lora(const v1::JobSpec& spec);
 bool tracks_best(const v1::JobSpec& spec);
 bool reports_to_tensorboard(const v1::JobSpec& spec);
+bool tries(const v1::JobSpec& spec, const std::string& experiment);
 bool has_input(const v1::Job& job, const std::string& key);
 
 // The steps that a key such as `logging_steps` stands for; under 1 it is a share of `total_steps`.

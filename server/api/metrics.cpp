@@ -182,6 +182,11 @@ void Metrics::show_running_jobs(Ledger& ledger, Registry& registry) {
       show("hone_job_grad_norm", "Its last logged gradient norm, before clipping.",
            latest->grad_norm());
       show("hone_job_tokens_per_second", "Its last logged speed.", latest->tokens_per_second());
+      show("hone_job_flops_per_second", "Its last logged arithmetic speed.",
+           latest->flops_per_second());
+      if (latest->has_peak_flops_share())
+        show("hone_job_peak_flops_ratio", "That as a share of its card's peak.",
+             latest->peak_flops_share());
       show("hone_job_peak_memory_bytes", "The most that it has held on its device.",
            latest->peak_memory_bytes());
     }

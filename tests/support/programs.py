@@ -227,7 +227,7 @@ def without_timings(value):
         return [without_timings(item) for item in value]
     if not isinstance(value, dict):
         return value
-    timings = ("_runtime", "_per_second", "seconds", "peak_memory_bytes")
+    timings = ("_runtime", "_per_second", "seconds", "peak_memory_bytes", "peak_flops_share")
     return {key: without_timings(item) for key, item in value.items() if not key.endswith(timings)}
 
 

@@ -36,15 +36,13 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
   return at::einsum("hqk,khd->qhd", {weights, wide(qkv.v)}).flatten(1).to(qkv.q.scalar_type());
 }
 
-// On a GPU the half-precision cases are flash attention.
-TEST(Attention, FollowsItsDefinitionOnRaggedSequences) {
-  const std::vector<std::int64_t> lengths = {1, 131, 2, 17};
+void expect_by_the_book(const std::vector<std::int64_t>& lengths) {
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
     for (const std::int64_t window : {0, 1, 5, 500}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(dtype, window)));
       const AttentionOptions options{.scale = 0.2, .window = window};
       const auto results_of = [&](const std::function<Tensor(const Qkv&)>& attend) {
-        const Qkv qkv = heads_for(151, dtype);
+        const Qkv qkv = heads_for(std::reduce(lengths.begin(), lengths.end()), dtype);
         const Tensor out = attend(qkv);
         backward_from({out});
         return Tensors{out, at::cat({qkv.q.grad(), qkv.k.grad(), qkv.v.grad()}, 1)};
@@ -56,6 +54,16 @@ TEST(Attention, FollowsItsDefinitionOnRaggedSequences) {
           rounding_of(dtype));
     }
   }
+}
+
+// On a GPU the half-precision cases are flash attention.
+TEST(Attention, FollowsItsDefinitionOnRaggedSequences) { expect_by_the_book({1, 131, 2, 17}); }
+
+// There, those of equal lengths and no window are cuDNN's.
+TEST(Attention, FollowsItsDefinitionWhereItMayBeDense) {
+  const Trying dense({.dense_attention = true});
+  expect_by_the_book({64, 64, 64});
+  expect_by_the_book({64, 128});
 }
 
 TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {

@@ -36,14 +36,16 @@ adapters::LoraConfig lora(double dropout) {
 
 struct Model {
   models::Decoder decoder;
+  std::int64_t margin = 0;
 
   explicit Model(const shapes::ModelConfig& config,
                  const std::optional<adapters::LoraConfig>& adapter = {},
-                 at::ScalarType dtype = at::kFloat)
+                 at::ScalarType dtype = at::kFloat, bool wide = false)
       : decoder(config) {
     models::Parameters& parameters = decoder.parameters();
     for (models::Parameter& parameter : parameters.all()) parameter.trained = !adapter;
     if (adapter) adapters::attach_lora(decoder, *adapter);
+    if (wide) margin = adapters::widen_for_lora(decoder);
     parameters.allocate(test_device(), dtype);
     for (const models::View& view : parameters.views()) {
       const Tensor values = parameters.values(view);
@@ -129,6 +131,27 @@ TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
       }
     }
   }
+}
+
+TEST(Objective, WideLoraChangesOnlyRounding) {
+  adapters::LoraConfig some = lora(0);
+  some.targets = {"q_proj", "v_proj", "up_proj"};
+  const std::vector<std::pair<const char*, adapters::LoraConfig>> cases = {
+      {"qwen2", lora(0)}, {"qwen3", lora(0)}, {"gpt2", lora(0)}, {"llama", some}};
+  for (const auto& [type, adapter] : cases) {
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(type, dtype)));
+      const Tensors wanted = Model(tiny(type), adapter, dtype).step(views({0, 2}), kWhole);
+      const Model wide(tiny(type), adapter, dtype, true);
+      ASSERT_EQ(wide.margin, 64);
+      const Trying trying({.room = wide.margin});
+      for (const bool recompute : {false, true}) {
+        expect_all_close(wide.step(views({0, 2}), {1000, 1000, recompute}), wanted,
+                         2 * rounding_of(dtype));
+      }
+    }
+  }
+  EXPECT_EQ(Model(tiny("llama"), lora(0.1), at::kFloat, true).margin, 0);
 }
 
 TEST(Objective, TiedEmbeddingsGetTheGradientsOfBothUses) {

@@ -1,3 +1,4 @@
+#include "shapes/flops.h"
 #include "shapes/memory.h"
 #include "tests/unit/expect_error.h"
 
@@ -51,6 +52,25 @@ TEST(Memory, RecomputesOnlyWhenTheLongestExampleNeedsIt) {
   const Layout tight = plan(8, 4096);
   EXPECT_TRUE(tight.recompute);
   EXPECT_GE(tight.tokens_per_pass, 4096);
+}
+
+TEST(Flops, CountProductsByWeightAndAttentionByVisiblePair) {
+  constexpr double kHead = 4096.0 * 128256;
+  constexpr double kBlocks = 8'030'261'248 - 2 * kHead - 65 * 4096;
+  EXPECT_EQ(flops_of(llama_8b(), 10, 3, true).block_products, 6 * kBlocks * 10);
+  EXPECT_EQ(flops_of(llama_8b(), 10, 3, false).block_products, 4 * kBlocks * 10);
+  EXPECT_EQ(flops_of(llama_8b(), 10, 3, true).head_and_attention,
+            6 * kHead * 3 + 12.0 * 55 * 4096 * 32);
+  const ModelConfig windowed = llama_8b({{"model_type", "mistral"}, {"sliding_window", 2}});
+  EXPECT_EQ(flops_of(windowed, 10, 0, true).head_and_attention, 12.0 * 19 * 4096 * 32);
+}
+
+TEST(Flops, APeakIsKnownOnlyForAWholeKnownCard) {
+  EXPECT_EQ(peak_flops_of("NVIDIA H100 80GB HBM3"), 989e12);
+  EXPECT_EQ(peak_flops_of("NVIDIA H100 PCIe"), 756e12);
+  for (const char* card : {"NVIDIA H100 80GB HBM3 MIG 1g.10gb", "NVIDIA RTX A1000", ""}) {
+    EXPECT_EQ(peak_flops_of(card), std::nullopt) << card;
+  }
 }
 
 }  // namespace

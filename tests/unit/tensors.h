@@ -51,6 +51,12 @@ class PlainTwins {
   ~PlainTwins() { ops::set_plain(false); }
 };
 
+class Trying {
+ public:
+  explicit Trying(const ops::Experiments& experiments) { ops::set_experiments(experiments); }
+  ~Trying() { ops::set_experiments({}); }
+};
+
 inline void expect_all_close(const Tensors& got, const Tensors& wanted, double tolerance) {
   ASSERT_EQ(got.size(), wanted.size());
   for (std::size_t i = 0; i < got.size(); ++i) {

@@ -1,5 +1,6 @@
 #include "worker/adapters/lora.h"
 
+#include <map>
 #include <regex>
 #include <set>
 
@@ -124,6 +125,27 @@ LoraConfig attach_lora(models::Decoder& model, LoraConfig config) {
   for (models::Linear& linear : model.linears()) adapt(linear, model.parameters(), config);
   if (model.parameters().count(true) == 0) refuse("the adapter's target_modules match nothing");
   return config;
+}
+
+std::int64_t widen_for_lora(models::Decoder& model) {
+  // A whole tile of the matrix units.
+  constexpr std::int64_t kMultiple = 64;
+  std::map<const ops::Weight*, Parameter*> owners;
+  for (Parameter& parameter : model.parameters().all()) owners[&parameter.weight] = &parameter;
+
+  std::vector<Parameter*> widened;
+  std::int64_t margin = 0;
+  for (const models::Linear& linear : model.linears()) {
+    const auto& terms = linear.projection.low_rank;
+    const bool suits = terms.size() == 1 && terms.front().dropout.probability == 0 &&
+                       linear.weight->unit > 0 && !linear.weight->trained;
+    if (!suits) continue;
+    widened.push_back(owners.at(linear.projection.weight));
+    margin = std::max(
+        margin, (owners.at(terms.front().down)->rows() + kMultiple - 1) / kMultiple * kMultiple);
+  }
+  for (Parameter* weight : widened) weight->margin = margin;
+  return margin;
 }
 
 void initialise_lora(const models::Decoder& model, std::uint64_t seed) {

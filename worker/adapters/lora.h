@@ -19,4 +19,8 @@ LoraConfig attach_lora(models::Decoder& model, LoraConfig config);
 // Starts a new adapter as PEFT does: A is uniform within 1 / sqrt(inputs), and B stays zero.
 void initialise_lora(const models::Decoder& model, std::uint64_t seed);
 
+// Gives the blocks' adapted weights the margin that ops/wide_lora.h needs, before they are
+// allocated. Returns its width, which is 0 if no weight can have one.
+std::int64_t widen_for_lora(models::Decoder& model);
+
 }  // namespace hone::adapters

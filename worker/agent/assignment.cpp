@@ -34,11 +34,11 @@ Interruption::Cause cause_of(Code code) {
 
 class Assignment {
  public:
-  Assignment(const Context& context, const v1::ClaimJobResponse& claim,
-             const std::optional<v1::Device>& device, const std::stop_token& shutdown)
+  Assignment(const Context& context, const v1::ClaimJobResponse& claim, Slot* slot,
+             const std::stop_token& shutdown)
       : context_(context),
         claim_(claim),
-        device_(device),
+        slot_(slot),
         shutdown_(shutdown),
         transfers_(context.connection, claim.lease().id()),
         keeper_(context, claim, work_, [this](Interruption::Cause cause) { ask_to_leave(cause); }),
@@ -102,18 +102,22 @@ class Assignment {
     };
     Staged staged = stage(context_, claim_, transfers_, folder.path(), say, stop_);
     internal::Task& task = staged.task;
-    if (device_) *task.mutable_device() = *device_;
+    if (slot_) *task.mutable_device() = slot_->device;
 
-    const auto summary = run_child(task, {.keeper = keeper_,
-                                          .stop = stop_,
-                                          .leave = leave_.get_token(),
-                                          .on_step = [&] { has_stepped_ = true; },
-                                          .publish = std::bind_front(&Assignment::publish, this)});
+    auto child =
+        slot_ ? slot_->standby.take() : std::make_unique<ChildProcess>("/proc/self/exe", "prepare");
+    const auto summary = run_child(*child, task,
+                                   {.keeper = keeper_,
+                                    .stop = stop_,
+                                    .leave = leave_.get_token(),
+                                    .on_step = [&] { has_stepped_ = true; },
+                                    .publish = std::bind_front(&Assignment::publish, this)});
     Outcome outcome;
     if (!summary) {
       *outcome.mutable_interruption() = departure();
       return outcome;
     }
+    if (slot_ && !stop_.stop_requested()) slot_->standby.keep(std::move(child));
     *outcome.mutable_summary() = task.job().summary();
     outcome.mutable_summary()->MergeFrom(*summary);
     *outcome.mutable_files() = describe_folder(task.output_dir(), stop_);
@@ -164,7 +168,7 @@ class Assignment {
 
   const Context& context_;
   const v1::ClaimJobResponse& claim_;
-  const std::optional<v1::Device>& device_;
+  Slot* slot_;
   std::stop_token shutdown_;
   rpc::Transfers transfers_;
 
@@ -182,13 +186,13 @@ class Assignment {
 
 }  // namespace
 
-bool carry_out(const Context& context, const v1::ClaimJobResponse& claim,
-               const std::optional<v1::Device>& device, const std::stop_token& stop) {
+bool carry_out(const Context& context, const v1::ClaimJobResponse& claim, Slot* slot,
+               const std::stop_token& stop) {
   const std::string& job = claim.job().name();
-  spdlog::info("{}: {}", job, device ? "running on " + device->id() : "preparing");
+  spdlog::info("{}: {}", job, slot ? "running on " + slot->device.id() : "preparing");
   bool went_well = true;
   try {
-    went_well = Assignment(context, claim, device, stop).run();
+    went_well = Assignment(context, claim, slot, stop).run();
   } catch (const Error& error) {
     spdlog::log(error.code() == Code::kAborted ? spdlog::level::info : spdlog::level::warn,
                 "{}: {}", job, error.what());

@@ -3,10 +3,7 @@
 #include <csignal>
 #include <future>
 
-#include "common/channel.h"
 #include "common/limits.h"
-#include "common/log.h"
-#include "common/process.h"
 #include "common/stop.h"
 #include "common/text.h"
 
@@ -16,27 +13,21 @@ namespace {
 using internal::TaskCommand;
 using internal::TaskUpdate;
 
-std::vector<std::string> arguments_for(const internal::Task& task) {
-  std::vector<std::string> arguments = log_flags();
-  arguments.emplace_back(task.has_device() ? "run" : "prepare");
-  return arguments;
-}
-
 class Child {
  public:
-  Child(const internal::Task& task, const Supervision& supervision,
-        std::pair<Descriptor, Descriptor> ends)
+  Child(ChildProcess& child, const internal::Task& task, const Supervision& supervision)
       : task_(task),
         supervision_(supervision),
         keeper_(supervision.keeper),
-        process_(task.has_device() ? sibling_program("hone-trainer") : fs::path("/proc/self/exe"),
-                 arguments_for(task), std::move(ends.second)),
-        channel_(std::move(ends.first)) {}
+        process_(child.process),
+        channel_(child.channel) {}
 
   std::optional<v1::Summary> run() {
     const std::stop_callback on_stop(supervision_.stop, [&] { process_.signal(SIGKILL); });
     keeper_.set_waiting_for_child(true);
-    channel_.send(task_);
+    TaskCommand start;
+    *start.mutable_task() = task_;
+    channel_.send(start);
     const std::stop_callback on_leave(supervision_.leave, [&] { tell(&TaskCommand::set_yield); });
     const TaskUpdate last = relay_updates();
     if (publishing_.valid()) publishing_.get();
@@ -96,15 +87,16 @@ class Child {
   const internal::Task& task_;
   const Supervision& supervision_;
   LeaseKeeper& keeper_;
-  Process process_;
-  Channel channel_;
+  Process& process_;
+  Channel& channel_;
   std::future<void> publishing_;
 };
 
 }  // namespace
 
-std::optional<v1::Summary> run_child(const internal::Task& task, const Supervision& supervision) {
-  return Child(task, supervision, Channel::make_pair()).run();
+std::optional<v1::Summary> run_child(ChildProcess& child, const internal::Task& task,
+                                     const Supervision& supervision) {
+  return Child(child, task, supervision).run();
 }
 
 }  // namespace hone::agent

@@ -4,6 +4,7 @@
 
 #include "hone/internal/task.pb.h"
 #include "worker/agent/lease_keeper.h"
+#include "worker/agent/standby.h"
 
 namespace hone::agent {
 
@@ -20,9 +21,9 @@ struct Supervision {
   std::function<void(const internal::TaskUpdate::CheckpointWritten&)> publish;
 };
 
-// Runs the task in a process of its own: hone-trainer if it has a device, and otherwise a
-// preparation. Returns its summary, or nothing if it left as it was asked to. A failure or a crash
-// is thrown, but only once a checkpoint that was written has been published.
-std::optional<v1::Summary> run_child(const internal::Task& task, const Supervision& supervision);
+// Has the child do the task. Returns its summary, or nothing if it left as it was asked to. A
+// failure or a crash is thrown, but only once a checkpoint that was written has been published.
+std::optional<v1::Summary> run_child(ChildProcess& child, const internal::Task& task,
+                                     const Supervision& supervision);
 
 }  // namespace hone::agent

@@ -18,6 +18,8 @@ struct Context {
   std::int64_t snapshot_bytes;
   // How long a job has to save when the worker is stopped.
   double stop_seconds;
+  // How long a trainer waits for another job.
+  double idle_seconds;
   std::int64_t cache_bytes;
   hub::Settings hub;
   // It waits for the server for as long as it takes.

@@ -28,6 +28,7 @@ struct Flags {
   int threads = 0;
   std::int64_t cache_size = std::int64_t{100} << 30;
   double stop_seconds = 300;
+  double idle_seconds = 60;
   std::optional<double> exit_when_idle;
 };
 
@@ -85,6 +86,7 @@ void work(const Flags& flags) {
       .threads = flags.threads > 0 ? flags.threads : std::max(usable_cores() / slots, 1),
       .snapshot_bytes = usable_memory() / slots / 4,
       .stop_seconds = flags.stop_seconds,
+      .idle_seconds = flags.idle_seconds,
       .cache_bytes = flags.cache_size,
       .hub = hub::Settings::from_environment(),
       .connection =
@@ -118,6 +120,9 @@ void add_flags(CLI::App& app, Flags& flags) {
       ->default_str("100GiB");
   app.add_option("--stop_seconds", flags.stop_seconds, "How long jobs have to save after SIGTERM")
       ->check(CLI::NonNegativeNumber);
+  app.add_option("--idle_seconds", flags.idle_seconds,
+                 "How long a trainer stays up with its frozen weights, for the next job")
+      ->check(CLI::NonNegativeNumber);
   app.add_option("--exit_when_idle", flags.exit_when_idle,
                  "Exit after this many seconds without a job")
       ->check(CLI::PositiveNumber);
@@ -139,7 +144,7 @@ int main(int argc, char** argv) {
 
   return hone::run_program(app, argc, argv, [&] {
     if (child->parsed()) {
-      hone::serve_task(hone::agent::prepare);
+      hone::serve_tasks(hone::agent::prepare);
     } else if (health->parsed()) {
       hone::Pulse::check(flags.work_dir);
     } else {

@@ -4,6 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include <atomic>
+#include <deque>
 #include <future>
 
 #include "common/hash.h"
@@ -40,14 +41,17 @@ class Shift {
         nvml_(open_nvml(context.identity)) {}
 
   void run(std::optional<double> idle_seconds) {
-    std::vector<std::future<void>> slots;
-    slots.push_back(std::async(std::launch::async, &Shift::run_slot, this, std::nullopt));
+    std::deque<Slot> slots;
+    std::vector<std::future<void>> loops;
+    loops.push_back(std::async(std::launch::async, &Shift::run_slot, this, nullptr));
     for (const v1::Device& device : context_.identity.devices()) {
-      slots.push_back(std::async(std::launch::async, &Shift::run_slot, this, device));
+      loops.push_back(std::async(std::launch::async, &Shift::run_slot, this,
+                                 &slots.emplace_back(device, context_.idle_seconds)));
     }
     Stopwatch since_work;
-    for (const std::future<void>& slot : slots) {
-      while (slot.wait_for(100ms) == std::future_status::timeout) {
+    for (const std::future<void>& loop : loops) {
+      while (loop.wait_for(100ms) == std::future_status::timeout) {
+        for (Slot& slot : slots) slot.standby.dismiss_if_idle();
         pulse_.beat();
         if (has_worked_.exchange(false) || busy_slots_ > 0) since_work = {};
         if (idle_seconds && since_work.seconds() > *idle_seconds && end_.request_stop()) {
@@ -86,12 +90,12 @@ class Shift {
     end_.request_stop();
   }
 
-  // Takes one job after another for a device or, without one, to prepare.
-  void run_slot(const std::optional<v1::Device>& device) {
+  // Takes one job after another for a slot or, without one, to prepare.
+  void run_slot(Slot* slot) {
     const std::stop_token stop = end_.get_token();
     v1::ClaimJobRequest request;
     *request.mutable_worker() = context_.identity;
-    if (device) *request.mutable_device() = *device;
+    if (slot) *request.mutable_device() = slot->device;
     // A slot that fails at once would otherwise use up one job's attempts after another's.
     for (std::chrono::seconds rest{0}; sleep_for(rest, stop);) {
       const std::chrono::seconds longer_rest = std::clamp(2 * rest, 1s, 60s);
@@ -106,7 +110,7 @@ class Shift {
           has_worked_ = true;
           --busy_slots_;
         };
-        if (!carry_out(context_, claim, device, stop)) rest = longer_rest;
+        if (!carry_out(context_, claim, slot, stop)) rest = longer_rest;
       } catch (const std::exception& error) {
         if (!stop.stop_requested()) spdlog::error("cannot take a job: {}", error.what());
         rest = std::min(longer_rest, 5s);

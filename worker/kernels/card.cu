@@ -15,6 +15,7 @@ std::optional<Card> find_card(int index) {
   Card card{properties.name,
             static_cast<std::int64_t>(properties.totalGlobalMem),
             properties.major >= 8,
+            properties.major * 10 + properties.minor >= 89,
             {}};
   std::memcpy(card.uuid.data(), properties.uuid.bytes, card.uuid.size());
   return card;

@@ -1,8 +1,8 @@
 // Hone's CUDA kernels: raw pointers and a stream, and no header of CUDA or LibTorch.
 //
-// Matrices are contiguous and 16-byte aligned, and their widths are multiples of kPack unless a
-// comment says otherwise. `void` data is of the type `element`; arithmetic is fp32. A launch does
-// not wait, and gives the same bytes every time.
+// Matrices are 16-byte aligned and, unless they have a stride, contiguous. Their widths are
+// multiples of kPack unless a comment says otherwise. `void` data is of the type `element`;
+// arithmetic is fp32. A launch does not wait, and gives the same bytes every time.
 #pragma once
 
 #include <array>
@@ -35,6 +35,7 @@ struct NormForward {
   void* sum;
   void* out;
   float* inverse_rms;  // [rows]
+  std::int64_t out_stride;
 };
 
 struct NormBackward {
@@ -81,6 +82,7 @@ struct RopeBackward : Rotation {
   const void* d_v;
   void* d_qkv;
   float* d_weight_parts;  // [blocks * kThreads / kWarp, 2, head_dim], to be summed; may be null.
+  std::int64_t d_qkv_stride;
 };
 
 // out = silu(gate) * up, for rows of [gate | up].
@@ -90,6 +92,7 @@ struct SwigluForward {
   int width;  // Of `out`.
   const void* gate_up;
   void* out;
+  std::int64_t out_stride;
 };
 
 struct SwigluBackward {
@@ -99,6 +102,7 @@ struct SwigluBackward {
   const void* gate_up;
   const void* d_out;
   void* d_gate_up;
+  std::int64_t d_gate_up_stride;
 };
 
 // The loss of each row, and its gradient times `*scale` in place of the logits.
@@ -127,6 +131,35 @@ struct Dropout {
   const std::int32_t* row_keys;
   const void* x;
   void* out;
+};
+
+// FP8 is E4M3, whose largest value is 448. Its matrices' widths are multiples of kFp8Pack.
+inline constexpr int kFp8Pack = 16;
+// With frexp's mantissa and exponent, 448 is 0.875 * 2^9. Smaller scales than the last are not
+// used.
+inline constexpr float kFp8TopMantissa = 0.875F;
+inline constexpr int kFp8TopExponent = 9;
+inline constexpr int kFp8LeastExponent = -100;
+
+// The least power of two that brings every value within FP8's range; NaN if one is infinite.
+struct Fp8Scale {
+  Element element;
+  std::int64_t count;
+  int blocks;
+  const void* x;
+  float* parts;  // [blocks], for the kernel's own use.
+  float* scale;
+};
+
+// x / *scale in FP8, as it lies and transposed.
+struct Fp8Cast {
+  Element element;
+  std::int64_t rows;
+  int width;
+  const void* x;
+  const float* scale;
+  void* straight;    // [rows, width]; may be null.
+  void* transposed;  // [width, rows filled up with zeros to a multiple of kFp8Pack]; may be null.
 };
 
 struct SumOfSquares {
@@ -161,6 +194,8 @@ struct Card {
   std::int64_t memory_bytes;
   // Ampere or later, which bf16, flash attention and these kernels all need.
   bool tuned;
+  // Ada, Hopper or later.
+  bool has_fp8;
   std::array<unsigned char, 16> uuid;
 };
 
@@ -174,6 +209,8 @@ void launch(const SwigluForward& args, Stream stream);
 void launch(const SwigluBackward& args, Stream stream);
 void launch(const CrossEntropy& args, Stream stream);
 void launch(const Dropout& args, Stream stream);
+void launch(const Fp8Scale& args, Stream stream);
+void launch(const Fp8Cast& args, Stream stream);
 void launch(const SumOfSquares& args, Stream stream);
 void launch(const AdamW& args, Stream stream);
 

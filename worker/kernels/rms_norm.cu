@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) norm_forward(NormForward args) {
     Values<> out = load<T>(args.residual ? args.sum : args.x, row + column);
     const Values<> weight = load<T>(args.weight, column);
     for (int i = 0; i < kPack; ++i) out[i] = out[i] * inverse_rms * weight[i];
-    store<T>(args.out, row + column, out);
+    store<T>(args.out, blockIdx.x * args.out_stride + column, out);
   }
 }
 

@@ -24,6 +24,7 @@ enum class Role { kQuery, kKey, kValue };
 struct Place {
   bool active;
   Role role;
+  Index token;
   int column;
   Index in_fused;
   Index in_split;
@@ -33,7 +34,7 @@ struct Place {
     const int lanes = lanes_per_head(args);
     const int all_heads = args.heads + 2 * args.kv_heads;
     const Index item = thread >> (__ffs(lanes) - 1);
-    const Index token = item / all_heads;
+    token = item / all_heads;
     const int head = static_cast<int>(item - token * all_heads);
     column = static_cast<int>(thread & (lanes - 1)) * kPack;
     active = token < args.tokens && column < args.head_dim / 2;
@@ -134,6 +135,7 @@ __global__ void __launch_bounds__(kThreads) rope_backward(RopeBackward args) {
   Share d_q_weight{};
   Share d_k_weight{};
   const Index stride = Index{gridDim.x} * kThreads;
+  const Index room = args.d_qkv_stride - (args.heads + 2 * args.kv_heads) * args.head_dim;
   for (Index first = Index{blockIdx.x} * kThreads; first < thread_count(args); first += stride) {
     const Place place(args, first + threadIdx.x);
     const void* source = place.pick(args.d_q, args.d_k, args.d_v);
@@ -157,7 +159,7 @@ __global__ void __launch_bounds__(kThreads) rope_backward(RopeBackward args) {
         }
       }
     }
-    if (place.active) store_share<T>(args, args.d_qkv, place.in_fused, d);
+    if (place.active) store_share<T>(args, args.d_qkv, place.in_fused + place.token * room, d);
   }
   if (!args.d_weight_parts) return;
   store_weight_part(args, 0, d_q_weight);

@@ -7,25 +7,28 @@ namespace {
 
 __device__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-// Where the gate of an output lies. Its `up` lies `width` further on.
-__device__ Index gate_offset(Index offset, int width) { return offset + offset / width * width; }
+// Where the element at `offset` of a matrix of that width lies in one whose rows are `stride`
+// apart.
+__device__ Index restride(Index offset, int width, Index stride) {
+  return offset + offset / width * (stride - width);
+}
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) swiglu_forward(SwigluForward args) {
   const Index offset = thread_index() * kPack;
   if (offset >= args.rows * args.width) return;
-  const Index at = gate_offset(offset, args.width);
+  const Index at = restride(offset, args.width, 2 * args.width);
   const Values<> gate = load<T>(args.gate_up, at);
   Values<> out = load<T>(args.gate_up, at + args.width);
   for (int i = 0; i < kPack; ++i) out[i] *= gate[i] * sigmoid(gate[i]);
-  store<T>(args.out, offset, out);
+  store<T>(args.out, restride(offset, args.width, args.out_stride), out);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) swiglu_backward(SwigluBackward args) {
   const Index offset = thread_index() * kPack;
   if (offset >= args.rows * args.width) return;
-  const Index at = gate_offset(offset, args.width);
+  const Index at = restride(offset, args.width, 2 * args.width);
   const Values<> gate = load<T>(args.gate_up, at);
   const Values<> up = load<T>(args.gate_up, at + args.width);
   const Values<> d_out = load<T>(args.d_out, offset);
@@ -36,8 +39,9 @@ __global__ void __launch_bounds__(kThreads) swiglu_backward(SwigluBackward args)
     d_gate[i] = d_out[i] * up[i] * open * (1 + gate[i] * (1 - open));
     d_up[i] = d_out[i] * gate[i] * open;
   }
-  store<T>(args.d_gate_up, at, d_gate);
-  store<T>(args.d_gate_up, at + args.width, d_up);
+  const Index to = restride(offset, args.width, args.d_gate_up_stride);
+  store<T>(args.d_gate_up, to, d_gate);
+  store<T>(args.d_gate_up, to + args.width, d_up);
 }
 
 }  // namespace

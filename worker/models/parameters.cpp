@@ -1,5 +1,7 @@
 #include "worker/models/parameters.h"
 
+#include <fmt/format.h>
+
 #include <map>
 
 #include "worker/ops/adamw.h"
@@ -8,13 +10,13 @@ namespace hone::models {
 namespace {
 
 std::int64_t row_size(const Parameter& parameter) {
-  return std::max<std::int64_t>(parameter.columns, 1);
+  return std::max<std::int64_t>(parameter.columns, 1) + parameter.margin;
 }
 
 Tensor shaped(const Tensor& buffer, const Parameter& parameter, std::int64_t offset,
               std::int64_t rows) {
   const Tensor flat = buffer.narrow(0, offset, rows * row_size(parameter));
-  return parameter.columns > 0 ? flat.view({rows, parameter.columns}) : flat;
+  return parameter.columns > 0 ? flat.view({rows, -1}).narrow(1, 0, parameter.columns) : flat;
 }
 
 }  // namespace
@@ -30,7 +32,18 @@ Tensor View::in(const Tensor& buffer) const {
   return parameter->transposed ? tensor.t() : tensor;
 }
 
-void Parameters::allocate(at::Device device, at::ScalarType dtype) {
+std::string Parameters::frozen_layout() const {
+  std::string layout;
+  for (const Parameter& parameter : all_) {
+    if (parameter.trained) continue;
+    for (const Parameter::Part& part : parameter.parts)
+      layout += fmt::format("{} {} ", part.name, part.rows);
+    layout += fmt::format("{} {}\n", parameter.columns, parameter.margin);
+  }
+  return layout;
+}
+
+void Parameters::allocate(at::Device device, at::ScalarType dtype, const ops::Tensors& frozen) {
   for (const Parameter& parameter : all_)
     units_.resize(std::max(units_.size(), parameter.unit + 1));
   std::vector<std::int64_t> frozen_sizes(units_.size());
@@ -41,7 +54,7 @@ void Parameters::allocate(at::Device device, at::ScalarType dtype) {
       if ((parameter.columns > 0) != matrices) continue;
       std::int64_t& size = (parameter.trained ? trained_sizes : frozen_sizes)[parameter.unit];
       offsets[&parameter] = size;
-      size += parameter.rows() * row_size(parameter) + ops::kAlignment - 1;
+      size += (parameter.rows() + parameter.margin) * row_size(parameter) + ops::kAlignment - 1;
       size -= size % ops::kAlignment;
       if (matrices && parameter.trained) units_[parameter.unit].decayed = size;
     }
@@ -51,7 +64,7 @@ void Parameters::allocate(at::Device device, at::ScalarType dtype) {
     return at::zeros({size}, at::TensorOptions(device).dtype(type));
   };
   for (std::size_t i = 0; i < units_.size(); ++i) {
-    units_[i].frozen = zeros(frozen_sizes[i], dtype);
+    units_[i].frozen = frozen.empty() ? zeros(frozen_sizes[i], dtype) : frozen.at(i);
     units_[i].master = zeros(trained_sizes[i], at::kFloat);
     units_[i].gradient = zeros(trained_sizes[i], at::kFloat);
     units_[i].working = units_[i].master.to(dtype);
@@ -64,7 +77,12 @@ void Parameters::allocate(at::Device device, at::ScalarType dtype) {
       return shaped(buffer, parameter, offset, parameter.rows());
     };
     parameter.weight = parameter.trained ? ops::Weight{whole(unit.working), whole(unit.gradient)}
-                                         : ops::Weight{whole(unit.frozen), {}};
+                                         : ops::Weight{whole(unit.frozen), {}, parameter.margin};
+    if (parameter.margin > 0) {
+      // An earlier job's adapter may be in it.
+      parameter.weight.with_margin().slice(0, parameter.rows()).zero_();
+      parameter.weight.with_margin().slice(1, parameter.columns).zero_();
+    }
     for (const Parameter::Part& part : parameter.parts) {
       views_.push_back({part.name, &parameter, offset, part.rows});
       offset += part.rows * row_size(parameter);
@@ -90,7 +108,8 @@ void Parameters::refresh_working_copies() const {
 std::int64_t Parameters::count(bool trained) const {
   std::int64_t total = 0;
   for (const Parameter& parameter : all_) {
-    if (parameter.trained == trained) total += parameter.rows() * row_size(parameter);
+    if (parameter.trained == trained)
+      total += parameter.rows() * std::max<std::int64_t>(parameter.columns, 1);
   }
   return total;
 }

@@ -28,6 +28,8 @@ struct Parameter {
   bool trained = false;
   // The base model's files do not have it.
   bool added = false;
+  // As in ops::Weight.
+  std::int64_t margin = 0;
   // Set by Parameters::allocate.
   ops::Weight weight;
 
@@ -65,8 +67,11 @@ class Parameters {
   Parameter& declare(Parameter parameter) { return all_.emplace_back(std::move(parameter)); }
   std::deque<Parameter>& all() { return all_; }
 
-  // The values start as zeros.
-  void allocate(at::Device device, at::ScalarType dtype);
+  // The same for two models only if their frozen parameters lie alike.
+  std::string frozen_layout() const;
+
+  // The values start as zeros, unless `frozen` has the units' buffers of a model with that layout.
+  void allocate(at::Device device, at::ScalarType dtype, const ops::Tensors& frozen = {});
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<View>& views() const { return views_; }
   std::vector<View> trained_views() const;

@@ -41,7 +41,8 @@ void copy_into(const Tensor& target, const StoredTensor& stored) {
   note_progress();
 }
 
-// `names_for` lists the stored names that may fill a target, best first.
+// `names_for` lists the stored names that may fill a target, best first. An undefined target is
+// expected, but not read.
 void load_strictly(const TensorFiles& files, const NamedTensors& targets,
                    const std::function<std::vector<std::string>(const std::string&)>& names_for,
                    const std::function<bool(const std::string&)>& may_be_unused) {
@@ -54,7 +55,7 @@ void load_strictly(const TensorFiles& files, const NamedTensors& targets,
         names, [&](const std::string& candidate) { return files.tensors().contains(candidate); });
     problems.collect([&] {
       if (name == names.end()) refuse("{} lacks {}", files.source(), target.name);
-      copy_into(target.tensor, files.tensors().at(*name));
+      if (target.tensor.defined()) copy_into(target.tensor, files.tensors().at(*name));
     });
   }
   for (const auto& [name, stored] : files.tensors()) {
@@ -134,10 +135,12 @@ std::string BaseWeights::fingerprint() const {
   return sha256(starts);
 }
 
-void BaseWeights::load_into(const Decoder& model, bool tied) const {
+void BaseWeights::load_into(const Decoder& model, bool tied, bool only_trained) const {
   NamedTensors targets;
   for (const View& view : model.parameters().views()) {
-    if (!view.parameter->added) targets.push_back({view.name, model.parameters().values(view)});
+    if (view.parameter->added) continue;
+    const bool is_there = only_trained && !view.parameter->trained;
+    targets.push_back({view.name, is_there ? Tensor() : model.parameters().values(view)});
   }
 
   // A model that was saved without its head lacks the first part of each name.

@@ -34,9 +34,11 @@ class BaseWeights {
   at::ScalarType dtype() const;
   // A hash of the start of every tensor: enough to tell models apart, without reading them whole.
   std::string fingerprint() const;
-  // Fills all that no adapter added. With `tied`, the embeddings and the head stand in for each
-  // other.
-  void load_into(const Decoder& model, bool tied) const;
+  // The same only for the same files on this machine, unchanged.
+  std::string identity() const { return files_.identity() + fingerprint(); }
+  // Fills all that no adapter added, or of that only what is trained. With `tied`, the embeddings
+  // and the head stand in for each other.
+  void load_into(const Decoder& model, bool tied, bool only_trained) const;
 
  private:
   TensorFiles files_;

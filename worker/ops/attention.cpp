@@ -67,14 +67,42 @@ Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
   return std::get<0>(result).flatten(1);
 }
 
+// cuDNN builds a plan for each shape, which takes longer than a step, so it gets only round
+// lengths. Its backward pass cannot be made repeatable.
+bool suits_dense(const Tensor& q, const Sequences& sequences, const AttentionOptions& options) {
+  const auto [shortest, longest] = std::ranges::minmax(sequences.query_lengths);
+  return experiments().dense_attention && !is_plain() && (q.is_cpu() || suits_flash(q)) &&
+         shortest == longest && longest % 64 == 0 && q.size(2) <= 128 &&
+         (options.window == 0 || options.window >= longest) &&
+         !at::globalContext().deterministicAlgorithms();
+}
+
+// Equally long sequences, seen as [sequences, heads, length, head_dim] without a copy.
+Tensor dense_attention(const Qkv& qkv, const Sequences& sequences, double scale) {
+  const auto dense = [&](const Tensor& x) {
+    const Tensor wide = x.is_cpu() ? x.to(at::kFloat) : x;
+    return wide.unflatten(0, {std::ssize(sequences.query_lengths), -1}).transpose(1, 2);
+  };
+  const auto [q, k, v] = std::tuple(dense(qkv.q), dense(qkv.k), dense(qkv.v));
+  const Tensor out = q.is_cpu()
+                         ? at::scaled_dot_product_attention(q, k, v, {}, 0, /*is_causal=*/true,
+                                                            scale, /*enable_gqa=*/true)
+                         : std::get<0>(at::_scaled_dot_product_cudnn_attention(
+                               q, k, v, {}, /*compute_log_sumexp=*/true, 0,
+                               /*is_causal=*/true, false, scale));
+  return out.transpose(1, 2).reshape({qkv.q.size(0), -1}).to(qkv.q.scalar_type());
+}
+
 }  // namespace
 
 Tensor attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
                  const Tensor& token_keys) {
   const bool cached = !sequences.keys.empty();
   // Flash attention's own dropout depends on a token's place in the batch.
-  if (suits_flash(qkv.q) && !cached && !options.dropout.applies(token_keys)) {
-    return flash_attention(qkv, sequences, options);
+  if (!cached && !options.dropout.applies(token_keys)) {
+    if (suits_dense(qkv.q, sequences, options))
+      return dense_attention(qkv, sequences, options.scale);
+    if (suits_flash(qkv.q)) return flash_attention(qkv, sequences, options);
   }
 
   const auto split_queries = [&](const Tensor& x) {

@@ -20,8 +20,13 @@ struct Weight {
   Tensor value;
   // fp32; undefined if the weight is frozen.
   Tensor grad;
+  // Rows and columns of its storage past those of a frozen matrix, for wide_lora.h.
+  std::int64_t margin = 0;
 
   bool trained() const { return grad.defined(); }
+  Tensor with_margin() const {
+    return value.as_strided({value.size(0) + margin, value.size(1) + margin}, value.strides());
+  }
 };
 
 inline bool is_trained(const Weight* weight) { return weight && weight->trained(); }

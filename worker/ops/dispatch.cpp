@@ -8,6 +8,7 @@ namespace hone::ops {
 namespace {
 
 std::atomic<bool> plain_requested = false;
+Experiments chosen_experiments;
 
 bool card_is_tuned(int index) {
   static const std::vector<bool> kTuned = [] {
@@ -24,6 +25,15 @@ bool card_is_tuned(int index) {
 
 void set_plain(bool plain) { plain_requested = plain; }
 bool is_plain() { return plain_requested; }
+
+void set_experiments(const Experiments& chosen) { chosen_experiments = chosen; }
+const Experiments& experiments() { return chosen_experiments; }
+
+Tensor new_rows(const Tensor& like, std::int64_t rows, std::int64_t width) {
+  if (experiments().room == 0) return like.new_empty({rows, width});
+  // To autograd it must not be a view, since the rest of its storage is written later.
+  return like.new_empty({rows, width + experiments().room}).narrow(1, 0, width).variable_data();
+}
 
 bool has_kernels(at::Device device) {
   if (is_plain()) return false;

@@ -10,6 +10,19 @@ namespace hone::ops {
 void set_plain(bool plain);
 bool is_plain();
 
+// The paths that are off unless a job asks for them. The same holds of these.
+struct Experiments {
+  // cuDNN's attention for a pass of equally long sequences.
+  bool dense_attention = false;
+  // The columns that `new_rows` leaves free after each row, for wide_lora.h.
+  std::int64_t room = 0;
+};
+void set_experiments(const Experiments& chosen);
+const Experiments& experiments();
+
+// An uninitialised matrix for a kernel to write, which a linear layer reads next.
+Tensor new_rows(const Tensor& like, std::int64_t rows, std::int64_t width);
+
 // Whether Hone's kernels are to be used on the device.
 bool has_kernels(at::Device device);
 // The same for a matrix, whose width must also suit them.

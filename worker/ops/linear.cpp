@@ -1,48 +1,18 @@
 #include "worker/ops/linear.h"
 
 #include "worker/ops/dispatch.h"
+#include "worker/ops/product.h"
+#include "worker/ops/wide_lora.h"
 
 namespace hone::ops {
 namespace {
-
-// Most CPUs have no half-precision products. Widening the operands and rounding the result gives
-// what a GPU's do, which also sum in fp32.
-Tensor widened(const Tensor& x) { return x.is_cpu() ? x.to(at::kFloat) : x; }
-
-// scale * a b + bias
-Tensor product(const Tensor& a, const Tensor& b, double scale = 1, const Tensor& bias = {}) {
-  Tensor result = bias.defined() ? at::addmm(widened(bias), widened(a), widened(b))
-                                 : at::mm(widened(a), widened(b));
-  if (scale != 1) result = result * scale;
-  return result.to(a.scalar_type());
-}
-
-// sum += scale * a b. The sum may be fp32 when the operands are not.
-void add_product(Tensor sum, const Tensor& a, const Tensor& b, double scale = 1) {
-  const bool fp32_sum = sum.scalar_type() == at::kFloat;
-  if (sum.is_cuda() && has_kernels(sum.device()) && fp32_sum && a.scalar_type() != at::kFloat) {
-    at::addmm_out(sum, sum, a, b, at::kFloat, 1, scale);
-  } else if (fp32_sum || !sum.is_cpu()) {
-    sum.addmm_(a.to(sum.scalar_type()), b.to(sum.scalar_type()), 1, scale);
-  } else {
-    sum.copy_(at::addmm(widened(sum), widened(a), widened(b), 1, scale));
-  }
-}
-
-Tensor columns_of(const Tensor& y, const LowRank::Up& up) {
-  return y.narrow(1, up.first_column, up.weight->value.size(0));
-}
-
-Tensors split_ranks(const Tensor& stacked, const LowRank& term) {
-  return stacked.chunk(std::ssize(term.ups), 1);
-}
 
 Tensor linear_plain(const Tensor& x, const Projection& projection, const Tensor& token_keys) {
   const Tensor bias = projection.bias ? tracked(*projection.bias) : Tensor();
   Tensor y = product(x, tracked(*projection.weight).t(), 1, bias);
   for (const LowRank& term : projection.low_rank) {
     const Tensor input = dropout(x, term.dropout, token_keys);
-    const Tensors narrow = split_ranks(product(input, tracked(*term.down).t()), term);
+    const Tensors narrow = term.split_ranks(product(input, tracked(*term.down).t()));
     for (std::size_t i = 0; const LowRank::Up& up : term.ups) {
       const Tensor update = product(narrow[i++], tracked(*up.weight).t(), term.scale);
       const std::int64_t after = y.size(1) - up.first_column - update.size(1);
@@ -56,21 +26,21 @@ Tensor linear_plain(const Tensor& x, const Projection& projection, const Tensor&
 Tensor add_low_rank(const Tensor& y, const Tensor& x, const LowRank& term,
                     const Tensor& token_keys) {
   Tensor stacked = product(dropout(x, term.dropout, token_keys), term.down->value.t());
-  const Tensors narrow = split_ranks(stacked, term);
+  const Tensors narrow = term.split_ranks(stacked);
   for (std::size_t i = 0; const LowRank::Up& up : term.ups) {
-    add_product(columns_of(y, up), narrow[i++], up.weight->value.t(), term.scale);
+    add_product(up.columns_of(y), narrow[i++], up.weight->value.t(), term.scale);
   }
   return stacked;
 }
 
 void low_rank_backward(const Tensor& d_x, const Tensor& d_y, const Tensor& x, const Tensor& stacked,
                        const LowRank& term, const Tensor& token_keys) {
-  const Tensors narrow = split_ranks(stacked, term);
+  const Tensors narrow = term.split_ranks(stacked);
   const Tensor d_stacked = at::zeros_like(stacked);
-  const Tensors d_narrow = split_ranks(d_stacked, term);
+  const Tensors d_narrow = term.split_ranks(d_stacked);
   for (std::size_t i = 0; i < term.ups.size(); ++i) {
     const Weight& up = *term.ups[i].weight;
-    const Tensor d_part = columns_of(d_y, term.ups[i]);
+    const Tensor d_part = term.ups[i].columns_of(d_y);
     add_product(up.grad, d_part.t(), narrow[i], term.scale);
     add_product(d_narrow[i], d_part, up.value, term.scale);
   }
@@ -83,33 +53,73 @@ void low_rank_backward(const Tensor& d_x, const Tensor& d_y, const Tensor& x, co
   }
 }
 
+// The weight's own product. Its backward pass adds the weight's gradient, and gives x's if it is
+// wanted.
+struct BaseProduct {
+  Tensor y;
+  std::function<Tensor(const Tensor& d_y)> backward;
+};
+
+BaseProduct multiply(const Tensor& x, const Projection& projection, const Tensor& bias) {
+  const Weight& weight = *projection.weight;
+  return {product(x, weight.value.t(), 1, bias),
+          [&weight, kept = weight.trained() ? x : Tensor(),
+           needs_d_x = x.requires_grad()](const Tensor& d_y) {
+            if (weight.trained()) add_product(weight.grad, d_y.t(), kept);
+            return needs_d_x ? product(d_y, weight.value) : Tensor();
+          }};
+}
+
+BaseProduct multiply_in_fp8(const Tensor& x, const Projection& projection, const Tensor& bias) {
+  const Weight& weight = *projection.weight;
+  const bool needs_d_x = x.requires_grad();
+  if (!weight.trained() && !projection.frozen_fp8)
+    projection.frozen_fp8 = to_fp8(weight.value, true, true);
+  const Fp8Forms weight8 =
+      weight.trained() ? to_fp8(weight.value, true, needs_d_x) : *projection.frozen_fp8;
+  const Fp8Forms x8 = to_fp8(x, true, weight.trained());
+  return {
+      fp8_product(x8.straight, weight8.straight, x.scalar_type(), /*fast=*/true, bias),
+      [&weight, needs_d_x, weight_t = weight8.transposed, x_t = x8.transposed](const Tensor& d_y) {
+        if (!needs_d_x && !weight.trained()) return Tensor();
+        const Fp8Forms d_y8 = to_fp8(d_y, needs_d_x, weight.trained());
+        if (weight.trained()) add_fp8_product(weight.grad, d_y8.transposed, x_t);
+        return needs_d_x ? fp8_product(d_y8.straight, weight_t, d_y.scalar_type(), /*fast=*/false)
+                         : Tensor();
+      }};
+}
+
+Recording record_linear(const Tensor& x, const Projection& projection, const Tensor& token_keys) {
+  const Tensor bias = projection.bias ? projection.bias->value : Tensor();
+  const BaseProduct base = (projection.in_fp8 ? multiply_in_fp8 : multiply)(x, projection, bias);
+  Tensors stacked;
+  for (const LowRank& term : projection.low_rank)
+    stacked.push_back(add_low_rank(base.y, x, term, token_keys));
+
+  const auto backward = [&projection, base_backward = base.backward,
+                         x = stacked.empty() ? Tensor() : x, stacked,
+                         token_keys](const Tensors& d) {
+    const Tensor& d_y = d[0];
+    const Tensor d_x = base_backward(d_y);
+    if (is_trained(projection.bias)) projection.bias->grad.add_(d_y.sum(0, false, at::kFloat));
+    for (std::size_t i = 0; const LowRank& term : projection.low_rank) {
+      low_rank_backward(d_x, d_y, x, stacked[i++], term, token_keys);
+    }
+    return Tensors{d_x};
+  };
+  return {{base.y}, backward};
+}
+
 }  // namespace
 
 Tensor linear(const Tensor& x, const Projection& projection, const Tensor& token_keys) {
-  if (is_plain()) return linear_plain(x, projection, token_keys);
-
-  const Weight& weight = *projection.weight;
-  const bool needs_x = weight.trained() || !projection.low_rank.empty();
-  return record({x}, needs_x || is_trained(projection.bias), [&]() -> Recording {
-    const Tensor bias = projection.bias ? projection.bias->value : Tensor();
-    const Tensor y = product(x, weight.value.t(), 1, bias);
-    Tensors stacked;
-    for (const LowRank& term : projection.low_rank) {
-      stacked.push_back(add_low_rank(y, x, term, token_keys));
-    }
-
-    const auto backward = [&projection, &weight, x = needs_x ? x : Tensor(),
-                           needs_d_x = x.requires_grad(), stacked, token_keys](const Tensors& d) {
-      const Tensor& d_y = d[0];
-      const Tensor d_x = needs_d_x ? product(d_y, weight.value) : Tensor();
-      if (weight.trained()) add_product(weight.grad, d_y.t(), x);
-      if (is_trained(projection.bias)) projection.bias->grad.add_(d_y.sum(0, false, at::kFloat));
-      for (std::size_t i = 0; const LowRank& term : projection.low_rank) {
-        low_rank_backward(d_x, d_y, x, stacked[i++], term, token_keys);
-      }
-      return Tensors{d_x};
-    };
-    return {{y}, backward};
+  // FP8 rounds gradients too, which autograd would not; its twin is in the cast and the product.
+  if (is_plain() && !projection.in_fp8) return linear_plain(x, projection, token_keys);
+  const bool trains =
+      projection.weight->trained() || is_trained(projection.bias) || !projection.low_rank.empty();
+  return record({x}, trains, [&] {
+    return projection.weight->margin > 0 ? wide_lora(x, projection)
+                                         : record_linear(x, projection, token_keys);
   })[0];
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "worker/ops/autograd.h"
 #include "worker/ops/dropout.h"
+#include "worker/ops/fp8.h"
 
 namespace hone::ops {
 
@@ -14,12 +16,19 @@ struct LowRank {
     // B, [columns, rank]. It takes the next `rank` rows of `down`.
     const Weight* weight;
     std::int64_t first_column;
+
+    Tensor columns_of(const Tensor& y) const {
+      return y.narrow(1, first_column, weight->value.size(0));
+    }
   };
 
   const Weight* down;
   std::vector<Up> ups;
   double scale;
   Dropout dropout;
+
+  // The columns of x Aᵀ for each of `ups`.
+  Tensors split_ranks(const Tensor& stacked) const { return stacked.chunk(std::ssize(ups), 1); }
 };
 
 // It and its weights must outlive the backward pass.
@@ -28,6 +37,10 @@ struct Projection {
   const Weight* weight = nullptr;
   const Weight* bias = nullptr;
   std::vector<LowRank> low_rank;
+  // The weight's own products are in FP8. The low-rank terms never are.
+  bool in_fp8 = false;
+  // A frozen weight is cast once, by the first pass.
+  mutable std::optional<Fp8Forms> frozen_fp8;
 };
 
 // x Wᵀ + bias + the low-rank terms, which are added in place.

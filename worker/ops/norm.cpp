@@ -34,7 +34,7 @@ Tensor backward_kernel(const Tensors& d, const Tensor& sum, const Tensor& invers
 Recording forward_kernel(const Tensor& x, const Tensor& residual, const Weight& weight,
                          double epsilon) {
   const Tensor sum = residual.defined() ? at::empty_like(x) : x;
-  const Tensor out = at::empty_like(x);
+  const Tensor out = new_rows(x, x.size(0), x.size(1));
   const Tensor inverse_rms = at::empty({x.size(0)}, x.options().dtype(at::kFloat));
   launch(kernels::NormForward{.element = element_of(x),
                               .rows = x.size(0),
@@ -44,8 +44,9 @@ Recording forward_kernel(const Tensor& x, const Tensor& residual, const Weight& 
                               .residual = data_of(residual),
                               .weight = data_of(weight.value),
                               .sum = data_of(sum),
-                              .out = data_of(out),
-                              .inverse_rms = floats_of(inverse_rms)},
+                              .out = out.data_ptr(),
+                              .inverse_rms = floats_of(inverse_rms),
+                              .out_stride = out.stride(0)},
          stream_of(x));
   return {residual.defined() ? Tensors{out, sum} : Tensors{out},
           [sum = sum.detach(), inverse_rms, weight](const Tensors& d) {

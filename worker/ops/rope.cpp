@@ -45,10 +45,10 @@ Tensor backward_kernel(const Qkv& d, const Tensor& qkv, const HeadLayout& layout
   const std::int64_t warps = blocks * kernels::kThreads / kernels::kWarp;
   const Tensor parts =
       trains_norms(layout) ? angles.cos.new_empty({warps, 2, layout.head_dim}) : Tensor();
-  Tensor d_qkv = d.q.new_empty({tokens, (layout.heads + 2 * layout.kv_heads) * layout.head_dim});
+  Tensor d_qkv = new_rows(d.q, tokens, (layout.heads + 2 * layout.kv_heads) * layout.head_dim);
   launch(kernels::RopeBackward{describe(d.q, qkv, layout, angles), static_cast<int>(blocks),
-                               data_of(d.q), data_of(d.k), data_of(d.v), data_of(d_qkv),
-                               floats_of(parts)},
+                               data_of(d.q), data_of(d.k), data_of(d.v), d_qkv.data_ptr(),
+                               floats_of(parts), d_qkv.stride(0)},
          stream_of(d_qkv));
   const Tensor d_weights = parts.defined() ? parts.sum(0) : parts;
   if (is_trained(layout.q_norm)) layout.q_norm->grad.add_(d_weights[0]);

@@ -15,15 +15,16 @@ Tensor swiglu(const Tensor& gate_up) {
   const int width = static_cast<int>(gate_up.size(1) / 2);
   const auto backward = [=](const Tensors& d) {
     const Tensor d_out = d[0].contiguous();
-    const Tensor d_gate_up = at::empty_like(gate_up);
+    const Tensor d_gate_up = new_rows(gate_up, rows, gate_up.size(1));
     launch(kernels::SwigluBackward{element, rows, width, data_of(gate_up), data_of(d_out),
-                                   data_of(d_gate_up)},
+                                   d_gate_up.data_ptr(), d_gate_up.stride(0)},
            stream_of(gate_up));
     return Tensors{d_gate_up};
   };
   return record({gate_up}, false, [&]() -> Recording {
-    const Tensor out = gate_up.new_empty({rows, width});
-    launch(kernels::SwigluForward{element, rows, width, data_of(gate_up), data_of(out)},
+    const Tensor out = new_rows(gate_up, rows, width);
+    launch(kernels::SwigluForward{element, rows, width, data_of(gate_up), out.data_ptr(),
+                                  out.stride(0)},
            stream_of(gate_up));
     return {{out}, backward};
   })[0];

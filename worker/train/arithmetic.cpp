@@ -15,7 +15,7 @@ Arithmetic plan(const Task& task, const JobModel& model, const Compute& compute)
   const std::string& card = task.device().description();
   planned.set_device(card.empty() ? c10::DeviceTypeName(compute.device.type(), true) : card);
   planned.set_device_memory_bytes(compute.memory_bytes);
-  planned.set_dtype(short_name(compute.dtype));
+  planned.set_dtype(compute.dtype_name());
   planned.set_threads(task.threads());
   planned.set_tokens_per_pass(layout.tokens_per_pass);
   planned.set_rows_per_head_chunk(layout.rows_per_head_chunk);

@@ -2,10 +2,13 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
-#include <sys/resource.h>
+#include <malloc.h>
 
+#include <climits>
 #include <cstdlib>
+#include <fstream>
 
+#include "common/machine.h"
 #include "worker/ops/dispatch.h"
 
 namespace hone::train {
@@ -17,36 +20,63 @@ bool has_fast_bf16(at::Device device) {
   return card && card->tuned;
 }
 
-at::ScalarType choose_dtype(const std::string& name, at::Device device) {
+at::ScalarType choose_dtype(const std::string& name, const v1::Device& where) {
+  const at::Device device(where.id());
   if (name == "auto") return has_fast_bf16(device) ? at::kBFloat16 : at::kFloat;
   if (name == "bf16" && !device.is_cpu() && !has_fast_bf16(device)) {
     refuse("dtype: bf16 needs an Ampere card or later; use fp16 on this one");
   }
+  const auto card = device.is_cuda() ? kernels::find_card(device.index()) : std::nullopt;
+  if (name == "fp8" && !device.is_cpu() && !(card && card->has_fp8)) {
+    refuse("dtype: fp8 needs an Ada or Hopper card or later, and {} is {}", where.id(),
+           where.description());
+  }
   if (name == "fp32") return at::kFloat;
-  return name == "bf16" ? at::kBFloat16 : at::kHalf;
+  return name == "fp16" ? at::kHalf : at::kBFloat16;
+}
+
+// glibc would hand each large tensor back to the system, and take a page fault for each 4 KiB of
+// the next.
+void keep_freed_memory() {
+  ::mallopt(M_MMAP_MAX, 0);
+  ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
+}
+
+void forget_peak_memory(at::Device device) {
+  if (!device.is_cpu()) return at::accelerator::resetPeakStats(device.index());
+  std::ofstream("/proc/self/clear_refs") << "5";
 }
 
 }  // namespace
+
+std::string Compute::dtype_name() const {
+  if (fp8) return "fp8";
+  if (dtype == at::kFloat) return "fp32";
+  return dtype == at::kBFloat16 ? "bf16" : "fp16";
+}
 
 Compute configure_compute(const Task& task) {
   const v1::JobSpec& spec = task.job().spec();
   const at::Device device(task.device().id());
   at::set_num_threads(task.threads());
   ops::set_plain(spec.kernels() == "plain");
-  if (!device.is_cpu()) {
+  if (device.is_cpu()) {
+    keep_freed_memory();
+  } else {
     at::Context& context = at::globalContext();
     context.setAllowTF32CuBLAS(spec.tf32());
     // cuDNN would build a plan for each new length, which in generation is each token.
     context.setSDPUseCuDNN(false);
-    if (spec.full_determinism()) {
-      ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 1);
-      context.setDeterministicAlgorithms(true, false);
-      context.setDeterministicFillUninitializedMemory(false);
-    }
+    // cuBLAS reads this once, and a later job of this process may need it to be repeatable.
+    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 1);
+    context.setDeterministicAlgorithms(spec.full_determinism(), false);
+    context.setDeterministicFillUninitializedMemory(false);
     context.lazyInitDevice(device.type());
     at::accelerator::setDeviceIndex(device.index());
   }
-  return {device, choose_dtype(spec.dtype(), device), task.device().memory_bytes()};
+  forget_peak_memory(device);
+  return {device, choose_dtype(spec.dtype(), task.device()), task.device().memory_bytes(),
+          spec.dtype() == "fp8"};
 }
 
 std::vector<v1::Device> list_accelerators() {
@@ -73,21 +103,20 @@ std::vector<v1::Device> list_accelerators() {
 std::int64_t peak_memory_bytes(at::Device device) {
   if (!device.is_cpu())
     return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss * 1024;
+  return peak_resident_bytes();
 }
 
-std::string short_name(at::ScalarType dtype) {
-  if (dtype == at::kFloat) return "fp32";
-  return dtype == at::kBFloat16 ? "bf16" : "fp16";
+void release_free_memory(at::Device device) {
+  if (!device.is_cpu()) at::accelerator::emptyCache();
+  ::malloc_trim(0);
 }
 
-HostCopy::HostCopy(const at::Tensor& tensor) : copy_(tensor), arrived_(tensor.device().type()) {
-  if (tensor.is_cpu()) return;
-  copy_ = at::empty(tensor.sizes(), at::TensorOptions(tensor.scalar_type()).pinned_memory(true));
+HostCopy::HostCopy(const at::Tensor& tensor)
+    : copy_(at::empty(tensor.sizes(),
+                      at::TensorOptions(tensor.scalar_type()).pinned_memory(!tensor.is_cpu()))),
+      arrived_(tensor.device().type()) {
   copy_.copy_(tensor, /*non_blocking=*/true);
-  arrived_.record(at::accelerator::getCurrentStream(tensor.device().index()));
+  if (!tensor.is_cpu()) arrived_.record(at::accelerator::getCurrentStream(tensor.device().index()));
 }
 
 const at::Tensor& HostCopy::wait() const {

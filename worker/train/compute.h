@@ -14,24 +14,31 @@ struct Compute {
   // The type that products run in.
   at::ScalarType dtype;
   std::int64_t memory_bytes;
+  // The blocks' products are in FP8, and the rest in `dtype`.
+  bool fp8;
+
+  // As the key `dtype` has it.
+  std::string dtype_name() const;
 };
 
-// Chooses the dtype and applies the job's settings to the process. Never takes another device than
-// the task's.
+// Chooses the dtype and applies the job's settings to the process, in place of any earlier job's.
+// Never takes another device than the task's.
 Compute configure_compute(const Task& task);
 
 // The devices other than the CPU that this build can use.
 std::vector<v1::Device> list_accelerators();
 
 std::int64_t peak_memory_bytes(at::Device device);
-// As the key `dtype` has it: fp32, bf16 or fp16.
-std::string short_name(at::ScalarType dtype);
+// Gives the memory that no tensor holds back to the device and the system.
+void release_free_memory(at::Device device);
 
 // A tensor on its way to the host. Making one does not wait for the device.
 class HostCopy {
  public:
   explicit HostCopy(const at::Tensor& tensor);
   const at::Tensor& wait() const;
+  // The same tensor, whose values may not be there yet.
+  const at::Tensor& destination() const { return copy_; }
 
  private:
   at::Tensor copy_;

@@ -29,11 +29,11 @@ struct Answer {
 
 class Generator {
  public:
-  Generator(const Task& task, Reporter& reporter)
+  Generator(const Task& task, Reporter& reporter, KeptWeights& kept)
       : job_(task.job()),
         reporter_(reporter),
         compute_(configure_compute(task)),
-        model_(task, compute_),
+        model_(task, compute_, kept, reporter),
         prompts_(data::tokens_path(task.prepared_dir(), data::kPrompts)) {
     const fs::path text = data::text_files_path(task.prepared_dir());
     stop_tokens_ = data::read_stop_tokens(text);
@@ -90,8 +90,7 @@ class Generator {
     const Tensor hidden = model.forward(builder.build(compute_.device, &cache).batch);
     const Tensor logits = model.head().forward(hidden, {}).to(at::kCPU, at::kFloat);
     if (!logits.amax(1).isfinite().all().item<bool>()) {
-      fail(Code::kFailedPrecondition, "the logits are not finite in {}",
-           short_name(compute_.dtype));
+      fail(Code::kFailedPrecondition, "the logits are not finite in {}", compute_.dtype_name());
     }
 
     for (std::int64_t index = 0; Answer & answer : answers) {
@@ -143,6 +142,8 @@ std::int32_t choose_token(const Tensor& logits, const v1::Generation& settings, 
   return tokens[chosen - totals.begin()].item<std::int32_t>();
 }
 
-void run_generation(const Task& task, Reporter& reporter) { Generator(task, reporter).run(); }
+void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
+  Generator(task, reporter, kept).run();
+}
 
 }  // namespace hone::train

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "common/task.h"
+#include "worker/train/job_model.h"
 
 namespace hone::train {
 
@@ -11,6 +11,6 @@ namespace hone::train {
 std::int32_t choose_token(const at::Tensor& logits, const v1::Generation& settings, double draw);
 
 // Runs a GENERATE job, and reports each answer as an event.
-void run_generation(const Task& task, Reporter& reporter);
+void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept);
 
 }  // namespace hone::train

@@ -7,7 +7,8 @@
 
 namespace hone::train {
 
-JobModel::JobModel(const Task& task, const Compute& compute) : task_(task), compute_(compute) {
+JobModel::JobModel(const Task& task, const Compute& compute, KeptWeights& kept, Reporter& reporter)
+    : task_(task), compute_(compute) {
   const v1::JobSpec& spec = task.job().spec();
   const fs::path folder = task.inputs().at(spec::kModelKey);
   const auto adapter = find_input(task, spec::kAdapterKey);
@@ -30,8 +31,8 @@ JobModel::JobModel(const Task& task, const Compute& compute) : task_(task), comp
   } else {
     for (models::Parameter& parameter : parameters.all()) parameter.trained = spec.has_train_file();
   }
-  parameters.allocate(compute.device, compute.dtype);
-  base.load_into(*decoder_, stored_tied);
+  choose_paths(reporter);
+  load(base, stored_tied, kept, reporter);
   base_dtype_ = base.dtype();
   base_fingerprint_ = base.fingerprint();
   if (adapter) {
@@ -42,12 +43,61 @@ JobModel::JobModel(const Task& task, const Compute& compute) : task_(task), comp
   }
 }
 
+void JobModel::choose_paths(Reporter& reporter) {
+  const v1::JobSpec& spec = task_.job().spec();
+  ops::Experiments experiments{.dense_attention = spec::tries(spec, "cudnn_attention")};
+  if (experiments.dense_attention && spec.full_determinism()) {
+    reporter.warn("cudnn_attention has no effect on a GPU under full_determinism");
+  }
+  if (spec::tries(spec, "wide_lora")) {
+    if (!compute_.fp8) experiments.room = adapters::widen_for_lora(*decoder_);
+    if (experiments.room == 0)
+      reporter.warn("wide_lora has no effect: it needs LoRA without dropout or fp8");
+  }
+  ops::set_experiments(experiments);
+  if (!compute_.fp8) return;
+
+  if (compute_.device.is_cpu())
+    reporter.warn("a CPU has no FP8: it rounds as a card would, but more slowly than bf16");
+  std::size_t unsuited = 0;
+  for (models::Linear& linear : decoder_->linears()) {
+    if (linear.weight->unit == 0) continue;
+    linear.projection.in_fp8 = ops::suits_fp8(linear.weight->rows(), linear.weight->columns);
+    if (!linear.projection.in_fp8) ++unsuited;
+  }
+  if (unsuited > 0)
+    reporter.warn("{} products stay in bf16, as FP8 needs widths that 16 divides", unsuited);
+}
+
+void JobModel::load(const models::BaseWeights& base, bool stored_tied, KeptWeights& kept,
+                    Reporter& reporter) {
+  models::Parameters& parameters = decoder_->parameters();
+  const std::string key =
+      fmt::format("{} {} {} {}\n{}", base.identity(), stored_tied, compute_.device.str(),
+                  c10::toString(compute_.dtype), parameters.frozen_layout());
+  const bool reuses = kept.key == key && parameters.count(false) > 0;
+  if (reuses) {
+    reporter.info("the frozen weights are still on the device");
+  } else {
+    kept = {};
+    release_free_memory(compute_.device);
+  }
+  parameters.allocate(compute_.device, compute_.dtype, kept.buffers);
+  base.load_into(*decoder_, stored_tied, /*only_trained=*/reuses);
+  kept = {key, {}};
+  for (const models::Unit& unit : parameters.units()) kept.buffers.push_back(unit.frozen);
+}
+
 shapes::Layout JobModel::plan_layout() const {
   const v1::JobSpec& spec = task_.job().spec();
   const models::Parameters& parameters = decoder_->parameters();
   const auto element_size = static_cast<std::int64_t>(at::elementSize(compute_.dtype));
-  const std::int64_t resident =
+  std::int64_t resident =
       shapes::resident_bytes(parameters.count(false), parameters.count(true), element_size);
+  for (const models::Linear& linear : decoder_->linears()) {
+    // Two forms of a byte each.
+    if (linear.projection.in_fp8) resident += 2 * linear.weight->rows() * linear.weight->columns;
+  }
   shapes::LayoutRequest request{.free_bytes = compute_.memory_bytes - resident,
                                 .element_size = element_size,
                                 .longest_example = task_.job().summary().longest_example(),

@@ -11,11 +11,18 @@
 
 namespace hone::train {
 
+// The frozen weights of the last job, which the next takes over if it would load the very same.
+struct KeptWeights {
+  std::string key;
+  // By unit.
+  ops::Tensors buffers;
+};
+
 // A job's model on its device, with its adapter if it has one, and the way back to a Hugging Face
 // folder. The task must outlive it.
 class JobModel {
  public:
-  JobModel(const Task& task, const Compute& compute);
+  JobModel(const Task& task, const Compute& compute, KeptWeights& kept, Reporter& reporter);
 
   const models::Decoder& decoder() const { return *decoder_; }
   const std::optional<adapters::LoraConfig>& lora() const { return lora_; }
@@ -37,6 +44,9 @@ class JobModel {
   void load_trained(const fs::path& folder) const;
 
  private:
+  void choose_paths(Reporter& reporter);
+  void load(const models::BaseWeights& base, bool stored_tied, KeptWeights& kept,
+            Reporter& reporter);
   std::string stem() const { return lora_ ? "adapter_model" : "model"; }
   void write_config(const fs::path& folder, at::ScalarType dtype) const;
 

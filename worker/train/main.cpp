@@ -12,9 +12,10 @@ namespace hone::train {
 namespace {
 
 // LibTorch's errors carry a stack trace, which is no message for a user.
-v1::Summary run_task(const Task& task, Reporter& reporter) try {
+v1::Summary run_task(const Task& task, Reporter& reporter, KeptWeights& kept) try {
   spdlog::info("{}: process {} with {} threads", task.job().name(), ::getpid(), task.threads());
-  (task.job().kind() == v1::Job::GENERATE ? run_generation : run_training)(task, reporter);
+  (task.job().kind() == v1::Job::GENERATE ? run_generation : run_training)(task, reporter, kept);
+  release_free_memory(at::Device(task.device().id()));
   return task.job().summary();
 } catch (const c10::OutOfMemoryError&) {
   fail(Code::kFailedPrecondition,
@@ -36,11 +37,14 @@ void send_devices() {
 }  // namespace hone::train
 
 int main(int argc, char** argv) {
-  CLI::App app("Runs one job on one device. hone-worker starts it.", "hone-trainer");
+  CLI::App app("Runs one job after another on one device. hone-worker starts it.", "hone-trainer");
   app.require_subcommand(1);
   hone::add_log_flags(app);
-  app.add_subcommand("run", "Run the job that the worker sends")->callback([] {
-    hone::serve_task(hone::train::run_task);
+  app.add_subcommand("run", "Run the jobs that the worker sends")->callback([] {
+    hone::train::KeptWeights kept;
+    hone::serve_tasks([&](const auto& task, auto& reporter) {
+      return hone::train::run_task(task, reporter, kept);
+    });
   });
   app.add_subcommand("devices", "Send the worker the list of accelerators")
       ->callback(hone::train::send_devices);

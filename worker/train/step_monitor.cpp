@@ -11,8 +11,9 @@ constexpr int kMostFailuresAtTheEnd = 3;
 
 }  // namespace
 
-void StepMonitor::add(std::int64_t step, Examples examples, const Tensor& result, bool log) {
-  Pending next{step, {}, 0, log, HostCopy(result)};
+void StepMonitor::add(std::int64_t step, Examples examples, const Work& work, const Tensor& result,
+                      bool log) {
+  Pending next{step, {}, 0, work, log, HostCopy(result)};
   for (const data::ExampleView& example : examples) {
     next.lines.push_back(example.line);
     next.tokens += example.size();
@@ -31,6 +32,8 @@ void StepMonitor::catch_up() {
     totals->set_steps(totals->steps() + 1);
     totals->set_examples(totals->examples() + std::ssize(pending_->lines));
     totals->set_tokens(totals->tokens() + pending_->tokens);
+    totals->set_flops(totals->flops() + pending_->work.flops);
+    totals->set_seconds_at_peak(totals->seconds_at_peak() + pending_->work.seconds_at_peak);
     totals->set_seconds(totals->seconds() + took.count());
     if (!std::isfinite(result.loss)) continue;
     totals->set_loss(totals->loss() + result.loss);
@@ -72,6 +75,9 @@ void StepMonitor::log(const optim::UpdateResult& result) {
   metrics.set_seconds(totals.seconds());
   metrics.set_tokens(totals.tokens());
   metrics.set_tokens_per_second(static_cast<double>(totals.tokens()) / totals.seconds());
+  metrics.set_flops_per_second(totals.flops() / totals.seconds());
+  if (totals.seconds_at_peak() > 0)
+    metrics.set_peak_flops_share(totals.seconds_at_peak() / totals.seconds());
   metrics.set_peak_memory_bytes(peak_memory_bytes(compute_.device));
   history_.add_metrics(metrics);
   state_.clear_since_log();

@@ -7,7 +7,7 @@
 #include "worker/optim/updater.h"
 #include "worker/train/compute.h"
 #include "worker/train/history.h"
-#include "worker/train/objective.h"
+#include "worker/train/work_meter.h"
 
 namespace hone::train {
 
@@ -21,7 +21,7 @@ class StepMonitor {
       : state_(state), history_(history), reporter_(reporter), compute_(compute) {}
 
   // `result` is what Updater::step returned.
-  void add(std::int64_t step, Examples examples, const Tensor& result, bool log);
+  void add(std::int64_t step, Examples examples, const Work& work, const Tensor& result, bool log);
   // Waits for the step in flight, after which the state is up to date.
   void catch_up();
   // Leaves the time since the last step out of the speed, as after an evaluation.
@@ -38,6 +38,7 @@ class StepMonitor {
     std::int64_t step;
     std::vector<std::int32_t> lines;
     std::int64_t tokens;
+    Work work;
     bool log;
     HostCopy result;
   };

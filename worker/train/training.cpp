@@ -8,6 +8,7 @@
 #include "worker/ops/random.h"
 #include "worker/train/arithmetic.h"
 #include "worker/train/cadence.h"
+#include "worker/train/profiler.h"
 #include "worker/train/sampler.h"
 #include "worker/train/saver.h"
 #include "worker/train/step_monitor.h"
@@ -19,10 +20,11 @@ namespace {
 struct Context {
   const Task& task;
   Reporter& reporter;
+  KeptWeights& kept;
   const v1::Job& job = task.job();
   const v1::JobSpec& spec = job.spec();
   Compute compute = configure_compute(task);
-  JobModel model{task, compute};
+  JobModel model{task, compute, kept, reporter};
   Arithmetic arithmetic = settle_arithmetic(task, model, compute, reporter);
   shapes::Layout layout = layout_of(arithmetic);
   Objective objective{model.decoder(), layout, spec.label_smoothing_factor()};
@@ -56,7 +58,9 @@ class Training {
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
         monitor_(state_, context.history, context.reporter, context.compute),
-        saver_(context.task, checkpoints_, context.history, context.reporter) {}
+        saver_(context.task, checkpoints_, context.history, context.reporter),
+        meter_(context.model, context.compute, context.task.device()),
+        profiler_(context.task, context.compute, context.reporter) {}
 
   // Returns the last step.
   std::int64_t run() {
@@ -76,6 +80,7 @@ class Training {
       take_step(step);
     }
     monitor_.catch_up();
+    profiler_.finish();
     context_.reporter.step_finished(state_.step());
     saver_.wait();
     finish(earlier_seconds + watch.seconds());
@@ -92,25 +97,28 @@ class Training {
     context_.reporter.info("Running training: {} steps of {} examples, {} of {} parameters",
                            plan_.total_steps(), plan_.examples_per_step(), parameters.count(true),
                            parameters.count(true) + parameters.count(false));
-    context_.reporter.info("{} on {} with {}, up to {} tokens a pass{}", short_name(compute.dtype),
-                           compute.device.str(),
-                           ops::has_kernels(compute.device) ? "Hone's kernels" : "ATen's kernels",
-                           context_.layout.tokens_per_pass,
-                           context_.layout.recompute ? ", recomputing blocks" : "");
+    context_.reporter.info(
+        "{} on {} with {}, up to {} tokens a pass{}", compute.dtype_name(), compute.device.str(),
+        ops::has_kernels(compute.device) ? "Hone's kernels" : "ATen's kernels",
+        context_.layout.tokens_per_pass, context_.layout.recompute ? ", recomputing blocks" : "");
   }
 
   void take_step(std::int64_t step) {
+    profiler_.before_step(step);
     const Examples examples = sampler_.examples_of(step);
     const Tensor loss = context_.objective.forward_backward(
         examples, updater_.loss_scale(), ops::derive(ops::derive(0, spec_.seed()), step));
     const Due due = due_after(step, context_.job);
-    monitor_.add(step, examples, updater_.step(loss), due.log);
+    monitor_.add(step, examples, meter_.of(examples), updater_.step(loss), due.log);
     state_.clear_evaluation();
     const bool due_by_time = saver_.is_due_by_time();
-    if (!due.evaluate && !due.save && !due_by_time && !context_.reporter.must_yield()) return;
+    if (!due.evaluate && !due.save && !due_by_time && !context_.reporter.must_yield() &&
+        !profiler_.has_enough())
+      return;
 
     // A checkpoint follows its step's evaluation, so that a resume has only whole steps to do.
     monitor_.catch_up();
+    profiler_.finish();
     const bool is_best = due.evaluate && judge(evaluate());
     const bool scheduled = due.save || (is_best && spec_.save_strategy() != "no");
     const bool yields = context_.reporter.must_yield();
@@ -197,12 +205,14 @@ class Training {
   ResumeState state_;
   StepMonitor monitor_;
   Saver saver_;
+  WorkMeter meter_;
+  Profiler profiler_;
 };
 
 }  // namespace
 
-void run_training(const Task& task, Reporter& reporter) {
-  Context context{task, reporter};
+void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
+  Context context{task, reporter, kept};
   std::int64_t step = 0;
   Metrics evaluation;
   if (context.spec.has_train_file()) {

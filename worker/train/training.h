@@ -1,10 +1,10 @@
 #pragma once
 
-#include "common/task.h"
+#include "worker/train/job_model.h"
 
 namespace hone::train {
 
 // Runs a TRAIN job, and leaves its result in the task's output folder.
-void run_training(const Task& task, Reporter& reporter);
+void run_training(const Task& task, Reporter& reporter, KeptWeights& kept);
 
 }  // namespace hone::train

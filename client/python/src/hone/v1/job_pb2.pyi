@@ -551,19 +551,23 @@ class Event(_message.Message):
 
         LEVEL_FIELD_NUMBER: _builtins.int
         TEXT_FIELD_NUMBER: _builtins.int
+        STEP_FIELD_NUMBER: _builtins.int
         level: Global___Event.Message.Level.ValueType
         """How much it matters."""
         text: _builtins.str
         """What it says."""
+        step: _builtins.int
+        """The step that it is about; 0 if it is about none."""
         def __init__(
             self,
             *,
             level: Global___Event.Message.Level.ValueType = ...,
             text: _builtins.str = ...,
+            step: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["level", b"level", "text", b"text"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["level", b"level", "step", b"step", "text", b"text"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -583,6 +587,8 @@ class Event(_message.Message):
         PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
         STEPS_FIELD_NUMBER: _builtins.int
         SECONDS_FIELD_NUMBER: _builtins.int
+        FLOPS_PER_SECOND_FIELD_NUMBER: _builtins.int
+        PEAK_FLOPS_SHARE_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         """The last of those steps, from 1."""
         epoch: _builtins.float
@@ -603,6 +609,10 @@ class Event(_message.Message):
         """How many steps those were."""
         seconds: _builtins.float
         """The time that they took, without evaluations and saves."""
+        flops_per_second: _builtins.float
+        """The arithmetic of their products and attention over that time, without any that was repeated."""
+        peak_flops_share: _builtins.float
+        """That as a share of the card's peak, from 0 to 1. Unset in fp32, and on a device whose peak is unknown."""
         def __init__(
             self,
             *,
@@ -616,12 +626,16 @@ class Event(_message.Message):
             peak_memory_bytes: _builtins.int = ...,
             steps: _builtins.int = ...,
             seconds: _builtins.float = ...,
+            flops_per_second: _builtins.float = ...,
+            peak_flops_share: _builtins.float | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_peak_flops_share", b"_peak_flops_share", "peak_flops_share", b"peak_flops_share"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "peak_memory_bytes", b"peak_memory_bytes", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_peak_flops_share", b"_peak_flops_share", "epoch", b"epoch", "flops_per_second", b"flops_per_second", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "peak_flops_share", b"peak_flops_share", "peak_memory_bytes", b"peak_memory_bytes", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__peak_flops_share: _TypeAlias = _typing.Literal["peak_flops_share"]  # noqa: Y015
+        _WhichOneofArgType__peak_flops_share: _TypeAlias = _typing.Literal["_peak_flops_share", b"_peak_flops_share"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_flops_share) -> _WhichOneofReturnType__peak_flops_share | None: ...
 
     @_typing.final
     class Evaluation(_message.Message):

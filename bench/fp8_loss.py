@@ -1,0 +1,62 @@
+"""Trains a real model in bf16 and in FP8, and compares the losses that they end with.
+
+The text is paragraphs of Python's reference manual, as its standard library holds them, each seen
+once. Arguments go to `hone run`. A CPU rounds as a card does.
+"""
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from service import HONE, Keys, flags
+
+STEPS, LAST_STEPS, BATCH_SIZE, HELD_OUT = 200, 50, 4, 100
+
+
+def write_text(folder: Path) -> Keys:
+    paragraphs = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
+    rows = [json.dumps({"text": text}) + "\n" for text in sorted(paragraphs) if len(text) > 100]
+    rows = random.Random(0).sample(rows, HELD_OUT + STEPS * BATCH_SIZE)
+    files = {"validation_file": rows[:HELD_OUT], "train_file": rows[HELD_OUT:]}
+    for key, part in files.items():
+        (folder / f"{key}.jsonl").write_text("".join(part))
+    return {key: folder / f"{key}.jsonl" for key in files}
+
+
+def losses_in(dtype: str, arguments: list[str]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        keys = write_text(Path(folder)) | {
+            "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "dtype": dtype,
+            "max_length": 48,
+            "per_device_train_batch_size": BATCH_SIZE,
+            "max_steps": STEPS,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "output_dir": Path(folder, "out"),
+        }
+        subprocess.run([HONE, "run", *flags(keys), *arguments], check=True)
+        log = json.loads((keys["output_dir"] / "trainer_state.json").read_text())["log_history"]
+    training = [entry["loss"] for entry in log if "loss" in entry]
+    held_out = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
+    return {
+        "Held out, before": held_out[0],
+        "Held out, after": held_out[-1],
+        f"The last {LAST_STEPS} steps": statistics.mean(training[-LAST_STEPS:]),
+    }
+
+
+def main() -> None:
+    bf16, fp8 = (losses_in(dtype, sys.argv[1:]) for dtype in ("bf16", "fp8"))
+    print("| Loss | bf16 | FP8 | Difference (target: within 1%) |\n|---|---|---|---|")
+    for name, loss in bf16.items():
+        print(f"| {name} | {loss:.4f} | {fp8[name]:.4f} | {fp8[name] / loss - 1:+.2%} |")
+
+
+if __name__ == "__main__":
+    main()

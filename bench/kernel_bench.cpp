@@ -1,0 +1,149 @@
+// Times each memory-bound operation at Llama 3.1 8B's widths, beside a plain copy on the same
+// device. The bytes are the least that the operation must read and write.
+#include <ATen/DeviceAccelerator.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "common/program.h"
+#include "common/stopwatch.h"
+#include "worker/ops/adamw.h"
+#include "worker/ops/cross_entropy.h"
+#include "worker/ops/dispatch.h"
+#include "worker/ops/dropout.h"
+#include "worker/ops/fp8.h"
+#include "worker/ops/norm.h"
+#include "worker/ops/rope.h"
+#include "worker/ops/swiglu.h"
+
+namespace hone::ops {
+namespace {
+
+constexpr std::int64_t kHidden = 4096;
+constexpr std::int64_t kInner = 14336;
+constexpr std::int64_t kVocabulary = 128256;
+constexpr std::int64_t kHeads = 32;
+constexpr std::int64_t kKvHeads = 8;
+constexpr std::int64_t kHeadDim = 128;
+constexpr int kRounds = 5;
+constexpr int kCalls = 10;
+
+class Bench {
+ public:
+  explicit Bench(std::int64_t rows)
+      : rows_(rows), device_(at::hasCUDA() ? at::Device(at::kCUDA, 0) : at::Device(at::kCPU)) {
+    const Tensor from = matrix(kInner).detach();
+    const Tensor to = at::empty_like(from);
+    copy_speed_ = 2.0 * from.nbytes() / seconds_of([&](int) { to.copy_(from); });
+    fmt::print("A copy moves {:.0f} GB/s on {}. These are {}.\n\n", copy_speed_ / 1e9,
+               device_.str(),
+               has_kernels(device_) ? "Hone's kernels, whose target is 80% of that" : "the twins");
+    fmt::print("| Operation | ms | GB/s | Of a copy |\n|---|---|---|---|\n");
+  }
+
+  void layers() const {
+    const Tensor x = matrix(kHidden);
+    const Tensor residual = matrix(kHidden);
+    const Weight scale{x[0].detach(), at::zeros({kHidden}, device_)};
+    both_ways("residual + RMSNorm", x, 4, 4, [&] {
+      const Normed normed = add_rms_norm(x, residual, scale, 1e-5);
+      return Tensors{normed.out, normed.sum};
+    });
+
+    const Tensor qkv = matrix((kHeads + 2 * kKvHeads) * kHeadDim);
+    const Tensor angles = at::randn({rows_, kHeadDim / 2}, device_);
+    const Weight head_scale{scale.value.slice(0, 0, kHeadDim), {}};
+    for (const Weight* norm : {static_cast<const Weight*>(nullptr), &head_scale}) {
+      both_ways(norm ? "head norms + RoPE" : "RoPE", qkv, 2, norm ? 2 + 5.0 / 6 : 2, [&] {
+        const auto [q, k, v] =
+            split_and_rotate(qkv, {kHeads, kKvHeads, kHeadDim, norm, norm, 1e-6}, {angles, angles});
+        return Tensors{q, k, v};
+      });
+    }
+
+    const Tensor gate_up = matrix(2 * kInner);
+    both_ways("SwiGLU", gate_up, 1.5, 2.5, [&] { return Tensors{swiglu(gate_up)}; });
+    const Tensor keys = at::arange(rows_, at::TensorOptions(device_).dtype(at::kInt));
+    both_ways("dropout", x, 2, 2, [&] { return Tensors{dropout(x, Dropout::at("x", 0.1), keys)}; });
+    // One read finds the scale, and another casts.
+    show("FP8 cast, both forms", 3.0 * x.nbytes(),
+         seconds_of([&](int) { to_fp8(x.detach(), true, true); }));
+  }
+
+  void loss_and_update() const {
+    const Tensor one = at::ones({}, device_);
+    const Tensor logits = matrix(kVocabulary).detach();
+    const Tensor labels = logits.new_zeros({rows_}, at::kInt);
+    show("cross-entropy", 2.0 * logits.nbytes(),
+         seconds_of([&](int) { cross_entropy_(logits, labels, 0, one); }));
+
+    const Tensor master = matrix(kInner).detach().flatten().to(at::kFloat);
+    const AdamWBuffers buffers{master, master.to(at::kBFloat16), master.clone(), master.clone(),
+                               master.square()};
+    const Tensor zero = at::zeros_like(one);
+    show("gradient norm", master.nbytes(), seconds_of([&](int) { sum_of_squares({master}); }));
+    show("AdamW", 8.5 * master.nbytes(),
+         seconds_of([&](int) { adamw_(buffers, {0.9, 0.999, 1e-8, 0}, {zero, one, one, zero}); }));
+  }
+
+ private:
+  Tensor matrix(std::int64_t width) const {
+    return at::randn({rows_, width}, at::TensorOptions(device_).dtype(at::kBFloat16))
+        .requires_grad_();
+  }
+
+  void wait() const {
+    if (!device_.is_cpu()) at::accelerator::synchronizeDevice(device_.index());
+  }
+
+  // The median over rounds of calls that are queued in a row. `prepare` is not timed.
+  double seconds_of(const std::function<void(int)>& call,
+                    const std::function<void(int)>& prepare = {}) const {
+    std::array<double, kRounds> rounds{};
+    for (double& seconds : rounds) {
+      for (int index = 0; prepare && index < kCalls; ++index) prepare(index);
+      wait();
+      const Stopwatch watch;
+      for (int index = 0; index < kCalls; ++index) call(index);
+      wait();
+      seconds = watch.seconds() / kCalls;
+    }
+    std::ranges::sort(rounds);
+    return rounds[kRounds / 2];
+  }
+
+  // The traffic of each pass is given in multiples of the input's size.
+  void both_ways(const std::string& name, const Tensor& input, double forward_traffic,
+                 double backward_traffic, const std::function<Tensors()>& forward) const {
+    show(name, forward_traffic * input.nbytes(), seconds_of([&](int) { forward(); }));
+    Tensors d_outputs = forward();
+    for (Tensor& output : d_outputs) output = output.detach();
+    std::array<Tensors, kCalls> outputs;
+    show(name + ", backward", backward_traffic * input.nbytes(),
+         seconds_of([&](int index) { torch::autograd::grad(outputs[index], {input}, d_outputs); },
+                    [&](int index) { outputs[index] = forward(); }));
+  }
+
+  void show(const std::string& name, double bytes, double seconds) const {
+    fmt::print("| {} | {:.3f} | {:.0f} | {:.0f}% |\n", name, 1000 * seconds, bytes / seconds / 1e9,
+               100 * bytes / seconds / copy_speed_);
+  }
+
+  std::int64_t rows_;
+  at::Device device_;
+  double copy_speed_ = 0;
+};
+
+}  // namespace
+}  // namespace hone::ops
+
+int main(int argc, char** argv) {
+  CLI::App app("Times the memory-bound operations beside a copy.", "kernel-bench");
+  std::int64_t rows = 16384;
+  app.add_option("--rows", rows, "The tokens in a pass")->check(CLI::PositiveNumber);
+  return hone::run_program(app, argc, argv, [&] {
+    const hone::ops::Bench bench(rows);
+    bench.layers();
+    bench.loss_and_update();
+    return 0;
+  });
+}

@@ -1,0 +1,87 @@
+"""A real server and worker for a benchmark, and the logs of their jobs."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+HONE = Path(__file__).resolve().parent.parent / "build" / "bin" / "hone"
+
+Keys = dict[str, Any]
+
+
+def flags(keys: Keys) -> list[str]:
+    return [f"--{key}={value}" for key, value in keys.items() if value is not None]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A `Metrics` event, and when it reached the server, in seconds after the job did."""
+
+    time: float
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Service:
+    programs: Path
+    environment: dict[str, str]
+
+    def command(self, *words: str) -> list[str]:
+        return [str(self.programs / "hone"), *words]
+
+    def hone(self, *words: str) -> str:
+        return subprocess.check_output(self.command(*words), env=self.environment, text=True)
+
+    @contextlib.contextmanager
+    def running(self, command: list[str]) -> Iterator["subprocess.Popen[str]"]:
+        with subprocess.Popen(
+            command, env=self.environment, stdout=subprocess.PIPE, text=True
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.terminate()
+
+    def train(self, keys: Keys, until: int | None = None) -> dict[int, Step]:
+        """Follows a job to its end, or cancels it once it has logged the step `until`."""
+        job = self.hone("submit", *flags(keys)).strip()
+        submitted = datetime.fromisoformat(
+            json.loads(self.hone("status", job, "--json"))["create_time"]
+        )
+        steps = {}
+        with self.running(self.command("logs", job, "--follow", "--json")) as watcher:
+            for event in map(json.loads, watcher.stdout or ()):
+                if metrics := event.get("metrics"):
+                    arrived = datetime.fromisoformat(event["create_time"]) - submitted
+                    steps[metrics["step"]] = Step(arrived.total_seconds(), metrics)
+                elif keys.get("profile") and "message" in event:
+                    print(event["message"]["text"])
+                if until in steps:
+                    self.hone("cancel", job)
+                    return steps
+        self.hone("wait", job)
+        return steps
+
+
+@contextlib.contextmanager
+def start_service(programs: Path, environment: dict[str, str]) -> Iterator[Service]:
+    with tempfile.TemporaryDirectory() as folder:
+        address = f"unix:{folder}/socket"
+        common = {"HONE_SERVER": address, "HONE_LOG_LEVEL": "warning"}
+        service = Service(programs, {**os.environ, **environment, **common})
+        server = {"data_dir": f"{folder}/server", "listen": address, "metrics_listen": "none"}
+        with (
+            service.running([str(programs / "hone-server"), *flags(server)]),
+            service.running([str(programs / "hone-worker"), f"--work_dir={folder}/worker"]),
+        ):
+            while not json.loads(service.hone("workers", "--json")):
+                time.sleep(0.2)
+            yield service

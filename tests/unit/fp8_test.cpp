@@ -1,0 +1,86 @@
+#include "worker/ops/fp8.h"
+
+#include "tests/unit/tensors.h"
+#include "worker/ops/linear.h"
+
+namespace hone::ops {
+namespace {
+
+using Shape = std::pair<std::int64_t, std::int64_t>;
+
+Tensor numbers_of(const Fp8Matrix& matrix) {
+  const Tensor values = matrix.values.to(at::kFloat);
+  return matrix.scale.defined() ? values * matrix.scale : values;
+}
+
+Tensor rounded(const Tensor& x) { return numbers_of(to_fp8(x, true, false).straight); }
+
+Tensor row_of(std::vector<float> values) {
+  values.resize(kernels::kFp8Pack);
+  return at::tensor(values).unsqueeze(0).to(test_device());
+}
+
+TEST(Fp8, KeepsThreeBitsAndRoundsTiesToEven) {
+  EXPECT_TRUE(rounded(row_of({448, 17, 19, -21, 0.002, 0.0009}))
+                  .equal(row_of({448, 16, 20, -20, 0x1p-9, 0})));
+  // Past 448 the scale doubles, and nothing saturates.
+  EXPECT_TRUE(rounded(row_of({480, 1, 0.0019})).equal(row_of({480, 1, 0})));
+  EXPECT_TRUE(rounded(row_of({})).equal(row_of({})));
+}
+
+TEST(Fp8, DoesNotHideAnOverflow) {
+  for (const float bad : {INFINITY, -INFINITY, NAN}) {
+    EXPECT_FALSE(rounded(row_of({1, bad})).isfinite().all().item<bool>()) << bad;
+  }
+}
+
+TEST(Fp8, TheKernelRoundsExactlyAsItsTwin) {
+  if (!has_kernels(test_device())) GTEST_SKIP() << "needs a GPU";
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    for (const Shape& shape : {Shape{1, 16}, {17, 48}, {64, 64}, {131, 208}}) {
+      for (const double size : {1e-12, 1.0, 3e9}) {
+        SCOPED_TRACE(testing::PrintToString(std::tuple(dtype, shape, size)));
+        // Magnitudes that spread into FP8's subnormal range.
+        const Tensor x =
+            (noise({shape.first, shape.second}, at::kFloat, 1).pow(3) * size).to(dtype);
+        const Fp8Forms forms = to_fp8(x, true, true);
+        const Tensor only_transposed = numbers_of(to_fp8(x, false, true).transposed);
+        const PlainTwins plain;
+        const Tensor filled =
+            at::constant_pad_nd(rounded(x).t(), {0, -shape.first & (kernels::kFp8Pack - 1)});
+        EXPECT_TRUE(numbers_of(forms.straight).equal(rounded(x)));
+        EXPECT_TRUE(numbers_of(forms.transposed).equal(filled));
+        EXPECT_TRUE(only_transposed.equal(filled));
+      }
+    }
+  }
+}
+
+// On a card, these are cuBLAS's FP8 products.
+TEST(Fp8, AllThreeProductsTakeRoundedOperands) {
+  if (test_device().is_cuda() && !kernels::find_card(0)->has_fp8) GTEST_SKIP() << "needs FP8";
+  for (const bool trained : {false, true}) {
+    const Tensor x = noise({37, 48}, at::kBFloat16, 1).requires_grad_();
+    const Tensor d_y = noise({37, 80}, at::kBFloat16, 2) * 1e-6;
+    const Tensor earlier = noise({80, 48}, at::kFloat, 3) * 1e-6;
+    const Weight weight{noise({80, 48}, at::kBFloat16, 4), trained ? earlier.clone() : Tensor()};
+    const Weight bias{noise({80}, at::kBFloat16, 5), {}};
+    const Projection projection{.weight = &weight, .bias = &bias, .in_fp8 = true};
+    const Tensor y = linear(x, projection, {});
+    y.backward(d_y);
+
+    const auto [x8, w8, d_y8] =
+        std::tuple(rounded(x.detach()), rounded(weight.value), rounded(d_y));
+    const double rounding = rounding_of(at::kBFloat16);
+    EXPECT_TRUE(is_close(y.to(at::kFloat), x8.mm(w8.t()) + bias.value, rounding));
+    EXPECT_TRUE(is_close(x.grad().to(at::kFloat), d_y8.mm(w8), rounding));
+    EXPECT_FALSE(is_close(x.grad().to(at::kFloat),
+                          d_y.to(at::kFloat).mm(weight.value.to(at::kFloat)), rounding));
+    if (trained) {
+      EXPECT_TRUE(is_close(weight.grad, earlier + d_y8.t().mm(x8), rounding));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hone::ops

@@ -1,0 +1,78 @@
+#include "worker/ops/fp8.h"
+
+#include "worker/ops/dispatch.h"
+#include "worker/ops/product.h"
+
+namespace hone::ops {
+namespace {
+
+constexpr std::int64_t kMostBlocks = 1024;
+
+Tensor round_plain(const Tensor& x) {
+  const auto [least, most] = at::aminmax(x);
+  const Tensor largest = at::maximum(-least, most).to(at::kFloat);
+  const auto [mantissa, exponent] = at::frexp(largest);
+  const Tensor power = (exponent + mantissa.gt(kernels::kFp8TopMantissa) - kernels::kFp8TopExponent)
+                           .clamp_min(kernels::kFp8LeastExponent);
+  const Tensor scale = at::exp2(power.to(at::kFloat)).masked_fill(largest.isinf(), NAN);
+  return (x / scale).to(at::kFloat8_e4m3fn).to(x.scalar_type()).mul_(scale);
+}
+
+Fp8Forms cast_kernel(const Tensor& x, bool straight, bool transposed) {
+  const std::int64_t blocks =
+      std::min(x.numel() / (kernels::kThreads * kernels::kPack) + 1, kMostBlocks);
+  const Tensor parts = x.new_empty({blocks}, at::kFloat);
+  const Tensor scale = x.new_empty({}, at::kFloat);
+  launch(kernels::Fp8Scale{element_of(x), x.numel(), static_cast<int>(blocks), data_of(x),
+                           floats_of(parts), floats_of(scale)},
+         stream_of(x));
+
+  const std::int64_t filled_rows =
+      (x.size(0) + kernels::kFp8Pack - 1) / kernels::kFp8Pack * kernels::kFp8Pack;
+  const auto bytes_if = [&](bool wanted, at::IntArrayRef shape) {
+    return Fp8Matrix{wanted ? x.new_empty(shape, at::kFloat8_e4m3fn) : Tensor(), scale};
+  };
+  Fp8Forms forms{bytes_if(straight, x.sizes()), bytes_if(transposed, {x.size(1), filled_rows})};
+  launch(kernels::Fp8Cast{element_of(x), x.size(0), static_cast<int>(x.size(1)), data_of(x),
+                          floats_of(scale), data_of(forms.straight.values),
+                          data_of(forms.transposed.values)},
+         stream_of(x));
+  return forms;
+}
+
+bool is_for_the_card(const Fp8Matrix& matrix) {
+  return matrix.scale.defined() && matrix.values.is_cuda();
+}
+
+// Without loss, as the scale is a power of two.
+Tensor widened(const Fp8Matrix& matrix, at::ScalarType dtype) {
+  return matrix.scale.defined() ? matrix.values.to(dtype).mul_(matrix.scale) : matrix.values;
+}
+
+}  // namespace
+
+bool suits_fp8(std::int64_t rows, std::int64_t columns) {
+  return rows % kernels::kFp8Pack == 0 && columns % kernels::kFp8Pack == 0;
+}
+
+Fp8Forms to_fp8(const Tensor& x, bool straight, bool transposed) {
+  if (has_kernels(x.device())) return cast_kernel(x.contiguous(), straight, transposed);
+  const Tensor rounded = round_plain(x);
+  return {{rounded}, {rounded.t()}};
+}
+
+Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, at::ScalarType dtype, bool fast,
+                   const Tensor& bias) {
+  if (!is_for_the_card(a)) return product(widened(a, dtype), widened(b, dtype).t(), 1, bias);
+  const auto optional_bias = bias.defined() ? std::optional(bias) : std::nullopt;
+  return at::_scaled_mm(a.values, b.values.t(), a.scale, b.scale, optional_bias, {}, dtype, fast);
+}
+
+void add_fp8_product(const Tensor& sum, const Fp8Matrix& a, const Fp8Matrix& b) {
+  if (!is_for_the_card(a))
+    return add_product(sum, widened(a, at::kFloat), widened(b, at::kFloat).t());
+  // ATen's FP8 product cannot add to its output.
+  sum.add_(fp8_product(a, b, at::kFloat, /*fast=*/false));
+}
+
+}  // namespace hone::ops

@@ -1,0 +1,14 @@
+// Matrix products in the compute dtype, which sum in fp32 on every device.
+#pragma once
+
+#include "worker/ops/autograd.h"
+
+namespace hone::ops {
+
+// scale * a b + bias
+Tensor product(const Tensor& a, const Tensor& b, double scale = 1, const Tensor& bias = {});
+
+// sum += scale * a b. The sum may be fp32 when the operands are not.
+void add_product(Tensor sum, const Tensor& a, const Tensor& b, double scale = 1);
+
+}  // namespace hone::ops

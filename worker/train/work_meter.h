@@ -1,0 +1,44 @@
+#pragma once
+
+#include "shapes/flops.h"
+#include "worker/train/job_model.h"
+#include "worker/train/objective.h"
+
+namespace hone::train {
+
+struct Work {
+  double flops = 0;
+  // What those would take at the card's peak; 0 if that is unknown.
+  double seconds_at_peak = 0;
+};
+
+// Counts the arithmetic of a job's steps. The model must outlive it.
+class WorkMeter {
+ public:
+  WorkMeter(const JobModel& model, const Compute& compute, const v1::Device& device)
+      : model_(model),
+        block_speedup_(compute.fp8 ? 2 : 1),
+        peak_(compute.dtype == at::kFloat ? std::nullopt
+                                          : shapes::peak_flops_of(device.description())) {}
+
+  Work of(Examples examples) const {
+    Work work;
+    for (const data::ExampleView& example : examples) {
+      const shapes::Flops flops =
+          shapes::flops_of(model_.decoder().config(), example.size(),
+                           data::count_learnt(example.labels), !model_.lora());
+      work.flops += flops.block_products + flops.head_and_attention;
+      if (peak_)
+        work.seconds_at_peak +=
+            (flops.block_products / block_speedup_ + flops.head_and_attention) / *peak_;
+    }
+    return work;
+  }
+
+ private:
+  const JobModel& model_;
+  double block_speedup_;
+  std::optional<double> peak_;
+};
+
+}  // namespace hone::train
