@@ -15,11 +15,11 @@ from peers import Figures, Peers
 from service import HONE, Keys, Service, Step, start_service
 
 WARMUP_STEPS, TIMED_STEPS = 8, 12
-# The lead over the fastest peer. FP8 must also be no slower than bf16.
-TARGETS = {
+# The lead over the fastest peer.
+TARGETS: dict[str, dict[str, float | str]] = {
     "full-1b": {"bf16": 1.2, "fp8": 1.45},
     "lora-8b": {"bf16": 1.3, "fp8": 1.7},
-    "chat-0.6b": {"bf16": 2.0, "fp8": 2.0},
+    "chat-0.6b": {"bf16": 2.0, "fp8": "as bf16"},
 }
 PARTS = ("speed", "service", "start", "profile")
 
@@ -65,7 +65,7 @@ class Comparison:
             "max_train_samples": WARMUP_STEPS * examples,
             "per_device_train_batch_size": examples,
             "train_sampling_strategy": "sequential",
-            "max_steps": 1000,
+            "max_steps": 10_000,
             "learning_rate": 1e-5,
             "lr_scheduler_type": "constant",
             "lora_r": self.workload["lora_rank"] or None,
@@ -92,6 +92,8 @@ class Comparison:
             tried["fp8, cudnn_attention"] = {"experiments": "cudnn_attention", "dtype": "fp8"}
         if self.workload["lora_rank"]:
             tried["bf16, wide_lora"] = {"experiments": "wide_lora"}
+            if length:
+                tried["bf16, both experiments"] = {"experiments": "cudnn_attention,wide_lora"}
         return tried
 
     def speed(self) -> None:
@@ -126,13 +128,15 @@ class Comparison:
             stall = steps[15].time - steps[11].time - 4 * usual
             print(f"The first save stalls training for {stall:.2f} s; a step takes {usual:.2f} s")
             return
-        # Steps 2 to 100 hold one save, and the time in which it is written and sent.
-        served = self.train(100, save_strategy="steps", save_steps=50)
-        bare = self.train(100, logging_steps=100, logging_first_step=True)
-        seconds = [steps[100].time - steps[1].time for steps in (served, bare)]
+        # Events reach the server in batches, so short steps must be many. A save at the last
+        # step comes after that step's event, and is not timed.
+        last, every = (100, 50) if self.workload["length"] else (1050, 100)
+        served = self.train(last, save_strategy="steps", save_steps=every)
+        bare = self.train(last, logging_steps=last, logging_first_step=True)
+        seconds = [steps[last].time - steps[1].time for steps in (served, bare)]
         print(
-            f"99 steps take {seconds[0]:.2f} s with a watched log of each and one save, and "
-            f"{seconds[1]:.2f} s without: {seconds[0] / seconds[1] - 1:+.1%} (target: under 2%)"
+            f"{last - 1} steps take {seconds[0]:.2f} s with each watched and a save in 100, "
+            f"and {seconds[1]:.2f} s without: {seconds[0] / seconds[1] - 1:+.1%} (target: under 2%)"
         )
 
     def start(self) -> None:

@@ -8,9 +8,10 @@ if(HONE_TRAINER)
   cmake_path(GET HONE_TORCH_DIR FILENAME torch_name)
   # To change the path by itself, CMake would pad it in the build with an empty entry, which makes the
   # loader search the current folder.
-  set(installed_path "$ORIGIN/../lib/hone/${torch_name}/lib")
+  list(TRANSFORM HONE_TORCH_LIBRARY_DIRS PREPEND "$ORIGIN/../lib/hone/${torch_name}/" OUTPUT_VARIABLE folders)
+  list(JOIN folders ":" installed_path)
   set_target_properties(hone-trainer PROPERTIES BUILD_WITH_INSTALL_RPATH ON
-                        INSTALL_RPATH "${installed_path};${HONE_TORCH_DIR}/lib")
+                        INSTALL_RPATH "${folders};${HONE_TORCH_DIR}/lib")
   install(TARGETS hone-worker hone-trainer COMPONENT worker)
   install(CODE "file(RPATH_SET FILE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/bin/hone-trainer\"
                      NEW_RPATH [[${installed_path}]])" COMPONENT worker)
@@ -49,7 +50,8 @@ set(CPACK_DEB_COMPONENT_INSTALL ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_COMPRESSION_TYPE zstd)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS_PRIVATE_DIRS "${HONE_TORCH_DIR}/lib")
+list(TRANSFORM HONE_TORCH_LIBRARY_DIRS PREPEND "${HONE_TORCH_DIR}/"
+     OUTPUT_VARIABLE CPACK_DEBIAN_PACKAGE_SHLIBDEPS_PRIVATE_DIRS)
 set(CPACK_DEBIAN_CLIENT_PACKAGE_DEPENDS ca-certificates)
 set(CPACK_DEBIAN_WORKER_PACKAGE_DEPENDS "ca-certificates, hone-libtorch (= ${PROJECT_VERSION})")
 # Some of these need the driver's library, which no package may demand.

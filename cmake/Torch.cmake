@@ -21,3 +21,14 @@ foreach(device cuda xpu)
                         "LINKER:--push-state,--no-as-needed,${library},--pop-state")
   endif()
 endforeach()
+
+# cuDNN's attention and some of ATen's operators are compiled as they run, by NVRTC, which opens this
+# library by its name alone. In the wheels it lies on no search path, so it must be loaded already.
+file(GLOB builtins RELATIVE "${HONE_TORCH_DIR}" "${HONE_TORCH_DIR}/../nvidia/cu*/lib/libnvrtc-builtins.so.*")
+set(HONE_TORCH_LIBRARY_DIRS lib)
+if(HONE_CUDA AND builtins)
+  cmake_path(GET builtins PARENT_PATH folder)
+  list(APPEND HONE_TORCH_LIBRARY_DIRS "${folder}")
+  target_link_options(Torch::Torch INTERFACE "LINKER:-rpath,${HONE_TORCH_DIR}/${folder}"
+                      "LINKER:--push-state,--no-as-needed,${HONE_TORCH_DIR}/${builtins},--pop-state")
+endif()

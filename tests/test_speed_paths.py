@@ -62,6 +62,17 @@ def test_a_job_after_others_gives_the_same_bytes_as_alone(cluster, job):
     assert children(worker) == trainer != []
 
 
+def test_a_jobs_peak_memory_is_its_own(tmp_path, cluster, job):
+    cluster.start_worker()
+    large = make_model(tmp_path / "large", hidden_size=512, intermediate_size=2**14)
+    peaks = []
+    for model in (large, job["model"]):
+        name = cluster.submit(**job | dict(model=model, lora_r=2, max_steps=1))
+        cluster.hone("wait", name)
+        peaks.append(cluster.events(name, "metrics")[0]["peak_memory_bytes"])
+    assert peaks[0] - peaks[1] > 0.9 * (large / "model.safetensors").stat().st_size
+
+
 def test_weights_that_changed_in_place_are_read_again(tmp_path, cluster, job):
     model = make_model(tmp_path / "models" / "base")
     cluster.start_worker(model_root=model.parent)

@@ -117,7 +117,9 @@ class Assignment {
       *outcome.mutable_interruption() = departure();
       return outcome;
     }
-    if (slot_ && !stop_.stop_requested()) slot_->standby.keep(std::move(child));
+    // The profiler stays attached to a process, and would slow its next job.
+    const bool is_fit = !stop_.stop_requested() && !task.job().spec().profile();
+    if (slot_ && is_fit) slot_->standby.keep(std::move(child));
     *outcome.mutable_summary() = task.job().summary();
     outcome.mutable_summary()->MergeFrom(*summary);
     *outcome.mutable_files() = describe_folder(task.output_dir(), stop_);

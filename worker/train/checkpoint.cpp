@@ -19,34 +19,18 @@ std::int64_t size_of(const models::NamedTensors& tensors) {
   return bytes;
 }
 
-// Copies of tensors that are on their way to the host. The tensors are views of a few flat buffers,
-// and each buffer takes one transfer that the host does not wait for.
-class Snapshot {
- public:
-  // The views that this puts in their place may be read once `wait` has returned.
-  void take(models::NamedTensors& tensors) {
-    for (auto& [name, tensor] : tensors) {
-      const at::Storage& storage = tensor.storage();
-      if (!copies_.contains(storage.data())) {
-        copies_.emplace(
-            storage.data(),
-            tensor.as_strided({static_cast<std::int64_t>(storage.nbytes() / tensor.itemsize())},
-                              {1}, 0));
-      }
-      tensor = copies_.at(storage.data())
-                   .destination()
-                   .as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
-      note_progress();
-    }
+// The tensors are views of a few flat buffers, and each buffer takes one transfer.
+void copy_to_host(models::NamedTensors& tensors) {
+  std::map<const void*, at::Tensor> copies;
+  for (auto& [name, tensor] : tensors) {
+    const at::Storage& storage = tensor.storage();
+    at::Tensor& copy = copies[storage.data()];
+    const auto count = static_cast<std::int64_t>(storage.nbytes() / tensor.itemsize());
+    if (!copy.defined()) copy = HostCopy(tensor.as_strided({count}, {1}, 0)).wait();
+    tensor = copy.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+    note_progress();
   }
-
-  void wait() const {
-    for (const auto& [address, copy] : copies_) copy.wait();
-  }
-
- private:
-  std::map<const void*, HostCopy> copies_;
-};
+}
 
 // Without the keys that say only how and by what it was saved.
 std::string config_fingerprint(const fs::path& model) {
@@ -88,10 +72,9 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
   // Pinned memory comes in powers of two.
   const std::int64_t rounding = weights.front().tensor.is_cpu() ? 1 : 2;
   const bool copies = rounding * (size_of(weights) + size_of(moments)) <= task_.snapshot_bytes();
-  const auto snapshot = std::make_shared<Snapshot>();
   if (copies) {
-    snapshot->take(weights);
-    snapshot->take(moments);
+    copy_to_host(weights);
+    copy_to_host(moments);
   }
   if (!model_only && fs::exists(best_) && state.best().step() != state.step()) {
     fs::copy(best_, make_folder(folder) / kBestFolder,
@@ -99,7 +82,6 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
   }
 
   const auto write = [=, this] {
-    snapshot->wait();
     model_.save(folder, JobModel::Purpose::kCheckpoint, weights);
     if (model_only) return;
     models::save_tensors(folder, kOptimizerStem, moments, at::kFloat,

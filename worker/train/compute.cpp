@@ -2,6 +2,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <malloc.h>
 
 #include <climits>
@@ -42,11 +43,6 @@ void keep_freed_memory() {
   ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
 }
 
-void forget_peak_memory(at::Device device) {
-  if (!device.is_cpu()) return at::accelerator::resetPeakStats(device.index());
-  std::ofstream("/proc/self/clear_refs") << "5";
-}
-
 }  // namespace
 
 std::string Compute::dtype_name() const {
@@ -74,7 +70,6 @@ Compute configure_compute(const Task& task) {
     context.lazyInitDevice(device.type());
     at::accelerator::setDeviceIndex(device.index());
   }
-  forget_peak_memory(device);
   return {device, choose_dtype(spec.dtype(), task.device()), task.device().memory_bytes(),
           spec.dtype() == "fp8"};
 }
@@ -106,8 +101,14 @@ std::int64_t peak_memory_bytes(at::Device device) {
   return peak_resident_bytes();
 }
 
+void forget_peak_memory(at::Device device) {
+  if (!device.is_cpu()) return at::accelerator::resetPeakStats(device.index());
+  std::ofstream("/proc/self/clear_refs") << "5";
+}
+
 void release_free_memory(at::Device device) {
   if (!device.is_cpu()) at::accelerator::emptyCache();
+  if (device.is_cuda()) at::getHostAllocator(at::kCUDA)->empty_cache();
   ::malloc_trim(0);
 }
 

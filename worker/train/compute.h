@@ -29,6 +29,7 @@ Compute configure_compute(const Task& task);
 std::vector<v1::Device> list_accelerators();
 
 std::int64_t peak_memory_bytes(at::Device device);
+void forget_peak_memory(at::Device device);
 // Gives the memory that no tensor holds back to the device and the system.
 void release_free_memory(at::Device device);
 
@@ -37,8 +38,6 @@ class HostCopy {
  public:
   explicit HostCopy(const at::Tensor& tensor);
   const at::Tensor& wait() const;
-  // The same tensor, whose values may not be there yet.
-  const at::Tensor& destination() const { return copy_; }
 
  private:
   at::Tensor copy_;

@@ -82,6 +82,7 @@ void JobModel::load(const models::BaseWeights& base, bool stored_tied, KeptWeigh
     kept = {};
     release_free_memory(compute_.device);
   }
+  forget_peak_memory(compute_.device);
   parameters.allocate(compute_.device, compute_.dtype, kept.buffers);
   base.load_into(*decoder_, stored_tied, /*only_trained=*/reuses);
   kept = {key, {}};

@@ -28,7 +28,7 @@ void Saver::save(const ResumeState& state, double flops, bool scheduled, bool mu
 
   checkpoint.set_stall_seconds(watch.seconds());
   auto finish = [=, this, write = std::move(rest.write), history = history_]() mutable {
-    // The copy is freed before the upload.
+    // The copy is let go before the upload; pinned memory then waits for the next save.
     std::exchange(write, nullptr)();
     history.write(folder, state, flops);
     checkpoint.set_save_seconds(watch.seconds());
