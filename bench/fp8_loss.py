@@ -41,7 +41,7 @@ def losses_in(dtype: str, arguments: list[str]) -> dict[str, float]:
             "output_dir": Path(folder, "out"),
         }
         subprocess.run([HONE, "run", *flags(keys), *arguments], check=True)
-        log = json.loads((keys["output_dir"] / "trainer_state.json").read_text())["log_history"]
+        log = json.loads(Path(folder, "out", "trainer_state.json").read_text())["log_history"]
     training = [entry["loss"] for entry in log if "loss" in entry]
     held_out = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
     return {
