@@ -170,8 +170,10 @@ class Bench {
 
   void stream_events() const {
     std::vector<SimulatedWorker> workers;
-    for (int number = 0; number < flags_.workers; ++number)
+    workers.reserve(flags_.workers);
+    for (int number = 0; number < flags_.workers; ++number) {
       workers.push_back(start_attempt(number));
+    }
     const std::int64_t steps =
         std::int64_t{flags_.events_per_second} * flags_.seconds / flags_.workers;
     const double interval = static_cast<double>(flags_.workers) / flags_.events_per_second;

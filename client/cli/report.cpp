@@ -9,6 +9,7 @@ namespace hone::cli {
 void report(const Options& options) {
   const client::Client client = connect(options);
   std::vector<client::Run> runs;
+  runs.reserve(options.jobs.size());
   for (const std::string& name : options.jobs) {
     runs.push_back({client.get(name), client.history(name), client.checkpoints(name)});
   }

@@ -88,7 +88,7 @@ void BlobStore::remove(const std::string& sha256) { fs::remove(path_of(sha256));
 
 std::optional<fs::path> BlobStore::set_aside_if_damaged(const std::string& sha256) {
   if (!size_of(sha256) || sha256_of_file(path_of(sha256)) == sha256) return std::nullopt;
-  const fs::path aside = root_ / "damaged" / sha256;
+  fs::path aside = root_ / "damaged" / sha256;
   rename_durably(path_of(sha256), aside);
   return aside;
 }
