@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -38,7 +39,13 @@ class Service:
         return [str(self.programs / "hone"), *words]
 
     def hone(self, *words: str) -> str:
-        return subprocess.check_output(self.command(*words), env=self.environment, text=True)
+        done = subprocess.run(
+            self.command(*words), env=self.environment, capture_output=True, text=True
+        )
+        if done.returncode:
+            print(done.stderr[-1000:], file=sys.stderr)
+        done.check_returncode()
+        return done.stdout
 
     @contextlib.contextmanager
     def running(self, command: list[str]) -> Iterator["subprocess.Popen[str]"]:

@@ -43,6 +43,8 @@ void Profiler::before_step(std::int64_t step) {
 
   std::set<kineto::ActivityType> kinds = {kineto::ActivityType::CPU};
   if (device_.is_cuda()) kinds.insert(kineto::ActivityType::CUDA);
+  // The profiler would report the lack of a card as an error.
+  if (device_.is_cpu()) ::setenv("KINETO_LOG_LEVEL", "6", /*replace=*/0);
   const kineto::ProfilerConfig config(kineto::ProfilerState::KINETO, /*report_input_shapes=*/true);
   wait_for_device();
   kineto::prepareProfiler(config, kinds);
