@@ -1,10 +1,15 @@
 #include "client/local_inputs.h"
 
+#include <absl/strings/str_split.h>
+
+#include <set>
+
+#include "common/data_format.h"
 #include "common/hub/repository.h"
 #include "common/model_folder.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
-#include "data/lines.h"
+#include "data/records.h"
 
 namespace hone::client {
 namespace {
@@ -17,15 +22,69 @@ bool is_folder(const std::string& typed) {
   return fs::is_directory(local_path(typed), not_there);
 }
 
+// A comma separates paths, except in the name of something that exists.
+std::vector<std::string> listed_paths(const std::string& text) {
+  std::vector<std::string> paths;
+  for (const std::string& line :
+       std::vector<std::string>(absl::StrSplit(text, '\n', absl::SkipEmpty()))) {
+    if (std::error_code not_there; fs::exists(local_path(line), not_there)) {
+      paths.push_back(line);
+      continue;
+    }
+    for (const auto piece : absl::StrSplit(line, ',', absl::SkipWhitespace())) {
+      paths.emplace_back(absl::StripAsciiWhitespace(piece));
+    }
+  }
+  return paths;
+}
+
+std::vector<std::string> rows_in(const std::string& key, const std::string& folder) {
+  std::vector<std::string> names = list_files(local_path(folder));
+  std::erase_if(names, std::not_fn(holds_rows));
+  if (names.empty()) refuse("{}: {} holds no file of {}", key, folder, kDataFormats);
+  return names;
+}
+
 struct Finder {
   Models models;
   std::vector<LocalInput> inputs;
 
-  void add_data(const spec::DataFile& file) {
-    const fs::path source = local_path(file.path);
-    if (!fs::exists(source)) refuse("{}: there is no file {}", file.key, file.path);
-    if (!fs::is_regular_file(source)) refuse("{}: {} is not a plain file", file.key, file.path);
-    inputs.push_back({source, file.key + "/" + source.filename().string()});
+  // Each file goes under its path from the folder that holds them all.
+  void add_data(const spec::DataPart& part) {
+    std::vector<fs::path> files;
+    std::optional<fs::path> root;
+    for (const std::string& typed : listed_paths(part.name)) {
+      const fs::path path = local_path(typed);
+      if (is_folder(typed)) {
+        for (const std::string& name : rows_in(part.key, typed)) files.push_back(path / name);
+      } else {
+        if (!fs::exists(path)) refuse("{}: there is no file {}", part.key, typed);
+        if (!fs::is_regular_file(path)) refuse("{}: {} is not a plain file", part.key, typed);
+        files.push_back(path);
+      }
+      if (!root) root = is_folder(typed) ? path : path.parent_path();
+      while (!is_within(path, *root)) root = root->parent_path();
+    }
+    if (!root) refuse("{}: no file is named", part.key);
+    std::set<fs::path> seen;
+    for (const fs::path& file : files) {
+      if (!seen.insert(file).second) refuse("{}: {} is named twice", part.key, file.string());
+      inputs.push_back({file, part.key / file.lexically_relative(*root)});
+    }
+  }
+
+  void add_dataset(const std::string& name) {
+    const fs::path key = spec::kDatasetKey;
+    const fs::path path = local_path(name);
+    if (is_folder(name)) {
+      std::vector<std::string> files = rows_in(key, name);
+      if (fs::exists(path / kDatasetCard)) files.emplace_back(kDatasetCard);
+      for (const std::string& file : files) inputs.push_back({path / file, key / file});
+    } else if (fs::is_regular_file(path)) {
+      refuse("dataset_name: {} is a file; give it as train_file", name);
+    } else if (!is_repository_id(name)) {
+      refuse("dataset_name: {} is neither a folder nor a Hub id", name);
+    }
   }
 
   void add_model(const std::string& key, std::string& name) {
@@ -93,9 +152,12 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
   if (resolved.spec().has_resume_from_checkpoint()) {
     problems.collect([&] { finder.add_checkpoint(spec.resume_from_checkpoint()); });
   }
-  for (const spec::DataFile& file : spec::data_files(resolved.spec())) {
-    problems.collect([&] { finder.add_data(file); });
+  for (const spec::DataPart& part : spec::data_parts(resolved.spec())) {
+    if (part.source == spec::DataPart::Source::kFiles)
+      problems.collect([&] { finder.add_data(part); });
   }
+  if (resolved.spec().has_dataset_name())
+    problems.collect([&] { finder.add_dataset(spec.dataset_name()); });
   problems.refuse_if_any();
   return finder.inputs;
 }

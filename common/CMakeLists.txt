@@ -1,9 +1,9 @@
 add_library(hone_common STATIC
-  channel.cpp checkpoint_folder.cpp error.cpp files.cpp hash.cpp jobs.cpp json.cpp log.cpp
-  machine.cpp model_folder.cpp nvml.cpp process.cpp program.cpp proto_json.cpp pulse.cpp
-  safetensors.cpp stop.cpp task.cpp text.cpp
-  spec/foreign_keys.cpp spec/keys.cpp spec/parse.cpp spec/reference.cpp spec/resolve.cpp
-  spec/schedule.cpp)
+  cache_entries.cpp channel.cpp checkpoint_folder.cpp data_format.cpp error.cpp files.cpp hash.cpp
+  jobs.cpp json.cpp log.cpp machine.cpp model_folder.cpp nvml.cpp process.cpp program.cpp
+  proto_json.cpp pulse.cpp safetensors.cpp stop.cpp task.cpp text.cpp
+  spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/parse.cpp spec/reference.cpp
+  spec/resolve.cpp spec/schedule.cpp)
 target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"
          nlohmann_json::nlohmann_json spdlog::spdlog
@@ -17,8 +17,8 @@ target_precompile_headers(hone_common PRIVATE ${headers})
 target_compile_options(hone_common PUBLIC 
                        "$<BUILD_INTERFACE:$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fpch-preprocess>>")
 
-add_library(hone_hub STATIC hub/http.cpp hub/repository.cpp)
-target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl)
+add_library(hone_hub STATIC hub/data_files.cpp hub/http.cpp hub/repository.cpp hub/splits.cpp)
+target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl PkgConfig::yaml)
 target_precompile_headers(hone_hub REUSE_FROM hone_common)
 
 add_library(hone_rpc STATIC rpc/connection.cpp rpc/credentials.cpp rpc/transfer.cpp)

@@ -31,12 +31,13 @@ Error to_error(const std::exception& exception) {
   return {code, Json::parse(quoted).get<std::string>()};
 }
 
-void Problems::refuse_if_any() const {
+void Problems::refuse_if_any(const std::string& advice) const {
   if (count_ == 0) return;
-  if (count_ == 1) refuse("{}", shown_.front());
+  const std::string closing = advice.empty() ? "" : "\n" + advice;
+  if (count_ == 1) refuse("{}{}", shown_.front(), closing);
   const std::string rest =
       count_ > kMostShown ? fmt::format("\n  and {} more", count_ - kMostShown) : "";
-  refuse("{} problems:\n  {}{}", count_, fmt::join(shown_, "\n  "), rest);
+  refuse("{} problems:\n  {}{}{}", count_, fmt::join(shown_, "\n  "), rest, closing);
 }
 
 }  // namespace hone

@@ -59,6 +59,8 @@ Error to_error(const std::exception& exception);
 // Collects what is wrong with an input, so that the user sees all of it at once.
 class Problems {
  public:
+  static constexpr std::size_t kMostShown = 20;
+
   template <class... Args>
   void add(fmt::format_string<Args...> format, Args&&... args) {
     if (++count_ <= kMostShown) shown_.push_back(fmt::format(format, std::forward<Args>(args)...));
@@ -75,10 +77,10 @@ class Problems {
   }
 
   std::size_t count() const { return count_; }
-  void refuse_if_any() const;
+  // `advice` closes the message, on a line of its own.
+  void refuse_if_any(const std::string& advice = "") const;
 
  private:
-  static constexpr std::size_t kMostShown = 20;
   std::size_t count_ = 0;
   std::vector<std::string> shown_;
 };

@@ -22,6 +22,10 @@ bool is_too_deep(const Value& value, std::size_t depth = 0) {
          });
 }
 
+std::string opening(std::string_view source) {
+  return source.empty() ? "" : fmt::format("{}: ", source);
+}
+
 }  // namespace
 
 std::string describe(const Json::exception& error) {
@@ -34,17 +38,27 @@ template <class Value>
 Value parse_json(std::string_view text, std::string_view source) {
   try {
     Value value = Value::parse(text);
-    if (is_too_deep(value)) refuse("{}: it is nested more than {} deep", source, kDeepest);
+    if (is_too_deep(value)) refuse("{}it is nested more than {} deep", opening(source), kDeepest);
     return value;
   } catch (const Json::exception& error) {
     // In one line of a file, the library's "line 1" would mislead.
     const bool one_line = text.find('\n') == std::string_view::npos;
-    refuse("{}: not valid JSON: {}", source,
+    refuse("{}not valid JSON: {}", opening(source),
            absl::StrReplaceAll(describe(error), {{one_line ? "line 1, " : "", ""}}));
   }
 }
 template Json parse_json(std::string_view, std::string_view);
 template nlohmann::json parse_json(std::string_view, std::string_view);
+
+template <class Value>
+Value parse_object(std::string_view text, std::string_view source) {
+  auto object = parse_json<Value>(text, source);
+  if (!object.is_object())
+    refuse("{}expected a JSON object, got {}", opening(source), object.type_name());
+  return object;
+}
+template Json parse_object(std::string_view, std::string_view);
+template nlohmann::json parse_object(std::string_view, std::string_view);
 
 std::string checked_utf8(const std::string& text, std::string_view source) {
   try {

@@ -18,15 +18,12 @@ using Json = nlohmann::ordered_json;
 // What is wrong, without the library's own error number.
 std::string describe(const Json::exception& error);
 
-// Parse JSON from outside, as either of the two types. `source` names the text in the error.
+// Parse JSON from outside, as either of the two types. `source`, if any, names the text in the
+// error.
 template <class Value = Json>
 Value parse_json(std::string_view text, std::string_view source);
 template <class Value = Json>
-Value parse_object(std::string_view text, std::string_view source) {
-  auto object = parse_json<Value>(text, source);
-  if (!object.is_object()) refuse("{}: expected a JSON object, got {}", source, object.type_name());
-  return object;
-}
+Value parse_object(std::string_view text, std::string_view source);
 
 // Refuses text that is not UTF-8, which neither JSON nor protobuf can carry.
 std::string checked_utf8(const std::string& text, std::string_view source);

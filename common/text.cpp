@@ -1,8 +1,10 @@
 #include "common/text.h"
 
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <numeric>
 #include <utility>
@@ -36,6 +38,43 @@ std::string suggestion(std::string_view typed, const std::vector<std::string>& k
   const auto nearest = std::ranges::min_element(known, {}, distance);
   if (nearest == known.end() || distance(*nearest).first > (typed.size() + 1) / 2) return "";
   return fmt::format("; did you mean '{}'?", *nearest);
+}
+
+std::string plain_name(std::string_view typed) {
+  std::string name(stripped(typed));
+  absl::AsciiStrToLower(&name);
+  std::ranges::replace(name, ' ', '_');
+  return name;
+}
+
+std::string_view stripped(std::string_view text) {
+  static constexpr auto kSpaces = std::to_array<std::string_view>(
+      {" ",      "\t",     "\n",     "\v",     "\f",     "\r",     "\u0085", "\u00a0", "\u1680",
+       "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005", "\u2006", "\u2007", "\u2008",
+       "\u2009", "\u200a", "\u2028", "\u2029", "\u202f", "\u205f", "\u3000"});
+  for (std::size_t before = std::string::npos; std::exchange(before, text.size()) != text.size();) {
+    if (text.empty() || (absl::ascii_isgraph(text.front()) && absl::ascii_isgraph(text.back())))
+      break;
+    for (const std::string_view space : kSpaces) {
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+    }
+  }
+  return text;
+}
+
+std::string without_controls(std::string_view text) {
+  std::string shown;
+  for (const char letter : text) {
+    const bool is_control = absl::ascii_iscntrl(letter) && letter != '\n';
+    shown +=
+        is_control ? fmt::format("\\x{:02x}", static_cast<int>(letter)) : std::string(1, letter);
+  }
+  return shown;
+}
+
+std::string counted(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 std::string format_bytes(std::int64_t bytes) {

@@ -15,9 +15,25 @@ add_custom_command(
   COMMENT "Building the Rust bridge")
 add_custom_target(hone_bridge DEPENDS "${bridge}")
 
+# The token cache is keyed by the code that makes tokens.
+file(GLOB deciding_sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS *.cpp *.h bridge/src/*.rs
+     bridge/Cargo.lock ../common/data_format.cpp ../common/spec/data_parts.cpp ../common/text.cpp
+     ../proto/hone/v1/job_spec.proto)
+list(TRANSFORM deciding_sources PREPEND "${PROJECT_SOURCE_DIR}/" OUTPUT_VARIABLE deciding_paths)
+set(hashes "${CMAKE_CURRENT_BINARY_DIR}/source_hashes")
+add_custom_command(
+  OUTPUT source_hashes.inc
+  COMMAND "${CMAKE_COMMAND}" -E sha256sum ${deciding_sources} > "${hashes}"
+  COMMAND "${CMAKE_COMMAND}" "-DFILE=${hashes}" -P cmake/Embed.cmake
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  DEPENDS ${deciding_paths})
+set_source_files_properties(token_cache.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
+
 add_library(hone_data STATIC
-  chat_format.cpp chat_template.cpp conversation.cpp encoder.cpp lines.cpp prepare.cpp
-  text_files.cpp token_file.cpp tokenizer.cpp tokenizer_files.cpp)
+  built_in_templates.cpp chat_format.cpp chat_template.cpp conversation.cpp encoder.cpp packer.cpp
+  part_writer.cpp prepare.cpp records.cpp report.cpp row_file.cpp row_form.cpp shape_advice.cpp table.cpp
+  text_files.cpp token_cache.cpp token_file.cpp tokenisation.cpp tokenizer.cpp tokenizer_files.cpp
+  source_hashes.inc)
 add_dependencies(hone_data hone_bridge)
 target_link_libraries(hone_data PUBLIC hone_shapes
                       PRIVATE "$<BUILD_INTERFACE:${bridge}>"

@@ -1,27 +1,16 @@
 #include "data/chat_format.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <utility>
+
+#include "common/text.h"
 
 namespace hone::data {
 namespace {
 
 constexpr std::size_t kNowhere = std::string::npos;
-
-// Without the spaces at its ends, as Jinja's `trim` leaves it.
-std::string_view stripped(std::string_view text) {
-  static const std::vector<std::string_view> kSpaces = {
-      " ",      "\t",     "\n",     "\v",     "\f",     "\r",     "\u0085", "\u00a0", "\u1680",
-      "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005", "\u2006", "\u2007", "\u2008",
-      "\u2009", "\u200a", "\u2028", "\u2029", "\u202f", "\u205f", "\u3000"};
-  for (std::size_t before = kNowhere; std::exchange(before, text.size()) != text.size();) {
-    for (const std::string_view space : kSpaces) {
-      if (text.ends_with(space)) text.remove_suffix(space.size());
-      if (text.starts_with(space)) text.remove_prefix(space.size());
-    }
-  }
-  return text;
-}
 
 // The length without the spaces at the end.
 std::size_t trimmed_size(std::string_view text) {
@@ -29,15 +18,71 @@ std::size_t trimmed_size(std::string_view text) {
   return inner.data() - text.data() + inner.size();
 }
 
-// What any template can be expected to keep of a message: they trim it, and move its reasoning.
-std::string_view kept_text(const Json& message) {
-  std::string_view text = message["content"].get_ref<const std::string&>();
-  const std::string_view end_of_reasoning = "</think>";
-  const std::size_t at = text.rfind(end_of_reasoning);
-  if (at != kNowhere && message["role"] == "assistant")
-    text.remove_prefix(at + end_of_reasoning.size());
+// Templates may quote a tool's result as JSON, which leaves its words alone.
+std::string_view first_word(std::string_view text) {
+  const auto begin = std::ranges::find_if(text, absl::ascii_isalnum);
+  return {begin, std::find_if_not(begin, text.end(), absl::ascii_isalnum)};
+}
 
-  return stripped(text);
+// What any template can be expected to keep of a message: they trim it, and move its reasoning.
+std::string_view sure_text(const Json& message) {
+  return is_tool_result(message) ? first_word(visible_text(message)) : visible_text(message);
+}
+
+// Refuses a render that lacks something of the first `count` messages.
+void check_kept(const Conversation& conversation, std::size_t count, std::string_view text) {
+  for (std::size_t index = 0; index < count; ++index) {
+    const Json& message = conversation.messages[index];
+    const auto require = [&](std::string_view piece, const char* what) {
+      if (text.find(piece) != kNowhere) return;
+      refuse(
+          "the chat template leaves out the {} of message {} ({}); set chat_template to one that "
+          "keeps it, or change its role with rename_roles",
+          what, index + 1, message["role"].get<std::string>());
+    };
+    require(sure_text(message), "text");
+    if (!message.contains("tool_calls")) continue;
+    for (const Json& call : message["tool_calls"]) require(tool_name(call), "tool call");
+  }
+}
+
+// Where the answer's own part begins in a `text` that does not open with its served `prompt`. The
+// prompt may end in an opened reasoning block, or have the system message in its last turn.
+std::size_t start_of_answer(std::string_view text, std::string_view prompt,
+                            std::string_view question, std::string_view answer) {
+  const std::size_t limit =
+      answer.empty() ? text.size() : std::min(text.rfind(answer), text.size());
+  std::size_t start = std::ranges::mismatch(text, prompt).in1 - text.begin();
+  const std::size_t in_prompt = prompt.rfind(question);
+  if (in_prompt != kNowhere && start < in_prompt + question.size()) {
+    // What follows the question in the prompt shows where it ends in the text.
+    const std::string_view closing = prompt.substr(in_prompt + question.size());
+    std::size_t longest = 0;
+    for (std::size_t at = text.find(question); at != kNowhere && at + question.size() <= limit;
+         at = text.find(question, at + 1)) {
+      const std::string_view rest = text.substr(at + question.size());
+      const std::size_t shared = std::ranges::mismatch(rest, closing).in1 - rest.begin();
+      if (shared < longest) continue;
+      longest = shared;
+      start = at + question.size() + shared;
+    }
+  }
+  return std::min(start, limit);
+}
+
+// A prompt that has closed the reasoning takes no more of it, and one that has opened it needs its
+// end.
+std::string fit_reasoning(std::string_view prompt, std::string_view rest, const Json& message) {
+  const std::size_t end = rest.rfind(kEndOfThink);
+  const auto from_first_word = [](std::string_view text) {
+    return text.substr(stripped(text).data() - text.data());
+  };
+  if (stripped(prompt).ends_with(kEndOfThink) && end != kNowhere)
+    return std::string(from_first_word(rest.substr(end + kEndOfThink.size())));
+  if (stripped(prompt).ends_with(kThink) && end == kNowhere) {
+    return fmt::format("{}\n{}\n\n{}", reasoning_of(message), kEndOfThink, from_first_word(rest));
+  }
+  return std::string(rest);
 }
 
 }  // namespace
@@ -60,34 +105,17 @@ ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer,
   end_of_turn_ = *end_token;
 }
 
-std::string ChatFormat::render(const Conversation& conversation, std::size_t count,
-                               bool as_prompt) const {
-  const auto messages = std::span(conversation.messages).first(count);
-  std::string text = template_.render(messages, conversation.variables, as_prompt);
-  for (std::size_t index = 0; index < count; ++index) {
-    // Templates may quote a tool's result as JSON.
-    const std::string role = messages[index]["role"];
-    const bool quoted = role == "tool" || role == "ipython" || role == "function";
-    if (!quoted && text.find(kept_text(messages[index])) == kNowhere) {
-      refuse("the chat template leaves out the text of message {} ({})", index + 1, role);
-    }
-  }
-  return text;
-}
-
-MarkedText ChatFormat::mark_turn(const Conversation& conversation, std::size_t index) const {
-  std::string text = render(conversation, index + 1, false);
-  const std::string_view answer = kept_text(conversation.messages[index]);
+MarkedText ChatFormat::mark_turn(const Conversation& conversation, const ChatTemplate::Chat& chat,
+                                 std::size_t index, std::string text) const {
+  const std::string_view answer = visible_text(conversation.messages[index]);
   // A greeting that opens the conversation has no prompt to be compared with.
   const std::string prompt =
-      index > 0 ? render(conversation, index, true) : text.substr(0, text.rfind(answer));
-
+      index > 0 ? chat.render(index, true) : text.substr(0, text.rfind(answer));
   if (!text.starts_with(prompt)) {
-    // The served prompt ends in something that the history lacks, such as an opened reasoning
-    // block.
-    std::size_t shared = std::ranges::mismatch(text, prompt).in1 - text.begin();
-    if (!answer.empty()) shared = std::min(shared, text.rfind(answer));
-    text = prompt + text.substr(shared);
+    const std::size_t start =
+        start_of_answer(text, prompt, sure_text(conversation.messages[index - 1]), answer);
+    text = prompt + fit_reasoning(prompt, std::string_view(text).substr(start),
+                                  conversation.messages[index]);
   }
 
   const std::size_t last_end = text.rfind(end_of_turn_);
@@ -99,34 +127,58 @@ MarkedText ChatFormat::mark_turn(const Conversation& conversation, std::size_t i
 }
 
 std::vector<MarkedText> ChatFormat::mark_answers(const Conversation& conversation) const {
-  MarkedText whole{render(conversation, conversation.messages.size(), false), {}};
+  const ChatTemplate::Chat chat(template_, conversation.messages, conversation.variables);
+  const std::size_t count = conversation.messages.size();
+  MarkedText whole{chat.render(count, false), {}};
   std::vector<MarkedText> texts;
-  for (std::size_t index = 0; index < conversation.messages.size(); ++index) {
+  for (std::size_t index = 0; index < count; ++index) {
     if (!conversation.learnt[index]) continue;
-    MarkedText turn = mark_turn(conversation, index);
+    MarkedText turn = mark_turn(conversation, chat, index,
+                                index + 1 == count ? whole.text : chat.render(index + 1, false));
     const Span answer = turn.learnt.front();
     if (whole.text.starts_with(std::string_view(turn.text).substr(0, answer.end))) {
       whole.learnt.push_back(answer);
     } else {
+      check_kept(conversation, index + 1, turn.text);
       texts.push_back(std::move(turn));
     }
   }
-  if (!whole.learnt.empty()) texts.push_back(std::move(whole));
-  if (texts.empty()) refuse("there is no assistant message to learn from");
+  if (!whole.learnt.empty()) {
+    check_kept(conversation, count, whole.text);
+    texts.push_back(std::move(whole));
+  }
+  if (texts.empty() && conversation.has_muted) refuse("every answer has weight 0");
+  if (texts.empty())
+    refuse(
+        "there is no assistant message to learn from; add one, or map its role with rename_roles");
   return texts;
 }
 
 MarkedText ChatFormat::mark_everything(const Conversation& conversation) const {
-  std::string text = render(conversation, conversation.messages.size(), false);
-  if (!template_ends_turns_) text = text.substr(0, trimmed_size(text)) + end_of_turn_;
+  if (conversation.has_muted)
+    refuse("weight 0 needs assistant_only_loss, or for a completion completion_only_loss");
+  const ChatTemplate::Chat chat(template_, conversation.messages, conversation.variables);
+  const std::size_t count = conversation.messages.size();
+  std::string text = chat.render(count, false);
+  // A template may write the system message only into a prompt.
+  if (conversation.learnt.back() &&
+      text.find(sure_text(conversation.messages.front())) == kNowhere) {
+    text = mark_turn(conversation, chat, count - 1, text).text;
+  }
+  check_kept(conversation, count, text);
+  if (!template_ends_turns_ && !text.ends_with(end_of_turn_))
+    text = text.substr(0, trimmed_size(text)) + end_of_turn_;
   return {text, {{0, text.size()}}};
 }
 
 std::string ChatFormat::prompt(const Conversation& conversation) const {
   // Leaving out a last answer lets a file of training rows serve as prompts.
-  const std::size_t count = conversation.messages.size();
-  const bool answered = count > 1 && conversation.messages.back()["role"] == "assistant";
-  return render(conversation, answered ? count - 1 : count, true);
+  std::size_t count = conversation.messages.size();
+  if (count > 1 && conversation.messages.back()["role"] == "assistant") --count;
+  std::string text = ChatTemplate::Chat(template_, conversation.messages, conversation.variables)
+                         .render(count, true);
+  check_kept(conversation, count, text);
+  return text;
 }
 
 }  // namespace hone::data

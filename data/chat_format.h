@@ -18,6 +18,7 @@ struct MarkedText {
 
 // Finds the answers in what a chat template renders. It needs no markers in the template: an answer
 // is what a turn adds to the prompt that it would be served, up to the token that ends the turn.
+// A render that loses a message is refused. Safe to share between threads.
 class ChatFormat {
  public:
   // `end_token` ends the answers of a template that has no token of its own for that.
@@ -35,9 +36,9 @@ class ChatFormat {
   const std::string& end_of_turn() const { return end_of_turn_; }
 
  private:
-  // The conversation's first `count` messages. Refuses to lose the text of one.
-  std::string render(const Conversation& conversation, std::size_t count, bool as_prompt) const;
-  MarkedText mark_turn(const Conversation& conversation, std::size_t index) const;
+  // `text` is the render that ends with the message.
+  MarkedText mark_turn(const Conversation& conversation, const ChatTemplate::Chat& chat,
+                       std::size_t index, std::string text) const;
 
   ChatTemplate template_;
   std::string end_of_turn_;

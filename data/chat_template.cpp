@@ -1,15 +1,13 @@
 #include "data/chat_template.h"
 
+#include <ranges>
 #include <regex>
 
 #include "data/bridge_call.h"
+#include "data/built_in_templates.h"
 
 namespace hone::data {
 namespace {
-
-constexpr const char* kChatMl =
-    R"({% for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n' }})"
-    R"({% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt else '' }})";
 
 // transformers' `generation` blocks only mark answers, which Hone finds by itself. Jinja also reads
 // every line end as a line feed.
@@ -26,9 +24,11 @@ std::string plain_jinja(std::string source) {
 
 std::optional<std::string> template_source(const std::string& name_or_text) {
   if (name_or_text == "none") return std::nullopt;
-  if (name_or_text == "chatml") return kChatMl;
   if (name_or_text.find("{{") == std::string::npos) {
-    refuse("chat_template: '{}' is not chatml, none, a file or Jinja text", name_or_text);
+    const auto& built_in = built_in_templates();
+    if (built_in.contains(name_or_text)) return built_in.at(name_or_text);
+    refuse("chat_template: '{}' is not {}, none, a file or Jinja text", name_or_text,
+           fmt::join(std::views::keys(built_in), ", "));
   }
   return name_or_text;
 }
@@ -48,7 +48,7 @@ ChatTemplate::ChatTemplate(const std::string& source, Json variables, std::int64
   for (const bool parts : {false, true}) {
     wants_parts_ = parts;
     try {
-      const std::string text = render(sample, Json::object(), false);
+      const std::string text = Chat(*this, sample, Json::object()).render(sample.size(), false);
       const std::size_t at = text.rfind(answer);
       if (at == std::string::npos || text.find(question) == std::string::npos) continue;
       answer_suffix_ = text.substr(at + answer.size());
@@ -61,21 +61,27 @@ ChatTemplate::ChatTemplate(const std::string& source, Json variables, std::int64
   refuse("the chat template cannot render a question and its answer: {}", reason);
 }
 
-std::string ChatTemplate::render(std::span<const Json> messages, const Json& row_variables,
-                                 bool add_generation_prompt) const {
+ChatTemplate::Chat::Chat(const ChatTemplate& owner, std::span<const Json> messages,
+                         const Json& row_variables)
+    : owner_(owner) {
   Json variables = {{"tools", nullptr}, {"documents", nullptr}};
-  variables.update(variables_);
+  variables.update(owner.variables_);
   variables.update(row_variables);
-  variables["add_generation_prompt"] = add_generation_prompt;
   Json& list = variables["messages"] = Json::array();
   for (Json message : messages) {
-    if (wants_parts_) {
+    if (owner.wants_parts_) {
       message["content"] = Json::array({{{"type", "text"}, {"text", message["content"]}}});
     }
     list.push_back(std::move(message));
   }
+  Reply reply("the chat template cannot take the messages");
+  handle_.reset(reply.check(hone_chat_new(slice(variables.dump()), reply.out())), hone_chat_free);
+}
+
+std::string ChatTemplate::Chat::render(std::size_t count, bool add_generation_prompt) const {
   Reply reply("the chat template failed");
-  const bool rendered = hone_template_render(handle_.get(), slice(variables.dump()), reply.out());
+  const bool rendered = hone_template_render(owner_.handle_.get(), handle_.get(), count,
+                                             add_generation_prompt, reply.out());
   // This is not one row's fault, and each row that met it would take seconds.
   if (!rendered && reply.bytes().starts_with("engine ran out of fuel")) {
     fail(Code::kFailedPrecondition, "the chat template takes too many steps; does a loop not end?");

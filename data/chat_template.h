@@ -17,12 +17,20 @@ std::optional<std::string> template_source(const std::string& name_or_text);
 // A Jinja chat template that renders as it does in transformers. Safe to share between threads.
 class ChatTemplate {
  public:
+  // A conversation, ready to be rendered up to any message. The template must outlive it.
+  class Chat {
+   public:
+    // Messages have string content, which is converted if the template reads only lists of parts.
+    Chat(const ChatTemplate& owner, std::span<const Json> messages, const Json& row_variables);
+    std::string render(std::size_t count, bool add_generation_prompt) const;
+
+   private:
+    const ChatTemplate& owner_;
+    std::shared_ptr<HoneChat> handle_;
+  };
+
   // Every render sees `variables`, and `now`, in seconds since 1970, as the time.
   ChatTemplate(const std::string& source, Json variables, std::int64_t now);
-
-  // Messages have string content, which is converted if the template reads only lists of parts.
-  std::string render(std::span<const Json> messages, const Json& row_variables,
-                     bool add_generation_prompt) const;
 
   // What the template writes after the text of a conversation's last answer.
   const std::string& answer_suffix() const { return answer_suffix_; }

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "common/json.h"
+#include "data/row_form.h"
 
 namespace hone::data {
 
-// Messages in one form, whichever of the usual ones the row used.
+inline constexpr std::string_view kThink = "<think>";
+inline constexpr std::string_view kEndOfThink = "</think>";
+
+// Messages in one form, whichever of the conversation-like shapes the row had.
 struct Conversation {
   // Each has a lower-case `role` and a string `content`; tool arguments are objects.
   std::vector<Json> messages;
@@ -15,15 +19,24 @@ struct Conversation {
   std::vector<bool> learnt;
   // For the template: the row's `tools`, `documents` and `chat_template_kwargs`.
   Json variables = Json::object();
-
-  explicit Conversation(const Json& row);
-
-  // Adds the row's list of messages `field`. A string there is one message from `role`, if given.
-  void append(const Json& row, const std::string& field, bool learn_answers,
-              const std::string& role = "");
+  // Whether a message has `weight: 0`.
+  bool has_muted = false;
 };
 
-// Whether the row has the field with a value other than null.
-bool has(const Json& row, const std::string& field);
+// The answers within a `prompt` are learnt only under `learn_prompts`.
+Conversation to_conversation(Row row, const RowForm& form, bool learn_prompts = false);
+
+bool is_tool_result(const Json& message);
+// An answer's text without any reasoning that it opens with, and that reasoning, wherever it
+// stands. Both are trimmed.
+std::string_view visible_text(const Json& message);
+std::string_view reasoning_of(const Json& message);
+
+// A copy in which each tool call and result has a word that nothing else has, so that a render of
+// it shows whether the template keeps them. Nothing if there are none.
+std::optional<Conversation> with_traceable_tools(const Conversation& conversation);
+
+// Of a tool, or of a call of one; empty if it has none.
+std::string tool_name(const Json& tool);
 
 }  // namespace hone::data

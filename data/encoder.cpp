@@ -1,36 +1,61 @@
 #include "data/encoder.h"
 
 #include <algorithm>
+#include <ranges>
+
+#include "common/text.h"
+#include "data/built_in_templates.h"
 
 namespace hone::data {
 namespace {
 
-std::string string_field(const Json& row, const std::string& field) {
-  if (!row[field].is_string()) refuse("{} must be a string, got {}", field, row[field].type_name());
-  return row[field];
-}
+using Kind = Shape::Kind;
 
 std::vector<std::int64_t> integers(const Json& row, const std::string& field) {
-  const Json& list = row[field];
+  const Json list = unquoted(row[field]);
   if (!list.is_array() || list.empty() || !std::ranges::all_of(list, &Json::is_number_integer)) {
     refuse("{} must be a list of whole numbers", field);
   }
   return list;
 }
 
-[[noreturn]] void refuse_shape(const Json& row, const std::string& expected) {
-  std::vector<std::string> fields;
-  for (const auto& [key, value] : row.items()) {
-    if (!value.is_null()) fields.push_back(key);
+void separate_sequences(const std::vector<std::int64_t>& lengths, Example& example) {
+  std::int64_t start = 0;
+  for (const std::int64_t length : lengths) {
+    if (length < 1 || length > std::ssize(example.ids) - start)
+      refuse("seq_lengths must add up to the length of input_ids");
+    if (start > 0) example.labels[start] = kNewSequence;
+    start += length;
   }
-  refuse("expected {}; the row has [{}]", expected, fmt::join(fields, ", "));
+}
+
+void note_losses(const Conversation& conversation, const std::vector<MarkedText>& texts,
+                 EncodedRow& encoded) {
+  const auto is_lost = [&](std::string_view piece) {
+    return std::ranges::all_of(texts, [&](const MarkedText& marked) {
+      return marked.text.find(piece) == std::string::npos;
+    });
+  };
+  for (std::size_t index = 0; index < conversation.messages.size(); ++index) {
+    if (!conversation.learnt[index]) continue;
+    const Json& message = conversation.messages[index];
+    encoded.has_empty_answer |= !message.contains("tool_calls") &&
+                                stripped(message["content"].get_ref<const std::string&>()).empty();
+    encoded.lost_reasoning |= is_lost(reasoning_of(message));
+  }
+  for (const Json& tool : conversation.variables.value("tools", Json::array()))
+    encoded.lost_tools |= is_lost(tool_name(tool));
 }
 
 }  // namespace
 
 Encoder::Encoder(const std::filesystem::path& folder, const shapes::ModelConfig& model,
                  const v1::JobSpec& spec, std::int64_t now)
-    : spec_(spec), vocab_size_(model.vocab_size), now_(now) {
+    : spec_(spec),
+      form_(spec),
+      vocab_size_(model.vocab_size),
+      now_(now),
+      chat_format_(std::async(std::launch::deferred, &Encoder::make_chat_format, this)) {
   if (has_tokenizer(folder)) {
     const auto& definition =
         tokenizer_.emplace(read_tokenizer(folder, model.model_type)).definition();
@@ -55,84 +80,102 @@ const Tokenizer& Encoder::tokenizer() const {
   return *tokenizer_;
 }
 
-const ChatFormat& Encoder::chat() {
-  if (chat_) return *chat_;
+ChatFormat Encoder::make_chat_format() const {
   Json variables = tokenizer().definition().named_tokens;
   if (!template_source_) {
     fail(Code::kFailedPrecondition,
-         "the model has no chat template; set chat_template to chatml or to a file");
+         "the rows are chats, and there is no chat template; set chat_template to {} or a file",
+         fmt::join(std::views::keys(built_in_templates()), ", "));
   }
   if (end_token_) variables["eos_token"] = *end_token_;
   if (spec_.has_chat_template_kwargs()) variables.update(Json::parse(spec_.chat_template_kwargs()));
   try {
-    return chat_.emplace(ChatTemplate(*template_source_, variables, now_), tokenizer(), end_token_);
+    return {ChatTemplate(*template_source_, variables, now_), tokenizer(), end_token_};
   } catch (const Error& error) {
     fail(Code::kFailedPrecondition, "{}", error.what());
   }
 }
 
-std::vector<Example> Encoder::examples(const Json& row) {
-  if (has(row, "input_ids")) return {from_ids(row)};
-  Conversation conversation(row);
-  if (has(row, "messages")) {
-    conversation.append(row, "messages", true);
-    return from_chat(conversation, spec_.assistant_only_loss());
-  }
-  if (has(row, "prompt") && has(row, "completion")) {
-    if (is_chat(row["prompt"])) {
-      conversation.append(row, "prompt", false, "user");
-      conversation.append(row, "completion", true, "assistant");
-      return from_chat(conversation, spec_.completion_only_loss());
-    }
-    const std::string prompt = string_field(row, "prompt");
-    const std::string completion = string_field(row, "completion");
-    return {spec_.completion_only_loss() ? from_text(prompt, completion)
-                                         : from_text("", prompt + completion)};
-  }
-  if (has(row, spec_.dataset_text_field())) {
-    return {from_text("", string_field(row, spec_.dataset_text_field()))};
-  }
-  refuse_shape(row, fmt::format("messages, prompt with completion, {} (see dataset_text_field), "
-                                "or input_ids",
-                                spec_.dataset_text_field()));
+bool Encoder::is_chat(const Row& row) const {
+  const Kind kind = row.shape->kind;
+  if (kind != Kind::kCompletion) return kind != Kind::kTokenIds && kind != Kind::kText;
+  return template_source_ || row.fields["prompt"].is_array() || row.fields.contains("system");
 }
 
-std::vector<std::int32_t> Encoder::prompt(const Json& row) {
-  if (has(row, "input_ids")) return from_ids(row).ids;
-  const std::string field = has(row, "messages") ? "messages" : "prompt";
-  if (!has(row, field)) refuse_shape(row, "prompt, messages or input_ids");
-  if (!is_chat(row[field])) return tokenise({string_field(row, field), {}}, true).ids;
-  Conversation conversation(row);
-  conversation.append(row, field, false, "user");
-  return tokenise({chat().prompt(conversation), {}}, false).ids;
-}
-
-std::vector<std::int32_t> Encoder::end_tokens() const {
-  std::vector<std::int32_t> ids;
-  if (chat_) ids.push_back(tokenizer().id_of(chat_->end_of_turn()));
-  if (end_token_ && (used_end_token_ || spec_.has_eos_token())) {
-    ids.push_back(tokenizer().id_of(*end_token_));
+EncodedRow Encoder::encode(Row row, bool running_text) const {
+  EncodedRow encoded{row.shape, std::move(row.unused)};
+  const Kind kind = row.shape->kind;
+  const std::string& first = row.shape->required.front();
+  if (is_chat(row)) {
+    // As in TRL, a completion follows assistant_only_loss only if the job names that key.
+    const bool is_completion = kind == Kind::kCompletion;
+    const bool all_answers =
+        spec_.assistant_only_loss() && (!is_completion || spec_.has_assistant_only_loss());
+    const bool last_answers = is_completion && spec_.completion_only_loss();
+    add_chat(to_conversation(std::move(row), form_, is_completion && !last_answers),
+             all_answers || last_answers, encoded);
+  } else if (kind == Kind::kTokenIds) {
+    encoded.examples = {from_ids(row.fields)};
+  } else if (kind == Kind::kCompletion) {
+    std::string prompt = text_of(row.fields[first], first);
+    std::string completion = text_of(row.fields["completion"], "completion");
+    encoded.has_empty_answer = stripped(completion).empty();
+    if (!spec_.completion_only_loss()) completion.insert(0, std::exchange(prompt, ""));
+    add_text(prompt, completion, encoded);
+  } else if (const std::string text = text_of(row.fields[first], first); running_text) {
+    encoded.examples = {tokenise({text, {{0, text.size()}}}, false)};
+    encoded.is_fragment = true;
+  } else {
+    add_text("", text, encoded);
   }
-  return ids;
+  return encoded;
 }
 
-// A template writes its own start token, so the tokenizer adds none.
-std::vector<Example> Encoder::from_chat(const Conversation& conversation, bool answers_only) {
-  if (!answers_only) return {tokenise(chat().mark_everything(conversation), false)};
-  std::vector<Example> examples;
-  for (const MarkedText& marked : chat().mark_answers(conversation)) {
-    examples.push_back(tokenise(marked, false));
+EncodedRow Encoder::prompt(Row row) const {
+  EncodedRow encoded{row.shape};
+  const std::string& field = row.shape->required.front();
+  if (is_chat(row)) {
+    const ChatFormat& format = chat_format_.get();
+    encoded.examples = {
+        tokenise({format.prompt(to_conversation(std::move(row), form_)), {}}, false)};
+    encoded.end_token = tokenizer().id_of(format.end_of_turn());
+  } else if (row.shape->kind == Kind::kTokenIds) {
+    encoded.examples = {from_ids(row.fields)};
+  } else {
+    encoded.examples = {tokenise({text_of(row.fields[field], field), {}}, true)};
   }
-  return examples;
+  return encoded;
 }
 
-Example Encoder::from_text(const std::string& prompt, const std::string& completion) {
+std::optional<std::int32_t> Encoder::chosen_end_token() const {
+  if (!spec_.has_eos_token()) return std::nullopt;
+  return tokenizer().id_of(spec_.eos_token());
+}
+
+void Encoder::add_chat(const Conversation& conversation, bool answers_only,
+                       EncodedRow& encoded) const {
+  const ChatFormat& format = chat_format_.get();
+  const auto mark = [&](const Conversation& chat) {
+    return answers_only ? format.mark_answers(chat) : std::vector{format.mark_everything(chat)};
+  };
+  if (const auto traceable = with_traceable_tools(conversation)) mark(*traceable);
+  const std::vector<MarkedText> texts = mark(conversation);
+  // A template writes its own start token, so the tokenizer adds none.
+  for (const MarkedText& marked : texts) encoded.examples.push_back(tokenise(marked, false));
+  note_losses(conversation, texts, encoded);
+  encoded.end_token = tokenizer().id_of(format.end_of_turn());
+  encoded.used_template = true;
+}
+
+void Encoder::add_text(const std::string& prompt, const std::string& completion,
+                       EncodedRow& encoded) const {
   const std::string text = prompt + completion;
-  Example example = tokenise({text, {{prompt.size(), text.size()}}}, true);
-  if (!end_token_) return example;
+  Example& example =
+      encoded.examples.emplace_back(tokenise({text, {{prompt.size(), text.size()}}}, true));
+  if (!end_token_) return;
 
-  used_end_token_ = true;
   const std::int32_t end = checked_id(tokenizer().id_of(*end_token_), "the tokenizer");
+  encoded.end_token = end;
   if (example.ids.empty() || example.ids.back() != end) {
     example.ids.push_back(end);
     example.labels.push_back(end);
@@ -145,7 +188,6 @@ Example Encoder::from_text(const std::string& prompt, const std::string& complet
     example.ids.erase(example.ids.begin());
     example.labels.erase(example.labels.begin());
   }
-  return example;
 }
 
 Example Encoder::from_ids(const Json& row) const {
@@ -160,18 +202,19 @@ Example Encoder::from_ids(const Json& row) const {
     }
     return values;
   };
-  for (const std::int64_t label : beside_ids(has(row, "labels") ? "labels" : "input_ids")) {
+  for (const std::int64_t label : beside_ids(row.contains("labels") ? "labels" : "input_ids")) {
     example.labels.push_back(label == kNoLabel ? kNoLabel : checked_id(label, "labels"));
   }
   for (const auto& [field, applies] : {std::pair("completion_mask", spec_.completion_only_loss()),
                                        std::pair("assistant_masks", spec_.assistant_only_loss())}) {
-    if (!applies || !has(row, field)) continue;
+    if (!applies || !row.contains(field)) continue;
     for (std::size_t at = 0; const std::int64_t learnt : beside_ids(field)) {
       if (learnt == 0) example.labels[at] = kNoLabel;
       ++at;
     }
   }
-  if (!has(row, "attention_mask")) return example;
+  if (row.contains("seq_lengths")) separate_sequences(integers(row, "seq_lengths"), example);
+  if (!row.contains("attention_mask")) return example;
 
   Example unpadded;
   for (std::size_t at = 0; const std::int64_t attended : beside_ids("attention_mask")) {

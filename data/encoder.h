@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <future>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,8 +15,26 @@
 
 namespace hone::data {
 
+inline constexpr const char* kIdleTemplateKeys =
+    "chat_template_kwargs has no effect: no row goes through a chat template";
+
+struct EncodedRow {
+  const Shape* shape;
+  std::vector<std::string> unused_fields;
+  // Not yet cut to length; usually one.
+  std::vector<Example> examples;
+  // The token that Hone or the template ended it with.
+  std::optional<std::int32_t> end_token;
+  // A line of running text, and no row in its own right.
+  bool is_fragment = false;
+  bool used_template = false;
+  bool has_empty_answer = false;
+  bool lost_reasoning = false;
+  bool lost_tools = false;
+};
+
 // Turns rows into tokens for one model and one job. What is wrong with a row is thrown as an Error
-// that does not say where the row is.
+// that does not say where the row is. Safe to share between threads.
 class Encoder {
  public:
   // `folder` may lack a tokenizer, which rows of token ids do not need. Templates see `now` as the
@@ -23,33 +42,35 @@ class Encoder {
   Encoder(const std::filesystem::path& folder, const shapes::ModelConfig& model,
           const v1::JobSpec& spec, std::int64_t now);
 
-  // The examples of a training row, not yet cut to length: usually one.
-  std::vector<Example> examples(const Json& row);
-  // The tokens that a row asks the model to continue.
-  std::vector<std::int32_t> prompt(const Json& row);
+  const RowForm& form() const { return form_; }
 
-  // The tokens that ended the answers or texts seen so far.
-  std::vector<std::int32_t> end_tokens() const;
-  bool used_template() const { return chat_.has_value(); }
+  // A line of `running_text` gets no start token and no end token.
+  EncodedRow encode(Row row, bool running_text = false) const;
+  // Its one example has the tokens that the row asks the model to continue.
+  EncodedRow prompt(Row row) const;
+  // The job's `eos_token`, if it has one.
+  std::optional<std::int32_t> chosen_end_token() const;
 
  private:
   const Tokenizer& tokenizer() const;
-  const ChatFormat& chat();
-  bool is_chat(const Json& prompt) const { return template_source_ || !prompt.is_string(); }
-  std::vector<Example> from_chat(const Conversation& conversation, bool answers_only);
-  Example from_text(const std::string& prompt, const std::string& completion);
+  ChatFormat make_chat_format() const;
+  bool is_chat(const Row& row) const;
+  void add_chat(const Conversation& conversation, bool answers_only, EncodedRow& encoded) const;
+  void add_text(const std::string& prompt, const std::string& completion,
+                EncodedRow& encoded) const;
   Example from_ids(const Json& row) const;
   Example tokenise(const MarkedText& marked, bool add_special_tokens) const;
   std::int32_t checked_id(std::int64_t id, const char* source) const;
 
   const v1::JobSpec& spec_;
+  RowForm form_;
   std::int64_t vocab_size_;
   std::int64_t now_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<std::string> end_token_;
   std::optional<std::string> template_source_;
-  std::optional<ChatFormat> chat_;
-  bool used_end_token_ = false;
+  // Made for the first row that needs it.
+  std::shared_future<ChatFormat> chat_format_;
 };
 
 }  // namespace hone::data

@@ -3,67 +3,20 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/progress.h"
+#include "common/model_folder.h"
+#include "common/proto_json.h"
 #include "common/spec/resolve.h"
-#include "common/stop.h"
-#include "data/encoder.h"
-#include "data/lines.h"
+#include "common/text.h"
 #include "data/text_files.h"
+#include "data/token_cache.h"
+#include "data/tokenisation.h"
 #include "shapes/memory.h"
 
 namespace hone::data {
 namespace {
 
-// Notes a fault of one row. One that every row would share passes through.
-void check_row(Problems& problems, const std::string& place, std::string_view text,
-               const std::function<void(const Json&)>& use) {
-  note_progress();
-  Json row;
-  problems.collect([&] { row = parse_object(text, place); });
-  try {
-    if (row.is_object()) use(row);
-  } catch (const Error& error) {
-    if (error.code() != Code::kInvalidArgument) throw;
-    problems.add("{}: {}", place, error.what());
-  }
-}
-
-std::string list_lines(const std::vector<std::int64_t>& lines) {
-  constexpr std::size_t kMost = 20;
-  return fmt::format("{} {}{}", lines.size() == 1 ? "line" : "lines",
-                     fmt::join(std::span(lines).first(std::min(lines.size(), kMost)), ", "),
-                     lines.size() > kMost ? ", ..." : "");
-}
-
-struct Census {
-  std::int64_t rows = 0;
-  std::int64_t examples = 0;
-  std::int64_t tokens = 0;
-  std::int64_t learnt = 0;
-  std::int64_t longest = 0;
-  std::int64_t split_rows = 0;
-  std::vector<std::int64_t> cut_lines;
-  std::vector<std::int64_t> dropped_lines;
-
-  // Cuts the example to length and counts it. Returns false if it has nothing to learn.
-  bool admit(std::int64_t line, Example& example, std::int64_t max_length) {
-    const std::int64_t whole = count_learnt(example.labels);
-    const std::int64_t length = std::min(std::ssize(example.ids), max_length);
-    example.ids.resize(length);
-    example.labels.resize(length);
-    const std::int64_t kept = count_learnt(example.labels);
-    if (kept == 0) {
-      dropped_lines.push_back(line);
-      return false;
-    }
-    if (kept < whole) cut_lines.push_back(line);
-    ++examples;
-    tokens += length;
-    learnt += kept;
-    longest = std::max(longest, length);
-    return true;
-  }
-};
+constexpr std::int64_t kPackedLength = 1024;
+constexpr std::int64_t kDay = 86'400;
 
 class Preparation {
  public:
@@ -74,17 +27,16 @@ class Preparation {
         stop_(std::move(stop)),
         model_folder_(task.inputs().at(spec::kModelKey)),
         model_(shapes::read_model_config(model_folder_)),
-        text_folder_(text_folder()),
-        encoder_(text_folder_, model_, spec_, task.job().create_time().seconds()) {}
+        text_folder_(text_folder()) {}
 
   v1::Summary run() {
     if (!model_.rope && max_length() > model_.context) {
       refuse("max_length is {}, but the model has only {} positions", max_length(), model_.context);
     }
-    if (task_.job().kind() == v1::Job::GENERATE) write_prompts();
-    for (const spec::DataFile& file : spec::data_files(spec_)) write_examples(file);
+    const std::vector<std::int32_t> end_tokens =
+        task_.job().kind() == v1::Job::GENERATE ? write_prompts() : write_examples();
     problems_.refuse_if_any();
-    write_text();
+    write_text(end_tokens);
     summarise_model();
     return summary_;
   }
@@ -97,72 +49,124 @@ class Preparation {
   }
 
   std::int64_t max_length() const {
-    return spec_.has_max_length() ? spec_.max_length() : model_.context;
+    if (spec_.has_max_length()) return spec_.max_length();
+    return spec_.packing() || spec_.eval_packing() ? std::min(model_.context, kPackedLength)
+                                                   : model_.context;
   }
 
-  void write_prompts() {
+  // A template that asks for the time sees the start of the day, so that its tokens can be cached.
+  std::int64_t today() const { return task_.job().create_time().seconds() / kDay * kDay; }
+
+  Encoder make_encoder() const { return {text_folder_, model_, spec_, today()}; }
+
+  // All that the encoder takes from the model and the clock.
+  std::string describe_encoder() const {
+    const auto asks_for_time = [](const std::string& text) {
+      return text.find("strftime_now") != std::string::npos;
+    };
+    std::string description =
+        fmt::format("{} {} {}", model_.model_type, model_.vocab_size, max_length());
+    bool is_dated = asks_for_time(spec_.chat_template());
+    for (const std::string& name : text_file_names()) {
+      if (!fs::exists(text_folder_ / name)) continue;
+      const std::string content = read_file(text_folder_ / name);
+      description += fmt::format(" {} {}", name, sha256(content));
+      is_dated |= asks_for_time(content);
+    }
+    return is_dated ? fmt::format("{} {}", description, today()) : description;
+  }
+
+  std::vector<std::int32_t> write_prompts() {
+    const Encoder encoder = make_encoder();
     TokenWriter writer(tokens_path(task_.output_dir(), kPrompts));
+    std::vector<std::int32_t> end_tokens;
     for (std::int64_t number = 1; const std::string& text : task_.job().generation().rows()) {
-      check_row(problems_, fmt::format("prompt {}", number), text, [&](const Json& row) {
-        const std::vector<std::int32_t> ids = encoder_.prompt(row);
-        if (ids.empty()) refuse("it is empty");
-        if (std::ssize(ids) >= max_length()) {
-          refuse("its {} tokens leave no room for an answer within {}", ids.size(), max_length());
+      try {
+        const Json typed = parse_object(text, "");
+        const EncodedRow row =
+            encoder.prompt(encoder.form().read_prompt(typed.get_ref<const TypedRow&>()));
+        const Example& prompt = row.examples.front();
+        if (prompt.ids.empty()) refuse("it is empty");
+        if (std::ssize(prompt.ids) >= max_length()) {
+          refuse("its {} tokens leave no room for an answer within {}", prompt.ids.size(),
+                 max_length());
         }
-        summary_.set_longest_example(std::max(summary_.longest_example(), std::ssize(ids)));
-        writer.add(number, {ids, ids});
-      });
+        summary_.set_longest_example(std::max(summary_.longest_example(), std::ssize(prompt.ids)));
+        writer.add(number, prompt);
+        if (row.end_token) end_tokens = {*row.end_token};
+      } catch (const Error& error) {
+        if (error.code() != Code::kInvalidArgument) throw;
+        problems_.add("prompt {}: {}", number, error.what());
+      }
       ++number;
     }
-    writer.flush();
+    writer.finish();
+    if (spec_.has_chat_template_kwargs() && end_tokens.empty())
+      reporter_.warn("{}", kIdleTemplateKeys);
+    if (const auto chosen = encoder.chosen_end_token()) end_tokens.push_back(*chosen);
+    return end_tokens;
   }
 
-  void write_examples(const spec::DataFile& file) {
-    TokenWriter writer(tokens_path(task_.output_dir(), file.key));
-    Census census;
-    const std::size_t problems_before = problems_.count();
-    for_each_line(task_.inputs().at(file.key), [&](std::int64_t line, std::string_view text) {
-      if (census.rows == 0 && text.starts_with('[')) {
-        refuse("{} is a JSON array, and Hone reads one object a line; `jq -c '.[]'` converts it",
-               file.path);
+  std::vector<std::int32_t> write_examples() {
+    const TokenCache cache(task_, describe_encoder());
+    const std::optional<DataReport> cached = cache.fetch();
+    const DataReport report =
+        cached ? *cached : tokenise_rows(task_, make_encoder(), max_length(), stop_);
+    write_message(report_path(task_.output_dir()), report);
+    judge_faults(report);
+    for (const DataReport::Part& part : report.parts()) judge(part);
+    problems_.refuse_if_any();
+    if (cached) reporter_.info("the tokens come from the cache");
+    for (const std::string& warning : warnings_of(report)) reporter_.warn("{}", warning);
+    if (!cached) cache.store(report);
+    return {report.end_tokens().begin(), report.end_tokens().end()};
+  }
+
+  // An error has room for the first few, and the log for all.
+  void judge_faults(const DataReport& report) {
+    std::vector<std::string> lines;
+    std::int64_t unlisted = report.bad_row_count();
+    for (const DataReport::BadRows& rows : report.bad_rows()) {
+      lines.push_back(describe(rows));
+      unlisted -= rows.count();
+    }
+    if (unlisted > 0) lines.push_back(fmt::format("and {} more", unlisted));
+    const bool skips = spec_.skip_invalid_rows();
+    if (skips || lines.size() > Problems::kMostShown) {
+      constexpr std::size_t kLinesAtOnce = 50;
+      std::string heading = fmt::format("{} {}", counted(report.bad_row_count(), "bad row"),
+                                        skips ? "skipped" : "found");
+      for (std::size_t first = 0; first < lines.size(); first += kLinesAtOnce) {
+        reporter_.warn(
+            "{}:\n  {}", std::exchange(heading, "more bad rows"),
+            fmt::join(std::span(lines).subspan(first, std::min(kLinesAtOnce, lines.size() - first)),
+                      "\n  "));
       }
-      check_row(problems_, fmt::format("{}, line {}", file.path, line), text, [&](const Json& row) {
-        std::vector<Example> examples = encoder_.examples(row);
-        if (examples.size() > 1) ++census.split_rows;
-        for (Example& example : examples) {
-          if (census.admit(line, example, max_length())) writer.add(line, example);
-        }
-      });
-      throw_if_stopped(stop_);
-      return ++census.rows != file.max_rows;
-    });
-    writer.flush();
-    if (problems_.count() == problems_before) report(file, census);
+    }
+    for (const std::string& fault : report.bad_files()) problems_.add("{}", fault);
+    if (skips || lines.empty()) return problems_.refuse_if_any();
+    for (const std::string& line : lines) problems_.add("{}", line);
+    problems_.refuse_if_any(fmt::format(
+        "Correct the {}, or set skip_invalid_rows to train on the rest.",
+        report.bad_row_count() == 1 ? "bad row" : counted(report.bad_row_count(), "bad row")));
   }
 
-  void report(const spec::DataFile& file, const Census& census) {
-    if (census.rows == 0) return problems_.add("{} has no rows", file.path);
-    if (census.examples == 0) {
+  void judge(const DataReport::Part& part) {
+    if (part.rows() == 0) return problems_.add("{}: there are no rows", part.name());
+    if (part.examples() == 0) {
       return problems_.add("{}: no row has a token to learn within its first {} (max_length)",
-                           file.path, max_length());
+                           part.name(), max_length());
     }
-    reporter_.info("{}: {} examples, {} tokens, {} of them learnt; the longest has {}", file.path,
-                   census.examples, census.tokens, census.learnt, census.longest);
-    if (census.split_rows > 0) {
-      reporter_.info("{}: {} rows became several examples, as the template rewrites earlier turns",
-                     file.path, census.split_rows);
+    reporter_.info("{}: {} of {}; {}, {}, {} of them learnt; the longest has {}", part.name(),
+                   counted(part.rows(), "row"), describe_shapes(part),
+                   counted(part.examples(), "example"), counted(part.tokens(), "token"),
+                   part.learnt_tokens(), part.longest_example());
+    if (part.split().count() > 0) {
+      reporter_.info("{}: {} became several examples, as the template rewrites earlier turns",
+                     part.name(), counted(part.split().count(), "row"));
     }
-    if (!census.cut_lines.empty()) {
-      reporter_.warn("{}: {} examples lose learnt tokens beyond max_length {}: {}", file.path,
-                     census.cut_lines.size(), max_length(), list_lines(census.cut_lines));
-    }
-    if (!census.dropped_lines.empty()) {
-      reporter_.warn("{}: dropped {} examples with nothing to learn within max_length {}: {}",
-                     file.path, census.dropped_lines.size(), max_length(),
-                     list_lines(census.dropped_lines));
-    }
-    summary_.set_longest_example(std::max(summary_.longest_example(), census.longest));
-    if (file.key == "train_file") plan_steps(census.examples);
+    summary_.set_longest_example(std::max(summary_.longest_example(), part.longest_example()));
+    if (part.key() == spec::kTrainKey) plan_steps(part.examples());
   }
 
   void plan_steps(std::int64_t examples) {
@@ -188,27 +192,23 @@ class Preparation {
     }
   }
 
-  void write_text() {
-    const bool new_stop =
-        write_text_files(text_folder_, model_folder_, spec_, encoder_.end_tokens(),
-                         text_files_path(task_.output_dir()));
+  void write_text(const std::vector<std::int32_t>& end_tokens) {
+    const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens,
+                                           text_files_path(task_.output_dir()));
     const auto& saved = spec_.modules_to_save();
     const bool head_is_frozen = spec::uses_lora(spec_) && !spec_.has_adapter_name_or_path() &&
                                 std::count(saved.begin(), saved.end(), "lm_head") == 0;
-    if (new_stop && head_is_frozen && spec_.has_train_file()) {
+    if (new_stop && head_is_frozen && spec::trains(spec_)) {
       reporter_.warn(
           "answers end with a token that this model does not stop at, and its embeddings are "
           "frozen; "
           "if it was never trained, add lm_head and the embeddings to modules_to_save");
     }
-    if (spec_.has_chat_template_kwargs() && !encoder_.used_template()) {
-      reporter_.warn("chat_template_kwargs has no effect: no row goes through a chat template");
-    }
   }
 
   void summarise_model() {
     const std::int64_t count = shapes::parameter_count(model_);
-    const bool trains_all = spec_.has_train_file() && !spec::uses_lora(spec_);
+    const bool trains_all = spec::trains(spec_) && !spec::uses_lora(spec_);
     const bool may_be_half = spec_.dtype() != "fp32";
     summary_.set_parameter_count(count);
     summary_.set_min_device_bytes(trains_all
@@ -223,14 +223,15 @@ class Preparation {
   fs::path model_folder_;
   shapes::ModelConfig model_;
   fs::path text_folder_;
-  Encoder encoder_;
   Problems problems_;
   v1::Summary summary_;
 };
 
 }  // namespace
 
-v1::Summary prepare(const Task& task, Reporter& reporter, const std::stop_token& stop) {
+v1::Summary prepare(Task task, Reporter& reporter, const std::stop_token& stop) {
+  for (Task::DataFile& file : *task.mutable_data_files())
+    file.set_sha256(sha256_of_file(file.path(), stop));
   return Preparation(task, reporter, stop).run();
 }
 

@@ -14,15 +14,29 @@ constexpr std::string_view kMagic = "HONETOK1";
 
 std::int64_t count_learnt(std::span<const std::int32_t> labels) {
   if (labels.empty()) return 0;
-  return std::ssize(labels) - 1 - std::ranges::count(labels.subspan(1), kNoLabel);
+  return std::ranges::count_if(labels.subspan(1), [](std::int32_t label) { return label >= 0; });
+}
+
+std::vector<ExampleView> sequences_of(std::span<const ExampleView> examples) {
+  std::vector<ExampleView> sequences;
+  for (auto [place, ids, labels] : examples) {
+    while (!ids.empty()) {
+      const std::size_t length =
+          std::find(labels.begin() + 1, labels.end(), kNewSequence) - labels.begin();
+      sequences.push_back({place, ids.first(length), labels.first(length)});
+      ids = ids.subspan(length);
+      labels = labels.subspan(length);
+    }
+  }
+  return sequences;
 }
 
 TokenWriter::TokenWriter(const fs::path& path) : file_(File::for_writing(path)), buffer_(kMagic) {
   file_.truncate();
 }
 
-void TokenWriter::add(std::int64_t line, const Example& example) {
-  const std::array header = {static_cast<std::int32_t>(line),
+void TokenWriter::add(std::int64_t place, const Example& example) {
+  const std::array header = {static_cast<std::int32_t>(place),
                              static_cast<std::int32_t>(example.ids.size())};
   buffer_ += bytes_of(std::span<const std::int32_t>(header));
   buffer_ += bytes_of(std::span(example.ids));
@@ -30,14 +44,23 @@ void TokenWriter::add(std::int64_t line, const Example& example) {
   if (buffer_.size() > 1 << 20) flush();
 }
 
-void TokenWriter::flush() { file_.append(std::exchange(buffer_, {})); }
+void TokenWriter::flush() {
+  hash_.add(buffer_);
+  file_.append(buffer_);
+  buffer_.clear();
+}
 
-TokenFile::TokenFile(const fs::path& path) : file_(path) {
+std::string TokenWriter::finish() {
+  flush();
+  return hash_.finish();
+}
+
+TokenFile::TokenFile(const fs::path& path, std::size_t most_examples) : file_(path) {
   std::string_view bytes = file_.bytes();
   if (!bytes.starts_with(kMagic)) fail(Code::kDataLoss, "{} is not a token file", path.string());
   bytes.remove_prefix(kMagic.size());
   std::span values(reinterpret_cast<const std::int32_t*>(bytes.data()), bytes.size() / 4);
-  while (!values.empty()) {
+  while (!values.empty() && examples_.size() < most_examples) {
     if (values.size() < 2 || values[1] < 0 || values[1] > std::ssize(values) / 2 - 1) {
       fail(Code::kDataLoss, "{} is cut short", path.string());
     }

@@ -1,7 +1,7 @@
-// The examples of one data file, as a preparation leaves them for every attempt.
+// The training, validation or test examples, as a preparation leaves them for every attempt.
 //
-// After the eight bytes "HONETOK1" come little-endian int32 values: for each example its line in
-// the data file, its length n, n ids and n labels.
+// After the eight bytes "HONETOK1" come little-endian int32 values: for each example the place of
+// its first row (see DataReport), its length n, n ids and n labels.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +10,13 @@
 #include <vector>
 
 #include "common/files.h"
+#include "common/hash.h"
 
 namespace hone::data {
 
 inline constexpr std::int32_t kNoLabel = -100;
+// In a packed example, the label of a token that opens another sequence.
+inline constexpr std::int32_t kNewSequence = -101;
 
 // Labels are not shifted: labels[i] is predicted from the ids before i, so labels[0] is never used.
 struct Example {
@@ -22,7 +25,7 @@ struct Example {
 };
 
 struct ExampleView {
-  std::int32_t line;
+  std::int32_t place;
   std::span<const std::int32_t> ids;
   std::span<const std::int32_t> labels;
 
@@ -32,14 +35,20 @@ struct ExampleView {
 // The labels that give a loss.
 std::int64_t count_learnt(std::span<const std::int32_t> labels);
 
+// The sequences that are packed into the examples, none of which may see another.
+std::vector<ExampleView> sequences_of(std::span<const ExampleView> examples);
+
 class TokenWriter {
  public:
   explicit TokenWriter(const fs::path& path);
-  void add(std::int64_t line, const Example& example);
-  // Must be called after the last example.
-  void flush();
+  void add(std::int64_t place, const Example& example);
+  // Must be called after the last example. Returns the file's SHA-256.
+  std::string finish();
 
  private:
+  void flush();
+
+  Sha256 hash_;
   File file_;
   std::string buffer_;
 };
@@ -47,7 +56,7 @@ class TokenWriter {
 // Maps the file; its views are valid while it lives.
 class TokenFile {
  public:
-  explicit TokenFile(const fs::path& path);
+  explicit TokenFile(const fs::path& path, std::size_t most_examples = SIZE_MAX);
   std::span<const ExampleView> examples() const { return examples_; }
 
  private:

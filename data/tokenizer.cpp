@@ -27,9 +27,10 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
   return tokens;
 }
 
-std::string Tokenizer::decode(std::span<const std::int32_t> ids) const {
+std::string Tokenizer::decode(std::span<const std::int32_t> ids, bool keep_special_tokens) const {
   Reply reply("the tokens cannot be decoded");
-  reply.check(hone_tokenizer_decode(handle_.get(), slice(bytes_of(ids)), reply.out()));
+  reply.check(
+      hone_tokenizer_decode(handle_.get(), slice(bytes_of(ids)), keep_special_tokens, reply.out()));
   return std::string(reply.bytes());
 }
 

@@ -30,8 +30,7 @@ class Tokenizer {
   explicit Tokenizer(TokenizerDefinition definition);
 
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
-  // Leaves special tokens out.
-  std::string decode(std::span<const std::int32_t> ids) const;
+  std::string decode(std::span<const std::int32_t> ids, bool keep_special_tokens = false) const;
   // Refuses a text that is not exactly one token.
   std::int32_t id_of(const std::string& token) const;
   const TokenizerDefinition& definition() const { return definition_; }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/files.h"
-#include "data/lines.h"
+#include "data/records.h"
 
 namespace hone::data {
 namespace {
@@ -14,7 +14,7 @@ using Pipeline = nlohmann::json;
 constexpr const char* kQwenPattern =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
-enum class Class { kAsStored, kGpt2, kQwen2, kLlama };
+enum class Class { kAsStored, kGpt2, kQwen2, kLlama, kUnigram };
 
 Class class_of(Fields& config, const std::string& model_type) {
   const auto name = config.get<std::string>("tokenizer_class", "");
@@ -22,6 +22,8 @@ Class class_of(Fields& config, const std::string& model_type) {
   if (model_type == "qwen2" || name.starts_with("Qwen2Tokenizer")) return Class::kQwen2;
   if (name.starts_with("GPT2Tokenizer")) return Class::kGpt2;
   if (name.starts_with("LlamaTokenizer")) return Class::kLlama;
+  if (name.starts_with("T5Tokenizer") || name.starts_with("XLMRobertaTokenizer"))
+    return Class::kUnigram;
   if (name.empty() && model_type == "gpt2") return Class::kGpt2;
   if (name.empty() && model_type == "qwen3") return Class::kQwen2;
   return Class::kAsStored;
@@ -82,10 +84,28 @@ void rebuild_llama(Pipeline& pipeline, Fields& config) {
   pipeline["decoder"] = {{"type", "Sequence"}, {"decoders", steps}};
 }
 
+// Of the stored normalisers, only SentencePiece's own table stays.
+void rebuild_unigram(Pipeline& pipeline, Fields& config) {
+  const Pipeline stored = std::exchange(pipeline["normalizer"], nullptr);
+  for (const Pipeline& step :
+       stored.contains("normalizers") ? stored["normalizers"] : Pipeline::array({stored})) {
+    if (step.contains("precompiled_charsmap")) pipeline["normalizer"] = step;
+  }
+  const Pipeline metaspace = {
+      {"type", "Metaspace"},
+      {"replacement", "▁"},
+      {"prepend_scheme", config.get("add_prefix_space", true) ? "always" : "never"},
+      {"split", true}};
+  pipeline["pre_tokenizer"] = {{"type", "Sequence"},
+                               {"pretokenizers", {{{"type", "WhitespaceSplit"}}, metaspace}}};
+  pipeline["decoder"] = metaspace;
+}
+
 // Some repositories name Llama's class for a byte-level vocabulary, which that class would garble.
 bool is_sentencepiece(const Pipeline& pipeline) { return pipeline["model"]["vocab"].contains("▁"); }
 
 void rebuild(Pipeline& pipeline, Class type, Fields& config) {
+  if (type == Class::kUnigram) return rebuild_unigram(pipeline, config);
   if (type == Class::kAsStored || (type == Class::kLlama && !is_sentencepiece(pipeline))) return;
   Pipeline& model = pipeline["model"];
   model = {{"type", "BPE"},
@@ -137,6 +157,8 @@ Json with_class_defaults(const Json& config, Class type) {
   if (type == Class::kLlama) {
     merged = {{"unk_token", "<unk>"}, {"bos_token", "<s>"}, {"eos_token", "</s>"}};
   }
+  if (type == Class::kUnigram)
+    merged = {{"unk_token", "<unk>"}, {"eos_token", "</s>"}, {"pad_token", "<pad>"}};
   merged.update(config);
   return merged;
 }

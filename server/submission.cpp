@@ -14,7 +14,7 @@ namespace {
 // Gives a generation the model that `source` made, and the settings that it was trained under.
 void take_model_from(const v1::Job& source, v1::Job& job) {
   v1::JobSpec& spec = *job.mutable_spec();
-  if (source.state() != v1::Job::SUCCEEDED || !source.spec().has_train_file()) {
+  if (source.state() != v1::Job::SUCCEEDED || !spec::trains(source.spec())) {
     fail(Code::kFailedPrecondition, "{} has not trained a model: it is {}", source.name(),
          v1::Job::State_Name(source.state()));
   }
@@ -46,7 +46,11 @@ void check_inputs(const v1::Job& job) {
   std::map<std::string, int> counts = {{spec::kModelKey, 0}};
   if (spec.has_adapter_name_or_path()) counts[spec::kAdapterKey];
   if (spec.has_resume_from_checkpoint()) counts[spec::kResumeKey];
-  for (const spec::DataFile& file : spec::data_files(spec)) counts[file.key];
+  if (spec.has_dataset_name()) counts[spec::kDatasetKey];
+  std::vector<spec::DataPart> parts = spec::data_parts(spec);
+  std::erase_if(parts,
+                [](const auto& part) { return part.source != spec::DataPart::Source::kFiles; });
+  for (const spec::DataPart& part : parts) counts[part.key];
 
   std::set<std::string> paths;
   for (const v1::File& file : job.inputs()) {
@@ -59,9 +63,9 @@ void check_inputs(const v1::Job& job) {
     if (!paths.insert(file.path()).second) refuse("the input {} is given twice", file.path());
     ++count->second;
   }
-  for (const spec::DataFile& file : spec::data_files(spec)) {
-    if (counts[file.key] != 1)
-      refuse("{0} needs one uploaded input, such as {0}/rows.jsonl", file.key);
+  for (const spec::DataPart& part : parts) {
+    if (counts[part.key] == 0)
+      refuse("{0} needs an uploaded input, such as {0}/rows.jsonl", part.key);
   }
   if (spec.has_resume_from_checkpoint() && counts[spec::kResumeKey] == 0) {
     refuse("{0} needs the checkpoint's files as inputs under {0}/", spec::kResumeKey);

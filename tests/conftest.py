@@ -3,12 +3,14 @@ import os
 import pytest
 import torch
 
+from support.chats import Check, make_chat_model
 from support.models import counting_rows, make_model
 from support.programs import Cluster, write_rows
 
 
 def pytest_configure(config):
     """Gives each of pytest's processes its own cores, as teams of threads that share one crawl."""
+    os.environ["HONE_TOKEN_CACHE"] = "none"
     if worker := getattr(config, "workerinput", None):
         index, count = int(worker["workerid"].removeprefix("gw")), worker["workercount"]
         cores = sorted(os.sched_getaffinity(0))
@@ -32,6 +34,21 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="session")
 def validation_file(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("job") / "validation.jsonl", counting_rows(9, seed=1))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return make_chat_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture
+def examples_of(tmp_path):
+    def check(model, rows, **keys):
+        found = Check(model=model, train_file=write_rows(tmp_path / "rows.jsonl", rows), **keys)
+        check.log = found.log
+        return found.examples
+
+    return check
 
 
 @pytest.fixture

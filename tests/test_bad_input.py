@@ -42,7 +42,7 @@ def test_missing_files_are_all_named(run):
     message = run(train_file="nowhere.jsonl", model="./nowhere")
     assert "train_file: there is no file nowhere.jsonl" in message
     assert "./nowhere is neither a folder nor a Hub id" in message
-    assert "cannot open absent.yaml" in run("absent.yaml")
+    assert "absent.yaml: No such file" in run("absent.yaml")
 
 
 def test_broken_rows_are_all_named_by_line(tmp_path, run):
@@ -53,12 +53,12 @@ def test_broken_rows_are_all_named_by_line(tmp_path, run):
         b'{"input_ids": [5, 67]}': "input_ids gives the token 67, but the model's embeddings",
         b'{"input_ids": [5, 6], "labels": [6]}': "labels has 1 values, but input_ids has 2",
         b'{"input_ids": [5, 6.5]}': "input_ids must be a list of whole numbers",
-        b'{"input_ids": [5, 6], "note": "caf\xe9"}': "not valid JSON",
-        b'{"body": "text"}': "expected messages, prompt with completion, text",
+        b'{"input_ids": [5, 6], "note": "caf\xe9"}': "its bytes are not utf-8 text; set encoding",
+        b'{"body": "text"}': "it has the fields [body], and no known shape",
         b"[1, 2]": "expected a JSON object",
         b'{"messages": [{"role": "narrator", "content": "x"}]}': "messages[0]: the role 'narrator'",
-        b'{"messages": [{"role": "user", "value": "x"}]}': "messages[0]: content is missing",
-        b'{"messages": [7]}': "messages[0]: role is missing",
+        b'{"messages": [{"role": "user", "body": "x"}]}': "messages[0]: content is missing",
+        b'{"messages": [7]}': "messages[0]: expected an object with role and content",
     }
     (tmp_path / "rows.jsonl").write_bytes(b"\n".join(lines))
     message = run(train_file=tmp_path / "rows.jsonl")
@@ -66,11 +66,6 @@ def test_broken_rows_are_all_named_by_line(tmp_path, run):
         assert (f"rows.jsonl, line {number}: {words or ''}" in message) == (words is not None), (
             message
         )
-
-
-def test_a_json_array_is_named_as_one(tmp_path, run):
-    (tmp_path / "rows.json").write_text('[\n  {"input_ids": [5, 6]}\n]\n')
-    assert "rows.json is a JSON array" in run(train_file=tmp_path / "rows.json")
 
 
 def test_weights_that_are_cut_short_or_missing(model, run):

@@ -44,8 +44,9 @@ def test_installed_programs_train_with_nothing_of_the_checkout(tmp_path, scratch
     loaded = {os.path.realpath(line.split()[-1]) for line in lines if "calling init:" in line}
     assert f"{prefix}/lib/hone/torch/lib/libtorch_cpu.so" in loaded
     assert all(path.startswith((str(prefix), "/usr/lib")) for path in loaded), loaded
-    search_path = "runpath: [$ORIGIN/../lib/hone/torch/lib]"
-    assert search_path in run("readelf", "--dynamic", prefix / "bin" / "hone-trainer")
+    dynamic = run("readelf", "--dynamic", prefix / "bin" / "hone-trainer")
+    search_path = dynamic.split("runpath: [")[1].split("]")[0].split(":")
+    assert all(folder.startswith("$ORIGIN/../lib/hone/") for folder in search_path), search_path
 
 
 def test_the_clients_package_needs_no_libtorch(tmp_path, cluster, job):

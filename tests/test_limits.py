@@ -29,7 +29,9 @@ def test_a_job_file(tmp_path, text, words):
 def test_a_row_and_a_config(tmp_path, job):
     rows = tmp_path / "rows.jsonl"
     rows.write_text('{"text": "' + "x" * (64 << 20) + '"}')
-    assert "a line is longer than 64 MiB" in refusal("check", **job | {"train_file": rows})
+    assert "the row at line 1 is longer than 64 MiB" in refusal(
+        "check", **job | {"train_file": rows}
+    )
     rows.write_text('{"text": ' + "[" * 100_000 + "]" * 100_000 + "}")
     assert "nested more than 100 deep" in refusal("check", **job | {"train_file": rows})
     model = shutil.copytree(job["model"], tmp_path / "model")

@@ -123,6 +123,31 @@ def test_keys_and_files_make_the_same_job_as_on_the_command_line(cluster, idle, 
     assert sum(file.path.endswith(".safetensors") for file in ours.inputs) > 1
 
 
+def test_lists_folders_and_data_sets_are_found_as_on_the_command_line(cluster, idle, job, tmp_path):
+    folder = tmp_path / "set"
+    for name in (
+        "b.csv",
+        "a/train.JSONL.gz",
+        "a-b.txt",
+        "c.csv.zst",
+        ".x/c.json",
+        "README.md",
+        "config.json",
+    ):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    paths = [folder / "b.csv", folder / "a"]
+    for keys, flag in (
+        (dict(train_file=folder), {}),
+        (dict(dataset_name=folder), {}),
+        (dict(train_file=paths), dict(train_file="\n".join(map(str, paths)))),
+    ):
+        theirs = idle.job(cluster.submit(model=job["model"], **keys | flag)).info
+        ours = idle.submit(model=job["model"], logging_steps=1, **keys).refresh().info
+        assert ours.spec == theirs.spec
+        assert list(ours.inputs) == list(theirs.inputs)
+
+
 @pytest.mark.parametrize(
     ("keys", "pattern"),
     [
@@ -140,7 +165,7 @@ def test_keys_and_files_make_the_same_job_as_on_the_command_line(cluster, idle, 
         (dict(model=ROOT / "docs"), "neither config.json"),
         (dict(resume_from_checkpoint=True), "expected a checkpoint's folder"),
         (dict(train_file=[]), "there are no rows"),
-        (dict(train_file={"text": ["a"]}), "expected a path or a list of dicts"),
+        (dict(train_file={"text": ["a"]}), "expected paths or a list of dicts"),
         (dict(train_file=[{"text": "a"}, "b"]), "row 2: expected a dict"),
         (dict(train_file=[{"text": b"a"}]), "row 1: JSON cannot hold bytes"),
         (dict(learning_rate=-1, dtype="fp7"), "(?s)dtype.*learning_rate must be at least"),

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from itertools import groupby
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import trl
+from huggingface_hub import hf_hub_download
 from tokenizers import (
     Tokenizer,
     decoders,
@@ -18,60 +18,21 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer, GenerationConfig
 
-from support.models import DISTILGPT2, FAMILIES, SMOLLM, edit_json, make_model, pretrained
-from support.programs import hone, json_lines, refusal, train, write_rows
+from support.chats import CHAT, TEMPLATES, learnt, write_config
+from support.models import DISTILGPT2, SMOLLM, edit_json, make_model, pretrained
+from support.programs import ROOT, hone, refusal, train, write_rows
 
-# TRL ships the templates of real models.
-TEMPLATES = Path(trl.__file__).parent / "chat_templates"
-MARKERS = [
-    *("<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|end_header_id|>"),
-    *("<start_of_turn>", "<end_of_turn>", "<|end|>", "[INST]", "[/INST]", "<think>", "</think>"),
-]
-CHAT = [
-    {"role": "user", "content": "Héllo, 世界 🙂"},
-    {"role": "assistant", "content": "First answer."},
-    {"role": "user", "content": "And then?"},
-    {"role": "assistant", "content": "Second  answer\nwith 12345."},
-]
+T5 = "google-t5/t5-small"
+XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 AWKWARD = [
     "plain words",
     "  two  spaces\n\n\tand a tab ",
     "naïve café 世界 🙂‍↕️ 12345",
     "it's <s>a</s> b",
+    "e\u0301 \ufb01 \uff21 \u2460 \u00a0\u3000\u200b\ufeff \u202eשלום\u202c",
+    "\u0085\u2028 İß 𝕏 \U0010ffff",
+    "\r\ncontrol \x00\x01\x7f\ufffd characters▁\r",
 ]
-
-
-def write_config(folder, family):
-    config = {"model_type": family, **FAMILIES[family], "vocab_size": 60_000}
-    config |= {"n_positions" if family == "gpt2" else "max_position_embeddings": 2048}
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-@pytest.fixture(scope="module")
-def chat_model(tmp_path_factory):
-    """SmolLM2's tokenizer with the markers of other families. A check needs no weights."""
-    folder = tmp_path_factory.mktemp("chat")
-    tokenizer = AutoTokenizer.from_pretrained(pretrained(SMOLLM))
-    tokenizer.add_tokens(MARKERS, special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    write_config(folder, "llama")
-    return folder
-
-
-@pytest.fixture
-def examples_of(tmp_path):
-    def check(model, rows, **keys):
-        dump = tmp_path / "dump.jsonl"
-        rows = write_rows(tmp_path / "rows.jsonl", rows)
-        check.log = hone("check", model=model, train_file=rows, dump=dump, **keys).stderr
-        return json_lines(dump.read_text())
-
-    return check
-
-
-def learnt(tokenizer, example):
-    runs = groupby(example["labels"], lambda label: label != -100)
-    return [tokenizer.decode(list(run)) for has_loss, run in runs if has_loss]
 
 
 def render(tokenizer, messages, template, **options):
@@ -121,6 +82,118 @@ def test_a_template_that_rewrites_turns_gives_each_its_served_prompt(
         assert tokenizer.decode(example["input_ids"]).startswith(tokenizer.decode(prompt))
         empty_thought = "<think>\n\n</think>\n\n" if thinking else ""
         assert learnt(tokenizer, example) == [empty_thought + CHAT[turn]["content"] + "<|im_end|>"]
+
+
+def own_template(name):
+    return ROOT / "tests" / "templates" / f"{name}.jinja"
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("headers", [["First answer.<|eot_id|>", "Last answer.<|eot_id|>"]]),
+        ("default_system", [[" First answer. <|im_end|>", "Last answer.<|im_end|>"]]),
+        ("folded_system", [["First answer.<end_of_turn>", "Last answer.<end_of_turn>"]]),
+        ("moving_system", [[" First answer.<|im_end|>"], [" Last answer.<|im_end|>"]]),
+        (
+            "last_thought",
+            [
+                [f"<think>Hm.</think>{text}<|im_end|>"]
+                for text in (" First answer. ", "Last answer.")
+            ],
+        ),
+    ],
+)
+def test_each_trait_of_a_template_leaves_an_answer_its_served_prompt(
+    chat_model, examples_of, name, wanted
+):
+    tokenizer = AutoTokenizer.from_pretrained(chat_model)
+    answers = [
+        {**CHAT[1], "content": text, "reasoning_content": "Hm."}
+        for text in (" First answer. ", "Last answer.")
+    ]
+    chat = [{"role": "system", "content": "Be brief."}, CHAT[0], answers[0], CHAT[2], answers[1]]
+    examples = examples_of(chat_model, [{"messages": chat}], chat_template=own_template(name))
+    assert [learnt(tokenizer, example) for example in examples] == wanted
+
+    options = dict(chat_template=own_template(name).read_text(), add_generation_prompt=True)
+    before_answers = [
+        tokenizer.decode(example["input_ids"][:at])
+        for example in examples
+        for at, (last, label) in enumerate(pairwise(example["labels"]), 1)
+        if last == -100 != label
+    ]
+    assert before_answers == [
+        tokenizer.apply_chat_template(chat[:turn], tokenize=False, **options) for turn in (2, 4)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "real"),
+    [("llama3", "llama3"), ("gemma", "gemma3"), ("mistral", "mistral"), ("chatml", "qwen2_5")],
+)
+def test_a_built_in_template_writes_what_its_family_does(chat_model, examples_of, name, real):
+    chat = [{"role": "system", "content": "Be brief."}, *CHAT]
+    (example,) = examples_of(chat_model, [{"messages": chat}], chat_template=name)
+    assert example["input_ids"] == render(AutoTokenizer.from_pretrained(chat_model), chat, real)
+
+
+def test_the_alpaca_template_ends_an_answer(examples_of):
+    tokenizer = AutoTokenizer.from_pretrained(pretrained(DISTILGPT2))
+    (example,) = examples_of(
+        DISTILGPT2, [{"instruction": "Add.", "output": "3"}], chat_template="alpaca"
+    )
+    assert tokenizer.decode(example["input_ids"]).endswith(
+        "### Instruction:\nAdd.\n\n### Response:\n3<|endoftext|>"
+    )
+    assert learnt(tokenizer, example) == ["3<|endoftext|>"]
+
+
+@pytest.mark.parametrize("template", ["qwen3_coder", "nemotron_3_nano"])
+def test_none_is_not_iterable(chat_model, examples_of, template):
+    keys = dict(chat_template=TEMPLATES / f"{template}.jinja", assistant_only_loss=False)
+    (example,) = examples_of(chat_model, [{"messages": CHAT}], **keys)
+    assert example["input_ids"] == render(AutoTokenizer.from_pretrained(chat_model), CHAT, template)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [{"content": "A", "reasoning_content": "Hmm"}, {"content": "<think>\nHmm\n</think>\n\nA"}],
+)
+def test_reasoning_fits_the_prompt_that_is_served(chat_model, examples_of, answer):
+    tokenizer = AutoTokenizer.from_pretrained(chat_model)
+    rows = [{"messages": [CHAT[0], CHAT[1] | answer]}]
+    closed = dict(
+        chat_template=TEMPLATES / "qwen3.jinja", chat_template_kwargs={"enable_thinking": False}
+    )
+    assert learnt(tokenizer, *examples_of(chat_model, rows, **closed)) == ["A<|im_end|>"]
+    assert "1 row with reasoning that the chat template leaves out" in examples_of.log
+
+    opened = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content.split('</think>')[-1] }}<|im_end|>"
+        "{% endfor %}{{ 'assistant:<think>' if add_generation_prompt }}"
+    )
+    (example,) = examples_of(chat_model, rows, chat_template=opened)
+    assert learnt(tokenizer, example) == ["Hmm\n</think>\n\nA<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "role", "words"),
+    [("smollm2", "tool", "tool call of message 2"), ("qwen2_5", "function", "text of message 3")],
+)
+def test_a_dropped_call_or_result_is_found_though_its_words_stand_elsewhere(
+    tmp_path, chat_model, template, role, words
+):
+    call = {"type": "function", "function": {"name": "search", "arguments": {}}}
+    messages = [
+        {"role": "user", "content": "Please search for a name"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": role, "content": '{"name": "Ada"}'},
+        CHAT[1],
+    ]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])
+    keys = dict(train_file=rows, chat_template=TEMPLATES / f"{template}.jinja")
+    assert f"leaves out the {words}" in refusal("check", model=chat_model, **keys)
 
 
 def test_tool_calls_are_learnt_and_their_results_are_not(chat_model, examples_of):
@@ -181,6 +254,11 @@ def test_which_turns_are_learnt_can_be_chosen(chat_model, examples_of):
         assert learnt(tokenizer, example) == [CHAT[3]["content"] + "<|im_end|>"]
     (example,) = examples_of(chat_model, [{"messages": CHAT}], assistant_only_loss=False)
     assert example["labels"] == example["input_ids"]
+    rows = [{"prompt": CHAT[:3], "completion": CHAT[3:]}]
+    examples = examples_of(chat_model, rows, completion_only_loss=False, assistant_only_loss=True)
+    assert examples == examples_of(chat_model, [{"messages": CHAT}])
+    examples_of(chat_model, [muted, *rows], assistant_only_loss=False, skip_invalid_rows=True)
+    assert "line 1: weight 0 needs assistant_only_loss" in examples_of.log
 
 
 def test_a_template_that_reads_only_parts_and_ends_no_answer(chat_model, examples_of):
@@ -274,6 +352,9 @@ def write_sentencepiece_tokenizer(folder):
         ("llama", "sentencepiece", {"tokenizer_class": "LlamaTokenizer"}),
         ("llama", "sentencepiece", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
         ("mistral", "sentencepiece", {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}),
+        ("llama", T5, {"tokenizer_class": "T5Tokenizer"}),
+        ("llama", T5, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}),
+        ("llama", XLM_ROBERTA, {"tokenizer_class": "XLMRobertaTokenizer"}),
     ],
 )
 def test_text_has_autotokenizers_ids_and_an_end(tmp_path, examples_of, family, source, config):
@@ -287,12 +368,13 @@ def test_text_has_autotokenizers_ids_and_an_end(tmp_path, examples_of, family, s
         for name in ("vocab.json", "merges.txt"):
             shutil.copy(Path(pretrained(DISTILGPT2)) / name, model)
     else:
-        shutil.copy(Path(pretrained(source)) / "tokenizer.json", model)
+        shutil.copy(hf_hub_download(source, "tokenizer.json"), model)
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     examples = examples_of(model, [{"text": text} for text in AWKWARD])
+    end = [] if tokenizer.encode("a")[-1] == tokenizer.eos_token_id else [tokenizer.eos_token_id]
     assert [example["input_ids"] for example in examples] == [
-        [*tokenizer.encode(text), tokenizer.eos_token_id] for text in AWKWARD
+        tokenizer.encode(text) + end for text in AWKWARD
     ]
     assert all(example["labels"][1:] == example["input_ids"][1:] for example in examples)
 
@@ -316,26 +398,12 @@ def test_max_length_cuts_drops_and_says_so(tmp_path, job, examples_of):
     ]
     labels = [example["labels"] for example in examples_of(job["model"], rows, max_length=4)]
     assert labels == [[5, 6, 7], [-100, -100, 7, 8], [5, 6]]
-    assert "1 examples lose learnt tokens beyond max_length 4: line 3" in examples_of.log
-    assert "dropped 1 examples with nothing to learn within max_length 4: line 2" in examples_of.log
+    assert "1 row cut, with learnt tokens beyond max_length 4: line 3" in examples_of.log
+    assert "1 row dropped, with nothing to learn within max_length 4: line 2" in examples_of.log
     only_dropped = write_rows(tmp_path / "dropped.jsonl", rows[1:2])
     assert "no row has a token to learn" in refusal(
         "check", model=job["model"], train_file=only_dropped, max_length=4
     )
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(tmp_path, chat_model, examples_of, encoding):
-    wanted = examples_of(chat_model, [{"messages": CHAT}] * 2)
-    line = json.dumps({"messages": CHAT}, ensure_ascii=False)
-    (tmp_path / "saved.jsonl").write_bytes(f"{line}\r\n \r\n{line}".encode(encoding))
-    hone(
-        "check",
-        model=chat_model,
-        train_file=tmp_path / "saved.jsonl",
-        dump=tmp_path / "saved-dump.jsonl",
-    )
-    assert json_lines((tmp_path / "saved-dump.jsonl").read_text()) == wanted
 
 
 def test_a_base_model_that_is_taught_a_template_stops_at_its_end_token(tmp_path):

@@ -261,7 +261,7 @@ def test_non_finite_steps_are_skipped_and_a_run_of_them_fails_the_job(tmp_path, 
 
     keys |= dict(train_file=write_rows(tmp_path / "rows.jsonl", [good, bad, good]), max_steps=3)
     log = hone("run", **keys, output_dir=tmp_path / "one", backend="cpu").stderr
-    assert "step 2 is skipped: its loss is not finite; it has the rows on lines 2" in log
+    assert "step 2 is skipped: its loss is not finite; it has the rows on line 2" in log
     assert checkpoints(tmp_path / "one") == [1, 3]
 
     keys |= dict(train_file=write_rows(tmp_path / "rows.jsonl", [good] + [bad] * 30), max_steps=31)

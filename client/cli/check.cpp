@@ -1,94 +1,99 @@
-#include <spdlog/spdlog.h>
-
-#include <fstream>
-
 #include "client/cli/commands.h"
+#include "client/cli/examples.h"
 #include "client/cli/present.h"
-#include "client/local_inputs.h"
-#include "common/hub/repository.h"
-#include "common/model_folder.h"
 #include "common/spec/resolve.h"
-#include "data/prepare.h"
-#include "data/token_file.h"
+#include "common/text.h"
 
 namespace hone::cli {
 namespace {
 
-class Printer final : public Reporter {
- public:
-  void event(const v1::Event& event) override { spdlog::info("{}", describe(event)); }
-  void step_finished(std::int64_t /*step*/) override {}
-  void checkpoint(const fs::path& /*folder*/, const v1::Checkpoint& /*checkpoint*/) override {}
-  bool must_yield() const override { return false; }
-};
+using data::DataReport;
 
-// A folder with all of a model but its weights.
-fs::path find_description(const std::string& name, const std::string& revision,
-                          const v1::JobSpec& spec, const std::stop_token& stop) {
-  if (name.starts_with('/')) return name;
-  hub::Settings settings = hub::Settings::from_environment();
-  if (spec.has_hub_token()) settings.token = spec.hub_token();
-  hub::Repository repository(settings, name, revision, stop);
-  repository.fetch(description_file_names(), [](const std::string&, std::int64_t) {});
-  return repository.folder();
+Table tabulate(const DataReport& report) {
+  using Part = const DataReport::Part&;
+  Table table;
+  const auto add = [&](const char* title, const auto& value_of) {
+    std::vector<std::string>& row = table.emplace_back(1, title);
+    for (Part part : report.parts()) row.push_back(fmt::to_string(value_of(part)));
+  };
+  add("", [](Part part) { return part.key(); });
+  add("from", [](Part part) {
+    return part.files_size() > 1 ? fmt::format("{} ({} files)", part.name(), part.files_size())
+                                 : part.name();
+  });
+  add("shape", data::describe_shapes);
+  add("ignored fields", [](Part part) {
+    return part.unused_fields().empty() ? "none"
+                                        : fmt::to_string(fmt::join(part.unused_fields(), ", "));
+  });
+  add("rows", [](Part part) { return part.rows(); });
+  add("examples", [](Part part) { return part.examples(); });
+  add("tokens", [](Part part) { return part.tokens(); });
+  add("learnt tokens", [](Part part) {
+    return fmt::format("{} ({}%)", part.learnt_tokens(),
+                       100 * part.learnt_tokens() / std::max<std::int64_t>(part.tokens(), 1));
+  });
+  add("row length", [](Part part) {
+    const DataReport::Lengths& of = part.lengths();
+    return fmt::format("min {}, p50 {}, p90 {}, p99 {}, max {}", of.min(), of.p50(), of.p90(),
+                       of.p99(), of.max());
+  });
+  add("max_length", [&](Part) { return report.max_length(); });
+  add("rows cut", [](Part part) { return part.cut().count(); });
+  add("rows dropped", [](Part part) { return part.dropped().count(); });
+  add("duplicates", [](Part part) { return part.duplicates().count(); });
+  if (report.parts_size() > 1) {
+    add("overlap with training", [](Part part) {
+      return part.key() == spec::kTrainKey ? "" : std::to_string(part.overlap().count());
+    });
+  }
+  return table;
 }
 
-Task make_task(const Options& options) {
-  Task task;
-  v1::Job& job = *task.mutable_job() = parse_job(options);
-  *job.mutable_create_time() = timestamp_now();
-  auto& inputs = *task.mutable_inputs();
-  for (const client::LocalInput& input : find_local_inputs(job, client::Models::kReadInPlace)) {
-    inputs[*fs::path(input.path).begin()] = input.source;
+void print_findings(const DryRun& run, const Json& shown, bool as_json) {
+  const v1::Summary& summary = run.task().job().summary();
+  if (as_json) {
+    Json json = to_json(summary);
+    json.update(to_json(run.report()));
+    json["shown"] = shown;
+    return print_json(json);
   }
-  for (const std::string& notice : spec::resolve(job)) spdlog::warn("warning: {}", notice);
-
-  const v1::JobSpec& spec = job.spec();
-  inputs[spec::kModelKey] =
-      find_description(spec.model_name_or_path(), spec.model_revision(), spec, options.stop);
-  if (spec.has_adapter_name_or_path()) {
-    inputs[spec::kAdapterKey] =
-        find_description(spec.adapter_name_or_path(), "main", spec, options.stop);
+  print_table(tabulate(run.report()));
+  fmt::print("\n{}\n", counted(run.report().bad_row_count(), "bad row"));
+  if (summary.examples_per_step() > 0) {
+    fmt::print("{} of {}, {} an epoch\n", counted(summary.total_steps(), "step"),
+               counted(summary.examples_per_step(), "example"),
+               counted(summary.steps_per_epoch(), "step"));
   }
-  return task;
+  print_examples(shown);
 }
 
-void dump(const fs::path& tokens, const std::string& path) {
-  const data::TokenFile file(tokens);
-  std::ofstream out(path);
-  for (const data::ExampleView& example : file.examples()) {
-    out << fmt::format(R"({{"input_ids": [{}], "labels": [{}]}})", fmt::join(example.ids, ", "),
-                       fmt::join(example.labels, ", "))
-        << '\n';
+void check_flags(const Options& options, const Task& task) {
+  if ((!options.dump_file.empty() || options.show > 0) && !spec::trains(task.job().spec())) {
+    refuse("--dump and --show need rows to train on");
   }
-  if (!out.flush()) fail_with_errno("cannot write " + path);
+  for (const Task::DataFile& file : task.data_files()) {
+    std::error_code not_there;
+    if (fs::equivalent(file.path(), options.dump_file, not_there))
+      refuse("--dump would overwrite {}", file.key());
+  }
 }
 
 }  // namespace
 
 void check(const Options& options) {
-  Task task = make_task(options);
-  if (!options.dump_file.empty() && !task.job().spec().has_train_file()) {
-    refuse("--dump needs a train_file");
+  DryRun run(parse_job(options), options.stop);
+  check_flags(options, run.task());
+  try {
+    run.prepare();
+  } catch (const Error&) {
+    if (!run.report().parts().empty()) print_findings(run, Json::array(), options.json);
+    std::fflush(stdout);
+    throw;
   }
-  for (const auto& [key, path] : task.inputs()) {
-    std::error_code not_there;
-    if (fs::equivalent(path, options.dump_file, not_there))
-      refuse("--dump would overwrite {}", key);
-  }
-  const TemporaryFolder prepared;
-  task.set_output_dir(prepared.path());
-  Printer printer;
-  const v1::Summary summary = data::prepare(task, printer, options.stop);
-  if (!options.dump_file.empty())
-    dump(data::tokens_path(prepared.path(), "train_file"), options.dump_file);
-
-  if (options.json) {
-    print_json(to_json(summary));
-  } else {
-    fmt::print("{} steps of {} examples, {} steps an epoch\n", summary.total_steps(),
-               summary.examples_per_step(), summary.steps_per_epoch());
-  }
+  if (!options.dump_file.empty()) dump_examples(run, options.dump_file);
+  print_findings(run, options.show > 0 ? shown_examples(run, options.show) : Json::array(),
+                 options.json);
 }
 
 }  // namespace hone::cli

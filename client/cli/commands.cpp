@@ -11,6 +11,7 @@
 #include "common/spec/parse.h"
 #include "common/spec/resolve.h"
 #include "common/stop.h"
+#include "data/records.h"
 
 namespace hone::cli {
 namespace {
@@ -45,7 +46,7 @@ client::Endpoint endpoint_of(const Options& options) {
 Client connect(const Options& options) { return Client(endpoint_of(options), options.stop); }
 
 v1::Job parse_job(const Options& options) {
-  const spec::Parsed parsed = spec::parse(options.spec_arguments);
+  const spec::Parsed parsed = spec::parse(options.spec_arguments, data::read_text);
   for (const std::string& notice : parsed.notices) spdlog::warn("warning: {}", notice);
   v1::Job job;
   *job.mutable_spec() = parsed.spec;
@@ -124,7 +125,7 @@ void download(const Options& options) {
              v1::Job::State_Name(job.state()));
     }
     if (!options.overwrite) output.require_empty();
-    if (job.spec().has_train_file()) output.replace_after(INT64_MAX);
+    if (spec::trains(job.spec())) output.replace_after(INT64_MAX);
     output.write_result(client, job.result());
     if (spec::reports_to_tensorboard(job.spec())) {
       const client::EventFile board(output.runs(), job);

@@ -24,6 +24,8 @@ struct Options {
 
   std::string request_id;
   std::string dump_file;
+  std::size_t show = 0;
+  std::string job_file = "job.yaml";
   std::size_t limit = 50;
   bool follow = false;
   bool all_events = false;
@@ -48,6 +50,7 @@ struct Options {
 
 void run(const Options& options);
 void check(const Options& options);
+void init(const Options& options);
 void generate(const Options& options);
 
 void submit(const Options& options);

@@ -7,7 +7,7 @@
 #include "client/cli/private_service.h"
 #include "client/cli/progress.h"
 #include "common/text.h"
-#include "data/lines.h"
+#include "data/records.h"
 
 namespace hone::cli {
 namespace {

@@ -80,7 +80,12 @@ class CommandLine {
         with_json(add("check", "Check a job's keys and rows, without weights or a server", check));
     dry->add_option("--dump", options_.dump_file,
                     "Write each training example's ids and labels to this file");
-    for (CLI::App* sub : {here, queued, dry}) {
+    dry->add_option("--show", options_.show,
+                    "Print this many training examples, with what is learnt marked")
+        ->check(CLI::NonNegativeNumber);
+    CLI::App* first = add("init", "Write a commented job file for a model and its data", init);
+    first->add_option("--output", options_.job_file, "The job file")->capture_default_str();
+    for (CLI::App* sub : {here, queued, dry, first}) {
       sub->allow_extras()->footer([] {
         return "The job is an optional YAML or JSON file followed by these keys as flags, which "
                "win.\n" +

@@ -3,7 +3,6 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 #include <fmt/chrono.h>
-#include <google/protobuf/util/time_util.h>
 
 #include <map>
 
@@ -12,62 +11,6 @@
 
 namespace hone::cli {
 namespace {
-
-using google::protobuf::FieldDescriptor;
-using google::protobuf::Message;
-
-// `index` is for a repeated field.
-Json value_to_json(const Message& message, const FieldDescriptor* field, int index) {
-  const auto& of = *message.GetReflection();
-  const auto get = [&](auto single, auto repeated) -> decltype(auto) {
-    return field->is_repeated() ? (of.*repeated)(message, field, index)
-                                : (of.*single)(message, field);
-  };
-  using google::protobuf::Reflection;
-  switch (field->cpp_type()) {
-    case FieldDescriptor::CPPTYPE_INT32:
-      return get(&Reflection::GetInt32, &Reflection::GetRepeatedInt32);
-    case FieldDescriptor::CPPTYPE_INT64:
-      return get(&Reflection::GetInt64, &Reflection::GetRepeatedInt64);
-    case FieldDescriptor::CPPTYPE_DOUBLE:
-      return get(&Reflection::GetDouble, &Reflection::GetRepeatedDouble);
-    case FieldDescriptor::CPPTYPE_BOOL:
-      return get(&Reflection::GetBool, &Reflection::GetRepeatedBool);
-    case FieldDescriptor::CPPTYPE_STRING:
-      return get(&Reflection::GetString, &Reflection::GetRepeatedString);
-    case FieldDescriptor::CPPTYPE_ENUM:
-      return get(&Reflection::GetEnum, &Reflection::GetRepeatedEnum)->name();
-    case FieldDescriptor::CPPTYPE_MESSAGE:
-      return to_json(field->is_repeated() ? of.GetRepeatedMessage(message, field, index)
-                                          : of.GetMessage(message, field));
-    default:
-      fail(Code::kInternal, "{} has no JSON form", field->full_name());
-  }
-}
-
-Json field_to_json(const Message& message, const FieldDescriptor* field) {
-  if (!field->is_repeated()) return value_to_json(message, field, 0);
-  Json json = field->is_map() ? Json::object() : Json::array();
-  for (int i = 0; i < message.GetReflection()->FieldSize(message, field); ++i) {
-    Json item = value_to_json(message, field, i);
-    if (field->is_map()) {
-      json[item["key"].get<std::string>()] = item["value"];
-    } else {
-      json.push_back(item);
-    }
-  }
-  return json;
-}
-
-std::string without_controls(const std::string& text) {
-  std::string shown;
-  for (const char letter : text) {
-    const bool is_control = absl::ascii_iscntrl(letter) && letter != '\n';
-    shown +=
-        is_control ? fmt::format("\\x{:02x}", static_cast<int>(letter)) : std::string(1, letter);
-  }
-  return shown;
-}
 
 std::string describe_evaluation(const v1::Event::Evaluation& evaluation) {
   std::string text = fmt::format("step {}  epoch {:.2f}", evaluation.step(), evaluation.epoch());
@@ -80,21 +23,6 @@ std::string describe_evaluation(const v1::Event::Evaluation& evaluation) {
 }
 
 }  // namespace
-
-Json to_json(const Message& message) {
-  using google::protobuf::Timestamp;
-  const auto* type = message.GetDescriptor();
-  if (type == Timestamp::descriptor()) {
-    return google::protobuf::util::TimeUtil::ToString(static_cast<const Timestamp&>(message));
-  }
-  Json json = Json::object();
-  for (int i = 0; i < type->field_count(); ++i) {
-    const FieldDescriptor* field = type->field(i);
-    if (field->has_presence() && !message.GetReflection()->HasField(message, field)) continue;
-    json[field->name()] = field_to_json(message, field);
-  }
-  return json;
-}
 
 Json job_to_json(const v1::Job& job) {
   Json json = {{"id", client::short_name(job.name())},

@@ -4,13 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "common/json.h"
+#include "common/proto_json.h"
 #include "hone/v1/job.pb.h"
 
 namespace hone::cli {
 
-// Unlike protobuf's own JSON, it has counts as numbers and shows the fields that are 0.
-Json to_json(const google::protobuf::Message& message);
 // With `id` and `total_steps` added.
 Json job_to_json(const v1::Job& job);
 

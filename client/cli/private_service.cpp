@@ -8,6 +8,7 @@
 #include "common/process.h"
 #include "common/spec/resolve.h"
 #include "common/stop.h"
+#include "data/token_cache.h"
 
 namespace hone::cli {
 namespace {
@@ -62,7 +63,8 @@ void run_privately(
   while (!fs::exists(socket) && server.running()) std::this_thread::sleep_for(2ms);
   Process worker(sibling_program("hone-worker"),
                  {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/",
-                  "--device", spec.backend() == "cpu" ? "cpu" : "auto", "--log_level", "warning"});
+                  "--device", spec.backend() == "cpu" ? "cpu" : "auto", "--log_level", "warning",
+                  "--token_cache", data::default_token_cache()});
 
   const std::stop_source calls;
   std::optional<std::stop_callback<std::function<void()>>> on_stop;

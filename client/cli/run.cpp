@@ -51,7 +51,7 @@ void claim_folder(v1::Job job, OutputFolder& output, bool chose_checkpoint) {
   const bool goes_on =
       chose_checkpoint || (!checkpoints.empty() && resumed_step == checkpoints.rbegin()->first);
   if (!goes_on && !spec.overwrite_output_dir()) output.require_empty();
-  if (!spec.has_train_file()) return;
+  if (!spec::trains(spec)) return;
 
   for (const std::string& input : {spec.model_name_or_path(), spec.adapter_name_or_path()}) {
     const fs::path folder = fs::canonical(output.path());

@@ -33,6 +33,13 @@ bool is_on(const std::optional<std::string>& value) {
   return text == "1" || text == "on" || text == "yes" || text == "true";
 }
 
+std::string plural(Kind kind) { return kind == Kind::kModel ? "models" : "datasets"; }
+
+// The path of a repository's page.
+std::string page_of(Kind kind, const std::string& id) {
+  return kind == Kind::kModel ? id : "datasets/" + id;
+}
+
 std::string read_trimmed(const fs::path& file) {
   return std::string(absl::StripAsciiWhitespace(read_file(file)));
 }
@@ -85,17 +92,18 @@ Settings Settings::from_environment() {
   return settings;
 }
 
-fs::path Repository::root_in(const fs::path& cache, const std::string& id) {
+fs::path Repository::root_in(const fs::path& cache, Kind kind, const std::string& id) {
   if (!is_repository_id(id)) refuse("'{}' is neither a folder nor a Hub id", id);
-  return cache / ("models--" + absl::StrReplaceAll(id, {{"/", "--"}}));
+  return cache / (plural(kind) + "--" + absl::StrReplaceAll(id, {{"/", "--"}}));
 }
 
-Repository::Repository(Settings settings, std::string id, const std::string& revision,
+Repository::Repository(Settings settings, Kind kind, std::string id, const std::string& revision,
                        std::stop_token stop)
     : settings_(std::move(settings)),
+      kind_(kind),
       id_(std::move(id)),
       stop_(std::move(stop)),
-      root_(root_in(settings_.cache, id_)) {
+      root_(root_in(settings_.cache, kind_, id_)) {
   checked_relative(revision);
   if (settings_.offline) {
     if (pin_from_cache(revision)) return;
@@ -118,8 +126,8 @@ Response Repository::send(Request request) const {
 }
 
 void Repository::pin_online(const std::string& revision) {
-  const std::string url =
-      fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id_, url_escape(revision));
+  const std::string url = fmt::format("{}/api/{}/{}/revision/{}", settings_.endpoint, plural(kind_),
+                                      id_, url_escape(revision));
   const Response response = send({.url = url});
   if (response.header("x-error-code") == "RevisionNotFound") {
     fail(Code::kNotFound, "{} has no revision '{}'", id_, revision);
@@ -132,6 +140,9 @@ void Repository::pin_online(const std::string& revision) {
   for (const Json& file : info.require<std::vector<Json>>("siblings")) {
     files_.insert(Fields(file, url).require<std::string>("rfilename"));
   }
+  online_ = true;
+  // Without it, the shards that happen to be cached would pass for a whole split.
+  if (kind_ == Kind::kDataset && !fs::exists(listing())) write_json(listing(), {{"files", files_}});
   const fs::path reference = root_ / "refs" / revision;
   const bool known = fs::exists(reference) && read_trimmed(reference) == commit_;
   if (revision != commit_ && !known) write_file(reference, commit_);
@@ -140,14 +151,19 @@ void Repository::pin_online(const std::string& revision) {
 bool Repository::pin_from_cache(const std::string& revision) {
   const fs::path reference = root_ / "refs" / revision;
   commit_ = fs::exists(reference) ? read_trimmed(reference) : revision;
-  return is_hex(commit_, kCommitDigits) && fs::exists(folder());
+  if (!is_hex(commit_, kCommitDigits) || !fs::exists(folder())) return false;
+  if (kind_ == Kind::kModel) return true;
+  files_ = Fields(read_optional_json(listing()), listing()).get<std::set<std::string>>("files", {});
+  return !files_.empty();
 }
 
 void Repository::fetch(const std::vector<std::string>& names, const Announce& announce) {
   for (const std::string& name : names) {
-    if (files_.contains(name) && !fs::exists(folder() / checked_relative(name))) {
-      fetch_file(name, announce);
-    }
+    if (!files_.contains(name) || fs::exists(folder() / checked_relative(name))) continue;
+    require_if_unreachable({name});
+    if (!online_)
+      fail(Code::kNotFound, "{} of {} is not in the cache, and HF_HUB_OFFLINE is set", name, id_);
+    fetch_file(name, announce);
   }
 }
 
@@ -158,8 +174,9 @@ void Repository::require_if_unreachable(const std::vector<std::string>& names) c
 }
 
 void Repository::fetch_file(const std::string& name, const Announce& announce) {
-  const std::string url = fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, id_, commit_,
-                                      absl::StrReplaceAll(url_escape(name), {{"%2F", "/"}}));
+  const std::string url =
+      fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, page_of(kind_, id_), commit_,
+                  absl::StrReplaceAll(url_escape(name), {{"%2F", "/"}}));
   // The Hub describes a large file in its redirect; the store behind that may refuse a HEAD.
   Response head;
   bool linked = false;
@@ -219,9 +236,9 @@ void Repository::check(const Response& response) const {
   if (status / 100 == 2) return;
   if (response.header("x-error-code") == "GatedRepo") {
     fail(Code::kPermissionDenied,
-         "{0} is gated: ask for access at {1}/{0}, and set hub_token, or HF_TOKEN where the worker "
+         "{0} is gated: ask for access at {1}/{2}, and set hub_token, or HF_TOKEN where the worker "
          "runs",
-         id_, settings_.endpoint);
+         id_, settings_.endpoint, page_of(kind_, id_));
   }
   if (status == 401 || status == 403 || status == 404) {
     fail(Code::kNotFound,

@@ -25,20 +25,25 @@ struct Settings {
   static Settings from_environment();
 };
 
-// One commit of a model on the Hub, held in the cache that huggingface_hub uses. Other processes,
-// Python's too, may use that cache at the same time.
+enum class Kind { kModel, kDataset };
+
+// One commit of a model or a data set on the Hub, held in the cache that huggingface_hub uses.
+// Other processes, Python's too, may use that cache at the same time.
 class Repository {
  public:
   using Announce = std::function<void(const std::string& file, std::int64_t size)>;
 
   // Pins `revision` to a commit. Offline, or when the Hub cannot be reached, it takes the cache's.
-  Repository(Settings settings, std::string id, const std::string& revision, std::stop_token stop);
+  Repository(Settings settings, Kind kind, std::string id, const std::string& revision,
+             std::stop_token stop);
 
   // The folder of the cache that holds all of a repository.
-  static fs::path root_in(const fs::path& cache, const std::string& id);
+  static fs::path root_in(const fs::path& cache, Kind kind, const std::string& id);
 
   const std::string& commit() const { return commit_; }
   fs::path folder() const { return root_ / "snapshots" / commit_; }
+  // All that the commit has. Of a model, none are known while only the cache is used.
+  const std::set<std::string>& files() const { return files_; }
 
   // Puts in `folder()` those of the files that the commit has. A broken download goes on from where
   // it stopped. `announce` is told of each download.
@@ -54,14 +59,16 @@ class Repository {
   void fetch_file(const std::string& name, const Announce& announce);
   void download(const std::string& url, const std::string& tag, std::int64_t size) const;
   void check(const Response& response) const;
+  fs::path listing() const { return root_ / "listings" / commit_; }
 
   Settings settings_;
+  Kind kind_;
   std::string id_;
   std::stop_token stop_;
   fs::path root_;
   std::string commit_;
-  // Empty when only the cache is used.
   std::set<std::string> files_;
+  bool online_ = false;
   // Why the Hub could not be reached, if that is so.
   std::string outage_;
 };

@@ -31,4 +31,10 @@ std::vector<std::string> all_names() {
   return names;
 }
 
+bool is_set(const v1::JobSpec& spec, const Field& field) {
+  const auto& reflection = *v1::JobSpec::GetReflection();
+  return field.is_repeated() ? reflection.FieldSize(spec, &field) > 0
+                             : reflection.HasField(spec, &field);
+}
+
 }  // namespace hone::spec

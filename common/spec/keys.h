@@ -17,5 +17,6 @@ const Field* find_field(const std::string& name);
 // Every name and alias.
 std::vector<std::string> all_names();
 const v1::Key& key_of(const Field& field);
+bool is_set(const v1::JobSpec& spec, const Field& field);
 
 }  // namespace hone::spec

@@ -9,7 +9,6 @@
 #include <cmath>
 #include <set>
 
-#include "common/files.h"
 #include "common/json.h"
 #include "common/limits.h"
 #include "common/spec/foreign_keys.h"
@@ -30,7 +29,7 @@ struct Setting {
 
 std::string normalised(std::string key) {
   std::ranges::replace(key, '-', '_');
-  return key;
+  return plain_name(key);
 }
 
 constexpr int kDeepest = 32;
@@ -47,13 +46,13 @@ bool is_bounded(const YAML::Node& node, std::int64_t& values_left, int depth = 0
   });
 }
 
-std::vector<Setting> read_job_file(const std::string& path) {
+std::vector<Setting> read_job_file(const std::string& path, ReadText read) {
   if (std::error_code no_size; fs::file_size(path, no_size) > limits::kSpecBytes && !no_size) {
     refuse("{} is too large for a job file, which may have {}; is it a data file?", path,
            format_bytes(limits::kSpecBytes));
   }
   // yaml-cpp reads JSON, except for the escapes that json.dump writes for an emoji.
-  const std::string text = read_file(path);
+  const std::string text = read(path);
   const bool is_json = Json::accept(text);
   YAML::Node root;
   try {
@@ -160,6 +159,11 @@ bool takes_boolean(const Field& field) {
 
 std::string to_text(const Field& field, const YAML::Node& value) {
   if (key_of(field).json() && value.IsMap()) return to_json(value).dump();
+  if (key_of(field).paths() && value.IsSequence()) {
+    std::vector<std::string> paths;
+    for (const YAML::Node& item : value) paths.push_back(scalar(item));
+    return fmt::to_string(fmt::join(paths, "\n"));
+  }
   std::string text = scalar(value);
   if (const auto on = to_bool(text); on && takes_boolean(field)) return *on ? "true" : "false";
   return text;
@@ -232,10 +236,10 @@ std::string identity(const Setting& setting) {
 
 }  // namespace
 
-Parsed parse(const std::vector<std::string>& arguments) {
+Parsed parse(const std::vector<std::string>& arguments, ReadText read) {
   const bool has_file = !arguments.empty() && !arguments.front().starts_with("--");
   std::vector<Setting> settings;
-  if (has_file) settings = read_job_file(arguments.front());
+  if (has_file) settings = read_job_file(arguments.front(), read);
   for (const Setting& flag : read_flags(std::span(arguments).subspan(has_file ? 1 : 0))) {
     settings.push_back(flag);
   }

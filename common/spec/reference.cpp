@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "common/proto_json.h"
 #include "common/spec/foreign_keys.h"
-#include "common/spec/keys.h"
 
 namespace hone::spec {
 namespace {
@@ -53,16 +53,16 @@ std::string meaning_of(const Field& field) {
   return text;
 }
 
-std::string indented(const std::string& text) {
+std::string wrapped(const std::string& text, const std::string& margin) {
   constexpr std::size_t kWidth = 94;
   std::string lines;
   std::string line;
   for (const auto piece : absl::StrSplit(text, ' ')) {
     const std::string word(piece);
-    if (line.size() + word.size() >= kWidth) lines += "     " + std::exchange(line, "") + "\n";
+    if (line.size() + word.size() >= kWidth) lines += margin + std::exchange(line, "") + "\n";
     line += " " + word;
   }
-  return lines + "     " + line + "\n";
+  return lines + margin + line + "\n";
 }
 
 std::string foreign_rows(bool refused) {
@@ -85,7 +85,7 @@ std::string help_text() {
     if (key_of(*field).has_group()) text += fmt::format("\n{}:\n", key_of(*field).group());
     const std::string fallback = default_of(*field);
     text += fmt::format("  --{}{}\n{}", field->name(), fallback.empty() ? "" : " = " + fallback,
-                        indented(meaning_of(*field)));
+                        wrapped(meaning_of(*field), "     "));
   }
   return text;
 }
@@ -110,6 +110,20 @@ std::string reference_page() {
          "`false`, `0` and an empty value\nare always accepted.\n\n| Keys | Instead "
          "|\n|---|---|\n" +
          foreign_rows(true);
+}
+
+std::string yaml_comment(const Field& field) { return wrapped(meaning_of(field), "#"); }
+
+std::string yaml_line(const v1::JobSpec& spec, const Field& field) {
+  Json value = field_to_json(spec, &field);
+  if (value.is_string()) {
+    const std::string text = value;
+    if (key_of(field).json() && Json::accept(text)) value = Json::parse(text);
+    if (key_of(field).paths() && text.find('\n') != std::string::npos) {
+      value = std::vector<std::string>(absl::StrSplit(text, '\n'));
+    }
+  }
+  return fmt::format("{}: {}\n", field.name(), value.dump());
 }
 
 }  // namespace hone::spec

@@ -3,10 +3,17 @@
 
 #include <string>
 
+#include "common/spec/keys.h"
+
 namespace hone::spec {
 
 std::string help_text();
 // The Markdown of docs/job-keys.md.
 std::string reference_page();
+
+// A key's meaning, as lines of comment for a job file.
+std::string yaml_comment(const Field& field);
+// `key: value`, as one line of a job file.
+std::string yaml_line(const v1::JobSpec& spec, const Field& field);
 
 }  // namespace hone::spec

@@ -42,7 +42,7 @@ class Resolver {
       check_generation();
     }
     problems_.refuse_if_any();
-    if (spec_.has_train_file()) check_schedule();
+    if (trains(spec_)) check_schedule();
     return notices_;
   }
 
@@ -125,28 +125,10 @@ class Resolver {
     spec_.clear_fp16();
   }
 
-  // Returns whether the phase's file is to be used.
-  bool phase_is_on(const char* flag, bool is_set, bool on, const char* key, bool has_file) {
-    if (on && !has_file) problems_.add("{} is true, but {} is missing", flag, key);
-    return has_file && (on || !is_set);
-  }
-
   void resolve_data() {
     JobSpec& s = spec_;
-    if (!phase_is_on("do_train", s.has_do_train(), s.do_train(), "train_file",
-                     s.has_train_file())) {
-      s.clear_train_file();
-    }
-    if (!phase_is_on("do_eval", s.has_do_eval(), s.do_eval(), "validation_file",
-                     s.has_validation_file())) {
-      s.clear_validation_file();
-    }
-    if (!phase_is_on("do_predict", s.has_do_predict(), s.do_predict(), "test_file",
-                     s.has_test_file())) {
-      s.clear_test_file();
-    }
-    if (data_files(s).empty()) problems_.add("there is nothing to do: give a train_file");
-    if (s.has_train_file() && s.max_steps() <= 0 && s.num_train_epochs() == 0) {
+    resolve_data_parts(s, problems_, notices_);
+    if (trains(s) && s.max_steps() <= 0 && s.num_train_epochs() == 0) {
       problems_.add("num_train_epochs is 0 and max_steps is unset, so no step would run");
     }
     if (s.group_by_length()) s.set_train_sampling_strategy("group_by_length");
@@ -193,12 +175,7 @@ class Resolver {
 
   void resolve_reports() {
     JobSpec& s = spec_;
-    if (!s.has_validation_file()) {
-      const bool asked = s.has_eval_strategy() ? s.eval_strategy() != "no" : s.has_eval_steps();
-      const bool turned_off = s.has_do_eval() && !s.do_eval();
-      if ((asked || s.eval_on_start()) && !turned_off) {
-        problems_.add("evaluation is asked for, but validation_file is missing");
-      }
+    if (!has_part(s, kValidationKey)) {
       s.set_eval_strategy("no");
       s.set_eval_on_start(false);
     }
@@ -214,7 +191,7 @@ class Resolver {
           "Prometheus and TensorBoard",
           name));
     }
-    if (s.profile() && !s.has_train_file())
+    if (s.profile() && !trains(s))
       notices_.emplace_back("profile has no effect: nothing is trained");
     if (s.has_logging_dir() && !reports_to_tensorboard(s)) {
       notices_.emplace_back("logging_dir has no effect: report_to does not name tensorboard");
@@ -299,15 +276,6 @@ const std::vector<std::string>& generation_keys() {
                                                  "priority",
                                                  "worker_labels"};
   return kKeys;
-}
-
-std::vector<DataFile> data_files(const JobSpec& spec) {
-  std::vector<DataFile> files = {
-      {"train_file", spec.train_file(), spec.max_train_samples()},
-      {"validation_file", spec.validation_file(), spec.max_eval_samples()},
-      {"test_file", spec.test_file(), spec.max_predict_samples()}};
-  std::erase_if(files, [](const DataFile& file) { return file.path.empty(); });
-  return files;
 }
 
 bool uses_lora(const JobSpec& spec) {

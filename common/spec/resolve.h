@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "common/spec/data_parts.h"
 #include "hone/v1/job.pb.h"
 
 namespace hone::spec {
@@ -11,16 +12,6 @@ namespace hone::spec {
 inline constexpr const char* kModelKey = "model_name_or_path";
 inline constexpr const char* kAdapterKey = "adapter_name_or_path";
 inline constexpr const char* kResumeKey = "resume_from_checkpoint";
-
-// A data file that a job uses.
-struct DataFile {
-  // `train_file`, `validation_file` or `test_file`.
-  std::string key;
-  // As the user gave it.
-  std::string path;
-  // 0 for all.
-  std::int64_t max_rows;
-};
 
 // Checks a job, refusing with all its problems at once, and gives each setting one spelling: after
 // this, `dtype` alone decides the precision, a data file is set only if its phase is on, and every
@@ -31,7 +22,6 @@ std::vector<std::string> resolve(v1::Job& job);
 const std::vector<std::string>& generation_keys();
 
 // The rest are for a job that has been resolved.
-std::vector<DataFile> data_files(const v1::JobSpec& spec);
 bool uses_lora(const v1::JobSpec& spec);
 bool tracks_best(const v1::JobSpec& spec);
 bool reports_to_tensorboard(const v1::JobSpec& spec);

@@ -1,7 +1,7 @@
 // The C interface of the Rust libraries that Hone uses for text.
 //
 // A call that can fail returns false or null and leaves its message in `out`; otherwise `out` holds
-// its result, if it has one. Handles may be shared between threads, except for HoneLines.
+// its result, if it has one. Handles may be shared between threads.
 #pragma once
 
 #include <cstddef>
@@ -28,20 +28,47 @@ void hone_tokenizer_free(HoneTokenizer* tokenizer);
 // Three uint32 a token: its id, and the bytes of `text` where it begins and ends.
 bool hone_tokenizer_encode(const HoneTokenizer* tokenizer, HoneSlice text, bool add_special_tokens,
                            HoneBuffer* out);
-// `ids` holds uint32 values. Special tokens are left out.
-bool hone_tokenizer_decode(const HoneTokenizer* tokenizer, HoneSlice ids, HoneBuffer* out);
+// `ids` holds uint32 values.
+bool hone_tokenizer_decode(const HoneTokenizer* tokenizer, HoneSlice ids, bool keep_special_tokens,
+                           HoneBuffer* out);
 
 struct HoneTemplate;
 // `now` is what strftime_now sees, in seconds since 1970.
 HoneTemplate* hone_template_new(HoneSlice source, std::int64_t now, HoneBuffer* out);
 void hone_template_free(HoneTemplate* chat_template);
-bool hone_template_render(const HoneTemplate* chat_template, HoneSlice variables_json,
-                          HoneBuffer* out);
 
-// A text file, decoded as its byte-order mark says and passed through if it has none.
-struct HoneLines;
-HoneLines* hone_lines_open(HoneSlice path, HoneBuffer* out);
-void hone_lines_free(HoneLines* lines);
-// The next line with its line feed; nothing at the end of the file.
-bool hone_lines_next(HoneLines* lines, HoneBuffer* out);
+// The `messages` and the other variables of a JSON object.
+struct HoneChat;
+HoneChat* hone_chat_new(HoneSlice variables_json, HoneBuffer* out);
+void hone_chat_free(HoneChat* chat);
+// Renders the first `count` messages.
+bool hone_template_render(const HoneTemplate* chat_template, const HoneChat* chat,
+                          std::size_t count, bool add_generation_prompt, HoneBuffer* out);
+
+// What a file's records are.
+enum class HoneFraming : std::uint8_t {
+  // Each line, with its line feed.
+  kLines,
+  // The items of an array, the objects of a file that indents them, or else the lines.
+  kJson,
+  // A row as the file has it, and then each of its cells after a NUL.
+  kTable,
+  // A row as a JSON object without nulls, with its number for a line.
+  kParquet,
+};
+
+struct HoneSource {
+  HoneSlice path;
+  // For text without a byte-order mark.
+  HoneSlice encoding;
+  bool gzip;
+  HoneFraming framing;
+  char separator;
+};
+
+// Calls `visit` with each record and the line where it begins, until that returns false. Text comes
+// as UTF-8 with line feeds, and with the byte 0xff in place of NUL and of what does not decode.
+bool hone_read(const HoneSource* source,
+               bool (*visit)(void* context, std::size_t line, HoneSlice record), void* context,
+               HoneBuffer* out);
 }

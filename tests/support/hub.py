@@ -1,19 +1,23 @@
-"""A stand-in for the Hub on loopback, with one repository."""
+"""A stand-in for the Hub on loopback, with one repository: a model or a data set."""
 
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 
 REPOSITORY = "owner/model"
+DATASET = "owner/rows"
 COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, folder, tls=None):
+    def __init__(self, folder, tls=None, is_dataset=False):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        self.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        self.api = f"/api/datasets/{DATASET}" if is_dataset else f"/api/models/{REPOSITORY}"
+        self.root = f"/datasets/{DATASET}" if is_dataset else f"/{REPOSITORY}"
         # The token that opens the repository, if it is gated.
         self.token = None
         # Weights break off after this many bytes of each response.
@@ -44,23 +48,23 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_GET(self):
-        hub, path = self.server, urlparse(self.path).path
-        name = path.rsplit("/", 1)[-1]
+        hub, path = self.server, unquote(urlparse(self.path).path)
         if hub.is_down:
             return self.reply(503)
-        if path.startswith(f"/api/models/{REPOSITORY}/revision/"):
-            if name not in ("main", COMMIT):
+        if path.startswith(f"{hub.api}/revision/"):
+            if path.rsplit("/", 1)[-1] not in ("main", COMMIT):
                 return self.reply(404, x_error_code="RevisionNotFound")
             siblings = [{"rfilename": file} for file in hub.files]
             return self.reply(200, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
         if path.startswith("/store/"):
-            return self.send_weights(name)
-        if not path.startswith(f"/{REPOSITORY}/resolve/{COMMIT}/"):
+            return self.send_weights(path.removeprefix("/store/"))
+        name = path.removeprefix(f"{hub.root}/resolve/{COMMIT}/")
+        if name == path:
             return self.reply(401, x_error_code="RepoNotFound")
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, x_error_code="GatedRepo")
         content = hub.files[name]
-        if not name.endswith(".safetensors"):
+        if not name.endswith((".safetensors", ".parquet")):
             return self.reply(200, content, etag=f'W/"{hashlib.sha1(content).hexdigest()}"')
         tag = f'"{hashlib.sha256(content).hexdigest()}"'
         return self.reply(

@@ -2,8 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include <algorithm>
-
+#include "common/cache_entries.h"
 #include "common/error.h"
 #include "common/hash.h"
 #include "common/text.h"
@@ -22,10 +21,7 @@ fs::path Cache::hub_cache_for(const std::string& token) const {
 std::optional<File> Cache::use(const fs::path& entry) {
   if (!is_within(entry, root_)) return std::nullopt;
   const std::lock_guard lock(mutex_);
-  File in_use = File::for_reading(make_folder(entry));
-  in_use.lock({}, File::Lock::kShared);
-  fs::last_write_time(entry, fs::file_time_type::clock::now());
-  return in_use;
+  return use_entry(entry);
 }
 
 void Cache::trim(std::int64_t most_bytes) {
@@ -36,17 +32,9 @@ void Cache::trim(std::int64_t most_bytes) {
       if (!entry.filename().string().starts_with('.')) entries.push_back(entry);
     }
   }
-  std::ranges::sort(entries, {}, [](const fs::path& entry) { return fs::last_write_time(entry); });
-
-  std::int64_t total = size_on_disk(root_);
-  for (const fs::path& entry : entries) {
-    if (total <= most_bytes) return;
-    if (!File::for_reading(entry).try_lock()) continue;
-    const std::int64_t size = size_on_disk(entry);
-    fs::remove_all(entry);
-    total -= size;
-    spdlog::info("freed {} of the cache", format_bytes(size));
-  }
+  for (const fs::path& entry : list_folder(token_cache())) entries.push_back(entry);
+  const std::int64_t freed = free_entries(entries, size_on_disk(root_) - most_bytes);
+  if (freed > 0) spdlog::info("freed {} of the cache", format_bytes(freed));
 }
 
 }  // namespace hone::agent

@@ -7,13 +7,14 @@
 
 namespace hone::agent {
 
-// The models that a worker keeps between jobs, in its own folder. An entry is a folder: an uploaded
-// file, or a repository of the Hub. Safe to share between threads.
+// What a worker keeps between jobs, in its own folder. An entry is a folder: an uploaded model's
+// file, a repository of the Hub, or a job's tokens. Safe to share between threads.
 class Cache {
  public:
   explicit Cache(const fs::path& work_dir) : root_(work_dir / "cache") {}
 
   fs::path blob_entry(const std::string& sha256) const;
+  fs::path token_cache() const { return root_ / "tokens"; }
   // A Hub cache for the jobs that bring this token, and no others.
   fs::path hub_cache_for(const std::string& token) const;
 

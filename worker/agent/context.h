@@ -21,6 +21,8 @@ struct Context {
   // How long a trainer waits for another job.
   double idle_seconds;
   std::int64_t cache_bytes;
+  // Unset for a place in `cache`.
+  std::optional<fs::path> token_cache;
   hub::Settings hub;
   // It waits for the server for as long as it takes.
   rpc::Connection connection;

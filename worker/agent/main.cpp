@@ -27,6 +27,7 @@ struct Flags {
   std::int64_t max_device_memory = 0;
   int threads = 0;
   std::int64_t cache_size = std::int64_t{100} << 30;
+  std::optional<std::string> token_cache;
   double stop_seconds = 300;
   double idle_seconds = 60;
   std::optional<double> exit_when_idle;
@@ -88,6 +89,7 @@ void work(const Flags& flags) {
       .stop_seconds = flags.stop_seconds,
       .idle_seconds = flags.idle_seconds,
       .cache_bytes = flags.cache_size,
+      .token_cache = flags.token_cache,
       .hub = hub::Settings::from_environment(),
       .connection =
           rpc::Connection(flags.server, rpc::Credentials::read(flags.credentials), std::nullopt)};
@@ -115,9 +117,11 @@ void add_flags(CLI::App& app, Flags& flags) {
                  "For each job; 0 shares the usable cores among the devices")
       ->check(CLI::NonNegativeNumber);
   app.add_option("--cache_size", flags.cache_size,
-                 "The most to keep of models that no job is using")
+                 "The most to keep of models, data sets and tokens that no job is using")
       ->transform(as_bytes())
       ->default_str("100GiB");
+  app.add_option("--token_cache", flags.token_cache,
+                 "Keep tokenised rows here and not in --work_dir; `none` keeps none");
   app.add_option("--stop_seconds", flags.stop_seconds, "How long jobs have to save after SIGTERM")
       ->check(CLI::NonNegativeNumber);
   app.add_option("--idle_seconds", flags.idle_seconds,

@@ -1,6 +1,7 @@
 #include "worker/agent/staging.h"
 
 #include "common/checkpoint_folder.h"
+#include "common/hub/data_files.h"
 #include "common/model_folder.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
@@ -36,6 +37,7 @@ struct Stager {
   hub::Settings hub;
   internal::Task task;
   std::vector<std::optional<File>> in_use;
+  hub::LocalFiles data;
 
   // Models are large and come again, so they are kept between jobs.
   void download(const v1::File& file, const fs::path& target) const {
@@ -70,18 +72,22 @@ struct Stager {
     return target;
   }
 
-  void fetch(Located& located, const std::vector<std::string>& names) const {
-    if (!located.repository) return;
-    located.repository->fetch(names, [&](const std::string& name, std::int64_t size) {
+  hub::Repository::Announce announcer() const {
+    return [this](const std::string& name, std::int64_t size) {
       if (size > 1 << 20) say(fmt::format("downloading {} ({})", name, format_bytes(size)));
-    });
+    };
+  }
+
+  void fetch(Located& located, const std::vector<std::string>& names) const {
+    if (located.repository) located.repository->fetch(names, announcer());
   }
 
   Located locate(const std::string& key, const std::string& name, const std::string& revision) {
     if (spec::has_input(task.job(), key)) return {folder / "inputs" / key, {}};
     if (name.starts_with('/')) return {locate_in_root(key, name), {}};
-    in_use.push_back(context.cache.use(hub::Repository::root_in(hub.cache, name)));
-    const hub::Repository repository(hub, name, revision, stop);
+    in_use.push_back(
+        context.cache.use(hub::Repository::root_in(hub.cache, hub::Kind::kModel, name)));
+    const hub::Repository repository(hub, hub::Kind::kModel, name, revision, stop);
     Located located{repository.folder(), repository};
     fetch(located, description_file_names());
     // Weights are fetched last, so a cache that has them has the rest.
@@ -144,7 +150,11 @@ struct Stager {
       if (!wanted) continue;
       const fs::path target = folder / "inputs" / checked_relative(file.path());
       download(file, target);
-      inputs[key] = is_data ? target : folder / "inputs" / key;
+      if (is_data) {
+        data.emplace_back(file.path(), target);
+      } else {
+        inputs[key] = folder / "inputs" / key;
+      }
     }
     if (preparing) return;
     task.set_prepared_dir(download_all(claim.prepared(), folder / "prepared"));
@@ -153,6 +163,16 @@ struct Stager {
     } else if (inputs.contains(spec::kResumeKey)) {
       verify_checkpoint(inputs[spec::kResumeKey], stop);
     }
+  }
+
+  void stage_data() {
+    const v1::JobSpec& spec = task.job().spec();
+    if (spec.has_dataset_name() && !spec::has_input(task.job(), spec::kDatasetKey)) {
+      in_use.push_back(context.cache.use(
+          hub::Repository::root_in(hub.cache, hub::Kind::kDataset, spec.dataset_name())));
+    }
+    hub::find_data_files(task, data, hub, announcer(), stop);
+    task.set_token_cache(context.token_cache.value_or(context.cache.token_cache()));
   }
 };
 
@@ -168,6 +188,7 @@ Staged stage(const Context& context, const v1::ClaimJobResponse& claim,
   stager.task.set_threads(context.threads);
   stager.task.set_snapshot_bytes(context.snapshot_bytes);
   stager.stage_uploads(claim);
+  if (claim.job().state() == v1::Job::PREPARING) stager.stage_data();
   stager.stage_models();
   return {std::move(stager.task), std::move(stager.in_use)};
 }

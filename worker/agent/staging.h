@@ -9,7 +9,7 @@ namespace hone::agent {
 
 struct Staged {
   internal::Task task;
-  // They keep its models in the cache.
+  // They keep its models and its data set in the cache.
   std::vector<std::optional<File>> in_use;
 };
 

@@ -1,6 +1,6 @@
 add_library(hone_train STATIC
   arithmetic.cpp batch_builder.cpp cadence.cpp checkpoint.cpp compute.cpp generation.cpp history.cpp
-  job_model.cpp objective.cpp profile_table.cpp profiler.cpp sampler.cpp saver.cpp
+  job_model.cpp model_card.cpp objective.cpp profile_table.cpp profiler.cpp sampler.cpp saver.cpp
   step_monitor.cpp training.cpp)
 target_link_libraries(hone_train PUBLIC hone_adapters hone_data hone_optim)
 target_precompile_headers(hone_train REUSE_FROM hone_ops)

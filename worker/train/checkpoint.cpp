@@ -5,7 +5,7 @@
 #include "common/hash.h"
 #include "common/progress.h"
 #include "common/spec/resolve.h"
-#include "data/prepare.h"
+#include "data/report.h"
 
 namespace hone::train {
 namespace {
@@ -52,13 +52,13 @@ Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater
     return fs::exists(file) ? sha256_of_file(file) : "none";
   };
   auto& pinned = *initial_.mutable_pinned();
-  pinned["training tokens"] = tokens_of("train_file");
-  pinned["validation tokens"] = tokens_of("validation_file");
+  pinned["training tokens"] = tokens_of(spec::kTrainKey);
+  pinned["validation tokens"] = tokens_of(spec::kValidationKey);
   pinned["examples a step"] = std::to_string(task.job().summary().examples_per_step());
   pinned["examples an epoch"] = std::to_string(task.job().summary().train_examples());
   pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
   pinned["seed"] = std::to_string(spec.seed());
-  pinned["data_seed"] = std::to_string(spec.has_data_seed() ? spec.data_seed() : spec.seed());
+  pinned["data_seed"] = std::to_string(spec::data_seed(spec));
   pinned["LoRA scale"] = model.lora() ? fmt::to_string(model.lora()->scale()) : "none";
   pinned[model.lora() ? "frozen weights" : "base weights"] = model.base_fingerprint();
   pinned["model's config"] = config_fingerprint(task.inputs().at(spec::kModelKey));

@@ -66,7 +66,7 @@ class Generator {
     std::vector<Answer> answers;
     std::int64_t cache_rows = 0;
     for (const data::ExampleView& prompt : prompts) {
-      answers.push_back({.row = prompt.line - 1,
+      answers.push_back({.row = prompt.place - 1,
                          .tokens = {prompt.ids.begin(), prompt.ids.end()},
                          .prompt_length = prompt.size(),
                          .length_limit = length_limit(prompt.size()),

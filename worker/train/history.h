@@ -18,6 +18,8 @@ class History {
   History(const v1::Job& job, Reporter& reporter) : job_(job), reporter_(reporter) {}
 
   double epoch_at(std::int64_t step) const;
+  // Trainer's `log_history`.
+  const Json& entries() const { return entries_; }
 
   void add_metrics(v1::Event::Metrics metrics);
   void add_evaluation(std::int64_t step, const Metrics& metrics);

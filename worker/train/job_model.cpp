@@ -1,7 +1,7 @@
 #include "worker/train/job_model.h"
 
 #include "common/spec/resolve.h"
-#include "data/prepare.h"
+#include "data/report.h"
 #include "worker/adapters/lora.h"
 #include "worker/ops/dispatch.h"
 
@@ -29,7 +29,7 @@ JobModel::JobModel(const Task& task, const Compute& compute, KeptWeights& kept, 
   if (lora_) {
     lora_ = adapters::attach_lora(*decoder_, *lora_);
   } else {
-    for (models::Parameter& parameter : parameters.all()) parameter.trained = spec.has_train_file();
+    for (models::Parameter& parameter : parameters.all()) parameter.trained = spec::trains(spec);
   }
   choose_paths(reporter);
   load(base, stored_tied, kept, reporter);

@@ -51,7 +51,8 @@ Tensor Objective::forward_backward(Examples examples, const Tensor& loss_scale,
   const Tensor scale = (loss_scale / labels).to(at::kFloat);
   Tensor sum = at::zeros_like(loss_scale);
   std::uint64_t place = 0;
-  for (const Examples pass : split_into_passes(examples, layout_.tokens_per_pass)) {
+  const std::vector<data::ExampleView> sequences = data::sequences_of(examples);
+  for (const Examples pass : split_into_passes(sequences, layout_.tokens_per_pass)) {
     BatchBuilder builder;
     for (const data::ExampleView& example : pass) {
       builder.add_example(example.ids, example.labels, ops::derive(step_key, place++));
@@ -64,7 +65,8 @@ Tensor Objective::forward_backward(Examples examples, const Tensor& loss_scale,
 Tensor Objective::evaluate(Examples examples) const {
   const at::NoGradGuard no_gradients;
   Tensor sum = at::zeros({}, at::TensorOptions(device_).dtype(at::kDouble));
-  for (const Examples pass : split_into_passes(examples, layout_.tokens_per_pass)) {
+  const std::vector<data::ExampleView> sequences = data::sequences_of(examples);
+  for (const Examples pass : split_into_passes(sequences, layout_.tokens_per_pass)) {
     BatchBuilder builder;
     for (const data::ExampleView& example : pass)
       builder.add_example(example.ids, example.labels, {});

@@ -26,7 +26,7 @@ class Objective {
   Objective(const models::Decoder& model, const shapes::Layout& layout, double label_smoothing);
 
   // Also adds the gradient of `loss_scale` times the loss to the model's buffers. Dropout is a
-  // function of `step_key` and of each example's place in the set.
+  // function of `step_key` and of each sequence's place in the set.
   Tensor forward_backward(Examples examples, const Tensor& loss_scale,
                           std::uint64_t step_key) const;
   Tensor evaluate(Examples examples) const;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/spec/data_parts.h"
 #include "worker/ops/random.h"
 
 namespace hone::train {
@@ -40,7 +41,7 @@ void Sampler::arrange(std::int64_t epoch) {
   order_.assign(examples_.begin(), examples_.end());
   if (spec.train_sampling_strategy() == "sequential") return;
 
-  const std::uint64_t seed = spec.has_data_seed() ? spec.data_seed() : spec.seed();
+  const std::uint64_t seed = spec::data_seed(spec);
   const at::Tensor shuffled =
       at::randperm(std::ssize(examples_), ops::generator_for(seed + epoch), at::kLong);
   const auto* index = shuffled.const_data_ptr<std::int64_t>();

@@ -15,7 +15,7 @@ void StepMonitor::add(std::int64_t step, Examples examples, const Work& work, co
                       bool log) {
   Pending next{step, {}, 0, work, log, HostCopy(result)};
   for (const data::ExampleView& example : examples) {
-    next.lines.push_back(example.line);
+    next.places.push_back(example.place);
     next.tokens += example.size();
   }
   catch_up();
@@ -30,7 +30,7 @@ void StepMonitor::catch_up() {
   const std::chrono::duration<double> took = now - std::exchange(last_finish_, now);
   for (auto* totals : {state_.mutable_whole(), state_.mutable_since_log()}) {
     totals->set_steps(totals->steps() + 1);
-    totals->set_examples(totals->examples() + std::ssize(pending_->lines));
+    totals->set_examples(totals->examples() + std::ssize(pending_->places));
     totals->set_tokens(totals->tokens() + pending_->tokens);
     totals->set_flops(totals->flops() + pending_->work.flops);
     totals->set_seconds_at_peak(totals->seconds_at_peak() + pending_->work.seconds_at_peak);
@@ -57,10 +57,9 @@ void StepMonitor::note_skip(const Pending& pending, const optim::UpdateResult& r
                       pending.step, result.loss_scale / 2);
     return;
   }
-  reporter_.warn_at(pending.step,
-                    "step {} is skipped: its {} is not finite; it has the rows on lines {}",
+  reporter_.warn_at(pending.step, "step {} is skipped: its {} is not finite; it has the rows on {}",
                     pending.step, std::isfinite(result.loss) ? "gradient" : "loss",
-                    fmt::join(pending.lines, ", "));
+                    data::describe_places(rows_, pending.places));
   if (++failures_in_a_row_ == kMostFailures) fail_diverged();
 }
 

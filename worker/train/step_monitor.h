@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "data/report.h"
 #include "worker/optim/updater.h"
 #include "worker/train/compute.h"
 #include "worker/train/history.h"
@@ -16,9 +17,10 @@ namespace hone::train {
 // always has work. Its arguments must outlive it.
 class StepMonitor {
  public:
+  // `rows` tells the examples' places.
   StepMonitor(internal::ResumeState& state, History& history, Reporter& reporter,
-              const Compute& compute)
-      : state_(state), history_(history), reporter_(reporter), compute_(compute) {}
+              const Compute& compute, const data::DataReport::Part& rows)
+      : state_(state), history_(history), reporter_(reporter), compute_(compute), rows_(rows) {}
 
   // `result` is what Updater::step returned.
   void add(std::int64_t step, Examples examples, const Work& work, const Tensor& result, bool log);
@@ -36,7 +38,7 @@ class StepMonitor {
   using Clock = std::chrono::steady_clock;
   struct Pending {
     std::int64_t step;
-    std::vector<std::int32_t> lines;
+    std::vector<std::int64_t> places;
     std::int64_t tokens;
     Work work;
     bool log;
@@ -51,6 +53,7 @@ class StepMonitor {
   History& history_;
   Reporter& reporter_;
   Compute compute_;
+  const data::DataReport::Part& rows_;
   std::optional<Pending> pending_;
   Clock::time_point last_finish_ = Clock::now();
   int failures_in_a_row_ = 0;

@@ -3,11 +3,13 @@
 #include <cmath>
 
 #include "common/spec/resolve.h"
-#include "data/prepare.h"
+#include "common/text.h"
+#include "data/report.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
 #include "worker/train/arithmetic.h"
 #include "worker/train/cadence.h"
+#include "worker/train/model_card.h"
 #include "worker/train/profiler.h"
 #include "worker/train/sampler.h"
 #include "worker/train/saver.h"
@@ -29,6 +31,7 @@ struct Context {
   shapes::Layout layout = layout_of(arithmetic);
   Objective objective{model.decoder(), layout, spec.label_smoothing_factor()};
   History history{job, reporter};
+  data::DataReport rows = data::read_report(task.prepared_dir());
 
   // `prefix` opens the metrics' names.
   Metrics measure(const std::string& key, const std::string& prefix) const {
@@ -52,12 +55,13 @@ class Training {
       : context_(context),
         spec_(context.spec),
         plan_(context.job.summary()),
-        tokens_(data::tokens_path(context.task.prepared_dir(), "train_file")),
+        tokens_(data::tokens_path(context.task.prepared_dir(), spec::kTrainKey)),
         sampler_(tokens_.examples(), context.job),
         updater_(context.model.decoder().parameters(), spec_, plan_.total_steps()),
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
-        monitor_(state_, context.history, context.reporter, context.compute),
+        monitor_(state_, context.history, context.reporter, context.compute,
+                 data::find_part(context.rows, spec::kTrainKey)),
         saver_(context.task, checkpoints_, context.history, context.reporter),
         meter_(context.model, context.compute, context.task.device()),
         profiler_(context.task, context.compute, context.reporter) {}
@@ -94,8 +98,9 @@ class Training {
   void announce() const {
     const models::Parameters& parameters = context_.model.decoder().parameters();
     const Compute& compute = context_.compute;
-    context_.reporter.info("Running training: {} steps of {} examples, {} of {} parameters",
-                           plan_.total_steps(), plan_.examples_per_step(), parameters.count(true),
+    context_.reporter.info("Running training: {} of {}, {} of {} parameters",
+                           counted(plan_.total_steps(), "step"),
+                           counted(plan_.examples_per_step(), "example"), parameters.count(true),
                            parameters.count(true) + parameters.count(false));
     context_.reporter.info(
         "{} on {} with {}, up to {} tokens a pass{}", compute.dtype_name(), compute.device.str(),
@@ -138,7 +143,7 @@ class Training {
   }
 
   double evaluate() {
-    const Metrics metrics = context_.measure("validation_file", "eval");
+    const Metrics metrics = context_.measure(spec::kValidationKey, "eval");
     state_.mutable_evaluation()->insert(metrics.begin(), metrics.end());
     context_.history.add_evaluation(state_.step(), metrics);
     return metrics.at("eval_loss");
@@ -176,8 +181,9 @@ class Training {
       context_.reporter.info("the result is the model of step {}, the best", state_.best().step());
     }
     const Json results = context_.history.add_summary(state_, seconds, flops());
-    context_.reporter.info("trained {} steps in {:.1f} s; the mean loss was {:.4f}", state_.step(),
-                           seconds, results["train_loss"].get<double>());
+    context_.reporter.info("trained {} in {:.1f} s; the mean loss was {:.4f}",
+                           counted(state_.step(), "step"), seconds,
+                           results["train_loss"].get<double>());
     context_.model.save(context_.task.output_dir(), JobModel::Purpose::kResult,
                         context_.model.trained_tensors());
     context_.history.write(context_.task.output_dir(), state_, flops());
@@ -215,26 +221,35 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
   Context context{task, reporter, kept};
   std::int64_t step = 0;
   Metrics evaluation;
-  if (context.spec.has_train_file()) {
+  if (spec::trains(context.spec)) {
     Training training(context);
     step = training.run();
     evaluation = training.evaluation();
   }
 
-  if (context.spec.has_validation_file()) {
+  if (spec::has_part(context.spec, spec::kValidationKey)) {
     if (evaluation.empty()) {
-      evaluation = context.measure("validation_file", "eval");
+      evaluation = context.measure(spec::kValidationKey, "eval");
       context.history.announce_result(step, evaluation);
     }
     evaluation["epoch"] = context.history.epoch_at(step);
     evaluation["perplexity"] = std::exp(evaluation.at("eval_loss"));
     context.write_results("eval", evaluation);
   }
-  if (context.spec.has_test_file()) {
-    const Metrics metrics = context.measure("test_file", "predict");
+  if (spec::has_part(context.spec, spec::kTestKey)) {
+    const Metrics metrics = context.measure(spec::kTestKey, "predict");
     context.history.announce_result(step, metrics);
     context.write_results("predict", metrics);
+    evaluation.insert(metrics.begin(), metrics.end());
   }
+  if (!spec::trains(context.spec)) return;
+  ModelCard{context.job,
+            context.rows,
+            context.history,
+            evaluation,
+            context.compute.dtype_name(),
+            context.model.base_fingerprint()}
+      .write(task.output_dir());
 }
 
 }  // namespace hone::train

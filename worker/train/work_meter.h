@@ -23,7 +23,7 @@ class WorkMeter {
 
   Work of(Examples examples) const {
     Work work;
-    for (const data::ExampleView& example : examples) {
+    for (const data::ExampleView& example : data::sequences_of(examples)) {
       const shapes::Flops flops =
           shapes::flops_of(model_.decoder().config(), example.size(),
                            data::count_learnt(example.labels), !model_.lora());

@@ -1,6 +1,7 @@
 //! How bytes, handles and errors cross the C boundary.
 
-use std::panic::{catch_unwind, AssertUnwindSafe};
+use std::panic::{catch_unwind, set_hook, AssertUnwindSafe};
+use std::sync::Once;
 
 pub type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -11,11 +12,19 @@ pub struct Slice {
 }
 
 impl Slice {
+    /// For a call back into C++, which must not keep it.
+    pub fn lend(bytes: &[u8]) -> Self {
+        Self {
+            data: bytes.as_ptr(),
+            size: bytes.len(),
+        }
+    }
+
     pub fn bytes(&self) -> &[u8] {
         if self.size == 0 {
             return &[];
         }
-        // SAFETY: only C++ makes a Slice, from memory that outlives the call.
+        // SAFETY: a Slice that Rust reads came from C++, whose memory outlives the call.
         unsafe { std::slice::from_raw_parts(self.data, self.size) }
     }
 
@@ -49,6 +58,8 @@ extern "C" fn hone_buffer_free(buffer: &mut Buffer) {
 
 /// Runs `work`; an error or a panic becomes a message in `out`.
 pub fn attempt<T>(out: &mut Buffer, work: impl FnOnce() -> Outcome<T>) -> Option<T> {
+    static QUIET: Once = Once::new();
+    QUIET.call_once(|| set_hook(Box::new(|_| {})));
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err("the library could not handle this input".into()))
         .map_err(|error| out.fill(error.to_string().into_bytes()))

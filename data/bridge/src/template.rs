@@ -2,7 +2,7 @@
 
 use crate::ffi::{attempt, reply, Buffer, Slice};
 use crate::python_json::tojson;
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{context, Environment, Error, ErrorKind, Value};
 use std::fmt::Write;
 
 const NAME: &str = "chat template";
@@ -28,6 +28,10 @@ extern "C" fn hone_template_new(
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // Unlike Python, minijinja can iterate over none.
+        environment.add_test("iterable", |value: &Value| {
+            !value.is_none() && value.try_iter().is_ok()
+        });
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", move |format: &str| {
             let mut text = String::new();
@@ -43,13 +47,26 @@ extern "C" fn hone_template_new(
 extern "C" fn hone_template_free(_: Option<Box<Environment<'static>>>) {}
 
 #[no_mangle]
+extern "C" fn hone_chat_new(variables: Slice, out: &mut Buffer) -> Option<Box<Value>> {
+    attempt(out, || {
+        Ok(Box::new(serde_json::from_str(variables.text()?)?))
+    })
+}
+
+#[no_mangle]
+extern "C" fn hone_chat_free(_: Option<Box<Value>>) {}
+
+#[no_mangle]
 extern "C" fn hone_template_render(
     environment: &Environment<'static>,
-    variables: Slice,
+    chat: &Value,
+    count: usize,
+    add_generation_prompt: bool,
     out: &mut Buffer,
 ) -> bool {
     reply(out, || {
-        let variables: Value = serde_json::from_slice(variables.bytes())?;
+        let messages: Value = chat.get_attr("messages")?.try_iter()?.take(count).collect();
+        let variables = context! { messages, add_generation_prompt, ..chat.clone() };
         let text = environment.get_template(NAME)?.render(variables)?;
         Ok(text.into_bytes())
     })

@@ -27,12 +27,17 @@ extern "C" fn hone_tokenizer_encode(
 }
 
 #[no_mangle]
-extern "C" fn hone_tokenizer_decode(tokenizer: &Tokenizer, ids: Slice, out: &mut Buffer) -> bool {
+extern "C" fn hone_tokenizer_decode(
+    tokenizer: &Tokenizer,
+    ids: Slice,
+    keep_special_tokens: bool,
+    out: &mut Buffer,
+) -> bool {
     reply(out, || {
         let words = ids.bytes().chunks_exact(4);
         let ids: Vec<u32> = words
             .map(|word| u32::from_ne_bytes([word[0], word[1], word[2], word[3]]))
             .collect();
-        Ok(tokenizer.decode(&ids, true)?.into_bytes())
+        Ok(tokenizer.decode(&ids, !keep_special_tokens)?.into_bytes())
     })
 }

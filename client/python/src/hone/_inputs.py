@@ -1,12 +1,11 @@
 """From a job's keys to its spec and the files on this machine that it needs."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from hone._data import as_paths, data_files, dataset_files, write_rows
 from hone._error import Error, Problems
 from hone._model_folder import model_files
 from hone._spec import assign, by_field_name
@@ -14,6 +13,7 @@ from hone.v1.job_spec_pb2 import JobSpec
 
 # Each data key, and the key that can turn its phase off.
 _PHASES = {"train_file": "do_train", "validation_file": "do_eval", "test_file": "do_predict"}
+_SPOOL = "rows.jsonl"
 _MODELS = ("model_name_or_path", "adapter_name_or_path")
 _HUB_ID = re.compile(r"(?!.*--)(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -24,8 +24,7 @@ def gather(keys: Mapping[str, object], scratch: Path) -> tuple[JobSpec, dict[str
     values = by_field_name(keys, problems)
     for key, value in values.items():
         with problems.under(key):
-            are_rows = key in _PHASES and not isinstance(value, str | os.PathLike)
-            assign(spec, key, "rows.jsonl" if are_rows else value)
+            assign(spec, key, "\n".join(as_paths(value) or [_SPOOL]) if key in _PHASES else value)
     # Before any rows are drawn from an iterator, which cannot give them twice.
     problems.raise_if_any()
 
@@ -44,6 +43,8 @@ def _take_local(spec: JobSpec, key: str, value: object, scratch: Path) -> dict[s
     if key in _PHASES:
         is_off = spec.HasField(_PHASES[key]) and not getattr(spec, _PHASES[key])  # type: ignore[arg-type]
         return {} if is_off else _data(value, scratch / key)
+    if key == "dataset_name":
+        return _dataset(spec.dataset_name, isinstance(value, os.PathLike))
     if key in _MODELS:
         return _model(spec, key, isinstance(value, os.PathLike))
     if key == "resume_from_checkpoint" and spec.resume_from_checkpoint != "false":
@@ -58,40 +59,21 @@ def _take_local(spec: JobSpec, key: str, value: object, scratch: Path) -> dict[s
 
 
 def _data(value: object, spool: Path) -> dict[str, Path]:
-    if not isinstance(value, str | os.PathLike):
-        _write_rows(value, spool)
-        return {"rows.jsonl": spool}
-    file = Path(os.path.expanduser(value))
-    if not file.is_file():
-        raise Error(
-            f"{value} is not a plain file" if file.exists() else f"there is no file {value}"
-        )
-    return {file.name: file}
+    if paths := as_paths(value):
+        return data_files(paths)
+    write_rows(value, spool)
+    return {_SPOOL: spool}
 
 
-def _write_rows(rows: object, file: Path) -> None:
-    if not isinstance(rows, Iterable) or isinstance(rows, Mapping | bytes):
-        raise Error(f"expected a path or a list of dicts, got {type(rows).__name__}")
-    with file.open("wb") as stream:
-        for number, row in enumerate(rows, 1):
-            if not isinstance(row, Mapping):
-                raise Error(f"row {number}: expected a dict, got {type(row).__name__}")
-            try:
-                line = json.dumps(row, ensure_ascii=False, allow_nan=False, default=_plain)
-                stream.write(line.encode() + b"\n")
-            except (TypeError, ValueError) as error:
-                raise Error(f"row {number}: {error}") from None
-        if stream.tell() == 0:
-            raise Error("there are no rows")
-
-
-def _plain(value: Any) -> object:
-    """Lets arrays, tensors and any mapping into a row."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"JSON cannot hold {type(value).__name__}")
+def _dataset(name: str, is_path: bool) -> dict[str, Path]:
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return dataset_files(path)
+    if path.is_file():
+        raise Error(f"{name} is a file; give it as train_file")
+    if is_path or not _HUB_ID.fullmatch(name):
+        raise Error(f"{name} is {'not a folder' if is_path else 'neither a folder nor a Hub id'}")
+    return {}
 
 
 def _model(spec: JobSpec, key: str, is_path: bool) -> dict[str, Path]:
@@ -116,7 +98,7 @@ def _checkpoint(name: str) -> dict[str, Path]:
 
 def _read_text(file: Path) -> str:
     try:
-        return file.read_bytes().decode("utf-8-sig")
+        return file.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise Error(f"{file} is not UTF-8") from None
 

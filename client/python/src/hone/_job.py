@@ -151,7 +151,7 @@ class Job:
         if not overwrite and not _output.is_empty(root):
             raise _taken(f"{root} is not empty")
         whole = _output.fetch(self._connection, self.info.result, root, progress)
-        _output.place_result(whole, root, replaces_model=self.info.spec.HasField("train_file"))
+        _output.place_result(whole, root, replaces_model=self.info.summary.train_examples > 0)
         return root
 
     def _download_checkpoint(

@@ -179,8 +179,9 @@ class Job(_message.Message):
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """Optional. Uploaded files, each under the key of `spec` that it stands for, as in
-        `train_file/chats.jsonl` or `model_name_or_path/config.json`. Data files must be uploaded. A
-        model that is not is a Hub id, or an absolute path under a worker's `--model_root`.
+        `train_file/chats.jsonl` or `model_name_or_path/config.json`. Data files must be uploaded, and
+        are read in this order, by the endings of their names. A `dataset_name` that is not uploaded is a
+        Hub id; a model may also be an absolute path under a worker's `--model_root`.
         """
 
     @_builtins.property
@@ -393,6 +394,7 @@ class Summary(_message.Message):
     EXAMPLES_PER_STEP_FIELD_NUMBER: _builtins.int
     STEPS_PER_EPOCH_FIELD_NUMBER: _builtins.int
     TOTAL_STEPS_FIELD_NUMBER: _builtins.int
+    DATASET_COMMIT_FIELD_NUMBER: _builtins.int
     model_commit: _builtins.str
     """The commit that a Hub model was pinned to."""
     adapter_commit: _builtins.str
@@ -411,6 +413,8 @@ class Summary(_message.Message):
     """Steps in an epoch."""
     total_steps: _builtins.int
     """Steps in the job, unless it stops early."""
+    dataset_commit: _builtins.str
+    """The commit that a Hub data set was pinned to."""
     def __init__(
         self,
         *,
@@ -423,10 +427,11 @@ class Summary(_message.Message):
         examples_per_step: _builtins.int = ...,
         steps_per_epoch: _builtins.int = ...,
         total_steps: _builtins.int = ...,
+        dataset_commit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_commit", b"adapter_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "min_device_bytes", b"min_device_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "total_steps", b"total_steps", "train_examples", b"train_examples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_commit", b"adapter_commit", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "min_device_bytes", b"min_device_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "total_steps", b"total_steps", "train_examples", b"train_examples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,6 +37,7 @@ class Key(_message.Message):
     MIN_FIELD_NUMBER: _builtins.int
     BELOW_FIELD_NUMBER: _builtins.int
     JSON_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """Starts a section of the reference; later fields stay in it."""
     min: _builtins.float
@@ -45,6 +46,8 @@ class Key(_message.Message):
     """Values must be less than this."""
     json: _builtins.bool
     """The string holds a JSON object; a job file may write it as a mapping."""
+    paths: _builtins.bool
+    """The string holds one path a line; a job file may write them as a list."""
     @_builtins.property
     def alias(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that job files and flags may use."""
@@ -62,10 +65,11 @@ class Key(_message.Message):
         min: _builtins.float | None = ...,
         below: _builtins.float | None = ...,
         json: _builtins.bool | None = ...,
+        paths: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["below", b"below", "group", b"group", "json", b"json", "min", b"min"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["below", b"below", "group", b"group", "json", b"json", "min", b"min", "paths", b"paths"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "below", b"below", "choices", b"choices", "group", b"group", "json", b"json", "min", b"min"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "below", b"below", "choices", b"choices", "group", b"group", "json", b"json", "min", b"min", "paths", b"paths"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -96,10 +100,24 @@ class JobSpec(_message.Message):
     TRAIN_FILE_FIELD_NUMBER: _builtins.int
     VALIDATION_FILE_FIELD_NUMBER: _builtins.int
     TEST_FILE_FIELD_NUMBER: _builtins.int
+    DATASET_NAME_FIELD_NUMBER: _builtins.int
+    DATASET_REVISION_FIELD_NUMBER: _builtins.int
+    DATASET_CONFIG_NAME_FIELD_NUMBER: _builtins.int
+    DATASET_TRAIN_SPLIT_FIELD_NUMBER: _builtins.int
+    DATASET_TEST_SPLIT_FIELD_NUMBER: _builtins.int
+    VALIDATION_SPLIT_PERCENTAGE_FIELD_NUMBER: _builtins.int
     DO_TRAIN_FIELD_NUMBER: _builtins.int
     DO_EVAL_FIELD_NUMBER: _builtins.int
     DO_PREDICT_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
+    RENAME_COLUMNS_FIELD_NUMBER: _builtins.int
+    RENAME_ROLES_FIELD_NUMBER: _builtins.int
+    SKIP_INVALID_ROWS_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
+    PACKING_FIELD_NUMBER: _builtins.int
+    EVAL_PACKING_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    KEEP_LINEBREAKS_FIELD_NUMBER: _builtins.int
     MAX_TRAIN_SAMPLES_FIELD_NUMBER: _builtins.int
     MAX_EVAL_SAMPLES_FIELD_NUMBER: _builtins.int
     MAX_PREDICT_SAMPLES_FIELD_NUMBER: _builtins.int
@@ -112,6 +130,7 @@ class JobSpec(_message.Message):
     ASSISTANT_ONLY_LOSS_FIELD_NUMBER: _builtins.int
     COMPLETION_ONLY_LOSS_FIELD_NUMBER: _builtins.int
     DATASET_TEXT_FIELD_FIELD_NUMBER: _builtins.int
+    OVERWRITE_CACHE_FIELD_NUMBER: _builtins.int
     PER_DEVICE_TRAIN_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     GRADIENT_ACCUMULATION_STEPS_FIELD_NUMBER: _builtins.int
     NUM_TRAIN_EPOCHS_FIELD_NUMBER: _builtins.int
@@ -173,7 +192,7 @@ class JobSpec(_message.Message):
     adapter_name_or_path: _builtins.str
     """A PEFT LoRA adapter to continue, as a Hub id or a folder. Its config sets the LoRA keys."""
     hub_token: _builtins.str
-    """The job's own token for a private or gated model; `true` takes it from this machine's `HF_TOKEN`
+    """The job's own token for a private or gated model or data set; `true` takes it from this machine's `HF_TOKEN`
     or token file. It goes only to the worker that has the job. Unset, the worker uses its own.
     """
     backend: _builtins.str
@@ -199,25 +218,61 @@ class JobSpec(_message.Message):
     It changes speed, memory and rounding, never the mathematics.
     """
     train_file: _builtins.str
-    """JSON Lines to train on."""
+    """The rows to train on: a file, a folder or a list of them."""
     validation_file: _builtins.str
-    """JSON Lines to evaluate on."""
+    """The rows to evaluate on."""
     test_file: _builtins.str
-    """JSON Lines whose loss is measured once, at the end."""
+    """The rows whose loss is measured once, at the end."""
+    dataset_name: _builtins.str
+    """A data set on the Hub, or a folder laid out as one, in place of `train_file`."""
+    dataset_revision: _builtins.str
+    """Its branch, tag or commit. It is pinned to a commit when the job is prepared."""
+    dataset_config_name: _builtins.str
+    """Which of its configs to use."""
+    dataset_train_split: _builtins.str
+    """Its split to train on."""
+    dataset_test_split: _builtins.str
+    """Its split to evaluate on. Unset, it is `validation` or else `test`, and only if a key asks for
+    evaluation.
+    """
+    validation_split_percentage: _builtins.float
+    """Evaluate on this share of the training rows, chosen by the seed and not trained on."""
     do_train: _builtins.bool
-    """`false` leaves `train_file` unused."""
+    """`false` leaves the training rows unused."""
     do_eval: _builtins.bool
-    """`false` leaves `validation_file` unused."""
+    """`false` leaves the validation rows unused."""
     do_predict: _builtins.bool
-    """`false` leaves `test_file` unused."""
+    """`false` leaves `test_file` unused; `true` without one takes the data set's `test` split."""
+    encoding: _builtins.str
+    """How data files without a byte-order mark are encoded, such as `cp1252` or `shift_jis`."""
+    rename_columns: _builtins.str
+    """From your names of fields to Hone's, such as `{"query": "prompt", "reply": "completion"}`. It
+    also reaches the fields of a message.
+    """
+    rename_roles: _builtins.str
+    """From your names of roles to Hone's, such as `{"customer": "user", "agent": "assistant"}`."""
+    skip_invalid_rows: _builtins.bool
+    """Leave bad rows out and list them, where they would otherwise refuse the job."""
     max_length: _builtins.int
-    """Longer examples are cut to this many tokens. Unset, it is the model's context."""
+    """Longer examples are cut to this many tokens. Unset, it is the model's context, and at most 1,024
+    under `packing`.
+    """
+    packing: _builtins.bool
+    """Fill examples of `max_length` tokens. Plain text is joined and cut; other rows go in whole, and
+    do not see each other.
+    """
+    eval_packing: _builtins.bool
+    """Whether the validation and test rows are packed. Unset, it follows `packing`."""
+    block_size: _builtins.int
+    """The same as `packing` with this `max_length`."""
+    keep_linebreaks: _builtins.bool
+    """Under `packing`, join the lines of a `.txt` file by their line feeds, and not by the end token."""
     max_train_samples: _builtins.int
-    """Use only the first rows of `train_file`."""
+    """Use only the first training rows, or under `packing` the first examples."""
     max_eval_samples: _builtins.int
-    """Use only the first rows of `validation_file`."""
+    """The same for the validation rows."""
     max_predict_samples: _builtins.int
-    """Use only the first rows of `test_file`."""
+    """The same for the test rows."""
     train_sampling_strategy: _builtins.str
     """The order of the examples in an epoch."""
     group_by_length: _builtins.bool
@@ -225,17 +280,21 @@ class JobSpec(_message.Message):
     dataloader_drop_last: _builtins.bool
     """Leave out an epoch's last examples when they do not fill `per_device_train_batch_size`."""
     chat_template: _builtins.str
-    """Replaces the model's chat template: `chatml`, `none`, a file, or the Jinja text."""
+    """Replaces the model's chat template: `alpaca`, `chatml`, `gemma`, `llama3`, `mistral`, `none`, a file,
+    or the Jinja text.
+    """
     chat_template_kwargs: _builtins.str
     """Further variables for the chat template, such as `{"enable_thinking": false}`."""
     eos_token: _builtins.str
     """Replaces the tokenizer's end token."""
     assistant_only_loss: _builtins.bool
-    """In `messages` rows, learn only the assistant's turns."""
+    """In conversations, learn only the assistant's turns."""
     completion_only_loss: _builtins.bool
     """In `prompt` and `completion` rows, learn only the completion."""
     dataset_text_field: _builtins.str
     """The field that holds plain text."""
+    overwrite_cache: _builtins.bool
+    """Tokenise the rows again, even if their tokens are in the cache."""
     per_device_train_batch_size: _builtins.int
     """A step takes this many examples times `gradient_accumulation_steps`."""
     gradient_accumulation_steps: _builtins.int
@@ -245,9 +304,9 @@ class JobSpec(_message.Message):
     max_steps: _builtins.int
     """When positive, the number of steps, in place of `num_train_epochs`."""
     seed: _builtins.int
-    """Decides the order of examples, dropout and new LoRA weights."""
+    """Decides the order of examples, the rows that are held out, dropout and new LoRA weights."""
     data_seed: _builtins.int
-    """Decides the order of examples in place of `seed`."""
+    """Decides the order of examples and the rows that are held out, in place of `seed`."""
     gradient_checkpointing: _builtins.str
     """Recompute each block in the backward pass. `auto` does so if the longest example needs it."""
     resume_from_checkpoint: _builtins.str
@@ -392,10 +451,24 @@ class JobSpec(_message.Message):
         train_file: _builtins.str | None = ...,
         validation_file: _builtins.str | None = ...,
         test_file: _builtins.str | None = ...,
+        dataset_name: _builtins.str | None = ...,
+        dataset_revision: _builtins.str | None = ...,
+        dataset_config_name: _builtins.str | None = ...,
+        dataset_train_split: _builtins.str | None = ...,
+        dataset_test_split: _builtins.str | None = ...,
+        validation_split_percentage: _builtins.float | None = ...,
         do_train: _builtins.bool | None = ...,
         do_eval: _builtins.bool | None = ...,
         do_predict: _builtins.bool | None = ...,
+        encoding: _builtins.str | None = ...,
+        rename_columns: _builtins.str | None = ...,
+        rename_roles: _builtins.str | None = ...,
+        skip_invalid_rows: _builtins.bool | None = ...,
         max_length: _builtins.int | None = ...,
+        packing: _builtins.bool | None = ...,
+        eval_packing: _builtins.bool | None = ...,
+        block_size: _builtins.int | None = ...,
+        keep_linebreaks: _builtins.bool | None = ...,
         max_train_samples: _builtins.int | None = ...,
         max_eval_samples: _builtins.int | None = ...,
         max_predict_samples: _builtins.int | None = ...,
@@ -408,6 +481,7 @@ class JobSpec(_message.Message):
         assistant_only_loss: _builtins.bool | None = ...,
         completion_only_loss: _builtins.bool | None = ...,
         dataset_text_field: _builtins.str | None = ...,
+        overwrite_cache: _builtins.bool | None = ...,
         per_device_train_batch_size: _builtins.int | None = ...,
         gradient_accumulation_steps: _builtins.int | None = ...,
         num_train_epochs: _builtins.float | None = ...,
@@ -463,9 +537,9 @@ class JobSpec(_message.Message):
         priority: _builtins.int | None = ...,
         worker_labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_text_field", b"dataset_text_field", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "fp16", b"fp16", "full_determinism", b"full_determinism", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_steps", b"max_steps", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "output_dir", b"output_dir", "overwrite_output_dir", b"overwrite_output_dir", "per_device_train_batch_size", b"per_device_train_batch_size", "priority", b"priority", "profile", b"profile", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "test_file", b"test_file", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "validation_file", b"validation_file", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "fp16", b"fp16", "full_determinism", b"full_determinism", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_steps", b"max_steps", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "test_file", b"test_file", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_text_field", b"dataset_text_field", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "fp16", b"fp16", "full_determinism", b"full_determinism", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_steps", b"max_steps", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "output_dir", b"output_dir", "overwrite_output_dir", b"overwrite_output_dir", "per_device_train_batch_size", b"per_device_train_batch_size", "priority", b"priority", "profile", b"profile", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "test_file", b"test_file", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "validation_file", b"validation_file", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "fp16", b"fp16", "full_determinism", b"full_determinism", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_steps", b"max_steps", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "test_file", b"test_file", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

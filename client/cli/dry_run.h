@@ -1,0 +1,31 @@
+#pragma once
+
+#include <stop_token>
+
+#include "common/task.h"
+#include "data/report.h"
+
+namespace hone::cli {
+
+// A job's preparation on this machine, without a server or weights. It prints its warnings.
+class DryRun {
+ public:
+  // Refuses a job whose keys are wrong, or whose files cannot be found.
+  DryRun(v1::Job job, const std::stop_token& stop);
+
+  // The job is resolved, and has its summary once it is prepared.
+  const Task& task() const { return task_; }
+  // Empty if no rows were read.
+  const data::DataReport& report() const { return report_; }
+
+  // Fills in the report even if it then refuses the job.
+  void prepare();
+
+ private:
+  std::stop_token stop_;
+  TemporaryFolder prepared_;
+  Task task_;
+  data::DataReport report_;
+};
+
+}  // namespace hone::cli

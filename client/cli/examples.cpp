@@ -1,0 +1,111 @@
+#include "client/cli/examples.h"
+
+#include <fstream>
+
+#include "common/spec/resolve.h"
+#include "common/text.h"
+#include "data/token_file.h"
+#include "data/tokenizer.h"
+
+namespace hone::cli {
+namespace {
+
+using data::ExampleView;
+
+fs::path training_tokens(const DryRun& run) {
+  return data::tokens_path(run.task().output_dir(), spec::kTrainKey);
+}
+
+// Tokens as the model's text, or as numbers if it has no tokenizer.
+class Speller {
+ public:
+  explicit Speller(const Task& task) {
+    const fs::path folder = data::text_files_path(task.output_dir());
+    const Json config = read_json(fs::path(task.inputs().at(spec::kModelKey)) / "config.json");
+    if (data::has_tokenizer(folder))
+      tokenizer_.emplace(data::read_tokenizer(folder, config["model_type"]));
+  }
+
+  std::string operator()(std::span<const std::int32_t> ids) const {
+    return tokenizer_ ? tokenizer_->decode(ids, true) : fmt::to_string(fmt::join(ids, " "));
+  }
+
+ private:
+  std::optional<data::Tokenizer> tokenizer_;
+};
+
+// A token's text depends on its neighbours, so each piece is cut from the text of the whole.
+Json pieces_of(const ExampleView& sequence, const Speller& spell) {
+  const auto is_learnt = [&](std::size_t at) { return at > 0 && sequence.labels[at] >= 0; };
+  const std::string whole = spell(sequence.ids);
+  Json pieces = Json::array();
+  std::size_t start = 0;
+  for (std::size_t count = 1; count <= sequence.ids.size(); ++count) {
+    if (count < sequence.ids.size() && is_learnt(count) == is_learnt(count - 1)) continue;
+    const std::string so_far = spell(sequence.ids.first(count));
+    std::size_t end = std::ranges::mismatch(whole, so_far).in1 - whole.begin();
+    // A character of several tokens goes with its last.
+    while (end > 0 && (whole[end] & 0xc0) == 0x80) --end;
+    if (end <= start) continue;
+    pieces.push_back(
+        {{"text", whole.substr(start, end - start)}, {"learnt", is_learnt(count - 1)}});
+    start = end;
+  }
+  return pieces;
+}
+
+}  // namespace
+
+void dump_examples(const DryRun& run, const std::string& path) {
+  const data::TokenFile file(training_tokens(run));
+  std::ofstream out(path);
+  for (const ExampleView& example : file.examples()) {
+    std::vector<std::int32_t> labels(example.labels.begin(), example.labels.end());
+    std::ranges::replace(labels, data::kNewSequence, data::kNoLabel);
+    std::vector<std::int64_t> lengths;
+    for (const ExampleView& sequence : data::sequences_of({&example, 1}))
+      lengths.push_back(sequence.size());
+    out << fmt::format(R"({{"input_ids": [{}], "labels": [{}]{}}})", fmt::join(example.ids, ", "),
+                       fmt::join(labels, ", "),
+                       lengths.size() > 1
+                           ? fmt::format(R"(, "seq_lengths": [{}])", fmt::join(lengths, ", "))
+                           : "")
+        << '\n';
+  }
+  if (!out.flush()) fail_with_errno("cannot write " + path);
+}
+
+Json shown_examples(const DryRun& run, std::size_t count) {
+  const data::TokenFile file(training_tokens(run), count);
+  const Speller spell(run.task());
+  Json shown = Json::array();
+  for (const ExampleView& example : file.examples()) {
+    Json sequences = Json::array();
+    for (const ExampleView& sequence : data::sequences_of({&example, 1}))
+      sequences.push_back(pieces_of(sequence, spell));
+    shown.push_back({{"place", data::describe_places(data::find_part(run.report(), spec::kTrainKey),
+                                                     {example.place})},
+                     {"tokens", example.size()},
+                     {"learnt_tokens", data::count_learnt(example.labels)},
+                     {"sequences", sequences}});
+  }
+  return shown;
+}
+
+void print_examples(const Json& shown) {
+  for (const Json& example : shown) {
+    std::string text = fmt::format(
+        "\n== {}: {}, {} of them ⟦learnt⟧", example["place"].get<std::string>(),
+        counted(example["tokens"], "token"), example["learnt_tokens"].get<std::int64_t>());
+    for (const char* lead = "\n"; const Json& sequence : example["sequences"]) {
+      text += std::exchange(lead, "\n-- packed with it, and unseen by it:\n");
+      for (const Json& piece : sequence) {
+        const std::string words = piece["text"];
+        text += piece["learnt"] == true ? fmt::format("⟦{}⟧", words) : words;
+      }
+    }
+    fmt::print("{}\n", without_controls(text));
+  }
+}
+
+}  // namespace hone::cli

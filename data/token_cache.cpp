@@ -1,0 +1,107 @@
+#include "data/token_cache.h"
+
+#include <spdlog/spdlog.h>
+
+#include "common/cache_entries.h"
+#include "common/error.h"
+#include "common/hash.h"
+#include "common/proto_json.h"
+#include "common/spec/data_parts.h"
+#include "common/spec/keys.h"
+#include "common/text.h"
+
+namespace hone::data {
+namespace {
+
+constexpr std::int64_t kMostBytes = std::int64_t{10} << 30;
+
+// The hashes of the sources that make tokens, so that no other build's are taken.
+constexpr char kSourceHashes[] = {
+// NOLINT(modernize-avoid-c-arrays)
+#include "source_hashes.inc"
+};
+
+// Every key of the group "Data" counts, so that a new one cannot be forgotten.
+v1::JobSpec deciding_keys(const v1::JobSpec& spec) {
+  v1::JobSpec keys = spec;
+  std::string group;
+  for (const spec::Field* field : spec::all_fields()) {
+    if (spec::key_of(*field).has_group()) group = spec::key_of(*field).group();
+    if (group != "Data") v1::JobSpec::GetReflection()->ClearField(&keys, field);
+  }
+  keys.clear_overwrite_cache();
+  if (spec.validation_split_percentage() > 0)
+    keys.set_data_seed(static_cast<std::int64_t>(spec::data_seed(spec)));
+  return keys;
+}
+
+void link_or_copy(const fs::path& from, const fs::path& to) {
+  fs::remove(to);
+  std::error_code on_another_disk;
+  fs::create_hard_link(from, to, on_another_disk);
+  if (on_another_disk) fs::copy_file(from, to);
+}
+
+}  // namespace
+
+TokenCache::TokenCache(const internal::Task& task, const std::string& model) : task_(task) {
+  if (task.token_cache().empty() || task.token_cache() == "none") return;
+  Sha256 key;
+  const auto add = [&](std::string_view piece) { key.add(sha256(piece)); };
+  add({kSourceHashes, sizeof kSourceHashes});
+  add(model);
+  add(deciding_keys(task.job().spec()).SerializeAsString());
+  for (internal::Task::DataFile file : task.data_files()) {
+    file.clear_path();
+    add(file.SerializeAsString());
+  }
+  entry_ = fs::path(task.token_cache()) / key.finish();
+}
+
+std::optional<DataReport> TokenCache::fetch() const try {
+  if (entry_.empty() || task_.job().spec().overwrite_cache() || !fs::exists(report_path(entry_)))
+    return std::nullopt;
+  const File in_use = use_entry(entry_);
+  DataReport report = read_report(entry_);
+  if (report.parts().empty()) return std::nullopt;
+  for (const DataReport::Part& part : report.parts()) {
+    if (sha256_of_file(tokens_path(entry_, part.key())) != part.tokens_sha256())
+      return std::nullopt;
+  }
+  for (const DataReport::Part& part : report.parts()) {
+    link_or_copy(tokens_path(entry_, part.key()), tokens_path(task_.output_dir(), part.key()));
+  }
+  report.set_from_cache(true);
+  return report;
+} catch (const std::runtime_error& error) {
+  spdlog::debug("cached tokens are not used: {}", error.what());
+  return std::nullopt;
+}
+
+void TokenCache::store(const DataReport& report) const try {
+  if (entry_.empty()) return;
+  const fs::path root = make_private_folder(entry_.parent_path());
+  const File in_use = use_entry(entry_);
+  for (const DataReport::Part& part : report.parts()) {
+    link_or_copy(tokens_path(task_.output_dir(), part.key()), tokens_path(entry_, part.key()));
+  }
+  write_message(report_path(entry_), report);
+
+  // The folder may be one that the user has other things in.
+  std::vector<fs::path> entries = list_folder(root);
+  std::erase_if(entries,
+                [](const fs::path& entry) { return !is_sha256(entry.filename().string()); });
+  std::int64_t bytes = 0;
+  for (const fs::path& entry : entries) bytes += size_on_disk(entry);
+  free_entries(entries, bytes - kMostBytes);
+} catch (const std::runtime_error& error) {
+  spdlog::debug("tokens are not cached: {}", error.what());
+}
+
+std::string default_token_cache() {
+  if (const auto named = environment("HONE_TOKEN_CACHE"))
+    return *named == "none" ? *named : expand_home(*named).string();
+  return expand_home(environment("XDG_CACHE_HOME").value_or("~/.cache")) / "hone" / "tokens";
+}
+
+}  // namespace hone::data

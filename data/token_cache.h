@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "data/report.h"
+#include "hone/internal/task.pb.h"
+
+namespace hone::data {
+
+// The tokens and the report of earlier preparations, by all that decides them. Processes may share
+// it. A cache that cannot be used is no more than a miss.
+class TokenCache {
+ public:
+  // `model` stands for what the encoder takes from outside the task, which must outlive the cache.
+  TokenCache(const internal::Task& task, const std::string& model);
+
+  // Puts the tokens in the task's output folder.
+  std::optional<DataReport> fetch() const;
+  void store(const DataReport& report) const;
+
+ private:
+  const internal::Task& task_;
+  // Empty if there is no cache.
+  fs::path entry_;
+};
+
+// Where `hone check` and `hone run` keep this user's tokens.
+std::string default_token_cache();
+
+}  // namespace hone::data

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <stop_token>
+
+#include "data/encoder.h"
+#include "data/report.h"
+#include "hone/internal/task.pb.h"
+
+namespace hone::data {
+
+// Reads every row of the task's data files, on several threads and in flat memory, and writes each
+// part's tokens to the task's output folder. Bad rows and files are reported, not thrown.
+DataReport tokenise_rows(const internal::Task& task, const Encoder& encoder,
+                         std::int64_t max_length, const std::stop_token& stop);
+
+}  // namespace hone::data
