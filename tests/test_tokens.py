@@ -1,6 +1,7 @@
 """Rows become the tokens that transformers makes of them, with the loss where it belongs."""
 
 import json
+import random
 import shutil
 from itertools import pairwise
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import (
+    AddedToken,
+    Regex,
     Tokenizer,
     decoders,
     models,
@@ -377,6 +380,64 @@ def test_text_has_autotokenizers_ids_and_an_end(tmp_path, examples_of, family, s
         tokenizer.encode(text) + end for text in AWKWARD
     ]
     assert all(example["labels"][1:] == example["input_ids"][1:] for example in examples)
+
+
+def split_by(pattern):
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+
+
+LLAMA_3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+DIGITS_FIRST = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "added"),
+    [
+        ({}, ["<s><s>", "  ", " <a>"]),
+        ({"pre_tokenizer": pre_tokenizers.ByteLevel(True)}, [AddedToken("<a>", normalized=True)]),
+        ({"pre_tokenizer": pre_tokenizers.Sequence(DIGITS_FIRST)}, []),
+        ({"pre_tokenizer": split_by(LLAMA_3_PATTERN), "normalizer": normalizers.NFC()}, []),
+        # With each of these, a word's tokens depend on its neighbours.
+        ({"pre_tokenizer": split_by(r"\S+\s*")}, []),
+        ({"pre_tokenizer": pre_tokenizers.ByteLevel(False, use_regex=False)}, []),
+        ({"normalizer": normalizers.Strip()}, []),
+        ({}, ["a cat"]),
+        ({}, [AddedToken("<a>", lstrip=True, normalized=False)]),
+        ({}, [AddedToken("<a>", rstrip=True, normalized=False)]),
+        ({}, [AddedToken("cat", single_word=True, normalized=False)]),
+    ],
+)
+def test_remembering_words_changes_no_token_and_no_label(tmp_path, examples_of, steps, added):
+    draw = random.Random(0)
+    bits = ["a", "cat", "'s", "é", "e\u0301", "\u0301", "世", "🙂", "7", "1234", ".", "?!", "<a>"]
+    bits += ["<s>", "\n", "\t", "\u00a0", *" " * 8]
+    texts = ["".join(draw.choices(bits, k=12)) + "." for _ in range(600)]
+
+    tokenizer = Tokenizer(models.BPE())
+    # Merges that are learnt across words show any cut in a wrong place.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
+    options = dict(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=900, special_tokens=["<s>"], **options)
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    for name, step in steps.items():
+        setattr(tokenizer, name, step)
+    tokenizer.add_tokens(added)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    write_config(tmp_path, "llama")
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<s>"}')
+
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in pairwise(texts)]
+    for row, example in zip(rows, examples_of(tmp_path, rows), strict=True):
+        whole = tokenizer.encode(row["prompt"] + row["completion"] + "<s>")
+        assert example["input_ids"] == whole.ids
+        is_learnt = [end > len(row["prompt"]) for _, end in whole.offsets]
+        assert [label != -100 for label in example["labels"]][1:] == is_learnt[1:]
 
 
 def test_there_is_one_start_token(tmp_path, examples_of):

@@ -6,6 +6,7 @@ mod records;
 mod template;
 mod text;
 mod tokenizer;
+mod words;
 
 /// Tokenising makes many small allocations, which glibc is slow at.
 #[global_allocator]

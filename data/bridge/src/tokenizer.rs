@@ -1,9 +1,31 @@
 use crate::ffi::{attempt, reply, Buffer, Slice};
-use tokenizers::Tokenizer;
+use crate::words::{encode_whole, Token, WordCache};
+use tokenizers::{PostProcessor, Result};
+
+struct Tokenizer {
+    pipeline: tokenizers::Tokenizer,
+    words: Option<WordCache>,
+}
+
+impl Tokenizer {
+    fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
+        let last_step = self.pipeline.get_post_processor();
+        let gains_tokens =
+            add_special_tokens && last_step.is_some_and(|step| step.added_tokens(false) > 0);
+        match &self.words {
+            Some(words) if !gains_tokens => words.encode(&self.pipeline, text),
+            _ => encode_whole(&self.pipeline, text, add_special_tokens),
+        }
+    }
+}
 
 #[no_mangle]
 extern "C" fn hone_tokenizer_new(json: Slice, out: &mut Buffer) -> Option<Box<Tokenizer>> {
-    attempt(out, || Ok(Box::new(Tokenizer::from_bytes(json.bytes())?)))
+    attempt(out, || {
+        let pipeline = tokenizers::Tokenizer::from_bytes(json.bytes())?;
+        let words = WordCache::new(&pipeline);
+        Ok(Box::new(Tokenizer { pipeline, words }))
+    })
 }
 
 #[no_mangle]
@@ -17,10 +39,10 @@ extern "C" fn hone_tokenizer_encode(
     out: &mut Buffer,
 ) -> bool {
     reply(out, || {
-        let encoding = tokenizer.encode(text.text()?, add_special_tokens)?;
-        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+        let tokens = tokenizer.encode(text.text()?, add_special_tokens)?;
         Ok(tokens
-            .flat_map(|(&id, &(begin, end))| [id, begin as u32, end as u32])
+            .into_iter()
+            .flatten()
             .flat_map(u32::to_ne_bytes)
             .collect())
     })
@@ -38,6 +60,9 @@ extern "C" fn hone_tokenizer_decode(
         let ids: Vec<u32> = words
             .map(|word| u32::from_ne_bytes([word[0], word[1], word[2], word[3]]))
             .collect();
-        Ok(tokenizer.decode(&ids, !keep_special_tokens)?.into_bytes())
+        Ok(tokenizer
+            .pipeline
+            .decode(&ids, !keep_special_tokens)?
+            .into_bytes())
     })
 }
