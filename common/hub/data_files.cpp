@@ -34,6 +34,7 @@ class Dataset {
         paths_[name] = repository_->folder() / name;
     }
     std::vector<std::string> names;
+    names.reserve(paths_.size());
     for (const auto& [name, path] : paths_) names.push_back(name);
     const std::string card = paths_.contains(kDatasetCard) ? read_file(fetch(kDatasetCard)) : "";
     try {
