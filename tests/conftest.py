@@ -67,3 +67,18 @@ def start_cluster(tmp_path):
 @pytest.fixture
 def cluster(start_cluster):
     return start_cluster()
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_outside(monkeypatch):
+    for name in ("HONE_SERVER", "HONE_CREDENTIALS", "HONE_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    """A secure server with a worker, shared by the tests that do it no harm."""
+    cluster = Cluster(tmp_path_factory.mktemp("service"), secure=True)
+    cluster.start_worker()
+    yield cluster
+    cluster.close()

@@ -9,9 +9,6 @@ import re
 import select
 import shutil
 import socket
-import subprocess
-import sys
-import tomllib
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,26 +22,10 @@ from tqdm import tqdm
 import hone
 from hone.v1 import blob_service_pb2, job_pb2
 from support.api import Api, describe
-from support.models import SMOLLM, counting_rows, make_model
-from support.programs import ENDLESS, ROOT, Cluster, column, eventually, read_state
+from support.models import counting_rows, make_model
+from support.programs import ENDLESS, ROOT, eventually
 
-PACKAGE = ROOT / "client" / "python"
 MIB = 2**20
-
-
-@pytest.fixture(autouse=True)
-def no_settings_from_outside(monkeypatch):
-    for name in ("HONE_SERVER", "HONE_CREDENTIALS", "HONE_TOKEN"):
-        monkeypatch.delenv(name, raising=False)
-
-
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    """A secure server with a worker, shared by the tests that do it no harm."""
-    cluster = Cluster(tmp_path_factory.mktemp("service"), secure=True)
-    cluster.start_worker()
-    yield cluster
-    cluster.close()
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +51,6 @@ def raises(code, pattern):
     with pytest.raises(hone.Error, match=pattern) as caught:
         yield
     assert caught.value.code.name == code
-
-
-def run(*words, **settings):
-    result = subprocess.run(words, capture_output=True, text=True, timeout=600, **settings)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def contents(folder):
@@ -501,63 +476,3 @@ def test_no_proxy_is_used(cluster, monkeypatch):
         monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         assert list_jobs(cluster.address) == []
         assert select.select([proxy], [], [], 0)[0] == []
-
-
-# The package, as it is installed.
-
-
-def test_the_generated_messages_are_current(tmp_path):
-    run(sys.executable, PACKAGE / "generate.py", tmp_path)
-    committed = {file.name: file.read_bytes() for file in PACKAGE.glob("src/hone/v1/*_pb2.*")}
-    assert committed == contents(tmp_path), "run .venv/bin/python client/python/generate.py"
-
-
-def install(folder, *requirements):
-    """Returns the Python of a fresh environment."""
-    run(sys.executable, "-m", "venv", "--without-pip", folder)
-    python = folder / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", *requirements)
-    return python
-
-
-def example_in(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert SMOLLM in example
-    return example
-
-
-def test_the_readme_example_runs_from_a_wheel_on_the_oldest_libraries(service, job, tmp_path):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, PACKAGE)
-    needs = tomllib.loads((PACKAGE / "pyproject.toml").read_text())["project"]["dependencies"]
-    oldest = [need.replace(">=", "==") for need in needs]
-    python = install(tmp_path / "venv", *tmp_path.glob("*.whl"), *oldest)
-
-    example = example_in("README.md")
-    assert len(example.splitlines()) == 5
-    example = example.replace(SMOLLM, str(job["model"]))
-    example = example.replace("examples/orders/train.jsonl", str(job["train_file"]))
-    run(python, "-I", "-c", example, cwd=tmp_path, env=os.environ | service.environment())
-    (result,) = (tmp_path / "out").iterdir()
-    losses = column(read_state(result), "loss")
-    assert losses[-1] < losses[0] and (result / "adapter_model.safetensors").exists()
-
-
-def test_the_manual_example_runs_from_a_git_url_on_pure_python_protobuf(service, job, tmp_path):
-    checkout = tmp_path / "checkout"
-    shutil.copytree(PACKAGE, checkout / "client" / "python")
-    shutil.copy(ROOT / ".gitignore", checkout)
-    git = ["git", "-C", checkout, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Test"]):
-        run(*git, *words)
-    python = install(tmp_path / "venv", f"git+file://{checkout}#subdirectory=client/python")
-    (installed,) = (tmp_path / "venv").glob("lib/*/site-packages/hone")
-    assert (installed / "py.typed").exists() and (installed / "v1" / "job_pb2.pyi").exists()
-
-    # The tiny model has no tokenizer, so its rows are ids.
-    example = example_in("docs/python.md").replace(SMOLLM, str(job["model"]))
-    example = re.sub(r'\{"prompt".*\}', '{"input_ids": [3, 3 + n, 2]}', example)
-    pure = {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
-    environment = os.environ | service.environment() | pure
-    printed = run(python, "-I", "-c", example, cwd=tmp_path, env=environment)
-    assert [line.split()[0] for line in printed.splitlines()][:2] == ["10", "20"]
-    assert (tmp_path / "out" / "sums" / "adapter_model.safetensors").exists()
