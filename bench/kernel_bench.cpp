@@ -11,6 +11,7 @@
 #include "worker/ops/dispatch.h"
 #include "worker/ops/dropout.h"
 #include "worker/ops/fp8.h"
+#include "worker/ops/nf4.h"
 #include "worker/ops/norm.h"
 #include "worker/ops/rope.h"
 #include "worker/ops/swiglu.h"
@@ -77,12 +78,24 @@ class Bench {
          seconds_of([&](int) { cross_entropy_(logits, labels, 0, one); }));
 
     const Tensor master = matrix(kInner).detach().flatten().to(at::kFloat);
-    const AdamWBuffers buffers{master, master.to(at::kBFloat16), master.clone(), master.clone(),
-                               master.square()};
+    const Trained trained{master, master.to(at::kBFloat16), master.clone()};
+    const Tensors moments = {master.clone(), master.square()};
+    const std::array codes = {Coded::zeros(master.numel(), device_),
+                              Coded::zeros(master.numel(), device_)};
     const Tensor zero = at::zeros_like(one);
+    const AdamWSettings settings{0.9, 0.999, 1e-8, 0};
+    const UpdateScalars scalars{zero, one, one, zero};
     show("gradient norm", master.nbytes(), seconds_of([&](int) { sum_of_squares({master}); }));
     show("AdamW", 8.5 * master.nbytes(),
-         seconds_of([&](int) { adamw_(buffers, {0.9, 0.999, 1e-8, 0}, {zero, one, one, zero}); }));
+         seconds_of([&](int) { adamw_(trained, moments[0], moments[1], settings, scalars); }));
+    show("8-bit AdamW", 5.5 * master.nbytes(),
+         seconds_of([&](int) { adamw_8bit_(trained, codes[0], codes[1], settings, scalars); }));
+
+    PackedRows rows{PackedRows::Format::kNested, rows_, kInner};
+    const Tensor buffer = rows.place_alone(device_, at::kBFloat16);
+    rows.assign(master, at::kBFloat16);
+    show("NF4 to bf16", buffer.nbytes() + 2.0 * master.numel(),
+         seconds_of([&](int) { expand({rows}, at::kBFloat16); }));
   }
 
  private:

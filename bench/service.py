@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ class Step:
 class Service:
     programs: Path
     environment: dict[str, str]
+    worker_pid: int = 0
 
     def command(self, *words: str) -> list[str]:
         return [str(self.programs / "hone"), *words]
@@ -87,8 +88,10 @@ def start_service(programs: Path, environment: dict[str, str]) -> Iterator[Servi
         server = {"data_dir": f"{folder}/server", "listen": address, "metrics_listen": "none"}
         with (
             service.running([str(programs / "hone-server"), *flags(server)]),
-            service.running([str(programs / "hone-worker"), f"--work_dir={folder}/worker"]),
+            service.running(
+                [str(programs / "hone-worker"), f"--work_dir={folder}/worker"]
+            ) as worker,
         ):
             while not json.loads(service.hone("workers", "--json")):
                 time.sleep(0.2)
-            yield service
+            yield replace(service, worker_pid=worker.pid)

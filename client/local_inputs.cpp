@@ -120,7 +120,8 @@ struct Finder {
 std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
   v1::JobSpec& spec = *job.mutable_spec();
   const std::string model = spec.model_name_or_path();
-  if (job.kind() == v1::Job::GENERATE && is_folder(model) && is_adapter(local_path(model))) {
+  const bool takes_adapter = job.kind() == v1::Job::GENERATE || job.kind() == v1::Job::EXPORT;
+  if (takes_adapter && is_folder(model) && is_adapter(local_path(model))) {
     use_base_of_adapter(local_path(model), spec);
   }
   if (spec.hub_token() == "true") {
@@ -136,7 +137,7 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
 
   // The server resolves the job again, and is the one to put the notices in its log.
   v1::Job resolved = job;
-  const bool has_model = job.generation().source_job().empty();
+  const bool has_model = spec::source_job(job).empty();
   if (has_model) spec::resolve(resolved);
 
   Finder finder{models, {}};

@@ -17,7 +17,7 @@ constexpr const char* kDownloadPrefix = "download-";
 // Left beside a new result, one of these could be loaded in its place.
 bool is_part_of_a_result(const std::string& name) {
   static const std::regex kOthers(
-      R"((adapter_)?model(-\d+-of-\d+)?\.safetensors|(train|eval|predict)_results\.json|trainer_state\.json)");
+      R"((adapter_)?model(-\d+-of-\d+)?\.safetensors|(train|eval|predict)_results\.json|trainer_state\.json|generated_predictions\.txt)");
   return std::ranges::count(description_file_names(), name) > 0 || std::regex_match(name, kOthers);
 }
 

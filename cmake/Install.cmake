@@ -52,13 +52,14 @@ set(CPACK_DEBIAN_COMPRESSION_TYPE zstd)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 list(TRANSFORM HONE_TORCH_LIBRARY_DIRS PREPEND "${HONE_TORCH_DIR}/"
      OUTPUT_VARIABLE CPACK_DEBIAN_PACKAGE_SHLIBDEPS_PRIVATE_DIRS)
-set(CPACK_DEBIAN_CLIENT_PACKAGE_DEPENDS ca-certificates)
-set(CPACK_DEBIAN_WORKER_PACKAGE_DEPENDS "ca-certificates, hone-libtorch (= ${PROJECT_VERSION})")
+set(CPACK_DEBIAN_CLIENT_PACKAGE_DEPENDS "ca-certificates, libsentencepiece0")
+set(CPACK_DEBIAN_WORKER_PACKAGE_DEPENDS
+    "ca-certificates, libsentencepiece0, hone-libtorch (= ${PROJECT_VERSION})")
 # Some of these need the driver's library, which no package may demand.
 set(CPACK_DEBIAN_LIBTORCH_PACKAGE_SHLIBDEPS OFF)
 set(CPACK_DEBIAN_LIBTORCH_PACKAGE_DEPENDS "libstdc++6, zlib1g")
 set(CPACK_DEBIAN_DEV_PACKAGE_SHLIBDEPS OFF)
 string(JOIN ", " CPACK_DEBIAN_DEV_PACKAGE_DEPENDS libabsl-dev "libcurl4-openssl-dev | libcurl-dev"
-       libgrpc++-dev libprotobuf-dev libspdlog-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev
-       pkg-config)
+       libgrpc++-dev libminizip-dev libprotobuf-dev libsentencepiece0 libspdlog-dev libssl-dev
+       libyaml-cpp-dev nlohmann-json3-dev pkg-config)
 include(CPack)

@@ -98,6 +98,10 @@ MappedFile::MappedFile(const fs::path& path) {
   bytes_ = {static_cast<const char*>(address), size};
 }
 
+void MappedFile::release() const {
+  ::madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
+}
+
 MappedFile::~MappedFile() {
   if (!bytes_.empty()) ::munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }

@@ -64,6 +64,8 @@ class MappedFile {
   MappedFile(MappedFile&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
   ~MappedFile();
   std::string_view bytes() const { return bytes_; }
+  // Takes what has been read out of this process's memory. It can be read again.
+  void release() const;
 
  private:
   std::string_view bytes_;

@@ -6,8 +6,10 @@
 #include <chrono>
 #include <optional>
 
+#include "common/error.h"
 #include "common/files.h"
 #include "common/hash.h"
+#include "common/text.h"
 
 namespace hone {
 
@@ -56,6 +58,24 @@ void drop_superseded(std::vector<v1::Event>& events) {
   }
   std::ranges::reverse(kept);
   events = std::move(kept);
+}
+
+std::optional<std::string> why_too_large(const v1::Summary& summary, const v1::Device& device) {
+  constexpr std::size_t kMostAdvice = 3;
+  const bool is_cpu = device.id() == "cpu" && summary.has_min_cpu_bytes();
+  const auto need_of = [&](const auto& job) {
+    return is_cpu ? job.min_cpu_bytes() : job.min_device_bytes();
+  };
+  if (need_of(summary) <= device.memory_bytes()) return std::nullopt;
+  std::vector<std::string> ways;
+  for (const v1::Summary::Alternative& other : summary.alternatives()) {
+    if (need_of(other) > device.memory_bytes() || ways.size() == kMostAdvice) continue;
+    ways.push_back(fmt::format("`{}` ({})", other.settings(), format_bytes(need_of(other))));
+  }
+  return fmt::format("it needs {} of memory, and {} has {}; {}", format_bytes(need_of(summary)),
+                     device.id(), format_bytes(device.memory_bytes()),
+                     ways.empty() ? "no usual setting makes it fit"
+                                  : fmt::format("it would fit with {}", fmt::join(ways, " or ")));
 }
 
 v1::File describe_file(const fs::path& local, const std::string& path,

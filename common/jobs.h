@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -24,6 +25,9 @@ std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>&
 
 // Removes the events that a later Resumed event supersedes, which leaves each step once.
 void drop_superseded(std::vector<v1::Event>& events);
+
+// If a prepared job does not fit the device: what it needs, and the settings that would fit.
+std::optional<std::string> why_too_large(const v1::Summary& summary, const v1::Device& device);
 
 // Hashes a local file, and names it `path`.
 v1::File describe_file(const std::filesystem::path& local, const std::string& path,

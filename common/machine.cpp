@@ -13,6 +13,18 @@
 #include "hone/internal/task.pb.h"
 
 namespace hone {
+namespace {
+
+std::int64_t status_bytes(const std::string& process, const std::string& label) {
+  std::ifstream status("/proc/" + process + "/status");
+  std::int64_t kib = 0;
+  for (std::string word; status >> word;) {
+    if (word == label && status >> kib) break;
+  }
+  return kib * 1024;
+}
+
+}  // namespace
 
 // A cgroup's file holds `max`, which is no number, when there is no limit.
 std::int64_t usable_memory() {
@@ -22,13 +34,10 @@ std::int64_t usable_memory() {
 }
 
 std::int64_t peak_resident_bytes(const std::string& process) {
-  std::ifstream status("/proc/" + process + "/status");
-  std::int64_t kib = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:" && status >> kib) break;
-  }
-  return kib * 1024;
+  return status_bytes(process, "VmHWM:");
 }
+
+std::int64_t resident_bytes() { return status_bytes("self", "VmRSS:"); }
 
 std::vector<v1::Device> find_accelerators() {
   auto [ours, theirs] = Channel::make_pair();

@@ -15,6 +15,7 @@ std::int64_t usable_memory();
 
 // The most that a process has held since it started, or since `clear_refs` was told to forget.
 std::int64_t peak_resident_bytes(const std::string& process = "self");
+std::int64_t resident_bytes();
 
 // The devices other than the CPU. Only hone-trainer links LibTorch, so it is started to ask.
 std::vector<v1::Device> find_accelerators();

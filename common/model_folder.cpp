@@ -3,9 +3,16 @@
 #include <regex>
 
 #include "common/json.h"
-#include "common/safetensors.h"
+#include "common/tensor_files.h"
 
 namespace hone {
+namespace {
+
+std::string stem_of(const fs::path& folder) {
+  return is_adapter(folder) ? "adapter_model" : "model";
+}
+
+}  // namespace
 
 const std::vector<std::string>& text_file_names() {
   static const std::vector<std::string> kNames = {"tokenizer.json",
@@ -15,6 +22,11 @@ const std::vector<std::string>& text_file_names() {
                                                   "vocab.json",
                                                   "merges.txt",
                                                   "tokenizer.model",
+                                                  "spiece.model",
+                                                  "sentencepiece.bpe.model",
+                                                  "source.spm",
+                                                  "target.spm",
+                                                  "target_vocab.json",
                                                   "chat_template.jinja",
                                                   "generation_config.json"};
   return kNames;
@@ -27,7 +39,15 @@ std::vector<std::string> description_file_names() {
 }
 
 std::vector<std::string> weight_file_names(const fs::path& folder) {
-  return shard_names(folder, is_adapter(folder) ? "adapter_model" : "model");
+  std::vector<std::string> names = shard_names(folder, stem_of(folder));
+  const std::string index = pickled_file_names(folder).front();
+  if (names.front().ends_with(".bin") && fs::exists(folder / index)) names.push_back(index);
+  return names;
+}
+
+std::vector<std::string> pickled_file_names(const fs::path& folder) {
+  const std::string name = pickled_name(stem_of(folder));
+  return {name + ".index.json", name};
 }
 
 bool is_adapter(const fs::path& folder) {

@@ -16,8 +16,11 @@ const std::vector<std::string>& text_file_names();
 // A folder may lack any of them.
 std::vector<std::string> description_file_names();
 
-// The files with the weights, going by the description files in `folder`.
+// The files with the weights, going by what `folder` holds.
 std::vector<std::string> weight_file_names(const fs::path& folder);
+// Those to look for in a repository without safetensors. Once the folder has one, the above goes by
+// it.
+std::vector<std::string> pickled_file_names(const fs::path& folder);
 
 // Whether the folder holds a PEFT adapter and no model.
 bool is_adapter(const fs::path& folder);

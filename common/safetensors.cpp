@@ -1,10 +1,7 @@
 #include "common/safetensors.h"
 
-#include <sys/stat.h>
-
 #include <bit>
 #include <cstring>
-#include <set>
 
 #include "common/json.h"
 #include "common/progress.h"
@@ -26,7 +23,7 @@ std::int64_t element_size(const std::string& dtype) {
 
 StoredTensor parse_entry(const std::string& name, const nlohmann::json& entry,
                          std::string_view data) {
-  StoredTensor tensor{{name, entry.at("dtype"), entry.at("shape")}, {}};
+  StoredTensor tensor{{name, entry.at("dtype"), entry.at("shape")}};
   const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
   if (end > data.size()) {
     refuse("it is cut short: {} ends at byte {} of its data, which has {}", name, end, data.size());
@@ -75,55 +72,21 @@ std::int64_t TensorHeader::size_bytes() const {
   return size;
 }
 
-std::vector<std::string> shard_names(const fs::path& folder, const std::string& stem) {
-  const std::string index_name = stem + ".safetensors.index.json";
-  if (!fs::exists(folder / index_name)) return {stem + ".safetensors"};
-  Fields index(read_json(folder / index_name), index_name);
-  std::set<std::string> names;
-  for (const auto& [tensor, file] :
-       index.require<std::map<std::string, std::string>>("weight_map")) {
-    names.insert(checked_relative(file));
-  }
-  if (names.empty()) refuse("{} lists no tensors", index_name);
-  return {names.begin(), names.end()};
-}
-
-TensorFiles::TensorFiles(const fs::path& folder, const std::string& stem) {
-  const std::vector<std::string> names = shard_names(folder, stem);
-  source_ = names.front();
-  for (const std::string& name : names) {
-    if (!fs::exists(folder / name)) {
-      refuse("{} is missing; Hone reads weights in the safetensors format", name);
-    }
-    try {
-      add_file(folder / name);
-    } catch (const Json::exception& error) {
-      refuse("{}: its header is broken: {}", name, describe(error));
-    } catch (const Error& error) {
-      fail(error.code(), "{}: {}", name, error.what());
-    }
-  }
-}
-
-void TensorFiles::add_file(const fs::path& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) fail_with_errno("cannot examine " + path.string());
-  identity_ += fmt::format("{} {} {} {}.{} ", status.st_dev, status.st_ino, status.st_size,
-                           status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-  std::string_view bytes = files_.emplace_back(path).bytes();
-  if (bytes.starts_with("version https://git-lfs")) {
-    refuse("it is a Git LFS pointer, not the weights; run `git lfs pull`");
-  }
+StoredTensors read_safetensors(std::string_view bytes) try {
   std::uint64_t length = 0;
   if (bytes.size() < sizeof length) refuse("it is cut short: it has {} bytes", bytes.size());
   std::memcpy(&length, bytes.data(), sizeof length);
   bytes.remove_prefix(sizeof length);
   if (length > bytes.size()) refuse("it is cut short inside its header, or is not safetensors");
 
+  StoredTensors tensors;
   const auto table = parse_object<nlohmann::json>(bytes.substr(0, length), "its header");
   for (const auto& [name, entry] : table.items()) {
-    if (name != "__metadata__") tensors_[name] = parse_entry(name, entry, bytes.substr(length));
+    if (name != "__metadata__") tensors[name] = parse_entry(name, entry, bytes.substr(length));
   }
+  return tensors;
+} catch (const Json::exception& error) {
+  refuse("its header is broken: {}", describe(error));
 }
 
 void write_tensors(const fs::path& folder, const std::string& stem,

@@ -22,33 +22,15 @@ struct TensorHeader {
 };
 
 struct StoredTensor : TensorHeader {
-  // Not aligned; valid while its TensorFiles lives.
+  // From its first value to its last. Not aligned; valid while its file is mapped.
   std::string_view bytes;
+  // In values; empty if they lie in order.
+  std::vector<std::int64_t> strides;
 };
+using StoredTensors = std::map<std::string, StoredTensor>;
 
-// The files that hold the tensors `stem` in `folder`: the shards that `stem.safetensors.index.json`
-// lists if it is there, else `stem.safetensors`.
-std::vector<std::string> shard_names(const fs::path& folder, const std::string& stem);
-
-// Maps those files. Refuses one that is missing, cut short or inconsistent.
-class TensorFiles {
- public:
-  TensorFiles(const fs::path& folder, const std::string& stem);
-  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
-  // The first file's name, for messages.
-  const std::string& source() const { return source_; }
-
-  // Of the files' places on the disk, sizes and times of change.
-  const std::string& identity() const { return identity_; }
-
- private:
-  void add_file(const fs::path& path);
-
-  std::string source_;
-  std::string identity_;
-  std::vector<MappedFile> files_;
-  std::map<std::string, StoredTensor> tensors_;
-};
+// Refuses a file that is cut short or inconsistent.
+StoredTensors read_safetensors(std::string_view bytes);
 
 // Writes tensors as save_pretrained does, with an index if they need several shards. `bytes_at` is
 // asked for one tensor at a time, by its place in `headers`; its answer must last until the next.

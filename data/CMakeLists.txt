@@ -30,10 +30,11 @@ add_custom_command(
 set_source_files_properties(token_cache.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
 
 add_library(hone_data STATIC
-  built_in_templates.cpp chat_format.cpp chat_template.cpp conversation.cpp encoder.cpp packer.cpp
-  part_writer.cpp prepare.cpp records.cpp report.cpp row_file.cpp row_form.cpp shape_advice.cpp table.cpp
-  text_files.cpp token_cache.cpp token_file.cpp tokenisation.cpp tokenizer.cpp tokenizer_files.cpp
-  source_hashes.inc)
+  built_in_templates.cpp chat_format.cpp chat_template.cpp conversation.cpp decoding.cpp encoder.cpp
+  forecast.cpp marian_tokenizer.cpp packer.cpp pair_format.cpp part_writer.cpp piece_model.cpp
+  prepare.cpp records.cpp report.cpp row_file.cpp row_form.cpp sampler.cpp scores.cpp
+  shape_advice.cpp speller.cpp table.cpp text_files.cpp token_cache.cpp token_file.cpp tokenisation.cpp
+  tokenizer.cpp tokenizer_files.cpp unigram_files.cpp source_hashes.inc)
 add_dependencies(hone_data hone_bridge)
 target_link_libraries(hone_data PUBLIC hone_shapes
                       PRIVATE "$<BUILD_INTERFACE:${bridge}>"

@@ -1,6 +1,7 @@
 #include "data/encoder.h"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "common/text.h"
@@ -56,6 +57,10 @@ Encoder::Encoder(const std::filesystem::path& folder, const shapes::ModelConfig&
       vocab_size_(model.vocab_size),
       now_(now),
       chat_format_(std::async(std::launch::deferred, &Encoder::make_chat_format, this)) {
+  if (model.encoder) {
+    pairs_.emplace(folder, model, spec);
+    return;
+  }
   if (has_tokenizer(folder)) {
     const auto& definition =
         tokenizer_.emplace(read_tokenizer(folder, model.model_type)).definition();
@@ -102,11 +107,92 @@ bool Encoder::is_chat(const Row& row) const {
   return template_source_ || row.fields["prompt"].is_array() || row.fields.contains("system");
 }
 
-EncodedRow Encoder::encode(Row row, bool running_text) const {
+// A pair is a prompt with its completion. For an encoder or a `source_prefix`, those and questions
+// are pairs.
+Row Encoder::as_completion(Row row, bool needs_answer) const {
+  static const Shape kCompletion{Kind::kCompletion, "", {"prompt", "completion"}, {}};
+  const Kind kind = row.shape->kind;
+  std::array<std::vector<std::string>, 2> names = {
+      {{row.shape->required.front()}, {row.shape->required.back()}}};
+  Json fields = Json::object();
+  if (kind == Kind::kTranslation) {
+    if (!spec_.has_source_lang() || !spec_.has_target_lang())
+      fail(Code::kFailedPrecondition, "the rows are translations: set source_lang and target_lang");
+    const Json texts = unquoted(row.fields["translation"]);
+    if (!texts.is_object()) refuse("translation must map each language to its text");
+    for (const auto& [language, text] : texts.items()) {
+      if (!text.is_null()) fields[plain_name(language)] = text;
+    }
+    names = {names_of_language(spec_.source_lang()), names_of_language(spec_.target_lang())};
+  } else if (kind == Kind::kPair || ((pairs_ || spec_.has_source_prefix()) &&
+                                     (kind == Kind::kCompletion || kind == Kind::kQuestion))) {
+    fields = std::move(row.fields);
+  } else {
+    return row;
+  }
+
+  Row completion{&kCompletion, Json::object(), {}};
+  for (std::size_t side = 0; side < names.size(); ++side) {
+    const auto name =
+        std::ranges::find_if(names[side], [&](const auto& key) { return fields.contains(key); });
+    if (name != names[side].end()) {
+      completion.fields[kCompletion.required[side]] =
+          (side == 0 ? spec_.source_prefix() : "") + text_of(fields[*name], *name);
+    } else if (side == 0 || needs_answer) {
+      refuse("it has no text in '{}'", names[side].back());
+    }
+  }
+  return completion;
+}
+
+std::vector<std::int32_t> Encoder::source_of(const Row& row, bool& is_cut) const {
+  if (row.shape->kind == Kind::kCompletion) {
+    const std::string& text = row.fields["prompt"].get_ref<const std::string&>();
+    if (stripped(std::string_view(text).substr(spec_.source_prefix().size())).empty())
+      refuse("its source is empty");
+    return pairs_->source(text, is_cut);
+  }
+  if (row.shape->kind != Kind::kTokenIds) {
+    refuse(
+        "a model with an encoder takes pairs, and this row is {}; name its columns with "
+        "text_column and summary_column",
+        row.shape->name);
+  }
+  const std::vector<std::int64_t> ids = integers(row.fields, "input_ids");
+  const std::vector<std::int64_t> mask = row.fields.contains("attention_mask")
+                                             ? integers(row.fields, "attention_mask")
+                                             : std::vector<std::int64_t>(ids.size(), 1);
+  if (mask.size() != ids.size())
+    refuse("attention_mask has {} values, but input_ids has {}", mask.size(), ids.size());
+  std::vector<std::int64_t> attended;
+  for (std::size_t at = 0; at < ids.size(); ++at) {
+    if (mask[at] != 0) attended.push_back(ids[at]);
+  }
+  return pairs_->source(attended, is_cut);
+}
+
+void Encoder::add_pair(const Row& row, bool held_out, EncodedRow& encoded) const {
+  const std::vector<std::int32_t> source = source_of(row, encoded.source_is_cut);
+  if (row.shape->kind == Kind::kTokenIds) {
+    if (!row.fields.contains("labels"))
+      refuse("a model with an encoder needs labels beside input_ids");
+    encoded.examples = {pairs_->join(
+        source, pairs_->target(integers(row.fields, "labels"), held_out, encoded.is_cut))};
+    return;
+  }
+  const std::string& text = row.fields["completion"].get_ref<const std::string&>();
+  encoded.has_empty_answer = stripped(text).empty();
+  encoded.examples = {pairs_->join(source, pairs_->target(text, held_out, encoded.is_cut))};
+}
+
+EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
   EncodedRow encoded{row.shape, std::move(row.unused)};
+  row = as_completion(std::move(row), true);
   const Kind kind = row.shape->kind;
   const std::string& first = row.shape->required.front();
-  if (is_chat(row)) {
+  if (pairs_) {
+    add_pair(row, held_out, encoded);
+  } else if (is_chat(row)) {
     // As in TRL, a completion follows assistant_only_loss only if the job names that key.
     const bool is_completion = kind == Kind::kCompletion;
     const bool all_answers =
@@ -133,8 +219,12 @@ EncodedRow Encoder::encode(Row row, bool running_text) const {
 
 EncodedRow Encoder::prompt(Row row) const {
   EncodedRow encoded{row.shape};
+  row = as_completion(std::move(row), false);
   const std::string& field = row.shape->required.front();
-  if (is_chat(row)) {
+  if (pairs_) {
+    const std::vector<std::int32_t> source = source_of(row, encoded.source_is_cut);
+    encoded.examples = {{source, std::vector(source.size(), kNoLabel)}};
+  } else if (is_chat(row)) {
     const ChatFormat& format = chat_format_.get();
     encoded.examples = {
         tokenise({format.prompt(to_conversation(std::move(row), form_)), {}}, false)};

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "data/chat_format.h"
+#include "data/pair_format.h"
 #include "data/token_file.h"
 #include "data/tokenizer.h"
 #include "hone/v1/job_spec.pb.h"
@@ -31,6 +32,9 @@ struct EncodedRow {
   bool has_empty_answer = false;
   bool lost_reasoning = false;
   bool lost_tools = false;
+  // Of a pair for a model with an encoder, which comes cut to length.
+  bool is_cut = false;
+  bool source_is_cut = false;
 };
 
 // Turns rows into tokens for one model and one job. What is wrong with a row is thrown as an Error
@@ -44,8 +48,9 @@ class Encoder {
 
   const RowForm& form() const { return form_; }
 
-  // A line of `running_text` gets no start token and no end token.
-  EncodedRow encode(Row row, bool running_text = false) const;
+  // A line of `running_text` gets no start token and no end token. A `held_out` row is not trained
+  // on.
+  EncodedRow encode(Row row, bool running_text = false, bool held_out = false) const;
   // Its one example has the tokens that the row asks the model to continue.
   EncodedRow prompt(Row row) const;
   // The job's `eos_token`, if it has one.
@@ -53,6 +58,9 @@ class Encoder {
 
  private:
   const Tokenizer& tokenizer() const;
+  Row as_completion(Row row, bool needs_answer) const;
+  void add_pair(const Row& row, bool held_out, EncodedRow& encoded) const;
+  std::vector<std::int32_t> source_of(const Row& row, bool& is_cut) const;
   ChatFormat make_chat_format() const;
   bool is_chat(const Row& row) const;
   void add_chat(const Conversation& conversation, bool answers_only, EncodedRow& encoded) const;
@@ -67,6 +75,8 @@ class Encoder {
   std::int64_t vocab_size_;
   std::int64_t now_;
   std::optional<Tokenizer> tokenizer_;
+  // For a model with an encoder, in place of the tokenizer.
+  std::optional<PairFormat> pairs_;
   std::optional<std::string> end_token_;
   std::optional<std::string> template_source_;
   // Made for the first row that needs it.

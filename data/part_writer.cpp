@@ -73,6 +73,8 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
   if (row.examples.size() > 1) note(report_.mutable_split(), place);
   if (row.has_empty_answer) note(report_.mutable_empty_answers(), place);
   if (row.lost_reasoning) note(report_.mutable_lost_reasoning(), place);
+  if (row.is_cut) note(report_.mutable_cut(), place);
+  if (row.source_is_cut) note(report_.mutable_cut_sources(), place);
   if (row.lost_tools) note(report_.mutable_lost_tools(), place);
 
   std::int64_t length = 0;
@@ -109,6 +111,10 @@ void PartWriter::write(std::int64_t place, const Example& example) {
   report_.set_tokens(report_.tokens() + std::ssize(example.ids));
   report_.set_learnt_tokens(report_.learnt_tokens() + count_learnt(example.labels));
   report_.set_longest_example(std::max(report_.longest_example(), std::ssize(example.ids)));
+  const ExampleView view{0, example.ids, example.labels};
+  if (view.source_size() == 0) return;
+  report_.set_longest_source(std::max(report_.longest_source(), view.source_size()));
+  report_.set_longest_target(std::max(report_.longest_target(), view.decoder_size()));
 }
 
 DataReport::Part PartWriter::finish() {

@@ -7,10 +7,12 @@
 #include "common/proto_json.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
+#include "data/decoding.h"
+#include "data/speller.h"
 #include "data/text_files.h"
 #include "data/token_cache.h"
 #include "data/tokenisation.h"
-#include "shapes/memory.h"
+#include "shapes/planner.h"
 
 namespace hone::data {
 namespace {
@@ -30,25 +32,61 @@ class Preparation {
         text_folder_(text_folder()) {}
 
   v1::Summary run() {
-    if (!model_.rope && max_length() > model_.context) {
-      refuse("max_length is {}, but the model has only {} positions", max_length(), model_.context);
-    }
-    const std::vector<std::int32_t> end_tokens =
-        task_.job().kind() == v1::Job::GENERATE ? write_prompts() : write_examples();
+    check_keys_against_model();
+    const v1::Job::Kind kind = task_.job().kind();
+    std::vector<std::int32_t> end_tokens;
+    if (kind == v1::Job::GENERATE) end_tokens = write_prompts();
+    if (kind == v1::Job::TRAIN) end_tokens = write_examples();
+    if (kind == v1::Job::EXPORT && spec_.has_eos_token())
+      end_tokens = {*make_encoder().chosen_end_token()};
     problems_.refuse_if_any();
     write_text(end_tokens);
-    summarise_model();
+    if (kind == v1::Job::GENERATE || spec_.predict_with_generate())
+      read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
+    summary_.set_parameter_count(shapes::parameter_count(model_));
+    if (kind != v1::Job::EXPORT) {
+      const auto lora =
+          shapes::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
+      shapes::summarise_memory(model_, spec_, lora, summary_);
+    }
     return summary_;
   }
 
  private:
+  void check_keys_against_model() {
+    const v1::JobSpec& s = spec_;
+    if (model_.limits_positions() && s.max_length() > model_.context)
+      refuse("max_length is {}, but the model has only {} positions", s.max_length(),
+             model_.context);
+    if (model_.stored_in_4_bits && spec::trains(s) && !spec::uses_lora(s))
+      refuse("the model is stored in 4 bits, so training needs an adapter: set lora_r");
+    if (model_.stored_in_4_bits && s.dtype() == "fp8")
+      refuse("a model in 4 bits does not go with dtype: fp8");
+    if (model_.stored_in_4_bits && s.has_use_bnb_nested_quant() &&
+        s.use_bnb_nested_quant() != model_.stored_in_4_bits->nested)
+      reporter_.warn("use_bnb_nested_quant has no effect: the model is already in 4 bits");
+    if (!model_.encoder) {
+      if (s.has_max_source_length() || s.has_max_target_length() || s.has_val_max_target_length() ||
+          s.has_forced_bos_token())
+        refuse(
+            "max_source_length, max_target_length, val_max_target_length and forced_bos_token are "
+            "for a model with an encoder; use max_length");
+    } else if (s.packing() || s.eval_packing() || s.has_chat_template() ||
+               s.has_chat_template_kwargs() || s.has_eos_token()) {
+      refuse(
+          "packing, chat_template, chat_template_kwargs and eos_token are not for a model with an "
+          "encoder");
+    }
+  }
+
   // An adapter that was saved with a tokenizer was trained with it.
   fs::path text_folder() const {
     const auto adapter = find_input(task_, spec::kAdapterKey);
-    return adapter && has_tokenizer(*adapter) ? *adapter : model_folder_;
+    return adapter && Speller::can_spell(*adapter) ? *adapter : model_folder_;
   }
 
   std::int64_t max_length() const {
+    if (model_.encoder) return PairLimits(model_, spec_).whole();
     if (spec_.has_max_length()) return spec_.max_length();
     return spec_.packing() || spec_.eval_packing() ? std::min(model_.context, kPackedLength)
                                                    : model_.context;
@@ -65,7 +103,7 @@ class Preparation {
       return text.find("strftime_now") != std::string::npos;
     };
     std::string description =
-        fmt::format("{} {} {}", model_.model_type, model_.vocab_size, max_length());
+        fmt::format("{} {}", max_length(), sha256(read_file(model_folder_ / "config.json")));
     bool is_dated = asks_for_time(spec_.chat_template());
     for (const std::string& name : text_file_names()) {
       if (!fs::exists(text_folder_ / name)) continue;
@@ -92,6 +130,8 @@ class Preparation {
                  max_length());
         }
         summary_.set_longest_example(std::max(summary_.longest_example(), std::ssize(prompt.ids)));
+        if (row.source_is_cut)
+          reporter_.warn("prompt {} is cut to its first {} tokens", number, prompt.ids.size());
         writer.add(number, prompt);
         if (row.end_token) end_tokens = {*row.end_token};
       } catch (const Error& error) {
@@ -101,6 +141,7 @@ class Preparation {
       ++number;
     }
     writer.finish();
+    if (model_.encoder) summary_.set_longest_source(summary_.longest_example());
     if (spec_.has_chat_template_kwargs() && end_tokens.empty())
       reporter_.warn("{}", kIdleTemplateKeys);
     if (const auto chosen = encoder.chosen_end_token()) end_tokens.push_back(*chosen);
@@ -166,6 +207,8 @@ class Preparation {
                      part.name(), counted(part.split().count(), "row"));
     }
     summary_.set_longest_example(std::max(summary_.longest_example(), part.longest_example()));
+    summary_.set_longest_source(std::max(summary_.longest_source(), part.longest_source()));
+    summary_.set_longest_target(std::max(summary_.longest_target(), part.longest_target()));
     if (part.key() == spec::kTrainKey) plan_steps(part.examples());
   }
 
@@ -195,6 +238,10 @@ class Preparation {
   void write_text(const std::vector<std::int32_t>& end_tokens) {
     const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens,
                                            text_files_path(task_.output_dir()));
+    if (model_.encoder && task_.job().kind() != v1::Job::EXPORT)
+      PairFormat(text_folder_, model_, spec_).note_languages(text_files_path(task_.output_dir()));
+    if (spec_.predict_with_generate() && !Speller::can_spell(text_folder_))
+      reporter_.warn("the model has no tokenizer, so answers are scored as their token ids");
     const auto& saved = spec_.modules_to_save();
     const bool head_is_frozen = spec::uses_lora(spec_) && !spec_.has_adapter_name_or_path() &&
                                 std::count(saved.begin(), saved.end(), "lm_head") == 0;
@@ -204,16 +251,6 @@ class Preparation {
           "frozen; "
           "if it was never trained, add lm_head and the embeddings to modules_to_save");
     }
-  }
-
-  void summarise_model() {
-    const std::int64_t count = shapes::parameter_count(model_);
-    const bool trains_all = spec::trains(spec_) && !spec::uses_lora(spec_);
-    const bool may_be_half = spec_.dtype() != "fp32";
-    summary_.set_parameter_count(count);
-    summary_.set_min_device_bytes(trains_all
-                                      ? shapes::resident_bytes(0, count, 4)
-                                      : shapes::resident_bytes(count, 0, may_be_half ? 2 : 4));
   }
 
   const Task& task_;

@@ -90,7 +90,10 @@ std::vector<std::string> warnings_of(const DataReport& report) {
           part.name(), *name));
     }
     warn(part.cut(),
-         fmt::format("cut, with learnt tokens beyond max_length {}", report.max_length()));
+         part.longest_source() > 0
+             ? "with a target that is cut at max_target_length"
+             : fmt::format("cut, with learnt tokens beyond max_length {}", report.max_length()));
+    warn(part.cut_sources(), "with a source that is cut at max_source_length");
     warn(part.dropped(),
          fmt::format("dropped, with nothing to learn within max_length {}", report.max_length()));
     warn(part.empty_answers(), "with an empty answer");

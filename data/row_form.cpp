@@ -56,12 +56,35 @@ std::vector<Shape> all_shapes(const std::string& text_field, bool text_is_named)
   return shapes;
 }
 
+// Those that the job names go before all others.
+void add_pairs(const v1::JobSpec& spec, std::vector<Shape>& shapes) {
+  shapes.insert(shapes.end() - 1, {{Kind::kTranslation, "translation", {"translation"}, {}},
+                                   {Kind::kPair, "source and target", {"source", "target"}, {}}});
+  if (spec.has_source_lang() && spec.has_target_lang()) {
+    const Names sources = names_of_language(spec.source_lang());
+    const Names targets = names_of_language(spec.target_lang());
+    for (const Names& pair :
+         {Names{sources.back(), targets.back()}, {sources.front(), targets.front()}}) {
+      if (pair.front() != pair.back())
+        shapes.insert(shapes.begin(), {Kind::kPair, "translation", pair, {}});
+    }
+  }
+  if (spec.has_text_column()) {
+    shapes.insert(shapes.begin(),
+                  {Kind::kPair,
+                   "text and summary",
+                   {plain_name(spec.text_column()), plain_name(spec.summary_column())},
+                   {}});
+  }
+}
+
 }  // namespace
 
 RowForm::RowForm(const v1::JobSpec& spec)
     : text_field_(plain_name(spec.dataset_text_field())),
       text_is_named_(spec.has_dataset_text_field()),
       shapes_(all_shapes(text_field_, text_is_named_)) {
+  add_pairs(spec, shapes_);
   for (const auto member : {&Shape::required, &Shape::optional}) {
     for (const Shape& shape : shapes_) {
       std::ranges::copy_if(shape.*member, std::back_inserter(known_fields_),
@@ -146,6 +169,8 @@ void RowForm::refuse_shape(const Names& columns) const {
 
 std::optional<std::string> RowForm::missing_half(const Names& names) const {
   for (const Shape& shape : shapes_) {
+    // Many texts have a field that says where they are from.
+    if (shape.required.front() == "source") continue;
     const bool asks = is_in(names, shape.required.front());
     if (asks != is_in(names, shape.required.back()))
       return asks ? shape.required.back() : shape.required.front();
@@ -253,6 +278,11 @@ Names RowForm::notices() const {
         "lines of a text file are JSON, and are learnt as they stand; if they are rows, end its "
         "name in .jsonl");
   return notices;
+}
+
+Names names_of_language(const std::string& language) {
+  const std::string name = plain_name(language);
+  return {name, name.substr(0, name.find('_'))};
 }
 
 Json unquoted(Json value) {

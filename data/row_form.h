@@ -13,7 +13,17 @@
 namespace hone::data {
 
 struct Shape {
-  enum class Kind { kTokenIds, kMessages, kShareGpt, kCompletion, kAlpaca, kQuestion, kText };
+  enum class Kind {
+    kTokenIds,
+    kMessages,
+    kShareGpt,
+    kCompletion,
+    kAlpaca,
+    kQuestion,
+    kText,
+    kPair,
+    kTranslation
+  };
 
   Kind kind;
   std::string name;
@@ -82,6 +92,9 @@ class RowForm {
   mutable std::atomic<bool> has_half_a_shape_ = false;
   mutable std::atomic<bool> has_json_as_text_ = false;
 };
+
+// The names that a language may have in a row: `en_XX` is also `en`.
+std::vector<std::string> names_of_language(const std::string& language);
 
 // Many files hold nested JSON as a string. Other values pass through.
 Json unquoted(Json value);

@@ -9,26 +9,27 @@
 namespace hone::data {
 namespace {
 
-constexpr const char* kGenerationFile = "generation_config.json";
+// Without a file of their own, a model's generation settings are in its config.
+Json generation_settings_of(const fs::path& model) {
+  if (fs::exists(model / kGenerationFile)) return read_json(model / kGenerationFile);
+  Fields config(read_json(model / "config.json"), "config.json");
+  Json settings = Json::object();
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id",
+                          "forced_bos_token_id", "forced_eos_token_id", "num_beams", "max_length",
+                          "min_length", "length_penalty", "early_stopping", "no_repeat_ngram_size",
+                          "repetition_penalty", "bad_words_ids"}) {
+    if (const auto value = config.find<Json>(key)) settings[key] = *value;
+  }
+  return settings;
+}
+
+}  // namespace
 
 void edit_json(const fs::path& file, const Json& patch) {
   Json json = read_optional_json(file);
   json.merge_patch(patch);
   write_json(file, json);
 }
-
-// Without a file of their own, a model's generation settings are in its config.
-Json generation_settings_of(const fs::path& model) {
-  if (fs::exists(model / kGenerationFile)) return read_json(model / kGenerationFile);
-  Fields config(read_json(model / "config.json"), "config.json");
-  Json settings = Json::object();
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (const auto id = config.find<Json>(key)) settings[key] = *id;
-  }
-  return settings;
-}
-
-}  // namespace
 
 bool write_text_files(const fs::path& from, const fs::path& model, const v1::JobSpec& spec,
                       const std::vector<std::int32_t>& end_tokens, const fs::path& to) {

@@ -5,9 +5,15 @@
 #include <filesystem>
 #include <vector>
 
+#include "common/json.h"
 #include "hone/v1/job_spec.pb.h"
 
 namespace hone::data {
+
+inline constexpr const char* kGenerationFile = "generation_config.json";
+
+// Merges a patch into a JSON file, which need not exist. A null removes its key.
+void edit_json(const std::filesystem::path& file, const Json& patch);
 
 // Copies them from `from` to `to` with the job's own template and end token, and takes generation
 // settings from `model`. Generation is made to stop at `end_tokens`; returns whether it did not

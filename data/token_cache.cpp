@@ -21,13 +21,14 @@ constexpr char kSourceHashes[] = {
 #include "source_hashes.inc"
 };
 
-// Every key of the group "Data" counts, so that a new one cannot be forgotten.
+// Every key of the groups on rows counts, so that a new one cannot be forgotten.
 v1::JobSpec deciding_keys(const v1::JobSpec& spec) {
   v1::JobSpec keys = spec;
   std::string group;
   for (const spec::Field* field : spec::all_fields()) {
     if (spec::key_of(*field).has_group()) group = spec::key_of(*field).group();
-    if (group != "Data") v1::JobSpec::GetReflection()->ClearField(&keys, field);
+    if (group != "Data" && group != "Translation")
+      v1::JobSpec::GetReflection()->ClearField(&keys, field);
   }
   keys.clear_overwrite_cache();
   if (spec.validation_split_percentage() > 0)

@@ -12,12 +12,27 @@ constexpr std::string_view kMagic = "HONETOK1";
 
 }  // namespace
 
+std::int64_t ExampleView::source_size() const {
+  const auto start = std::ranges::find(labels, kTargetStart);
+  return start == labels.end() ? 0 : start - labels.begin();
+}
+
+ExampleView ExampleView::target() const {
+  const std::int64_t source = source_size();
+  return {place, ids.subspan(source), labels.subspan(source)};
+}
+
+std::int64_t ExampleView::decoder_size() const {
+  const std::int64_t source = source_size();
+  return source > 0 ? size() - source - 1 : size();
+}
+
 std::int64_t count_learnt(std::span<const std::int32_t> labels) {
   if (labels.empty()) return 0;
   return std::ranges::count_if(labels.subspan(1), [](std::int32_t label) { return label >= 0; });
 }
 
-std::vector<ExampleView> sequences_of(std::span<const ExampleView> examples) {
+std::vector<ExampleView> sequences_of(Examples examples) {
   std::vector<ExampleView> sequences;
   for (auto [place, ids, labels] : examples) {
     while (!ids.empty()) {

@@ -17,6 +17,8 @@ namespace hone::data {
 inline constexpr std::int32_t kNoLabel = -100;
 // In a packed example, the label of a token that opens another sequence.
 inline constexpr std::int32_t kNewSequence = -101;
+// For a model with an encoder, the label of the decoder's start token. The source comes before it.
+inline constexpr std::int32_t kTargetStart = -102;
 
 // Labels are not shifted: labels[i] is predicted from the ids before i, so labels[0] is never used.
 struct Example {
@@ -30,13 +32,20 @@ struct ExampleView {
   std::span<const std::int32_t> labels;
 
   std::int64_t size() const { return std::ssize(ids); }
+  // 0 for a model without an encoder.
+  std::int64_t source_size() const;
+  // What follows the source.
+  ExampleView target() const;
+  // The tokens that the decoder reads. After a source, a target's last is only a label.
+  std::int64_t decoder_size() const;
 };
+using Examples = std::span<const ExampleView>;
 
 // The labels that give a loss.
 std::int64_t count_learnt(std::span<const std::int32_t> labels);
 
 // The sequences that are packed into the examples, none of which may see another.
-std::vector<ExampleView> sequences_of(std::span<const ExampleView> examples);
+std::vector<ExampleView> sequences_of(Examples examples);
 
 class TokenWriter {
  public:
@@ -57,7 +66,7 @@ class TokenWriter {
 class TokenFile {
  public:
   explicit TokenFile(const fs::path& path, std::size_t most_examples = SIZE_MAX);
-  std::span<const ExampleView> examples() const { return examples_; }
+  Examples examples() const { return examples_; }
 
  private:
   MappedFile file_;

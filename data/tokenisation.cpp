@@ -136,7 +136,7 @@ class Tokenisation {
     }
     PartWriter& held = hold_out ? writers_.at(spec::kValidationKey) : own;
     const Encode encode = [&](const RowFile& file, Row row) {
-      return encoder_.encode(std::move(row), file.is_running_text());
+      return encoder_.encode(std::move(row), file.is_running_text(), key != spec::kTrainKey);
     };
     return read_part(key, encode, [&](const DataReport::File& file, Outcome& outcome) {
       PartWriter& writer = hold_out && hold_out->takes_next() ? held : own;

@@ -4,6 +4,7 @@
 
 #include "common/files.h"
 #include "data/records.h"
+#include "data/unigram_files.h"
 
 namespace hone::data {
 namespace {
@@ -11,10 +12,7 @@ namespace {
 // Sorted, not ordered: a vocabulary has too many keys for Json.
 using Pipeline = nlohmann::json;
 
-constexpr const char* kQwenPattern =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-enum class Class { kAsStored, kGpt2, kQwen2, kLlama, kUnigram };
+enum class Class { kAsStored, kGpt2, kQwen2, kLlama, kUnigram, kRoberta, kMbart, kMbart50 };
 
 Class class_of(Fields& config, const std::string& model_type) {
   const auto name = config.get<std::string>("tokenizer_class", "");
@@ -24,15 +22,24 @@ Class class_of(Fields& config, const std::string& model_type) {
   if (name.starts_with("LlamaTokenizer")) return Class::kLlama;
   if (name.starts_with("T5Tokenizer") || name.starts_with("XLMRobertaTokenizer"))
     return Class::kUnigram;
+  if (name.starts_with("MBart50Tokenizer")) return Class::kMbart50;
+  if (name.starts_with("MBartTokenizer") || (name.empty() && model_type == "mbart"))
+    return Class::kMbart;
+  if (name.starts_with("BartTokenizer") || name.starts_with("RobertaTokenizer") ||
+      (name.empty() && model_type == "bart"))
+    return Class::kRoberta;
+  if (name.empty() && model_type == "t5") return Class::kUnigram;
   if (name.empty() && model_type == "gpt2") return Class::kGpt2;
   if (name.empty() && model_type == "qwen3") return Class::kQwen2;
   return Class::kAsStored;
 }
 
-Pipeline read_stored(const fs::path& folder) {
+Pipeline read_stored(const fs::path& folder, Class type, Fields& config) {
   if (fs::exists(folder / "tokenizer.json")) {
     return parse_object<Pipeline>(read_file(folder / "tokenizer.json"), "tokenizer.json");
   }
+  if (fs::exists(folder / kT5Pieces)) return t5_pipeline(folder, config.get("extra_ids", 100));
+  if (fs::exists(folder / kMbartPieces)) return mbart_pipeline(folder, type == Class::kMbart50);
   Pipeline merges = Pipeline::array();
   for_each_line(folder / "merges.txt", [&](std::int64_t, std::string_view line) {
     if (!line.starts_with("#version")) merges.push_back(line);
@@ -52,7 +59,7 @@ Pipeline byte_level(bool add_prefix_space, bool use_regex) {
 void rebuild_byte_level(Pipeline& pipeline, Class type, Fields& config) {
   const bool add_prefix_space = config.get("add_prefix_space", false);
   pipeline["decoder"] = byte_level(true, true);
-  if (type == Class::kGpt2) {
+  if (type != Class::kQwen2) {
     pipeline["normalizer"] = nullptr;
     pipeline["pre_tokenizer"] = byte_level(add_prefix_space, true);
     return;
@@ -101,11 +108,25 @@ void rebuild_unigram(Pipeline& pipeline, Fields& config) {
   pipeline["decoder"] = metaspace;
 }
 
+// mBART's class has no normaliser at all, and mBART-50's splits at spaces alone.
+void rebuild_mbart(Pipeline& pipeline, Class type, Fields& config) {
+  rebuild_unigram(pipeline, config);
+  const Pipeline table = std::exchange(pipeline["normalizer"], nullptr);
+  if (type == Class::kMbart) return;
+  Pipeline steps =
+      Pipeline::array({{{"type", "Replace"}, {"pattern", {{"Regex", " {2,}"}}}, {"content", " "}}});
+  if (!table.is_null()) steps.insert(steps.begin(), table);
+  pipeline["normalizer"] = {{"type", "Sequence"}, {"normalizers", steps}};
+  pipeline["pre_tokenizer"] = pipeline["decoder"];
+}
+
 // Some repositories name Llama's class for a byte-level vocabulary, which that class would garble.
 bool is_sentencepiece(const Pipeline& pipeline) { return pipeline["model"]["vocab"].contains("▁"); }
 
 void rebuild(Pipeline& pipeline, Class type, Fields& config) {
   if (type == Class::kUnigram) return rebuild_unigram(pipeline, config);
+  if (type == Class::kMbart || type == Class::kMbart50)
+    return rebuild_mbart(pipeline, type, config);
   if (type == Class::kAsStored || (type == Class::kLlama && !is_sentencepiece(pipeline))) return;
   Pipeline& model = pipeline["model"];
   model = {{"type", "BPE"},
@@ -159,6 +180,13 @@ Json with_class_defaults(const Json& config, Class type) {
   }
   if (type == Class::kUnigram)
     merged = {{"unk_token", "<unk>"}, {"eos_token", "</s>"}, {"pad_token", "<pad>"}};
+  if (type == Class::kRoberta || type == Class::kMbart || type == Class::kMbart50) {
+    merged = {{"bos_token", "<s>"},
+              {"eos_token", "</s>"},
+              {"unk_token", "<unk>"},
+              {"pad_token", "<pad>"},
+              {"mask_token", {{"content", "<mask>"}, {"lstrip", type != Class::kRoberta}}}};
+  }
   merged.update(config);
   return merged;
 }
@@ -198,7 +226,8 @@ std::optional<std::string> read_template(const fs::path& folder, Fields& config)
 }  // namespace
 
 bool has_tokenizer(const fs::path& folder) {
-  return fs::exists(folder / "tokenizer.json") ||
+  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / kT5Pieces) ||
+         fs::exists(folder / kMbartPieces) ||
          (fs::exists(folder / "vocab.json") && fs::exists(folder / "merges.txt"));
 }
 
@@ -210,7 +239,7 @@ TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& mo
   Fields config(settings, "tokenizer_config.json");
   const Class type = class_of(config, model_type);
 
-  Pipeline pipeline = read_stored(folder);
+  Pipeline pipeline = read_stored(folder, type, config);
   rebuild(pipeline, type, config);
   pipeline["padding"] = pipeline["truncation"] = nullptr;
   keep_whole_offsets(pipeline["post_processor"]);
@@ -219,6 +248,12 @@ TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& mo
   definition.named_tokens =
       add_tokens(pipeline, Fields(with_class_defaults(settings, type), config.source()),
                  read_optional_json(folder / "added_tokens.json"));
+  if (type == Class::kMbart || type == Class::kMbart50) {
+    for (const std::string& code : mbart_languages(type == Class::kMbart50))
+      add_token(pipeline, code, false);
+  }
+  definition.cleans_spaces =
+      config.get("clean_up_tokenization_spaces", false) && !pipeline["model"].contains("merges");
   for (const Pipeline& token : pipeline["added_tokens"]) {
     definition.added_tokens.insert(token.at("content").get<std::string>());
   }

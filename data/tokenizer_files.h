@@ -12,6 +12,10 @@
 
 namespace hone::data {
 
+// How Qwen splits text into words.
+inline constexpr const char* kQwenPattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 struct TokenizerDefinition {
   // In the format of tokenizer.json, without padding or truncation.
   std::string pipeline;
@@ -20,6 +24,8 @@ struct TokenizerDefinition {
   // Tokens that are matched whole, before the text is split.
   std::set<std::string> added_tokens;
   std::optional<std::string> chat_template;
+  // Whether decoding takes out the spaces before punctuation.
+  bool cleans_spaces = false;
 };
 
 bool has_tokenizer(const std::filesystem::path& folder);

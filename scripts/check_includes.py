@@ -23,7 +23,8 @@ ALLOWED: dict[str, set[str]] = {
     "worker/models": MODEL,
     "worker/adapters": MODEL,
     "worker/optim": MODEL,
-    "worker/train": MODEL | {"data", "worker/adapters", "worker/optim"},
+    "worker/export": MODEL | {"data", "worker/adapters"},
+    "worker/train": MODEL | {"data", "worker/adapters", "worker/export", "worker/optim"},
 }
 
 

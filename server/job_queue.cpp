@@ -3,6 +3,7 @@
 #include "common/error.h"
 #include "common/hash.h"
 #include "common/rpc/connection.h"
+#include "common/spec/uses.h"
 #include "server/placement.h"
 #include "server/submission.h"
 
@@ -57,7 +58,7 @@ v1::Job JobQueue::submit(const v1::SubmitJobRequest& request) const {
     earlier = tables.jobs.find_by_request(caller_.user(), request.request_id());
     if (earlier) return std::nullopt;
     std::optional<JobRecord> source;
-    if (const std::string& name = request.job().generation().source_job(); !name.empty()) {
+    if (const std::string& name = spec::source_job(request.job()); !name.empty()) {
       source = find(tables, job_id(name));
       if (source->job().owner() != caller_.user()) source->clear_hub_token();
     }

@@ -5,8 +5,8 @@
 
 #include "common/error.h"
 #include "common/files.h"
+#include "common/jobs.h"
 #include "common/spec/resolve.h"
-#include "common/text.h"
 
 namespace hone::server {
 namespace {
@@ -45,16 +45,12 @@ std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
   if (backend != "auto" && backend != device.id().substr(0, device.id().find(':'))) {
     return fmt::format("backend: {0} needs a {0} device, and {1} is not one", backend, device.id());
   }
-  if (job.summary().min_device_bytes() > device.memory_bytes()) {
-    return fmt::format("its weights and optimizer need {}, and {} has {}",
-                       format_bytes(job.summary().min_device_bytes()), device.id(),
-                       format_bytes(device.memory_bytes()));
-  }
-  return std::nullopt;
+  return why_too_large(job.summary(), device);
 }
 
 std::string needs_of(const v1::Job& job) {
-  std::string needs = fmt::format("{} {}", job.spec().backend(), job.summary().min_device_bytes());
+  std::string needs = fmt::format("{} {} {}", job.spec().backend(),
+                                  job.summary().min_device_bytes(), job.summary().min_cpu_bytes());
   for (const std::string& label : job.spec().worker_labels())
     needs += fmt::format(" label {:?}", label);
   for (const std::string& path : read_in_place(job)) needs += fmt::format(" path {:?}", path);

@@ -11,7 +11,7 @@
 namespace hone::server {
 namespace {
 
-// Gives a generation the model that `source` made, and the settings that it was trained under.
+// Gives a job the model that `source` made, and the settings that it was trained under.
 void take_model_from(const v1::Job& source, v1::Job& job) {
   v1::JobSpec& spec = *job.mutable_spec();
   if (source.state() != v1::Job::SUCCEEDED || !spec::trains(source.spec())) {
@@ -19,7 +19,7 @@ void take_model_from(const v1::Job& source, v1::Job& job) {
          v1::Job::State_Name(source.state()));
   }
   if (spec.has_model_name_or_path() || spec.has_adapter_name_or_path()) {
-    refuse("give a job or a model to generate with, not both");
+    refuse("give a job or a model, not both");
   }
 
   const bool adapter = spec::uses_lora(source.spec());
@@ -36,8 +36,14 @@ void take_model_from(const v1::Job& source, v1::Job& job) {
     }
   }
   if (spec.worker_labels().empty()) *spec.mutable_worker_labels() = source.spec().worker_labels();
+  if (job.kind() != v1::Job::GENERATE) return;
   if (!spec.has_chat_template_kwargs()) {
     spec.set_chat_template_kwargs(source.spec().chat_template_kwargs());
+  }
+  if (!spec.has_source_prefix()) spec.set_source_prefix(source.spec().source_prefix());
+  if (!spec.has_load_in_4bit() && source.spec().load_in_4bit()) {
+    spec.set_load_in_4bit(true);
+    spec.set_use_bnb_nested_quant(source.spec().use_bnb_nested_quant());
   }
 }
 
@@ -83,6 +89,10 @@ Submission check_submission(const v1::Job& given, const std::optional<JobRecord>
   if (given.has_generation()) {
     if (given.kind() != v1::Job::GENERATE) refuse("only a job of the kind GENERATE takes prompts");
     *job.mutable_generation() = given.generation();
+  }
+  if (given.has_conversion()) {
+    if (given.kind() != v1::Job::EXPORT) refuse("only a job of the kind EXPORT takes a conversion");
+    *job.mutable_conversion() = given.conversion();
   }
   // A key from a newer client would otherwise be ignored in silence.
   const auto& unknown = v1::JobSpec::GetReflection()->GetUnknownFields(job.spec());

@@ -15,18 +15,28 @@ double visible_pairs(std::int64_t tokens, std::int64_t window) {
 }  // namespace
 
 Flops flops_of(const ModelConfig& config, std::int64_t tokens, std::int64_t labels,
-               bool trains_every_weight) {
+               bool trains_every_weight, std::int64_t source_tokens) {
   const double per_weight = trains_every_weight ? 6 : 4;
-  const std::int64_t mlp_matrices = config.assembly == Assembly::kGpt2 ? 2 : 3;
-  const std::int64_t block_weights =
-      config.hidden_size *
-      (2 * config.query_width() + 2 * config.key_width() + mlp_matrices * config.intermediate_size);
-  Flops flops{per_weight * block_weights * std::ssize(config.blocks) * tokens,
+  // Two products forward, and four back.
+  const double per_pair = 12.0 * config.query_width();
+  const auto block_weights = [&](std::int64_t intermediate_size) {
+    return config.hidden_size * (2 * config.query_width() + 2 * config.key_width() +
+                                 (config.gated_mlp ? 3 : 2) * intermediate_size);
+  };
+  const auto blocks = static_cast<double>(config.blocks.size());
+  Flops flops{per_weight * block_weights(config.intermediate_size) * blocks * tokens,
               per_weight * config.hidden_size * config.vocab_size * labels};
-  for (const ModelConfig::Block& block : config.blocks) {
-    // Two products forward, and four back.
-    flops.head_and_attention += 12 * visible_pairs(tokens, block.window) * config.query_width();
-  }
+  for (const ModelConfig::Block& block : config.blocks)
+    flops.head_and_attention += per_pair * visible_pairs(tokens, block.window);
+  if (!config.encoder) return flops;
+
+  const auto encoder_blocks = static_cast<double>(config.encoder->blocks);
+  flops.block_products +=
+      per_weight *
+      (block_weights(config.encoder->intermediate_size) * encoder_blocks * source_tokens +
+       2 * config.hidden_size * config.query_width() * blocks * (tokens + source_tokens));
+  flops.head_and_attention +=
+      per_pair * source_tokens * (encoder_blocks * source_tokens + blocks * tokens);
   return flops;
 }
 

@@ -18,7 +18,7 @@ struct Flops {
 
 // For one example. A frozen weight needs no product for its gradient.
 Flops flops_of(const ModelConfig& config, std::int64_t tokens, std::int64_t labels,
-               bool trains_every_weight);
+               bool trains_every_weight, std::int64_t source_tokens = 0);
 
 // In bf16 or fp16, dense and summed in fp32, as the maker gives it. FP8's is twice that. `card` is
 // the driver's name for it.

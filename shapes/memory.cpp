@@ -2,73 +2,279 @@
 
 #include <algorithm>
 
+#include "common/spec/resolve.h"
+
 namespace hone::shapes {
 namespace {
 
-constexpr std::int64_t kFloatSize = 4;
+using Role = ModuleShape::Role;
+using Input = ModuleShape::Input;
+using State = spec::OptimizerKind::State;
 
-std::int64_t qkv_width(const ModelConfig& config) {
-  return config.query_width() + 2 * config.key_width();
-}
+constexpr double kFloat = 4;
+// Attention that pads fills out its groups by about this much.
+constexpr double kPadding = 1.1;
 
-// What one block keeps of one token for the backward pass.
-std::int64_t block_bytes(const ModelConfig& config, const LayoutRequest& request) {
-  const std::int64_t values = 4 * config.hidden_size +
-                              (config.qk_norm ? 2 : 1) * qkv_width(config) + config.query_width() +
-                              3 * config.intermediate_size;
-  // The twins also keep fp32 intermediates, and attention with dropout keeps its scores.
-  const std::int64_t extra = request.has_kernels ? 0 : values * kFloatSize;
-  const std::int64_t scores =
-      config.attention_dropout > 0 ? 3 * kFloatSize * config.heads * request.longest_example : 0;
-  return values * request.element_size + extra + scores;
+// A block of 64 values has half a byte for each, and its scale.
+double bytes_in_4_bits(bool nested) { return 0.5 + (nested ? 1 + kFloat / 256 : kFloat) / 64; }
+
+double state_bytes(const spec::OptimizerChoice& optimizer, double rows, double columns,
+                   bool may_be_8_bits) {
+  const double values = rows * std::max(columns, 1.0);
+  switch (optimizer.kind().state) {
+    case State::kFactors:
+      return kFloat * (rows + columns);
+    case State::kMomentum:
+      return optimizer.get<double>("momentum") > 0 ? kFloat * values : 0;
+    case State::kTwoBytes:
+      if (may_be_8_bits && values >= spec::kLeastFor8Bits) return 2 * (1 + kFloat / 256) * values;
+      [[fallthrough]];
+    default:
+      return 2 * kFloat * values;
+  }
 }
 
 }  // namespace
 
-std::int64_t parameter_count(const ModelConfig& config) {
-  const std::int64_t hidden = config.hidden_size;
-  const bool gpt2 = config.assembly == Assembly::kGpt2;
-  const std::int64_t norm = gpt2 ? 2 * hidden : hidden;
-  const std::int64_t up_width = (gpt2 ? 1 : 2) * config.intermediate_size;
-  const auto linear = [](std::int64_t in, std::int64_t out, bool bias) {
-    return out * (in + (bias ? 1 : 0));
-  };
-  const std::int64_t block = linear(hidden, qkv_width(config), config.qkv_bias) +
-                             linear(config.query_width(), hidden, config.output_bias) +
-                             linear(hidden, up_width, config.mlp_bias) +
-                             linear(config.intermediate_size, hidden, config.mlp_bias) + 2 * norm +
-                             (config.qk_norm ? 2 * config.head_dim : 0);
-  const std::int64_t table_rows =
-      (config.tied_embeddings ? 1 : 2) * config.vocab_size + (config.rope ? 0 : config.context);
-  return std::ssize(config.blocks) * block + table_rows * hidden + norm;
+Hardware Hardware::usual(const v1::JobSpec& spec, bool is_cpu) {
+  const bool is_fp32 = spec.dtype() == "fp32" || (is_cpu && spec.dtype() == "auto");
+  return {is_cpu, !is_cpu && spec.kernels() != "plain", is_fp32 ? 4 : 2};
 }
 
-std::int64_t resident_bytes(std::int64_t frozen, std::int64_t trained, std::int64_t element_size) {
-  const std::int64_t working_copy = element_size == kFloatSize ? 0 : element_size;
-  return frozen * element_size + trained * (4 * kFloatSize + working_copy);
+void Pass::add(std::int64_t source_length, std::int64_t length, std::int64_t labelled,
+               double times) {
+  source_tokens += times * source_length;
+  tokens += times * length;
+  labels += times * labelled;
+  source_pairs += times * source_length * source_length;
+  pairs += times * length * length;
+  cross_pairs += times * length * source_length;
 }
 
-Layout plan_layout(const ModelConfig& config, const LayoutRequest& request) {
-  // A fifth is left to the allocator's gaps and the libraries' workspaces.
-  const std::int64_t budget = std::max<std::int64_t>(request.free_bytes, 0) / 5 * 4;
-  const std::int64_t logit_bytes =
-      config.vocab_size * (request.element_size + (request.has_kernels ? 0 : 3 * kFloatSize));
-  // The twins are bound by memory traffic, and gain nothing from larger pieces.
-  const std::int64_t most_rows = request.has_kernels ? 4096 : 512;
-  const std::int64_t most_tokens = request.has_kernels ? 32768 : 4096;
-  const std::int64_t rows = std::clamp<std::int64_t>(budget / 4 / logit_bytes, 64, most_rows);
+MemoryModel::MemoryModel(ModelConfig config, const v1::JobSpec& spec,
+                         const std::optional<LoraConfig>& lora, const Hardware& hardware)
+    : config_(std::move(config)),
+      hardware_(hardware),
+      trains_(spec::trains(spec)),
+      trains_all_(trains_ && !lora),
+      drops_inputs_(lora && lora->dropout > 0),
+      optimizer_(spec),
+      blocks_(config_.block_count()) {
+  if (lora && lora->unties_embeddings()) config_.tied_embeddings = false;
+  const std::vector<ModuleShape> modules = modules_of(config_);
+  for (const ModuleShape& module : modules) count_weights(module, spec, lora);
+  count_kept(modules, lora);
+}
 
-  const auto tokens_that_fit = [&](bool recompute) {
-    // Two more blocks' worth covers the gradients that are in flight.
-    const std::int64_t blocks = std::ssize(config.blocks);
-    const std::int64_t kept =
-        recompute ? 2 * config.hidden_size * request.element_size : block_bytes(config, request);
-    const std::int64_t per_token = blocks * kept + 2 * block_bytes(config, request);
-    return std::max<std::int64_t>((budget - rows * logit_bytes) / per_token, 1);
+void MemoryModel::count_weights(const ModuleShape& module, const v1::JobSpec& spec,
+                                const std::optional<LoraConfig>& lora) {
+  const bool is_linear = module.role == Role::kLinear;
+  if (lora && (is_linear || module.role == Role::kHead) && lora->adapts(module.path, is_linear)) {
+    count_trained({module.path + ".lora_A", Role::kLinear, lora->rank, module.columns});
+    count_trained({module.path + ".lora_B", Role::kLinear, module.rows, lora->rank});
+  }
+  if (module.role == Role::kHead && config_.tied_embeddings) return;
+
+  const double element = hardware_.element_size;
+  const double values =
+      static_cast<double>(module.rows) * std::max<std::int64_t>(module.columns, 1);
+  const bool is_trained = trains_all_ || (lora && lora->saves(module.path));
+  const bool in_4_bits = is_linear && !is_trained &&
+                         (spec.load_in_4bit() || config_.stored_in_4_bits) &&
+                         config_.quantises(module.path);
+  if (is_trained) {
+    count_trained(module);
+    if (module.has_bias) count_trained({module.path, Role::kNorm, module.rows});
+  } else {
+    const bool nested =
+        config_.stored_in_4_bits ? config_.stored_in_4_bits->nested : spec.use_bnb_nested_quant();
+    // FP8 keeps two more forms, of a byte each.
+    const double size = in_4_bits ? bytes_in_4_bits(nested)
+                                  : element + (is_linear && spec.dtype() == "fp8" ? 2 : 0);
+    resident_.frozen_weights += size * values + (module.has_bias ? element * module.rows : 0);
+  }
+  if (!is_linear) return;
+  // A CPU multiplies in fp32. A gate and its neighbour are one matrix.
+  const double copy =
+      (in_4_bits ? element : 0) + (hardware_.is_cpu && element < kFloat ? kFloat : 0);
+  matrix_copy_ =
+      std::max(matrix_copy_, copy * values * (module.input == Input::kAsTheLast ? 2 : 1));
+}
+
+void MemoryModel::count_trained(const ModuleShape& tensor) {
+  double rows = tensor.rows;
+  double columns = tensor.columns;
+  const double values = rows * std::max(columns, 1.0);
+  resident_.trained_weights +=
+      values * (kFloat + (hardware_.element_size < kFloat ? hardware_.element_size : 0));
+  resident_.gradients += values * kFloat;
+  if (!trains_) return;
+
+  double temporaries =
+      optimizer_.kind().id == "adamw" || optimizer_.kind().state == State::kTwoBytes ? 0 : values;
+  if ((tensor.role == Role::kLinear || tensor.role == Role::kHead) &&
+      optimizer_.projects(tensor.path)) {
+    const double shorter = std::min(rows, columns);
+    const double rank = std::min<double>(optimizer_.get<int>("rank"), shorter);
+    const auto sides = optimizer_.projected_sides(tensor.rows, tensor.columns);
+    if (sides.rows) resident_.optimizer += kFloat * rank * std::exchange(rows, rank);
+    if (sides.columns) resident_.optimizer += kFloat * rank * std::exchange(columns, rank);
+    // The singular value decomposition's.
+    temporaries = 2 * values + 5 * shorter * shorter;
+  }
+  resident_.optimizer += state_bytes(optimizer_, rows, columns,
+                                     tensor.role != Role::kEmbedding || optimizer_.projects());
+  update_workspace_ = std::max(update_workspace_, kFloat * temporaries);
+}
+
+void MemoryModel::count_kept(const std::vector<ModuleShape>& modules,
+                             const std::optional<LoraConfig>& lora) {
+  const double element = hardware_.element_size;
+  bool input_is_kept = false;
+  for (const ModuleShape& module : modules) {
+    if (module.block == 0) continue;
+    Block& block = blocks_[module.block - 1];
+    if (module.role == Role::kNorm) {
+      // The norms of heads count with attention.
+      if (!module.path.ends_with("q_norm") && !module.path.ends_with("k_norm"))
+        block.per_token += norm_bytes();
+      continue;
+    }
+    const bool is_adapted = lora && lora->adapts(module.path, true);
+    const bool crosses = module.input == Input::kEncoderOutput;
+    if (is_adapted) (crosses ? block.per_source_token : block.per_token) += element * lora->rank;
+    if (module.input == Input::kItsOwn) input_is_kept = false;
+    if (!crosses && (trains_all_ || is_adapted) && !std::exchange(input_is_kept, true))
+      block.per_token += element * module.columns;
+  }
+}
+
+// With the mask of the dropout before it. The twins keep fp32 forms of its input, and of its output
+// before the weight.
+double MemoryModel::norm_bytes() const {
+  const double mask = config_.residual_dropout > 0 && !hardware_.has_kernels ? 1 : 0;
+  if (config_.has_layer_norms()) return config_.hidden_size * (kFloat + mask);
+  if (hardware_.has_kernels) return config_.hidden_size * hardware_.element_size;
+  return config_.hidden_size * (kFloat * (trains_all_ ? 2 : 1) + mask);
+}
+
+double MemoryModel::attention_bytes(double queries, double keys, double pairs, std::int64_t heads,
+                                    bool crosses) const {
+  const double element = hardware_.element_size;
+  const double wide = hardware_.is_cpu ? kFloat : element;
+  const double query = config_.query_width();
+  const double key = config_.key_width();
+  double head_norms = 0;
+  if (config_.qk_norm) {
+    head_norms = hardware_.has_kernels ? element * (query + 2 * key)
+                                       : kFloat * (query + key) * (trains_all_ ? 2 : 1);
+  }
+  const bool drops = config_.attention_dropout > 0;
+  if (drops || (config_.positions == Positions::kRelative && !crosses)) {
+    const double per_pair = kFloat + (drops ? wide + (hardware_.has_kernels ? 0 : 1) : 0);
+    return queries * head_norms +
+           kPadding * (wide * (queries * query + 2 * keys * key) + per_pair * heads * pairs);
+  }
+  if (hardware_.has_kernels && element < kFloat)
+    return queries * (head_norms + element * query) + 2 * keys * element * key;
+  // One sequence at a time, with the keys repeated for each head, and its output. An unrotated
+  // value is a view, which keeps the whole projection.
+  const bool keeps_projection = config_.rope && key == query && element == wide && !config_.qk_norm;
+  const std::int64_t window = config_.blocks.back().window;
+  const double masks = window > 0 && pairs > window * queries ? wide * pairs : 0;
+  return queries * (head_norms + wide * query * (keeps_projection ? 4 : 2)) +
+         2 * keys * wide * query + masks;
+}
+
+double MemoryModel::mlp_bytes(std::int64_t width) const {
+  const double element = hardware_.element_size;
+  const bool drops = config_.activation_dropout > 0;
+  const double mask = drops && !hardware_.has_kernels ? 1 : 0;
+  if (config_.gated_mlp && config_.activation == Activation::kSilu)
+    return width * (mask + (hardware_.has_kernels ? 2 * element : 3 * kFloat));
+  // ReLU keeps its output, which the next layer may keep anyway.
+  if (config_.activation == Activation::kRelu && !config_.gated_mlp && !drops && trains_all_)
+    return 0;
+  return width * (mask + element * (config_.gated_mlp ? 3 : 1));
+}
+
+double MemoryModel::kept_by(std::size_t block, const Pass& pass) const {
+  const Block& linear = blocks_[block];
+  if (encodes(block)) {
+    return pass.source_tokens * (linear.per_token + mlp_bytes(config_.encoder->intermediate_size)) +
+           attention_bytes(pass.source_tokens, pass.source_tokens, pass.source_pairs,
+                           config_.encoder->heads, false);
+  }
+  const double own = pass.tokens * (linear.per_token + mlp_bytes(config_.intermediate_size)) +
+                     attention_bytes(pass.tokens, pass.tokens, pass.pairs, config_.heads, false);
+  if (!config_.encoder) return own;
+  return own + pass.source_tokens * linear.per_source_token +
+         attention_bytes(pass.tokens, pass.source_tokens, pass.cross_pairs, config_.heads, true);
+}
+
+// The gradients within its MLP, beyond what has been let go by then.
+double MemoryModel::passing_in(std::size_t block, const Pass& pass) const {
+  const double width =
+      encodes(block) ? config_.encoder->intermediate_size : config_.intermediate_size;
+  const double element = hardware_.element_size;
+  // The twin's dropout draws a 32-bit number for each value, and scrambles it in another.
+  const double drawn = drops_inputs_ && !hardware_.has_kernels ? 2 * kFloat + element : 0;
+  const double per_value =
+      drawn + (hardware_.has_kernels ? element * (config_.gated_mlp ? 2 : 1) : 2 * kFloat);
+  return matrix_copy_ + (encodes(block) ? pass.source_tokens : pass.tokens) *
+                            (per_value * width + 3 * element * config_.hidden_size);
+}
+
+double MemoryModel::bytes_per_logit_row() const {
+  const double element = hardware_.element_size;
+  if (hardware_.has_kernels) return config_.vocab_size * element;
+  return config_.vocab_size * (element + (element < kFloat ? 2 : 1) * kFloat);
+}
+
+double MemoryModel::passing_in_head(const Layout& layout, const Pass& pass) const {
+  const double element = hardware_.element_size;
+  const double rows = std::min<double>(layout.rows_per_head_chunk, pass.labels);
+  double logits = rows * bytes_per_logit_row();
+  if (hardware_.is_cpu && element < kFloat)
+    logits = std::max(
+        logits, config_.vocab_size * (kFloat * config_.hidden_size + rows * (kFloat + element)));
+  // The labelled states, and their gradients.
+  return logits + 2 * pass.labels * element * config_.hidden_size;
+}
+
+MemoryUse MemoryModel::use(const Layout& layout, const Pass& pass) const {
+  const double state = static_cast<double>(hardware_.element_size) * config_.hidden_size;
+  double kept = 0;
+  double peak = 0;
+  double kept_at_peak = 0;
+  const auto reach = [&](double passing) {
+    if (kept + passing <= peak) return;
+    peak = kept + passing;
+    kept_at_peak = kept;
   };
-  const bool recompute =
-      request.recompute.value_or(tokens_that_fit(false) < request.longest_example);
-  return {std::min(tokens_that_fit(recompute), most_tokens), rows, recompute};
+  reach(update_workspace_);
+  for (std::size_t block = 0; block < blocks_.size(); ++block) {
+    if (config_.encoder && block == config_.encoder->blocks)
+      kept += pass.source_tokens * (norm_bytes() + state);
+    const double whole = kept_by(block, pass);
+    if (trains_ && std::cmp_greater_equal(block, layout.recomputed_blocks)) {
+      kept += whole;
+      reach(passing_in(block, pass));
+      continue;
+    }
+    if (trains_ && !layout.inputs_on_host)
+      kept += state * (encodes(block) ? pass.source_tokens : pass.tokens);
+    reach(whole + (trains_ ? passing_in(block, pass) : matrix_copy_));
+  }
+  kept += pass.tokens * norm_bytes();
+  reach(passing_in_head(layout, pass));
+
+  MemoryUse use = resident_;
+  // Far beyond any device, and within the range of the sum.
+  constexpr double kMost = 1e18;
+  use.activations = std::min(kept_at_peak, kMost);
+  use.workspace = std::min(peak - kept_at_peak, kMost);
+  return use;
 }
 
 }  // namespace hone::shapes

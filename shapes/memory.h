@@ -1,27 +1,26 @@
-// Arithmetic on a model's shape: its size, and how much of a step fits on a device at once.
+// What a job's tensors take of a device, worked out from the model's shape. It follows what the
+// operations of worker/ops keep for the backward pass, and tests/test_memory.py holds it to that.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
-#include "shapes/model_config.h"
+#include "common/spec/optimizers.h"
+#include "shapes/inventory.h"
+#include "shapes/lora_config.h"
 
 namespace hone::shapes {
 
-std::int64_t parameter_count(const ModelConfig& config);
-
-// The bytes of the weights, with fp32 masters, gradients and AdamW's moments for those trained.
-std::int64_t resident_bytes(std::int64_t frozen, std::int64_t trained, std::int64_t element_size);
-
-struct LayoutRequest {
-  // What is left of the device after resident_bytes.
-  std::int64_t free_bytes;
-  std::int64_t element_size;
-  std::int64_t longest_example;
-  // The ATen twins keep more for the backward pass than the kernels do.
+struct Hardware {
+  bool is_cpu;
+  // The ATen twins keep more than the kernels do.
   bool has_kernels;
-  // Unset, the plan decides.
-  std::optional<bool> recompute;
+  // Of the compute dtype.
+  std::int64_t element_size;
+
+  // What a job would get on a CPU, or on a GPU since Ampere.
+  static Hardware usual(const v1::JobSpec& spec, bool is_cpu);
 };
 
 // How a step is cut into passes. It changes speed, memory and rounding, never the mathematics.
@@ -30,10 +29,90 @@ struct Layout {
   std::int64_t tokens_per_pass;
   // Labelled tokens whose logits exist at one time.
   std::int64_t rows_per_head_chunk;
-  bool recompute;
+  // The first so many keep only their input for the backward pass.
+  std::int64_t recomputed_blocks = 0;
+  // Those inputs wait in the host's memory.
+  bool inputs_on_host = false;
 };
 
-// The same request always gives the same layout.
-Layout plan_layout(const ModelConfig& config, const LayoutRequest& request);
+// The size of one pass.
+struct Pass {
+  // The encoder's tokens and the decoder's, and the decoder's with a label.
+  double source_tokens = 0;
+  double tokens = 0;
+  double labels = 0;
+  // Of a query and a key: within the encoder, within the decoder, and between them.
+  double source_pairs = 0;
+  double pairs = 0;
+  double cross_pairs = 0;
+
+  void add(std::int64_t source_length, std::int64_t length, std::int64_t labelled,
+           double times = 1);
+};
+
+// In bytes, at the peak.
+struct MemoryUse {
+  std::int64_t frozen_weights = 0;
+  // Their fp32 masters and their copies in the compute dtype.
+  std::int64_t trained_weights = 0;
+  std::int64_t gradients = 0;
+  std::int64_t optimizer = 0;
+  // What waits for the backward pass.
+  std::int64_t activations = 0;
+  // The most that passes: logits, a block's gradients, or the optimizer's temporaries.
+  std::int64_t workspace = 0;
+
+  std::int64_t resident() const { return frozen_weights + trained_weights + gradients + optimizer; }
+  std::int64_t total() const { return resident() + activations + workspace; }
+};
+
+class MemoryModel {
+ public:
+  // The spec has been resolved.
+  MemoryModel(ModelConfig config, const v1::JobSpec& spec, const std::optional<LoraConfig>& lora,
+              const Hardware& hardware);
+
+  MemoryUse use(const Layout& layout, const Pass& pass) const;
+
+  const ModelConfig& config() const { return config_; }
+  const Hardware& hardware() const { return hardware_; }
+  // What a labelled token takes while its chunk goes through the head.
+  double bytes_per_logit_row() const;
+
+ private:
+  // What a block's linear layers and norms keep of each of its own tokens, and of each source
+  // token.
+  struct Block {
+    double per_token = 0;
+    double per_source_token = 0;
+  };
+
+  void count_weights(const ModuleShape& module, const v1::JobSpec& spec,
+                     const std::optional<LoraConfig>& lora);
+  void count_trained(const ModuleShape& tensor);
+  void count_kept(const std::vector<ModuleShape>& modules, const std::optional<LoraConfig>& lora);
+  double norm_bytes() const;
+  double attention_bytes(double queries, double keys, double pairs, std::int64_t heads,
+                         bool crosses) const;
+  double mlp_bytes(std::int64_t width) const;
+  double kept_by(std::size_t block, const Pass& pass) const;
+  double passing_in(std::size_t block, const Pass& pass) const;
+  double passing_in_head(const Layout& layout, const Pass& pass) const;
+  bool encodes(std::size_t block) const {
+    return config_.encoder && block < config_.encoder->blocks;
+  }
+
+  ModelConfig config_;
+  Hardware hardware_;
+  bool trains_;
+  bool trains_all_;
+  bool drops_inputs_;
+  spec::OptimizerChoice optimizer_;
+  MemoryUse resident_;
+  std::vector<Block> blocks_;
+  // The largest temporary copies: of a block's matrix for its product, and in an update.
+  double matrix_copy_ = 0;
+  double update_workspace_ = 0;
+};
 
 }  // namespace hone::shapes

@@ -4,37 +4,10 @@
 #include <map>
 #include <ranges>
 
+#include "shapes/config_fields.h"
+
 namespace hone::shapes {
 namespace {
-
-// Far above any real model, and low enough that products of sizes cannot overflow.
-constexpr std::int64_t kLargestSize = 1 << 24;
-constexpr std::int64_t kMostBlocks = 4096;
-
-std::int64_t read_size(Fields& fields, const std::string& key,
-                       std::optional<std::int64_t> fallback = {},
-                       std::int64_t most = kLargestSize) {
-  const auto size = fallback ? fields.get(key, *fallback) : fields.require<std::int64_t>(key);
-  if (size < 1 || size > most) refuse("config.json: {} cannot be {}", key, size);
-  return size;
-}
-
-double read_dropout(Fields& fields, const std::string& key, double fallback) {
-  const double probability = fields.get(key, fallback);
-  if (probability < 0 || probability >= 1) refuse("config.json: {} cannot be {}", key, probability);
-  return probability;
-}
-
-Activation read_activation(Fields& fields, const std::string& key, const std::string& fallback) {
-  static const std::map<std::string, Activation> kActivations = {
-      {"silu", Activation::kSilu},          {"swish", Activation::kSilu},
-      {"gelu", Activation::kGelu},          {"gelu_new", Activation::kGeluTanh},
-      {"gelu_fast", Activation::kGeluTanh}, {"gelu_pytorch_tanh", Activation::kGeluTanh},
-      {"relu", Activation::kRelu}};
-  const std::string name = fields.get(key, fallback);
-  if (!kActivations.contains(name)) refuse("config.json: {} '{}' is not supported", key, name);
-  return kActivations.at(name);
-}
 
 // Where the families that share Llama's assembly have different defaults.
 struct Defaults {
@@ -63,6 +36,7 @@ ModelConfig read_llama_like(Fields& fields, const Defaults& defaults) {
   config.blocks.assign(read_size(fields, "num_hidden_layers", {}, kMostBlocks),
                        {.attention_scale = 1 / std::sqrt(config.head_dim)});
   config.activation = read_activation(fields, "hidden_act", "silu");
+  config.gated_mlp = true;
   config.norm_epsilon = fields.get("rms_norm_eps", 1e-6);
   config.rope = read_rope(fields, config.head_dim, config.context);
   config.tied_embeddings = fields.get("tie_word_embeddings", false);
@@ -130,6 +104,7 @@ ModelConfig read_gpt2(Fields& fields) {
   }
   ModelConfig config;
   config.assembly = Assembly::kGpt2;
+  config.positions = Positions::kLearnt;
   config.vocab_size = read_size(fields, "vocab_size", 50257);
   config.hidden_size = read_size(fields, "n_embd", 768);
   config.intermediate_size = read_size(fields, "n_inner", 4 * config.hidden_size);
@@ -153,12 +128,34 @@ ModelConfig read_gpt2(Fields& fields) {
   return config;
 }
 
+void read_quantisation(Fields& fields, ModelConfig& config) {
+  const Json settings = fields.get("quantization_config", Json::object());
+  if (settings.empty()) return;
+  Fields stored(settings, "config.json: quantization_config");
+  if (stored.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" ||
+      !stored.get("load_in_4bit", false) ||
+      stored.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
+    refuse("config.json: this quantization_config is not supported; Hone reads bitsandbytes' nf4");
+  }
+  config.stored_in_4_bits = {stored.get("bnb_4bit_use_double_quant", false)};
+  for (const std::string& module :
+       stored.get<std::vector<std::string>>("llm_int8_skip_modules", {}))
+    config.unquantised.push_back(module);
+}
+
 }  // namespace
+
+bool ModelConfig::quantises(const std::string& module) const {
+  return std::ranges::none_of(unquantised, [&](const std::string& part) {
+    return module.ends_with("." + part) || (module + ".").starts_with(part + ".");
+  });
+}
 
 ModelConfig parse_model_config(const Json& json) {
   static const std::map<std::string, ModelConfig (*)(Fields&)> kArchitectures = {
-      {"gpt2", read_gpt2},   {"llama", read_llama}, {"mistral", read_mistral},
-      {"qwen2", read_qwen2}, {"qwen3", read_qwen3},
+      {"gpt2", read_gpt2},     {"llama", read_llama}, {"mistral", read_mistral},
+      {"qwen2", read_qwen2},   {"qwen3", read_qwen3}, {"bart", read_bart},
+      {"marian", read_marian}, {"mbart", read_mbart}, {"t5", read_t5},
   };
 
   Fields fields(json, "config.json");
@@ -167,12 +164,12 @@ ModelConfig parse_model_config(const Json& json) {
     refuse("the architecture '{}' is not supported; Hone knows {}", type,
            fmt::join(std::views::keys(kArchitectures), ", "));
   }
-  for (const char* key : {"quantization_config", "per_layer_config"}) {
-    if (!fields.get(key, Json()).empty()) refuse("config.json: {} is not supported", key);
-  }
+  if (!fields.get("per_layer_config", Json()).empty())
+    refuse("config.json: per_layer_config is not supported");
   if (!fields.get("is_causal", true)) refuse("config.json: is_causal must be true");
   ModelConfig config = kArchitectures.at(type)(fields);
   config.model_type = type;
+  read_quantisation(fields, config);
   return config;
 }
 

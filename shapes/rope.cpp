@@ -88,6 +88,9 @@ Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context) {
     refuse("config.json: rope_type '{}' is not supported; Hone knows default, linear, llama3, yarn",
            type);
   }
+  rope.theta = theta;
+  rope.scaling = parameters;
+  rope.scaling.update({{"rope_type", type}, {key, original_context}});
   return rope;
 }
 

@@ -12,6 +12,9 @@ struct Rope {
   std::vector<float> frequencies;
   // Multiplies the cosines and sines.
   double amplitude = 1;
+  // What they were made from: the base, and the other settings with their `rope_type`.
+  double theta = 0;
+  Json scaling;
 };
 
 // Reads `rope_parameters`, or `rope_theta` with `rope_scaling`.

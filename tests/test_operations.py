@@ -222,7 +222,7 @@ def test_the_longest_step_comes_last_and_does_not_fit(tmp_path, cluster, job):
     cluster.start_worker(max_device_memory="1MiB")
     name = cluster.submit(**keys)
     tight = outcome_of(cluster, name)["state"]
-    assert "recomputing blocks" in cluster.hone("logs", name).stdout
+    assert "recomputing " in cluster.hone("logs", name).stdout
     roomy = train(tmp_path / "roomy", **keys)
     for figure in ("loss", "grad_norm"):
         assert column(tight, figure) == approx(column(roomy, figure), rel=1e-5)

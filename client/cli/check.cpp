@@ -1,8 +1,12 @@
+#include <absl/strings/str_replace.h>
+
 #include "client/cli/commands.h"
 #include "client/cli/examples.h"
 #include "client/cli/present.h"
+#include "common/machine.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
+#include "data/forecast.h"
 
 namespace hone::cli {
 namespace {
@@ -50,11 +54,61 @@ Table tabulate(const DataReport& report) {
   return table;
 }
 
-void print_findings(const DryRun& run, const Json& shown, bool as_json) {
+// By kind of device, each figure under its title.
+Json forecast_memory(const DryRun& run, std::int64_t device_bytes) {
+  constexpr std::int64_t kUsualGpuBytes = std::int64_t{80} << 30;
+  const v1::Job& job = run.task().job();
+  Json devices = Json::object();
+  for (const std::string kind : {"cpu", "cuda"}) {
+    if (job.spec().backend() != "auto" && (job.spec().backend() == "cpu") != (kind == "cpu"))
+      continue;
+    v1::Device device;
+    device.set_id(kind);
+    device.set_memory_bytes(device_bytes > 0 ? device_bytes
+                            : kind == "cpu"  ? usable_memory()
+                                             : kUsualGpuBytes);
+    const auto [layout, peak, least] = data::forecast(run.task(), run.task().output_dir(), device);
+    devices[kind] = {{"device_bytes", device.memory_bytes()},
+                     {"frozen_weights_bytes", peak.frozen_weights},
+                     {"trained_weights_bytes", peak.trained_weights},
+                     {"gradients_bytes", peak.gradients},
+                     {"optimizer_bytes", peak.optimizer},
+                     {"activations_bytes", peak.activations},
+                     {"workspace_bytes", peak.workspace},
+                     {"peak_bytes", peak.total()},
+                     {"smallest_device_bytes", least},
+                     {"tokens_per_pass", layout.tokens_per_pass},
+                     {"recomputed_blocks", layout.recomputed_blocks},
+                     {"obstacle", why_too_large(job.summary(), device).value_or("")}};
+  }
+  return devices;
+}
+
+void print_memory(const Json& devices) {
+  Table table = {{"memory"}};
+  for (const auto& [kind, figures] : devices.items()) {
+    table.front().push_back(kind);
+    for (std::size_t row = 1; const auto& [key, figure] : figures.items()) {
+      if (!figure.is_number()) continue;
+      if (row == table.size())
+        table.push_back({absl::StrReplaceAll(key, {{"_bytes", ""}, {"_", " "}})});
+      table[row++].push_back(key.ends_with("_bytes") ? format_bytes(figure) : figure.dump());
+    }
+  }
+  fmt::print("\n");
+  print_table(table);
+  for (const Json& figures : devices) {
+    if (const std::string obstacle = figures["obstacle"]; !obstacle.empty())
+      fmt::print("{}\n", obstacle);
+  }
+}
+
+void print_findings(const DryRun& run, const Json& memory, const Json& shown, bool as_json) {
   const v1::Summary& summary = run.task().job().summary();
   if (as_json) {
     Json json = to_json(summary);
     json.update(to_json(run.report()));
+    json["memory"] = memory;
     json["shown"] = shown;
     return print_json(json);
   }
@@ -65,6 +119,7 @@ void print_findings(const DryRun& run, const Json& shown, bool as_json) {
                counted(summary.examples_per_step(), "example"),
                counted(summary.steps_per_epoch(), "step"));
   }
+  if (!memory.empty()) print_memory(memory);
   print_examples(shown);
 }
 
@@ -87,12 +142,14 @@ void check(const Options& options) {
   try {
     run.prepare();
   } catch (const Error&) {
-    if (!run.report().parts().empty()) print_findings(run, Json::array(), options.json);
+    if (!run.report().parts().empty())
+      print_findings(run, Json::object(), Json::array(), options.json);
     std::fflush(stdout);
     throw;
   }
   if (!options.dump_file.empty()) dump_examples(run, options.dump_file);
-  print_findings(run, options.show > 0 ? shown_examples(run, options.show) : Json::array(),
+  print_findings(run, forecast_memory(run, options.max_device_memory),
+                 options.show > 0 ? shown_examples(run, options.show) : Json::array(),
                  options.json);
 }
 

@@ -46,12 +46,17 @@ struct Options {
   std::vector<std::string> prompts;
   std::string messages_file;
   v1::Generation generation;
+
+  std::string output;
+  v1::Conversion conversion;
+  std::int64_t max_device_memory = 0;
 };
 
 void run(const Options& options);
 void check(const Options& options);
 void init(const Options& options);
 void generate(const Options& options);
+void export_model(const Options& options);
 
 void submit(const Options& options);
 void list_jobs(const Options& options);

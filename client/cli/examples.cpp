@@ -4,38 +4,30 @@
 
 #include "common/spec/resolve.h"
 #include "common/text.h"
+#include "data/speller.h"
 #include "data/token_file.h"
-#include "data/tokenizer.h"
 
 namespace hone::cli {
 namespace {
 
 using data::ExampleView;
+using Side = data::Speller::Side;
 
 fs::path training_tokens(const DryRun& run) {
   return data::tokens_path(run.task().output_dir(), spec::kTrainKey);
 }
 
-// Tokens as the model's text, or as numbers if it has no tokenizer.
-class Speller {
- public:
-  explicit Speller(const Task& task) {
-    const fs::path folder = data::text_files_path(task.output_dir());
-    const Json config = read_json(fs::path(task.inputs().at(spec::kModelKey)) / "config.json");
-    if (data::has_tokenizer(folder))
-      tokenizer_.emplace(data::read_tokenizer(folder, config["model_type"]));
-  }
-
-  std::string operator()(std::span<const std::int32_t> ids) const {
-    return tokenizer_ ? tokenizer_->decode(ids, true) : fmt::to_string(fmt::join(ids, " "));
-  }
-
- private:
-  std::optional<data::Tokenizer> tokenizer_;
-};
-
 // A token's text depends on its neighbours, so each piece is cut from the text of the whole.
-Json pieces_of(const ExampleView& sequence, const Speller& spell) {
+Json pieces_of(const ExampleView& sequence, const data::Speller& speller) {
+  if (const std::size_t source = sequence.source_size(); source > 0) {
+    return {{{"text", speller.text_of(sequence.ids.first(source), Side::kSource, true) + "\n"},
+             {"learnt", false}},
+            {{"text", speller.text_of(sequence.ids.subspan(source + 1), Side::kTarget, true)},
+             {"learnt", true}}};
+  }
+  const auto spell = [&](std::span<const std::int32_t> ids) {
+    return speller.text_of(ids, Side::kTarget, true);
+  };
   const auto is_learnt = [&](std::size_t at) { return at > 0 && sequence.labels[at] >= 0; };
   const std::string whole = spell(sequence.ids);
   Json pieces = Json::array();
@@ -60,12 +52,16 @@ void dump_examples(const DryRun& run, const std::string& path) {
   const data::TokenFile file(training_tokens(run));
   std::ofstream out(path);
   for (const ExampleView& example : file.examples()) {
-    std::vector<std::int32_t> labels(example.labels.begin(), example.labels.end());
+    // As transformers takes a pair: the source, and the labels without the decoder's start.
+    const std::size_t source = example.source_size();
+    const auto ids = source > 0 ? example.ids.first(source) : example.ids;
+    std::vector<std::int32_t> labels(example.labels.begin() + (source > 0 ? source + 1 : 0),
+                                     example.labels.end());
     std::ranges::replace(labels, data::kNewSequence, data::kNoLabel);
     std::vector<std::int64_t> lengths;
     for (const ExampleView& sequence : data::sequences_of({&example, 1}))
       lengths.push_back(sequence.size());
-    out << fmt::format(R"({{"input_ids": [{}], "labels": [{}]{}}})", fmt::join(example.ids, ", "),
+    out << fmt::format(R"({{"input_ids": [{}], "labels": [{}]{}}})", fmt::join(ids, ", "),
                        fmt::join(labels, ", "),
                        lengths.size() > 1
                            ? fmt::format(R"(, "seq_lengths": [{}])", fmt::join(lengths, ", "))
@@ -77,12 +73,13 @@ void dump_examples(const DryRun& run, const std::string& path) {
 
 Json shown_examples(const DryRun& run, std::size_t count) {
   const data::TokenFile file(training_tokens(run), count);
-  const Speller spell(run.task());
+  const Json config = read_json(fs::path(run.task().inputs().at(spec::kModelKey)) / "config.json");
+  const data::Speller speller(data::text_files_path(run.task().output_dir()), config["model_type"]);
   Json shown = Json::array();
   for (const ExampleView& example : file.examples()) {
     Json sequences = Json::array();
     for (const ExampleView& sequence : data::sequences_of({&example, 1}))
-      sequences.push_back(pieces_of(sequence, spell));
+      sequences.push_back(pieces_of(sequence, speller));
     shown.push_back({{"place", data::describe_places(data::find_part(run.report(), spec::kTrainKey),
                                                      {example.place})},
                      {"tokens", example.size()},

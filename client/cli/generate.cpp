@@ -3,10 +3,8 @@
 #include <map>
 
 #include "client/cli/commands.h"
+#include "client/cli/model_job.h"
 #include "client/cli/present.h"
-#include "client/cli/private_service.h"
-#include "client/cli/progress.h"
-#include "common/text.h"
 #include "data/records.h"
 
 namespace hone::cli {
@@ -50,37 +48,13 @@ v1::Job make_job(const Options& options) {
 }  // namespace
 
 void generate(const Options& options) {
-  v1::Job job = make_job(options);
+  const v1::Job job = make_job(options);
   // By row, since a second attempt answers again.
   std::map<std::int32_t, v1::Event::Completion> answers;
-  Progress progress;
-  const auto on_news = [&](const client::Client&, const v1::WatchJobResponse& news) {
-    for (const v1::Event& event : news.events()) {
-      if (event.has_completion()) answers[event.completion().row()] = event.completion();
-      if (event.has_message()) progress.print(stderr, describe(event));
-    }
-    progress.update(news);
+  const auto on_event = [&](const v1::Event& event) {
+    if (event.has_completion()) answers[event.completion().row()] = event.completion();
   };
-  const auto on_end = [](const client::Client&, const v1::Job& ended) { require_success(ended); };
-
-  if (options.job.empty()) {
-    if (options.server != environment("HONE_SERVER").value_or(rpc::kDefaultAddress)) {
-      spdlog::warn("warning: --server has no effect: without --job, the model runs here");
-    }
-    const auto inputs = client::find_local_inputs(job, client::Models::kReadInPlace);
-    run_privately(job, inputs, fs::temp_directory_path(), options.stop, on_news, on_end);
-  } else {
-    const auto inputs = client::find_local_inputs(job, client::Models::kUpload);
-    const client::Client client = connect(options);
-    const std::string name = client.submit(job, inputs).name();
-    try {
-      require_success(client.watch(name, true, std::bind_front(on_news, std::cref(client))));
-    } catch (const Error&) {
-      // Nobody is left to read the answers.
-      if (options.stop.stop_requested()) client::Client(endpoint_of(options)).cancel(name);
-      throw;
-    }
-  }
+  run_model_job(options, job, fs::temp_directory_path(), on_event, [](const auto&, const auto&) {});
 
   for (const auto& [row, answer] : answers) {
     if (options.json) {

@@ -20,7 +20,11 @@ constexpr std::array kColumns = {"time",
                                  "tokens_per_second",
                                  "peak_memory_bytes",
                                  "eval_loss",
-                                 "predict_loss"};
+                                 "predict_loss",
+                                 "eval_bleu",
+                                 "eval_chrf",
+                                 "predict_bleu",
+                                 "predict_chrf"};
 
 // A row for each logged step and each evaluation. No cell holds a user's text, or needs quotes.
 std::optional<std::string> csv_row(const v1::Event& event) {

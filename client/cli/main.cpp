@@ -18,6 +18,7 @@ class CommandLine {
     add_training_commands();
     add_job_commands();
     add_generate();
+    add_export();
     add_administration();
     add("keys", "Print the reference of job keys, in Markdown",
         [](const Options&) { fmt::print("{}", spec::reference_page()); });
@@ -83,6 +84,10 @@ class CommandLine {
     dry->add_option("--show", options_.show,
                     "Print this many training examples, with what is learnt marked")
         ->check(CLI::NonNegativeNumber);
+    dry->add_option(
+           "--max_device_memory", options_.max_device_memory,
+           "Plan for devices of this size, such as 24GiB, and not for this CPU and a GPU of 80GiB")
+        ->transform(as_bytes());
     CLI::App* first = add("init", "Write a commented job file for a model and its data", init);
     first->add_option("--output", options_.job_file, "The job file")->capture_default_str();
     for (CLI::App* sub : {here, queued, dry, first}) {
@@ -155,7 +160,7 @@ class CommandLine {
         "Name a folder or a Hub id with --model to run here, or a job with --job to run on a "
         "worker.\n"
         "These job keys also apply: " +
-        fmt::to_string(fmt::join(spec::generation_keys(), ", ")) + ".");
+        fmt::to_string(fmt::join(spec::keys_of(v1::Job::GENERATE), ", ")) + ".");
     sub->add_option("--job", options_.job, "Use this job's result");
     sub->add_option("--prompt", options_.prompts, "What to ask; may be repeated")
         ->allow_extra_args(false)
@@ -165,7 +170,7 @@ class CommandLine {
     v1::Generation& settings = options_.generation;
     sub->add_option_function<int>(
         "--max_new_tokens", [&](int value) { settings.set_max_new_tokens(value); },
-        "The most tokens in an answer (256)");
+        "The most tokens in an answer (by the model's generation config, or 256)");
     sub->add_option_function<double>(
         "--temperature", [&](double value) { settings.set_temperature(value); },
         "0 takes the likeliest token; above 0, tokens are sampled by --seed (0)");
@@ -175,6 +180,24 @@ class CommandLine {
     sub->add_option_function<double>(
         "--top_p", [&](double value) { settings.set_top_p(value); },
         "Sample from the fewest tokens that hold this much probability (1)");
+  }
+
+  void add_export() {
+    CLI::App* sub =
+        add_remote("export", "Write a model, with its adapter merged in, as a folder or as GGUF",
+                   export_model);
+    sub->allow_extras()->footer(
+        "Name a folder or a Hub id first to run here, or a job with --job to run on a worker.\n"
+        "These job keys also apply: " +
+        fmt::to_string(fmt::join(spec::keys_of(v1::Job::EXPORT), ", ")) + ".");
+    sub->add_option("--job", options_.job, "Use this job's result");
+    sub->add_option("--format", *options_.conversion.mutable_format(),
+                    "merged for a Hugging Face folder, or gguf")
+        ->required();
+    sub->add_option("--type,--dtype,--outtype", *options_.conversion.mutable_type(),
+                    "f32, f16, bf16, or for GGUF q8_0 (a folder takes its base's, and GGUF f16)");
+    sub->add_option("--output", options_.output, "The folder or the file to write")->required();
+    sub->add_flag("--overwrite", options_.overwrite, "Replace what is there");
   }
 
   CLI::App app_{"Fine-tunes language models, here or on a server's workers.", "hone"};

@@ -110,6 +110,7 @@ Html charts(const Runs& runs) {
   const std::vector<std::pair<std::string, Reading>> subjects = {
       {"Loss", of_steps(&Metrics::loss)},
       {"Evaluation loss", of_evaluations("eval_loss")},
+      {"BLEU", of_evaluations("eval_bleu")},
       {"Learning rate", of_steps(&Metrics::learning_rate)},
       {"Tokens a second", of_steps(&Metrics::tokens_per_second)},
       {"Gradient norm", of_steps(&Metrics::grad_norm)}};

@@ -9,6 +9,7 @@
 #include "common/json.h"
 #include "common/limits.h"
 #include "common/spec/keys.h"
+#include "common/spec/optimizers.h"
 #include "common/spec/schedule.h"
 #include "common/text.h"
 
@@ -37,10 +38,13 @@ class Resolver {
     if (job_.kind() == v1::Job::TRAIN) {
       resolve_data();
       resolve_adapter();
+      resolve_optimizer(spec_, problems_, notices_);
+      resolve_translation();
       resolve_reports();
     } else {
-      check_generation();
+      resolve_use(job_, problems_, notices_);
     }
+    check_quantisation();
     problems_.refuse_if_any();
     if (trains(spec_)) check_schedule();
     return notices_;
@@ -163,6 +167,39 @@ class Resolver {
     }
   }
 
+  void check_quantisation() {
+    const JobSpec& s = spec_;
+    if (!s.load_in_4bit()) {
+      if (s.has_use_bnb_nested_quant() || s.has_bnb_4bit_quant_type())
+        notices_.emplace_back("the keys of 4-bit weights have no effect: load_in_4bit is false");
+      return;
+    }
+    if (trains(s) && !uses_lora(s))
+      problems_.add("load_in_4bit needs an adapter, as 4-bit weights are frozen: set lora_r");
+    if (s.dtype() == "fp8") problems_.add("load_in_4bit does not go with dtype: fp8");
+  }
+
+  void resolve_translation() {
+    JobSpec& s = spec_;
+    if (s.has_text_column() != s.has_summary_column())
+      problems_.add("give both text_column and summary_column");
+    const bool measures = has_part(s, kValidationKey) || has_part(s, kTestKey);
+    if (s.predict_with_generate() && !measures)
+      notices_.emplace_back(
+          "predict_with_generate has no effect: there are no validation or test rows");
+    if (!s.predict_with_generate() && (s.has_num_beams() || s.has_generation_max_length())) {
+      notices_.emplace_back(
+          "num_beams and generation_max_length have no effect: predict_with_generate is false");
+    }
+    if (s.predict_with_generate() && (s.has_eval_packing() ? s.eval_packing() : s.packing()))
+      problems_.add("predict_with_generate needs whole rows: set eval_packing to false");
+    if (best_metric(s) == "eval_loss") return;
+    if (!s.has_greater_is_better()) s.set_greater_is_better(true);
+    if (!s.predict_with_generate())
+      problems_.add("metric_for_best_model: {} needs predict_with_generate",
+                    s.metric_for_best_model());
+  }
+
   void check_interval(const char* key, const std::string& strategy, bool is_set, double value) {
     if (strategy != "steps") {
       if (is_set && value > 0) {
@@ -220,31 +257,6 @@ class Resolver {
     }
   }
 
-  void check_generation() {
-    const v1::Generation& generation = job_.generation();
-    if (job_.kind() != v1::Job::GENERATE) problems_.add("the job's kind is unknown");
-    if (generation.rows().empty()) problems_.add("there is nothing to answer: give a prompt");
-    if (generation.has_max_new_tokens() && generation.max_new_tokens() < 1) {
-      problems_.add("max_new_tokens must be at least 1");
-    }
-    if (!std::isfinite(generation.temperature()) || generation.temperature() < 0) {
-      problems_.add("temperature must be at least 0");
-    }
-    if (generation.top_k() < 0) problems_.add("top_k must be at least 0");
-    if (generation.has_top_p() && !(generation.top_p() > 0 && generation.top_p() <= 1)) {
-      problems_.add("top_p must be above 0 and at most 1");
-    }
-    if (generation.temperature() == 0 && (generation.top_k() > 0 || generation.has_top_p())) {
-      notices_.emplace_back("top_k and top_p have no effect: the temperature is 0");
-    }
-    std::vector<const Field*> set_fields;
-    JobSpec::GetReflection()->ListFields(spec_, &set_fields);
-    for (const Field* field : set_fields) {
-      if (std::ranges::count(generation_keys(), field->name()) > 0) continue;
-      problems_.add("{} does not apply to generation", field->name());
-    }
-  }
-
   v1::Job& job_;
   JobSpec& spec_;
   Problems problems_;
@@ -255,29 +267,6 @@ class Resolver {
 
 std::vector<std::string> resolve(v1::Job& job) { return Resolver(job).run(); }
 
-const std::vector<std::string>& generation_keys() {
-  static const std::vector<std::string> kKeys = {kModelKey,
-                                                 "model_revision",
-                                                 "hub_token",
-                                                 kAdapterKey,
-                                                 "backend",
-                                                 "dtype",
-                                                 "tf32",
-                                                 "kernels",
-                                                 "full_determinism",
-                                                 "max_tokens_per_pass",
-                                                 "max_length",
-                                                 "chat_template",
-                                                 "chat_template_kwargs",
-                                                 "eos_token",
-                                                 "seed",
-                                                 "run_name",
-                                                 "log_level",
-                                                 "priority",
-                                                 "worker_labels"};
-  return kKeys;
-}
-
 bool uses_lora(const JobSpec& spec) {
   return spec.has_lora_r() || spec.use_peft() || spec.has_adapter_name_or_path();
 }
@@ -286,6 +275,11 @@ bool tracks_best(const JobSpec& spec) {
   return spec.load_best_model_at_end() || spec.has_early_stopping_patience() ||
          spec.save_strategy() == "best" ||
          (spec.has_metric_for_best_model() && spec.eval_strategy() != "no");
+}
+
+std::string best_metric(const JobSpec& spec) {
+  const std::string& name = spec.metric_for_best_model();
+  return name.starts_with("eval_") ? name : "eval_" + name;
 }
 
 bool reports_to_tensorboard(const JobSpec& spec) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/spec/data_parts.h"
+#include "common/spec/uses.h"
 #include "hone/v1/job.pb.h"
 
 namespace hone::spec {
@@ -18,12 +19,11 @@ inline constexpr const char* kResumeKey = "resume_from_checkpoint";
 // strategy is set. Returns notices about settings that do nothing. Resolving again changes nothing.
 std::vector<std::string> resolve(v1::Job& job);
 
-// The keys that mean something to a GENERATE job.
-const std::vector<std::string>& generation_keys();
-
 // The rest are for a job that has been resolved.
 bool uses_lora(const v1::JobSpec& spec);
 bool tracks_best(const v1::JobSpec& spec);
+// Such as `eval_bleu`.
+std::string best_metric(const v1::JobSpec& spec);
 bool reports_to_tensorboard(const v1::JobSpec& spec);
 bool tries(const v1::JobSpec& spec, const std::string& experiment);
 bool has_input(const v1::Job& job, const std::string& key);

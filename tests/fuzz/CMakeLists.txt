@@ -1,6 +1,6 @@
 # Without HONE_FUZZ these are only compiled, so that they keep up with the code.
 add_custom_target(fuzzers)
-foreach(parser checkpoint safetensors spec)
+foreach(parser checkpoint safetensors spec torch_file)
   if(HONE_FUZZ)
     add_executable(fuzz_${parser} ${parser}_fuzzer.cpp)
     target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)

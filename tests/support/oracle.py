@@ -4,12 +4,19 @@ import tempfile
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    Trainer,
+    TrainingArguments,
+)
 
 
 def load(model, adapter=None):
     """Loads a folder, and insists that it has exactly the tensors that are expected."""
-    loaded, report = AutoModelForCausalLM.from_pretrained(
+    encodes = AutoConfig.from_pretrained(model).is_encoder_decoder
+    loaded, report = (AutoModelForSeq2SeqLM if encodes else AutoModelForCausalLM).from_pretrained(
         model, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
@@ -24,24 +31,30 @@ def load(model, adapter=None):
 def make_adapter(folder, model, **settings):
     torch.manual_seed(1)
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **settings}
-    get_peft_model(load(model), LoraConfig(task_type="CAUSAL_LM", **settings)).save_pretrained(
-        folder
-    )
+    base = load(model)
+    task = "SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM"
+    get_peft_model(base, LoraConfig(task_type=task, **settings)).save_pretrained(folder)
     return folder
 
 
-def collate(rows):
-    width = max(len(row["input_ids"]) for row in rows)
+def padded(rows, filler):
+    width = max(map(len, rows))
+    return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
 
-    def padded(values, filler):
-        return torch.tensor([row + [filler] * (width - len(row)) for row in values])
 
-    # No first token is predicted, but for GPT-2 Trainer would count its label in the divisor.
-    return {
+def collate(rows, model=None):
+    batch = {
         "input_ids": padded([row["input_ids"] for row in rows], 0),
-        "labels": padded([[-100, *row["labels"][1:]] for row in rows], -100),
+        "labels": padded([row["labels"] for row in rows], -100),
         "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),
     }
+    if model is not None and model.config.is_encoder_decoder:
+        return batch | {
+            "decoder_input_ids": model.prepare_decoder_input_ids_from_labels(batch["labels"])
+        }
+    # No first token is predicted, but for GPT-2 Trainer would count its label in the divisor.
+    batch["labels"][:, 0] = -100
+    return batch
 
 
 def clip_in_fp64(parameters, max_norm):
@@ -62,7 +75,7 @@ def train(model, rows, eval_rows=None, callbacks=None, **arguments):
             args=TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **defaults | arguments),
             train_dataset=rows,
             eval_dataset=eval_rows,
-            data_collator=collate,
+            data_collator=lambda rows: collate(rows, model),
             callbacks=callbacks,
         )
         trainer.accelerator.clip_grad_norm_ = clip_in_fp64
@@ -72,14 +85,15 @@ def train(model, rows, eval_rows=None, callbacks=None, **arguments):
 
 @torch.no_grad()
 def logits(model, rows):
-    batch = collate(rows)
-    mask = batch["attention_mask"]
-    return model.eval()(input_ids=batch["input_ids"], attention_mask=mask).logits[mask.bool()]
+    batch = collate(rows, model)
+    labels = batch.pop("labels")
+    real = labels != -100 if model.config.is_encoder_decoder else batch["attention_mask"].bool()
+    return model.eval()(**batch).logits[real]
 
 
 @torch.no_grad()
 def loss(model, rows):
-    return model.eval()(**collate(rows)).loss.item()
+    return model.eval()(**collate(rows, model)).loss.item()
 
 
 def trained_weights(model):

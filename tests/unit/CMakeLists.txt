@@ -22,7 +22,8 @@ endif()
 
 # The same tests of the trainer run on a GPU, if there is one, and on the kernels' build for the CPU.
 add_library(trainer_tests OBJECT
-  attention_test.cpp fp8_test.cpp kernels_test.cpp objective_test.cpp profile_table_test.cpp updater_test.cpp)
+  attention_test.cpp fp8_test.cpp kernels_test.cpp objective_test.cpp profile_table_test.cpp
+  quantised_test.cpp updater_test.cpp)
 target_link_libraries(trainer_tests PUBLIC hone_train)
 target_precompile_headers(trainer_tests REUSE_FROM hone_ops)
 hone_test(trainer_test LIBRARIES trainer_tests hone_kernels)

@@ -11,7 +11,7 @@ constexpr std::int64_t kHeadDim = 40;
 
 Sequences sequences_of(const std::vector<std::int64_t>& lengths) {
   const Tensor bounds = at::constant_pad_nd(at::tensor(lengths).cumsum(0), {1, 0});
-  return {lengths, bounds.to(test_device(), at::kInt), {}};
+  return {lengths, lengths, bounds.to(test_device(), at::kInt), bounds.to(test_device(), at::kInt)};
 }
 
 Qkv heads_for(std::int64_t tokens, at::ScalarType dtype) {
@@ -26,7 +26,8 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
   const Tensor sequence = at::repeat_interleave(at::tensor(lengths)).to(test_device());
   const Tensor place = at::arange(sequence.size(0), test_device());
   const Tensor distance = place.unsqueeze(1) - place;
-  const Tensor hidden = sequence.unsqueeze(1).ne(sequence) | distance.lt(0) |
+  const Tensor hidden = sequence.unsqueeze(1).ne(sequence) |
+                        distance.lt(options.causal ? 0 : INT32_MIN) |
                         distance.ge(options.window > 0 ? options.window : INT32_MAX);
   const auto wide = [](const Tensor& x) {
     return x.to(at::kDouble).repeat_interleave(kHeads / x.size(1), 1);
@@ -36,11 +37,16 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
   return at::einsum("hqk,khd->qhd", {weights, wide(qkv.v)}).flatten(1).to(qkv.q.scalar_type());
 }
 
-void expect_by_the_book(const std::vector<std::int64_t>& lengths) {
+// Keys that come by their rows take the path that pads.
+void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows = false) {
+  Sequences sequences = sequences_of(lengths);
+  sequences.key_rows.resize(by_rows ? std::reduce(lengths.begin(), lengths.end()) : 0);
+  std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
-    for (const std::int64_t window : {0, 1, 5, 500}) {
+    for (const std::int64_t window : {-1, 0, 1, 5, 500}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(dtype, window)));
-      const AttentionOptions options{.scale = 0.2, .window = window};
+      const AttentionOptions options{
+          .scale = 0.2, .window = std::max(window, 0L), .causal = window >= 0};
       const auto results_of = [&](const std::function<Tensor(const Qkv&)>& attend) {
         const Qkv qkv = heads_for(std::reduce(lengths.begin(), lengths.end()), dtype);
         const Tensor out = attend(qkv);
@@ -48,8 +54,7 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths) {
         return Tensors{out, at::cat({qkv.q.grad(), qkv.k.grad(), qkv.v.grad()}, 1)};
       };
       expect_all_close(
-          results_of(
-              [&](const Qkv& qkv) { return attention(qkv, sequences_of(lengths), options, {}); }),
+          results_of([&](const Qkv& qkv) { return attention(qkv, sequences, options, {}); }),
           results_of([&](const Qkv& qkv) { return by_the_book(qkv, lengths, options); }),
           rounding_of(dtype));
     }
@@ -58,6 +63,28 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths) {
 
 // On a GPU the half-precision cases are flash attention.
 TEST(Attention, FollowsItsDefinitionOnRaggedSequences) { expect_by_the_book({1, 131, 2, 17}); }
+
+TEST(Attention, FollowsItsDefinitionWhenItPads) {
+  expect_by_the_book({1, 131, 16, 120, 2, 17, 17}, true);
+}
+
+TEST(Attention, SeesAllOfASourceAndNoOther) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    const Qkv all = heads_for(21, dtype);
+    const AttentionOptions options{.scale = 0.2, .causal = false};
+    const Tensor rows = at::tensor({0L, 4L, 5L, 20L}).to(test_device());
+    Sequences sequences = sequences_of({11, 10});
+    sequences.query_lengths = {3, 1};
+    sequences.query_bounds = sequences_of({3, 1}).query_bounds;
+    for (const int cached : {0, 21}) {
+      sequences.key_rows.resize(cached);
+      std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);
+      EXPECT_TRUE(
+          is_close(attention({all.q.index_select(0, rows), all.k, all.v}, sequences, options, {}),
+                   by_the_book(all, {11, 10}, options).index_select(0, rows), rounding_of(dtype)));
+    }
+  }
+}
 
 // There, those of equal lengths and no window are cuDNN's.
 TEST(Attention, FollowsItsDefinitionWhereItMayBeDense) {
@@ -72,10 +99,13 @@ TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {
     const AttentionOptions options{.scale = 0.2, .window = window};
     const Tensor rows = at::tensor({8L, 9L, 10L, 29L}).to(test_device());
     Sequences sequences = sequences_of({3, 1});
-    sequences.keys = {{0, 11}, {11, 19}};
-    EXPECT_TRUE(is_close(
-        attention({all.q.index_select(0, rows), all.k, all.v}, sequences, options, {}),
-        by_the_book(all, {11, 19}, options).index_select(0, rows), rounding_of(at::kFloat)));
+    sequences.key_lengths = {11, 19};
+    // The cache holds them backwards.
+    for (int row = 29; row >= 0; --row) sequences.key_rows.push_back(row);
+    EXPECT_TRUE(is_close(attention({all.q.index_select(0, rows), all.k.flip(0), all.v.flip(0)},
+                                   sequences, options, {}),
+                         by_the_book(all, {11, 19}, options).index_select(0, rows),
+                         rounding_of(at::kFloat)));
   }
 }
 

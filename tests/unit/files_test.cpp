@@ -7,7 +7,7 @@
 #include "common/json.h"
 #include "common/process.h"
 #include "common/rpc/credentials.h"
-#include "common/safetensors.h"
+#include "common/tensor_files.h"
 #include "server/storage/blob_store.h"
 #include "tests/unit/expect_error.h"
 

@@ -128,22 +128,22 @@ TEST_P(Kernel, AdamW) {
     const auto compute = [&](at::Device device) {
       const auto scalar = [&](double value) { return at::full({}, value, device); };
       const Tensor master = noise({count}, at::kFloat, 1).to(device);
-      const AdamWBuffers buffers{master, master.to(GetParam()), at::zeros_like(master),
-                                 at::zeros_like(master), at::zeros_like(master)};
+      const Trained buffers{master, master.to(GetParam()), at::zeros_like(master)};
+      const Tensors moments = {at::zeros_like(master), at::zeros_like(master)};
       Tensors results;
       for (const int number : {1, 2, 3, 3, 5000}) {
         const bool skip = results.size() == 2;
         buffers.gradient.copy_(noise({count}, at::kFloat, 10 + results.size()) *
                                (skip ? INFINITY : 1));
         const Tensor before = master.clone();
-        adamw_(buffers, {0.9, 0.999, 1e-3, 0.1},
+        adamw_(buffers, moments[0], moments[1], {0.9, 0.999, 1e-3, 0.1},
                {scalar(0.5), scalar(4), scalar(number), scalar(skip)});
         results.push_back(master - before);
         EXPECT_EQ(master.equal(before), skip);
         EXPECT_TRUE(buffers.working.equal(master.to(GetParam())));
         EXPECT_FALSE(buffers.gradient.any().item<bool>());
       }
-      results.insert(results.end(), {buffers.mean, buffers.mean_square});
+      results.insert(results.end(), moments.begin(), moments.end());
       for (Tensor& result : results) result = result.cpu();
       return results;
     };

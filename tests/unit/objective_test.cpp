@@ -1,17 +1,18 @@
 // A step's mathematics must not depend on its layout.
 #include "worker/train/objective.h"
 
+#include "data/sampler.h"
 #include "tests/unit/expect_error.h"
 #include "tests/unit/tensors.h"
 #include "worker/adapters/lora.h"
-#include "worker/train/generation.h"
+#include "worker/train/token_choice.h"
 
 namespace hone::train {
 namespace {
 
 using data::kNoLabel;
 
-constexpr shapes::Layout kWhole{1000, 1000, false};
+constexpr shapes::Layout kWhole{1000, 1000};
 
 shapes::ModelConfig tiny(const std::string& type, const Json& more = Json::object()) {
   Json config = {{"model_type", type},
@@ -25,27 +26,41 @@ shapes::ModelConfig tiny(const std::string& type, const Json& more = Json::objec
                  {"n_embd", 32},
                  {"n_head", 2},
                  {"n_layer", 2},
-                 {"n_positions", 16}};
+                 {"n_positions", 16},
+                 {"d_model", 32},
+                 {"d_kv", 8},
+                 {"d_ff", 24},
+                 {"num_layers", 2},
+                 {"num_heads", 2},
+                 {"encoder_layers", 1},
+                 {"decoder_layers", 2},
+                 {"encoder_attention_heads", 4},
+                 {"decoder_attention_heads", 2},
+                 {"encoder_ffn_dim", 16},
+                 {"decoder_ffn_dim", 24},
+                 {"max_position_embeddings", 16},
+                 {"pad_token_id", 0},
+                 {"decoder_start_token_id", 0}};
   config.update(more);
   return shapes::parse_model_config(config);
 }
 
-adapters::LoraConfig lora(double dropout) {
+shapes::LoraConfig lora(double dropout) {
   return {.rank = 4, .alpha = 8, .dropout = dropout, .targets = {"all-linear", "lm_head"}};
 }
 
 struct Model {
-  models::Decoder decoder;
+  models::Model network;
   std::int64_t margin = 0;
 
   explicit Model(const shapes::ModelConfig& config,
-                 const std::optional<adapters::LoraConfig>& adapter = {},
+                 const std::optional<shapes::LoraConfig>& adapter = {},
                  at::ScalarType dtype = at::kFloat, bool wide = false)
-      : decoder(config) {
-    models::Parameters& parameters = decoder.parameters();
+      : network(config) {
+    models::Parameters& parameters = network.parameters();
     for (models::Parameter& parameter : parameters.all()) parameter.trained = !adapter;
-    if (adapter) adapters::attach_lora(decoder, *adapter);
-    if (wide) margin = adapters::widen_for_lora(decoder);
+    if (adapter) adapters::attach_lora(network, *adapter);
+    if (wide) margin = adapters::widen_for_lora(network);
     parameters.allocate(test_device(), dtype);
     for (const models::View& view : parameters.views()) {
       const Tensor values = parameters.values(view);
@@ -58,9 +73,9 @@ struct Model {
   // The loss, and all gradients.
   Tensors step(Examples examples, const shapes::Layout& layout, std::uint64_t key = 1) const {
     const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
-    const Tensor loss = Objective(decoder, layout, 0).forward_backward(examples, one, key);
+    const Tensor loss = Objective(network, layout, 0).forward_backward(examples, one, key);
     Tensors gradients;
-    for (const models::Unit& unit : decoder.parameters().units()) {
+    for (const models::Unit& unit : network.parameters().units()) {
       gradients.push_back(unit.gradient.clone());
       unit.gradient.zero_();
     }
@@ -69,32 +84,40 @@ struct Model {
 
   Tensor logits(Examples examples) const {
     BatchBuilder builder;
-    for (const auto& example : examples) builder.add_example(example.ids, example.labels, {});
-    return decoder.head().forward(decoder.forward(builder.build(test_device()).batch), {});
+    for (const auto& example : examples) builder.add_example(example, {});
+    return network.head().forward(network.forward(builder.build(test_device()).batch), {});
   }
 };
 
 std::vector<data::ExampleView> views(std::initializer_list<int> rows) {
-  // With 1, 9 and 3 labels.
+  // With 1, 9 and 3 labels; and then three pairs.
   static const std::vector<data::Example> kRows = {
       {{5, 6, 7}, {kNoLabel, kNoLabel, 7}},
       {{1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10}},
-      {{30, 31, 32, 33, 34}, {kNoLabel, 31, kNoLabel, 33, 34}}};
+      {{30, 31, 32, 33, 34}, {kNoLabel, 31, kNoLabel, 33, 34}},
+      {{5, 6, 0, 7}, {kNoLabel, kNoLabel, data::kTargetStart, 7}},
+      {{1, 2, 3, 4, 5, 0, 7, 8, 9, 10},
+       {kNoLabel, kNoLabel, kNoLabel, kNoLabel, kNoLabel, data::kTargetStart, 7, 8, 9, 10}},
+      {{30, 31, 32, 33, 0, 34, 35, 36, 37},
+       {kNoLabel, kNoLabel, kNoLabel, kNoLabel, data::kTargetStart, 34, kNoLabel, 36, 37}}};
   std::vector<data::ExampleView> examples;
   for (const int row : rows) examples.push_back({row + 1, kRows[row].ids, kRows[row].labels});
   return examples;
 }
 
+std::vector<data::ExampleView> rows_for(const Model& model) {
+  return model.network.config().encoder ? views({3, 4, 5}) : views({0, 1, 2});
+}
+
 TEST(Objective, WeighsTokensAndNotPasses) {
   const Model model(tiny("llama"));
   const auto evaluate = [&](Examples examples, std::int64_t tokens_per_pass) {
-    return Objective(model.decoder, {tokens_per_pass, 1000, false}, 0).evaluate(examples);
+    return Objective(model.network, {tokens_per_pass, 1000}, 0).evaluate(examples);
   };
   const Tensor wanted = (evaluate(views({0}), 100) + 9 * evaluate(views({1}), 100)) / 10;
   for (const std::int64_t tokens_per_pass : {1, 100}) {
     EXPECT_TRUE(is_close(evaluate(views({0, 1}), tokens_per_pass), wanted, 1e-6));
-    EXPECT_TRUE(
-        is_close(model.step(views({0, 1}), {tokens_per_pass, 1000, false})[0], wanted, 1e-6));
+    EXPECT_TRUE(is_close(model.step(views({0, 1}), {tokens_per_pass, 1000})[0], wanted, 1e-6));
   }
 }
 
@@ -111,32 +134,37 @@ TEST(Objective, ExamplesInOneRowDoNotSeeEachOther) {
 
 TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
   const auto llama = tiny("llama", {{"attention_dropout", 0.2}});
-  const std::array models = {Model(tiny("gpt2")), Model(llama), Model(llama, lora(0.2))};
+  const auto bart = tiny("bart", {{"attention_dropout", 0.2}, {"activation_dropout", 0.2}});
+  const std::array models = {Model(tiny("gpt2")), Model(llama),      Model(llama, lora(0.2)),
+                             Model(bart),         Model(tiny("t5")), Model(tiny("t5"), lora(0.2))};
   for (const Model& model : models) {
-    const Tensors wanted = model.step(views({0, 1, 2}), kWhole);
-    expect_all_close(model.step(views({0, 1, 2}), {11, 4, false}), wanted, 1e-5);
-    expect_all_close(model.step(views({0, 1, 2}), {1000, 1000, true}), wanted, 1e-5);
-    EXPECT_FALSE(is_close(model.step(views({0, 1, 2}), kWhole, 2)[1], wanted[1], 1e-2))
+    SCOPED_TRACE(model.network.config().model_type);
+    const Tensors wanted = model.step(rows_for(model), kWhole);
+    for (const shapes::Layout& layout : std::vector<shapes::Layout>{
+             {11, 4}, {1000, 1000, 1}, {1000, 1000, 3}, {1000, 1000, 9, true}})
+      expect_all_close(model.step(rows_for(model), layout), wanted, 1e-5);
+    EXPECT_FALSE(is_close(model.step(rows_for(model), kWhole, 2)[1], wanted[1], 1e-2))
         << "nothing was dropped";
   }
 }
 
 TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
-  for (const char* type : {"qwen2", "qwen3", "gpt2"}) {
+  for (const char* type : {"qwen2", "qwen3", "gpt2", "t5", "mbart"}) {
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(type, dtype)));
       const std::array models = {Model(tiny(type), {}, dtype), Model(tiny(type), lora(0), dtype)};
       for (const Model& model : models) {
-        expect_like_twin([&] { return model.step(views({0, 2}), kWhole); }, 2 * rounding_of(dtype));
+        expect_like_twin([&] { return model.step(Examples(rows_for(model)).last(2), kWhole); },
+                         2 * rounding_of(dtype));
       }
     }
   }
 }
 
 TEST(Objective, WideLoraChangesOnlyRounding) {
-  adapters::LoraConfig some = lora(0);
+  shapes::LoraConfig some = lora(0);
   some.targets = {"q_proj", "v_proj", "up_proj"};
-  const std::vector<std::pair<const char*, adapters::LoraConfig>> cases = {
+  const std::vector<std::pair<const char*, shapes::LoraConfig>> cases = {
       {"qwen2", lora(0)}, {"qwen3", lora(0)}, {"gpt2", lora(0)}, {"llama", some}};
   for (const auto& [type, adapter] : cases) {
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
@@ -145,8 +173,8 @@ TEST(Objective, WideLoraChangesOnlyRounding) {
       const Model wide(tiny(type), adapter, dtype, true);
       ASSERT_EQ(wide.margin, 64);
       const Trying trying({.room = wide.margin});
-      for (const bool recompute : {false, true}) {
-        expect_all_close(wide.step(views({0, 2}), {1000, 1000, recompute}), wanted,
+      for (const int recomputed : {0, 2}) {
+        expect_all_close(wide.step(views({0, 2}), {1000, 1000, recomputed}), wanted,
                          2 * rounding_of(dtype));
       }
     }
@@ -157,34 +185,56 @@ TEST(Objective, WideLoraChangesOnlyRounding) {
 TEST(Objective, TiedEmbeddingsGetTheGradientsOfBothUses) {
   const Model tied(tiny("llama", {{"tie_word_embeddings", true}}));
   const Model apart(tiny("llama"));
-  const ops::Weight& table = apart.decoder.layers().tokens.table->weight;
-  const ops::Weight& head = apart.decoder.head().weight->weight;
+  const ops::Weight& table = apart.network.layers().decoder.tokens.table->weight;
+  const ops::Weight& head = apart.network.head().weight->weight;
   head.value.copy_(table.value);
   const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
   for (const Model* model : {&tied, &apart}) {
-    Objective(model->decoder, kWhole, 0).forward_backward(views({1}), one, 1);
+    Objective(model->network, kWhole, 0).forward_backward(views({1}), one, 1);
   }
-  EXPECT_TRUE(is_close(tied.decoder.head().weight->weight.grad, table.grad + head.grad, 1e-5));
+  EXPECT_TRUE(is_close(tied.network.head().weight->weight.grad, table.grad + head.grad, 1e-5));
 }
 
 TEST(Objective, PassesAreFewAndEven) {
   const auto examples = views({2, 2, 2, 2, 2, 2, 1});
   std::vector<std::size_t> sizes;
-  for (const Examples pass : split_into_passes(examples, 35)) sizes.push_back(pass.size());
+  for (const Examples pass : data::split_into_passes(examples, 35)) sizes.push_back(pass.size());
   EXPECT_THAT(sizes, testing::ElementsAre(4, 3));
-  EXPECT_EQ(split_into_passes(examples, 1).size(), examples.size());
+  EXPECT_EQ(data::split_into_passes(examples, 1).size(), examples.size());
 }
 
-TEST(Model, HasAsManyParametersAsItsShapeSays) {
-  for (const char* type : {"llama", "mistral", "qwen2", "qwen3", "gpt2"}) {
-    const auto config = tiny(type, {{"attention_bias", true}, {"mlp_bias", true}});
-    EXPECT_EQ(models::Decoder(config).parameters().count(false), shapes::parameter_count(config))
-        << type;
+TEST(Model, HasTheWeightsThatItsShapeLists) {
+  for (const char* type :
+       {"llama", "mistral", "qwen2", "qwen3", "gpt2", "bart", "mbart", "marian", "t5"}) {
+    for (const bool other : {false, true}) {
+      const auto config = tiny(type, {{"attention_bias", other},
+                                      {"mlp_bias", other},
+                                      {"is_gated_act", other},
+                                      {"share_encoder_decoder_embeddings", other},
+                                      {"decoder_vocab_size", 30}});
+      std::map<std::string, std::pair<std::int64_t, std::size_t>> listed;
+      for (const shapes::ModuleShape& module : shapes::modules_of(config)) {
+        if (module.path == shapes::kHeadModule && config.tied_embeddings) continue;
+        listed[module.path + ".weight"] = {module.rows * std::max(module.columns, 1L),
+                                           module.block};
+        if (module.has_bias) listed[module.path + ".bias"] = {module.rows, module.block};
+      }
+      const models::Model model(config);
+      decltype(listed) declared;
+      for (const models::Parameter& parameter : model.parameters().all()) {
+        for (const auto& [name, rows] : parameter.parts) {
+          if (!parameter.constant)
+            declared[name] = {rows * std::max(parameter.columns, 1L), parameter.unit};
+        }
+      }
+      EXPECT_EQ(listed, declared) << type;
+      EXPECT_EQ(model.parameters().count(false), shapes::parameter_count(config)) << type;
+    }
   }
 }
 
 TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
-  adapters::LoraConfig config = lora(0);
+  shapes::LoraConfig config = lora(0);
   config.targets = {"q_proj", "c_attn"};
   EXPECT_THAT(
       [&] { Model(tiny("llama"), config); },

@@ -55,7 +55,7 @@ TEST_F(Queue, AJobWaitsForAWorkerThatCanRunItAndSaysWhy) {
   EXPECT_FALSE(claim("").has_job());
   EXPECT_THAT(elsewhere.obstacle(), HasSubstr("the label 'there'"));
   EXPECT_THAT(queue().get(on_gpu).obstacle(), HasSubstr("needs a cuda device"));
-  EXPECT_THAT(queue().get(too_large).obstacle(), HasSubstr("need 4.9 KiB"));
+  EXPECT_THAT(queue().get(too_large).obstacle(), HasSubstr("needs 4.9 KiB"));
 
   EXPECT_EQ(claim("cpu").job().name(), job_name(here));
   EXPECT_FALSE(claim("cpu").has_job());

@@ -1,5 +1,5 @@
 #include "shapes/flops.h"
-#include "shapes/memory.h"
+#include "shapes/planner.h"
 #include "tests/unit/expect_error.h"
 
 namespace hone::shapes {
@@ -27,8 +27,7 @@ TEST(ModelConfig, BothSpellingsOfRopeAgree) {
 
 TEST(ModelConfig, WhatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<Json, std::string>> cases = {
-      {{{"model_type", "mamba"}},
-       "'mamba' is not supported; Hone knows gpt2, llama, mistral, qwen2, qwen3"},
+      {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, gpt2, llama, marian"},
       {{{"rope_scaling", {{"rope_type", "longrope"}}}}, "rope_type 'longrope'"},
       {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
       {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
@@ -40,18 +39,54 @@ TEST(ModelConfig, WhatIsNotImplementedIsRefusedByName) {
 
 TEST(Memory, CountsLlama8bExactly) { EXPECT_EQ(parameter_count(llama_8b()), 8'030'261'248); }
 
-TEST(Memory, RecomputesOnlyWhenTheLongestExampleNeedsIt) {
-  const auto plan = [](std::int64_t free_gib, std::int64_t longest) {
-    return plan_layout(llama_8b(), {free_gib * kGiB, 2, longest, true, std::nullopt});
-  };
-  const Layout roomy = plan(62, 2048);
-  EXPECT_FALSE(roomy.recompute);
-  EXPECT_GE(roomy.tokens_per_pass, 4 * 2048);
-  EXPECT_LT(roomy.tokens_per_pass, 8 * 2048);
+// Llama 3.1 8B under LoRA, on a GPU.
+struct Planned {
+  v1::JobSpec spec;
+  v1::Summary rows;
+  std::optional<MemoryModel> model;
+  std::optional<Planner> planner;
 
-  const Layout tight = plan(8, 4096);
-  EXPECT_TRUE(tight.recompute);
+  explicit Planned(std::int64_t longest, bool in_4_bits = false) {
+    spec.set_train_file("rows");
+    spec.set_lora_r(8);
+    spec.set_load_in_4bit(in_4_bits);
+    rows.set_longest_example(longest);
+    model.emplace(llama_8b(), spec, LoraConfig::from_spec(spec, llama_8b()),
+                  Hardware::usual(spec, false));
+    planner.emplace(*model, spec, rows);
+  }
+};
+
+TEST(Planner, RecomputesOnlyTheBlocksThatTheLongestExampleNeeds) {
+  const Planned job(4096);
+  const Layout roomy = job.planner->plan(80 * kGiB);
+  EXPECT_EQ(roomy.recomputed_blocks, 0);
+  EXPECT_GE(roomy.tokens_per_pass, 2 * 4096);
+
+  const Layout tight = job.planner->plan(24 * kGiB);
+  EXPECT_GT(tight.recomputed_blocks, job.planner->plan(30 * kGiB).recomputed_blocks);
+  EXPECT_LT(tight.recomputed_blocks, 32);
   EXPECT_GE(tight.tokens_per_pass, 4096);
+  EXPECT_FALSE(tight.inputs_on_host);
+}
+
+TEST(Planner, FitsQloraOnSmallCards) {
+  EXPECT_LE(Planned(2048, true).planner->least_device_bytes(), 8 * kGiB);
+  EXPECT_GT(Planned(2048).planner->least_device_bytes(), 16 * kGiB);
+  const Planned long_rows(32768, true);
+  EXPECT_LE(long_rows.planner->least_device_bytes(), 24 * kGiB);
+  EXPECT_TRUE(long_rows.planner->plan(long_rows.planner->least_device_bytes()).inputs_on_host);
+}
+
+TEST(Planner, ShrinksPassesFirstAndComesToAnEnd) {
+  const Planned job(100);
+  std::vector<Layout> tried = {{4096, 4096}};
+  while (const auto next = job.planner->shrink(tried.back(), 800, 100)) tried.push_back(*next);
+  EXPECT_EQ(tried.at(1).tokens_per_pass, 400);
+  EXPECT_EQ(tried.at(3).recomputed_blocks, 0);
+  EXPECT_EQ(tried.back().tokens_per_pass, 100);
+  EXPECT_EQ(tried.back().recomputed_blocks, 32);
+  EXPECT_TRUE(tried.back().inputs_on_host);
 }
 
 TEST(Flops, CountProductsByWeightAndAttentionByVisiblePair) {

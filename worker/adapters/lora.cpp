@@ -1,7 +1,6 @@
 #include "worker/adapters/lora.h"
 
 #include <map>
-#include <regex>
 #include <set>
 
 #include "common/text.h"
@@ -11,15 +10,9 @@ namespace hone::adapters {
 namespace {
 
 using models::Parameter;
-
-constexpr const char* kDownSuffix = ".lora_A.weight";
-constexpr const char* kUpSuffix = ".lora_B.weight";
+using shapes::path_ends_with;
 
 std::string last_part(const std::string& path) { return path.substr(path.rfind('.') + 1); }
-
-bool path_ends_with(const std::string& path, const std::string& end) {
-  return ("." + path).ends_with("." + end);
-}
 
 std::string module_of(const Parameter::Part& tensor) {
   return tensor.name.substr(0, tensor.name.rfind('.'));
@@ -38,16 +31,12 @@ void refuse_unmatched(const char* key, const std::vector<std::string>& wanted,
   }
 }
 
-bool ends_with_any(const std::string& path, const std::vector<std::string>& ends) {
-  return std::ranges::any_of(ends, [&](const auto& end) { return path_ends_with(path, end); });
-}
-
-void train_saved_modules(models::Parameters& parameters, const std::vector<std::string>& saved) {
+void train_saved_modules(models::Parameters& parameters, const LoraConfig& config) {
   std::vector<std::string> paths;
   for (Parameter& parameter : parameters.all()) {
     std::size_t wanted = 0;
     for (const Parameter::Part& part : parameter.parts) {
-      if (ends_with_any(paths.emplace_back(module_of(part)), saved)) ++wanted;
+      if (!parameter.constant && config.saves(paths.emplace_back(module_of(part)))) ++wanted;
     }
     parameter.trained = wanted > 0;
     if (parameter.trained && wanted < parameter.parts.size()) {
@@ -55,32 +44,26 @@ void train_saved_modules(models::Parameters& parameters, const std::vector<std::
              paths.back());
     }
   }
-  refuse_unmatched("modules_to_save", saved, paths);
+  refuse_unmatched("modules_to_save", config.modules_to_save, paths);
 }
 
-std::vector<std::string> expand_targets(models::Decoder& model, std::vector<std::string> targets) {
+std::vector<std::string> expand_targets(models::Model& model, std::vector<std::string> targets) {
   const bool all_linear = std::erase(targets, "all-linear") > 0;
   std::vector<std::string> paths;
   for (const models::Linear& linear : model.linears()) {
     for (const Parameter::Part& module : linear.modules) {
       paths.push_back(module.name);
       const bool in_block = linear.weight->unit > 0;
-      if (all_linear && in_block && !ends_with_any(module.name, targets)) {
+      const auto names_it = [&](const std::string& end) {
+        return path_ends_with(module.name, end);
+      };
+      if (all_linear && in_block && std::ranges::none_of(targets, names_it)) {
         targets.push_back(last_part(module.name));
       }
     }
   }
   refuse_unmatched("lora_target_modules", targets, paths);
   return targets;
-}
-
-bool is_target(const std::string& path, const LoraConfig& config) {
-  if (!config.pattern) return ends_with_any(path, config.targets);
-  try {
-    return std::regex_match(path, std::regex(*config.pattern));
-  } catch (const std::regex_error& error) {
-    refuse("adapter_config.json: target_modules '{}': {}", *config.pattern, error.what());
-  }
 }
 
 void adapt(models::Linear& linear, models::Parameters& parameters, const LoraConfig& config) {
@@ -96,8 +79,7 @@ void adapt(models::Linear& linear, models::Parameters& parameters, const LoraCon
   std::int64_t column = 0;
   for (const Parameter::Part& module : linear.modules) {
     const std::int64_t first_column = std::exchange(column, column + module.rows);
-    if (!is_target(module.name, config) || ends_with_any(module.name, config.modules_to_save))
-      continue;
+    if (!config.adapts(module.name, linear.weight->unit > 0)) continue;
     // Under dropout each module sees its own input, so their A's cannot be stacked.
     if (!down || config.dropout > 0) {
       down = &declare({}, linear.weight->columns);
@@ -112,22 +94,15 @@ void adapt(models::Linear& linear, models::Parameters& parameters, const LoraCon
 
 }  // namespace
 
-bool unties_embeddings(const LoraConfig& config) {
-  return std::ranges::any_of(config.modules_to_save, [](const std::string& module) {
-    const std::string name = last_part(module);
-    return name == models::kHeadModule || name == "embed_tokens" || name == "wte";
-  });
-}
-
-LoraConfig attach_lora(models::Decoder& model, LoraConfig config) {
-  train_saved_modules(model.parameters(), config.modules_to_save);
+LoraConfig attach_lora(models::Model& model, LoraConfig config) {
+  train_saved_modules(model.parameters(), config);
   config.targets = expand_targets(model, config.targets);
   for (models::Linear& linear : model.linears()) adapt(linear, model.parameters(), config);
   if (model.parameters().count(true) == 0) refuse("the adapter's target_modules match nothing");
   return config;
 }
 
-std::int64_t widen_for_lora(models::Decoder& model) {
+std::int64_t widen_for_lora(models::Model& model) {
   // A whole tile of the matrix units.
   constexpr std::int64_t kMultiple = 64;
   std::map<const ops::Weight*, Parameter*> owners;
@@ -138,9 +113,10 @@ std::int64_t widen_for_lora(models::Decoder& model) {
   for (const models::Linear& linear : model.linears()) {
     const auto& terms = linear.projection.low_rank;
     const bool suits = terms.size() == 1 && terms.front().dropout.probability == 0 &&
-                       linear.weight->unit > 0 && !linear.weight->trained;
+                       linear.weight->unit > 0 && !linear.weight->trained &&
+                       linear.weight->packed.empty();
     if (!suits) continue;
-    widened.push_back(owners.at(linear.projection.weight));
+    widened.push_back(linear.weight);
     margin = std::max(
         margin, (owners.at(terms.front().down)->rows() + kMultiple - 1) / kMultiple * kMultiple);
   }
@@ -148,7 +124,7 @@ std::int64_t widen_for_lora(models::Decoder& model) {
   return margin;
 }
 
-void initialise_lora(const models::Decoder& model, std::uint64_t seed) {
+void initialise_lora(const models::Model& model, std::uint64_t seed) {
   for (const models::View& view : model.parameters().views()) {
     if (!view.name.ends_with(kDownSuffix)) continue;
     const at::Tensor down = model.parameters().values(view);

@@ -1,26 +1,27 @@
 // LoRA, applied to a model from outside.
 #pragma once
 
-#include "worker/adapters/lora_config.h"
-#include "worker/models/decoder.h"
+#include "shapes/lora_config.h"
+#include "worker/models/model.h"
 
 namespace hone::adapters {
 
+using shapes::LoraConfig;
+
 // PEFT puts this before the name of every tensor in an adapter's file.
 inline constexpr const char* kPeftPrefix = "base_model.model.";
-
-// PEFT trains a copy of a saved module, so saving the head or the embeddings unties them.
-bool unties_embeddings(const LoraConfig& config);
+inline constexpr const char* kDownSuffix = ".lora_A.weight";
+inline constexpr const char* kUpSuffix = ".lora_B.weight";
 
 // Declares the adapter's parameters and marks what is trained, before the model is allocated.
 // Returns the config with `all-linear` written out.
-LoraConfig attach_lora(models::Decoder& model, LoraConfig config);
+LoraConfig attach_lora(models::Model& model, LoraConfig config);
 
 // Starts a new adapter as PEFT does: A is uniform within 1 / sqrt(inputs), and B stays zero.
-void initialise_lora(const models::Decoder& model, std::uint64_t seed);
+void initialise_lora(const models::Model& model, std::uint64_t seed);
 
 // Gives the blocks' adapted weights the margin that ops/wide_lora.h needs, before they are
 // allocated. Returns its width, which is 0 if no weight can have one.
-std::int64_t widen_for_lora(models::Decoder& model);
+std::int64_t widen_for_lora(models::Model& model);
 
 }  // namespace hone::adapters

@@ -7,9 +7,9 @@
 #include "common/machine.h"
 #include "common/program.h"
 #include "common/pulse.h"
-#include "common/safetensors.h"
 #include "common/spec/resolve.h"
 #include "common/stop.h"
+#include "common/tensor_files.h"
 #include "common/text.h"
 #include "data/prepare.h"
 #include "worker/agent/shift.h"
@@ -111,7 +111,7 @@ void add_flags(CLI::App& app, Flags& flags) {
                  "Jobs may read models in place under this folder")
       ->check(CLI::ExistingDirectory);
   app.add_option("--max_device_memory", flags.max_device_memory,
-                 "Take and lay out jobs as if no device had more, such as 20GiB")
+                 "The most that a job's tensors may take of a device, such as 20GiB")
       ->transform(as_bytes());
   app.add_option("--threads", flags.threads,
                  "For each job; 0 shares the usable cores among the devices")

@@ -82,6 +82,14 @@ struct Stager {
     if (located.repository) located.repository->fetch(names, announcer());
   }
 
+  void fetch_weights(Located& located) const {
+    const std::vector<std::string> preferred = weight_file_names(located.folder);
+    fetch(located, preferred);
+    if (fs::exists(located.folder / preferred.front())) return;
+    fetch(located, pickled_file_names(located.folder));
+    fetch(located, weight_file_names(located.folder));
+  }
+
   Located locate(const std::string& key, const std::string& name, const std::string& revision) {
     if (spec::has_input(task.job(), key)) return {folder / "inputs" / key, {}};
     if (name.starts_with('/')) return {locate_in_root(key, name), {}};
@@ -106,7 +114,8 @@ struct Stager {
                     pinned_or(pinned, spec.model_revision()));
     };
 
-    // A generation may name an adapter as its model. Its pinned commit is then the adapter's.
+    // A generation or an export may name an adapter as its model. Its pinned commit is then the
+    // adapter's.
     std::optional<Located> adapter;
     if (spec.has_adapter_name_or_path()) {
       adapter = locate(spec::kAdapterKey, spec.adapter_name_or_path(),
@@ -116,7 +125,7 @@ struct Stager {
         locate_model(adapter ? summary.model_commit()
                              : pinned_or(summary.adapter_commit(), summary.model_commit()));
     if (is_adapter(model.folder)) {
-      if (adapter || task.job().kind() != v1::Job::GENERATE) {
+      if (adapter || task.job().kind() == v1::Job::TRAIN) {
         refuse("{} is an adapter: give it as {}, and its base as the model",
                spec.model_name_or_path(), spec::kAdapterKey);
       }
@@ -127,13 +136,13 @@ struct Stager {
 
     // An unknown architecture is refused before its weights are downloaded.
     shapes::read_model_config(model.folder);
-    fetch(model, weight_file_names(model.folder));
+    fetch_weights(model);
     summary.set_model_commit(model.commit());
     (*task.mutable_inputs())[spec::kModelKey] = model.folder;
     if (!adapter) return;
     if (!is_adapter(adapter->folder))
       refuse("{} holds no PEFT adapter", spec.adapter_name_or_path());
-    fetch(*adapter, weight_file_names(adapter->folder));
+    fetch_weights(*adapter);
     summary.set_adapter_commit(adapter->commit());
     (*task.mutable_inputs())[spec::kAdapterKey] = adapter->folder;
   }

@@ -189,6 +189,37 @@ struct AdamW {
   void* working;  // The copy that products use; null if that is `master`.
 };
 
+// The values of an 8-bit code share a scale in groups of this many, and those of NF4 in blocks.
+inline constexpr int kCodeGroup = 256;
+inline constexpr int kNf4Block = 64;
+
+// The same with moments in 8 bits; `mean` and `mean_square` are then null.
+struct AdamW8Bit : AdamW {
+  struct Moment {
+    std::uint8_t* codes;  // Filled up to whole groups.
+    float* scales;        // [groups]
+    const float* table;   // [256], ascending.
+  };
+  Moment first;
+  Moment second;
+};
+
+// out = table[code] * scale, for a multiple of kNf4Block values. The high half of a byte comes
+// first.
+struct Nf4Expand {
+  Element element;
+  std::int64_t count;
+  const std::uint8_t* codes;
+  const float* table;  // [16]
+  // A block's own, or with `scale_codes` one for each group of blocks: the scale is then
+  // scale_table[its code] * that + *offset.
+  const float* scales;
+  const std::uint8_t* scale_codes;  // May be null.
+  const float* scale_table;
+  const float* offset;
+  void* out;
+};
+
 struct Card {
   std::string name;
   std::int64_t memory_bytes;
@@ -213,6 +244,8 @@ void launch(const Fp8Scale& args, Stream stream);
 void launch(const Fp8Cast& args, Stream stream);
 void launch(const SumOfSquares& args, Stream stream);
 void launch(const AdamW& args, Stream stream);
+void launch(const AdamW8Bit& args, Stream stream);
+void launch(const Nf4Expand& args, Stream stream);
 
 std::optional<Card> find_card(int index);
 // True only where the tests link the kernels' source compiled for the CPU.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "worker/ops/attention.h"
@@ -12,6 +13,9 @@ using at::Tensor;
 struct KeyValueCache {
   std::vector<Tensor> keys;
   std::vector<Tensor> values;
+  // The same of the sources, which the first pass fills in.
+  std::vector<Tensor> source_keys;
+  std::vector<Tensor> source_values;
 };
 
 // The input of one forward pass: the tokens of several sequences in one flat row, with no padding.
@@ -29,6 +33,11 @@ struct Batch {
   // With a cache, each token's keys and values go to its row of it, given as int64.
   KeyValueCache* cache = nullptr;
   Tensor cache_rows;
+
+  // What an encoder reads; null once the cache has it. Through `across`, the tokens see their
+  // sources.
+  std::shared_ptr<const Batch> source;
+  ops::Sequences across;
 
   // Filled in by the model.
   ops::Angles angles;

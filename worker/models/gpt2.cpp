@@ -1,5 +1,5 @@
 // GPT-2: learnt positions, LayerNorm, an MLP without a gate, and dropout throughout.
-#include "worker/models/decoder.h"
+#include "worker/models/model.h"
 
 namespace hone::models {
 namespace {
@@ -29,18 +29,18 @@ Block block(const shapes::ModelConfig& config, const Scope& scope, std::size_t i
 
 }  // namespace
 
-DecoderLayers assemble_gpt2(const shapes::ModelConfig& config, Parameters& parameters,
-                            std::deque<Linear>& linears) {
+Layers assemble_gpt2(const shapes::ModelConfig& config, Parameters& parameters,
+                     std::deque<Linear>& linears) {
   const Scope model = Scope(parameters, linears, /*transposed=*/true) / "transformer";
-  DecoderLayers layers;
-  layers.tokens = model.embedding("wte", config.vocab_size, config.hidden_size);
-  layers.positions = model.embedding("wpe", config.context, config.hidden_size);
-  layers.embedding_dropout = ops::Dropout::at(model.path("drop"), config.embedding_dropout);
+  Stack stack;
+  stack.tokens = model.embedding("wte", config.vocab_size, config.hidden_size);
+  stack.positions = model.embedding("wpe", config.context, config.hidden_size);
+  stack.embedding_dropout = ops::Dropout::at(model.path("drop"), config.embedding_dropout);
   for (std::size_t index = 0; index < config.blocks.size(); ++index) {
-    layers.blocks.push_back(block(config, (model / "h").block(index), index));
+    stack.blocks.push_back(block(config, (model / "h").block(index), index));
   }
-  layers.final_norm = model.layer_norm("ln_f", config.hidden_size, config.norm_epsilon);
-  return layers;
+  stack.final_norm = model.layer_norm("ln_f", config.hidden_size, config.norm_epsilon);
+  return {.decoder = stack};
 }
 
 }  // namespace hone::models

@@ -26,10 +26,30 @@ ops::Normed Norm::forward(const Hidden& hidden) const {
 Tensor Attention::forward(const Tensor& x, const Batch& batch, std::size_t block) const {
   ops::Qkv heads = ops::split_and_rotate(qkv->forward(x, batch.token_keys), layout, batch.angles);
   if (batch.cache) {
-    heads.k = batch.cache->keys[block].index_copy_(0, batch.cache_rows, heads.k);
-    heads.v = batch.cache->values[block].index_copy_(0, batch.cache_rows, heads.v);
+    const Tensor& keys = batch.cache->keys[block].index_copy_(0, batch.cache_rows, heads.k);
+    const Tensor& values = batch.cache->values[block].index_copy_(0, batch.cache_rows, heads.v);
+    if (!batch.sequences.key_rows.empty()) heads = {heads.q, keys, values};
   }
   return output->forward(ops::attention(heads, batch.sequences, options, batch.token_keys),
+                         batch.token_keys);
+}
+
+Tensor CrossAttention::forward(const Tensor& x, const Tensor& encoded, const Batch& batch,
+                               std::size_t block) const {
+  const auto by_head = [&](const Tensor& rows) { return rows.unflatten(1, {-1, head_dim}); };
+  ops::Qkv heads{by_head(query->forward(x, batch.token_keys))};
+  if (encoded.defined()) {
+    const ops::Tensors halves =
+        by_head(key_value->forward(encoded, batch.source->token_keys)).chunk(2, 1);
+    heads = {heads.q, halves[0], halves[1]};
+  } else {
+    heads = {heads.q, batch.cache->source_keys[block], batch.cache->source_values[block]};
+  }
+  if (batch.cache && encoded.defined()) {
+    batch.cache->source_keys.push_back(heads.k.contiguous());
+    batch.cache->source_values.push_back(heads.v.contiguous());
+  }
+  return output->forward(ops::attention(heads, batch.across, options, batch.token_keys),
                          batch.token_keys);
 }
 
@@ -43,15 +63,25 @@ Tensor Mlp::forward(const Tensor& x, const Batch& batch) const {
     const ops::Tensors halves = wide.chunk(2, 1);
     wide = activate(halves[0], activation) * halves[1];
   }
-  return down->forward(wide, batch.token_keys);
+  return down->forward(ops::dropout(wide, dropout, batch.token_keys), batch.token_keys);
 }
 
-Hidden Block::forward(const Hidden& hidden, const Batch& batch) const {
-  const ops::Normed first = attention_norm.forward(hidden);
-  const Tensor attended = attention.forward(first.out, batch, index);
-  const ops::Normed second =
-      mlp_norm.forward({ops::dropout(attended, attention_dropout, batch.token_keys), first.sum});
-  return {ops::dropout(mlp.forward(second.out, batch), mlp_dropout, batch.token_keys), second.sum};
+Hidden Block::forward(Hidden hidden, const Tensor& encoded, const Batch& batch) const {
+  const auto add = [&](const Norm& norm, const ops::Dropout& dropout, const auto& layer) {
+    const ops::Normed input =
+        norms_after ? ops::Normed{hidden.branch, hidden.branch} : norm.forward(hidden);
+    hidden = {{}, input.sum};
+    hidden.branch = ops::dropout(layer(input.out), dropout, batch.token_keys);
+    if (norms_after) hidden = {norm.forward(hidden).out, {}};
+  };
+  add(attention_norm, attention_dropout,
+      [&](const Tensor& x) { return attention.forward(x, batch, index); });
+  if (crossing) {
+    add(crossing->norm, crossing->dropout,
+        [&](const Tensor& x) { return crossing->attention.forward(x, encoded, batch, index); });
+  }
+  add(mlp_norm, mlp_dropout, [&](const Tensor& x) { return mlp.forward(x, batch); });
+  return hidden;
 }
 
 Scope Scope::operator/(const std::string& name) const {
@@ -60,9 +90,9 @@ Scope Scope::operator/(const std::string& name) const {
   return inner;
 }
 
-Scope Scope::block(std::size_t index) const {
+Scope Scope::block(std::size_t index, std::size_t earlier) const {
   Scope inner = *this / std::to_string(index);
-  inner.unit_ = index + 1;
+  inner.unit_ = earlier + index + 1;
   return inner;
 }
 
@@ -72,25 +102,35 @@ Parameter& Scope::declare(std::vector<Parameter::Part> modules, const std::strin
   return parameters_->declare({.parts = std::move(modules), .columns = columns, .unit = unit_});
 }
 
-const Linear* Scope::linear(std::int64_t inputs, std::vector<Parameter::Part> modules,
-                            bool bias) const {
+Linear* Scope::linear(std::int64_t inputs, std::vector<Parameter::Part> modules, bool bias) const {
   Parameter& weight = declare(modules, ".weight", inputs);
   weight.transposed = transposed_;
   const ops::Projection projection{.weight = &weight.weight,
-                                   .bias = bias ? &declare(modules, ".bias", 0).weight : nullptr};
+                                   .bias = bias ? &declare(modules, ".bias", 0).weight : nullptr,
+                                   .packed = &weight.packed};
   for (Parameter::Part& module : modules) module.name = path(module.name);
   return &linears_->emplace_back(std::move(modules), &weight, projection);
 }
 
-const Linear* Scope::tied_linear(const std::string& name, const Embedding& embedding) const {
-  const Parameter* table = embedding.table;
+Linear* Scope::tied_linear(const std::string& name, const Embedding& embedding) const {
+  Parameter* table = embedding.table;
   return &linears_->emplace_back(
       Linear{{{path(name), table->rows()}}, table, {.weight = &table->weight}});
 }
 
 Embedding Scope::embedding(const std::string& name, std::int64_t rows, std::int64_t width,
-                           std::optional<std::int64_t> padding_index) const {
-  return {&declare({{name, rows}}, ".weight", width), padding_index};
+                           std::optional<std::int64_t> padding_index,
+                           const std::vector<std::string>& aliases) const {
+  Parameter& table = declare({{name, rows}}, ".weight", width);
+  table.is_embedding = true;
+  for (const std::string& alias : aliases) table.aliases.push_back(path(alias) + ".weight");
+  return {&table, padding_index};
+}
+
+const ops::Weight* Scope::constant(const std::string& name, std::int64_t width) const {
+  Parameter& row = declare({{name, 1}}, "", width);
+  row.constant = true;
+  return &row.weight;
 }
 
 Norm Scope::rms_norm(const std::string& name, std::int64_t width, double epsilon) const {

@@ -18,7 +18,7 @@ namespace hone::models {
 struct Linear {
   // Their paths, such as `model.layers.0.self_attn.q_proj`, and their widths.
   std::vector<Parameter::Part> modules;
-  const Parameter* weight;
+  Parameter* weight;
   ops::Projection projection;
 
   Tensor forward(const Tensor& x, const Tensor& token_keys) const {
@@ -27,7 +27,7 @@ struct Linear {
 };
 
 struct Embedding {
-  const Parameter* table = nullptr;
+  Parameter* table = nullptr;
   std::optional<std::int64_t> padding_index;
 
   Tensor forward(const Tensor& ids) const;
@@ -58,17 +58,38 @@ struct Attention {
   Tensor forward(const Tensor& x, const Batch& batch, std::size_t block) const;
 };
 
+// From a decoder's tokens to their sources.
+struct CrossAttention {
+  const Linear* query;
+  const Linear* key_value;
+  const Linear* output;
+  std::int64_t head_dim;
+  ops::AttentionOptions options;
+
+  // `encoded` is undefined once the cache has the sources.
+  Tensor forward(const Tensor& x, const Tensor& encoded, const Batch& batch,
+                 std::size_t block) const;
+};
+
 struct Mlp {
   // Twice as wide as `down` takes if it is gated: [gate | up].
   const Linear* up;
   const Linear* down;
   shapes::Activation activation;
   bool gated;
+  ops::Dropout dropout;
 
   Tensor forward(const Tensor& x, const Batch& batch) const;
 };
 
 struct Block {
+  struct Crossing {
+    Norm norm;
+    CrossAttention attention;
+    ops::Dropout dropout;
+  };
+
+  // Within its stack.
   std::size_t index;
   Norm attention_norm;
   Attention attention;
@@ -76,8 +97,25 @@ struct Block {
   Mlp mlp;
   ops::Dropout attention_dropout;
   ops::Dropout mlp_dropout;
+  // Between the other two, in a decoder that has an encoder.
+  std::optional<Crossing> crossing;
+  // Each norm follows its layer's sum with the residual, and does not precede the layer.
+  bool norms_after = false;
 
-  Hidden forward(const Hidden& hidden, const Batch& batch) const;
+  Hidden forward(Hidden hidden, const Tensor& encoded, const Batch& batch) const;
+};
+
+// An encoder or a decoder.
+struct Stack {
+  Embedding tokens;
+  std::optional<Embedding> positions;
+  // The row of that table for position 0.
+  std::int64_t first_position = 0;
+  std::optional<Norm> embedding_norm;
+  ops::Dropout embedding_dropout;
+  std::vector<Block> blocks;
+  std::optional<Norm> final_norm;
+  ops::Dropout final_dropout;
 };
 
 // Declares layers under a path of transformers' module tree, and in one unit.
@@ -88,14 +126,18 @@ class Scope {
       : parameters_(&parameters), linears_(&linears), transposed_(transposed) {}
 
   Scope operator/(const std::string& name) const;
-  Scope block(std::size_t index) const;
+  // `earlier` counts the blocks of the stacks before its own.
+  Scope block(std::size_t index, std::size_t earlier = 0) const;
   std::string path(const std::string& name) const { return prefix_ + name; }
 
-  const Linear* linear(std::int64_t inputs, std::vector<Parameter::Part> modules, bool bias) const;
+  Linear* linear(std::int64_t inputs, std::vector<Parameter::Part> modules, bool bias) const;
   // A linear layer whose weight is an embedding's table.
-  const Linear* tied_linear(const std::string& name, const Embedding& embedding) const;
+  Linear* tied_linear(const std::string& name, const Embedding& embedding) const;
   Embedding embedding(const std::string& name, std::int64_t rows, std::int64_t width,
-                      std::optional<std::int64_t> padding_index = {}) const;
+                      std::optional<std::int64_t> padding_index = {},
+                      const std::vector<std::string>& aliases = {}) const;
+  // One row, which is never trained.
+  const ops::Weight* constant(const std::string& name, std::int64_t width) const;
   Norm rms_norm(const std::string& name, std::int64_t width, double epsilon) const;
   Norm layer_norm(const std::string& name, std::int64_t width, double epsilon) const;
 

@@ -1,5 +1,5 @@
 // Llama, and the families that differ from it only by their config: Mistral, Qwen2 and Qwen3.
-#include "worker/models/decoder.h"
+#include "worker/models/model.h"
 
 namespace hone::models {
 namespace {
@@ -34,26 +34,26 @@ Mlp mlp(const shapes::ModelConfig& config, const Scope& scope) {
 
 }  // namespace
 
-DecoderLayers assemble_llama(const shapes::ModelConfig& config, Parameters& parameters,
-                             std::deque<Linear>& linears) {
+Layers assemble_llama(const shapes::ModelConfig& config, Parameters& parameters,
+                      std::deque<Linear>& linears) {
   const Scope model = Scope(parameters, linears) / "model";
   const auto norm = [&](const Scope& scope, const std::string& name) {
     return scope.rms_norm(name, config.hidden_size, config.norm_epsilon);
   };
 
-  DecoderLayers layers;
-  layers.tokens =
+  Stack stack;
+  stack.tokens =
       model.embedding("embed_tokens", config.vocab_size, config.hidden_size, config.padding_index);
   for (std::size_t index = 0; index < config.blocks.size(); ++index) {
     const Scope block = (model / "layers").block(index);
-    layers.blocks.push_back({.index = index,
-                             .attention_norm = norm(block, "input_layernorm"),
-                             .attention = attention(config, block / "self_attn", index),
-                             .mlp_norm = norm(block, "post_attention_layernorm"),
-                             .mlp = mlp(config, block / "mlp")});
+    stack.blocks.push_back({.index = index,
+                            .attention_norm = norm(block, "input_layernorm"),
+                            .attention = attention(config, block / "self_attn", index),
+                            .mlp_norm = norm(block, "post_attention_layernorm"),
+                            .mlp = mlp(config, block / "mlp")});
   }
-  layers.final_norm = norm(model, "norm");
-  return layers;
+  stack.final_norm = norm(model, "norm");
+  return {.decoder = stack};
 }
 
 }  // namespace hone::models

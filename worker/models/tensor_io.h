@@ -1,13 +1,16 @@
 // Between safetensors files and tensors.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "common/safetensors.h"
-#include "worker/models/decoder.h"
+#include "common/tensor_files.h"
+#include "worker/ops/autograd.h"
 
 namespace hone::models {
+
+using at::Tensor;
 
 struct NamedTensor {
   std::string name;
@@ -15,33 +18,25 @@ struct NamedTensor {
 };
 using NamedTensors = std::vector<NamedTensor>;
 
-// Fills the tensors from the files. Strict: a missing, surplus or misshapen one is refused. The
-// files may also hold any of `known`, with the values that it has.
+// A view of the file where it can be, and not to be written to. Refuses another shape than `shape`.
+Tensor view_of(const StoredTensor& stored, at::IntArrayRef shape);
+// The same for a weight, which must be of a floating-point type.
+Tensor weight_of(const StoredTensor& stored, at::IntArrayRef shape);
+
+// Fills the tensors from the files, passing over those that are undefined. Strict: a missing,
+// surplus or misshapen one is refused. The files may also hold any of `known`, with the values that
+// it has.
 void load_tensors(const TensorFiles& files, const NamedTensors& targets,
                   const NamedTensors& known = {});
 
-// Takes one tensor at a time off the device.
+// Takes one tensor at a time off the device. Without a `dtype`, each keeps its own.
 void save_tensors(const fs::path& folder, const std::string& stem, const NamedTensors& tensors,
-                  at::ScalarType dtype, std::int64_t max_shard_bytes);
+                  std::optional<at::ScalarType> dtype, std::int64_t max_shard_bytes);
 
-// The weights of a Hugging Face model folder.
-class BaseWeights {
- public:
-  explicit BaseWeights(const fs::path& folder) : files_(folder, "model") {}
-
-  // Whether they hold a head that differs from the embeddings, whatever the config says.
-  bool has_own_head() const;
-  at::ScalarType dtype() const;
-  // A hash of the start of every tensor: enough to tell models apart, without reading them whole.
-  std::string fingerprint() const;
-  // The same only for the same files on this machine, unchanged.
-  std::string identity() const { return files_.identity() + fingerprint(); }
-  // Fills all that no adapter added, or of that only what is trained. With `tied`, the embeddings
-  // and the head stand in for each other.
-  void load_into(const Decoder& model, bool tied, bool only_trained) const;
-
- private:
-  TensorFiles files_;
-};
+// safetensors' name for a type.
+std::string stored_name(at::ScalarType dtype);
+// Of a contiguous tensor on the host.
+bool is_finite(const Tensor& tensor);
+std::string_view bytes_in(const Tensor& tensor);
 
 }  // namespace hone::models

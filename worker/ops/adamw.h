@@ -1,14 +1,15 @@
-// The optimizer's two passes over flat fp32 buffers, whose lengths are multiples of kAlignment.
+// The optimizer's two passes over flat fp32 buffers.
 #pragma once
 
-#include "worker/ops/autograd.h"
+#include "worker/ops/codebook.h"
 
 namespace hone::ops {
 
 // In elements. It keeps every weight on a boundary that suits the matrix units.
 inline constexpr std::int64_t kAlignment = 128;
 
-// Over all the buffers, as an fp64 scalar: an fp32 sum of this many values is visibly wrong.
+// Over all the buffers, whose lengths are multiples of that. It is an fp64 scalar: an fp32 sum of
+// this many values is visibly wrong.
 Tensor sum_of_squares(const Tensors& buffers);
 
 struct AdamWSettings {
@@ -29,17 +30,23 @@ struct UpdateScalars {
   Tensor skip;
 };
 
-struct AdamWBuffers {
+// Trained values. They are contiguous.
+struct Trained {
   Tensor master;
   // The copy in the compute dtype, which is `master` itself for fp32.
   Tensor working;
   Tensor gradient;
-  Tensor mean;
-  Tensor mean_square;
+
+  // Of their values in a row.
+  Trained slice(std::int64_t begin, std::int64_t end) const;
 };
 
 // One update. It clears the gradient, also when it is skipped.
-void adamw_(const AdamWBuffers& buffers, const AdamWSettings& settings,
-            const UpdateScalars& scalars);
+void adamw_(const Trained& trained, const Tensor& mean, const Tensor& mean_square,
+            const AdamWSettings& settings, const UpdateScalars& scalars);
+// The same with bitsandbytes' moments: the mean in the signed dynamic code, and the other in the
+// unsigned.
+void adamw_8bit_(const Trained& trained, const Coded& mean, const Coded& mean_square,
+                 const AdamWSettings& settings, const UpdateScalars& scalars);
 
 }  // namespace hone::ops

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "worker/ops/dropout.h"
@@ -7,19 +8,29 @@
 
 namespace hone::ops {
 
-// Where the sequences of a flat batch lie. A sequence's queries are the last of its keys.
+struct Padding;
+
+// Where the sequences of a flat batch lie. Under a causal mask, a sequence's queries are the last
+// of its keys.
 struct Sequences {
   // The queries of the sequences follow each other without gaps.
   std::vector<std::int64_t> query_lengths;
-  // Their running total from 0, as int32 on the device.
+  std::vector<std::int64_t> key_lengths;
+  // Their running totals from 0, as int32 on the device.
   Tensor query_bounds;
+  Tensor key_bounds;
+  // The keys' rows in a cache, sequence after sequence. Empty if they too follow each other.
+  std::vector<std::int32_t> key_rows;
+  // Made by the first block that pads, for all the others.
+  mutable std::shared_ptr<const Padding> padding;
+};
 
-  // Empty if the keys lie as the queries do. With a cache, they do not.
-  struct Keys {
-    std::int64_t start;
-    std::int64_t length;
-  };
-  std::vector<Keys> keys;
+// T5's bias on the scores: a learnt value for each head and each range of distances.
+struct RelativeBias {
+  // [buckets, heads]
+  const Weight* table = nullptr;
+  // From this distance on, all share a bucket.
+  std::int64_t farthest = 0;
 };
 
 struct AttentionOptions {
@@ -27,9 +38,12 @@ struct AttentionOptions {
   // A query sees this many keys, its own among them; 0 for all.
   std::int64_t window = 0;
   Dropout dropout;
+  bool causal = true;
+  RelativeBias bias;
 };
 
-// Causal attention within each sequence; the result is [tokens, heads * head_dim].
+// Attention within each sequence; the result is [queries, heads * head_dim]. `token_keys` are the
+// queries'.
 Tensor attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
                  const Tensor& token_keys);
 

@@ -72,12 +72,25 @@ Tensor tracked(const Weight& weight) {
   })[0];
 }
 
-Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& forward) {
-  const auto backward = [inputs, forward](const Tensors& d_outputs) {
+Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& forward,
+                   bool on_host) {
+  const at::Device device = inputs.front().device();
+  Tensors kept = inputs;
+  if (on_host) {
+    // Both copies are on the stream of the work, so each follows what it depends on.
+    const Tensor& first = inputs.front();
+    kept.front() =
+        at::empty(first.sizes(), at::TensorOptions(first.dtype()).pinned_memory(!device.is_cpu()))
+            .copy_(first.detach(), /*non_blocking=*/true)
+            .requires_grad_(first.requires_grad());
+  }
+  const auto backward = [kept, device, forward](const Tensors& d_outputs) {
     const at::AutoGradMode with_gradients(true);
     Tensors leaves;
-    for (const Tensor& input : inputs) {
-      leaves.push_back(input.defined() ? input.detach().requires_grad_(input.requires_grad())
+    for (const Tensor& input : kept) {
+      leaves.push_back(input.defined() ? input.detach()
+                                             .to(device, /*non_blocking=*/true)
+                                             .requires_grad_(input.requires_grad())
                                        : input);
     }
     const Tensors outputs = forward(leaves);

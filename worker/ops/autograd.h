@@ -47,7 +47,9 @@ struct Recording {
 Tensors record(const Tensors& inputs, bool trains_weights,
                const std::function<Recording()>& forward);
 
-// Runs `forward` but keeps only its inputs, and runs it again in the backward pass.
-Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& forward);
+// Runs `forward` but keeps only its inputs, and runs it again in the backward pass. With `on_host`,
+// the first of them waits in the host's memory.
+Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& forward,
+                   bool on_host = false);
 
 }  // namespace hone::ops

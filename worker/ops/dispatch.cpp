@@ -35,6 +35,17 @@ Tensor new_rows(const Tensor& like, std::int64_t rows, std::int64_t width) {
   return like.new_empty({rows, width + experiments().room}).narrow(1, 0, width).variable_data();
 }
 
+Tensors send_together(const std::vector<std::span<const std::int32_t>>& arrays, at::Device device) {
+  std::vector<std::int64_t> sizes;
+  std::int64_t total = 0;
+  for (const auto& array : arrays) total += sizes.emplace_back(std::ssize(array));
+  const Tensor host =
+      at::empty({total}, at::TensorOptions(at::kInt).pinned_memory(!device.is_cpu()));
+  auto* next = host.data_ptr<std::int32_t>();
+  for (const auto& array : arrays) next = std::ranges::copy(array, next).out;
+  return host.to(device, at::kInt, /*non_blocking=*/true).split_with_sizes(sizes);
+}
+
 bool has_kernels(at::Device device) {
   if (is_plain()) return false;
   return device.is_cuda() ? card_is_tuned(device.index())

@@ -1,6 +1,8 @@
 // Chooses between a fused operation and its plain twin.
 #pragma once
 
+#include <span>
+
 #include "worker/kernels/kernels.h"
 #include "worker/ops/autograd.h"
 
@@ -22,6 +24,9 @@ const Experiments& experiments();
 
 // An uninitialised matrix for a kernel to write, which a linear layer reads next.
 Tensor new_rows(const Tensor& like, std::int64_t rows, std::int64_t width);
+
+// The arrays as tensors on the device, by one copy that does not wait.
+Tensors send_together(const std::vector<std::span<const std::int32_t>>& arrays, at::Device device);
 
 // Whether Hone's kernels are to be used on the device.
 bool has_kernels(at::Device device);

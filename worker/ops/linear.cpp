@@ -70,6 +70,16 @@ BaseProduct multiply(const Tensor& x, const Projection& projection, const Tensor
           }};
 }
 
+BaseProduct multiply_packed(const Tensor& x, const Projection& projection, const Tensor& bias) {
+  const auto matrix = [&packed = *projection.packed, dtype = x.scalar_type()] {
+    return expand(packed, dtype);
+  };
+  return {product(x, matrix().t(), 1, bias),
+          [matrix, needs_d_x = x.requires_grad()](const Tensor& d_y) {
+            return needs_d_x ? product(d_y, matrix()) : Tensor();
+          }};
+}
+
 BaseProduct multiply_in_fp8(const Tensor& x, const Projection& projection, const Tensor& bias) {
   const Weight& weight = *projection.weight;
   const bool needs_d_x = x.requires_grad();
@@ -91,7 +101,9 @@ BaseProduct multiply_in_fp8(const Tensor& x, const Projection& projection, const
 
 Recording record_linear(const Tensor& x, const Projection& projection, const Tensor& token_keys) {
   const Tensor bias = projection.bias ? projection.bias->value : Tensor();
-  const BaseProduct base = (projection.in_fp8 ? multiply_in_fp8 : multiply)(x, projection, bias);
+  const BaseProduct base = (projection.in_fp8        ? multiply_in_fp8
+                            : projection.is_packed() ? multiply_packed
+                                                     : multiply)(x, projection, bias);
   Tensors stacked;
   for (const LowRank& term : projection.low_rank)
     stacked.push_back(add_low_rank(base.y, x, term, token_keys));
@@ -113,8 +125,10 @@ Recording record_linear(const Tensor& x, const Projection& projection, const Ten
 }  // namespace
 
 Tensor linear(const Tensor& x, const Projection& projection, const Tensor& token_keys) {
-  // FP8 rounds gradients too, which autograd would not; its twin is in the cast and the product.
-  if (is_plain() && !projection.in_fp8) return linear_plain(x, projection, token_keys);
+  // Autograd would not round FP8's gradients, and would keep a 4-bit weight expanded. Their twins
+  // are in the casts and the product.
+  if (is_plain() && !projection.in_fp8 && !projection.is_packed())
+    return linear_plain(x, projection, token_keys);
   const bool trains =
       projection.weight->trained() || is_trained(projection.bias) || !projection.low_rank.empty();
   return record({x}, trains, [&] {

@@ -6,6 +6,7 @@
 #include "worker/ops/autograd.h"
 #include "worker/ops/dropout.h"
 #include "worker/ops/fp8.h"
+#include "worker/ops/nf4.h"
 
 namespace hone::ops {
 
@@ -37,10 +38,14 @@ struct Projection {
   const Weight* weight = nullptr;
   const Weight* bias = nullptr;
   std::vector<LowRank> low_rank;
+  // Unless it is null or empty, it stands for the weight, and is expanded for each product.
+  const PackedMatrix* packed = nullptr;
   // The weight's own products are in FP8. The low-rank terms never are.
   bool in_fp8 = false;
   // A frozen weight is cast once, by the first pass.
   mutable std::optional<Fp8Forms> frozen_fp8;
+
+  bool is_packed() const { return packed && !packed->empty(); }
 };
 
 // x Wᵀ + bias + the low-rank terms, which are added in place.

@@ -1,28 +1,43 @@
 #pragma once
 
 #include <memory>
-#include <string>
-#include <vector>
 
-#include "hone/v1/job_spec.pb.h"
+#include "common/spec/optimizers.h"
+#include "worker/models/parameters.h"
 #include "worker/models/tensor_io.h"
 #include "worker/ops/adamw.h"
 
 namespace hone::optim {
 
-// The rule that turns gradients into new weights. Clipping, loss scaling and the schedule are not
-// its business: they reach it as scalars.
+// What turns gradients into new weights. Clipping, loss scaling and the schedule are not its
+// business: they reach it as scalars.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
+  // Called once before each step's gradients are made. Until `update`, the weights may be others
+  // than those that are evaluated and saved.
+  virtual void begin_step() {}
   // Updates masters and working copies unless `scalars.skip`, and clears the gradients.
   virtual void update(const ops::UpdateScalars& scalars) = 0;
   // Views of all its state, by names that do not depend on the buffers' layout.
   virtual models::NamedTensors state() const = 0;
 };
 
-// The parameters must outlive it.
-std::unique_ptr<Optimizer> make_adamw(const models::Parameters& parameters,
-                                      const v1::JobSpec& spec);
+// The parameters must outlive the optimizer.
+struct Setup {
+  const models::Parameters& parameters;
+  const v1::JobSpec& spec;
+  spec::OptimizerChoice choice{spec};
+
+  ops::AdamWSettings adam(double weight_decay) const {
+    return {spec.adam_beta1(), spec.adam_beta2(), spec.adam_epsilon(), weight_decay};
+  }
+};
+
+std::unique_ptr<Optimizer> make_optimizer(const Setup& setup);
+
+#define OPTIMIZER(id, ...) std::unique_ptr<Optimizer> make_##id(const Setup& setup);
+#include "common/spec/optimizer_list.inc"
+#undef OPTIMIZER
 
 }  // namespace hone::optim

@@ -16,7 +16,7 @@ UpdateResult UpdateResult::from(const Tensor& values) {
 
 Updater::Updater(const models::Parameters& parameters, const v1::JobSpec& spec,
                  std::int64_t total_steps)
-    : optimizer_(make_adamw(parameters, spec)),
+    : optimizer_(make_optimizer({parameters, spec})),
       max_norm_(spec.max_grad_norm()),
       dynamic_scale_(parameters.units().front().working.scalar_type() == at::kHalf),
       schedule_(spec, total_steps),

@@ -33,6 +33,8 @@ class Updater {
   // What the loss is to be multiplied by before the backward pass: an fp64 scalar on the device.
   const Tensor& loss_scale() const { return loss_scale_; }
 
+  // To be called once before each step's gradients are made.
+  void begin_step() { optimizer_->begin_step(); }
   // Applies the gradients and clears them. If they or `loss` are not finite, the weights stay, the
   // schedule waits and a dynamic scale halves. Returns an UpdateResult's values, on the device.
   Tensor step(const Tensor& loss);

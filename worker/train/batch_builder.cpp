@@ -1,70 +1,85 @@
 #include "worker/train/batch_builder.h"
 
-#include "data/token_file.h"
+#include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
 
 namespace hone::train {
-namespace {
 
-ops::Tensors send_together(std::initializer_list<std::span<const std::int32_t>> arrays,
-                           at::Device device) {
-  std::vector<std::int64_t> sizes;
-  std::int64_t total = 0;
-  for (const auto& array : arrays) total += sizes.emplace_back(std::ssize(array));
-  const at::Tensor host =
-      at::empty({total}, at::TensorOptions(at::kInt).pinned_memory(!device.is_cpu()));
-  auto* next = host.data_ptr<std::int32_t>();
-  for (const auto& array : arrays) next = std::ranges::copy(array, next).out;
-  return host.to(device, at::kInt, /*non_blocking=*/true).split_with_sizes(sizes);
-}
-
-}  // namespace
-
-void BatchBuilder::add_tokens(std::span<const std::int32_t> ids, std::int64_t first_position) {
-  ids_.insert(ids_.end(), ids.begin(), ids.end());
-  for (std::int64_t i = 0; i < std::ssize(ids); ++i) {
-    positions_.push_back(static_cast<std::int32_t>(first_position + i));
+void BatchBuilder::Row::add(Ids tokens, std::int64_t first_position,
+                            std::optional<std::uint64_t> dropout_key) {
+  ids.insert(ids.end(), tokens.begin(), tokens.end());
+  for (std::int64_t i = 0; i < std::ssize(tokens); ++i) {
+    positions.push_back(static_cast<std::int32_t>(first_position + i));
+    if (dropout_key) token_keys.push_back(static_cast<std::int32_t>(ops::derive(*dropout_key, i)));
   }
-  bounds_.push_back(static_cast<std::int32_t>(ids_.size()));
-  sequences_.query_lengths.push_back(std::ssize(ids));
+  bounds.push_back(static_cast<std::int32_t>(ids.size()));
+  sequences.query_lengths.push_back(std::ssize(tokens));
+  sequences.key_lengths.push_back(first_position + std::ssize(tokens));
 }
 
-void BatchBuilder::add_example(std::span<const std::int32_t> ids,
-                               std::span<const std::int32_t> labels,
+void BatchBuilder::add_example(const data::ExampleView& example,
                                std::optional<std::uint64_t> dropout_key) {
-  const std::size_t start = ids_.size();
-  add_tokens(ids, 0);
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (dropout_key) token_keys_.push_back(static_cast<std::int32_t>(ops::derive(*dropout_key, i)));
-    if (i + 1 == ids.size() || labels[i + 1] == data::kNoLabel) continue;
-    output_rows_.push_back(static_cast<std::int32_t>(start + i));
-    labels_.push_back(labels[i + 1]);
+  const data::ExampleView target = example.target();
+  const std::size_t start = own_.ids.size();
+  own_.add(target.ids.first(example.decoder_size()), 0, dropout_key);
+  if (target.size() < example.size())
+    see_source(example.decoder_size(), example.ids.first(example.source_size()), dropout_key);
+  for (std::size_t i = 1; i < target.ids.size(); ++i) {
+    if (target.labels[i] == data::kNoLabel) continue;
+    output_rows_.push_back(static_cast<std::int32_t>(start + i - 1));
+    labels_.push_back(target.labels[i]);
   }
 }
 
-void BatchBuilder::add_continuation(std::span<const std::int32_t> ids, std::int64_t cache_start,
-                                    std::int64_t cached) {
-  add_tokens(ids, cached);
-  const std::int64_t length = cached + std::ssize(ids);
-  for (std::int64_t i = cached; i < length; ++i) {
-    cache_rows_.push_back(static_cast<std::int32_t>(cache_start + i));
-  }
-  sequences_.keys.push_back({cache_start, length});
-  output_rows_.push_back(bounds_.back() - 1);
+void BatchBuilder::add_continuation(Ids ids, Ids cache_rows) {
+  own_.add(ids, std::ssize(cache_rows) - std::ssize(ids), {});
+  cache_rows_.insert(cache_rows_.end(), cache_rows.end() - std::ssize(ids), cache_rows.end());
+  own_.sequences.key_rows.insert(own_.sequences.key_rows.end(), cache_rows.begin(),
+                                 cache_rows.end());
+  output_rows_.push_back(own_.bounds.back() - 1);
+}
+
+void BatchBuilder::see_source(std::int64_t queries, Ids source,
+                              std::optional<std::uint64_t> dropout_key) {
+  sources_.add(source, 0, dropout_key);
+  across_.query_lengths.push_back(queries);
+  across_.key_lengths.push_back(std::ssize(source));
+}
+
+void BatchBuilder::see_cached_source(std::int64_t queries, std::int64_t first_row,
+                                     std::int64_t length) {
+  across_.query_lengths.push_back(queries);
+  across_.key_lengths.push_back(length);
+  for (std::int64_t row = first_row; row < first_row + length; ++row)
+    across_.key_rows.push_back(static_cast<std::int32_t>(row));
 }
 
 LabelledBatch BatchBuilder::build(at::Device device, models::KeyValueCache* cache) const {
-  const ops::Tensors sent = send_together(
-      {bounds_, ids_, positions_, output_rows_, token_keys_, cache_rows_, labels_}, device);
-  models::Batch batch{.ids = sent[1],
-                      .positions = sent[2],
-                      .sequences = sequences_,
-                      .output_rows = sent[3],
-                      .token_keys = token_keys_.empty() ? at::Tensor() : sent[4],
-                      .cache = cache,
-                      .cache_rows = cache ? sent[5].to(at::kLong) : at::Tensor()};
-  batch.sequences.query_bounds = sent[0];
-  return {batch, sent[6]};
+  const ops::Tensors sent = ops::send_together(
+      {own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids, sources_.positions,
+       sources_.bounds, sources_.token_keys, output_rows_, cache_rows_, labels_},
+      device);
+  const auto batch_of = [](const Row& row, std::span<const at::Tensor> tensors) {
+    models::Batch batch{.ids = tensors[0],
+                        .positions = tensors[1],
+                        .sequences = row.sequences,
+                        .token_keys = row.token_keys.empty() ? at::Tensor() : tensors[3]};
+    batch.sequences.query_bounds = batch.sequences.key_bounds = tensors[2];
+    // A pass that has all of its keys need not read them back from the cache.
+    if (row.sequences.key_rows.size() == row.ids.size()) batch.sequences.key_rows.clear();
+    return batch;
+  };
+  models::Batch batch = batch_of(own_, sent);
+  batch.output_rows = sent[8];
+  batch.cache = cache;
+  if (cache) batch.cache_rows = sent[9].to(at::kLong);
+  batch.across = across_;
+  if (!sources_.ids.empty()) {
+    batch.source = std::make_shared<models::Batch>(batch_of(sources_, std::span(sent).subspan(4)));
+    batch.across.query_bounds = batch.sequences.query_bounds;
+    batch.across.key_bounds = batch.source->sequences.key_bounds;
+  }
+  return {batch, sent[10]};
 }
 
 }  // namespace hone::train

@@ -6,6 +6,7 @@
 #include "common/progress.h"
 #include "common/spec/resolve.h"
 #include "data/report.h"
+#include "worker/train/device_memory.h"
 
 namespace hone::train {
 namespace {
@@ -21,6 +22,7 @@ std::int64_t size_of(const models::NamedTensors& tensors) {
 
 // The tensors are views of a few flat buffers, and each buffer takes one transfer.
 void copy_to_host(models::NamedTensors& tensors) {
+  const OffDevice on_the_host;
   std::map<const void*, at::Tensor> copies;
   for (auto& [name, tensor] : tensors) {
     const at::Storage& storage = tensor.storage();
@@ -61,6 +63,10 @@ Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater
   pinned["data_seed"] = std::to_string(spec::data_seed(spec));
   pinned["LoRA scale"] = model.lora() ? fmt::to_string(model.lora()->scale()) : "none";
   pinned[model.lora() ? "frozen weights" : "base weights"] = model.base_fingerprint();
+  pinned["optimizer"] = spec::OptimizerChoice(spec).kind().id;
+  pinned["4-bit weights"] = !spec.load_in_4bit()          ? "none"
+                            : spec.use_bnb_nested_quant() ? "nested nf4"
+                                                          : "nf4";
   pinned["model's config"] = config_fingerprint(task.inputs().at(spec::kModelKey));
 }
 
@@ -69,9 +75,12 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
   models::NamedTensors weights = model_.trained_tensors();
   models::NamedTensors moments = model_only ? models::NamedTensors() : updater_.optimizer_state();
   *state.mutable_updater() = updater_.state();
-  // Pinned memory comes in powers of two.
-  const std::int64_t rounding = weights.front().tensor.is_cpu() ? 1 : 2;
-  const bool copies = rounding * (size_of(weights) + size_of(moments)) <= task_.snapshot_bytes();
+  // Pinned memory comes in powers of two, and on a CPU the copy shares its room with training.
+  const std::int64_t room = weights.front().tensor.is_cpu()
+                                ? std::min(task_.snapshot_bytes(), task_.device().memory_bytes() -
+                                                                       peak_memory_bytes(at::kCPU))
+                                : task_.snapshot_bytes() / 2;
+  const bool copies = size_of(weights) + size_of(moments) <= room;
   if (copies) {
     copy_to_host(weights);
     copy_to_host(moments);
@@ -82,9 +91,10 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
   }
 
   const auto write = [=, this] {
+    const OffDevice on_the_host;
     model_.save(folder, JobModel::Purpose::kCheckpoint, weights);
     if (model_only) return;
-    models::save_tensors(folder, kOptimizerStem, moments, at::kFloat,
+    models::save_tensors(folder, kOptimizerStem, moments, std::nullopt,
                          task_.job().spec().max_shard_size());
     write_resume_state(folder, state);
   };

@@ -2,15 +2,11 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
-#include <ATen/core/CachingHostAllocator.h>
-#include <malloc.h>
 
-#include <climits>
 #include <cstdlib>
-#include <fstream>
 
-#include "common/machine.h"
 #include "worker/ops/dispatch.h"
+#include "worker/train/device_memory.h"
 
 namespace hone::train {
 namespace {
@@ -36,13 +32,6 @@ at::ScalarType choose_dtype(const std::string& name, const v1::Device& where) {
   return name == "fp16" ? at::kHalf : at::kBFloat16;
 }
 
-// glibc would hand each large tensor back to the system, and take a page fault for each 4 KiB of
-// the next.
-void keep_freed_memory() {
-  ::mallopt(M_MMAP_MAX, 0);
-  ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
-}
-
 }  // namespace
 
 std::string Compute::dtype_name() const {
@@ -56,9 +45,8 @@ Compute configure_compute(const Task& task) {
   const at::Device device(task.device().id());
   at::set_num_threads(task.threads());
   ops::set_plain(spec.kernels() == "plain");
-  if (device.is_cpu()) {
-    keep_freed_memory();
-  } else {
+  limit_memory(device, task.device().memory_bytes());
+  if (!device.is_cpu()) {
     at::Context& context = at::globalContext();
     context.setAllowTF32CuBLAS(spec.tf32());
     // cuDNN would build a plan for each new length, which in generation is each token.
@@ -93,36 +81,6 @@ std::vector<v1::Device> list_accelerators() {
     }
   }
   return devices;
-}
-
-std::int64_t peak_memory_bytes(at::Device device) {
-  if (!device.is_cpu())
-    return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
-  return peak_resident_bytes();
-}
-
-void forget_peak_memory(at::Device device) {
-  if (!device.is_cpu()) return at::accelerator::resetPeakStats(device.index());
-  std::ofstream("/proc/self/clear_refs") << "5";
-}
-
-void release_free_memory(at::Device device) {
-  if (!device.is_cpu()) at::accelerator::emptyCache();
-  if (device.is_cuda()) at::getHostAllocator(at::kCUDA)->empty_cache();
-  ::malloc_trim(0);
-}
-
-HostCopy::HostCopy(const at::Tensor& tensor)
-    : copy_(at::empty(tensor.sizes(),
-                      at::TensorOptions(tensor.scalar_type()).pinned_memory(!tensor.is_cpu()))),
-      arrived_(tensor.device().type()) {
-  copy_.copy_(tensor, /*non_blocking=*/true);
-  if (!tensor.is_cpu()) arrived_.record(at::accelerator::getCurrentStream(tensor.device().index()));
-}
-
-const at::Tensor& HostCopy::wait() const {
-  if (arrived_.was_marked_for_recording()) arrived_.synchronize();
-  return copy_;
 }
 
 }  // namespace hone::train

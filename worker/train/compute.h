@@ -28,20 +28,4 @@ Compute configure_compute(const Task& task);
 // The devices other than the CPU that this build can use.
 std::vector<v1::Device> list_accelerators();
 
-std::int64_t peak_memory_bytes(at::Device device);
-void forget_peak_memory(at::Device device);
-// Gives the memory that no tensor holds back to the device and the system.
-void release_free_memory(at::Device device);
-
-// A tensor on its way to the host. Making one does not wait for the device.
-class HostCopy {
- public:
-  explicit HostCopy(const at::Tensor& tensor);
-  const at::Tensor& wait() const;
-
- private:
-  at::Tensor copy_;
-  c10::Event arrived_;
-};
-
 }  // namespace hone::train

@@ -48,7 +48,8 @@ void History::announce(std::int64_t step, const Metrics& metrics, bool of_result
   reporter_.event(event);
 }
 
-Json History::add_summary(const internal::ResumeState& state, double seconds, double flops) {
+Json History::add_summary(const internal::ResumeState& state, double seconds, double flops,
+                          const Json& more) {
   const auto& whole = state.whole();
   Json results = {{"epoch", epoch_at(state.step())},
                   {"train_loss", whole.loss() / static_cast<double>(whole.losses())},
@@ -56,6 +57,7 @@ Json History::add_summary(const internal::ResumeState& state, double seconds, do
                   {"train_samples_per_second", static_cast<double>(whole.examples()) / seconds},
                   {"train_steps_per_second", static_cast<double>(state.step()) / seconds},
                   {"total_flos", flops}};
+  results.update(more);
   entries_.push_back({{"step", state.step()}});
   entries_.back().update(results);
   results["train_samples"] = job_.summary().train_examples();

@@ -26,7 +26,8 @@ class History {
   // For the measurements after training, which Trainer's scripts keep out of the history too.
   void announce_result(std::int64_t step, const Metrics& metrics) const;
   // Adds the closing entry, and returns the content of train_results.json.
-  Json add_summary(const internal::ResumeState& state, double seconds, double flops);
+  Json add_summary(const internal::ResumeState& state, double seconds, double flops,
+                   const Json& more);
 
   // trainer_state.json
   void write(const fs::path& folder, const internal::ResumeState& state, double flops) const;

@@ -4,9 +4,7 @@
 #include <optional>
 
 #include "common/task.h"
-#include "shapes/memory.h"
-#include "worker/adapters/lora_config.h"
-#include "worker/models/tensor_io.h"
+#include "worker/adapters/blueprint.h"
 #include "worker/train/compute.h"
 
 namespace hone::train {
@@ -14,7 +12,6 @@ namespace hone::train {
 // The frozen weights of the last job, which the next takes over if it would load the very same.
 struct KeptWeights {
   std::string key;
-  // By unit.
   ops::Tensors buffers;
 };
 
@@ -24,11 +21,9 @@ class JobModel {
  public:
   JobModel(const Task& task, const Compute& compute, KeptWeights& kept, Reporter& reporter);
 
-  const models::Decoder& decoder() const { return *decoder_; }
-  const std::optional<adapters::LoraConfig>& lora() const { return lora_; }
+  const models::Model& network() const { return *blueprint_.model; }
+  const std::optional<shapes::LoraConfig>& lora() const { return blueprint_.lora; }
   const std::string& base_fingerprint() const { return base_fingerprint_; }
-  // How much of a step fits beside the weights.
-  shapes::Layout plan_layout() const;
 
   // Views of what is trained, under the names that it is saved by.
   models::NamedTensors trained_tensors() const;
@@ -45,17 +40,16 @@ class JobModel {
 
  private:
   void choose_paths(Reporter& reporter);
-  void load(const models::BaseWeights& base, bool stored_tied, KeptWeights& kept,
-            Reporter& reporter);
-  std::string stem() const { return lora_ ? "adapter_model" : "model"; }
-  void write_config(const fs::path& folder, at::ScalarType dtype) const;
+  void load(KeptWeights& kept, Reporter& reporter);
+  std::string stem() const { return lora() ? "adapter_model" : "model"; }
 
   const Task& task_;
   Compute compute_;
+  adapters::Blueprint blueprint_;
   at::ScalarType base_dtype_;
   std::string base_fingerprint_;
-  std::optional<adapters::LoraConfig> lora_;
-  std::unique_ptr<models::Decoder> decoder_;
+  // Those that a whole model's folder has beside what is trained, on the host.
+  models::NamedTensors constants_;
 };
 
 }  // namespace hone::train

@@ -1,10 +1,14 @@
+#include <ATen/Parallel.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include "common/channel.h"
 #include "common/process.h"
 #include "common/program.h"
+#include "common/text.h"
+#include "worker/export/export.h"
 #include "worker/train/compute.h"
+#include "worker/train/device_memory.h"
 #include "worker/train/generation.h"
 #include "worker/train/training.h"
 
@@ -14,14 +18,20 @@ namespace {
 // LibTorch's errors carry a stack trace, which is no message for a user.
 v1::Summary run_task(const Task& task, Reporter& reporter, KeptWeights& kept) try {
   spdlog::info("{}: process {} with {} threads", task.job().name(), ::getpid(), task.threads());
+  if (task.job().kind() == v1::Job::EXPORT) {
+    // It runs on the host, whatever its device.
+    const OffDevice on_the_host;
+    at::set_num_threads(task.threads());
+    exports::run_export(task, reporter);
+    return {};
+  }
   (task.job().kind() == v1::Job::GENERATE ? run_generation : run_training)(task, reporter, kept);
   release_free_memory(at::Device(task.device().id()));
-  return task.job().summary();
+  return {};
 } catch (const c10::OutOfMemoryError&) {
   fail(Code::kFailedPrecondition,
-       "{} ran out of memory; lower max_tokens_per_pass or max_length, set gradient_checkpointing, "
-       "or use LoRA",
-       task.device().id());
+       "{} ran out of memory, of which the job may have {}; `hone check` shows what takes it",
+       task.device().id(), format_bytes(task.device().memory_bytes()));
 } catch (const c10::Error& error) {
   spdlog::debug("{}", error.what());
   fail(Code::kInternal, "LibTorch: {}", error.what_without_backtrace());

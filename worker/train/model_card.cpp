@@ -25,8 +25,12 @@ std::string cell(const std::string& text) {
 std::string header(const v1::Job& job) {
   const v1::JobSpec& spec = job.spec();
   const bool is_adapter = spec::uses_lora(spec);
-  std::string text = fmt::format("library_name: {}\npipeline_tag: text-generation\ntags: [hone]\n",
-                                 is_adapter ? "peft" : "transformers");
+  const char* use = job.summary().longest_source() == 0 ? "text-generation"
+                    : spec.has_target_lang()            ? "translation"
+                    : spec.has_summary_column()         ? "summarization"
+                                                        : "text-generation";
+  std::string text = fmt::format("library_name: {}\npipeline_tag: {}\ntags: [hone]\n",
+                                 is_adapter ? "peft" : "transformers", use);
   // The Hub refuses a card that names a folder here.
   if (!job.summary().model_commit().empty()) {
     text +=
@@ -65,10 +69,12 @@ std::string metrics(const ModelCard& card) {
     const std::int64_t step = entry["step"];
     if (has("loss"))
       losses.push_back(fmt::format("{:.4f} (step {})", entry["loss"].get<double>(), step));
-    if (has("eval_loss") && step == 0) before["eval_loss"] = entry["eval_loss"];
+    for (const char* name : {"eval_loss", "eval_bleu", "eval_chrf"}) {
+      if (has(name) && step == 0) before[name] = entry[name];
+    }
   }
   for (const auto& [name, after] : card.measured) {
-    if (!name.ends_with("_loss")) continue;
+    if (!name.ends_with("_loss") && !name.ends_with("_bleu") && !name.ends_with("_chrf")) continue;
     text += fmt::format(
         "| `{}` | {} | {:.4f} |\n", name,
         before.contains(name) ? fmt::format("{:.4f}", before.at(name)) : "not measured", after);

@@ -1,5 +1,6 @@
 #include "worker/train/objective.h"
 
+#include "data/sampler.h"
 #include "worker/ops/cross_entropy.h"
 #include "worker/ops/random.h"
 
@@ -12,38 +13,11 @@ double count_labels(Examples examples) {
   return static_cast<double>(count);
 }
 
-std::vector<Examples> fill_greedily(Examples examples, std::int64_t limit) {
-  std::vector<Examples> passes;
-  while (!examples.empty()) {
-    std::size_t count = 1;
-    std::int64_t tokens = examples.front().size();
-    for (; count < examples.size() && tokens + examples[count].size() <= limit; ++count) {
-      tokens += examples[count].size();
-    }
-    passes.push_back(examples.first(count));
-    examples = examples.subspan(count);
-  }
-  return passes;
-}
-
 }  // namespace
 
-std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit) {
-  const std::size_t fewest = fill_greedily(examples, limit).size();
-  // The lowest limit that needs no more passes also has the lowest peak of memory.
-  for (std::int64_t too_low = 0; fewest > 1 && limit - too_low > 1;) {
-    const std::int64_t middle = std::midpoint(too_low, limit);
-    (fill_greedily(examples, middle).size() == fewest ? limit : too_low) = middle;
-  }
-  return fill_greedily(examples, limit);
-}
-
-Objective::Objective(const models::Decoder& model, const shapes::Layout& layout,
+Objective::Objective(const models::Model& model, const shapes::Layout& layout,
                      double label_smoothing)
-    : model_(model),
-      layout_(layout),
-      label_smoothing_(label_smoothing),
-      device_(model.parameters().units().front().master.device()) {}
+    : model_(model), layout_(layout), label_smoothing_(label_smoothing) {}
 
 Tensor Objective::forward_backward(Examples examples, const Tensor& loss_scale,
                                    std::uint64_t step_key) const {
@@ -52,10 +26,10 @@ Tensor Objective::forward_backward(Examples examples, const Tensor& loss_scale,
   Tensor sum = at::zeros_like(loss_scale);
   std::uint64_t place = 0;
   const std::vector<data::ExampleView> sequences = data::sequences_of(examples);
-  for (const Examples pass : split_into_passes(sequences, layout_.tokens_per_pass)) {
+  for (const Examples pass : data::split_into_passes(sequences, layout_.tokens_per_pass)) {
     BatchBuilder builder;
     for (const data::ExampleView& example : pass) {
-      builder.add_example(example.ids, example.labels, ops::derive(step_key, place++));
+      builder.add_example(example, ops::derive(step_key, place++));
     }
     sum += run_pass(builder, scale);
   }
@@ -64,12 +38,11 @@ Tensor Objective::forward_backward(Examples examples, const Tensor& loss_scale,
 
 Tensor Objective::evaluate(Examples examples) const {
   const at::NoGradGuard no_gradients;
-  Tensor sum = at::zeros({}, at::TensorOptions(device_).dtype(at::kDouble));
+  Tensor sum = at::zeros({}, at::TensorOptions(model_.device()).dtype(at::kDouble));
   const std::vector<data::ExampleView> sequences = data::sequences_of(examples);
-  for (const Examples pass : split_into_passes(sequences, layout_.tokens_per_pass)) {
+  for (const Examples pass : data::split_into_passes(sequences, layout_.tokens_per_pass)) {
     BatchBuilder builder;
-    for (const data::ExampleView& example : pass)
-      builder.add_example(example.ids, example.labels, {});
+    for (const data::ExampleView& example : pass) builder.add_example(example, {});
     sum += run_pass(builder, {});
   }
   return sum / count_labels(examples);
@@ -78,8 +51,8 @@ Tensor Objective::evaluate(Examples examples) const {
 // The logits of all labelled tokens would be the largest tensor of a step. So each chunk of them is
 // made, turned into its own gradient and sent back through the head before the next one is made.
 Tensor Objective::run_pass(const BatchBuilder& builder, const Tensor& scale) const {
-  const auto [batch, labels] = builder.build(device_);
-  const Tensor hidden = model_.forward(batch, layout_.recompute);
+  const auto [batch, labels] = builder.build(model_.device());
+  const Tensor hidden = model_.forward(batch, layout_);
   const bool training = scale.defined();
   const Tensor keys = training ? batch.token_keys.index_select(0, batch.output_rows) : Tensor();
 

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <span>
-#include <vector>
-
 #include "data/token_file.h"
 #include "shapes/memory.h"
-#include "worker/models/decoder.h"
+#include "worker/models/model.h"
 #include "worker/train/batch_builder.h"
 
 namespace hone::train {
 
 using at::Tensor;
-using Examples = std::span<const data::ExampleView>;
-
-// Cuts examples, in order, into the fewest passes of at most `limit` tokens, as evenly as that
-// allows.
-std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit);
+using data::Examples;
 
 // The loss of a set of examples: the sum over their labelled tokens, divided by the count of those.
 // How the set is cut into passes, and the head into chunks, changes only the rounding.
@@ -23,7 +16,7 @@ std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit);
 // Both calls return it as an fp64 scalar on the device, and do not wait for it.
 class Objective {
  public:
-  Objective(const models::Decoder& model, const shapes::Layout& layout, double label_smoothing);
+  Objective(const models::Model& model, const shapes::Layout& layout, double label_smoothing);
 
   // Also adds the gradient of `loss_scale` times the loss to the model's buffers. Dropout is a
   // function of `step_key` and of each sequence's place in the set.
@@ -36,10 +29,9 @@ class Objective {
   // sum.
   Tensor run_pass(const BatchBuilder& builder, const Tensor& scale) const;
 
-  const models::Decoder& model_;
+  const models::Model& model_;
   shapes::Layout layout_;
   double label_smoothing_;
-  at::Device device_;
 };
 
 }  // namespace hone::train

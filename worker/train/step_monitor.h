@@ -7,6 +7,7 @@
 #include "data/report.h"
 #include "worker/optim/updater.h"
 #include "worker/train/compute.h"
+#include "worker/train/device_memory.h"
 #include "worker/train/history.h"
 #include "worker/train/work_meter.h"
 

@@ -5,13 +5,14 @@
 #include "common/spec/resolve.h"
 #include "common/text.h"
 #include "data/report.h"
+#include "data/sampler.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
 #include "worker/train/arithmetic.h"
 #include "worker/train/cadence.h"
+#include "worker/train/evaluation.h"
 #include "worker/train/model_card.h"
 #include "worker/train/profiler.h"
-#include "worker/train/sampler.h"
 #include "worker/train/saver.h"
 #include "worker/train/step_monitor.h"
 
@@ -27,22 +28,10 @@ struct Context {
   const v1::JobSpec& spec = job.spec();
   Compute compute = configure_compute(task);
   JobModel model{task, compute, kept, reporter};
-  Arithmetic arithmetic = settle_arithmetic(task, model, compute, reporter);
-  shapes::Layout layout = layout_of(arithmetic);
-  Objective objective{model.decoder(), layout, spec.label_smoothing_factor()};
+  Fitter fitter{task, model, compute, reporter};
+  Evaluator evaluator{task, model.network(), fitter, reporter};
   History history{job, reporter};
   data::DataReport rows = data::read_report(task.prepared_dir());
-
-  // `prefix` opens the metrics' names.
-  Metrics measure(const std::string& key, const std::string& prefix) const {
-    const Stopwatch watch;
-    const data::TokenFile file(data::tokens_path(task.prepared_dir(), key));
-    const auto loss = objective.evaluate(file.examples()).item<double>();
-    const auto examples = static_cast<double>(file.examples().size());
-    return {{prefix + "_loss", loss},
-            {prefix + "_runtime", watch.seconds()},
-            {prefix + "_samples_per_second", examples / watch.seconds()}};
-  }
 
   void write_results(const std::string& name, const Json& results) const {
     write_json(fs::path(task.output_dir()) / (name + "_results.json"), results);
@@ -55,9 +44,11 @@ class Training {
       : context_(context),
         spec_(context.spec),
         plan_(context.job.summary()),
+        memory_(spec_.skip_memory_metrics() ? std::nullopt
+                                            : std::optional<MemoryMetrics>(context.compute.device)),
         tokens_(data::tokens_path(context.task.prepared_dir(), spec::kTrainKey)),
         sampler_(tokens_.examples(), context.job),
-        updater_(context.model.decoder().parameters(), spec_, plan_.total_steps()),
+        updater_(context.model.network().parameters(), spec_, plan_.total_steps()),
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
         monitor_(state_, context.history, context.reporter, context.compute,
@@ -74,7 +65,6 @@ class Training {
       context_.history.restore(*folder);
       context_.reporter.info("going on from the checkpoint of step {}", state_.step());
     }
-    *state_.mutable_arithmetic() = context_.arithmetic;
     const double earlier_seconds = state_.whole().seconds();
     const Stopwatch watch;
     if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
@@ -96,23 +86,26 @@ class Training {
 
  private:
   void announce() const {
-    const models::Parameters& parameters = context_.model.decoder().parameters();
+    const models::Parameters& parameters = context_.model.network().parameters();
     const Compute& compute = context_.compute;
     context_.reporter.info("Running training: {} of {}, {} of {} parameters",
                            counted(plan_.total_steps(), "step"),
                            counted(plan_.examples_per_step(), "example"), parameters.count(true),
                            parameters.count(true) + parameters.count(false));
-    context_.reporter.info(
-        "{} on {} with {}, up to {} tokens a pass{}", compute.dtype_name(), compute.device.str(),
-        ops::has_kernels(compute.device) ? "Hone's kernels" : "ATen's kernels",
-        context_.layout.tokens_per_pass, context_.layout.recompute ? ", recomputing blocks" : "");
+    context_.reporter.info("{} on {} with {}, {}", compute.dtype_name(), compute.device.str(),
+                           ops::has_kernels(compute.device) ? "Hone's kernels" : "ATen's kernels",
+                           context_.fitter.describe_layout());
   }
 
   void take_step(std::int64_t step) {
     profiler_.before_step(step);
     const Examples examples = sampler_.examples_of(step);
-    const Tensor loss = context_.objective.forward_backward(
-        examples, updater_.loss_scale(), ops::derive(ops::derive(0, spec_.seed()), step));
+    updater_.begin_step();
+    const Tensor loss = context_.fitter.fit_step(step, examples, [&](const shapes::Layout& layout) {
+      return Objective(context_.model.network(), layout, spec_.label_smoothing_factor())
+          .forward_backward(examples, updater_.loss_scale(),
+                            ops::derive(ops::derive(0, spec_.seed()), step));
+    });
     const Due due = due_after(step, context_.job);
     monitor_.add(step, examples, meter_.of(examples), updater_.step(loss), due.log);
     state_.clear_evaluation();
@@ -131,6 +124,7 @@ class Training {
       if (scheduled)
         context_.reporter.warn_at(step, "no checkpoint at step {}, which was not finite", step);
     } else if (scheduled || due_by_time || yields) {
+      *state_.mutable_arithmetic() = context_.fitter.arithmetic();
       saver_.save(state_, flops(), scheduled, due_by_time || yields);
       if (yields) leave();
     }
@@ -143,10 +137,10 @@ class Training {
   }
 
   double evaluate() {
-    const Metrics metrics = context_.measure(spec::kValidationKey, "eval");
+    const Metrics metrics = context_.evaluator.measure(spec::kValidationKey, state_.step());
     state_.mutable_evaluation()->insert(metrics.begin(), metrics.end());
     context_.history.add_evaluation(state_.step(), metrics);
-    return metrics.at("eval_loss");
+    return metrics.at(spec::best_metric(spec_));
   }
 
   // Lets an evaluation steer the job. Returns whether it is the best so far.
@@ -180,7 +174,8 @@ class Training {
       state_.clear_evaluation();
       context_.reporter.info("the result is the model of step {}, the best", state_.best().step());
     }
-    const Json results = context_.history.add_summary(state_, seconds, flops());
+    const Json results = context_.history.add_summary(state_, seconds, flops(),
+                                                      memory_ ? memory_->read() : Json::object());
     context_.reporter.info("trained {} in {:.1f} s; the mean loss was {:.4f}",
                            counted(state_.step(), "step"), seconds,
                            results["train_loss"].get<double>());
@@ -192,20 +187,19 @@ class Training {
 
   // Trainer's estimate: six for each token and each parameter outside the embeddings.
   double flops() const {
-    const models::Decoder& model = context_.model.decoder();
-    const shapes::ModelConfig& config = model.config();
-    const std::int64_t table_rows = config.vocab_size + (config.rope ? 0 : config.context);
-    const std::int64_t parameters = model.parameters().count(true) +
-                                    model.parameters().count(false) -
-                                    table_rows * config.hidden_size;
+    std::int64_t parameters = 0;
+    for (const models::Parameter& parameter : context_.model.network().parameters().all()) {
+      if (!parameter.is_embedding && !parameter.constant) parameters += parameter.count();
+    }
     return 6 * static_cast<double>(state_.whole().tokens()) * static_cast<double>(parameters);
   }
 
   Context& context_;
   const v1::JobSpec& spec_;
   const v1::Summary& plan_;
+  std::optional<MemoryMetrics> memory_;
   data::TokenFile tokens_;
-  Sampler sampler_;
+  data::Sampler sampler_;
   optim::Updater updater_;
   Checkpoints checkpoints_;
   ResumeState state_;
@@ -229,7 +223,7 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
 
   if (spec::has_part(context.spec, spec::kValidationKey)) {
     if (evaluation.empty()) {
-      evaluation = context.measure(spec::kValidationKey, "eval");
+      evaluation = context.evaluator.measure(spec::kValidationKey, step);
       context.history.announce_result(step, evaluation);
     }
     evaluation["epoch"] = context.history.epoch_at(step);
@@ -237,7 +231,7 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
     context.write_results("eval", evaluation);
   }
   if (spec::has_part(context.spec, spec::kTestKey)) {
-    const Metrics metrics = context.measure(spec::kTestKey, "predict");
+    const Metrics metrics = context.evaluator.measure(spec::kTestKey, step);
     context.history.announce_result(step, metrics);
     context.write_results("predict", metrics);
     evaluation.insert(metrics.begin(), metrics.end());

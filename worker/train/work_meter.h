@@ -24,9 +24,9 @@ class WorkMeter {
   Work of(Examples examples) const {
     Work work;
     for (const data::ExampleView& example : data::sequences_of(examples)) {
-      const shapes::Flops flops =
-          shapes::flops_of(model_.decoder().config(), example.size(),
-                           data::count_learnt(example.labels), !model_.lora());
+      const shapes::Flops flops = shapes::flops_of(
+          model_.network().config(), example.decoder_size(), data::count_learnt(example.labels),
+          !model_.lora(), example.source_size());
       work.flops += flops.block_products + flops.head_and_attention;
       if (peak_)
         work.seconds_at_peak +=

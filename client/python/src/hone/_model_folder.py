@@ -15,6 +15,11 @@ _DESCRIPTIONS = (
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+    "target.spm",
+    "target_vocab.json",
     "chat_template.jinja",
     "generation_config.json",
     *CONFIGS,
@@ -22,7 +27,7 @@ _DESCRIPTIONS = (
 )
 _WEIGHTS_AND_FIGURES = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors"
-    r"|(train|eval|predict)_results\.json|trainer_state\.json"
+    r"|(train|eval|predict)_results\.json|trainer_state\.json|generated_predictions\.txt"
 )
 
 
@@ -33,21 +38,30 @@ def checked_relative(name: str) -> str:
     return name
 
 
+def _index(folder: Path, name: str) -> Path:
+    return folder / f"{name}.index.json"
+
+
 def model_files(folder: Path) -> list[str]:
     """The files that a worker reads, and no others."""
     if not any((folder / name).exists() for name in CONFIGS):
         raise Error(f"{folder} holds neither config.json nor adapter_config.json")
-    stem = "model" if (folder / "config.json").exists() else "adapter_model"
-    weights = [f"{stem}.safetensors"]
-    if (index := folder / f"{stem}.safetensors.index.json").exists():
+    forms = ("adapter_model.safetensors", "adapter_model.bin")
+    if (folder / "config.json").exists():
+        forms = ("model.safetensors", "pytorch_model.bin")
+    present = (name for name in forms if (folder / name).exists() or _index(folder, name).exists())
+    weights = [next(present, forms[0])]
+    if (index := _index(folder, weights[0])).exists():
         try:
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
             weights = sorted(map(checked_relative, shards))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Error(f"{index} has no weight_map from tensors to files") from None
+        if index.name not in _DESCRIPTIONS:
+            weights.append(index.name)
     for name in weights:
         if not (folder / name).is_file():
-            raise Error(f"{folder / name} is missing; Hone reads weights in the safetensors format")
+            raise Error(f"{folder / name} is missing; Hone reads safetensors and .bin files")
     return [name for name in _DESCRIPTIONS if (folder / name).exists()] + weights
 
 

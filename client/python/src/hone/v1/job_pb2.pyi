@@ -69,6 +69,8 @@ class Job(_message.Message):
         """Fine-tunes and evaluates a model."""
         GENERATE: Job._Kind.ValueType  # 2
         """Answers prompts."""
+        EXPORT: Job._Kind.ValueType  # 3
+        """Writes a model, with its adapter merged in, for other programs."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What a job does."""
@@ -79,6 +81,8 @@ class Job(_message.Message):
     """Fine-tunes and evaluates a model."""
     GENERATE: Job.Kind.ValueType  # 2
     """Answers prompts."""
+    EXPORT: Job.Kind.ValueType  # 3
+    """Writes a model, with its adapter merged in, for other programs."""
 
     class _State:
         ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -128,6 +132,7 @@ class Job(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    CONVERSION_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     STATE_REASON_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
@@ -189,6 +194,10 @@ class Job(_message.Message):
         """Required for a GENERATE job. What to ask."""
 
     @_builtins.property
+    def conversion(self) -> Global___Conversion:
+        """Required for an EXPORT job. What to write."""
+
+    @_builtins.property
     def summary(self) -> Global___Summary:
         """Output only. What preparing the job found."""
 
@@ -220,6 +229,7 @@ class Job(_message.Message):
         spec: _job_spec_pb2.JobSpec | None = ...,
         inputs: _abc.Iterable[Global___File] | None = ...,
         generation: Global___Generation | None = ...,
+        conversion: Global___Conversion | None = ...,
         state: Global___Job.State.ValueType = ...,
         state_reason: _builtins.str = ...,
         obstacle: _builtins.str = ...,
@@ -237,9 +247,9 @@ class Job(_message.Message):
         stopping: Global___Interruption.Cause.ValueType = ...,
         waiting_reason: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -343,7 +353,7 @@ class Generation(_message.Message):
     source_job: _builtins.str
     """Optional. `jobs/{job}`: use the result of this job as the model."""
     max_new_tokens: _builtins.int
-    """Optional. The most tokens in an answer; 256 if unset."""
+    """Optional. The most tokens in an answer. Unset, it follows the model's generation config, or is 256."""
     temperature: _builtins.float
     """Optional. 0 always takes the likeliest token; above 0, tokens are sampled by `spec.seed`."""
     top_k: _builtins.int
@@ -380,10 +390,68 @@ class Generation(_message.Message):
 Global___Generation: _TypeAlias = Generation  # noqa: Y015
 
 @_typing.final
+class Conversion(_message.Message):
+    """What an EXPORT job writes as its result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_JOB_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    source_job: _builtins.str
+    """Optional. `jobs/{job}`: use the result of this job as the model."""
+    format: _builtins.str
+    """Required. `merged` for a Hugging Face folder, or `gguf` for one file, `model.gguf`."""
+    type: _builtins.str
+    """Optional. `f32`, `f16`, `bf16`, or for GGUF `q8_0`. Unset, a folder takes its base's type, and GGUF is `f16`."""
+    def __init__(
+        self,
+        *,
+        source_job: _builtins.str = ...,
+        format: _builtins.str = ...,
+        type: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "source_job", b"source_job", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Conversion: _TypeAlias = Conversion  # noqa: Y015
+
+@_typing.final
 class Summary(_message.Message):
     """The facts about a job that are known before it has a device."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Alternative(_message.Message):
+        """What the job would need with other settings."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SETTINGS_FIELD_NUMBER: _builtins.int
+        MIN_DEVICE_BYTES_FIELD_NUMBER: _builtins.int
+        MIN_CPU_BYTES_FIELD_NUMBER: _builtins.int
+        settings: _builtins.str
+        """Those settings, such as `lora_r: 16`."""
+        min_device_bytes: _builtins.int
+        """As in Summary."""
+        min_cpu_bytes: _builtins.int
+        """As in Summary."""
+        def __init__(
+            self,
+            *,
+            settings: _builtins.str = ...,
+            min_device_bytes: _builtins.int = ...,
+            min_cpu_bytes: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "settings", b"settings"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     MODEL_COMMIT_FIELD_NUMBER: _builtins.int
     ADAPTER_COMMIT_FIELD_NUMBER: _builtins.int
@@ -395,6 +463,10 @@ class Summary(_message.Message):
     STEPS_PER_EPOCH_FIELD_NUMBER: _builtins.int
     TOTAL_STEPS_FIELD_NUMBER: _builtins.int
     DATASET_COMMIT_FIELD_NUMBER: _builtins.int
+    MIN_CPU_BYTES_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    LONGEST_SOURCE_FIELD_NUMBER: _builtins.int
+    LONGEST_TARGET_FIELD_NUMBER: _builtins.int
     model_commit: _builtins.str
     """The commit that a Hub model was pinned to."""
     adapter_commit: _builtins.str
@@ -402,7 +474,7 @@ class Summary(_message.Message):
     parameter_count: _builtins.int
     """The number of values in the base model."""
     min_device_bytes: _builtins.int
-    """The device memory that weights and optimizer state need, before any activation."""
+    """The least memory of an accelerator that the job fits in, with its longest example."""
     train_examples: _builtins.int
     """Examples in an epoch."""
     longest_example: _builtins.int
@@ -415,6 +487,16 @@ class Summary(_message.Message):
     """Steps in the job, unless it stops early."""
     dataset_commit: _builtins.str
     """The commit that a Hub data set was pinned to."""
+    min_cpu_bytes: _builtins.int
+    """The same as `min_device_bytes` for a CPU. Unset, that one holds."""
+    longest_source: _builtins.int
+    """The most tokens of an example that an encoder reads; 0 for a model without one."""
+    longest_target: _builtins.int
+    """The most that its decoder reads."""
+    @_builtins.property
+    def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary.Alternative]:
+        """Ways to need less memory, the smallest change first."""
+
     def __init__(
         self,
         *,
@@ -428,12 +510,18 @@ class Summary(_message.Message):
         steps_per_epoch: _builtins.int = ...,
         total_steps: _builtins.int = ...,
         dataset_commit: _builtins.str = ...,
+        min_cpu_bytes: _builtins.int | None = ...,
+        alternatives: _abc.Iterable[Global___Summary.Alternative] | None = ...,
+        longest_source: _builtins.int = ...,
+        longest_target: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "min_cpu_bytes", b"min_cpu_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_commit", b"adapter_commit", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "min_device_bytes", b"min_device_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "total_steps", b"total_steps", "train_examples", b"train_examples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "total_steps", b"total_steps", "train_examples", b"train_examples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__min_cpu_bytes: _TypeAlias = _typing.Literal["min_cpu_bytes"]  # noqa: Y015
+    _WhichOneofArgType__min_cpu_bytes: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_cpu_bytes) -> _WhichOneofReturnType__min_cpu_bytes | None: ...
 
 Global___Summary: _TypeAlias = Summary  # noqa: Y015
 
@@ -609,7 +697,7 @@ class Event(_message.Message):
         tokens_per_second: _builtins.float
         """Those tokens over the time that the steps took, without evaluations and saves."""
         peak_memory_bytes: _builtins.int
-        """The most memory that the trainer has held on its device."""
+        """The most memory that the job's tensors have held on its device."""
         steps: _builtins.int
         """How many steps those were."""
         seconds: _builtins.float

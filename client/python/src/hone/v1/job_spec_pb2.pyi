@@ -140,6 +140,9 @@ class JobSpec(_message.Message):
     GRADIENT_CHECKPOINTING_FIELD_NUMBER: _builtins.int
     RESUME_FROM_CHECKPOINT_FIELD_NUMBER: _builtins.int
     OPTIM_FIELD_NUMBER: _builtins.int
+    OPTIM_ARGS_FIELD_NUMBER: _builtins.int
+    OPTIM_TARGET_MODULES_FIELD_NUMBER: _builtins.int
+    ADAFACTOR_FIELD_NUMBER: _builtins.int
     LEARNING_RATE_FIELD_NUMBER: _builtins.int
     LR_SCHEDULER_TYPE_FIELD_NUMBER: _builtins.int
     LR_SCHEDULER_KWARGS_FIELD_NUMBER: _builtins.int
@@ -158,12 +161,28 @@ class JobSpec(_message.Message):
     LORA_TARGET_MODULES_FIELD_NUMBER: _builtins.int
     MODULES_TO_SAVE_FIELD_NUMBER: _builtins.int
     USE_RSLORA_FIELD_NUMBER: _builtins.int
+    LOAD_IN_4BIT_FIELD_NUMBER: _builtins.int
+    USE_BNB_NESTED_QUANT_FIELD_NUMBER: _builtins.int
+    BNB_4BIT_QUANT_TYPE_FIELD_NUMBER: _builtins.int
+    SOURCE_LANG_FIELD_NUMBER: _builtins.int
+    TARGET_LANG_FIELD_NUMBER: _builtins.int
+    SOURCE_PREFIX_FIELD_NUMBER: _builtins.int
+    TEXT_COLUMN_FIELD_NUMBER: _builtins.int
+    SUMMARY_COLUMN_FIELD_NUMBER: _builtins.int
+    MAX_SOURCE_LENGTH_FIELD_NUMBER: _builtins.int
+    MAX_TARGET_LENGTH_FIELD_NUMBER: _builtins.int
+    VAL_MAX_TARGET_LENGTH_FIELD_NUMBER: _builtins.int
+    PREDICT_WITH_GENERATE_FIELD_NUMBER: _builtins.int
+    NUM_BEAMS_FIELD_NUMBER: _builtins.int
+    GENERATION_MAX_LENGTH_FIELD_NUMBER: _builtins.int
+    FORCED_BOS_TOKEN_FIELD_NUMBER: _builtins.int
     OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     OVERWRITE_OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     RUN_NAME_FIELD_NUMBER: _builtins.int
     REPORT_TO_FIELD_NUMBER: _builtins.int
     LOGGING_DIR_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    SKIP_MEMORY_METRICS_FIELD_NUMBER: _builtins.int
     LOGGING_STRATEGY_FIELD_NUMBER: _builtins.int
     LOGGING_STEPS_FIELD_NUMBER: _builtins.int
     LOGGING_FIRST_STEP_FIELD_NUMBER: _builtins.int
@@ -308,13 +327,19 @@ class JobSpec(_message.Message):
     data_seed: _builtins.int
     """Decides the order of examples and the rows that are held out, in place of `seed`."""
     gradient_checkpointing: _builtins.str
-    """Recompute each block in the backward pass. `auto` does so if the longest example needs it."""
+    """Recompute blocks in the backward pass: all, none, or with `auto` as many as the longest example needs."""
     resume_from_checkpoint: _builtins.str
     """A checkpoint folder to go on from. With `hone run`, `true` takes the newest whole one in
     `output_dir`.
     """
     optim: _builtins.str
-    """The optimizer. Every name here is AdamW."""
+    """The optimizer, under Trainer's name, such as `adamw_8bit`, `adafactor`, `galore_adamw`,
+    `schedule_free_adamw` or `sgd`.
+    """
+    optim_args: _builtins.str
+    """Its own settings, such as `rank=64, scale=0.5`."""
+    adafactor: _builtins.bool
+    """The same as `optim: adafactor`."""
     learning_rate: _builtins.float
     """The peak learning rate."""
     lr_scheduler_type: _builtins.str
@@ -326,7 +351,7 @@ class JobSpec(_message.Message):
     warmup_ratio: _builtins.float
     """The warm-up as a share of all steps, used when `warmup_steps` is 0."""
     weight_decay: _builtins.float
-    """AdamW's decay, on everything but biases and norms."""
+    """The decay of weights, on everything but biases and norms."""
     adam_beta1: _builtins.float
     """The decay of AdamW's mean gradient."""
     adam_beta2: _builtins.float
@@ -349,6 +374,40 @@ class JobSpec(_message.Message):
     """Dropout on the input of each adapter."""
     use_rslora: _builtins.bool
     """Scale by alpha / sqrt(rank) instead."""
+    load_in_4bit: _builtins.bool
+    """Hold the blocks' frozen matrices in 4 bits. Training then needs an adapter."""
+    use_bnb_nested_quant: _builtins.bool
+    """Also hold their scales in 8 bits. Unlike TRL's, it is on unless set."""
+    bnb_4bit_quant_type: _builtins.str
+    """The 4-bit type."""
+    source_lang: _builtins.str
+    """The sources' language: their key in `translation` rows, their column in a table, and mBART's code
+    for it. As a key or a column, `en_XX` also finds `en`.
+    """
+    target_lang: _builtins.str
+    """The same for the targets."""
+    source_prefix: _builtins.str
+    """Goes before each source, such as `translate English to German: ` for T5."""
+    text_column: _builtins.str
+    """The field that holds the text to summarise."""
+    summary_column: _builtins.str
+    """The field that holds its summary."""
+    max_source_length: _builtins.int
+    """An encoder's input is cut to this many tokens. Unset, it is 1,024 or the model's positions if fewer."""
+    max_target_length: _builtins.int
+    """Its target is cut to this many tokens. Unset, it is 128 or the model's positions if fewer."""
+    val_max_target_length: _builtins.int
+    """The same for the validation and test rows. Unset, it is `max_target_length`."""
+    predict_with_generate: _builtins.bool
+    """Each evaluation also generates answers, and measures their BLEU and chrF."""
+    num_beams: _builtins.int
+    """The width of the beam search; 1 is greedy. Unset, it is that of the model's generation config."""
+    generation_max_length: _builtins.int
+    """The most tokens in such an answer, with an encoder's start token. Unset, it is
+    `val_max_target_length` for a model with an encoder, and as in `hone generate` for others.
+    """
+    forced_bos_token: _builtins.str
+    """The token that every answer begins with. Unset, it is `target_lang` for mBART-50."""
     output_dir: _builtins.str
     """Where `hone run` writes checkpoints and the result."""
     overwrite_output_dir: _builtins.bool
@@ -361,6 +420,8 @@ class JobSpec(_message.Message):
     """Trace up to three early steps. The result gets `profile/trace.json` for Perfetto, and
     `profile/summary.txt` on where the time went.
     """
+    skip_memory_metrics: _builtins.bool
+    """`false` adds Trainer's `train_mem_*` figures to the results."""
     logging_strategy: _builtins.str
     """When to log the loss."""
     logging_steps: _builtins.float
@@ -394,7 +455,7 @@ class JobSpec(_message.Message):
     metric_for_best_model: _builtins.str
     """What decides the best evaluation."""
     greater_is_better: _builtins.bool
-    """Whether a higher value of that metric is better."""
+    """Whether a higher value of that metric is better. Unset, it is for all but the loss."""
     early_stopping_patience: _builtins.int
     """Stop after this many evaluations in a row without improvement."""
     early_stopping_threshold: _builtins.float
@@ -409,6 +470,12 @@ class JobSpec(_message.Message):
     def experiments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Paths that may be faster, but have not been timed on a GPU. They change only rounding, and a name
         stays accepted once its path is the default or is gone.
+        """
+
+    @_builtins.property
+    def optim_target_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The linear layers whose gradients GaLore projects: parts of their names, regular expressions for
+        whole names, or `all-linear`.
         """
 
     @_builtins.property
@@ -491,6 +558,9 @@ class JobSpec(_message.Message):
         gradient_checkpointing: _builtins.str | None = ...,
         resume_from_checkpoint: _builtins.str | None = ...,
         optim: _builtins.str | None = ...,
+        optim_args: _builtins.str | None = ...,
+        optim_target_modules: _abc.Iterable[_builtins.str] | None = ...,
+        adafactor: _builtins.bool | None = ...,
         learning_rate: _builtins.float | None = ...,
         lr_scheduler_type: _builtins.str | None = ...,
         lr_scheduler_kwargs: _builtins.str | None = ...,
@@ -509,12 +579,28 @@ class JobSpec(_message.Message):
         lora_target_modules: _abc.Iterable[_builtins.str] | None = ...,
         modules_to_save: _abc.Iterable[_builtins.str] | None = ...,
         use_rslora: _builtins.bool | None = ...,
+        load_in_4bit: _builtins.bool | None = ...,
+        use_bnb_nested_quant: _builtins.bool | None = ...,
+        bnb_4bit_quant_type: _builtins.str | None = ...,
+        source_lang: _builtins.str | None = ...,
+        target_lang: _builtins.str | None = ...,
+        source_prefix: _builtins.str | None = ...,
+        text_column: _builtins.str | None = ...,
+        summary_column: _builtins.str | None = ...,
+        max_source_length: _builtins.int | None = ...,
+        max_target_length: _builtins.int | None = ...,
+        val_max_target_length: _builtins.int | None = ...,
+        predict_with_generate: _builtins.bool | None = ...,
+        num_beams: _builtins.int | None = ...,
+        generation_max_length: _builtins.int | None = ...,
+        forced_bos_token: _builtins.str | None = ...,
         output_dir: _builtins.str | None = ...,
         overwrite_output_dir: _builtins.bool | None = ...,
         run_name: _builtins.str | None = ...,
         report_to: _abc.Iterable[_builtins.str] | None = ...,
         logging_dir: _builtins.str | None = ...,
         profile: _builtins.bool | None = ...,
+        skip_memory_metrics: _builtins.bool | None = ...,
         logging_strategy: _builtins.str | None = ...,
         logging_steps: _builtins.float | None = ...,
         logging_first_step: _builtins.bool | None = ...,
@@ -537,9 +623,9 @@ class JobSpec(_message.Message):
         priority: _builtins.int | None = ...,
         worker_labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "fp16", b"fp16", "full_determinism", b"full_determinism", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_steps", b"max_steps", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "test_file", b"test_file", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "fp16", b"fp16", "full_determinism", b"full_determinism", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_steps", b"max_steps", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "test_file", b"test_file", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

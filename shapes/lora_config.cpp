@@ -1,9 +1,12 @@
-#include "worker/adapters/lora_config.h"
+#include "shapes/lora_config.h"
 
 #include <cmath>
+#include <regex>
 #include <set>
 
-namespace hone::adapters {
+#include "common/spec/resolve.h"
+
+namespace hone::shapes {
 namespace {
 
 // Every other key must be off, which also covers those that later versions of PEFT add.
@@ -25,9 +28,32 @@ void refuse_other_features(const Json& json) {
   problems.refuse_if_any();
 }
 
+bool ends_with_any(const std::string& path, const std::vector<std::string>& ends) {
+  return std::ranges::any_of(ends, [&](const auto& end) { return path_ends_with(path, end); });
+}
+
 }  // namespace
 
-LoraConfig LoraConfig::from_spec(const v1::JobSpec& spec, const shapes::ModelConfig& model) {
+bool path_ends_with(const std::string& path, const std::string& end) {
+  return ("." + path).ends_with("." + end);
+}
+
+std::optional<LoraConfig> LoraConfig::of_job(const v1::JobSpec& spec, const ModelConfig& model,
+                                             const std::optional<std::filesystem::path>& adapter) {
+  if (!adapter && !spec::uses_lora(spec)) return std::nullopt;
+  LoraConfig config =
+      adapter ? from_peft(read_json(*adapter / "adapter_config.json")) : from_spec(spec, model);
+  const auto names_embeddings = [](const std::string& module) {
+    return path_ends_with(module, "shared") || path_ends_with(module, "embed_tokens");
+  };
+  if (model.encoder && std::ranges::any_of(config.modules_to_save, names_embeddings))
+    refuse(
+        "modules_to_save: PEFT would untie the embeddings that the encoder and the decoder share; "
+        "train every weight instead");
+  return config;
+}
+
+LoraConfig LoraConfig::from_spec(const v1::JobSpec& spec, const ModelConfig& model) {
   const bool like_trl = spec.use_peft();
   LoraConfig config;
   config.rank = spec.has_lora_r() ? spec.lora_r() : 16;
@@ -71,11 +97,11 @@ LoraConfig LoraConfig::from_peft(const Json& json) {
 }
 
 Json LoraConfig::to_peft(const std::string& base, const std::string& commit,
-                         bool transposed_weights) const {
+                         const ModelConfig& model) const {
   // Readers that are typed, unlike PEFT, expect a whole number here when it is one.
   const bool whole = alpha == std::trunc(alpha);
   return {{"peft_type", "LORA"},
-          {"task_type", "CAUSAL_LM"},
+          {"task_type", model.encoder ? "SEQ_2_SEQ_LM" : "CAUSAL_LM"},
           {"base_model_name_or_path", base},
           {"revision", commit.empty() ? Json() : Json(commit)},
           {"r", rank},
@@ -84,13 +110,32 @@ Json LoraConfig::to_peft(const std::string& base, const std::string& commit,
           {"use_rslora", rank_stabilised},
           {"target_modules", pattern ? Json(*pattern) : Json(targets)},
           {"modules_to_save", modules_to_save.empty() ? Json() : Json(modules_to_save)},
-          {"fan_in_fan_out", transposed_weights},
+          {"fan_in_fan_out", model.assembly == Assembly::kGpt2},
           {"bias", "none"},
           {"inference_mode", true}};
+}
+
+bool LoraConfig::adapts(const std::string& module, bool in_block) const try {
+  if (saves(module)) return false;
+  if (pattern) return std::regex_match(module, std::regex(*pattern));
+  return ends_with_any(module, targets) ||
+         (in_block && std::ranges::count(targets, "all-linear") > 0);
+} catch (const std::regex_error& error) {
+  refuse("adapter_config.json: target_modules '{}': {}", *pattern, error.what());
+}
+
+bool LoraConfig::saves(const std::string& module) const {
+  return ends_with_any(module, modules_to_save);
+}
+
+bool LoraConfig::unties_embeddings() const {
+  return std::ranges::any_of(modules_to_save, [](const std::string& module) {
+    return ends_with_any(module, {kHeadModule, "embed_tokens", "wte"});
+  });
 }
 
 double LoraConfig::scale() const {
   return alpha / (rank_stabilised ? std::sqrt(rank) : static_cast<double>(rank));
 }
 
-}  // namespace hone::adapters
+}  // namespace hone::shapes

@@ -1,3 +1,4 @@
+// AdamW, on whole buffers and without waiting for the device.
 #include "worker/optim/optimizer.h"
 
 namespace hone::optim {
@@ -5,10 +6,9 @@ namespace {
 
 class AdamW final : public Optimizer {
  public:
-  AdamW(const models::Parameters& parameters, const v1::JobSpec& spec)
-      : parameters_(parameters),
-        settings_{spec.adam_beta1(), spec.adam_beta2(), spec.adam_epsilon(), spec.weight_decay()} {
-    for (const models::Unit& unit : parameters.units()) {
+  explicit AdamW(const Setup& setup)
+      : parameters_(setup.parameters), settings_(setup.adam(setup.spec.weight_decay())) {
+    for (const models::Unit& unit : parameters_.units()) {
       means_.push_back(at::zeros_like(unit.master));
       mean_squares_.push_back(at::zeros_like(unit.master));
     }
@@ -39,9 +39,8 @@ class AdamW final : public Optimizer {
     if (begin == end) return;
     const models::Unit& unit = parameters_.units()[index];
     const auto range = [&](const at::Tensor& buffer) { return buffer.slice(0, begin, end); };
-    ops::adamw_({range(unit.master), range(unit.working), range(unit.gradient),
-                 range(means_[index]), range(mean_squares_[index])},
-                settings, scalars);
+    ops::adamw_({range(unit.master), range(unit.working), range(unit.gradient)},
+                range(means_[index]), range(mean_squares_[index]), settings, scalars);
   }
 
   const models::Parameters& parameters_;
@@ -52,9 +51,6 @@ class AdamW final : public Optimizer {
 
 }  // namespace
 
-std::unique_ptr<Optimizer> make_adamw(const models::Parameters& parameters,
-                                      const v1::JobSpec& spec) {
-  return std::make_unique<AdamW>(parameters, spec);
-}
+std::unique_ptr<Optimizer> make_adamw(const Setup& setup) { return std::make_unique<AdamW>(setup); }
 
 }  // namespace hone::optim

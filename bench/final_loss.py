@@ -1,7 +1,9 @@
-"""Trains a real model in bf16 and in FP8, and compares the losses that they end with.
+"""Trains a real model with each of two values of a key, and compares the losses that they end with.
+
+    bench/final_loss.py dtype bf16 fp8 [FLAG...]
 
 The text is paragraphs of Python's reference manual, as its standard library holds them, each seen
-once. Arguments go to `hone run`. A CPU rounds as a card does.
+once. The flags go to `hone run`.
 """
 
 import json
@@ -28,11 +30,10 @@ def write_text(folder: Path) -> Keys:
     return {key: folder / f"{key}.jsonl" for key in files}
 
 
-def losses_in(dtype: str, arguments: list[str]) -> dict[str, float]:
+def losses_with(arguments: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         keys = write_text(Path(folder)) | {
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "dtype": dtype,
             "max_length": 48,
             "per_device_train_batch_size": BATCH_SIZE,
             "max_steps": STEPS,
@@ -52,10 +53,11 @@ def losses_in(dtype: str, arguments: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    bf16, fp8 = (losses_in(dtype, sys.argv[1:]) for dtype in ("bf16", "fp8"))
-    print("| Loss | bf16 | FP8 | Difference (target: within 1%) |\n|---|---|---|---|")
-    for name, loss in bf16.items():
-        print(f"| {name} | {loss:.4f} | {fp8[name]:.4f} | {fp8[name] / loss - 1:+.2%} |")
+    key, first, second, *rest = sys.argv[1:]
+    usual, other = (losses_with([f"--{key}={value}", *rest]) for value in (first, second))
+    print(f"| Loss | {first} | {second} | Difference (target: within 1%) |\n|---|---|---|---|")
+    for name, loss in usual.items():
+        print(f"| {name} | {loss:.4f} | {other[name]:.4f} | {other[name] / loss - 1:+.2%} |")
 
 
 if __name__ == "__main__":

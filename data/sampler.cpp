@@ -1,16 +1,13 @@
-#include "worker/train/sampler.h"
-
-#include <ATen/ATen.h>
+#include "data/sampler.h"
 
 #include <algorithm>
+#include <numeric>
+#include <random>
 
 #include "common/spec/data_parts.h"
-#include "worker/ops/random.h"
 
-namespace hone::train {
+namespace hone::data {
 namespace {
-
-using data::ExampleView;
 
 // Sorts runs of up to 50 steps by length. The longest example of all goes first, so that a step
 // that does not fit fails at once.
@@ -24,9 +21,33 @@ void group_by_length(std::vector<ExampleView>& order, std::int64_t per_step) {
   std::iter_swap(order.begin(), std::ranges::max_element(order, {}, &ExampleView::size));
 }
 
+std::vector<Examples> fill_greedily(Examples examples, std::int64_t limit) {
+  std::vector<Examples> passes;
+  while (!examples.empty()) {
+    std::size_t count = 1;
+    std::int64_t tokens = examples.front().size();
+    for (; count < examples.size() && tokens + examples[count].size() <= limit; ++count) {
+      tokens += examples[count].size();
+    }
+    passes.push_back(examples.first(count));
+    examples = examples.subspan(count);
+  }
+  return passes;
+}
+
 }  // namespace
 
-std::span<const ExampleView> Sampler::examples_of(std::int64_t step) {
+std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit) {
+  const std::size_t fewest = fill_greedily(examples, limit).size();
+  // The lowest limit that needs no more passes also has the lowest peak of memory.
+  for (std::int64_t too_low = 0; fewest > 1 && limit - too_low > 1;) {
+    const std::int64_t middle = std::midpoint(too_low, limit);
+    (fill_greedily(examples, middle).size() == fewest ? limit : too_low) = middle;
+  }
+  return fill_greedily(examples, limit);
+}
+
+Examples Sampler::examples_of(std::int64_t step) {
   const v1::Summary& plan = job_.summary();
   const std::int64_t epoch = (step - 1) / plan.steps_per_epoch();
   if (epoch != epoch_) arrange(epoch);
@@ -41,14 +62,13 @@ void Sampler::arrange(std::int64_t epoch) {
   order_.assign(examples_.begin(), examples_.end());
   if (spec.train_sampling_strategy() == "sequential") return;
 
-  const std::uint64_t seed = spec::data_seed(spec);
-  const at::Tensor shuffled =
-      at::randperm(std::ssize(examples_), ops::generator_for(seed + epoch), at::kLong);
-  const auto* index = shuffled.const_data_ptr<std::int64_t>();
-  for (ExampleView& example : order_) example = examples_[*index++];
+  // The draws of torch.randperm.
+  std::mt19937 random(static_cast<std::uint32_t>(spec::data_seed(spec) + epoch));
+  for (std::size_t next = 0; next + 1 < order_.size(); ++next)
+    std::swap(order_[next], order_[next + random() % (order_.size() - next)]);
   if (spec.train_sampling_strategy() == "group_by_length") {
     group_by_length(order_, job_.summary().examples_per_step());
   }
 }
 
-}  // namespace hone::train
+}  // namespace hone::data

@@ -6,25 +6,28 @@
 #include "data/token_file.h"
 #include "hone/v1/job.pb.h"
 
-namespace hone::train {
+namespace hone::data {
+
+// Cuts examples, in order, into the fewest passes of at most `limit` tokens, as evenly as that
+// allows.
+std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit);
 
 // Decides which examples each step takes, from the seed and the step alone. For a given seed the
 // random order is Trainer's. Its arguments must outlive it.
 class Sampler {
  public:
-  Sampler(std::span<const data::ExampleView> examples, const v1::Job& job)
-      : examples_(examples), job_(job) {}
+  Sampler(Examples examples, const v1::Job& job) : examples_(examples), job_(job) {}
 
   // `step` counts from 1. The result is valid until the next call.
-  std::span<const data::ExampleView> examples_of(std::int64_t step);
+  Examples examples_of(std::int64_t step);
 
  private:
   void arrange(std::int64_t epoch);
 
-  std::span<const data::ExampleView> examples_;
+  Examples examples_;
   const v1::Job& job_;
   std::int64_t epoch_ = -1;
-  std::vector<data::ExampleView> order_;
+  std::vector<ExampleView> order_;
 };
 
-}  // namespace hone::train
+}  // namespace hone::data

@@ -1,0 +1,150 @@
+"""Predicted against measured peak memory, on random weights of real models' shapes.
+
+`cpu` runs three sizes. `gpu` runs QLoRA on Llama 3.1 8B's shape, beside its targets.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from service import HONE, Keys, Service, flags, start_service
+from transformers import AutoConfig, AutoModelForCausalLM
+
+GIB = 2**30
+SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+SHAPES = {
+    "SmolLM2 135M": ("llama", True, 49152, 576, 1536, 30, 9, 3, 64),
+    "Qwen3 0.6B": ("qwen3", True, 151936, 1024, 3072, 28, 16, 8, 128),
+    "Llama 3.2 1B": ("llama", True, 128256, 2048, 8192, 16, 32, 8, 64),
+    "Llama 3.1 8B": ("llama", False, 128256, 4096, 14336, 32, 32, 8, 128),
+}
+QLORA: Keys = {"lora_r": 8, "load_in_4bit": True}
+# A shape, its keys, the examples of a step, their tokens, and the device's limit in GiB.
+Case = tuple[str, Keys, int, int, int | None]
+CASES: dict[str, list[Case]] = {
+    "cpu": [
+        ("SmolLM2 135M", {}, 2, 256, None),
+        ("SmolLM2 135M", {"optim": "adamw_8bit"}, 2, 256, None),
+        ("Qwen3 0.6B", {"lora_r": 16}, 2, 128, None),
+        ("Llama 3.2 1B", QLORA | {"gradient_checkpointing": True}, 2, 128, None),
+    ],
+    "gpu": [
+        ("Llama 3.1 8B", {"lora_r": 8}, 2, 2048, None),
+        ("Llama 3.1 8B", QLORA, 2, 2048, 8),
+        ("Llama 3.1 8B", QLORA, 1, 32768, 24),
+    ],
+}
+
+
+def write_model(folder: Path, shape: str) -> Path:
+    """A file for each tensor, so that no model need fit in the host's memory."""
+    if folder.exists():
+        return folder
+    family, tied, *sizes = SHAPES[shape]
+    config = AutoConfig.for_model(
+        family,
+        tie_word_embeddings=tied,
+        max_position_embeddings=32768,
+        **dict(zip(SIZES, sizes, strict=True)),
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    noise = (0.02 * torch.randn(1_000_003)).bfloat16()
+    places = {}
+    for name, parameter in model.named_parameters():
+        values = noise.repeat(parameter.numel() // len(noise) + 1)[: parameter.numel()]
+        places[name] = f"{name}.safetensors"
+        save_file(
+            {name: values.view(parameter.shape) + (parameter.dim() == 1)}, folder / places[name]
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+def trainers_peak(service: Service) -> int:
+    """The resident memory of the whole process, which waits for another job."""
+    children = Path(f"/proc/{service.worker_pid}/task").glob("*/children")
+    [pid] = (pid for file in children for pid in file.read_text().split())
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+
+
+def measure(case: Case, folder: Path, options: argparse.Namespace) -> str:
+    shape, settings, examples, length, limit = case
+    steps = 2 if options.device == "cpu" else 6
+    rows = ({"input_ids": random.choices(range(1000), k=length)} for _ in range(examples))
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    backend = "cpu" if options.device == "cpu" else "cuda"
+    keys = settings | {
+        "model": write_model(folder / shape, shape),
+        "train_file": folder / "rows.jsonl",
+        "backend": backend,
+    }
+    keys |= {
+        "per_device_train_batch_size": examples,
+        "max_steps": steps,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+    environment = {"HONE_MODEL_ROOT": str(folder), "LD_LIBRARY_PATH": options.library_path}
+    if limit:
+        environment["HONE_MAX_DEVICE_MEMORY"] = f"{limit}GiB"
+    with start_service(options.programs, environment) as service:
+        [[device, *_]] = (
+            worker["devices"] for worker in json.loads(service.hone("workers", "--json"))
+        )
+        report = service.hone(
+            "check", "--json", f"--max_device_memory={device['memory_bytes']}", *flags(keys)
+        )
+        plan = json.loads(report)["memory"][backend]
+        logged = [step.metrics for step in service.train(keys).values()]
+        resident = trainers_peak(service)
+    predicted, peak = plan["peak_bytes"], logged[-1]["peak_memory_bytes"]
+    speed = statistics.median(metrics["tokens_per_second"] for metrics in logged[1:])
+    cells = [
+        shape,
+        " ".join(flags(settings)),
+        f"{examples} × {length}",
+        *(f"{size / GIB:.2f}" for size in (plan["optimizer_bytes"], predicted, peak)),
+    ]
+    return " | ".join(
+        [*cells, f"{predicted / peak - 1:+.1%}", f"{resident / GIB:.2f}", f"{speed:.0f}"]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=CASES)
+    parser.add_argument("--programs", type=Path, default=HONE.parent)
+    parser.add_argument("--library_path", default=os.environ.get("LD_LIBRARY_PATH", ""))
+    options = parser.parse_args()
+    print(
+        "| Shape | Keys | A step | State, GiB | Predicted | Measured | Error | Process | Tokens/s |"
+    )
+    print("|---" * 9 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        for case in CASES[options.device]:
+            print("|", measure(case, Path(folder), options), "|", flush=True)
+    if options.device == "gpu":
+        print(
+            "Targets: the second row within 7.4 GiB at 60% of the first's speed, and the third within 24."
+        )
+
+
+if __name__ == "__main__":
+    main()

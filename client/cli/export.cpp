@@ -1,0 +1,71 @@
+#include <absl/cleanup/cleanup.h>
+#include <spdlog/spdlog.h>
+
+#include "client/cli/model_job.h"
+#include "client/cli/present.h"
+#include "client/output_folder.h"
+
+namespace hone::cli {
+namespace {
+
+v1::Job make_job(Options options) {
+  std::vector<std::string>& words = options.spec_arguments;
+  if (!words.empty() && !words.front().starts_with("--")) words.insert(words.begin(), "--model");
+  v1::Job job = parse_job(options);
+  job.set_kind(v1::Job::EXPORT);
+  *job.mutable_conversion() = options.conversion;
+  if (!options.job.empty()) job.mutable_conversion()->set_source_job(client::job_name(options.job));
+  return job;
+}
+
+void report_end(const Options& options, const v1::Job& ended) {
+  spdlog::info("the export is in {}", options.output);
+  if (options.json) print_json(job_to_json(ended));
+}
+
+void export_folder(const Options& options, const v1::Job& job) {
+  client::OutputFolder output(options.output);
+  const absl::Cleanup tidy = [&] { output.drop_unfinished_downloads(); };
+  for (const std::string& input :
+       {job.spec().model_name_or_path(), job.spec().adapter_name_or_path()}) {
+    if (std::error_code not_there;
+        fs::equivalent(expand_home(input), output.path(), not_there) && !input.empty())
+      refuse("the export reads {}, so it cannot go there; choose another --output", input);
+  }
+  if (!options.overwrite && std::ranges::any_of(list_folder(output.path()), [&](const auto& entry) {
+        return entry != output.scratch();
+      }))
+    refuse("{} is not empty: choose another --output, or pass --overwrite", options.output);
+  output.replace_after(INT64_MAX);
+  run_model_job(
+      options, job, output.scratch(), [](const auto&) {},
+      [&](const client::Client& client, const v1::Job& ended) {
+        output.write_result(client, ended.result());
+        report_end(options, ended);
+      });
+}
+
+void export_file(const Options& options, const v1::Job& job) {
+  const fs::path path = expand_home(options.output);
+  if (fs::is_directory(path) || !path.has_filename())
+    refuse("--output must name a file, such as {}",
+           (fs::path(options.output) / "model.gguf").string());
+  if (fs::exists(path) && !options.overwrite)
+    refuse("{} exists: choose another --output, or pass --overwrite", options.output);
+  const TemporaryFolder scratch(path.parent_path());
+  run_model_job(
+      options, job, scratch.path(), [](const auto&) {},
+      [&](const client::Client& client, const v1::Job& ended) {
+        client.download(ended.result(), scratch.path());
+        rename_durably(scratch.path() / "model.gguf", path);
+        report_end(options, ended);
+      });
+}
+
+}  // namespace
+
+void export_model(const Options& options) {
+  (options.conversion.format() == "gguf" ? export_file : export_folder)(options, make_job(options));
+}
+
+}  // namespace hone::cli

@@ -1,0 +1,49 @@
+#include "client/cli/model_job.h"
+
+#include <spdlog/spdlog.h>
+
+#include "client/cli/present.h"
+#include "client/cli/private_service.h"
+#include "client/cli/progress.h"
+#include "common/text.h"
+
+namespace hone::cli {
+
+void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
+                   const std::function<void(const v1::Event&)>& on_event,
+                   const std::function<void(const client::Client&, const v1::Job&)>& on_success) {
+  Progress progress;
+  const auto on_news = [&](const client::Client&, const v1::WatchJobResponse& news) {
+    for (const v1::Event& event : news.events()) {
+      on_event(event);
+      if (event.has_message()) progress.print(stderr, describe(event));
+    }
+    progress.update(news);
+  };
+  const auto on_end = [&](const client::Client& client, const v1::Job& ended) {
+    require_success(ended);
+    on_success(client, ended);
+  };
+
+  if (options.job.empty()) {
+    if (options.server != environment("HONE_SERVER").value_or(rpc::kDefaultAddress)) {
+      spdlog::warn("warning: --server has no effect: without --job, the model runs here");
+    }
+    const auto inputs = client::find_local_inputs(job, client::Models::kReadInPlace);
+    return run_privately(job, inputs, scratch, options.stop, on_news, on_end);
+  }
+  const auto inputs = client::find_local_inputs(job, client::Models::kUpload);
+  const client::Client client = connect(options);
+  const std::string name = client.submit(job, inputs).name();
+  v1::Job ended;
+  try {
+    ended = client.watch(name, true, std::bind_front(on_news, std::cref(client)));
+  } catch (const Error&) {
+    // Nobody is left to take what it makes.
+    if (options.stop.stop_requested()) client::Client(endpoint_of(options)).cancel(name);
+    throw;
+  }
+  on_end(client, ended);
+}
+
+}  // namespace hone::cli

@@ -1,0 +1,95 @@
+#include "common/spec/uses.h"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "common/spec/keys.h"
+
+namespace hone::spec {
+namespace {
+
+void check_generation(const v1::Job& job, Problems& problems, std::vector<std::string>& notices) {
+  const v1::Generation& generation = job.generation();
+  if (generation.rows().empty()) problems.add("there is nothing to answer: give a prompt");
+  if (generation.has_max_new_tokens() && generation.max_new_tokens() < 1) {
+    problems.add("max_new_tokens must be at least 1");
+  }
+  if (!std::isfinite(generation.temperature()) || generation.temperature() < 0) {
+    problems.add("temperature must be at least 0");
+  }
+  if (generation.top_k() < 0) problems.add("top_k must be at least 0");
+  if (generation.has_top_p() && !(generation.top_p() > 0 && generation.top_p() <= 1)) {
+    problems.add("top_p must be above 0 and at most 1");
+  }
+  if (generation.temperature() == 0 && (generation.top_k() > 0 || generation.has_top_p())) {
+    notices.emplace_back("top_k and top_p have no effect: the temperature is 0");
+  }
+  if (generation.temperature() > 0 && job.spec().num_beams() > 1)
+    problems.add("a beam search does not sample: give num_beams or temperature");
+}
+
+void resolve_conversion(v1::Conversion& conversion, Problems& problems) {
+  static const std::map<std::string, std::string> kTypes = {
+      {"f32", "f32"},     {"fp32", "f32"},  {"float32", "f32"},   {"f16", "f16"},  {"fp16", "f16"},
+      {"float16", "f16"}, {"bf16", "bf16"}, {"bfloat16", "bf16"}, {"q8_0", "q8_0"}};
+  const bool is_gguf = conversion.format() == "gguf";
+  if (!is_gguf && conversion.format() != "merged")
+    problems.add("the format must be merged or gguf, got '{}'", conversion.format());
+  if (conversion.type().empty()) return conversion.set_type(is_gguf ? "f16" : "");
+  const auto type = kTypes.find(absl::AsciiStrToLower(conversion.type()));
+  if (type == kTypes.end() || (type->second == "q8_0" && !is_gguf))
+    return problems.add("the type must be f32, f16, bf16 or, for GGUF, q8_0; got '{}'",
+                        conversion.type());
+  conversion.set_type(type->second);
+}
+
+}  // namespace
+
+void resolve_use(v1::Job& job, Problems& problems, std::vector<std::string>& notices) {
+  const bool exports = job.kind() == v1::Job::EXPORT;
+  if (exports) {
+    resolve_conversion(*job.mutable_conversion(), problems);
+  } else if (job.kind() == v1::Job::GENERATE) {
+    check_generation(job, problems, notices);
+  } else {
+    problems.add("the job's kind is unknown");
+  }
+  const std::vector<std::string> allowed = keys_of(job.kind());
+  std::vector<const Field*> set_fields;
+  v1::JobSpec::GetReflection()->ListFields(job.spec(), &set_fields);
+  for (const Field* field : set_fields) {
+    if (std::ranges::count(allowed, field->name()) > 0) continue;
+    problems.add("{} does not apply to {}", field->name(), exports ? "an export" : "generation");
+  }
+}
+
+std::vector<std::string> keys_of(v1::Job::Kind kind) {
+  std::vector<std::string> keys = {"model_name_or_path",
+                                   "model_revision",
+                                   "hub_token",
+                                   "adapter_name_or_path",
+                                   "load_in_4bit",
+                                   "use_bnb_nested_quant",
+                                   "backend",
+                                   "chat_template",
+                                   "eos_token",
+                                   "run_name",
+                                   "log_level",
+                                   "priority",
+                                   "worker_labels"};
+  if (kind == v1::Job::EXPORT) return keys;
+  keys.insert(keys.end(),
+              {"dtype", "tf32", "kernels", "full_determinism", "max_tokens_per_pass", "max_length",
+               "chat_template_kwargs", "seed", "num_beams", "source_lang", "target_lang",
+               "source_prefix", "max_source_length", "forced_bos_token"});
+  return keys;
+}
+
+const std::string& source_job(const v1::Job& job) {
+  return job.has_conversion() ? job.conversion().source_job() : job.generation().source_job();
+}
+
+}  // namespace hone::spec

@@ -1,0 +1,21 @@
+// The jobs that use a model as it is: generation and export.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/error.h"
+#include "hone/v1/job.pb.h"
+
+namespace hone::spec {
+
+// The share of `resolve` that concerns these.
+void resolve_use(v1::Job& job, Problems& problems, std::vector<std::string>& notices);
+
+// The keys that mean something to such a job.
+std::vector<std::string> keys_of(v1::Job::Kind kind);
+
+// The job whose result is this one's model; empty if there is none.
+const std::string& source_job(const v1::Job& job);
+
+}  // namespace hone::spec

@@ -1,0 +1,71 @@
+// How a source and its target become tokens, for a model with an encoder.
+#pragma once
+
+#include "data/speller.h"
+#include "data/token_file.h"
+#include "hone/v1/job_spec.pb.h"
+#include "shapes/model_config.h"
+
+namespace hone::data {
+
+// In tokens, with the special ones. Refuses one beyond the model's positions.
+struct PairLimits {
+  std::int64_t source;
+  std::int64_t target;
+  std::int64_t held_out_target;
+
+  PairLimits(const shapes::ModelConfig& model, const v1::JobSpec& spec);
+  // Of an example.
+  std::int64_t whole() const { return source + 1 + std::max(target, held_out_target); }
+};
+
+// Each family's rule:
+//
+//              a source             a target             the decoder starts from
+//   Marian, T5 text </s>            text </s>            <pad>
+//   BART       <s> text </s>        <s> text </s>        </s>
+//   mBART      text </s> language   text </s> language   the target's language
+//   mBART-50   language text </s>   language text </s>   </s>
+//
+// Safe to share between threads.
+class PairFormat {
+ public:
+  using Ids = std::vector<std::int32_t>;
+
+  // `folder` may lack a tokenizer, which token ids do not need.
+  PairFormat(const fs::path& folder, const shapes::ModelConfig& model, const v1::JobSpec& spec);
+
+  // Each cuts to its limit, and then sets `is_cut`. Text keeps its special tokens.
+  Ids source(const std::string& text, bool& is_cut) const;
+  Ids target(const std::string& text, bool held_out, bool& is_cut) const;
+  Ids source(const std::vector<std::int64_t>& ids, bool& is_cut) const;
+  Ids target(std::vector<std::int64_t> labels, bool held_out, bool& is_cut) const;
+  Example join(const Ids& source, const Ids& labels) const;
+
+  // Puts the job's languages into a folder's tokenizer and generation settings, so that it
+  // translates between them wherever it is loaded.
+  void note_languages(const fs::path& folder) const;
+
+ private:
+  struct Frame {
+    Ids before;
+    Ids after;
+  };
+
+  Frame frame_for(const std::string& language, const char* key) const;
+  std::vector<std::int64_t> framed(const std::string& text, Speller::Side side, std::int64_t limit,
+                                   bool& is_cut) const;
+
+  shapes::ModelConfig model_;
+  PairLimits limits_;
+  Speller speller_;
+  bool has_languages_ = false;
+  bool is_mbart50_ = false;
+  std::string source_language_;
+  std::string target_language_;
+  std::string forced_token_;
+  Frame source_frame_;
+  Frame target_frame_;
+};
+
+}  // namespace hone::data

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "data/marian_tokenizer.h"
+#include "data/tokenizer.h"
+
+namespace hone::data {
+
+// Whichever tokenizer a folder has, if it has one. Safe to share between threads.
+class Speller {
+ public:
+  static bool can_spell(const fs::path& folder) {
+    return has_tokenizer(folder) || MarianTokenizer::is_in(folder);
+  }
+  Speller(const fs::path& folder, const std::string& model_type);
+
+  bool has_words() const { return tokenizer_ || marian_; }
+  // Tokens as text, or as their numbers without a tokenizer. Marian's sources have a tokenizer of
+  // their own.
+  enum class Side { kSource, kTarget };
+  std::string text_of(std::span<const std::int32_t> ids, Side side = Side::kTarget,
+                      bool keep_special_tokens = false) const;
+
+  // These need a tokenizer. No special token is added.
+  std::vector<std::int32_t> ids_of(std::string_view text, Side side) const;
+  std::int32_t id_of(const std::string& token) const;
+
+ private:
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<MarianTokenizer> marian_;
+};
+
+}  // namespace hone::data

@@ -1,0 +1,33 @@
+// A model's weights by name and size, for what has no LibTorch to build it with.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shapes/model_config.h"
+
+namespace hone::shapes {
+
+// One of transformers' modules. A tied head is listed, but has no values of its own.
+struct ModuleShape {
+  enum class Role { kEmbedding, kNorm, kLinear, kHead };
+  // What a linear layer reads.
+  enum class Input { kItsOwn, kAsTheLast, kEncoderOutput };
+
+  std::string path;
+  Role role;
+  std::int64_t rows;
+  // 0 for a norm.
+  std::int64_t columns = 0;
+  bool has_bias = false;
+  Input input = Input::kItsOwn;
+  // 0 outside the blocks, and from 1 within them; the encoder's come first.
+  std::size_t block = 0;
+};
+
+std::vector<ModuleShape> modules_of(const ModelConfig& config);
+
+// Those that can be trained.
+std::int64_t parameter_count(const ModelConfig& config);
+
+}  // namespace hone::shapes

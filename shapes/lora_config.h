@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/json.h"
+#include "hone/v1/job_spec.pb.h"
+#include "shapes/model_config.h"
+
+namespace hone::shapes {
+
+// The part of PEFT's LoraConfig that Hone implements.
+struct LoraConfig {
+  std::int64_t rank = 0;
+  double alpha = 0;
+  double dropout = 0;
+  bool rank_stabilised = false;
+  // The ends of module paths, or `all-linear`.
+  std::vector<std::string> targets;
+  // In place of `targets`: a regular expression for whole paths.
+  std::optional<std::string> pattern;
+  std::vector<std::string> modules_to_save;
+
+  // A job's: that of the adapter in the folder if it has one, else its own if it uses LoRA.
+  static std::optional<LoraConfig> of_job(const v1::JobSpec& spec, const ModelConfig& model,
+                                          const std::optional<std::filesystem::path>& adapter);
+  static LoraConfig from_spec(const v1::JobSpec& spec, const ModelConfig& model);
+  // Refuses, by name, any other setting of PEFT's that changes the mathematics.
+  static LoraConfig from_peft(const Json& json);
+  // `commit` is empty unless the base is on the Hub.
+  Json to_peft(const std::string& base, const std::string& commit, const ModelConfig& model) const;
+
+  double scale() const;
+  // Of a module's path. `all-linear` takes those in the blocks.
+  bool adapts(const std::string& module, bool in_block) const;
+  bool saves(const std::string& module) const;
+  // PEFT trains a copy of a saved module, so saving the head or the embeddings unties them.
+  bool unties_embeddings() const;
+};
+
+// By whole parts, so that `proj` is no end of `self_attn.q_proj`.
+bool path_ends_with(const std::string& path, const std::string& end);
+
+}  // namespace hone::shapes

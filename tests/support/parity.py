@@ -1,0 +1,54 @@
+"""Trains a model in Hone and in Trainer, and compares each step."""
+
+from pytest import approx
+
+from support import oracle
+from support.models import counting_rows
+from support.programs import column, train, write_rows
+
+ROWS = counting_rows(30)
+HELD_OUT = counting_rows(9, seed=1)
+SETTINGS = dict(
+    max_steps=20,
+    per_device_train_batch_size=4,
+    learning_rate=3e-3,
+    warmup_steps=3,
+    weight_decay=0.1,
+    max_grad_norm=0.5,
+    train_sampling_strategy="sequential",
+)
+
+
+def assert_same_steps(ours, theirs, tolerance):
+    for name in ("loss", "grad_norm", "learning_rate", "eval_loss", "train_loss"):
+        assert column(ours, name) == approx(column(theirs, name), rel=tolerance, abs=0), name
+    assert column(ours, "step") == column(theirs, "step")
+    assert column(ours, "epoch") == approx(column(theirs, "epoch"))
+
+
+def compare(folder, model, adapter=None, rows=ROWS, held_out=HELD_OUT, only_hone=None, **changes):
+    """Trains both, and checks the logs, the change in the weights and the result's logits."""
+    settings = SETTINGS | dict(eval_strategy="steps", eval_steps=10, eval_on_start=True) | changes
+    reference = oracle.load(model, adapter)
+    start, start_logits = oracle.trained_weights(reference), oracle.logits(reference, held_out)
+    theirs = oracle.train(reference, rows, held_out, **settings)
+
+    result = folder / "result"
+    files = dict(
+        train_file=write_rows(folder / "train.jsonl", rows),
+        validation_file=write_rows(folder / "validation.jsonl", held_out),
+    )
+    settings |= files | {"save_strategy": "no"} | (only_hone or {})
+    ours = train(result, model=model, adapter_name_or_path=adapter, **settings)
+    assert len(column(ours, "loss")) >= 20
+    assert_same_steps(ours, theirs, 1e-4)
+
+    loaded = oracle.load(model, result) if adapter else oracle.load(result)
+    for got, wanted, before in [
+        (oracle.trained_weights(loaded), oracle.trained_weights(reference), start),
+        (oracle.logits(loaded, held_out), oracle.logits(reference, held_out), start_logits),
+    ]:
+        assert (got - wanted).double().norm() < 5e-3 * (wanted - before).double().norm()
+    assert column(ours, "eval_loss")[-1] == approx(oracle.loss(loaded, held_out), rel=1e-5) or (
+        "label_smoothing_factor" in changes
+    )

@@ -1,0 +1,71 @@
+#include "worker/adapters/blueprint.h"
+
+#include "common/spec/resolve.h"
+#include "worker/ops/dispatch.h"
+
+namespace hone::adapters {
+namespace {
+
+using Format = ops::PackedRows::Format;
+
+void choose_packed(models::Model& model, const models::BaseWeights& base, const v1::JobSpec& spec) {
+  const shapes::ModelConfig& config = model.config();
+  if (!config.stored_in_4_bits && !spec.load_in_4bit()) return;
+  const Format wanted = spec.use_bnb_nested_quant() ? Format::kNested : Format::kNf4;
+  for (const models::Linear& linear : model.linears()) {
+    models::Parameter& weight = *linear.weight;
+    ops::PackedMatrix packed;
+    for (const auto& [module, rows] : linear.modules) {
+      const bool may_pack = weight.unit > 0 && !weight.trained && config.quantises(module);
+      const Format format = config.stored_in_4_bits ? base.format_of(module + ".weight")
+                            : may_pack              ? wanted
+                                                    : Format::kDense;
+      if (format != Format::kDense && weight.trained)
+        refuse("modules_to_save: {} is stored in 4 bits", module);
+      if (format != Format::kDense && rows * weight.columns % kernels::kNf4Block != 0)
+        refuse("{} cannot be in 4 bits, as {} does not divide its size", module,
+               kernels::kNf4Block);
+      packed.push_back({format, rows, weight.columns});
+    }
+    if (std::ranges::count(packed, Format::kDense, &ops::PackedRows::format) < std::ssize(packed))
+      weight.packed = packed;
+  }
+}
+
+}  // namespace
+
+Blueprint::Blueprint(const Task& task)
+    : folder(task.inputs().at(spec::kModelKey)),
+      adapter_folder(find_input(task, spec::kAdapterKey)) {
+  const v1::JobSpec& spec = task.job().spec();
+  shapes::ModelConfig config = shapes::read_model_config(folder);
+  base = std::make_unique<models::BaseWeights>(folder, config.tied_embeddings);
+  lora = LoraConfig::of_job(spec, config, adapter_folder);
+  config.tied_embeddings =
+      config.tied_embeddings && !base->has_own_head() && !(lora && lora->unties_embeddings());
+  model = std::make_unique<models::Model>(config);
+  if (lora) {
+    lora = attach_lora(*model, *lora);
+  } else {
+    for (models::Parameter& parameter : model->parameters().all())
+      parameter.trained = spec::trains(spec) && !parameter.constant;
+  }
+  choose_packed(*model, *base, spec);
+  base->check(*model);
+}
+
+Json Blueprint::config_for(at::ScalarType dtype, bool tied) const {
+  const shapes::ModelConfig& shape = model->config();
+  Json config = read_json(folder / "config.json");
+  config["dtype"] = c10::getDtypeNames(dtype).first;
+  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
+  config.erase("quantization_config");
+  // Untied, BART would look for three tables. transformers leaves a head alone that differs from
+  // them.
+  if (shape.assembly != shapes::Assembly::kBart) config["tie_word_embeddings"] = tied;
+  if (shape.assembly == shapes::Assembly::kT5)
+    config["scale_decoder_outputs"] = shape.output_scale != 1;
+  return config;
+}
+
+}  // namespace hone::adapters

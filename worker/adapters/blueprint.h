@@ -1,0 +1,24 @@
+#pragma once
+
+#include "common/task.h"
+#include "worker/adapters/lora.h"
+#include "worker/models/base_weights.h"
+
+namespace hone::adapters {
+
+// A job's model, declared and not yet allocated: with its adapter attached, what is trained marked,
+// and what is to be in 4 bits chosen. Its base's files have been checked against it.
+struct Blueprint {
+  explicit Blueprint(const Task& task);
+
+  // The base's config.json, for a folder with all of this model's weights in `dtype`.
+  Json config_for(at::ScalarType dtype, bool tied) const;
+
+  fs::path folder;
+  std::optional<fs::path> adapter_folder;
+  std::optional<LoraConfig> lora;
+  std::unique_ptr<models::BaseWeights> base;
+  std::unique_ptr<models::Model> model;
+};
+
+}  // namespace hone::adapters

@@ -1,0 +1,49 @@
+// The container of GGUF, version 3.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+
+namespace hone::exports {
+
+class GgufFile {
+ public:
+  // With ggml's numbers.
+  enum class Type : std::uint32_t { kF32 = 0, kF16 = 1, kQ8 = 8, kBf16 = 30 };
+  // Q8_0 holds a row in blocks of this many values.
+  static constexpr std::int64_t kQ8Block = 32;
+
+  void set_count(const std::string& key, std::int64_t value);
+  void set_number(const std::string& key, double value);
+  void set_switch(const std::string& key, bool value);
+  void set_text(const std::string& key, const std::string& value);
+  void set_list(const std::string& key, const std::vector<std::string>& values);
+  void set_list(const std::string& key, const std::vector<float>& values);
+  void set_list(const std::string& key, const std::vector<std::int32_t>& values);
+
+  // `values` is called once, while the file is written.
+  void add_tensor(std::string name, std::vector<std::int64_t> shape, Type type,
+                  std::function<at::Tensor()> values);
+  void write(const fs::path& path) const;
+
+ private:
+  struct Entry {
+    std::string name;
+    std::vector<std::int64_t> shape;
+    Type type;
+    std::function<at::Tensor()> values;
+  };
+
+  void open_setting(const std::string& key, std::uint32_t type);
+
+  std::uint64_t setting_count_ = 0;
+  std::string settings_;
+  std::vector<Entry> tensors_;
+};
+
+}  // namespace hone::exports

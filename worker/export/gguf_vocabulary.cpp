@@ -1,0 +1,186 @@
+#include "worker/export/gguf_vocabulary.h"
+
+#include <absl/strings/str_replace.h>
+
+#include <map>
+
+#include "data/text_files.h"
+#include "data/tokenizer.h"
+
+namespace hone::exports {
+namespace {
+
+using Pipeline = nlohmann::json;
+
+enum TokenType : std::int32_t {
+  kNormal = 1,
+  kUnknown = 2,
+  kControl = 3,
+  kUserDefined = 4,
+  kUnused = 5,
+  kByte = 6
+};
+
+std::vector<Pipeline> steps_of(const Pipeline& stage, const char* key) {
+  if (stage.is_null()) return {};
+  return stage.contains(key) ? stage[key].get<std::vector<Pipeline>>()
+                             : std::vector<Pipeline>(1, stage);
+}
+
+// llama.cpp does not read a pattern, but has a name for each that it knows.
+std::string name_of_split(const Pipeline& pipeline) {
+  static const std::map<std::string, std::string> kNames = {
+      {"bytes with their own split;", "gpt-2"},
+      {"digits;bytes with their own split;", "smollm"},
+      {std::string(data::kQwenPattern) + ";bytes;", "qwen2"},
+      {absl::StrReplaceAll(data::kQwenPattern, {{R"(|\p{N}|)", R"(|\p{N}{1,3}|)"}}) + ";bytes;",
+       "llama-bpe"},
+      {R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+;bytes;)",
+       "tekken"}};
+  std::string steps;
+  for (const Pipeline& step :
+       steps_of(pipeline.value("pre_tokenizer", Pipeline()), "pretokenizers")) {
+    if (step["type"] == "Split" && step["pattern"].contains("Regex"))
+      steps += step["pattern"]["Regex"].get<std::string>();
+    if (step["type"] == "Digits" && step.value("individual_digits", false)) steps += "digits";
+    if (step["type"] == "ByteLevel" && !step.value("add_prefix_space", false))
+      steps += step.value("use_regex", true) ? "bytes with their own split" : "bytes";
+    steps += ";";
+  }
+  if (!kNames.contains(steps))
+    refuse(
+        "the tokenizer splits text in a way that Hone knows no name of llama.cpp's for; export it "
+        "as merged, and convert that");
+  return kNames.at(steps);
+}
+
+// Each as its two parts with a space between.
+std::vector<std::string> merges_of(const Pipeline& pipeline) {
+  std::vector<std::string> merges;
+  for (const Pipeline& merge : pipeline["model"]["merges"])
+    merges.push_back(merge.is_string() ? merge.get<std::string>()
+                                       : fmt::format("{} {}", merge[0].get<std::string>(),
+                                                     merge[1].get<std::string>()));
+  return merges;
+}
+
+class Vocabulary {
+ public:
+  Vocabulary(const fs::path& folder, const shapes::ModelConfig& config)
+      : tokenizer_(data::read_tokenizer(folder, config.model_type)),
+        pipeline_(Pipeline::parse(tokenizer_.definition().pipeline)),
+        types_(config.vocab_size, kUnused) {
+    if (!pipeline_["model"].contains("merges")) refuse("GGUF takes only a BPE tokenizer from Hone");
+    has_pieces_ = pipeline_["model"]["vocab"].contains("▁");
+    for (std::int64_t id = 0; id < config.vocab_size; ++id)
+      tokens_.push_back(fmt::format("[PAD{}]", id));
+    for (const auto& [text, id] : pipeline_["model"]["vocab"].items())
+      set(id, text,
+          has_pieces_ && text.size() == 6 && text.starts_with("<0x") && text.ends_with('>')
+              ? kByte
+              : kNormal);
+    for (const Pipeline& token : pipeline_["added_tokens"]) {
+      const std::string text = token["content"];
+      set(id_of(text), text,
+          text == named("unk_token") && has_pieces_ ? kUnknown
+          : token["special"] == true                ? kControl
+                                                    : kUserDefined);
+    }
+  }
+
+  void describe_tokens(GgufFile& file) const {
+    file.set_text("tokenizer.ggml.model", has_pieces_ ? "llama" : "gpt2");
+    file.set_text("tokenizer.ggml.pre", has_pieces_ ? "default" : name_of_split(pipeline_));
+    file.set_list("tokenizer.ggml.tokens", tokens_);
+    file.set_list("tokenizer.ggml.token_type", types_);
+    if (!has_pieces_) return file.set_list("tokenizer.ggml.merges", merges_of(pipeline_));
+
+    // For SentencePiece's kind, llama.cpp joins the pair that makes the token of the highest score.
+    const std::vector<std::string> merges = merges_of(pipeline_);
+    std::vector<float> scores(tokens_.size(), -1e9F);
+    for (std::size_t rank = merges.size(); rank-- > 0;) {
+      const std::size_t id = pipeline_["model"]["vocab"].value(
+          absl::StrReplaceAll(merges[rank], {{" ", ""}}), scores.size());
+      if (id < scores.size()) scores[id] = -static_cast<float>(rank);
+    }
+    file.set_list("tokenizer.ggml.scores", scores);
+    const std::int32_t first = tokenizer_.encode("a", false).front().id;
+    file.set_switch("tokenizer.ggml.add_space_prefix", tokens_.at(first).starts_with("▁"));
+  }
+
+  void describe_roles(std::vector<std::int32_t> stops, GgufFile& file, Reporter& reporter) const {
+    for (const auto& [role, key] :
+         {std::pair("bos_token", "bos"), std::pair("unk_token", "unknown"),
+          std::pair("pad_token", "padding")}) {
+      if (!named(role).empty() && std::cmp_less(id_of(named(role)), tokens_.size()))
+        file.set_count(fmt::format("tokenizer.ggml.{}_token_id", key), id_of(named(role)));
+    }
+    const std::vector<data::Token> framed = tokenizer_.encode("a", true);
+    const auto is_added = [](const data::Token& token) {
+      return token.source.end == token.source.begin;
+    };
+    file.set_switch("tokenizer.ggml.add_bos_token", is_added(framed.front()));
+    file.set_switch("tokenizer.ggml.add_eos_token", is_added(framed.back()));
+
+    // It stops at three tokens. The first is also the template's eos_token, and the last were
+    // learnt last.
+    std::ranges::reverse(stops);
+    if (!named("eos_token").empty()) {
+      std::erase(stops, id_of(named("eos_token")));
+      stops.insert(stops.begin(), id_of(named("eos_token")));
+    }
+    std::erase_if(stops, [&](std::int32_t id) { return id < 0 || id >= std::ssize(tokens_); });
+    for (const char* key : {"eos", "eot", "eom"}) {
+      if (stops.empty()) return;
+      file.set_count(fmt::format("tokenizer.ggml.{}_token_id", key), stops.front());
+      stops.erase(stops.begin());
+    }
+    for (const std::int32_t id : stops)
+      reporter.warn("GGUF names three stop tokens, which leaves out {}", tokens_[id]);
+  }
+
+  const std::optional<std::string>& chat_template() const {
+    return tokenizer_.definition().chat_template;
+  }
+
+ private:
+  // A token without a row in the embeddings is left out.
+  void set(std::size_t id, const std::string& text, TokenType type) {
+    if (id >= tokens_.size()) return;
+    tokens_[id] = text;
+    types_[id] = type;
+  }
+
+  std::string named(const std::string& role) const {
+    const auto& names = tokenizer_.definition().named_tokens;
+    return names.contains(role) ? names.at(role) : "";
+  }
+
+  // Encoding it may put a space before it.
+  std::int32_t id_of(const std::string& token) const {
+    const Pipeline& listed = pipeline_["model"]["vocab"];
+    return listed.contains(token) ? listed[token].get<std::int32_t>()
+                                  : tokenizer_.encode(token, false).back().id;
+  }
+
+  data::Tokenizer tokenizer_;
+  Pipeline pipeline_;
+  bool has_pieces_;
+  std::vector<std::string> tokens_;
+  std::vector<std::int32_t> types_;
+};
+
+}  // namespace
+
+void describe_vocabulary(const fs::path& folder, const shapes::ModelConfig& config, GgufFile& file,
+                         Reporter& reporter) {
+  if (!data::has_tokenizer(folder))
+    refuse("GGUF needs the model's tokenizer, and it has no tokenizer.json");
+  const Vocabulary vocabulary(folder, config);
+  vocabulary.describe_tokens(file);
+  vocabulary.describe_roles(data::read_stop_tokens(folder), file, reporter);
+  if (vocabulary.chat_template())
+    file.set_text("tokenizer.chat_template", *vocabulary.chat_template());
+}
+
+}  // namespace hone::exports

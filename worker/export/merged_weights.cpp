@@ -1,0 +1,78 @@
+#include "worker/export/merged_weights.h"
+
+#include <set>
+
+namespace hone::exports {
+
+using adapters::kDownSuffix;
+using adapters::kPeftPrefix;
+using adapters::kUpSuffix;
+using at::Tensor;
+
+MergedWeights::MergedWeights(const Task& task)
+    : blueprint_(task), is_tied_(blueprint_.model->config().tied_embeddings) {
+  const models::Model& model = *blueprint_.model;
+  std::set<std::string> trained;
+  for (const models::Parameter& parameter : model.parameters().all()) {
+    for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
+      const std::string& name = parameter.parts[part].name;
+      if (parameter.trained) trained.insert(kPeftPrefix + name);
+      if (!parameter.added)
+        entries_.push_back({name, parameter.stored_shape(part), &parameter, part});
+    }
+  }
+  if (!blueprint_.adapter_folder) return;
+
+  adapter_.emplace(*blueprint_.adapter_folder, "adapter_model");
+  const std::string head = shapes::kHeadModule;
+  models::NamedTensors expected;
+  for (const std::string& name : trained) expected.push_back({name, {}});
+  // With an adapter on the head, PEFT also saves the head's own weight.
+  if (const StoredTensor* own = find_in_adapter(head + ".base_layer.weight"))
+    expected.push_back({own->name, {}});
+  models::load_tensors(*adapter_, expected);
+  if (is_tied_ && find_in_adapter(head + kDownSuffix)) {
+    entries_.push_back(
+        {head + ".weight", model.head().weight->stored_shape(0), model.head().weight, 0});
+    is_tied_ = false;
+  }
+}
+
+const StoredTensor* MergedWeights::find_in_adapter(const std::string& name) const {
+  if (!adapter_) return nullptr;
+  const auto found = adapter_->tensors().find(kPeftPrefix + name);
+  return found == adapter_->tensors().end() ? nullptr : &found->second;
+}
+
+Tensor MergedWeights::read(const Entry& entry) const {
+  if (adapter_) adapter_->release();
+  if (const StoredTensor* saved = find_in_adapter(entry.name))
+    return models::weight_of(*saved, entry.shape);
+  const models::Parameter& parameter = *entry.parameter;
+  Tensor base = blueprint_.base->read(*blueprint_.model, parameter, entry.part, at::kFloat);
+  const std::string module = entry.name.substr(0, entry.name.rfind('.'));
+  const StoredTensor* down = find_in_adapter(module + kDownSuffix);
+  if (!down || parameter.columns == 0) return base;
+
+  const std::int64_t rank = blueprint_.lora->rank;
+  const Tensor a = models::weight_of(*down, {rank, parameter.columns}).to(at::kFloat);
+  const Tensor b = models::weight_of(*find_in_adapter(module + kUpSuffix),
+                                     {parameter.parts[entry.part].rows, rank})
+                       .to(at::kFloat);
+  Tensor sum = base.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  (parameter.transposed ? sum.t() : sum).addmm_(b, a, 1, blueprint_.lora->scale());
+  return sum;
+}
+
+at::ScalarType dtype_named(const std::string& type) {
+  return type == "f32" ? at::kFloat : type == "f16" ? at::kHalf : at::kBFloat16;
+}
+
+Tensor rounded(const Tensor& values, at::ScalarType dtype, const std::string& name) {
+  Tensor result = values.to(dtype).contiguous();
+  if (!models::is_finite(result))
+    refuse("{} is not finite{}", name, dtype == at::kHalf ? " in f16; export it as bf16" : "");
+  return result;
+}
+
+}  // namespace hone::exports

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "worker/adapters/blueprint.h"
+
+namespace hone::exports {
+
+// A job's model with its adapter summed in, read from their files a tensor at a time.
+class MergedWeights {
+ public:
+  struct Entry {
+    // As transformers' checkpoints have them.
+    std::string name;
+    std::vector<std::int64_t> shape;
+    const models::Parameter* parameter;
+    std::size_t part;
+  };
+
+  explicit MergedWeights(const Task& task);
+
+  const adapters::Blueprint& blueprint() const { return blueprint_; }
+  const std::vector<Entry>& entries() const { return entries_; }
+  // Whether the head is still the embeddings, and so has no entry.
+  bool is_tied() const { return is_tied_; }
+
+  // In fp32 where an adapter changes it, and otherwise as it is stored. It is not to be written to.
+  at::Tensor read(const Entry& entry) const;
+
+ private:
+  const StoredTensor* find_in_adapter(const std::string& name) const;
+
+  adapters::Blueprint blueprint_;
+  std::optional<TensorFiles> adapter_;
+  std::vector<Entry> entries_;
+  bool is_tied_;
+};
+
+// Of `f32`, `f16` or `bf16`.
+at::ScalarType dtype_named(const std::string& type);
+// Contiguous. Refuses values that the type cannot hold.
+at::Tensor rounded(const at::Tensor& values, at::ScalarType dtype, const std::string& name);
+
+}  // namespace hone::exports

@@ -1,0 +1,105 @@
+#include "worker/models/model.h"
+
+#include <map>
+
+#include "common/progress.h"
+
+namespace hone::models {
+
+Model::Model(shapes::ModelConfig config) : config_(std::move(config)) {
+  using enum shapes::Assembly;
+  static const std::map kAssemblies = {
+      std::pair(kBart, &assemble_bart), std::pair(kGpt2, &assemble_gpt2),
+      std::pair(kLlama, &assemble_llama), std::pair(kT5, &assemble_t5)};
+  layers_ = kAssemblies.at(config_.assembly)(config_, parameters_, linears_);
+  const Scope root(parameters_, linears_);
+  Linear* head =
+      config_.tied_embeddings
+          ? root.tied_linear(shapes::kHeadModule, layers_.decoder.tokens)
+          : root.linear(config_.hidden_size, {{shapes::kHeadModule, config_.vocab_size}}, false);
+  head->projection.bias = layers_.logit_bias;
+  head_ = head;
+}
+
+Tensor Model::forward(const Batch& batch, const shapes::Layout& layout) const {
+  std::int64_t recomputed = layout.recomputed_blocks;
+  Tensor encoded;
+  if (batch.source) {
+    encoded = run_stack(*layers_.encoder, *batch.source, {}, recomputed, layout.inputs_on_host);
+    recomputed -= std::ssize(layers_.encoder->blocks);
+  }
+  const Tensor states =
+      run_stack(layers_.decoder, batch, encoded, recomputed, layout.inputs_on_host)
+          .index_select(0, batch.output_rows);
+  return config_.output_scale == 1 ? states : states * config_.output_scale;
+}
+
+ops::Angles Model::angles_at(const Tensor& positions) const {
+  if (!config_.rope) return {};
+  if (!frequencies_.defined()) {
+    frequencies_ = at::tensor(config_.rope->frequencies).to(positions.device());
+  }
+  const Tensor angles = at::outer(positions.to(at::kFloat), frequencies_);
+  return {angles.cos() * config_.rope->amplitude, angles.sin() * config_.rope->amplitude};
+}
+
+Tensor Model::embed(const Stack& stack, const Batch& batch) const {
+  Tensor embedded = stack.tokens.forward(batch.ids);
+  if (config_.embedding_scale != 1) embedded = embedded * config_.embedding_scale;
+  if (stack.positions)
+    embedded = embedded + stack.positions->forward(batch.positions + stack.first_position);
+  if (config_.positions == shapes::Positions::kSinusoidal) {
+    if (!frequencies_.defined()) {
+      const Tensor exponents =
+          at::arange(0, config_.hidden_size, 2, at::kDouble) / config_.hidden_size;
+      frequencies_ = at::pow(10'000, -exponents).to(embedded.device());
+    }
+    const Tensor angles = at::outer(batch.positions.to(at::kDouble), frequencies_);
+    embedded = embedded + at::cat({angles.sin(), angles.cos()}, 1).to(embedded.scalar_type());
+  }
+  if (stack.embedding_norm) embedded = stack.embedding_norm->forward({embedded, {}}).out;
+  return ops::dropout(embedded, stack.embedding_dropout, batch.token_keys);
+}
+
+Tensor Model::run_stack(const Stack& stack, const Batch& given, const Tensor& encoded,
+                        std::int64_t recomputed, bool inputs_on_host) const {
+  // A recomputed block needs it in the backward pass.
+  const auto batch = std::make_shared<Batch>(given);
+  batch->angles = angles_at(batch->positions);
+  Hidden hidden{embed(stack, *batch), {}};
+  for (const Block& block : stack.blocks) {
+    note_progress();
+    if (hidden.branch.requires_grad())
+      hidden.branch.register_hook([](const Tensor&) { note_progress(); });
+    if (recomputed-- <= 0) {
+      hidden = block.forward(std::move(hidden), encoded, *batch);
+      continue;
+    }
+    // The sum is half as much to keep as its two terms.
+    const auto summed = [&block, batch](const ops::Tensors& inputs) {
+      const Hidden out = block.forward({inputs[0], {}}, inputs[1], *batch);
+      return ops::Tensors{out.residual.defined() ? out.branch + out.residual : out.branch};
+    };
+    hidden = {ops::recomputed({hidden.branch, encoded}, summed, inputs_on_host).front(), {}};
+  }
+  if (!stack.final_norm) return hidden.branch;
+  return ops::dropout(stack.final_norm->forward(hidden).out, stack.final_dropout,
+                      batch->token_keys);
+}
+
+void Model::reserve(KeyValueCache& cache, std::int64_t rows) const {
+  const Tensor& like = layers_.decoder.tokens.table->weight.value;
+  for (std::vector<Tensor>* blocks : {&cache.keys, &cache.values}) {
+    blocks->resize(layers_.decoder.blocks.size());
+    for (Tensor& held : *blocks) {
+      const std::int64_t had = held.defined() ? held.size(0) : 0;
+      if (had >= rows) continue;
+      const Tensor larger =
+          like.new_empty({std::max(rows, had * 3 / 2), config_.kv_heads, config_.head_dim});
+      if (had > 0) larger.narrow(0, 0, had).copy_(held);
+      held = larger;
+    }
+  }
+}
+
+}  // namespace hone::models

@@ -1,0 +1,39 @@
+// Frozen matrices in bitsandbytes' NF4: blocks of 64 values, each with a scale.
+#pragma once
+
+#include "worker/ops/codebook.h"
+
+namespace hone::ops {
+
+// One module's matrix, as views of a buffer of bytes.
+struct PackedRows {
+  // With kNested the scales are in 8 bits too. kDense is for a module that is fused with packed
+  // ones.
+  enum class Format { kDense, kNf4, kNested };
+
+  Format format;
+  std::int64_t rows;
+  std::int64_t columns;
+  // Two codes a byte; or for kDense, the matrix in the compute dtype.
+  Tensor values;
+  // fp32 for kNf4.
+  Tensor block_scales;
+  // For kNested: the blocks' scales less their mean, which is `offset`.
+  Coded nested_scales;
+  Tensor offset;
+
+  // Takes its tensors from `buffer` at `next`, which it moves on. An undefined buffer only
+  // measures.
+  void place(const Tensor& buffer, std::int64_t& next, at::ScalarType dtype);
+  // The same in a buffer of its own, which it returns.
+  Tensor place_alone(at::Device device, at::ScalarType dtype);
+  // Quantises a contiguous matrix from anywhere, a piece at a time, after rounding it to `dtype`.
+  void assign(const Tensor& matrix, at::ScalarType dtype) const;
+};
+
+// Modules that read one input, above each other.
+using PackedMatrix = std::vector<PackedRows>;
+
+Tensor expand(const PackedMatrix& matrix, at::ScalarType dtype);
+
+}  // namespace hone::ops

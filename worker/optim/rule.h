@@ -1,0 +1,52 @@
+// Optimizers that treat each tensor by itself. They wait for the device once a step.
+#pragma once
+
+#include "worker/optim/optimizer.h"
+
+namespace hone::optim {
+
+using at::Tensor;
+
+// An update that is not skipped.
+struct Step {
+  double rate;
+  // From 1.
+  std::int64_t number;
+  ops::UpdateScalars on_device;
+};
+
+// The optimizer of one tensor. A matrix comes as [outputs, inputs].
+class Rule {
+ public:
+  virtual ~Rule() = default;
+  // As Optimizer's, and its undoing for a step that is skipped.
+  virtual void begin_step(const ops::Trained& /*tensor*/) {}
+  virtual void skip_step(const ops::Trained& /*tensor*/) {}
+  // By default it divides the gradient, calls `move`, refreshes the working copy and clears the
+  // gradient.
+  virtual void update(const ops::Trained& tensor, const Step& step);
+  virtual models::NamedTensors state() const = 0;
+
+ protected:
+  // It may write over the gradient.
+  virtual void move(const Tensor& /*weight*/, const Tensor& /*gradient*/, const Step& /*step*/) {}
+};
+
+struct Subject {
+  // The path of the module that has the tensor.
+  std::string module;
+  bool is_embedding;
+  // The fp32 master, with its first values.
+  Tensor weight;
+  // 0 for a tensor without decay.
+  double weight_decay;
+};
+using RuleMaker = std::function<std::unique_ptr<Rule>(const Subject&)>;
+
+std::unique_ptr<Optimizer> by_tensor(const Setup& setup, const RuleMaker& make);
+
+// The rules that others build on.
+std::unique_ptr<Rule> adafactor_rule(const Subject& subject);
+std::unique_ptr<Rule> adamw_8bit_rule(const Subject& subject, const Setup& setup);
+
+}  // namespace hone::optim

@@ -1,0 +1,64 @@
+// bitsandbytes' AdamW, whose moments take a byte a value.
+#include "worker/optim/rule.h"
+
+namespace hone::optim {
+namespace {
+
+class In8Bits final : public Rule {
+ public:
+  In8Bits(const Tensor& weight, const ops::AdamWSettings& settings)
+      : settings_(settings),
+        mean_(ops::Coded::zeros(weight.numel(), weight.device())),
+        mean_square_(ops::Coded::zeros(weight.numel(), weight.device())) {}
+
+  void update(const ops::Trained& tensor, const Step& step) override {
+    ops::adamw_8bit_(tensor, mean_, mean_square_, settings_, step.on_device);
+  }
+
+  models::NamedTensors state() const override {
+    return {{"exp_avg.codes", mean_.codes},
+            {"exp_avg.scales", mean_.scales},
+            {"exp_avg_sq.codes", mean_square_.codes},
+            {"exp_avg_sq.scales", mean_square_.scales}};
+  }
+
+ private:
+  ops::AdamWSettings settings_;
+  ops::Coded mean_;
+  ops::Coded mean_square_;
+};
+
+class In32Bits final : public Rule {
+ public:
+  In32Bits(const Tensor& weight, const ops::AdamWSettings& settings)
+      : settings_(settings), mean_(at::zeros_like(weight)), mean_square_(at::zeros_like(weight)) {}
+
+  void update(const ops::Trained& tensor, const Step& step) override {
+    ops::adamw_(tensor, mean_, mean_square_, settings_, step.on_device);
+  }
+
+  models::NamedTensors state() const override {
+    return {{"exp_avg", mean_}, {"exp_avg_sq", mean_square_}};
+  }
+
+ private:
+  ops::AdamWSettings settings_;
+  Tensor mean_;
+  Tensor mean_square_;
+};
+
+}  // namespace
+
+// Most rows of an embedding's gradient are zero in any one step, which 8 bits bear badly.
+std::unique_ptr<Rule> adamw_8bit_rule(const Subject& subject, const Setup& setup) {
+  const ops::AdamWSettings settings = setup.adam(subject.weight_decay);
+  if (subject.is_embedding || subject.weight.numel() < spec::kLeastFor8Bits)
+    return std::make_unique<In32Bits>(subject.weight, settings);
+  return std::make_unique<In8Bits>(subject.weight, settings);
+}
+
+std::unique_ptr<Optimizer> make_adamw_8bit(const Setup& setup) {
+  return by_tensor(setup, [&](const Subject& subject) { return adamw_8bit_rule(subject, setup); });
+}
+
+}  // namespace hone::optim

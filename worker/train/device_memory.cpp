@@ -1,0 +1,136 @@
+#include "worker/train/device_memory.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/AllocatorConfig.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <malloc.h>
+
+#include <atomic>
+#include <climits>
+#include <fstream>
+
+#include "common/machine.h"
+#include "worker/ops/dispatch.h"
+
+namespace hone::train {
+namespace {
+
+thread_local int off_device = 0;
+
+// Gives a CPU what a GPU's allocator has: a count of the tensors' bytes, their peak, and a limit at
+// which an allocation throws.
+struct CountingAllocator final : c10::Allocator {
+  static inline std::atomic<std::int64_t> held = 0;
+  static inline std::atomic<std::int64_t> peak = 0;
+  static inline std::atomic<std::int64_t> limit = INT64_MAX;
+
+  // The bytes that were counted lie before the data.
+  c10::DataPtr allocate(std::size_t size) override {
+    if (size == 0) return {nullptr, nullptr, &release, at::kCPU};
+    const auto counted = static_cast<std::int64_t>(off_device > 0 ? 0 : size);
+    TORCH_CHECK_WITH(OutOfMemoryError, counted <= limit - held,
+                     "past the limit of the CPU's memory");
+    auto* start = static_cast<std::int64_t*>(c10::alloc_cpu(size + c10::gAlignment));
+    *start = counted;
+    const std::int64_t now = held += counted;
+    for (std::int64_t seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) {
+    }
+    void* data = reinterpret_cast<char*>(start) + c10::gAlignment;
+    return {data, data, &release, at::kCPU};
+  }
+
+  static void release(void* data) {
+    if (!data) return;
+    void* start = static_cast<char*>(data) - c10::gAlignment;
+    held -= *static_cast<std::int64_t*>(start);
+    c10::free_cpu(start);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* to, const void* from, std::size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+
+std::int64_t held_memory_bytes(at::Device device) {
+  return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].current;
+}
+
+}  // namespace
+
+void limit_memory(at::Device device, std::int64_t bytes) {
+  if (device.is_cpu()) {
+    // glibc would hand each large tensor back to the system, and take a page fault for each 4 KiB
+    // of the next.
+    ::mallopt(M_MMAP_MAX, 0);
+    ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
+    static CountingAllocator allocator;
+    c10::SetCPUAllocator(&allocator, /*priority=*/1);
+    CountingAllocator::limit = bytes;
+  } else if (const auto card = kernels::find_card(device.index());
+             card && bytes < card->memory_bytes) {
+    // It is read when the device is first used, and a trainer's limit never changes.
+    c10::CachingAllocator::setAllocatorSettings(fmt::format(
+        "per_process_memory_fraction:{:f}", static_cast<double>(bytes) / card->memory_bytes));
+  }
+}
+
+std::int64_t peak_memory_bytes(at::Device device) {
+  if (device.is_cpu()) return CountingAllocator::peak;
+  return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
+}
+
+void forget_peak_memory(at::Device device) {
+  if (!device.is_cpu()) at::accelerator::resetPeakStats(device.index());
+  CountingAllocator::peak = CountingAllocator::held.load();
+  std::ofstream("/proc/self/clear_refs") << "5";
+}
+
+void release_free_memory(at::Device device) {
+  if (!device.is_cpu()) at::accelerator::emptyCache();
+  if (device.is_cuda()) at::getHostAllocator(at::kCUDA)->empty_cache();
+  ::malloc_trim(0);
+}
+
+OffDevice::OffDevice() { ++off_device; }
+OffDevice::~OffDevice() { --off_device; }
+
+MemoryMetrics::MemoryMetrics(at::Device device) : device_(device) {
+  release_free_memory(device);
+  forget_peak_memory(device);
+  host_before_ = resident_bytes();
+  if (!device.is_cpu()) device_before_ = held_memory_bytes(device);
+}
+
+Json MemoryMetrics::read() const {
+  Json figures = Json::object();
+  const auto add = [&](const char* where, std::int64_t before, std::int64_t now,
+                       std::int64_t peak) {
+    figures[fmt::format("train_mem_{}_alloc_delta", where)] = now - before;
+    figures[fmt::format("train_mem_{}_peaked_delta", where)] =
+        std::max<std::int64_t>(peak - now, 0);
+  };
+  ::malloc_trim(0);
+  add("cpu", host_before_, resident_bytes(), peak_resident_bytes());
+  if (!device_.is_cpu())
+    add("gpu", device_before_, held_memory_bytes(device_), peak_memory_bytes(device_));
+  return figures;
+}
+
+HostCopy::HostCopy(const at::Tensor& tensor)
+    : copy_(at::empty(tensor.sizes(),
+                      at::TensorOptions(tensor.scalar_type()).pinned_memory(!tensor.is_cpu()))),
+      arrived_(tensor.device().type()) {
+  copy_.copy_(tensor, /*non_blocking=*/true);
+  if (!tensor.is_cpu()) arrived_.record(at::accelerator::getCurrentStream(tensor.device().index()));
+}
+
+const at::Tensor& HostCopy::wait() const {
+  if (arrived_.was_marked_for_recording()) arrived_.synchronize();
+  return copy_;
+}
+
+}  // namespace hone::train

@@ -1,0 +1,116 @@
+#include "worker/train/evaluation.h"
+
+#include <absl/strings/str_replace.h>
+
+#include "common/spec/resolve.h"
+#include "common/stopwatch.h"
+#include "common/text.h"
+#include "data/report.h"
+#include "data/scores.h"
+#include "worker/train/objective.h"
+#include "worker/train/search.h"
+
+namespace hone::train {
+namespace {
+
+constexpr std::size_t kSamples = 3;
+// Of the end of a sample's prompt, and the start of its answers.
+constexpr std::size_t kShownTokens = 100;
+
+// What an example asks, and the answer that it expects: a target, or else its last run of learnt
+// tokens.
+std::pair<Ids, Ids> split(const data::ExampleView& example) {
+  if (const std::size_t source = example.source_size(); source > 0)
+    return {example.ids.first(source), example.ids.subspan(source + 1)};
+  std::size_t end = example.labels.size();
+  while (example.labels[end - 1] < 0) --end;
+  std::size_t start = end;
+  while (start > 1 && example.labels[start - 1] >= 0) --start;
+  return {example.ids.first(start), example.labels.subspan(start, end - start)};
+}
+
+std::string on_one_line(std::string_view text) {
+  return absl::StrReplaceAll(std::string(text), {{"\n", " "}, {"\r", " "}});
+}
+
+}  // namespace
+
+Evaluator::Evaluator(const Task& task, const models::Model& model, const Fitter& fitter,
+                     Reporter& reporter)
+    : task_(task), model_(model), fitter_(fitter), reporter_(reporter) {
+  if (!task.job().spec().predict_with_generate()) return;
+  const fs::path text = data::text_files_path(task.prepared_dir());
+  decoding_ = data::read_decoding(text, model.config(), task.job());
+  speller_.emplace(text, model.config().model_type);
+}
+
+Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
+  const Stopwatch watch;
+  const data::TokenFile file(data::tokens_path(task_.prepared_dir(), key));
+  const Examples examples = file.examples();
+  const auto loss =
+      fitter_
+          .fit_evaluation(step, examples,
+                          [&](const shapes::Layout& layout) {
+                            return Objective(model_, layout,
+                                             task_.job().spec().label_smoothing_factor())
+                                .evaluate(examples);
+                          })
+          .item<double>();
+  if (!std::isfinite(loss) && fitter_.arithmetic().dtype() == "fp16")
+    fail(Code::kFailedPrecondition,
+         "the model overflows fp16, and its loss is not finite; use bf16");
+
+  Metrics figures = decoding_ ? score_answers(examples, key, step) : Metrics();
+  figures["loss"] = loss;
+  figures["runtime"] = watch.seconds();
+  figures["samples_per_second"] = static_cast<double>(examples.size()) / figures["runtime"];
+  Metrics metrics;
+  for (const auto& [name, value] : figures)
+    metrics[(key == spec::kTestKey ? "predict_" : "eval_") + name] = value;
+  return metrics;
+}
+
+Metrics Evaluator::score_answers(Examples examples, const std::string& key,
+                                 std::int64_t step) const {
+  std::vector<Ids> prompts;
+  std::vector<Ids> references;
+  for (const data::ExampleView& example : examples) {
+    auto [prompt, reference] = split(example);
+    if (std::ranges::count(decoding_->end_tokens, reference.back()) > 0)
+      reference = reference.first(reference.size() - 1);
+    prompts.push_back(prompt);
+    references.push_back(reference);
+  }
+  const std::vector<Answer> answers =
+      search(model_, prompts, *decoding_, fitter_.layout().tokens_per_pass);
+
+  const auto spell = [&](Ids ids) { return std::string(stripped(speller_->text_of(ids))); };
+  const auto opening = [&](Ids ids) {
+    return on_one_line(spell(ids.first(std::min(ids.size(), kShownTokens))));
+  };
+  std::vector<data::ScoredAnswer> corpus;
+  std::string lines;
+  double tokens = 0;
+  for (std::size_t row = 0; row < answers.size(); ++row) {
+    corpus.push_back({spell(answers[row].without_end_token()), spell(references[row])});
+    lines += on_one_line(corpus.back().answer) + "\n";
+    tokens += static_cast<double>(answers[row].tokens.size());
+    if (row >= kSamples) continue;
+    const Ids asked = prompts[row].last(std::min(prompts[row].size(), kShownTokens));
+    reporter_.info_at(step, "sample {}: {}\n  answer:   {}\n  expected: {}", row + 1,
+                      on_one_line(speller_->text_of(asked, data::Speller::Side::kSource)),
+                      opening(answers[row].without_end_token()), opening(references[row]));
+  }
+  if (key == spec::kTestKey)
+    write_file(fs::path(task_.output_dir()) / "generated_predictions.txt", lines);
+
+  // transformers' scripts count the decoder's start too, unless it is the padding token.
+  const auto& encoder = model_.config().encoder;
+  const double start = encoder && decoding_->decoder_start_token != encoder->pad_token ? 1 : 0;
+  return {{"bleu", data::corpus_bleu(corpus)},
+          {"chrf", data::corpus_chrf(corpus)},
+          {"gen_len", tokens / static_cast<double>(answers.size()) + start}};
+}
+
+}  // namespace hone::train

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "data/decoding.h"
+#include "data/speller.h"
+#include "worker/train/arithmetic.h"
+#include "worker/train/history.h"
+
+namespace hone::train {
+
+// Measures a model on a job's validation or test rows. Its arguments must outlive it.
+class Evaluator {
+ public:
+  Evaluator(const Task& task, const models::Model& model, const Fitter& fitter, Reporter& reporter);
+
+  // The names begin with `eval_` or `predict_`. Under predict_with_generate, a few answers go into
+  // the log, and all of the test rows' into the result.
+  Metrics measure(const std::string& key, std::int64_t step) const;
+
+ private:
+  Metrics score_answers(data::Examples examples, const std::string& key, std::int64_t step) const;
+
+  const Task& task_;
+  const models::Model& model_;
+  const Fitter& fitter_;
+  Reporter& reporter_;
+  // Only under predict_with_generate.
+  std::optional<data::Decoding> decoding_;
+  std::optional<data::Speller> speller_;
+};
+
+}  // namespace hone::train
