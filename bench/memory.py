@@ -141,9 +141,7 @@ def main() -> None:
         for case in CASES[options.device]:
             print("|", measure(case, Path(folder), options), "|", flush=True)
     if options.device == "gpu":
-        print(
-            "Targets: the second row within 7.4 GiB at 60% of the first's speed, and the third within 24."
-        )
+        print("Targets: row 2 within 7.4 GiB at 60% of row 1's speed, and row 3 within 24 GiB.")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from datasets import Dataset
 from service import HONE, Keys, flags
 from transformers import (
     AutoModelForSeq2SeqLM,
@@ -70,10 +71,13 @@ def run_trainer(rows: Rows, keys: Keys, folder: Path, searches: bool) -> float:
         Seq2SeqTrainingArguments(str(folder), disable_tqdm=True, **keys),
         data_collator=DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(MODEL), model),
         train_dataset=rows,
+        eval_dataset=Dataset.from_list(rows),
+        # Without it, nothing would be generated.
+        compute_metrics=lambda _: {},
     )
     trainer.remove_callback(PrinterCallback)
     if searches:
-        return float(trainer.predict(rows).metrics["test_runtime"])
+        return float(trainer.evaluate()["eval_runtime"])
     return float(trainer.train().metrics["train_runtime"])
 
 
@@ -84,9 +88,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     rows = make_rows(options.rows)
-    print(
-        f"{sum(len(ids) for row in rows for ids in row.values())} tokens, {torch.get_num_threads()} threads"
-    )
+    tokens = sum(len(ids) for row in rows for ids in row.values())
+    print(f"{tokens} tokens, {torch.get_num_threads()} threads")
     tasks: dict[str, Keys] = {
         "Training": {
             "num_train_epochs": 1,

@@ -50,9 +50,9 @@ void read_lengths(Fields& settings, const shapes::ModelConfig& model, const v1::
   const std::int64_t start = model.encoder ? 1 : 0;
   std::int64_t most =
       model.encoder ? settings.get("max_length", kUsualNewTokens + 1) - 1 : kUsualNewTokens;
-  most = settings.get("max_new_tokens", most);
   if (model.encoder && job.kind() == v1::Job::TRAIN)
     most = PairLimits(model, spec).held_out_target - start;
+  most = settings.get("max_new_tokens", most);
   if (spec.has_generation_max_length()) most = spec.generation_max_length() - start;
   if (job.generation().has_max_new_tokens()) most = job.generation().max_new_tokens();
   decoding.max_new_tokens = std::clamp<std::int64_t>(most, 1, kLongest);

@@ -3,15 +3,12 @@
 #include <absl/strings/str_replace.h>
 
 #include <algorithm>
-#include <array>
 
 #include "common/json.h"
 #include "common/text.h"
 
 namespace hone::data {
 namespace {
-
-constexpr std::array<std::string_view, 3> kSpecialTokens = {"</s>", "<unk>", "<pad>"};
 
 bool setting(const fs::path& folder, const std::string& key) {
   return Fields(read_optional_json(folder / "tokenizer_config.json"), "tokenizer_config.json")
@@ -57,21 +54,47 @@ MarianTokenizer::MarianTokenizer(const fs::path& folder)
     : source_(folder / "source.spm", folder / "vocab.json"),
       target_(folder / "target.spm",
               folder / (setting(folder, "separate_vocabs") ? "target_vocab.json" : "vocab.json")),
-      cleans_spaces_(setting(folder, "clean_up_tokenization_spaces")) {}
+      cleans_spaces_(setting(folder, "clean_up_tokenization_spaces")) {
+  for (const char* token : {"</s>", "<unk>", "<pad>"}) add_whole(token, {}, true);
+  try {
+    const Json older = read_optional_json(folder / "added_tokens.json");
+    for (const auto& [token, id] : older.items()) add_whole(token, id.get<std::int32_t>(), false);
+    const Json described = read_optional_json(folder / "tokenizer_config.json")
+                               .value("added_tokens_decoder", Json::object());
+    for (const auto& [id, token] : described.items())
+      add_whole(token.at("content"), Json::parse(id).get<std::int32_t>(),
+                token.value("special", false));
+  } catch (const Json::exception& error) {
+    refuse("the tokenizer's added tokens are not in the expected form: {}", describe(error));
+  }
+}
+
+void MarianTokenizer::add_whole(const std::string& token, std::optional<std::int32_t> id,
+                                bool is_special) {
+  if (token.empty()) refuse("the tokenizer has an empty added token");
+  whole_tokens_[token] |= is_special;
+  for (Side* side : {&source_, &target_}) {
+    if (id && side->ids.emplace(token, *id).second) side->pieces[*id] = token;
+  }
+}
 
 std::vector<std::int32_t> MarianTokenizer::encode(std::string_view text, bool is_target) const {
   const Side& side = is_target ? target_ : source_;
   std::vector<std::int32_t> ids;
-  for (std::size_t at = 0; (at = text.find('<', at)) != std::string_view::npos;) {
-    const auto special = std::ranges::find_if(
-        kSpecialTokens, [&](auto token) { return text.substr(at).starts_with(token); });
-    if (special == kSpecialTokens.end()) {
+  for (std::size_t at = 0; at < text.size();) {
+    // Of those that match, the longest comes last.
+    const std::string* whole = nullptr;
+    for (auto entry = whole_tokens_.lower_bound({text[at]});
+         entry != whole_tokens_.end() && entry->first.front() == text[at]; ++entry) {
+      if (text.substr(at).starts_with(entry->first)) whole = &entry->first;
+    }
+    if (!whole) {
       ++at;
       continue;
     }
     side.add_text(text.substr(0, at), ids);
-    side.add(std::string(*special), ids);
-    text.remove_prefix(std::exchange(at, 0) + special->size());
+    side.add(*whole, ids);
+    text.remove_prefix(std::exchange(at, 0) + whole->size());
   }
   side.add_text(text, ids);
   return ids;
@@ -84,7 +107,8 @@ std::string MarianTokenizer::decode(std::span<const std::int32_t> ids, bool is_t
   for (const std::int32_t id : ids) {
     const auto found = side.pieces.find(id);
     const std::string piece = found == side.pieces.end() ? "<unk>" : found->second;
-    if (keep_special_tokens || std::ranges::count(kSpecialTokens, piece) == 0) text += piece;
+    if (keep_special_tokens || !whole_tokens_.contains(piece) || !whole_tokens_.at(piece))
+      text += piece;
   }
   return std::string(stripped(absl::StrReplaceAll(text, {{"▁", " "}})));
 }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -37,6 +39,10 @@ class MarianTokenizer {
     void add_text(std::string_view text, std::vector<std::int32_t>& to) const;
   };
 
+  void add_whole(const std::string& token, std::optional<std::int32_t> id, bool is_special);
+
+  // Tokens that are matched before the text is cut, and whether each is special.
+  std::map<std::string, bool> whole_tokens_;
   Side source_;
   Side target_;
   bool cleans_spaces_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/spec/data_parts.h"
 #include "common/text.h"
 #include "data/text_files.h"
 #include "data/unigram_files.h"
@@ -55,16 +56,31 @@ PairFormat::PairFormat(const fs::path& folder, const shapes::ModelConfig& model,
     return;
   }
   Fields settings(read_optional_json(folder / "tokenizer_config.json"), "tokenizer_config.json");
-  const auto name =
-      settings.get<std::string>("tokenizer_class", model.model_type == "mbart" ? "MBart" : "");
-  has_languages_ = name.starts_with("MBart");
+  const std::string name = tokenizer_class(folder);
+  const auto is_named = [&](const char* family) { return name.starts_with(family); };
+  if (!name.empty() && !MarianTokenizer::is_in(folder) &&
+      std::ranges::none_of(std::array{"BartTok", "MBart", "RobertaTok", "T5Tok"}, is_named)) {
+    source_frame_ = target_frame_ = stored_frame();
+    return;
+  }
+  has_languages_ = name.empty() ? model.model_type == "mbart" : is_named("MBart");
   is_mbart50_ = name.starts_with("MBart50");
   source_language_ =
-      spec.has_source_lang() ? spec.source_lang() : settings.get<std::string>("src_lang", "");
+      spec.has_source_lang() ? spec.source_lang() : settings.get<std::string>("src_lang", "en_XX");
   target_language_ =
       spec.has_target_lang() ? spec.target_lang() : settings.get<std::string>("tgt_lang", "");
   source_frame_ = frame_for(source_language_, "source_lang");
-  target_frame_ = frame_for(target_language_, "target_lang");
+  // A generation can do with the language of the model's generation config.
+  const bool has_targets = !spec::data_parts(spec).empty();
+  if (has_targets || !target_language_.empty())
+    target_frame_ = frame_for(target_language_, "target_lang");
+}
+
+PairFormat::Frame PairFormat::stored_frame() const {
+  const Ids word = speller_.ids_of("a", Side::kSource);
+  const Ids whole = speller_.ids_of("a", Side::kSource, true);
+  const auto place = std::ranges::search(whole, word);
+  return {{whole.begin(), place.begin()}, {place.end(), whole.end()}};
 }
 
 PairFormat::Frame PairFormat::frame_for(const std::string& language, const char* key) const {
@@ -131,7 +147,7 @@ Example PairFormat::join(const Ids& source, const Ids& labels) const {
 
 void PairFormat::note_languages(const fs::path& folder) const {
   Json generation = Json::object();
-  if (has_languages_) {
+  if (has_languages_ && !target_language_.empty()) {
     edit_json(folder / "tokenizer_config.json",
               {{"src_lang", source_language_}, {"tgt_lang", target_language_}});
     generation["decoder_start_token_id"] = target_frame_.after.back();

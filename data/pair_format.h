@@ -53,6 +53,8 @@ class PairFormat {
   };
 
   Frame frame_for(const std::string& language, const char* key) const;
+  // For a tokenizer of none of the families' classes.
+  Frame stored_frame() const;
   std::vector<std::int64_t> framed(const std::string& text, Speller::Side side, std::int64_t limit,
                                    bool& is_cut) const;
 

@@ -8,6 +8,7 @@
 #include "common/spec/resolve.h"
 #include "common/text.h"
 #include "data/decoding.h"
+#include "data/model_keys.h"
 #include "data/speller.h"
 #include "data/text_files.h"
 #include "data/token_cache.h"
@@ -32,7 +33,7 @@ class Preparation {
         text_folder_(text_folder()) {}
 
   v1::Summary run() {
-    check_keys_against_model();
+    check_keys_against_model(spec_, model_, reporter_);
     const v1::Job::Kind kind = task_.job().kind();
     std::vector<std::int32_t> end_tokens;
     if (kind == v1::Job::GENERATE) end_tokens = write_prompts();
@@ -53,32 +54,6 @@ class Preparation {
   }
 
  private:
-  void check_keys_against_model() {
-    const v1::JobSpec& s = spec_;
-    if (model_.limits_positions() && s.max_length() > model_.context)
-      refuse("max_length is {}, but the model has only {} positions", s.max_length(),
-             model_.context);
-    if (model_.stored_in_4_bits && spec::trains(s) && !spec::uses_lora(s))
-      refuse("the model is stored in 4 bits, so training needs an adapter: set lora_r");
-    if (model_.stored_in_4_bits && s.dtype() == "fp8")
-      refuse("a model in 4 bits does not go with dtype: fp8");
-    if (model_.stored_in_4_bits && s.has_use_bnb_nested_quant() &&
-        s.use_bnb_nested_quant() != model_.stored_in_4_bits->nested)
-      reporter_.warn("use_bnb_nested_quant has no effect: the model is already in 4 bits");
-    if (!model_.encoder) {
-      if (s.has_max_source_length() || s.has_max_target_length() || s.has_val_max_target_length() ||
-          s.has_forced_bos_token())
-        refuse(
-            "max_source_length, max_target_length, val_max_target_length and forced_bos_token are "
-            "for a model with an encoder; use max_length");
-    } else if (s.packing() || s.eval_packing() || s.has_chat_template() ||
-               s.has_chat_template_kwargs() || s.has_eos_token()) {
-      refuse(
-          "packing, chat_template, chat_template_kwargs and eos_token are not for a model with an "
-          "encoder");
-    }
-  }
-
   // An adapter that was saved with a tokenizer was trained with it.
   fs::path text_folder() const {
     const auto adapter = find_input(task_, spec::kAdapterKey);

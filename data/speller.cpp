@@ -31,10 +31,10 @@ std::string Speller::text_of(std::span<const std::int32_t> ids, Side side,
   return cleans && !keep_special_tokens ? without_spaces_before_marks(text) : text;
 }
 
-std::vector<std::int32_t> Speller::ids_of(std::string_view text, Side side) const {
+std::vector<std::int32_t> Speller::ids_of(std::string_view text, Side side, bool framed) const {
   if (marian_) return marian_->encode(text, side == Side::kTarget);
   std::vector<std::int32_t> ids;
-  for (const Token& token : tokenizer_->encode(text, false)) ids.push_back(token.id);
+  for (const Token& token : tokenizer_->encode(text, framed)) ids.push_back(token.id);
   return ids;
 }
 

@@ -22,8 +22,9 @@ class Speller {
   std::string text_of(std::span<const std::int32_t> ids, Side side = Side::kTarget,
                       bool keep_special_tokens = false) const;
 
-  // These need a tokenizer. No special token is added.
-  std::vector<std::int32_t> ids_of(std::string_view text, Side side) const;
+  // These need a tokenizer. `framed` adds the special tokens that a tokenizer.json puts around a
+  // text.
+  std::vector<std::int32_t> ids_of(std::string_view text, Side side, bool framed = false) const;
   std::int32_t id_of(const std::string& token) const;
 
  private:

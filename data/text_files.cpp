@@ -5,6 +5,7 @@
 #include "common/json.h"
 #include "common/model_folder.h"
 #include "data/chat_template.h"
+#include "data/tokenizer_files.h"
 
 namespace hone::data {
 namespace {
@@ -14,10 +15,29 @@ Json generation_settings_of(const fs::path& model) {
   if (fs::exists(model / kGenerationFile)) return read_json(model / kGenerationFile);
   Fields config(read_json(model / "config.json"), "config.json");
   Json settings = Json::object();
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id",
-                          "forced_bos_token_id", "forced_eos_token_id", "num_beams", "max_length",
-                          "min_length", "length_penalty", "early_stopping", "no_repeat_ngram_size",
-                          "repetition_penalty", "bad_words_ids"}) {
+  for (const char* key : {"bos_token_id",
+                          "eos_token_id",
+                          "pad_token_id",
+                          "decoder_start_token_id",
+                          "forced_bos_token_id",
+                          "forced_eos_token_id",
+                          "num_beams",
+                          "max_length",
+                          "min_length",
+                          "length_penalty",
+                          "early_stopping",
+                          "no_repeat_ngram_size",
+                          "repetition_penalty",
+                          "bad_words_ids",
+                          "max_new_tokens",
+                          "min_new_tokens",
+                          "renormalize_logits",
+                          "suppress_tokens",
+                          "begin_suppress_tokens",
+                          "num_beam_groups",
+                          "encoder_no_repeat_ngram_size",
+                          "encoder_repetition_penalty",
+                          "exponential_decay_length_penalty"}) {
     if (const auto value = config.find<Json>(key)) settings[key] = *value;
   }
   return settings;
@@ -36,6 +56,9 @@ bool write_text_files(const fs::path& from, const fs::path& model, const v1::Job
   for (const std::string& name : text_file_names()) {
     if (fs::exists(from / name)) write_file(to / name, read_file(from / name));
   }
+  // An adapter's folder has no config.json to name it.
+  if (const std::string name = tokenizer_class(from); name != tokenizer_class(to))
+    edit_json(to / "tokenizer_config.json", {{"tokenizer_class", name}});
   if (spec.has_chat_template()) {
     edit_json(to / "tokenizer_config.json", {{"chat_template", nullptr}});
     fs::remove(to / "chat_template.jinja");

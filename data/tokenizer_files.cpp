@@ -14,8 +14,7 @@ using Pipeline = nlohmann::json;
 
 enum class Class { kAsStored, kGpt2, kQwen2, kLlama, kUnigram, kRoberta, kMbart, kMbart50 };
 
-Class class_of(Fields& config, const std::string& model_type) {
-  const auto name = config.get<std::string>("tokenizer_class", "");
+Class class_of(const std::string& name, const std::string& model_type) {
   if (model_type == "mistral") return Class::kAsStored;
   if (model_type == "qwen2" || name.starts_with("Qwen2Tokenizer")) return Class::kQwen2;
   if (name.starts_with("GPT2Tokenizer")) return Class::kGpt2;
@@ -38,8 +37,16 @@ Pipeline read_stored(const fs::path& folder, Class type, Fields& config) {
   if (fs::exists(folder / "tokenizer.json")) {
     return parse_object<Pipeline>(read_file(folder / "tokenizer.json"), "tokenizer.json");
   }
-  if (fs::exists(folder / kT5Pieces)) return t5_pipeline(folder, config.get("extra_ids", 100));
-  if (fs::exists(folder / kMbartPieces)) return mbart_pipeline(folder, type == Class::kMbart50);
+  if (type == Class::kUnigram && fs::exists(folder / kT5Pieces))
+    return t5_pipeline(folder, config.get("extra_ids", 100));
+  if ((type == Class::kMbart || type == Class::kMbart50) && fs::exists(folder / kMbartPieces))
+    return mbart_pipeline(folder, type == Class::kMbart50);
+  if (!fs::exists(folder / "merges.txt")) {
+    fail(Code::kFailedPrecondition,
+         "Hone reads a tokenizer of the class '{}' only from a tokenizer.json; saving it with "
+         "transformers writes that file",
+         tokenizer_class(folder));
+  }
   Pipeline merges = Pipeline::array();
   for_each_line(folder / "merges.txt", [&](std::int64_t, std::string_view line) {
     if (!line.starts_with("#version")) merges.push_back(line);
@@ -231,13 +238,22 @@ bool has_tokenizer(const fs::path& folder) {
          (fs::exists(folder / "vocab.json") && fs::exists(folder / "merges.txt"));
 }
 
+std::string tokenizer_class(const fs::path& folder) {
+  for (const char* file : {"tokenizer_config.json", "config.json"}) {
+    if (const auto name =
+            Fields(read_optional_json(folder / file), file).find<std::string>("tokenizer_class"))
+      return *name;
+  }
+  return "";
+}
+
 TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& model_type) try {
   Json settings = read_optional_json(folder / "tokenizer_config.json");
   if (!settings.contains("added_tokens_decoder")) {
     settings.update(read_optional_json(folder / "special_tokens_map.json"));
   }
   Fields config(settings, "tokenizer_config.json");
-  const Class type = class_of(config, model_type);
+  const Class type = class_of(tokenizer_class(folder), model_type);
 
   Pipeline pipeline = read_stored(folder, type, config);
   rebuild(pipeline, type, config);

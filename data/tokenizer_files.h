@@ -29,6 +29,8 @@ struct TokenizerDefinition {
 };
 
 bool has_tokenizer(const std::filesystem::path& folder);
+// As the tokenizer's config names it, or else the model's; empty if neither does.
+std::string tokenizer_class(const std::filesystem::path& folder);
 TokenizerDefinition read_tokenizer(const std::filesystem::path& folder,
                                    const std::string& model_type);
 

@@ -49,8 +49,10 @@ std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
 }
 
 std::string needs_of(const v1::Job& job) {
-  std::string needs = fmt::format("{} {} {}", job.spec().backend(),
-                                  job.summary().min_device_bytes(), job.summary().min_cpu_bytes());
+  // It is stored, so it must stay the same for the jobs of an earlier version.
+  std::string needs = fmt::format("{} {}", job.spec().backend(), job.summary().min_device_bytes());
+  if (job.summary().has_min_cpu_bytes())
+    needs += fmt::format(" cpu {}", job.summary().min_cpu_bytes());
   for (const std::string& label : job.spec().worker_labels())
     needs += fmt::format(" label {:?}", label);
   for (const std::string& path : read_in_place(job)) needs += fmt::format(" path {:?}", path);

@@ -36,15 +36,16 @@ void take_model_from(const v1::Job& source, v1::Job& job) {
     }
   }
   if (spec.worker_labels().empty()) *spec.mutable_worker_labels() = source.spec().worker_labels();
-  if (job.kind() != v1::Job::GENERATE) return;
+  const bool generates = job.kind() == v1::Job::GENERATE;
+  if (generates && !spec.has_load_in_4bit()) spec.set_load_in_4bit(source.spec().load_in_4bit());
+  if (spec.load_in_4bit() && !spec.has_use_bnb_nested_quant() &&
+      source.spec().has_use_bnb_nested_quant())
+    spec.set_use_bnb_nested_quant(source.spec().use_bnb_nested_quant());
+  if (!generates) return;
   if (!spec.has_chat_template_kwargs()) {
     spec.set_chat_template_kwargs(source.spec().chat_template_kwargs());
   }
   if (!spec.has_source_prefix()) spec.set_source_prefix(source.spec().source_prefix());
-  if (!spec.has_load_in_4bit() && source.spec().load_in_4bit()) {
-    spec.set_load_in_4bit(true);
-    spec.set_use_bnb_nested_quant(source.spec().use_bnb_nested_quant());
-  }
 }
 
 void check_inputs(const v1::Job& job) {

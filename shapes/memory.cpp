@@ -173,7 +173,8 @@ double MemoryModel::attention_bytes(double queries, double keys, double pairs, s
   if (drops || (config_.positions == Positions::kRelative && !crosses)) {
     const double per_pair = kFloat + (drops ? wide + (hardware_.has_kernels ? 0 : 1) : 0);
     return queries * head_norms +
-           kPadding * (wide * (queries * query + 2 * keys * key) + per_pair * heads * pairs);
+           kPadding *
+               (kFloat * queries * query + (kFloat + wide) * keys * key + per_pair * heads * pairs);
   }
   if (hardware_.has_kernels && element < kFloat)
     return queries * (head_norms + element * query) + 2 * keys * element * key;
@@ -245,6 +246,7 @@ double MemoryModel::passing_in_head(const Layout& layout, const Pass& pass) cons
 MemoryUse MemoryModel::use(const Layout& layout, const Pass& pass) const {
   const double state = static_cast<double>(hardware_.element_size) * config_.hidden_size;
   double kept = 0;
+  double on_host = 0;
   double peak = 0;
   double kept_at_peak = 0;
   const auto reach = [&](double passing) {
@@ -262,8 +264,9 @@ MemoryUse MemoryModel::use(const Layout& layout, const Pass& pass) const {
       reach(passing_in(block, pass));
       continue;
     }
-    if (trains_ && !layout.inputs_on_host)
-      kept += state * (encodes(block) ? pass.source_tokens : pass.tokens);
+    if (trains_)
+      (layout.inputs_on_host ? on_host : kept) +=
+          state * (encodes(block) ? pass.source_tokens : pass.tokens);
     reach(whole + (trains_ ? passing_in(block, pass) : matrix_copy_));
   }
   kept += pass.tokens * norm_bytes();
@@ -274,6 +277,7 @@ MemoryUse MemoryModel::use(const Layout& layout, const Pass& pass) const {
   constexpr double kMost = 1e18;
   use.activations = std::min(kept_at_peak, kMost);
   use.workspace = std::min(peak - kept_at_peak, kMost);
+  use.on_host = std::min(on_host, kMost);
   return use;
 }
 

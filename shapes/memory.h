@@ -61,6 +61,8 @@ struct MemoryUse {
   std::int64_t activations = 0;
   // The most that passes: logits, a block's gradients, or the optimizer's temporaries.
   std::int64_t workspace = 0;
+  // Not on the device: the recomputed blocks' inputs, where they wait on the host.
+  std::int64_t on_host = 0;
 
   std::int64_t resident() const { return frozen_weights + trained_weights + gradients + optimizer; }
   std::int64_t total() const { return resident() + activations + workspace; }

@@ -11,7 +11,7 @@ import gguf
 import numpy
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
@@ -106,6 +106,17 @@ def test_a_merged_folder_gives_the_adapters_logits(tmp_path, family, settings):
         oracle.logits(oracle.load(tmp_path / "out"), rows), wanted, rtol=1e-4, atol=1e-4
     )
     assert not torch.allclose(wanted, oracle.logits(oracle.load(model), rows), atol=0.01)
+
+
+def test_a_head_that_peft_saved_beside_its_adapter_counts(tmp_path):
+    model = make_model(tmp_path / "model", "mistral")
+    adapter = trained_adapter(tmp_path / "adapter", model, target_modules=["lm_head"])
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    tensors["base_model.model.lm_head.base_layer.weight"] += 1
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    hone("export", adapter, format="merged", output=tmp_path / "out")
+    wanted = oracle.load(model, adapter).merge_and_unload().lm_head.weight
+    torch.testing.assert_close(oracle.load(tmp_path / "out").lm_head.weight, wanted)
 
 
 def test_the_sum_is_in_fp32_and_rounded_once(tmp_path):
@@ -291,6 +302,10 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(tmp_path, job):
     assert "must name a file" in export(output=tmp_path)
     assert "is not empty" in export(format="merged", output=tmp_path)
     assert "so it cannot go there" in export(format="merged", output=job["model"], overwrite=True)
+    adapter = trained_adapter(tmp_path / "adapter", job["model"])
+    assert "so it cannot go there" in export(
+        adapter, format="merged", output=job["model"], overwrite=True
+    )
     assert not (tmp_path / "out").exists()
     (tmp_path / "out").write_text("mine")
     assert "pass --overwrite" in export()

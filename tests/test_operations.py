@@ -219,7 +219,8 @@ def test_the_longest_step_comes_last_and_does_not_fit(tmp_path, cluster, job):
     long = [{"input_ids": [3 + (start + i) % 64 for i in range(120)]} for start in range(4)]
     rows = write_rows(tmp_path / "rows.jsonl", counting_rows(8) + long)
     keys = job | dict(train_file=rows, max_steps=3, train_sampling_strategy="sequential", lora_r=2)
-    cluster.start_worker(max_device_memory="1MiB")
+    least = cluster.ask("check", **keys)["memory"]["cpu"]["smallest_device_bytes"]
+    cluster.start_worker(max_device_memory=least)
     name = cluster.submit(**keys)
     tight = outcome_of(cluster, name)["state"]
     assert "recomputing " in cluster.hone("logs", name).stdout

@@ -160,6 +160,11 @@ def test_a_schedule_free_checkpoint_holds_the_averaged_weights(tmp_path, job, va
     assert oracle.loss(oracle.load(tmp_path / "checkpoint-4"), rows) == approx(evaluated, rel=1e-5)
 
 
+def test_a_galore_target_that_matches_nothing_gets_a_warning(job):
+    log = hone("check", **job, optim="galore_adamw", optim_target_modules="mlp,atn").stderr
+    assert "'atn' matches no linear layer" in log and "'mlp'" not in log
+
+
 def test_the_flag_adafactor_and_a_change_of_optimizer(tmp_path, job):
     hone("run", "--adafactor", **job, save_steps=4, output_dir=tmp_path, backend="cpu")
     assert any(

@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from support.chats import Check, learnt
+from support.models import edit_json
 from support.pairs import FAMILIES, T5_SMALL, make_translator, sentences, write_tokenizer
 from support.programs import hone, refusal, write_rows
 
@@ -54,7 +55,30 @@ def resaved(folder):
     return folder
 
 
+def with_added_tokens(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["the rug", "the r", "☃"])
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def named_only_by_the_model(folder):
+    (folder / "tokenizer_config.json").write_text("{}")
+    edit_json(folder / "config.json", tokenizer_class="MBart50Tokenizer")
+    return folder
+
+
+def of_no_family(folder):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    return with_config(folder, "bart")
+
+
 MODELS = {
+    "marian with added tokens": lambda folder: with_added_tokens(MODELS["marian"](folder)),
+    "mbart-50, named by config.json": lambda folder: named_only_by_the_model(
+        MODELS["mbart-50"](folder)
+    ),
+    "of no family": lambda folder: of_no_family(MODELS["t5"](folder)),
     "marian": lambda folder: with_config(write_tokenizer(folder, "Marian"), "marian"),
     "mbart": lambda folder: with_config(write_tokenizer(folder, "MBart"), "mbart"),
     "mbart-50": lambda folder: with_config(write_tokenizer(folder, "MBart50"), "mbart"),
@@ -151,3 +175,5 @@ def test_what_is_no_pair_is_refused(tmp_path, marian, job):
     assert "needs predict_with_generate" in check(good, metric_for_best_model="bleu")
     mbart = MODELS["mbart"](tmp_path / "mbart")
     assert "such as ro_RO; got 'ro'" in check(good, mbart, source_lang="en_XX", target_lang="ro")
+    edit_json(mbart / "tokenizer_config.json", tokenizer_class="BarthezTokenizer")
+    assert "'BarthezTokenizer' only from a tokenizer.json" in check(good, mbart, **LANGUAGES)

@@ -86,3 +86,6 @@ def test_the_generation_config_is_honoured(tmp_path):
     assert "does not sample" in refusal("generate", **asked, num_beams=2, temperature=1)
     edit_json(file, num_beam_groups=2)
     assert "num_beam_groups is not supported" in refusal("generate", **asked)
+    file.unlink()
+    edit_json(model / "config.json", encoder_no_repeat_ngram_size=3)
+    assert "encoder_no_repeat_ngram_size is not supported" in refusal("generate", **asked)

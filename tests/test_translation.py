@@ -11,7 +11,7 @@ from pytest import approx
 from transformers import AutoTokenizer
 
 from support import oracle
-from support.models import SMOLLM, make_model, pretrained
+from support.models import SMOLLM, edit_json, make_model, pretrained
 from support.pairs import (
     EXAMPLE,
     FAMILIES,
@@ -170,6 +170,21 @@ def test_the_result_translates_alike_wherever_it_is_loaded(tmp_path, kind):
     assert f"expected: {sentences('validation')[0]['translation']['ro']}" in log
     sources, answers = assert_scored_as_in_python(out, num_beams=2, max_length=128)
     assert generate(model=out, prompt=sources[0], num_beams=2)[0]["text"] == answers[0]
+
+
+def test_a_generation_config_gives_the_language_and_the_length(tmp_path):
+    model = make_translator(tmp_path / "model", "MBart")
+    start = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids("ro_RO")
+    edit_json(model / "generation_config.json", decoder_start_token_id=start, max_new_tokens=4)
+    text = sentences()[0]["translation"]["en"]
+    assert [generate(model=model, prompt=text)[0]["text"]] == translated_by_transformers(
+        model, [text]
+    )[0]
+    keys = dict(source_lang="en_XX", target_lang="ro_RO", predict_with_generate=True)
+    hone("run", model=model, test_file=EXAMPLE / "test.jsonl", **keys, output_dir=tmp_path / "out")
+    assert (
+        json.loads((tmp_path / "out" / "predict_results.json").read_text())["predict_gen_len"] == 5
+    )
 
 
 def test_a_resume_is_exact_with_dropout(tmp_path):

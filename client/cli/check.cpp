@@ -76,6 +76,7 @@ Json forecast_memory(const DryRun& run, std::int64_t device_bytes) {
                      {"activations_bytes", peak.activations},
                      {"workspace_bytes", peak.workspace},
                      {"peak_bytes", peak.total()},
+                     {"on_the_host_bytes", peak.on_host},
                      {"smallest_device_bytes", least},
                      {"tokens_per_pass", layout.tokens_per_pass},
                      {"recomputed_blocks", layout.recomputed_blocks},

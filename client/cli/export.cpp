@@ -4,6 +4,7 @@
 #include "client/cli/model_job.h"
 #include "client/cli/present.h"
 #include "client/output_folder.h"
+#include "common/model_folder.h"
 
 namespace hone::cli {
 namespace {
@@ -26,8 +27,11 @@ void report_end(const Options& options, const v1::Job& ended) {
 void export_folder(const Options& options, const v1::Job& job) {
   client::OutputFolder output(options.output);
   const absl::Cleanup tidy = [&] { output.drop_unfinished_downloads(); };
-  for (const std::string& input :
-       {job.spec().model_name_or_path(), job.spec().adapter_name_or_path()}) {
+  v1::JobSpec spec = job.spec();
+  if (const fs::path model = expand_home(spec.model_name_or_path());
+      !spec.model_name_or_path().empty() && is_adapter(model))
+    use_base_of_adapter(model, spec);
+  for (const std::string& input : {spec.model_name_or_path(), spec.adapter_name_or_path()}) {
     if (std::error_code not_there;
         fs::equivalent(expand_home(input), output.path(), not_there) && !input.empty())
       refuse("the export reads {}, so it cannot go there; choose another --output", input);

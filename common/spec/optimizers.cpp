@@ -55,15 +55,6 @@ std::string assign(OptimizerArgument& argument, const std::string& text) {
   return "";
 }
 
-bool matches(const std::string& target, const std::string& module) try {
-  if (target.size() > kLongestTarget)
-    refuse("optim_target_modules: a name may have {} bytes", kLongestTarget);
-  return target == "all-linear" || target == "all_linear" ||
-         module.find(target) != std::string::npos || std::regex_match(module, std::regex(target));
-} catch (const std::regex_error& error) {
-  refuse("optim_target_modules: '{}': {}", target, error.what());
-}
-
 void check(const v1::JobSpec& spec, std::vector<std::string>& notices) {
   const OptimizerChoice choice(spec);
   const OptimizerKind& kind = choice.kind();
@@ -77,7 +68,7 @@ void check(const v1::JobSpec& spec, std::vector<std::string>& notices) {
     refuse("{} needs optim_target_modules, such as `attn, mlp`", spec.optim());
   if (!choice.projects() && !spec.optim_target_modules().empty())
     notices.emplace_back("optim_target_modules has no effect: it is for GaLore");
-  for (const std::string& target : spec.optim_target_modules()) matches(target, "");
+  for (const std::string& target : spec.optim_target_modules()) names_module(target, "");
   if (kind.id.starts_with("schedule_free") && spec.adam_beta1() == 0)
     refuse("{} needs an adam_beta1 above 0", spec.optim());
   if (kind.arguments.contains("nesterov") && choice.get<bool>("nesterov") &&
@@ -87,6 +78,15 @@ void check(const v1::JobSpec& spec, std::vector<std::string>& notices) {
 }
 
 }  // namespace
+
+bool names_module(const std::string& target, const std::string& module) try {
+  if (target.size() > kLongestTarget)
+    refuse("optim_target_modules: a name may have {} bytes", kLongestTarget);
+  return target == "all-linear" || target == "all_linear" ||
+         module.find(target) != std::string::npos || std::regex_match(module, std::regex(target));
+} catch (const std::regex_error& error) {
+  refuse("optim_target_modules: '{}': {}", target, error.what());
+}
 
 OptimizerChoice::OptimizerChoice(const v1::JobSpec& spec)
     : kind_(find_kind(spec.optim())),
@@ -108,8 +108,9 @@ OptimizerChoice::OptimizerChoice(const v1::JobSpec& spec)
 }
 
 bool OptimizerChoice::projects(const std::string& module) const {
-  return projects() &&
-         std::ranges::any_of(targets_, [&](const auto& target) { return matches(target, module); });
+  return projects() && std::ranges::any_of(targets_, [&](const auto& target) {
+           return names_module(target, module);
+         });
 }
 
 OptimizerChoice::Sides OptimizerChoice::projected_sides(std::int64_t rows,

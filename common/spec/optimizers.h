@@ -57,6 +57,9 @@ class OptimizerChoice {
   std::vector<std::string> targets_;
 };
 
+// Whether one entry of `optim_target_modules` names the module.
+bool names_module(const std::string& target, const std::string& module);
+
 // The share of `resolve` that concerns it.
 void resolve_optimizer(v1::JobSpec& spec, Problems& problems, std::vector<std::string>& notices);
 

@@ -49,8 +49,10 @@ Tensor MergedWeights::read(const Entry& entry) const {
   if (const StoredTensor* saved = find_in_adapter(entry.name))
     return models::weight_of(*saved, entry.shape);
   const models::Parameter& parameter = *entry.parameter;
-  Tensor base = blueprint_.base->read(*blueprint_.model, parameter, entry.part, at::kFloat);
   const std::string module = entry.name.substr(0, entry.name.rfind('.'));
+  const StoredTensor* own = find_in_adapter(module + ".base_layer.weight");
+  Tensor base = own ? models::weight_of(*own, entry.shape)
+                    : blueprint_.base->read(*blueprint_.model, parameter, entry.part, at::kFloat);
   const StoredTensor* down = find_in_adapter(module + kDownSuffix);
   if (!down || parameter.columns == 0) return base;
 

@@ -89,6 +89,8 @@ void BaseWeights::check(const Model& model) const {
       const StoredTensor* stored = find(names);
       if (!stored && !parameter.constant)
         problems.add("{} lacks {}", files_.source(), names.front());
+      if (stored && format_of(stored->name) == Format::kDense)
+        problems.collect([&] { check_shape(*stored, parameter.stored_shape(part)); });
       for (const std::string& alias : parameter.aliases) {
         if (const StoredTensor* other = find({alias}); other && other->bytes != stored->bytes)
           problems.add("{}: {} differs from {}, which it should share", files_.source(), alias,

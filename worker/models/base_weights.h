@@ -20,7 +20,7 @@ class BaseWeights {
   std::string identity() const { return files_.identity() + fingerprint(); }
   ops::PackedRows::Format format_of(const std::string& weight) const;
 
-  // Refuses files that lack a tensor of the model, or have one more.
+  // Refuses files that lack a tensor of the model, have one more, or have one of another shape.
   void check(const Model& model) const;
   // A part of a parameter on the host, shaped as checkpoints have it. What is or is to be in 4 bits
   // comes rounded, as `dtype`. It may be a view of a file.

@@ -25,7 +25,9 @@ Tensor Model::forward(const Batch& batch, const shapes::Layout& layout) const {
   std::int64_t recomputed = layout.recomputed_blocks;
   Tensor encoded;
   if (batch.source) {
-    encoded = run_stack(*layers_.encoder, *batch.source, {}, recomputed, layout.inputs_on_host);
+    // Every block reads it, so none may take the room after its rows for wide_lora.
+    encoded = run_stack(*layers_.encoder, *batch.source, {}, recomputed, layout.inputs_on_host)
+                  .contiguous();
     recomputed -= std::ssize(layers_.encoder->blocks);
   }
   const Tensor states =

@@ -32,11 +32,15 @@ void copy_into(const Tensor& target, const StoredTensor& stored) {
 
 }  // namespace
 
-Tensor view_of(const StoredTensor& stored, at::IntArrayRef shape) {
+void check_shape(const StoredTensor& stored, at::IntArrayRef shape) {
   if (shape != stored.shape) {
     refuse("{} has the shape [{}], but the config implies [{}]", stored.name,
            fmt::join(stored.shape, ", "), fmt::join(shape, ", "));
   }
+}
+
+Tensor view_of(const StoredTensor& stored, at::IntArrayRef shape) {
+  check_shape(stored, shape);
   if (!stored_types().contains(stored.dtype))
     refuse("{} is {}; Hone reads only floating-point weights", stored.name, stored.dtype);
   const at::ScalarType type = stored_types().at(stored.dtype);

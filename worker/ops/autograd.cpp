@@ -74,6 +74,7 @@ Tensor tracked(const Weight& weight) {
 
 Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& forward,
                    bool on_host) {
+  if (!at::GradMode::is_enabled()) return forward(inputs);
   const at::Device device = inputs.front().device();
   Tensors kept = inputs;
   if (on_host) {

@@ -151,16 +151,16 @@ Tensor attend(const Qkv& padded, const Padding::Group& group, const Tensors& off
   const std::int64_t kv_heads = padded.k.size(1);
   // The heads that share keys become further queries of those keys. A view would keep all the
   // groups' rows for the backward pass.
-  const auto by_key_head = [&](const Tensor& x) {
-    const Tensor wide = x.is_cpu() ? x.to(at::kFloat) : x;
+  const auto by_key_head = [&](const Tensor& x, bool in_fp32) {
+    const Tensor wide = in_fp32 ? x.to(at::kFloat) : x;
     return wide.unflatten(0, {group.count, -1})
         .transpose(1, 2)
         .contiguous()
         .view({group.count * kv_heads, -1, x.size(2)});
   };
-  const Tensor v = by_key_head(padded.v);
-  Tensor scores = at::bmm(by_key_head(padded.q), by_key_head(padded.k).mT())
-                      .to(at::kFloat)
+  const Tensor v = by_key_head(padded.v, padded.v.is_cpu());
+  // In half precision, unscaled scores would overflow or lose their small differences.
+  Tensor scores = at::bmm(by_key_head(padded.q, true), by_key_head(padded.k, true).mT())
                       .view({group.count, heads, group.queries, group.keys});
   scores = at::add(offsets.front(), scores, options.scale);
   if (offsets.size() > 1) scores.add_(offsets.back());

@@ -46,6 +46,26 @@ using RuleMaker = std::function<std::unique_ptr<Rule>(const Subject&)>;
 std::unique_ptr<Optimizer> by_tensor(const Setup& setup, const RuleMaker& make);
 
 // The rules that others build on.
+class AdamWRule : public Rule {
+ public:
+  AdamWRule(const Tensor& weight, const ops::AdamWSettings& settings)
+      : settings_(settings), mean_(at::zeros_like(weight)), mean_square_(at::zeros_like(weight)) {}
+
+  void update(const ops::Trained& tensor, const Step& step) override {
+    ops::adamw_(tensor, mean_, mean_square_, settings_, step.on_device);
+  }
+  models::NamedTensors state() const override {
+    return {{"exp_avg", mean_}, {"exp_avg_sq", mean_square_}};
+  }
+
+ protected:
+  ops::AdamWSettings settings_;
+
+ private:
+  Tensor mean_;
+  Tensor mean_square_;
+};
+
 std::unique_ptr<Rule> adafactor_rule(const Subject& subject);
 std::unique_ptr<Rule> adamw_8bit_rule(const Subject& subject, const Setup& setup);
 

@@ -28,32 +28,13 @@ class In8Bits final : public Rule {
   ops::Coded mean_square_;
 };
 
-class In32Bits final : public Rule {
- public:
-  In32Bits(const Tensor& weight, const ops::AdamWSettings& settings)
-      : settings_(settings), mean_(at::zeros_like(weight)), mean_square_(at::zeros_like(weight)) {}
-
-  void update(const ops::Trained& tensor, const Step& step) override {
-    ops::adamw_(tensor, mean_, mean_square_, settings_, step.on_device);
-  }
-
-  models::NamedTensors state() const override {
-    return {{"exp_avg", mean_}, {"exp_avg_sq", mean_square_}};
-  }
-
- private:
-  ops::AdamWSettings settings_;
-  Tensor mean_;
-  Tensor mean_square_;
-};
-
 }  // namespace
 
 // Most rows of an embedding's gradient are zero in any one step, which 8 bits bear badly.
 std::unique_ptr<Rule> adamw_8bit_rule(const Subject& subject, const Setup& setup) {
   const ops::AdamWSettings settings = setup.adam(subject.weight_decay);
   if (subject.is_embedding || subject.weight.numel() < spec::kLeastFor8Bits)
-    return std::make_unique<In32Bits>(subject.weight, settings);
+    return std::make_unique<AdamWRule>(subject.weight, settings);
   return std::make_unique<In8Bits>(subject.weight, settings);
 }
 

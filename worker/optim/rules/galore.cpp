@@ -9,32 +9,22 @@ namespace {
 
 // The AdamW of the galore_torch package. It adds epsilon before the bias correction, and decays
 // last.
-class OlderAdamW final : public Rule {
+class OlderAdamW final : public AdamWRule {
  public:
   OlderAdamW(const Subject& subject, const Setup& setup)
-      : settings_(setup.adam(subject.weight_decay)),
-        mean_(at::zeros_like(subject.weight)),
-        mean_square_(at::zeros_like(mean_)) {
-    if (!setup.spec.has_adam_epsilon()) settings_.epsilon = 1e-6;
-  }
+      : AdamWRule(subject.weight, setup.adam(0)),
+        weight_decay_(subject.weight_decay),
+        epsilon_(setup.spec.has_adam_epsilon() ? setup.spec.adam_epsilon() : 1e-6) {}
 
   void update(const ops::Trained& tensor, const Step& step) override {
-    const double epsilon =
-        settings_.epsilon / std::sqrt(1 - std::pow(settings_.beta2, step.number));
-    ops::adamw_(tensor, mean_, mean_square_, {settings_.beta1, settings_.beta2, epsilon, 0},
-                step.on_device);
-    if (settings_.weight_decay > 0)
-      tensor.working.copy_(tensor.master.mul_(1 - step.rate * settings_.weight_decay));
-  }
-
-  models::NamedTensors state() const override {
-    return {{"exp_avg", mean_}, {"exp_avg_sq", mean_square_}};
+    settings_.epsilon = epsilon_ / std::sqrt(1 - std::pow(settings_.beta2, step.number));
+    AdamWRule::update(tensor, step);
+    if (weight_decay_ > 0) tensor.working.copy_(tensor.master.mul_(1 - step.rate * weight_decay_));
   }
 
  private:
-  ops::AdamWSettings settings_;
-  Tensor mean_;
-  Tensor mean_square_;
+  double weight_decay_;
+  double epsilon_;
 };
 
 class Projected final : public Rule {

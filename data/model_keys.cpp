@@ -1,0 +1,58 @@
+#include "data/model_keys.h"
+
+#include <algorithm>
+
+#include "common/spec/optimizers.h"
+#include "common/spec/resolve.h"
+#include "shapes/inventory.h"
+
+namespace hone::data {
+namespace {
+
+// Trainer passes over a name that matches nothing, and lists are often written for several
+// families.
+void check_projected(const v1::JobSpec& spec, const shapes::ModelConfig& model,
+                     Reporter& reporter) {
+  using enum shapes::ModuleShape::Role;
+  const std::vector<shapes::ModuleShape> modules = shapes::modules_of(model);
+  for (const std::string& target : spec.optim_target_modules()) {
+    const auto is_named = [&](const shapes::ModuleShape& module) {
+      return (module.role == kLinear || module.role == kHead) &&
+             spec::names_module(target, module.path);
+    };
+    if (std::ranges::none_of(modules, is_named))
+      reporter.warn("optim_target_modules: '{}' matches no linear layer", target);
+  }
+}
+
+}  // namespace
+
+void check_keys_against_model(const v1::JobSpec& spec, const shapes::ModelConfig& model,
+                              Reporter& reporter) {
+  if (spec::OptimizerChoice(spec).projects() && !spec::uses_lora(spec))
+    check_projected(spec, model, reporter);
+  if (model.limits_positions() && spec.max_length() > model.context)
+    refuse("max_length is {}, but the model has only {} positions", spec.max_length(),
+           model.context);
+  if (model.stored_in_4_bits && spec::trains(spec) && !spec::uses_lora(spec))
+    refuse("the model is stored in 4 bits, so training needs an adapter: set lora_r");
+  if (model.stored_in_4_bits && spec.dtype() == "fp8")
+    refuse("a model in 4 bits does not go with dtype: fp8");
+  if (model.stored_in_4_bits && spec.has_use_bnb_nested_quant() &&
+      spec.use_bnb_nested_quant() != model.stored_in_4_bits->nested)
+    reporter.warn("use_bnb_nested_quant has no effect: the model is already in 4 bits");
+  if (!model.encoder) {
+    if (spec.has_max_source_length() || spec.has_max_target_length() ||
+        spec.has_val_max_target_length() || spec.has_forced_bos_token())
+      refuse(
+          "max_source_length, max_target_length, val_max_target_length and forced_bos_token are "
+          "for a model with an encoder; use max_length");
+  } else if (spec.packing() || spec.eval_packing() || spec.has_chat_template() ||
+             spec.has_chat_template_kwargs() || spec.has_eos_token()) {
+    refuse(
+        "packing, chat_template, chat_template_kwargs and eos_token are not for a model with an "
+        "encoder");
+  }
+}
+
+}  // namespace hone::data
