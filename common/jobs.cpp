@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <optional>
+#include <set>
 
 #include "common/error.h"
 #include "common/files.h"
@@ -68,8 +69,11 @@ std::optional<std::string> why_too_large(const v1::Summary& summary, const v1::D
   };
   if (need_of(summary) <= device.memory_bytes()) return std::nullopt;
   std::vector<std::string> ways;
+  // Settings may come to the same on this kind of device.
+  std::set<std::int64_t> needs;
   for (const v1::Summary::Alternative& other : summary.alternatives()) {
     if (need_of(other) > device.memory_bytes() || ways.size() == kMostAdvice) continue;
+    if (!needs.insert(need_of(other)).second) continue;
     ways.push_back(fmt::format("`{}` ({})", other.settings(), format_bytes(need_of(other))));
   }
   return fmt::format("it needs {} of memory, and {} has {}; {}", format_bytes(need_of(summary)),

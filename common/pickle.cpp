@@ -185,7 +185,7 @@ class Pickle::Reader {
   template <class Number>
   Number take() {
     Number number;
-    std::memcpy(&number, take(sizeof number).data(), sizeof number);
+    take(sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
     return number;
   }
 

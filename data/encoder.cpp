@@ -1,11 +1,11 @@
 #include "data/encoder.h"
 
 #include <algorithm>
-#include <array>
 #include <ranges>
 
 #include "common/text.h"
 #include "data/built_in_templates.h"
+#include "data/pair_rows.h"
 
 namespace hone::data {
 namespace {
@@ -107,44 +107,6 @@ bool Encoder::is_chat(const Row& row) const {
   return template_source_ || row.fields["prompt"].is_array() || row.fields.contains("system");
 }
 
-// A pair is a prompt with its completion. For an encoder or a `source_prefix`, those and questions
-// are pairs.
-Row Encoder::as_completion(Row row, bool needs_answer) const {
-  static const Shape kCompletion{Kind::kCompletion, "", {"prompt", "completion"}, {}};
-  const Kind kind = row.shape->kind;
-  std::array<std::vector<std::string>, 2> names = {
-      {{row.shape->required.front()}, {row.shape->required.back()}}};
-  Json fields = Json::object();
-  if (kind == Kind::kTranslation) {
-    if (!spec_.has_source_lang() || !spec_.has_target_lang())
-      fail(Code::kFailedPrecondition, "the rows are translations: set source_lang and target_lang");
-    const Json texts = unquoted(row.fields["translation"]);
-    if (!texts.is_object()) refuse("translation must map each language to its text");
-    for (const auto& [language, text] : texts.items()) {
-      if (!text.is_null()) fields[plain_name(language)] = text;
-    }
-    names = {names_of_language(spec_.source_lang()), names_of_language(spec_.target_lang())};
-  } else if (kind == Kind::kPair || ((pairs_ || spec_.has_source_prefix()) &&
-                                     (kind == Kind::kCompletion || kind == Kind::kQuestion))) {
-    fields = std::move(row.fields);
-  } else {
-    return row;
-  }
-
-  Row completion{&kCompletion, Json::object(), {}};
-  for (std::size_t side = 0; side < names.size(); ++side) {
-    const auto name =
-        std::ranges::find_if(names[side], [&](const auto& key) { return fields.contains(key); });
-    if (name != names[side].end()) {
-      completion.fields[kCompletion.required[side]] =
-          (side == 0 ? spec_.source_prefix() : "") + text_of(fields[*name], *name);
-    } else if (side == 0 || needs_answer) {
-      refuse("it has no text in '{}'", names[side].back());
-    }
-  }
-  return completion;
-}
-
 std::vector<std::int32_t> Encoder::source_of(const Row& row, bool& is_cut) const {
   if (row.shape->kind == Kind::kCompletion) {
     const std::string& text = row.fields["prompt"].get_ref<const std::string&>();
@@ -187,7 +149,7 @@ void Encoder::add_pair(const Row& row, bool held_out, EncodedRow& encoded) const
 
 EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
   EncodedRow encoded{row.shape, std::move(row.unused)};
-  row = as_completion(std::move(row), true);
+  row = as_completion(std::move(row), spec_, pairs_.has_value(), /*needs_answer=*/true);
   const Kind kind = row.shape->kind;
   const std::string& first = row.shape->required.front();
   if (pairs_) {
@@ -219,7 +181,7 @@ EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
 
 EncodedRow Encoder::prompt(Row row) const {
   EncodedRow encoded{row.shape};
-  row = as_completion(std::move(row), false);
+  row = as_completion(std::move(row), spec_, pairs_.has_value(), /*needs_answer=*/false);
   const std::string& field = row.shape->required.front();
   if (pairs_) {
     const std::vector<std::int32_t> source = source_of(row, encoded.source_is_cut);

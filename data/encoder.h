@@ -58,7 +58,6 @@ class Encoder {
 
  private:
   const Tokenizer& tokenizer() const;
-  Row as_completion(Row row, bool needs_answer) const;
   void add_pair(const Row& row, bool held_out, EncodedRow& encoded) const;
   std::vector<std::int32_t> source_of(const Row& row, bool& is_cut) const;
   ChatFormat make_chat_format() const;

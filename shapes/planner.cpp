@@ -11,12 +11,11 @@ namespace hone::shapes {
 namespace {
 
 constexpr std::int64_t kFewestRows = 32;
-// What a plan leaves free: a share for its own error and the allocator's gaps, and on an
-// accelerator the driver's context and the libraries' workspaces.
+// What a plan leaves free: a share for its own error and the allocator's gaps, and room for the
+// libraries' workspaces and a driver's context.
 constexpr double kUsableShare = 0.92;
-constexpr std::int64_t kDriverBytes = 600 << 20;
 
-std::int64_t reserved_on(const Hardware& hardware) { return hardware.is_cpu ? 0 : kDriverBytes; }
+std::int64_t reserved_on(const Hardware& hardware) { return (hardware.is_cpu ? 2 : 600) << 20; }
 
 struct Change {
   std::string settings;

@@ -63,6 +63,7 @@ struct Stager {
     fs::path path = resolve_in_root(name);
     if (!fs::is_directory(path)) refuse("{}: {} is not a folder", key, name);
     for (const std::string& file : description_file_names()) resolve_in_root(path / file);
+    for (const std::string& file : pickled_file_names(path)) resolve_in_root(path / file);
     for (const std::string& file : weight_file_names(path)) resolve_in_root(path / file);
     return path;
   }
