@@ -8,11 +8,11 @@ import contextlib
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from peers import Figures, Peers
 from service import HONE, Keys, Service, Step, start_service
+from tables import print_head, print_row
 
 WARMUP_STEPS, TIMED_STEPS = 8, 12
 # The lead over the fastest peer.
@@ -22,10 +22,6 @@ TARGETS: dict[str, dict[str, float | str]] = {
     "chat-0.6b": {"bf16": 2.0, "fp8": "as bf16"},
 }
 PARTS = ("speed", "service", "start", "profile")
-
-
-def print_row(cells: Iterable[object]) -> None:
-    print("|", " | ".join("" if cell is None else str(cell) for cell in cells), "|", flush=True)
 
 
 def figures_of(steps: dict[int, Step]) -> Figures:
@@ -111,8 +107,7 @@ class Comparison:
 
         columns = ["Trainer", "Tokens/s", "Range", "Peak GiB", "First loss"]
         columns += ["Lead over the fastest peer", "Target", "Of the limit"]
-        print_row(columns)
-        print_row(["---"] * len(columns))
+        print_head(*columns)
         for label, figures in (theirs | ours).items():
             dtype, rate = label.split(",")[0], figures["tokens_per_s"]
             cells = [f"Hone, {label}" if label in ours else label, rate]

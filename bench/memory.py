@@ -12,27 +12,10 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
+from random_models import write_model
 from service import HONE, Keys, Service, flags, start_service
-from transformers import AutoConfig, AutoModelForCausalLM
 
 GIB = 2**30
-SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-)
-SHAPES = {
-    "SmolLM2 135M": ("llama", True, 49152, 576, 1536, 30, 9, 3, 64),
-    "Qwen3 0.6B": ("qwen3", True, 151936, 1024, 3072, 28, 16, 8, 128),
-    "Llama 3.2 1B": ("llama", True, 128256, 2048, 8192, 16, 32, 8, 64),
-    "Llama 3.1 8B": ("llama", False, 128256, 4096, 14336, 32, 32, 8, 128),
-}
 QLORA: Keys = {"lora_r": 8, "load_in_4bit": True}
 # A shape, its keys, the examples of a step, their tokens, and the device's limit in GiB.
 Case = tuple[str, Keys, int, int, int | None]
@@ -49,32 +32,6 @@ CASES: dict[str, list[Case]] = {
         ("Llama 3.1 8B", QLORA, 1, 32768, 24),
     ],
 }
-
-
-def write_model(folder: Path, shape: str) -> Path:
-    """A file for each tensor, so that no model need fit in the host's memory."""
-    if folder.exists():
-        return folder
-    family, tied, *sizes = SHAPES[shape]
-    config = AutoConfig.for_model(
-        family,
-        tie_word_embeddings=tied,
-        max_position_embeddings=32768,
-        **dict(zip(SIZES, sizes, strict=True)),
-    )
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-    noise = (0.02 * torch.randn(1_000_003)).bfloat16()
-    places = {}
-    for name, parameter in model.named_parameters():
-        values = noise.repeat(parameter.numel() // len(noise) + 1)[: parameter.numel()]
-        places[name] = f"{name}.safetensors"
-        save_file(
-            {name: values.view(parameter.shape) + (parameter.dim() == 1)}, folder / places[name]
-        )
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    return folder
 
 
 def trainers_peak(service: Service) -> int:

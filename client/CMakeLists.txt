@@ -5,7 +5,7 @@ add_custom_command(
   DEPENDS report/page.css)
 
 add_library(hone_client STATIC
-  client.cpp local_inputs.cpp output_folder.cpp tensorboard.cpp report/chart.cpp report/page.cpp
+  client.cpp local_images.cpp local_inputs.cpp output_folder.cpp tensorboard.cpp report/chart.cpp report/page.cpp
   page.css.inc)
 set_source_files_properties(report/page.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(hone_client PUBLIC hone_rpc PRIVATE hone_data hone_hub)

@@ -27,6 +27,8 @@ struct Endpoint {
 struct LocalInput {
   fs::path source;
   std::string path;
+  // Keeps a file that was made for the job.
+  std::shared_ptr<const TemporaryFolder> holder = nullptr;
 };
 
 // Calls to one server. Each throws a hone::Error. A job is named `jobs/12`, or just `12`.

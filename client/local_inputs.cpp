@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "client/local_images.h"
 #include "common/data_format.h"
 #include "common/hub/repository.h"
 #include "common/model_folder.h"
@@ -43,6 +44,14 @@ std::vector<std::string> rows_in(const std::string& key, const std::string& fold
   std::erase_if(names, std::not_fn(holds_rows));
   if (names.empty()) refuse("{}: {} holds no file of {}", key, folder, kDataFormats);
   return names;
+}
+
+// Replaces the path of a JSON file by its text.
+void read_settings(const char* key, std::string& value) {
+  if (value.empty() || stripped(value).starts_with('{')) return;
+  if (std::error_code not_there; !fs::is_regular_file(local_path(value), not_there))
+    refuse("{}: there is no file {}", key, value);
+  value = data::read_text(local_path(value));
 }
 
 struct Finder {
@@ -134,6 +143,8 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
       fs::is_regular_file(file, not_there)) {
     spec.set_chat_template(data::read_text(file));
   }
+  if (spec.has_deepspeed()) read_settings("deepspeed", *spec.mutable_deepspeed());
+  if (spec.has_fsdp_config()) read_settings("fsdp_config", *spec.mutable_fsdp_config());
 
   // The server resolves the job again, and is the one to put the notices in its log.
   v1::Job resolved = job;
@@ -150,6 +161,8 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
     problems.collect(
         [&] { finder.add_model(spec::kAdapterKey, *spec.mutable_adapter_name_or_path()); });
   }
+  if (resolved.spec().has_vision_tower())
+    problems.collect([&] { finder.add_model(spec::kTowerKey, *spec.mutable_vision_tower()); });
   if (resolved.spec().has_resume_from_checkpoint()) {
     problems.collect([&] { finder.add_checkpoint(spec.resume_from_checkpoint()); });
   }
@@ -160,6 +173,7 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
   if (resolved.spec().has_dataset_name())
     problems.collect([&] { finder.add_dataset(spec.dataset_name()); });
   problems.refuse_if_any();
+  if (auto images = pack_local_images(resolved, finder.inputs)) finder.inputs.push_back(*images);
   return finder.inputs;
 }
 

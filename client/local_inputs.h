@@ -10,8 +10,9 @@ namespace hone::client {
 enum class Models { kUpload, kReadInPlace };
 
 // Finds the files on this machine that a job names, and refuses with all that are missing. Local
-// folders get absolute paths in the spec, a template file is replaced by its text, and `hub_token:
-// true` by this machine's token. A model at an absolute path that is not here is left to a worker's
+// folders get absolute paths in the spec, a file of a template or of settings is replaced by its
+// text, and `hub_token: true` by this machine's token. A model at an absolute path that is not here
+// is left to a worker's
 // --model_root.
 std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models);
 

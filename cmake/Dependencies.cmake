@@ -15,6 +15,7 @@ find_library(HONE_GRPC_REFLECTION grpc++_reflection REQUIRED)
 # The CMake packages of these differ between the distributions; their pkg-config files do not.
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+pkg_check_modules(images REQUIRED IMPORTED_TARGET libexif libjpeg libpng libwebpdemux)
 pkg_check_modules(minizip REQUIRED IMPORTED_TARGET minizip)
 # Only for its header: see data/piece_model.cpp.
 pkg_check_modules(sentencepiece REQUIRED sentencepiece)

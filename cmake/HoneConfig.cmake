@@ -5,6 +5,7 @@ foreach(package absl CURL nlohmann_json OpenSSL PkgConfig Protobuf spdlog Thread
   find_dependency(${package})
 endforeach()
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+pkg_check_modules(images REQUIRED IMPORTED_TARGET libexif libjpeg libpng libwebpdemux)
 pkg_check_modules(minizip REQUIRED IMPORTED_TARGET minizip)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
 

@@ -13,7 +13,7 @@ target_compile_options(Torch::Torch INTERFACE "-idirafter${HONE_TORCH_DIR}/inclu
 target_link_libraries(Torch::Torch INTERFACE "${HONE_TORCH_DIR}/lib/libtorch_cpu.so"
                       "${HONE_TORCH_DIR}/lib/libc10.so")
 
-# No symbol of a device's library is named: it registers its operators when it is loaded.
+# A device's library registers its operators when it is loaded, even if no symbol of it is named.
 foreach(device cuda xpu)
   set(library "${HONE_TORCH_DIR}/lib/libtorch_${device}.so")
   if(EXISTS "${library}" AND (HONE_CUDA OR NOT device STREQUAL "cuda"))

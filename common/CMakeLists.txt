@@ -1,9 +1,9 @@
 add_library(hone_common STATIC
   cache_entries.cpp channel.cpp checkpoint_folder.cpp data_format.cpp error.cpp files.cpp hash.cpp
-  jobs.cpp json.cpp log.cpp machine.cpp model_folder.cpp nvml.cpp pickle.cpp process.cpp program.cpp
+  jobs.cpp json.cpp listener.cpp log.cpp machine.cpp model_folder.cpp nvml.cpp pickle.cpp process.cpp program.cpp
   proto_json.cpp pulse.cpp safetensors.cpp stop.cpp task.cpp tensor_files.cpp text.cpp torch_file.cpp
-  spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/optimizers.cpp spec/parse.cpp
-  spec/reference.cpp spec/resolve.cpp spec/schedule.cpp spec/uses.cpp)
+  zip.cpp spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/optimizers.cpp spec/parse.cpp
+  spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/schedule.cpp spec/uses.cpp)
 target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"
          nlohmann_json::nlohmann_json spdlog::spdlog

@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kFormatVersion = 2;
 constexpr int kFirstWithManifest = 2;
-constexpr const char* kStateFile = "resume_state.json";
 constexpr const char* kManifestFile = "manifest.json";
 
 internal::Manifest read_manifest(const fs::path& folder) {
@@ -24,40 +23,50 @@ internal::Manifest read_manifest(const fs::path& folder) {
 
 void write_resume_state(const fs::path& folder, ResumeState state) {
   state.set_format_version(kFormatVersion);
-  write_message(folder / kStateFile, state);
+  write_message(folder / kResumeStateFile, state);
 }
 
-bool has_resume_state(const fs::path& folder) { return fs::is_regular_file(folder / kStateFile); }
+bool has_resume_state(const fs::path& folder) {
+  return fs::is_regular_file(folder / kResumeStateFile);
+}
 
 ResumeState read_resume_state(const fs::path& folder) {
   if (!has_resume_state(folder)) {
     refuse(
         "the folder has no {}, so it is not a whole Hone checkpoint; to start from its weights, "
         "give it as the model or the adapter",
-        kStateFile);
+        kResumeStateFile);
   }
-  const auto version =
-      Fields(read_json(folder / kStateFile), kStateFile).require<double>("format_version");
+  const auto version = Fields(read_json(folder / kResumeStateFile), kResumeStateFile)
+                           .require<double>("format_version");
   if (version > kFormatVersion) {
     fail(Code::kFailedPrecondition, "the checkpoint has format {:g}, and this Hone reads up to {}",
          version, kFormatVersion);
   }
   ResumeState state;
-  read_message(folder / kStateFile, state);
-  if (state.updater().updates() < 0 || state.updater().updates() > state.step()) {
-    refuse("{}: {} updates in {} steps cannot be", kStateFile, state.updater().updates(),
+  read_message(folder / kResumeStateFile, state);
+  const internal::UpdaterState& updater = state.updater();
+  if (updater.image_updates() < 0 ||
+      updater.image_updates() > std::max<std::int64_t>(updater.updates(), 0))
+    refuse("{}: {} of the updates cannot have had an image", kResumeStateFile,
+           updater.image_updates());
+  if (updater.updates() < 0 || updater.updates() > state.step()) {
+    refuse("{}: {} updates in {} steps cannot be", kResumeStateFile, state.updater().updates(),
            state.step());
   }
   return state;
 }
 
-Files seal_checkpoint(const fs::path& folder, bool interim, const std::stop_token& stop) {
+Files seal_checkpoint(const fs::path& folder, const Files& elsewhere, bool interim,
+                      const std::stop_token& stop) {
+  Files own = describe_folder(folder, stop);
   internal::Manifest manifest;
-  *manifest.mutable_files() = describe_folder(folder, stop);
+  *manifest.mutable_files() = own;
+  manifest.mutable_files()->MergeFrom(elsewhere);
   manifest.set_interim(interim);
   write_message(folder / kManifestFile, manifest);
-  *manifest.add_files() = describe_file(folder / kManifestFile, kManifestFile, stop);
-  return manifest.files();
+  *own.Add() = describe_file(folder / kManifestFile, kManifestFile, stop);
+  return own;
 }
 
 bool is_interim_checkpoint(const fs::path& folder) try {

@@ -13,6 +13,9 @@ inline constexpr std::int64_t kSpecBytes = 1 << 20;
 inline constexpr std::int64_t kSpecValues = 100'000;
 // Files in a job's inputs, a checkpoint or a result.
 inline constexpr int kFiles = 10'000;
+// One image, as a file and decoded.
+inline constexpr std::int64_t kImageBytes = 256 << 20;
+inline constexpr std::int64_t kImagePixels = 8192 * std::int64_t{8192};
 // The memory of a preparation, which reads users' rows, tokenizers and templates.
 inline constexpr std::int64_t kPreparationBytes = std::int64_t{4} << 30;
 

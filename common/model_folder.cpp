@@ -28,6 +28,9 @@ const std::vector<std::string>& text_file_names() {
                                                   "target.spm",
                                                   "target_vocab.json",
                                                   "chat_template.jinja",
+                                                  "chat_template.json",
+                                                  "preprocessor_config.json",
+                                                  "processor_config.json",
                                                   "generation_config.json"};
   return kNames;
 }

@@ -9,7 +9,8 @@
 
 namespace hone {
 
-// The files that a result takes over from its base: tokenizer, template and generation settings.
+// The files that a result takes over from its base: tokenizer, template, processor and generation
+// settings.
 const std::vector<std::string>& text_file_names();
 
 // The files that describe a model or an adapter: those, the configs and the index of the shards.

@@ -91,32 +91,39 @@ StoredTensors read_safetensors(std::string_view bytes) try {
 
 void write_tensors(const fs::path& folder, const std::string& stem,
                    const std::vector<TensorHeader>& headers, std::int64_t max_shard_bytes,
-                   const std::function<std::string_view(std::size_t)>& bytes_at) {
-  std::vector<std::vector<std::size_t>> shards(1);
-  std::int64_t in_shard = 0;
+                   const std::function<std::string_view(std::size_t)>& bytes_at,
+                   const Writers& writers) {
+  struct Shard {
+    int rank;
+    std::int64_t bytes = 0;
+    std::vector<std::size_t> members;
+  };
+  std::vector<Shard> shards;
   std::int64_t total = 0;
   for (std::size_t index = 0; index < headers.size(); ++index) {
     const std::int64_t size = headers[index].size_bytes();
-    if (in_shard > 0 && size > max_shard_bytes - in_shard) {
-      shards.emplace_back();
-      in_shard = 0;
-    }
-    shards.back().push_back(index);
-    in_shard += size;
+    const int rank = writers.ranks.empty() ? 0 : writers.ranks[index];
+    const auto last = std::ranges::find(shards.rbegin(), shards.rend(), rank, &Shard::rank);
+    const bool fits =
+        last != shards.rend() && (last->bytes == 0 || size <= max_shard_bytes - last->bytes);
+    Shard& shard = fits ? *last : shards.emplace_back(rank);
+    shard.members.push_back(index);
+    shard.bytes += size;
     total += size;
   }
-  if (shards.size() == 1) {
-    write_shard(folder / (stem + ".safetensors"), headers, shards.front(), bytes_at);
-    return;
-  }
+  if (shards.empty()) shards.emplace_back(0);
 
   Json index = {{"metadata", {{"total_size", total}}}};
-  for (std::size_t number = 1; const auto& members : shards) {
-    const auto name = fmt::format("{}-{:05}-of-{:05}.safetensors", stem, number++, shards.size());
-    write_shard(folder / name, headers, members, bytes_at);
-    for (const std::size_t member : members) index["weight_map"][headers[member].name] = name;
+  for (std::size_t number = 1; const Shard& shard : shards) {
+    const std::string name = shards.size() == 1 ? stem + ".safetensors"
+                                                : fmt::format("{}-{:05}-of-{:05}.safetensors", stem,
+                                                              number++, shards.size());
+    if (shard.rank == writers.own_rank)
+      write_shard(folder / name, headers, shard.members, bytes_at);
+    for (const std::size_t member : shard.members) index["weight_map"][headers[member].name] = name;
   }
-  write_json(folder / (stem + ".safetensors.index.json"), index);
+  if (shards.size() > 1 && writers.own_rank == 0)
+    write_json(folder / (stem + ".safetensors.index.json"), index);
 }
 
 }  // namespace hone

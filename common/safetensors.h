@@ -32,10 +32,18 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 // Refuses a file that is cut short or inconsistent.
 StoredTensors read_safetensors(std::string_view bytes);
 
+// For ranks that each write their own shards of one set of tensors.
+struct Writers {
+  // Of each tensor; empty if all are the first's. That one also writes the index.
+  std::vector<int> ranks;
+  int own_rank = 0;
+};
+
 // Writes tensors as save_pretrained does, with an index if they need several shards. `bytes_at` is
 // asked for one tensor at a time, by its place in `headers`; its answer must last until the next.
 void write_tensors(const fs::path& folder, const std::string& stem,
                    const std::vector<TensorHeader>& headers, std::int64_t max_shard_bytes,
-                   const std::function<std::string_view(std::size_t)>& bytes_at);
+                   const std::function<std::string_view(std::size_t)>& bytes_at,
+                   const Writers& writers = {});
 
 }  // namespace hone

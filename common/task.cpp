@@ -8,6 +8,7 @@
 #include "common/channel.h"
 #include "common/process.h"
 #include "common/progress.h"
+#include "common/spec/resolve.h"
 #include "common/stop.h"
 
 namespace hone {
@@ -27,14 +28,23 @@ class ChannelReporter final : public Reporter {
   std::optional<Task> next_task() {
     std::unique_lock lock(mutex_);
     answered_.wait(lock, [&] { return task_ || worker_has_gone_; });
-    if (task_) log_level_ = task_->job().spec().log_level();
+    if (task_) {
+      const v1::JobSpec& spec = task_->job().spec();
+      rank_ = task_->rank();
+      log_level_ = rank_ == 0 ? spec.log_level() : spec.log_level_replica();
+      if (rank_ > 0 && log_level_ == "passive") log_level_ = "warning";
+    }
     return std::exchange(task_, std::nullopt);
   }
 
   void event(const v1::Event& event) override {
-    if (event.has_message() && !wanted(event.message().level())) return;
+    // Every rank has the same figures.
+    if (event.has_message() ? !wanted(event.message().level()) : rank_ > 0) return;
     TaskUpdate update;
     *update.mutable_event() = event;
+    if (rank_ > 0)
+      update.mutable_event()->mutable_message()->mutable_text()->insert(
+          0, fmt::format("rank {}: ", rank_));
     send(update);
   }
 
@@ -48,10 +58,25 @@ class ChannelReporter final : public Reporter {
     TaskUpdate update;
     update.mutable_checkpoint()->set_folder(folder);
     *update.mutable_checkpoint()->mutable_checkpoint() = checkpoint;
+    hand_over(update);
+  }
+
+  void meet_at(const std::string& place) override {
+    TaskUpdate update;
+    update.set_meeting_place(place);
     send(update);
-    std::unique_lock lock(mutex_);
-    answered_.wait(lock, [&] { return checkpoint_sent_ || worker_has_gone_; });
-    if (!std::exchange(checkpoint_sent_, false)) fail_without_worker();
+  }
+
+  Files share(const fs::path& folder) override {
+    TaskUpdate update;
+    update.set_share(folder);
+    return hand_over(update);
+  }
+
+  void adopt(const Files& files) override {
+    TaskUpdate update;
+    *update.mutable_adopted()->mutable_files() = files;
+    send(update);
   }
 
   bool must_yield() const override { return must_yield_; }
@@ -68,6 +93,14 @@ class ChannelReporter final : public Reporter {
     if (!channel_.send(update)) fail_without_worker();
   }
 
+  Files hand_over(const TaskUpdate& update) {
+    send(update);
+    std::unique_lock lock(mutex_);
+    answered_.wait(lock, [&] { return sent_ || worker_has_gone_; });
+    if (!sent_) fail_without_worker();
+    return *std::exchange(sent_, std::nullopt);
+  }
+
   void listen(const std::stop_token& stop) {
     const std::stop_callback on_stop(stop, [&] { channel_.stop_receiving(); });
     for (bool open = true; open; answered_.notify_all()) {
@@ -75,7 +108,7 @@ class ChannelReporter final : public Reporter {
       open = channel_.receive(command);
       const std::lock_guard lock(mutex_);
       worker_has_gone_ = !open;
-      if (command.has_checkpoint_sent()) checkpoint_sent_ = true;
+      if (command.has_sent()) sent_ = command.sent().files();
       if (command.has_yield()) must_yield_ = true;
       if (command.has_task()) {
         task_ = command.task();
@@ -88,17 +121,18 @@ class ChannelReporter final : public Reporter {
     TaskUpdate update;
     update.set_progressing(true);
     while (sleep_for(200ms, stop)) {
-      if (made_progress.exchange(false)) channel_.send(update);
+      if (made_progress.exchange(false) || Waiting::count > 0) channel_.send(update);
     }
   }
 
   Channel& channel_;
+  int rank_ = 0;
   std::string log_level_;
   std::atomic<bool> must_yield_ = false;
   std::mutex mutex_;
   std::condition_variable answered_;
   std::optional<Task> task_;
-  bool checkpoint_sent_ = false;
+  std::optional<Files> sent_;
   bool worker_has_gone_ = false;
   std::jthread listener_;
   std::jthread pulse_;
@@ -115,6 +149,8 @@ TaskUpdate attempt(const std::function<v1::Summary()>& work) {
     const Error error = to_error(exception);
     last.mutable_failure()->set_code(static_cast<int>(error.code()));
     last.mutable_failure()->set_message(error.what());
+    last.mutable_failure()->set_needs_smaller_layout(
+        dynamic_cast<const NeedsSmallerLayout*>(&exception) != nullptr);
   }
   return last;
 }
@@ -125,6 +161,11 @@ std::optional<fs::path> find_input(const Task& task, const std::string& key) {
   const auto found = task.inputs().find(key);
   if (found == task.inputs().end()) return std::nullopt;
   return found->second;
+}
+
+fs::path model_description(const Task& task) {
+  if (!task.job().spec().has_vision_tower()) return task.inputs().at(spec::kModelKey);
+  return fs::path(task.prepared_dir().empty() ? task.output_dir() : task.prepared_dir()) / "model";
 }
 
 void serve_tasks(const std::function<v1::Summary(const Task&, Reporter&)>& work) {

@@ -25,6 +25,13 @@ class Reporter {
   // Whether the job is to save and leave its device. It then throws Yielded.
   virtual bool must_yield() const = 0;
 
+  // The rest are for a job of several ranks. The first says where the others find it.
+  virtual void meet_at(const std::string& /*place*/) {}
+  // A later rank hands its part of a checkpoint or of the result over, and gets those files' hashes
+  // once they are on the server. The first adopts them into what it hands over next.
+  virtual Files share(const fs::path& /*folder*/) { return {}; }
+  virtual void adopt(const Files& /*files*/) {}
+
   template <class... Args>
   void info(fmt::format_string<Args...> format, Args&&... args) {
     info_at(0, format, std::forward<Args>(args)...);
@@ -48,9 +55,16 @@ class Reporter {
 };
 
 struct Yielded : std::exception {};
+// One of several ranks ran out of memory, and another attempt may fit.
+struct NeedsSmallerLayout : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 // The local path that stands for a key of the spec, if the job has one.
 std::optional<fs::path> find_input(const Task& task, const std::string& key);
+
+// The folder with the model's config.json. For a new LLaVA, the preparation writes it.
+fs::path model_description(const Task& task);
 
 // Receives tasks from the worker, runs `work` on each and reports how it ended, until one is not
 // done. This is the job boundary: no exception passes it.

@@ -1,14 +1,11 @@
 #include "common/torch_file.h"
 
-#include <minizip/unzip.h>
-
 #include <algorithm>
-#include <array>
 #include <cstring>
-#include <memory>
 
 #include "common/error.h"
 #include "common/pickle.h"
+#include "common/zip.h"
 
 namespace hone {
 namespace {
@@ -120,24 +117,9 @@ StoredTensors locate_all(const std::vector<Description>& tensors, const Storages
 
 // By their names within the archive's one folder. torch compresses none, so they are read in place.
 Storages entries_of(const fs::path& path, std::string_view bytes) {
-  const std::unique_ptr<void, int (*)(unzFile)> zip(unzOpen64(path.c_str()), unzClose);
-  if (!zip) refuse("its zip archive is cut short or damaged");
   Storages entries;
-  for (int next = unzGoToFirstFile(zip.get()); next == UNZ_OK; next = unzGoToNextFile(zip.get())) {
-    unz_file_info64 info;
-    std::array<char, kLongestName + 1> name{};
-    if (unzGetCurrentFileInfo64(zip.get(), &info, name.data(), kLongestName, nullptr, 0, nullptr,
-                                0) != UNZ_OK ||
-        unzOpenCurrentFile2(zip.get(), nullptr, nullptr, /*raw=*/1) != UNZ_OK) {
-      refuse("its zip archive is damaged");
-    }
-    const std::uint64_t start = unzGetCurrentFileZStreamPos64(zip.get());
-    if (info.compression_method != 0)
-      refuse("its zip archive is compressed; torch.save writes none such");
-    if (start > bytes.size()) refuse("its zip archive is damaged");
-    const std::string_view whole = name.data();
-    entries.emplace(whole.substr(whole.find('/') + 1), bytes.substr(start, info.uncompressed_size));
-  }
+  for (const auto& [name, content] : zip_entries(path, bytes))
+    entries.emplace(name.substr(name.find('/') + 1), content);
   return entries;
 }
 

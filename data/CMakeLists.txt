@@ -33,11 +33,13 @@ add_library(hone_data STATIC
   built_in_templates.cpp chat_format.cpp chat_template.cpp conversation.cpp decoding.cpp encoder.cpp
   forecast.cpp marian_tokenizer.cpp model_keys.cpp packer.cpp pair_format.cpp pair_rows.cpp
   part_writer.cpp piece_model.cpp prepare.cpp records.cpp report.cpp row_file.cpp row_form.cpp
-  sampler.cpp scores.cpp shape_advice.cpp speller.cpp table.cpp text_files.cpp token_cache.cpp
-  token_file.cpp tokenisation.cpp tokenizer.cpp tokenizer_files.cpp unigram_files.cpp source_hashes.inc)
+  sampler.cpp scores.cpp shape_advice.cpp speller.cpp steps.cpp table.cpp text_files.cpp token_cache.cpp
+  token_file.cpp tokenisation.cpp tokenizer.cpp tokenizer_files.cpp unigram_files.cpp source_hashes.inc
+  images/decode.cpp images/new_llava.cpp images/pack.cpp images/placer.cpp images/processor.cpp
+  images/references.cpp images/resample.cpp)
 add_dependencies(hone_data hone_bridge)
 target_link_libraries(hone_data PUBLIC hone_shapes
                       PRIVATE "$<BUILD_INTERFACE:${bridge}>"
                               "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/hone/libhone_bridge.a>"
-                              Threads::Threads ${CMAKE_DL_LIBS})
+                              PkgConfig::images Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(hone_data REUSE_FROM hone_common)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "common/text.h"
+#include "data/images/references.h"
 
 namespace hone::data {
 namespace {
@@ -26,7 +27,8 @@ std::string_view first_word(std::string_view text) {
 
 // What any template can be expected to keep of a message: they trim it, and move its reasoning.
 std::string_view sure_text(const Json& message) {
-  return is_tool_result(message) ? first_word(visible_text(message)) : visible_text(message);
+  return is_tool_result(message) ? first_word(visible_text(message))
+                                 : last_text_in(visible_text(message));
 }
 
 // Refuses a render that lacks something of the first `count` messages.

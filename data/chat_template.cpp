@@ -5,6 +5,7 @@
 
 #include "data/bridge_call.h"
 #include "data/built_in_templates.h"
+#include "data/images/references.h"
 
 namespace hone::data {
 namespace {
@@ -33,8 +34,23 @@ std::optional<std::string> template_source(const std::string& name_or_text) {
   return name_or_text;
 }
 
-ChatTemplate::ChatTemplate(const std::string& source, Json variables, std::int64_t now)
-    : variables_(std::move(variables)) {
+std::string taking_image_parts(const std::string& source) {
+  if (std::regex_search(source, std::regex(R"(['"]image['"])"))) return source;
+  return R"({%- set as_text = namespace(messages=[], content='') -%}
+{%- for message in messages -%}
+  {%- set as_text.content = message.content if message.content is string else '' -%}
+  {%- for part in ([] if message.content is string else message.content or []) -%}
+    {%- set as_text.content = as_text.content + ('<image>\n' if part.type == 'image' else part.text) -%}
+  {%- endfor -%}
+  {%- set as_text.messages = as_text.messages + [dict(message, content=as_text.content)] -%}
+{%- endfor -%}
+{%- set messages = as_text.messages %}
+)" + source;
+}
+
+ChatTemplate::ChatTemplate(const std::string& source, Json variables, std::int64_t now,
+                           bool sees_images)
+    : variables_(std::move(variables)), sees_images_(sees_images) {
   Reply reply("the chat template cannot be read");
   handle_.reset(reply.check(hone_template_new(slice(plain_jinja(source)), now, reply.out())),
                 hone_template_free);
@@ -69,7 +85,9 @@ ChatTemplate::Chat::Chat(const ChatTemplate& owner, std::span<const Json> messag
   variables.update(row_variables);
   Json& list = variables["messages"] = Json::array();
   for (Json message : messages) {
-    if (owner.wants_parts_) {
+    if (owner.wants_parts_ && owner.sees_images_) {
+      message["content"] = as_parts(message["content"].get<std::string>());
+    } else if (owner.wants_parts_) {
       message["content"] = Json::array({{{"type", "text"}, {"text", message["content"]}}});
     }
     list.push_back(std::move(message));

@@ -48,14 +48,38 @@ void note_losses(const Conversation& conversation, const std::vector<MarkedText>
     encoded.lost_tools |= is_lost(tool_name(tool));
 }
 
+bool has_mark(const Json& text) {
+  return text.get_ref<const std::string&>().find(kImageMark) != std::string::npos;
+}
+
+// Images that a row gives no place go before what it asks.
+std::string with_marks(std::string text, const EncodedRow& row) {
+  if (has_mark(text)) return text;
+  for (std::size_t count = 0; count < row.images.size(); ++count)
+    text.insert(0, fmt::format("{}\n", kImageMark));
+  return text;
+}
+
+Conversation with_marks(Conversation chat, const EncodedRow& row) {
+  if (row.images.empty()) return chat;
+  std::vector<Json>& messages = chat.messages;
+  const auto asker =
+      std::ranges::find_if(messages, [](const Json& one) { return one["role"] == "user"; });
+  if (asker != messages.end() &&
+      std::ranges::none_of(messages, [](const Json& one) { return has_mark(one["content"]); }))
+    (*asker)["content"] = with_marks((*asker)["content"].get<std::string>(), row);
+  return chat;
+}
+
 }  // namespace
 
 Encoder::Encoder(const std::filesystem::path& folder, const shapes::ModelConfig& model,
                  const v1::JobSpec& spec, std::int64_t now)
     : spec_(spec),
-      form_(spec),
+      form_(spec, model.vision.has_value()),
       vocab_size_(model.vocab_size),
       now_(now),
+      sees_images_(model.vision),
       chat_format_(std::async(std::launch::deferred, &Encoder::make_chat_format, this)) {
   if (model.encoder) {
     pairs_.emplace(folder, model, spec);
@@ -67,6 +91,10 @@ Encoder::Encoder(const std::filesystem::path& folder, const shapes::ModelConfig&
     const auto end = definition.named_tokens.find("eos_token");
     if (end != definition.named_tokens.end()) end_token_ = end->second;
     template_source_ = definition.chat_template;
+    const std::string mark(kImageMark);
+    if (model.vision && (!definition.added_tokens.contains(mark) ||
+                         tokenizer_->id_of(mark) != model.vision->image_token))
+      refuse("the tokenizer does not give {} the image_token_index of config.json", mark);
   }
   if (spec.has_chat_template()) template_source_ = template_source(spec.chat_template());
   if (spec.has_eos_token()) {
@@ -95,7 +123,8 @@ ChatFormat Encoder::make_chat_format() const {
   if (end_token_) variables["eos_token"] = *end_token_;
   if (spec_.has_chat_template_kwargs()) variables.update(Json::parse(spec_.chat_template_kwargs()));
   try {
-    return {ChatTemplate(*template_source_, variables, now_), tokenizer(), end_token_};
+    return {ChatTemplate(*template_source_, variables, now_, sees_images_), tokenizer(),
+            end_token_};
   } catch (const Error& error) {
     fail(Code::kFailedPrecondition, "{}", error.what());
   }
@@ -147,8 +176,21 @@ void Encoder::add_pair(const Row& row, bool held_out, EncodedRow& encoded) const
   encoded.examples = {pairs_->join(source, pairs_->target(text, held_out, encoded.is_cut))};
 }
 
-EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
+EncodedRow Encoder::begin(Row& row) const {
   EncodedRow encoded{row.shape, std::move(row.unused)};
+  if (!sees_images_) return encoded;
+  for (ImageReference& image : take_images(row)) encoded.images.push_back({std::move(image)});
+  return encoded;
+}
+
+// A template writes its own start token. Only a processor adds one that is missing.
+bool Encoder::adds_start_to_chat(const std::string& text) const {
+  const auto& named = tokenizer().definition().named_tokens;
+  return sees_images_ && !(named.contains("bos_token") && text.starts_with(named.at("bos_token")));
+}
+
+EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
+  EncodedRow encoded = begin(row);
   row = as_completion(std::move(row), spec_, pairs_.has_value(), /*needs_answer=*/true);
   const Kind kind = row.shape->kind;
   const std::string& first = row.shape->required.front();
@@ -165,7 +207,7 @@ EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
   } else if (kind == Kind::kTokenIds) {
     encoded.examples = {from_ids(row.fields)};
   } else if (kind == Kind::kCompletion) {
-    std::string prompt = text_of(row.fields[first], first);
+    std::string prompt = with_marks(text_of(row.fields[first], first), encoded);
     std::string completion = text_of(row.fields["completion"], "completion");
     encoded.has_empty_answer = stripped(completion).empty();
     if (!spec_.completion_only_loss()) completion.insert(0, std::exchange(prompt, ""));
@@ -174,13 +216,13 @@ EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
     encoded.examples = {tokenise({text, {{0, text.size()}}}, false)};
     encoded.is_fragment = true;
   } else {
-    add_text("", text, encoded);
+    add_text("", with_marks(text, encoded), encoded);
   }
   return encoded;
 }
 
 EncodedRow Encoder::prompt(Row row) const {
-  EncodedRow encoded{row.shape};
+  EncodedRow encoded = begin(row);
   row = as_completion(std::move(row), spec_, pairs_.has_value(), /*needs_answer=*/false);
   const std::string& field = row.shape->required.front();
   if (pairs_) {
@@ -188,13 +230,15 @@ EncodedRow Encoder::prompt(Row row) const {
     encoded.examples = {{source, std::vector(source.size(), kNoLabel)}};
   } else if (is_chat(row)) {
     const ChatFormat& format = chat_format_.get();
-    encoded.examples = {
-        tokenise({format.prompt(to_conversation(std::move(row), form_)), {}}, false)};
+    const std::string text =
+        format.prompt(with_marks(to_conversation(std::move(row), form_), encoded));
+    encoded.examples = {tokenise({text, {}}, adds_start_to_chat(text))};
     encoded.end_token = tokenizer().id_of(format.end_of_turn());
   } else if (row.shape->kind == Kind::kTokenIds) {
     encoded.examples = {from_ids(row.fields)};
   } else {
-    encoded.examples = {tokenise({text_of(row.fields[field], field), {}}, true)};
+    encoded.examples = {
+        tokenise({with_marks(text_of(row.fields[field], field), encoded), {}}, true)};
   }
   return encoded;
 }
@@ -204,16 +248,16 @@ std::optional<std::int32_t> Encoder::chosen_end_token() const {
   return tokenizer().id_of(spec_.eos_token());
 }
 
-void Encoder::add_chat(const Conversation& conversation, bool answers_only,
-                       EncodedRow& encoded) const {
+void Encoder::add_chat(Conversation conversation, bool answers_only, EncodedRow& encoded) const {
+  conversation = with_marks(std::move(conversation), encoded);
   const ChatFormat& format = chat_format_.get();
   const auto mark = [&](const Conversation& chat) {
     return answers_only ? format.mark_answers(chat) : std::vector{format.mark_everything(chat)};
   };
   if (const auto traceable = with_traceable_tools(conversation)) mark(*traceable);
   const std::vector<MarkedText> texts = mark(conversation);
-  // A template writes its own start token, so the tokenizer adds none.
-  for (const MarkedText& marked : texts) encoded.examples.push_back(tokenise(marked, false));
+  for (const MarkedText& marked : texts)
+    encoded.examples.push_back(tokenise(marked, adds_start_to_chat(marked.text)));
   note_losses(conversation, texts, encoded);
   encoded.end_token = tokenizer().id_of(format.end_of_turn());
   encoded.used_template = true;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "data/chat_format.h"
+#include "data/images/references.h"
 #include "data/pair_format.h"
 #include "data/token_file.h"
 #include "data/tokenizer.h"
@@ -19,11 +20,27 @@ namespace hone::data {
 inline constexpr const char* kIdleTemplateKeys =
     "chat_template_kwargs has no effect: no row goes through a chat template";
 
+// The encoder gives it only its reference, and an ImagePlacer the rest.
+struct RowImage {
+  ImageReference reference;
+  std::string_view uploaded;
+  std::string sha256;
+  shapes::ImageSize size;
+  std::int64_t tokens;
+  std::int64_t tiles;
+  // In the pack.
+  std::int32_t number;
+
+  std::string_view bytes() const { return reference.path.empty() ? reference.bytes : uploaded; }
+};
+
 struct EncodedRow {
   const Shape* shape;
   std::vector<std::string> unused_fields;
   // Not yet cut to length; usually one.
   std::vector<Example> examples;
+  // The examples have one token for each, until an ImagePlacer expands them.
+  std::vector<RowImage> images;
   // The token that Hone or the template ended it with.
   std::optional<std::int32_t> end_token;
   // A line of running text, and no row in its own right.
@@ -60,9 +77,12 @@ class Encoder {
   const Tokenizer& tokenizer() const;
   void add_pair(const Row& row, bool held_out, EncodedRow& encoded) const;
   std::vector<std::int32_t> source_of(const Row& row, bool& is_cut) const;
+  // The row's shape, its unused fields and its images, which it then no longer has.
+  EncodedRow begin(Row& row) const;
+  bool adds_start_to_chat(const std::string& text) const;
   ChatFormat make_chat_format() const;
   bool is_chat(const Row& row) const;
-  void add_chat(const Conversation& conversation, bool answers_only, EncodedRow& encoded) const;
+  void add_chat(Conversation conversation, bool answers_only, EncodedRow& encoded) const;
   void add_text(const std::string& prompt, const std::string& completion,
                 EncodedRow& encoded) const;
   Example from_ids(const Json& row) const;
@@ -73,6 +93,7 @@ class Encoder {
   RowForm form_;
   std::int64_t vocab_size_;
   std::int64_t now_;
+  bool sees_images_;
   std::optional<Tokenizer> tokenizer_;
   // For a model with an encoder, in place of the tokenizer.
   std::optional<PairFormat> pairs_;

@@ -1,6 +1,7 @@
 #include "data/forecast.h"
 
 #include "common/spec/resolve.h"
+#include "data/images/pack.h"
 #include "data/report.h"
 #include "data/sampler.h"
 
@@ -15,17 +16,20 @@ constexpr std::int64_t kMostExamples = 100'000;
 Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& device) {
   v1::Job job = task.job();
   const v1::JobSpec& spec = job.spec();
-  const shapes::ModelConfig config = shapes::read_model_config(task.inputs().at(spec::kModelKey));
-  const shapes::MemoryModel model(
+  const shapes::ModelConfig config = shapes::read_model_config(model_description(task));
+  const shapes::MemoryModel model = shapes::choose_stage(
       config, spec, shapes::LoraConfig::of_job(spec, config, find_input(task, spec::kAdapterKey)),
-      shapes::Hardware::usual(spec, device.id() == "cpu"));
+      shapes::Hardware::usual(spec, device.id() == "cpu"), job.summary(), device.memory_bytes());
   const shapes::Planner planner(model, spec, job.summary());
-  Forecast result{planner.plan(device.memory_bytes()), {}, planner.least_device_bytes()};
+  Forecast result{
+      planner.plan(device.memory_bytes()), {}, planner.least_device_bytes(), model.zero_stage()};
+  const ImagePack images(images_path(prepared));
 
   const auto follow = [&](Examples examples) {
-    const std::vector<ExampleView> sequences = sequences_of(examples);
+    const std::vector<ExampleView> sequences =
+        deal(sequences_of(examples), spec.num_processes()).front().sequences;
     for (const Examples part : split_into_passes(sequences, result.layout.tokens_per_pass)) {
-      shapes::Pass pass;
+      shapes::Pass pass{.tiles = static_cast<double>(images.count_tiles(part, config.vision))};
       for (const ExampleView& sequence : part)
         pass.add(sequence.source_size(), sequence.decoder_size(), count_learnt(sequence.labels));
       const shapes::MemoryUse use = model.use(result.layout, pass);

@@ -10,6 +10,7 @@ struct Forecast {
   shapes::Layout layout;
   shapes::MemoryUse peak;
   std::int64_t least_device_bytes;
+  int zero_stage;
 };
 
 // Plans the job for a device, and follows its own passes to the largest. The task has its summary,

@@ -41,6 +41,14 @@ void check_keys_against_model(const v1::JobSpec& spec, const shapes::ModelConfig
   if (model.stored_in_4_bits && spec.has_use_bnb_nested_quant() &&
       spec.use_bnb_nested_quant() != model.stored_in_4_bits->nested)
     reporter.warn("use_bnb_nested_quant has no effect: the model is already in 4 bits");
+  const bool has_image_keys = spec.has_image_folder() || spec.has_image_aspect_ratio() ||
+                              spec.freeze_language_model() || !spec.freeze_vision_tower() ||
+                              spec.has_mm_projector_lr() || spec.has_vision_tower_lr();
+  if (has_image_keys && !model.vision) {
+    refuse(
+        "image_folder, image_aspect_ratio and the keys of a tower and a projector are for a model "
+        "that sees images; vision_tower makes this one such a model");
+  }
   if (!model.encoder) {
     if (spec.has_max_source_length() || spec.has_max_target_length() ||
         spec.has_val_max_target_length() || spec.has_forced_bos_token())

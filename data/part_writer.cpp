@@ -55,10 +55,10 @@ bool PartWriter::is_full() const {
 void PartWriter::add(std::int64_t place, EncodedRow row) {
   if (is_full()) return;
   count(place, row);
-  if (packer_ && row.shape->kind == Shape::Kind::kText) {
+  if (packer_ && row.shape->kind == Shape::Kind::kText && row.images.empty()) {
     packer_->add_text(place, row.examples.front().ids);
   } else {
-    cut_and_write(place, row.examples);
+    cut_and_write(place, row);
   }
 }
 
@@ -88,20 +88,34 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
     note(report_.mutable_duplicates(), place);
 }
 
-void PartWriter::cut_and_write(std::int64_t place, std::vector<Example>& examples) {
+void PartWriter::cut_and_write(std::int64_t place, EncodedRow& row) {
   std::int64_t whole = 0;
   std::int64_t kept = 0;
-  for (Example& example : examples) {
+  for (Example& example : row.examples) {
     whole += count_learnt(example.labels);
     example.ids.resize(std::min(std::ssize(example.ids), max_length_));
     example.labels.resize(example.ids.size());
     const std::int64_t learnt = count_learnt(example.labels);
     kept += learnt;
     if (learnt == 0) continue;
+    count_images(example, row.images);
     packer_ ? packer_->add_whole(place, example) : write(place, example);
   }
   if (kept < whole || kept == 0)
     note(kept == 0 ? report_.mutable_dropped() : report_.mutable_cut(), place);
+}
+
+// An example has the first of its row's images, each whole.
+void PartWriter::count_images(const Example& example, const std::vector<RowImage>& images) {
+  const std::int64_t tokens = std::ranges::count_if(example.ids, is_image_id);
+  double tiles = 0;
+  for (std::int64_t left = tokens; const RowImage& image : images) {
+    if ((left -= image.tokens) < 0) break;
+    tiles += static_cast<double>(image.tiles);
+    report_.set_images(report_.images() + 1);
+  }
+  report_.set_image_tokens(report_.image_tokens() + tokens);
+  report_.set_tiles_per_token(std::max(report_.tiles_per_token(), tiles / std::ssize(example.ids)));
 }
 
 void PartWriter::write(std::int64_t place, const Example& example) {

@@ -28,7 +28,8 @@ class PartWriter {
 
  private:
   void count(std::int64_t place, const EncodedRow& row);
-  void cut_and_write(std::int64_t place, std::vector<Example>& examples);
+  void cut_and_write(std::int64_t place, EncodedRow& row);
+  void count_images(const Example& example, const std::vector<RowImage>& images);
   void write(std::int64_t place, const Example& example);
 
   spec::DataPart part_;

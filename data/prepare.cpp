@@ -1,15 +1,16 @@
 #include "data/prepare.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "common/model_folder.h"
 #include "common/proto_json.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
 #include "data/decoding.h"
+#include "data/images/new_llava.h"
 #include "data/model_keys.h"
 #include "data/speller.h"
+#include "data/steps.h"
 #include "data/text_files.h"
 #include "data/token_cache.h"
 #include "data/tokenisation.h"
@@ -28,19 +29,23 @@ class Preparation {
         spec_(task.job().spec()),
         reporter_(reporter),
         stop_(std::move(stop)),
-        model_folder_(task.inputs().at(spec::kModelKey)),
+        model_folder_(model_description(task)),
         model_(shapes::read_model_config(model_folder_)),
         text_folder_(text_folder()) {}
 
   v1::Summary run() {
     check_keys_against_model(spec_, model_, reporter_);
     const v1::Job::Kind kind = task_.job().kind();
+    if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
     std::vector<std::int32_t> end_tokens;
     if (kind == v1::Job::GENERATE) end_tokens = write_prompts();
     if (kind == v1::Job::TRAIN) end_tokens = write_examples();
     if (kind == v1::Job::EXPORT && spec_.has_eos_token())
       end_tokens = {*make_encoder().chosen_end_token()};
     problems_.refuse_if_any();
+    if (images_) images_->finish();
+    if (spec_.has_image_folder() && images_ && !images_->has_read_a_path())
+      reporter_.warn("image_folder has no effect: no row gives the path of an image");
     write_text(end_tokens);
     if (kind == v1::Job::GENERATE || spec_.predict_with_generate())
       read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
@@ -58,6 +63,12 @@ class Preparation {
   fs::path text_folder() const {
     const auto adapter = find_input(task_, spec::kAdapterKey);
     return adapter && Speller::can_spell(*adapter) ? *adapter : model_folder_;
+  }
+
+  Json image_settings() const {
+    const Json own = read_image_settings(text_folder_);
+    return with_aspect_ratio(own.empty() ? read_image_settings(model_folder_) : own,
+                             spec_.image_aspect_ratio(), *model_.vision);
   }
 
   std::int64_t max_length() const {
@@ -89,6 +100,15 @@ class Preparation {
     return is_dated ? fmt::format("{} {}", description, today()) : description;
   }
 
+  void place_images(EncodedRow& prompt) {
+    images_->expand(prompt, "");
+    images_->pack(prompt);
+    double tiles = 0;
+    for (const RowImage& image : prompt.images) tiles += static_cast<double>(image.tiles);
+    const double tokens = std::max<double>(prompt.examples.front().ids.size(), 1);
+    summary_.set_tiles_per_token(std::max(summary_.tiles_per_token(), tiles / tokens));
+  }
+
   std::vector<std::int32_t> write_prompts() {
     const Encoder encoder = make_encoder();
     TokenWriter writer(tokens_path(task_.output_dir(), kPrompts));
@@ -96,8 +116,11 @@ class Preparation {
     for (std::int64_t number = 1; const std::string& text : task_.job().generation().rows()) {
       try {
         const Json typed = parse_object(text, "");
-        const EncodedRow row =
+        EncodedRow row =
             encoder.prompt(encoder.form().read_prompt(typed.get_ref<const TypedRow&>()));
+        if (images_) place_images(row);
+        if (!images_ && (typed.contains("image") || typed.contains("images")))
+          refuse("this model reads only text, not images");
         const Example& prompt = row.examples.front();
         if (prompt.ids.empty()) refuse("it is empty");
         if (std::ssize(prompt.ids) >= max_length()) {
@@ -124,17 +147,20 @@ class Preparation {
   }
 
   std::vector<std::int32_t> write_examples() {
+    // It would have to hold a second copy of the images.
     const TokenCache cache(task_, describe_encoder());
-    const std::optional<DataReport> cached = cache.fetch();
+    const std::optional<DataReport> cached = images_ ? std::nullopt : cache.fetch();
     const DataReport report =
-        cached ? *cached : tokenise_rows(task_, make_encoder(), max_length(), stop_);
+        cached ? *cached
+               : tokenise_rows(task_, make_encoder(), images_ ? &*images_ : nullptr, max_length(),
+                               stop_);
     write_message(report_path(task_.output_dir()), report);
     judge_faults(report);
     for (const DataReport::Part& part : report.parts()) judge(part);
     problems_.refuse_if_any();
     if (cached) reporter_.info("the tokens come from the cache");
     for (const std::string& warning : warnings_of(report)) reporter_.warn("{}", warning);
-    if (!cached) cache.store(report);
+    if (!cached && !images_) cache.store(report);
     return {report.end_tokens().begin(), report.end_tokens().end()};
   }
 
@@ -177,6 +203,9 @@ class Preparation {
                    counted(part.rows(), "row"), describe_shapes(part),
                    counted(part.examples(), "example"), counted(part.tokens(), "token"),
                    part.learnt_tokens(), part.longest_example());
+    if (part.images() > 0)
+      reporter_.info("{}: {} of those tokens are of {}", part.name(), part.image_tokens(),
+                     counted(part.images(), "image"));
     if (part.split().count() > 0) {
       reporter_.info("{}: {} became several examples, as the template rewrites earlier turns",
                      part.name(), counted(part.split().count(), "row"));
@@ -184,35 +213,25 @@ class Preparation {
     summary_.set_longest_example(std::max(summary_.longest_example(), part.longest_example()));
     summary_.set_longest_source(std::max(summary_.longest_source(), part.longest_source()));
     summary_.set_longest_target(std::max(summary_.longest_target(), part.longest_target()));
-    if (part.key() == spec::kTrainKey) plan_steps(part.examples());
+    summary_.set_tiles_per_token(std::max(summary_.tiles_per_token(), part.tiles_per_token()));
+    if (part.key() != spec::kTrainKey) return;
+    if (spec_.freeze_language_model() && part.images() == 0)
+      problems_.add("freeze_language_model leaves nothing to train: no row has an image");
+    problems_.collect([&] { plan_steps(task_, part.examples(), reporter_, summary_); });
   }
 
-  void plan_steps(std::int64_t examples) {
-    const std::int64_t batch = spec_.per_device_train_batch_size();
-    if (spec_.dataloader_drop_last()) examples -= examples % batch;
-    if (examples == 0) {
-      return problems_.add("dataloader_drop_last leaves nothing: there are fewer than {} examples",
-                           batch);
-    }
-    const std::int64_t per_step = batch * spec_.gradient_accumulation_steps();
-    const std::int64_t per_epoch = (examples + per_step - 1) / per_step;
-    const double by_epochs = std::ceil(spec_.num_train_epochs() * static_cast<double>(per_epoch));
-    summary_.set_train_examples(examples);
-    summary_.set_examples_per_step(per_step);
-    summary_.set_steps_per_epoch(per_epoch);
-    summary_.set_total_steps(spec_.max_steps() > 0
-                                 ? spec_.max_steps()
-                                 : static_cast<std::int64_t>(std::min(by_epochs, 1e18)));
-    // The trainer keeps a table with the rate of every step.
-    constexpr std::int64_t kMostSteps = 10'000'000;
-    if (summary_.total_steps() > kMostSteps) {
-      problems_.add("a job can have {} steps; lower max_steps or num_train_epochs", kMostSteps);
-    }
+  // A result's processor gives its model what training gave it.
+  void write_processor(const fs::path& folder) const {
+    if (spec_.has_image_aspect_ratio()) write_image_settings(folder, image_settings());
+    if (!has_tokenizer(folder)) return;
+    if (const auto source = read_tokenizer(folder, model_.model_type).chat_template)
+      set_template(folder, taking_image_parts(*source));
   }
 
   void write_text(const std::vector<std::int32_t>& end_tokens) {
     const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens,
                                            text_files_path(task_.output_dir()));
+    if (model_.vision) write_processor(text_files_path(task_.output_dir()));
     if (model_.encoder && task_.job().kind() != v1::Job::EXPORT)
       PairFormat(text_folder_, model_, spec_).note_languages(text_files_path(task_.output_dir()));
     if (spec_.predict_with_generate() && !Speller::can_spell(text_folder_))
@@ -235,6 +254,7 @@ class Preparation {
   fs::path model_folder_;
   shapes::ModelConfig model_;
   fs::path text_folder_;
+  std::optional<ImagePlacer> images_;
   Problems problems_;
   v1::Summary summary_;
 };
@@ -244,6 +264,8 @@ class Preparation {
 v1::Summary prepare(Task task, Reporter& reporter, const std::stop_token& stop) {
   for (Task::DataFile& file : *task.mutable_data_files())
     file.set_sha256(sha256_of_file(file.path(), stop));
+  if (const auto tower = find_input(task, spec::kTowerKey))
+    describe_new_llava(task.inputs().at(spec::kModelKey), *tower, model_description(task));
   return Preparation(task, reporter, stop).run();
 }
 

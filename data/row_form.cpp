@@ -80,10 +80,13 @@ void add_pairs(const v1::JobSpec& spec, std::vector<Shape>& shapes) {
 
 }  // namespace
 
-RowForm::RowForm(const v1::JobSpec& spec)
+RowForm::RowForm(const v1::JobSpec& spec, bool reads_images)
     : text_field_(plain_name(spec.dataset_text_field())),
       text_is_named_(spec.has_dataset_text_field()),
       shapes_(all_shapes(text_field_, text_is_named_)) {
+  for (Shape& shape : shapes_) {
+    if (reads_images) shape.optional.insert(shape.optional.end(), {"image", "images"});
+  }
   add_pairs(spec, shapes_);
   for (const auto member : {&Shape::required, &Shape::optional}) {
     for (const Shape& shape : shapes_) {

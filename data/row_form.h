@@ -46,7 +46,7 @@ using TypedRow = Json::object_t;
 // Safe to share between threads. It must outlive its rows.
 class RowForm {
  public:
-  explicit RowForm(const v1::JobSpec& spec);
+  RowForm(const v1::JobSpec& spec, bool reads_images);
 
   // Nothing for an empty row. Refuses one of no known shape.
   std::optional<Row> read(TypedRow typed) const;

@@ -47,6 +47,25 @@ std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit) {
   return fill_greedily(examples, limit);
 }
 
+std::vector<Hand> deal(Examples sequences, std::size_t ranks) {
+  std::vector<std::size_t> longest_first(sequences.size());
+  std::iota(longest_first.begin(), longest_first.end(), 0);
+  std::ranges::stable_sort(longest_first, std::greater(),
+                           [&](std::size_t index) { return sequences[index].size(); });
+  std::vector<Hand> hands(ranks);
+  std::vector<std::int64_t> tokens(ranks);
+  for (const std::size_t index : longest_first) {
+    const auto fewest = std::ranges::min_element(tokens);
+    *fewest += sequences[index].size();
+    hands[fewest - tokens.begin()].indices.push_back(index);
+  }
+  for (Hand& hand : hands) {
+    std::ranges::sort(hand.indices);
+    for (const std::size_t index : hand.indices) hand.sequences.push_back(sequences[index]);
+  }
+  return hands;
+}
+
 Examples Sampler::examples_of(std::int64_t step) {
   const v1::Summary& plan = job_.summary();
   const std::int64_t epoch = (step - 1) / plan.steps_per_epoch();

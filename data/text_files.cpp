@@ -51,20 +51,27 @@ void edit_json(const fs::path& file, const Json& patch) {
   write_json(file, json);
 }
 
+void set_template(const fs::path& folder, const std::optional<std::string>& source) {
+  for (const char* name : {"tokenizer_config.json", "processor_config.json"}) {
+    if (fs::exists(folder / name)) edit_json(folder / name, {{"chat_template", nullptr}});
+  }
+  for (const char* name : {"chat_template.json", "chat_template.jinja"}) fs::remove(folder / name);
+  if (source) write_file(folder / "chat_template.jinja", *source);
+}
+
 bool write_text_files(const fs::path& from, const fs::path& model, const v1::JobSpec& spec,
                       const std::vector<std::int32_t>& end_tokens, const fs::path& to) {
   for (const std::string& name : text_file_names()) {
-    if (fs::exists(from / name)) write_file(to / name, read_file(from / name));
+    // An adapter is often saved with its tokenizer, but not the rest of its processor.
+    const bool falls_back = name.find("processor") != std::string::npos && !fs::exists(from / name);
+    const fs::path file = (falls_back ? model : from) / name;
+    if (fs::exists(file)) write_file(to / name, read_file(file));
   }
   // An adapter's folder has no config.json to name it.
   if (const std::string name = tokenizer_class(from); name != tokenizer_class(to))
     edit_json(to / "tokenizer_config.json", {{"tokenizer_class", name}});
   if (spec.has_chat_template()) {
-    edit_json(to / "tokenizer_config.json", {{"chat_template", nullptr}});
-    fs::remove(to / "chat_template.jinja");
-    if (const auto source = template_source(spec.chat_template())) {
-      write_file(to / "chat_template.jinja", *source);
-    }
+    set_template(to, template_source(spec.chat_template()));
   }
   if (spec.has_eos_token()) {
     for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {

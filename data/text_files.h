@@ -15,6 +15,9 @@ inline constexpr const char* kGenerationFile = "generation_config.json";
 // Merges a patch into a JSON file, which need not exist. A null removes its key.
 void edit_json(const std::filesystem::path& file, const Json& patch);
 
+// In place of any that the folder has.
+void set_template(const std::filesystem::path& folder, const std::optional<std::string>& source);
+
 // Copies them from `from` to `to` with the job's own template and end token, and takes generation
 // settings from `model`. Generation is made to stop at `end_tokens`; returns whether it did not
 // yet.

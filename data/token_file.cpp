@@ -27,6 +27,13 @@ std::int64_t ExampleView::decoder_size() const {
   return source > 0 ? size() - source - 1 : size();
 }
 
+std::vector<std::int32_t> without_images(std::span<const std::int32_t> ids,
+                                         std::int32_t image_token) {
+  std::vector plain(ids.begin(), ids.end());
+  std::ranges::replace_if(plain, is_image_id, image_token);
+  return plain;
+}
+
 std::int64_t count_learnt(std::span<const std::int32_t> labels) {
   if (labels.empty()) return 0;
   return std::ranges::count_if(labels.subspan(1), [](std::int32_t label) { return label >= 0; });

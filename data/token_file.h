@@ -20,6 +20,11 @@ inline constexpr std::int32_t kNewSequence = -101;
 // For a model with an encoder, the label of the decoder's start token. The source comes before it.
 inline constexpr std::int32_t kTargetStart = -102;
 
+// Each token of an image has, in place of an id, one that gives the image's number.
+constexpr bool is_image_id(std::int32_t id) { return id < 0; }
+constexpr std::int32_t id_for_image(std::int32_t number) { return -1 - number; }
+constexpr std::int32_t image_of(std::int32_t id) { return -1 - id; }
+
 // Labels are not shifted: labels[i] is predicted from the ids before i, so labels[0] is never used.
 struct Example {
   std::vector<std::int32_t> ids;
@@ -40,6 +45,10 @@ struct ExampleView {
   std::int64_t decoder_size() const;
 };
 using Examples = std::span<const ExampleView>;
+
+// The ids as a tokenizer has them.
+std::vector<std::int32_t> without_images(std::span<const std::int32_t> ids,
+                                         std::int32_t image_token);
 
 // The labels that give a loss.
 std::int64_t count_learnt(std::span<const std::int32_t> labels);

@@ -81,9 +81,9 @@ class BadRowList {
 
 class Tokenisation {
  public:
-  Tokenisation(const internal::Task& task, const Encoder& encoder, std::int64_t max_length,
-               const std::stop_token& stop)
-      : task_(task), spec_(task.job().spec()), encoder_(encoder), stop_(stop) {
+  Tokenisation(const internal::Task& task, const Encoder& encoder, ImagePlacer* images,
+               std::int64_t max_length, const std::stop_token& stop)
+      : task_(task), spec_(task.job().spec()), encoder_(encoder), images_(images), stop_(stop) {
     report_.set_max_length(max_length);
   }
 
@@ -123,7 +123,7 @@ class Tokenisation {
     // Empty for a good row.
     std::string fault;
   };
-  using Encode = std::function<EncodedRow(const RowFile&, Row)>;
+  using Encode = std::function<EncodedRow(const DataReport::File&, const RowFile&, Row)>;
   // Says whether to go on.
   using Use = std::function<bool(const DataReport::File&, Outcome&)>;
 
@@ -135,8 +135,11 @@ class Tokenisation {
                        spec::data_seed(spec_));
     }
     PartWriter& held = hold_out ? writers_.at(spec::kValidationKey) : own;
-    const Encode encode = [&](const RowFile& file, Row row) {
-      return encoder_.encode(std::move(row), file.is_running_text(), key != spec::kTrainKey);
+    const Encode encode = [&](const DataReport::File& file, const RowFile& rows, Row row) {
+      EncodedRow encoded =
+          encoder_.encode(std::move(row), rows.is_running_text(), key != spec::kTrainKey);
+      if (images_) images_->expand(encoded, file.sha256());
+      return encoded;
     };
     return read_part(key, encode, [&](const DataReport::File& file, Outcome& outcome) {
       PartWriter& writer = hold_out && hold_out->takes_next() ? held : own;
@@ -144,6 +147,7 @@ class Tokenisation {
         bad_rows_.end_run();
         if (outcome.row.end_token) end_tokens_.insert(*outcome.row.end_token);
         used_template_ |= outcome.row.used_template;
+        if (images_ && !writer.is_full()) images_->pack(outcome.row);
         writer.add(file.offset() + outcome.number, std::move(outcome.row));
       } else {
         bad_rows_.add(file, outcome.number, outcome.fault);
@@ -155,7 +159,7 @@ class Tokenisation {
   std::int64_t count_rows(const std::string& key) {
     std::int64_t count = 0;
     read_part(
-        key, [](const RowFile&, const Row&) { return EncodedRow(); },
+        key, [](const auto&...) { return EncodedRow(); },
         [&](const auto&, const auto&) { return ++count > 0; });
     // The second reading meets them again.
     report_.clear_bad_files();
@@ -176,7 +180,7 @@ class Tokenisation {
         const RowFile rows(source.path(), source.name(), spec_, encoder_.form());
         file.set_unit(rows.unit());
         has_running_text_ |= rows.is_running_text();
-        read_file(rows, encode, [&](Outcome& outcome) {
+        read_file(rows, std::bind_front(encode, file, std::cref(rows)), [&](Outcome& outcome) {
           place = file.offset() + outcome.number;
           return goes_on = use(file, outcome);
         });
@@ -188,7 +192,7 @@ class Tokenisation {
     return files;
   }
 
-  void read_file(const RowFile& file, const Encode& encode,
+  void read_file(const RowFile& file, const std::function<EncodedRow(Row)>& encode,
                  const std::function<bool(Outcome&)>& use) const {
     bool goes_on = true;
     OrderedPool<std::vector<Outcome>> pool(std::clamp(task_.threads(), 1, kMostThreads),
@@ -218,13 +222,13 @@ class Tokenisation {
 
   // A fault that every row would share passes through.
   static std::vector<Outcome> encode_all(const RowFile& file, const std::vector<Record>& records,
-                                         const Encode& encode) {
+                                         const std::function<EncodedRow(Row)>& encode) {
     std::vector<Outcome> outcomes;
     for (const auto& [number, text] : records) {
       note_progress();
       try {
         if (std::optional<Row> row = file.row(number, text))
-          outcomes.push_back({number, encode(file, std::move(*row))});
+          outcomes.push_back({number, encode(std::move(*row))});
       } catch (const Error& error) {
         if (error.code() != Code::kInvalidArgument) throw;
         outcomes.push_back({number, {}, to_error(error).what()});
@@ -245,6 +249,7 @@ class Tokenisation {
   const internal::Task& task_;
   const v1::JobSpec& spec_;
   const Encoder& encoder_;
+  ImagePlacer* images_;
   const std::stop_token& stop_;
   DataReport report_;
   BadRowList bad_rows_{report_};
@@ -256,9 +261,9 @@ class Tokenisation {
 
 }  // namespace
 
-DataReport tokenise_rows(const internal::Task& task, const Encoder& encoder,
+DataReport tokenise_rows(const internal::Task& task, const Encoder& encoder, ImagePlacer* images,
                          std::int64_t max_length, const std::stop_token& stop) {
-  return Tokenisation(task, encoder, max_length, stop).run();
+  return Tokenisation(task, encoder, images, max_length, stop).run();
 }
 
 }  // namespace hone::data

@@ -2,7 +2,7 @@
 
 #include <stop_token>
 
-#include "data/encoder.h"
+#include "data/images/placer.h"
 #include "data/report.h"
 #include "hone/internal/task.pb.h"
 
@@ -10,7 +10,8 @@ namespace hone::data {
 
 // Reads every row of the task's data files, on several threads and in flat memory, and writes each
 // part's tokens to the task's output folder. Bad rows and files are reported, not thrown.
-DataReport tokenise_rows(const internal::Task& task, const Encoder& encoder,
+// `images` is null for a model that sees none.
+DataReport tokenise_rows(const internal::Task& task, const Encoder& encoder, ImagePlacer* images,
                          std::int64_t max_length, const std::stop_token& stop);
 
 }  // namespace hone::data

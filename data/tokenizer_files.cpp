@@ -221,6 +221,12 @@ std::map<std::string, std::string> add_tokens(Pipeline& pipeline, Fields config,
 }
 
 std::optional<std::string> read_template(const fs::path& folder, Fields& config) {
+  // A processor's goes before its tokenizer's.
+  for (const char* file : {"chat_template.json", "processor_config.json"}) {
+    if (auto text =
+            Fields(read_optional_json(folder / file), file).find<std::string>("chat_template"))
+      return text;
+  }
   if (fs::exists(folder / "chat_template.jinja")) return read_file(folder / "chat_template.jinja");
   const Json stored = config.get("chat_template", Json::array());
   if (stored.is_string()) return stored.get<std::string>();

@@ -23,8 +23,10 @@ ALLOWED: dict[str, set[str]] = {
     "worker/models": MODEL,
     "worker/adapters": MODEL,
     "worker/optim": MODEL,
+    "worker/parallel": MODEL,
     "worker/export": MODEL | {"data", "worker/adapters"},
-    "worker/train": MODEL | {"data", "worker/adapters", "worker/export", "worker/optim"},
+    "worker/train": MODEL
+    | {"data", "worker/adapters", "worker/export", "worker/optim", "worker/parallel"},
 }
 
 

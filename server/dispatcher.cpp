@@ -14,18 +14,33 @@ void require_name(const v1::Worker& worker) {
 }
 
 std::optional<Interruption> find_fault(const Holding& holding, const Options& options) {
-  if (holding.silence > options.lease) {
-    return interruption(
-        Interruption::WORKER_LOST,
-        fmt::format("{} was silent for {:g} s", holding.worker, options.lease.count()));
-  }
-  if (holding.standstill > options.stall) {
+  const bool is_shared = holding.ranks.size() > 1;
+  for (std::size_t number = 0; number < holding.ranks.size(); ++number) {
+    const Holding::Rank& rank = holding.ranks[number];
+    if (rank.seat.done()) continue;
+    if (rank.silence > options.lease) {
+      return interruption(
+          Interruption::WORKER_LOST,
+          fmt::format("{} was silent for {:g} s", rank.seat.worker(), options.lease.count()));
+    }
+    // One rank that hangs keeps all the others' devices idle.
+    const Seconds limit =
+        is_shared && rank.has_stepped ? std::min(options.stall, options.lease) : options.stall;
+    if (rank.standstill <= limit) continue;
+    const std::string who = is_shared                  ? fmt::format("rank {}", number)
+                            : holding.is_preparation() ? "the preparation"
+                                                       : "the trainer";
     return interruption(
         Interruption::STALLED,
-        fmt::format("the {} stalled: it made no progress for {:g} s",
-                    holding.device.empty() ? "preparation" : "trainer", options.stall.count()));
+        fmt::format("{} stalled: it made no progress for {:g} s", who, limit.count()));
   }
   return std::nullopt;
+}
+
+std::optional<int> rank_of_claim(const JobRecord& record, const std::string& claim_id) {
+  const std::vector<Seat> seats = seats_of(record);
+  const auto seat = std::ranges::find(seats, claim_id, &Seat::claim_id);
+  return seat == seats.end() ? std::nullopt : std::optional<int>(seat - seats.begin());
 }
 
 // Edits the job if it is still under that lease.
@@ -42,7 +57,7 @@ void make_room(Ledger& ledger) {
   const std::map<JobId, Holding> holdings = ledger.fleet.holdings();
   std::int64_t lowest = INT64_MAX;
   for (const auto& [id, holding] : holdings) {
-    if (!holding.device.empty()) lowest = std::min(lowest, holding.priority);
+    if (!holding.is_preparation()) lowest = std::min(lowest, holding.priority);
   }
   if (lowest == INT64_MAX) return;
 
@@ -63,28 +78,76 @@ void make_room(Ledger& ledger) {
 }  // namespace
 
 JobRecord require_lease(std::optional<JobRecord> record, const std::string& lease_id,
-                        const Caller& caller) {
-  const bool is_held = record && !lease_id.empty() && record->lease_id() == lease_id &&
-                       record->lease_holder() == caller.user();
-  if (!is_held) fail(Code::kAborted, "the lease has ended");
-  return *std::move(record);
+                        const Caller& caller, std::optional<int> rank) {
+  if (record && record->lease_id() == lease_id) {
+    for (int number = 0; const Seat& seat : seats_of(*record)) {
+      if (rank.value_or(number) == number && seat.lease_holder() == caller.user())
+        return *std::move(record);
+      ++number;
+    }
+  }
+  fail(Code::kAborted, "the lease has ended");
 }
 
 void Dispatcher::announce(const v1::AnnounceWorkerRequest& request) const {
   const std::string& name = request.worker().name();
   require_name(request.worker());
   if (!request.leaving()) return ledger_.fleet.greet(request.worker(), /*replace=*/true);
+  ledger_.fleet.forget(name);
 
   // The reply to its last claim may not have reached it.
   for (const auto& [id, holding] : ledger_.fleet.holdings()) {
-    if (holding.worker != name) continue;
+    const auto is_its_own = [&](const Holding::Rank& rank) {
+      return rank.seat.worker() == name && rank.seat.lease_holder() == caller_.user() &&
+             !rank.seat.done();
+    };
+    if (std::ranges::none_of(holding.ranks, is_its_own)) continue;
     change_held(ledger_, id, holding, [&](JobChange& change) {
-      if (change.record().lease_holder() != caller_.user()) return;
       change.interrupt(interruption(Interruption::WORKER_STOPPED, name + " was stopped"),
                        ledger_.options.most_crashes);
     });
   }
-  ledger_.fleet.forget(name);
+}
+
+std::optional<JobRecord> Dispatcher::find_granted(Tables& tables,
+                                                  const std::string& claim_id) const {
+  std::optional<JobRecord> record = tables.jobs.find_by_claim(claim_id);
+  if (const auto id = record ? std::nullopt : ledger_.fleet.job_of_claim(claim_id))
+    record = tables.jobs.find(*id);
+  const std::optional<int> rank = record ? rank_of_claim(*record, claim_id) : std::nullopt;
+  if (!rank) return std::nullopt;
+  if (seats_of(*record)[*rank].lease_holder() != caller_.user()) refuse("the request id is taken");
+  return record;
+}
+
+std::optional<JobRecord> Dispatcher::find_next(Tables& tables, const v1::ClaimJobRequest& request,
+                                               std::vector<Seat>& seats) const {
+  const v1::Worker& worker = request.worker();
+  const std::string pool = pool_of(worker, request.device());
+  ledger_.fleet.withdraw(request.request_id());
+  if (ledger_.fleet.is_draining(worker.name())) return std::nullopt;
+  // A job that can never have enough devices holds none.
+  const auto suits = [&](const v1::Job& job) {
+    if (!request.has_device()) return !why_not(job, worker);
+    const std::int64_t ranks = job.spec().num_processes();
+    return !why_not(job, worker, request.device()) &&
+           (ranks == 1 || count_by_pool(job, ledger_.fleet.workers())[pool] >= ranks);
+  };
+  std::vector<JobRecord> first = tables.jobs.waiting(
+      request.has_device() ? v1::Job::QUEUED : v1::Job::PREPARING, INT64_MIN, 1, suits);
+  if (first.empty()) return std::nullopt;
+
+  Seat own;
+  own.set_worker(worker.name());
+  own.set_device(request.device().id());
+  own.set_claim_id(request.request_id());
+  own.set_lease_holder(caller_.user());
+  const v1::Job& job = first.front().job();
+  const std::size_t ranks = request.has_device() ? job.spec().num_processes() : 1;
+  seats = ranks > 1 ? ledger_.fleet.offer(own, job, pool) : std::vector{own};
+  if (seats.size() < ranks) return std::nullopt;
+  seats.resize(ranks);
+  return std::move(first.front());
 }
 
 v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const {
@@ -95,28 +158,23 @@ v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const
   ledger_.fleet.greet(worker, /*replace=*/false);
 
   v1::ClaimJobResponse response;
-  const auto suits = [&](const v1::Job& job) {
-    return !(request.has_device() ? why_not(job, worker, request.device()) : why_not(job, worker));
-  };
-  const auto find = [&](Tables& tables) -> std::optional<JobRecord> {
-    std::optional<JobRecord> record = tables.jobs.find_by_claim(request.request_id());
-    if (record && record->lease_holder() != caller_.user()) refuse("the request id is taken");
-    if (!record && !ledger_.fleet.is_draining(worker.name())) {
-      const auto state = request.has_device() ? v1::Job::QUEUED : v1::Job::PREPARING;
-      for (JobRecord& first : tables.jobs.waiting(state, INT64_MIN, 1, suits))
-        record = std::move(first);
-    }
-    if (!record) return std::nullopt;
-    if (const auto checkpoint = resume_point(tables.jobs, job_id(record->job().name()))) {
-      *response.mutable_checkpoint() = *checkpoint;
-    }
+  std::vector<Seat> seats;
+  const auto find = [&](Tables& tables) {
+    std::optional<JobRecord> record = find_granted(tables, request.request_id());
+    if (!record) record = find_next(tables, request, seats);
+    const auto checkpoint =
+        record ? resume_point(tables.jobs, job_id(record->job().name())) : std::nullopt;
+    if (checkpoint) *response.mutable_checkpoint() = *checkpoint;
     return record;
   };
   const auto record = ledger_.change(find, [&](JobChange& change) {
-    if (change.record().lease_id().empty()) change.start_lease(caller_, request);
+    if (change.record().lease_id().empty()) change.start_lease(seats);
   });
-  if (!record) return {};
+  const std::optional<int> rank =
+      record ? rank_of_claim(*record, request.request_id()) : std::nullopt;
+  if (!rank) return {};
 
+  response.mutable_lease()->set_rank(*rank);
   response.mutable_lease()->set_job(record->job().name());
   response.mutable_lease()->set_id(record->lease_id());
   response.set_lease_seconds(ledger_.options.lease.count());
@@ -129,14 +187,16 @@ v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const
 v1::ReportProgressResponse Dispatcher::report(const v1::ReportProgressRequest& request) const {
   const v1::Lease& lease = request.lease();
   // Before the write, so that a disk that is slow or full costs no worker its lease.
-  ledger_.fleet.renew(lease, request.idle());
+  ledger_.fleet.renew(request);
   const auto record = ledger_.change(
       [&](Tables& tables) {
-        return require_lease(tables.jobs.find(job_id(lease.job())), lease.id(), caller_);
+        return require_lease(tables.jobs.find(job_id(lease.job())), lease.id(), caller_,
+                             lease.rank());
       },
       [&](JobChange& change) { change.receive(request); });
   v1::ReportProgressResponse response;
   response.set_stopping(record->job().stopping());
+  response.set_meeting_place(record->meeting_place());
   return response;
 }
 
@@ -146,7 +206,7 @@ void Dispatcher::finish(const v1::FinishLeaseRequest& request) const {
     const std::optional<JobRecord> record = tables.jobs.find(job_id(lease.job()));
     if (record && !lease.id().empty() && record->finished_lease_id() == lease.id())
       return std::nullopt;
-    return require_lease(record, lease.id(), caller_);
+    return require_lease(record, lease.id(), caller_, lease.rank());
   };
   ledger_.change(find,
                  [&](JobChange& change) { change.finish(request, ledger_.options.most_crashes); });

@@ -11,20 +11,27 @@ class Dispatcher {
   Dispatcher(Ledger& ledger, const Caller& caller) : ledger_(ledger), caller_(caller) {}
 
   void announce(const v1::AnnounceWorkerRequest& request) const;
-  // Does not wait; the response is empty if no job suits.
+  // Does not wait; the response is empty if no job suits. If the first that does has several ranks,
+  // the device is held for it until enough are free, and then all of them are granted at once.
   v1::ClaimJobResponse claim(const v1::ClaimJobRequest& request) const;
   v1::ReportProgressResponse report(const v1::ReportProgressRequest& request) const;
   void finish(const v1::FinishLeaseRequest& request) const;
 
  private:
+  // The job that an earlier call with this id got a seat in.
+  std::optional<JobRecord> find_granted(Tables& tables, const std::string& claim_id) const;
+  // The job that is to start now, and its seats.
+  std::optional<JobRecord> find_next(Tables& tables, const v1::ClaimJobRequest& request,
+                                     std::vector<Seat>& seats) const;
+
   Ledger& ledger_;
   const Caller& caller_;
 };
 
-// Throws Code::kAborted unless the job is there, and under that lease of the caller's. Every write
-// of a worker passes this in its own transaction.
+// Throws Code::kAborted unless the job is there, and under that lease with the caller in the seat
+// of `rank`, or in any. Every write of a worker passes this in its own transaction.
 JobRecord require_lease(std::optional<JobRecord> record, const std::string& lease_id,
-                        const Caller& caller);
+                        const Caller& caller, std::optional<int> rank = {});
 
 // Takes back the jobs of silent workers and those that stand still, and asks jobs to make room for
 // higher ones. To be called several times a second.

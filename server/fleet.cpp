@@ -14,6 +14,7 @@ void Fleet::greet(const v1::Worker& worker, bool replace) {
 
 void Fleet::forget(const std::string& worker) {
   const std::lock_guard lock(mutex_);
+  std::erase_if(offers_, [&](const auto& entry) { return entry.second.seat.worker() == worker; });
   if (workers_.erase(worker) > 0) spdlog::info("{} has left", worker);
 }
 
@@ -33,17 +34,17 @@ std::vector<v1::Worker> Fleet::workers() {
   std::erase_if(workers_, [oldest = clock_() - patience_](const auto& entry) {
     return entry.second.last_seen < oldest;
   });
-  std::multimap<std::string_view, JobId> jobs;
-  for (const auto& [id, lease] : leases_) jobs.emplace(lease.holding.worker, id);
+  std::map<std::string_view, std::set<JobId>> jobs;
+  for (const auto& [id, lease] : leases_) {
+    for (const Holding::Rank& rank : lease.holding.ranks) jobs[rank.seat.worker()].insert(id);
+  }
 
   std::vector<v1::Worker> workers;
   for (const auto& [name, presence] : workers_) {
     v1::Worker& worker = workers.emplace_back(presence.worker);
     worker.set_draining(draining_.contains(name));
     worker.clear_jobs();
-    for (auto [job, end] = jobs.equal_range(name); job != end; ++job) {
-      worker.add_jobs(job_name(job->second));
-    }
+    for (const JobId id : jobs[name]) worker.add_jobs(job_name(id));
   }
   return workers;
 }
@@ -57,10 +58,12 @@ void Fleet::track(const JobRecord& record) {
     return;
   }
   Lease& lease = leases_[id];
-  if (lease.holding.lease_id != record.lease_id()) lease.heard = lease.progressed = clock_();
+  std::vector<Holding::Rank> ranks;
+  for (const Seat& seat : seats_of(record)) ranks.push_back({seat});
+  if (lease.holding.lease_id != record.lease_id())
+    lease.times.assign(ranks.size(), {clock_(), clock_()});
   lease.holding = {.lease_id = record.lease_id(),
-                   .worker = job.worker(),
-                   .device = record.device(),
+                   .ranks = std::move(ranks),
                    .owner = job.owner(),
                    .priority = job.spec().priority(),
                    .step = job.step(),
@@ -68,29 +71,76 @@ void Fleet::track(const JobRecord& record) {
                    .is_stopping = job.stopping() != v1::Interruption::CAUSE_UNSPECIFIED};
 }
 
-void Fleet::renew(const v1::Lease& lease, bool idle) {
+void Fleet::renew(const v1::ReportProgressRequest& report) {
+  const v1::Lease& lease = report.lease();
   const JobId id = job_id(lease.job());
+  const std::size_t rank = lease.rank();
   const std::lock_guard lock(mutex_);
   const auto found = leases_.find(id);
-  if (found == leases_.end() || found->second.holding.lease_id != lease.id()) return;
-  found->second.heard = clock_();
-  if (!idle) found->second.progressed = clock_();
-  if (const auto holder = workers_.find(found->second.holding.worker); holder != workers_.end()) {
-    holder->second.last_seen = clock_();
-  }
+  if (found == leases_.end() || found->second.holding.lease_id != lease.id() ||
+      rank >= found->second.times.size())
+    return;
+  Times& times = found->second.times[rank];
+  times.heard = clock_();
+  if (!report.idle()) times.progressed = clock_();
+  times.has_stepped |= report.has_step();
+  const auto holder = workers_.find(found->second.holding.ranks[rank].seat.worker());
+  if (holder != workers_.end()) holder->second.last_seen = clock_();
 }
 
 void Fleet::renew_all() {
   const std::lock_guard lock(mutex_);
-  for (auto& [id, lease] : leases_) lease.heard = lease.progressed = clock_();
+  for (auto& [id, lease] : leases_) {
+    for (Times& times : lease.times) times.heard = times.progressed = clock_();
+  }
 }
 
 // A worker that is silent is not known to stand still.
 Holding Fleet::with_times(const Lease& lease) const {
   Holding holding = lease.holding;
-  holding.silence = clock_() - lease.heard;
-  holding.standstill = lease.heard - lease.progressed;
+  for (std::size_t rank = 0; const Times& times : lease.times) {
+    Holding::Rank& own = holding.ranks[rank++];
+    own.silence = clock_() - times.heard;
+    own.standstill = times.heard - times.progressed;
+    own.has_stepped = times.has_stepped;
+  }
   return holding;
+}
+
+std::vector<Seat> Fleet::offer(const Seat& seat, const v1::Job& job, const std::string& pool) {
+  const JobId id = job_id(job.name());
+  const std::lock_guard lock(mutex_);
+  // A device that is still free has asked again by then.
+  std::erase_if(offers_, [oldest = clock_() - patience_ / 2](const auto& entry) {
+    return entry.second.made < oldest;
+  });
+  offers_[seat.claim_id()] = {seat, id, job.attempt(), pool, clock_()};
+  std::vector<Seat> seats;
+  for (const auto& [claim, other] : offers_) {
+    if (other.job == id && other.attempt == job.attempt() && other.pool == pool &&
+        !draining_.contains(other.seat.worker()))
+      seats.push_back(other.seat);
+  }
+  std::ranges::sort(seats, {},
+                    [](const Seat& one) { return std::pair(one.worker(), one.device()); });
+  return seats;
+}
+
+void Fleet::withdraw(const std::string& claim_id) {
+  const std::lock_guard lock(mutex_);
+  offers_.erase(claim_id);
+}
+
+// The leases are told of a grant only after its commit, and the offers are lost in a restart.
+std::optional<JobId> Fleet::job_of_claim(const std::string& claim_id) {
+  const std::lock_guard lock(mutex_);
+  if (const auto offer = offers_.find(claim_id); offer != offers_.end()) return offer->second.job;
+  for (const auto& [id, lease] : leases_) {
+    for (const Holding::Rank& rank : lease.holding.ranks) {
+      if (rank.seat.claim_id() == claim_id) return id;
+    }
+  }
+  return std::nullopt;
 }
 
 std::map<JobId, Holding> Fleet::holdings() {

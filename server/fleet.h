@@ -9,26 +9,32 @@
 #include <vector>
 
 #include "hone/v1/worker_service.pb.h"
+#include "server/seats.h"
 #include "server/storage/job_table.h"
 
 namespace hone::server {
 
 using Seconds = std::chrono::duration<double>;
 
-// A job that a worker holds.
+// A job that workers hold.
 struct Holding {
+  struct Rank {
+    Seat seat;
+    // How long ago it was heard from, and last made progress.
+    Seconds silence{0};
+    Seconds standstill{0};
+    bool has_stepped = false;
+  };
+
   std::string lease_id;
-  std::string worker;
-  // Empty for a preparation.
-  std::string device;
+  std::vector<Rank> ranks;
   std::string owner;
   std::int64_t priority;
   std::int64_t step;
   std::int64_t total_steps;
   bool is_stopping;
-  // How long ago it was heard from, and last made progress.
-  Seconds silence{0};
-  Seconds standstill{0};
+
+  bool is_preparation() const { return ranks.front().seat.device().empty(); }
 };
 
 // Who is connected, and when each lease was last heard of. None of it is stored: after a restart
@@ -50,21 +56,41 @@ class Fleet {
 
   // To be told of each record that is committed.
   void track(const JobRecord& record);
-  void renew(const v1::Lease& lease, bool idle);
+  void renew(const v1::ReportProgressRequest& report);
   // For when the server itself has not been listening.
   void renew_all();
   std::map<JobId, Holding> holdings();
   std::optional<Holding> holding(JobId id);
+
+  // Notes that a free device waits for the job's next attempt, in place of whatever it waited for.
+  // Returns all of its pool that do, worker by worker. `withdraw` is for one that no longer does.
+  std::vector<Seat> offer(const Seat& seat, const v1::Job& job, const std::string& pool);
+  void withdraw(const std::string& claim_id);
+  // The job in which that claim may have been given a seat.
+  std::optional<JobId> job_of_claim(const std::string& claim_id);
 
  private:
   struct Presence {
     v1::Worker worker;
     Seconds last_seen;
   };
-  struct Lease {
-    Holding holding;
+  struct Times {
     Seconds heard;
     Seconds progressed;
+    bool has_stepped = false;
+  };
+  struct Lease {
+    Holding holding;
+    // By rank.
+    std::vector<Times> times;
+  };
+  struct Offer {
+    Seat seat;
+    JobId job;
+    // Of the job when it was made. It counts for no later one.
+    int attempt;
+    std::string pool;
+    Seconds made;
   };
 
   Holding with_times(const Lease& lease) const;
@@ -75,6 +101,8 @@ class Fleet {
   std::map<std::string, Presence> workers_;
   std::set<std::string> draining_;
   std::map<JobId, Lease> leases_;
+  // By the id of their claims.
+  std::map<std::string, Offer> offers_;
 };
 
 }  // namespace hone::server

@@ -49,6 +49,8 @@ void JobChange::enter(Job::State state, const std::string& reason, Interruption:
     record_.clear_lease_id();
     record_.clear_claim_id();
     record_.clear_device();
+    record_.clear_replicas();
+    record_.clear_meeting_place();
     let_go(tables_.holds.drop(holder(), part::kUploaded));
   }
 
@@ -145,19 +147,26 @@ void JobChange::remove() {
   effects_.deleted = true;
 }
 
-void JobChange::start_lease(const Caller& caller, const v1::ClaimJobRequest& claim) {
+void JobChange::start_lease(const std::vector<Seat>& seats) {
+  const Seat& first = seats.front();
   record_.set_lease_id(random_id());
-  record_.set_claim_id(claim.request_id());
-  record_.set_lease_holder(caller.user());
+  record_.set_claim_id(first.claim_id());
+  record_.set_lease_holder(first.lease_holder());
   record_.set_lease_events(0);
-  record_.set_device(claim.device().id());
-  job().set_worker(claim.worker().name());
+  record_.set_device(first.device());
+  record_.mutable_replicas()->Add(seats.begin() + 1, seats.end());
+  job().set_worker(first.worker());
   if (job().state() == Job::PREPARING) return;
 
   job().set_attempt(job().attempt() + 1);
   if (!job().has_start_time()) *job().mutable_start_time() = timestamp_now();
-  enter(Job::RUNNING, fmt::format("attempt {} on {} of {}", job().attempt(), claim.device().id(),
-                                  job().worker()));
+  std::map<std::string, std::vector<std::string>> devices;
+  for (const Seat& seat : seats) devices[seat.worker()].push_back(seat.device());
+  std::vector<std::string> places;
+  places.reserve(devices.size());
+  for (const auto& [worker, ids] : devices)
+    places.push_back(fmt::format("{} of {}", fmt::join(ids, ", "), worker));
+  enter(Job::RUNNING, fmt::format("attempt {} on {}", job().attempt(), fmt::join(places, " and ")));
   if (job().attempt() == 1) return;
   v1::Event event;
   event.mutable_resumed()->set_step(job().step());
@@ -165,18 +174,22 @@ void JobChange::start_lease(const Caller& caller, const v1::ClaimJobRequest& cla
 }
 
 void JobChange::receive(const v1::ReportProgressRequest& report) {
-  if (report.first_index() < 0 || report.first_index() > record_.lease_events()) {
-    refuse("the events start at {}, but {} have been received", report.first_index(),
-           record_.lease_events());
-  }
+  const int rank = report.lease().rank();
+  const std::int64_t received = seats_of(record_).at(rank).lease_events();
+  if (report.first_index() < 0 || report.first_index() > received)
+    refuse("the events start at {}, but {} have been received", report.first_index(), received);
   for (std::int64_t index = report.first_index(); v1::Event event : report.events()) {
-    if (index++ < record_.lease_events()) continue;
+    if (index++ < received) continue;
     if (event.has_state_change() || event.has_resumed())
       refuse("only the server writes that event");
+    if (rank > 0 && !event.has_message()) refuse("only rank 0 writes that event");
     if (event.has_checkpoint()) publish(*event.mutable_checkpoint());
     append(std::move(event));
-    record_.set_lease_events(index);
+    rank == 0 ? record_.set_lease_events(index)
+              : record_.mutable_replicas(rank - 1)->set_lease_events(index);
   }
+  if (rank > 0) return;
+  if (!report.meeting_place().empty()) record_.set_meeting_place(report.meeting_place());
   // A report that was given up on may still arrive, after a later one.
   if (report.step() > job().step()) job().set_step(report.step());
 }
@@ -207,6 +220,8 @@ void JobChange::drop_checkpoint(std::int64_t step) {
 }
 
 void JobChange::finish(const v1::FinishLeaseRequest& request, int most_crashes) {
+  if (const int rank = request.lease().rank(); rank > 0 && !request.has_interruption())
+    return record_.mutable_replicas(rank - 1)->set_done(true);
   record_.set_finished_lease_id(record_.lease_id());
   if (request.has_interruption()) return interrupt(request.interruption(), most_crashes);
   succeed(request.files(), request.summary());
@@ -256,6 +271,9 @@ void JobChange::interrupt(Interruption interruption, int most_crashes) {
     case Interruption::JOB_FAULT:
     case Interruption::STORAGE_FULL:
       return stop_as(Job::FAILED, interruption);
+    case Interruption::OUT_OF_MEMORY:
+      job().set_memory_retries(job().memory_retries() + 1);
+      break;
     case Interruption::WORKER_STOPPED:
     case Interruption::PREEMPTED:
     case Interruption::PAUSED:

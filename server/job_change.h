@@ -6,6 +6,7 @@
 
 #include "hone/v1/worker_service.pb.h"
 #include "server/caller.h"
+#include "server/seats.h"
 #include "server/storage/blob_store.h"
 
 namespace hone::server {
@@ -39,7 +40,7 @@ class JobChange {
   void remove();
 
   // A preparation if the job is PREPARING, and an attempt if it is QUEUED.
-  void start_lease(const Caller& caller, const v1::ClaimJobRequest& claim);
+  void start_lease(const std::vector<Seat>& seats);
   // Drops the events that were received before.
   void receive(const v1::ReportProgressRequest& report);
   void preempt_for(JobId other);

@@ -17,7 +17,9 @@ bool waits(const v1::Job& job) {
 std::string describe_place(const JobRecord& record, JobTable& jobs) {
   const v1::Job& job = record.job();
   if (!record.lease_id().empty()) return job.worker() + " is preparing it";
-  const char* wanted = job.state() == v1::Job::QUEUED ? "a free device" : "a worker to prepare it";
+  const std::int64_t ranks = job.spec().num_processes();
+  const std::string devices = ranks > 1 ? fmt::format("{} free devices", ranks) : "a free device";
+  const std::string wanted = job.state() == v1::Job::QUEUED ? devices : "a worker to prepare it";
   const std::int64_t ahead = jobs.count_ahead_of(job);
   if (ahead == 0) return fmt::format("it is the next of its kind for {}", wanted);
   return fmt::format("it waits for {}, behind {} of its kind", wanted, ahead);

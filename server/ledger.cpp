@@ -46,7 +46,9 @@ void Ledger::announce(const JobRecord& before, const JobChange& change) {
   options.observer({before.job().state(), before.job().step(), job, change.effects().events});
   notifier.notify(job_id(job.name()));
   const bool waits = job.state() == v1::Job::PREPARING || job.state() == v1::Job::QUEUED;
-  if (waits && change.record().lease_id().empty()) notifier.notify(kWaitingJobs);
+  // The devices that were held for it are waiting for their seats.
+  const bool has_gathered = before.replicas().empty() && !change.record().replicas().empty();
+  if (has_gathered || (waits && change.record().lease_id().empty())) notifier.notify(kWaitingJobs);
   release(change.effects().released);
 }
 

@@ -15,10 +15,15 @@ std::vector<std::string> read_in_place(const v1::Job& job) {
   std::vector<std::string> paths;
   for (const auto& [key, path] :
        {std::pair(spec::kModelKey, job.spec().model_name_or_path()),
+        std::pair(spec::kTowerKey, job.spec().vision_tower()),
         std::pair(spec::kAdapterKey, job.spec().adapter_name_or_path())}) {
     if (path.starts_with('/') && !spec::has_input(job, key)) paths.push_back(path);
   }
   return paths;
+}
+
+std::string kind_of(const v1::Device& device) {
+  return device.id().substr(0, device.id().find(':'));
 }
 
 }  // namespace
@@ -42,10 +47,25 @@ std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
                                    const v1::Device& device) {
   if (auto reason = why_not(job, worker)) return reason;
   const std::string& backend = job.spec().backend();
-  if (backend != "auto" && backend != device.id().substr(0, device.id().find(':'))) {
+  if (backend != "auto" && backend != kind_of(device)) {
     return fmt::format("backend: {0} needs a {0} device, and {1} is not one", backend, device.id());
   }
   return why_too_large(job.summary(), device);
+}
+
+std::string pool_of(const v1::Worker& worker, const v1::Device& device) {
+  return worker.rank_address().empty() ? kind_of(device) + " of " + worker.name() : kind_of(device);
+}
+
+std::map<std::string, std::int64_t> count_by_pool(const v1::Job& job,
+                                                  const std::vector<v1::Worker>& workers) {
+  std::map<std::string, std::int64_t> counts;
+  for (const v1::Worker& worker : workers) {
+    for (const v1::Device& device : worker.devices()) {
+      if (!worker.draining() && !why_not(job, worker, device)) ++counts[pool_of(worker, device)];
+    }
+  }
+  return counts;
 }
 
 std::string needs_of(const v1::Job& job) {
@@ -53,6 +73,7 @@ std::string needs_of(const v1::Job& job) {
   std::string needs = fmt::format("{} {}", job.spec().backend(), job.summary().min_device_bytes());
   if (job.summary().has_min_cpu_bytes())
     needs += fmt::format(" cpu {}", job.summary().min_cpu_bytes());
+  if (job.spec().num_processes() > 1) needs += fmt::format(" ranks {}", job.spec().num_processes());
   for (const std::string& label : job.spec().worker_labels())
     needs += fmt::format(" label {:?}", label);
   for (const std::string& path : read_in_place(job)) needs += fmt::format(" path {:?}", path);
@@ -60,13 +81,26 @@ std::string needs_of(const v1::Job& job) {
 }
 
 std::string find_obstacle(const v1::Job& job, const std::vector<v1::Worker>& workers) {
+  const std::int64_t ranks = job.spec().num_processes();
+  std::map<std::string, std::int64_t> pools;
+  std::int64_t most = 0;
   std::set<std::string> reasons;
   for (const v1::Worker& worker : workers) {
     for (const v1::Device& device : worker.devices()) {
       const auto reason = why_not(job, worker, device);
-      if (!reason && !worker.draining()) return "";
-      reasons.insert(reason.value_or("a worker that could run it is draining"));
+      if (reason || worker.draining()) {
+        reasons.insert(reason.value_or("a worker that could run it is draining"));
+        continue;
+      }
+      most = std::max(most, ++pools[pool_of(worker, device)]);
+      if (most == ranks) return "";
     }
+  }
+  if (most > 0) {
+    reasons.insert(
+        fmt::format("it needs {} devices of one kind, on one worker or on workers with a "
+                    "--rank_address, and the most that suit it are {}",
+                    ranks, most));
   }
   return reasons.empty() ? "no worker is connected" : fmt::to_string(fmt::join(reasons, "; "));
 }

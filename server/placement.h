@@ -1,6 +1,7 @@
 // Which worker can take which job.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,13 @@ namespace hone::server {
 std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker);
 std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
                                    const v1::Device& device);
+
+// The ranks of one job all come from one pool: devices of one kind, whose workers can reach each
+// other.
+std::string pool_of(const v1::Worker& worker, const v1::Device& device);
+// Of each pool, the devices that could be one of the job's ranks once they are free.
+std::map<std::string, std::int64_t> count_by_pool(const v1::Job& job,
+                                                  const std::vector<v1::Worker>& workers);
 
 // The same for two jobs only if the answers above are. It is never empty.
 std::string needs_of(const v1::Job& job);

@@ -29,14 +29,31 @@ std::vector<Slot> find_slots(const std::vector<v1::Worker>& workers,
     for (const v1::Device& device : worker.devices()) slots.push_back({&worker, &device});
   }
   // A worker's CPU slots share one id, and are alike.
-  for (const auto& entry : holdings) {
-    const auto slot = std::ranges::find_if(slots, [&](const Slot& other) {
-      return !other.holding && other.worker->name() == entry.second.worker &&
-             other.device->id() == entry.second.device;
-    });
-    if (slot != slots.end()) *slot = {slot->worker, slot->device, entry.first, &entry.second};
+  for (const auto& [id, holding] : holdings) {
+    for (const Holding::Rank& rank : holding.ranks) {
+      const auto slot = std::ranges::find_if(slots, [&](const Slot& other) {
+        return !other.holding && other.worker->name() == rank.seat.worker() &&
+               other.device->id() == rank.seat.device();
+      });
+      if (slot != slots.end()) *slot = {slot->worker, slot->device, id, &holding};
+    }
   }
   return slots;
+}
+
+// The first of the slots that are enough for the job; none if there are too few.
+std::vector<Slot*> choose_slots(const v1::Job& job, std::vector<Slot>& slots) {
+  std::map<std::string, std::vector<Slot*>> pools;
+  for (Slot& slot : slots) {
+    const bool available =
+        !slot.must_be_cleared() ||
+        (slot.holding->total_steps > 0 && slot.holding->priority < job.spec().priority());
+    if (!available || why_not(job, *slot.worker, *slot.device)) continue;
+    std::vector<Slot*>& pool = pools[pool_of(*slot.worker, *slot.device)];
+    pool.push_back(&slot);
+    if (std::ssize(pool) == job.spec().num_processes()) return pool;
+  }
+  return {};
 }
 
 }  // namespace
@@ -45,19 +62,18 @@ std::map<JobId, JobId> plan_preemptions(const std::vector<JobRecord>& waiting,
                                         const std::vector<v1::Worker>& workers,
                                         const std::map<JobId, Holding>& holdings) {
   std::vector<Slot> slots = find_slots(workers, holdings);
-  std::ranges::sort(slots, {}, &Slot::cost);
   std::map<JobId, JobId> plan;
   for (const JobRecord& record : waiting) {
-    const v1::Job& job = record.job();
-    const auto chosen = std::ranges::find_if(slots, [&](const Slot& slot) {
-      const bool available =
-          !slot.must_be_cleared() ||
-          (slot.holding->total_steps > 0 && slot.holding->priority < job.spec().priority());
-      return available && !why_not(job, *slot.worker, *slot.device);
-    });
-    if (chosen == slots.end()) continue;
-    if (chosen->must_be_cleared()) plan[chosen->job] = job_id(job.name());
-    slots.erase(chosen);
+    std::ranges::stable_sort(slots, {}, &Slot::cost);
+    for (Slot* chosen : choose_slots(record.job(), slots)) {
+      if (chosen->must_be_cleared()) plan[chosen->job] = job_id(record.job().name());
+      chosen->device = nullptr;
+    }
+    std::erase_if(slots, [](const Slot& slot) { return !slot.device; });
+    // A job that is displaced leaves all of its devices.
+    for (Slot& slot : slots) {
+      if (plan.contains(slot.job)) slot.holding = nullptr;
+    }
   }
   return plan;
 }

@@ -23,9 +23,13 @@ Activation read_activation(Fields& fields, const std::string& key, const std::st
 
 Activation activation_named(const std::string& name, const std::string& key) {
   static const std::map<std::string, Activation> kActivations = {
-      {"silu", Activation::kSilu},          {"swish", Activation::kSilu},
-      {"gelu", Activation::kGelu},          {"gelu_new", Activation::kGeluTanh},
-      {"gelu_fast", Activation::kGeluTanh}, {"gelu_pytorch_tanh", Activation::kGeluTanh},
+      {"silu", Activation::kSilu},
+      {"swish", Activation::kSilu},
+      {"gelu", Activation::kGelu},
+      {"gelu_new", Activation::kGeluTanh},
+      {"gelu_fast", Activation::kGeluTanh},
+      {"gelu_pytorch_tanh", Activation::kGeluTanh},
+      {"quick_gelu", Activation::kQuickGelu},
       {"relu", Activation::kRelu}};
   if (!kActivations.contains(name)) refuse("config.json: {} '{}' is not supported", key, name);
   return kActivations.at(name);

@@ -22,4 +22,8 @@ ModelConfig read_marian(Fields& fields);
 ModelConfig read_mbart(Fields& fields);
 ModelConfig read_t5(Fields& fields);
 
+// LLaVA and LLaVA-NeXT. The second names the twin of a model that transformers cannot load either.
+ModelConfig read_llava(Fields& fields);
+void refuse_original_llava(Fields& fields);
+
 }  // namespace hone::shapes

@@ -40,6 +40,19 @@ Flops flops_of(const ModelConfig& config, std::int64_t tokens, std::int64_t labe
   return flops;
 }
 
+double flops_of_tile(const ModelConfig& config, bool trains_tower) {
+  const Vision& vision = *config.vision;
+  const Tower& tower = vision.tower;
+  const double per_block =
+      tower.hidden_size *
+      (4.0 * tower.hidden_size + 2.0 * tower.intermediate_size + 2.0 * tower.tokens());
+  const double in_tower =
+      per_block * vision.used_blocks() + tower.hidden_size * tower.patch_values();
+  const double in_projector =
+      static_cast<double>(config.hidden_size) * (vision.feature_width() + config.hidden_size);
+  return tower.tokens() * (6 * ((trains_tower ? in_tower : 0) + in_projector));
+}
+
 std::optional<double> peak_flops_of(const std::string& card) {
   using Entry = std::pair<const char*, double>;
   // In TFLOP/s. A name comes before any that is part of it.

@@ -1,5 +1,7 @@
 #include "shapes/inventory.h"
 
+#include "common/spec/data_parts.h"
+
 namespace hone::shapes {
 namespace {
 
@@ -52,8 +54,9 @@ struct Lister {
   }
 
   void llama() {
-    table("model.embed_tokens", config.vocab_size);
-    blocks("model.layers", 0, config.blocks.size(), [&](const std::string& path) {
+    const std::string model = config.vision ? kLanguageModule : "model";
+    table(model + ".embed_tokens", config.vocab_size);
+    blocks(model + ".layers", 0, config.blocks.size(), [&](const std::string& path) {
       attention(path + "self_attn.", {"q_proj", "k_proj", "v_proj", "o_proj"});
       mlp(path + "mlp.", {"gate_proj", "up_proj"}, "down_proj", config.intermediate_size);
       norm(path + "input_layernorm");
@@ -62,7 +65,7 @@ struct Lister {
       norm(path + "self_attn.q_norm", config.head_dim);
       norm(path + "self_attn.k_norm", config.head_dim);
     });
-    norm("model.norm");
+    norm(model + ".norm");
   }
 
   void gpt2() {
@@ -127,17 +130,86 @@ struct Lister {
   }
 };
 
+void list_tower(const Vision& vision, std::vector<ModuleShape>& modules) {
+  const Tower& tower = vision.tower;
+  const std::int64_t width = tower.hidden_size;
+  std::size_t block = 0;
+  bool is_idle = false;
+  const auto add = [&](const std::string& path, Role role, std::int64_t rows, std::int64_t columns,
+                       bool has_bias = true, Input input = Input::kItsOwn) {
+    modules.push_back({fmt::format("{}.{}", kTowerModule, path), role, rows, columns, has_bias,
+                       input, block, Component::kTower, is_idle});
+  };
+  const auto add_mlp = [&](const std::string& path) {
+    add(path + "mlp.fc1", Role::kLinear, tower.intermediate_size, width);
+    add(path + "mlp.fc2", Role::kLinear, width, tower.intermediate_size);
+  };
+  add("embeddings.patch_embedding", Role::kOther, width, tower.patch_values(), !tower.is_clip);
+  add("embeddings.position_embedding", Role::kEmbedding, tower.tokens(), width, false);
+  if (tower.is_clip) {
+    add("embeddings.class_embedding", Role::kOther, width, 0, false);
+    add("pre_layrnorm", Role::kNorm, width, 0);
+  }
+  for (block = 1; std::cmp_less_equal(block, tower.blocks); ++block) {
+    const std::string path = fmt::format("encoder.layers.{}.", block - 1);
+    is_idle = std::cmp_greater(block, vision.used_blocks());
+    for (const char letter : {'q', 'k', 'v'})
+      add(fmt::format("{}self_attn.{}_proj", path, letter), Role::kLinear, width, width, true,
+          letter == 'q' ? Input::kItsOwn : Input::kAsTheLast);
+    add(path + "self_attn.out_proj", Role::kLinear, width, width);
+    add_mlp(path);
+    add(path + "layer_norm1", Role::kNorm, width, 0);
+    add(path + "layer_norm2", Role::kNorm, width, 0);
+  }
+  block = 0;
+  is_idle = true;
+  add("post_layernorm", Role::kNorm, width, 0);
+  if (!tower.has_pooling_head) return;
+  add("head.probe", Role::kOther, width, 0, false);
+  add("head.attention", Role::kOther, 3 * width, width);
+  add("head.attention.out_proj", Role::kLinear, width, width);
+  add("head.layernorm", Role::kNorm, width, 0);
+  add_mlp("head.");
+}
+
+void list_projector(const ModelConfig& config, std::vector<ModuleShape>& modules) {
+  const Vision& vision = *config.vision;
+  for (int number = 1; const std::int64_t inputs : {vision.feature_width(), config.hidden_size}) {
+    modules.push_back({.path = fmt::format("{}.linear_{}", kProjectorModule, number++),
+                       .role = Role::kLinear,
+                       .rows = config.hidden_size,
+                       .columns = inputs,
+                       .has_bias = vision.projector_bias,
+                       .component = Component::kProjector});
+  }
+  if (!vision.canvases.empty())
+    modules.push_back({.path = kNewlineParameter,
+                       .role = Role::kOther,
+                       .rows = config.hidden_size,
+                       .component = Component::kProjector});
+}
+
 }  // namespace
+
+bool is_trained_whole(const v1::JobSpec& spec, Component component) {
+  if (!spec::trains(spec)) return false;
+  if (component == Component::kTower) return !spec.freeze_vision_tower();
+  return component == Component::kProjector || !spec.freeze_language_model();
+}
 
 std::vector<ModuleShape> modules_of(const ModelConfig& config) {
   Lister lister{config};
-  if (config.assembly == Assembly::kLlama) lister.llama();
+  if (config.assembly == Assembly::kLlama || config.assembly == Assembly::kLlava) lister.llama();
   if (config.assembly == Assembly::kGpt2) lister.gpt2();
   for (const bool decodes : {false, true}) {
     if (config.assembly == Assembly::kBart) lister.bart(decodes);
     if (config.assembly == Assembly::kT5) lister.t5(decodes);
   }
   lister.modules.push_back({kHeadModule, Role::kHead, config.vocab_size, config.hidden_size});
+  if (config.vision) {
+    list_tower(*config.vision, lister.modules);
+    list_projector(config, lister.modules);
+  }
   return lister.modules;
 }
 

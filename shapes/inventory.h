@@ -4,28 +4,36 @@
 #include <string>
 #include <vector>
 
+#include "hone/v1/job_spec.pb.h"
 #include "shapes/model_config.h"
 
 namespace hone::shapes {
 
 // One of transformers' modules. A tied head is listed, but has no values of its own.
 struct ModuleShape {
-  enum class Role { kEmbedding, kNorm, kLinear, kHead };
+  enum class Role { kEmbedding, kNorm, kLinear, kHead, kOther };
   // What a linear layer reads.
   enum class Input { kItsOwn, kAsTheLast, kEncoderOutput };
 
   std::string path;
   Role role;
   std::int64_t rows;
-  // 0 for a norm.
+  // 0 for a vector.
   std::int64_t columns = 0;
   bool has_bias = false;
   Input input = Input::kItsOwn;
   // 0 outside the blocks, and from 1 within them; the encoder's come first.
   std::size_t block = 0;
+  // A tower's blocks count by themselves.
+  Component component = Component::kLanguage;
+  // It is in the files, but nothing runs it: the end of a tower.
+  bool is_idle = false;
 };
 
 std::vector<ModuleShape> modules_of(const ModelConfig& config);
+
+// Whether a job without an adapter trains the component.
+bool is_trained_whole(const v1::JobSpec& spec, Component component);
 
 // Those that can be trained.
 std::int64_t parameter_count(const ModelConfig& config);

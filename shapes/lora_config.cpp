@@ -1,5 +1,7 @@
 #include "shapes/lora_config.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <cmath>
 #include <regex>
 #include <set>
@@ -32,10 +34,25 @@ bool ends_with_any(const std::string& path, const std::vector<std::string>& ends
   return std::ranges::any_of(ends, [&](const auto& end) { return path_ends_with(path, end); });
 }
 
+// PEFT would also find these ends in the tower, so it is given whole paths.
+std::string in_language_model(const std::vector<std::string>& ends) {
+  const auto escaped = [](const std::string& text) {
+    return absl::StrReplaceAll(text, {{".", "\\."}});
+  };
+  return fmt::format(R"((?={}\.|{}$)(.*\.)?({}))", escaped(kLanguageModule), kHeadModule,
+                     escaped(fmt::to_string(fmt::join(ends, "|"))));
+}
+
 }  // namespace
 
 bool path_ends_with(const std::string& path, const std::string& end) {
   return ("." + path).ends_with("." + end);
+}
+
+bool is_saved_as(const std::string& module, const std::string& name) {
+  const bool sees_images = module.starts_with(kTowerModule) || module.starts_with(kProjectorModule);
+  return sees_images ? (module + ".").find("." + name + ".") != std::string::npos
+                     : path_ends_with(module, name);
 }
 
 std::optional<LoraConfig> LoraConfig::of_job(const v1::JobSpec& spec, const ModelConfig& model,
@@ -66,6 +83,11 @@ LoraConfig LoraConfig::from_spec(const v1::JobSpec& spec, const ModelConfig& mod
     config.targets = like_trl ? model.peft_targets : std::vector<std::string>{"all-linear"};
   }
   config.modules_to_save.assign(spec.modules_to_save().begin(), spec.modules_to_save().end());
+  if (!model.vision) return config;
+  config.only_in_language_model = true;
+  if (!config.saves(kProjectorModule)) config.modules_to_save.emplace_back("multi_modal_projector");
+  if (!spec.freeze_vision_tower() && !config.saves(kTowerModule))
+    config.modules_to_save.emplace_back("vision_tower");
   return config;
 }
 
@@ -108,7 +130,9 @@ Json LoraConfig::to_peft(const std::string& base, const std::string& commit,
           {"lora_alpha", whole ? Json(static_cast<std::int64_t>(alpha)) : Json(alpha)},
           {"lora_dropout", dropout},
           {"use_rslora", rank_stabilised},
-          {"target_modules", pattern ? Json(*pattern) : Json(targets)},
+          {"target_modules", pattern                  ? Json(*pattern)
+                             : only_in_language_model ? Json(in_language_model(targets))
+                                                      : Json(targets)},
           {"modules_to_save", modules_to_save.empty() ? Json() : Json(modules_to_save)},
           {"fan_in_fan_out", model.assembly == Assembly::kGpt2},
           {"bias", "none"},
@@ -118,6 +142,8 @@ Json LoraConfig::to_peft(const std::string& base, const std::string& commit,
 bool LoraConfig::adapts(const std::string& module, bool in_block) const try {
   if (saves(module)) return false;
   if (pattern) return std::regex_match(module, std::regex(*pattern));
+  if (only_in_language_model && module != kHeadModule && !module.starts_with(kLanguageModule))
+    return false;
   return ends_with_any(module, targets) ||
          (in_block && std::ranges::count(targets, "all-linear") > 0);
 } catch (const std::regex_error& error) {
@@ -125,7 +151,8 @@ bool LoraConfig::adapts(const std::string& module, bool in_block) const try {
 }
 
 bool LoraConfig::saves(const std::string& module) const {
-  return ends_with_any(module, modules_to_save);
+  return std::ranges::any_of(modules_to_save,
+                             [&](const std::string& name) { return is_saved_as(module, name); });
 }
 
 bool LoraConfig::unties_embeddings() const {

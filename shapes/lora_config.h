@@ -22,6 +22,8 @@ struct LoraConfig {
   // In place of `targets`: a regular expression for whole paths.
   std::optional<std::string> pattern;
   std::vector<std::string> modules_to_save;
+  // The targets name no module of a tower or a projector.
+  bool only_in_language_model = false;
 
   // A job's: that of the adapter in the folder if it has one, else its own if it uses LoRA.
   static std::optional<LoraConfig> of_job(const v1::JobSpec& spec, const ModelConfig& model,
@@ -42,5 +44,7 @@ struct LoraConfig {
 
 // By whole parts, so that `proj` is no end of `self_attn.q_proj`.
 bool path_ends_with(const std::string& path, const std::string& end);
+// The same, and in a tower or a projector also by a module that holds it.
+bool is_saved_as(const std::string& module, const std::string& name);
 
 }  // namespace hone::shapes

@@ -9,37 +9,12 @@ namespace {
 
 using Role = ModuleShape::Role;
 using Input = ModuleShape::Input;
-using State = spec::OptimizerKind::State;
 
 constexpr double kFloat = 4;
 // Attention that pads fills out its groups by about this much.
 constexpr double kPadding = 1.1;
 
-// A block of 64 values has half a byte for each, and its scale.
-double bytes_in_4_bits(bool nested) { return 0.5 + (nested ? 1 + kFloat / 256 : kFloat) / 64; }
-
-double state_bytes(const spec::OptimizerChoice& optimizer, double rows, double columns,
-                   bool may_be_8_bits) {
-  const double values = rows * std::max(columns, 1.0);
-  switch (optimizer.kind().state) {
-    case State::kFactors:
-      return kFloat * (rows + columns);
-    case State::kMomentum:
-      return optimizer.get<double>("momentum") > 0 ? kFloat * values : 0;
-    case State::kTwoBytes:
-      if (may_be_8_bits && values >= spec::kLeastFor8Bits) return 2 * (1 + kFloat / 256) * values;
-      [[fallthrough]];
-    default:
-      return 2 * kFloat * values;
-  }
-}
-
 }  // namespace
-
-Hardware Hardware::usual(const v1::JobSpec& spec, bool is_cpu) {
-  const bool is_fp32 = spec.dtype() == "fp32" || (is_cpu && spec.dtype() == "auto");
-  return {is_cpu, !is_cpu && spec.kernels() != "plain", is_fp32 ? 4 : 2};
-}
 
 void Pass::add(std::int64_t source_length, std::int64_t length, std::int64_t labelled,
                double times) {
@@ -52,79 +27,18 @@ void Pass::add(std::int64_t source_length, std::int64_t length, std::int64_t lab
 }
 
 MemoryModel::MemoryModel(ModelConfig config, const v1::JobSpec& spec,
-                         const std::optional<LoraConfig>& lora, const Hardware& hardware)
+                         const std::optional<LoraConfig>& lora, const Hardware& hardware,
+                         int zero_stage)
     : config_(std::move(config)),
       hardware_(hardware),
       trains_(spec::trains(spec)),
-      trains_all_(trains_ && !lora),
+      trains_all_(!lora && is_trained_whole(spec, Component::kLanguage)),
       drops_inputs_(lora && lora->dropout > 0),
-      optimizer_(spec),
+      zero_stage_(zero_stage),
       blocks_(config_.block_count()) {
   if (lora && lora->unties_embeddings()) config_.tied_embeddings = false;
-  const std::vector<ModuleShape> modules = modules_of(config_);
-  for (const ModuleShape& module : modules) count_weights(module, spec, lora);
-  count_kept(modules, lora);
-}
-
-void MemoryModel::count_weights(const ModuleShape& module, const v1::JobSpec& spec,
-                                const std::optional<LoraConfig>& lora) {
-  const bool is_linear = module.role == Role::kLinear;
-  if (lora && (is_linear || module.role == Role::kHead) && lora->adapts(module.path, is_linear)) {
-    count_trained({module.path + ".lora_A", Role::kLinear, lora->rank, module.columns});
-    count_trained({module.path + ".lora_B", Role::kLinear, module.rows, lora->rank});
-  }
-  if (module.role == Role::kHead && config_.tied_embeddings) return;
-
-  const double element = hardware_.element_size;
-  const double values =
-      static_cast<double>(module.rows) * std::max<std::int64_t>(module.columns, 1);
-  const bool is_trained = trains_all_ || (lora && lora->saves(module.path));
-  const bool in_4_bits = is_linear && !is_trained &&
-                         (spec.load_in_4bit() || config_.stored_in_4_bits) &&
-                         config_.quantises(module.path);
-  if (is_trained) {
-    count_trained(module);
-    if (module.has_bias) count_trained({module.path, Role::kNorm, module.rows});
-  } else {
-    const bool nested =
-        config_.stored_in_4_bits ? config_.stored_in_4_bits->nested : spec.use_bnb_nested_quant();
-    // FP8 keeps two more forms, of a byte each.
-    const double size = in_4_bits ? bytes_in_4_bits(nested)
-                                  : element + (is_linear && spec.dtype() == "fp8" ? 2 : 0);
-    resident_.frozen_weights += size * values + (module.has_bias ? element * module.rows : 0);
-  }
-  if (!is_linear) return;
-  // A CPU multiplies in fp32. A gate and its neighbour are one matrix.
-  const double copy =
-      (in_4_bits ? element : 0) + (hardware_.is_cpu && element < kFloat ? kFloat : 0);
-  matrix_copy_ =
-      std::max(matrix_copy_, copy * values * (module.input == Input::kAsTheLast ? 2 : 1));
-}
-
-void MemoryModel::count_trained(const ModuleShape& tensor) {
-  double rows = tensor.rows;
-  double columns = tensor.columns;
-  const double values = rows * std::max(columns, 1.0);
-  resident_.trained_weights +=
-      values * (kFloat + (hardware_.element_size < kFloat ? hardware_.element_size : 0));
-  resident_.gradients += values * kFloat;
-  if (!trains_) return;
-
-  double temporaries =
-      optimizer_.kind().id == "adamw" || optimizer_.kind().state == State::kTwoBytes ? 0 : values;
-  if ((tensor.role == Role::kLinear || tensor.role == Role::kHead) &&
-      optimizer_.projects(tensor.path)) {
-    const double shorter = std::min(rows, columns);
-    const double rank = std::min<double>(optimizer_.get<int>("rank"), shorter);
-    const auto sides = optimizer_.projected_sides(tensor.rows, tensor.columns);
-    if (sides.rows) resident_.optimizer += kFloat * rank * std::exchange(rows, rank);
-    if (sides.columns) resident_.optimizer += kFloat * rank * std::exchange(columns, rank);
-    // The singular value decomposition's.
-    temporaries = 2 * values + 5 * shorter * shorter;
-  }
-  resident_.optimizer += state_bytes(optimizer_, rows, columns,
-                                     tensor.role != Role::kEmbedding || optimizer_.projects());
-  update_workspace_ = std::max(update_workspace_, kFloat * temporaries);
+  resident_ = count_resident(config_, spec, lora, hardware, zero_stage);
+  count_kept(modules_of(config_), lora);
 }
 
 void MemoryModel::count_kept(const std::vector<ModuleShape>& modules,
@@ -132,7 +46,7 @@ void MemoryModel::count_kept(const std::vector<ModuleShape>& modules,
   const double element = hardware_.element_size;
   bool input_is_kept = false;
   for (const ModuleShape& module : modules) {
-    if (module.block == 0) continue;
+    if (module.block == 0 || module.component != Component::kLanguage) continue;
     Block& block = blocks_[module.block - 1];
     if (module.role == Role::kNorm) {
       // The norms of heads count with attention.
@@ -222,8 +136,32 @@ double MemoryModel::passing_in(std::size_t block, const Pass& pass) const {
   const double drawn = drops_inputs_ && !hardware_.has_kernels ? 2 * kFloat + element : 0;
   const double per_value =
       drawn + (hardware_.has_kernels ? element * (config_.gated_mlp ? 2 : 1) : 2 * kFloat);
-  return matrix_copy_ + (encodes(block) ? pass.source_tokens : pass.tokens) *
-                            (per_value * width + 3 * element * config_.hidden_size);
+  return resident_.matrix_copy + (encodes(block) ? pass.source_tokens : pass.tokens) *
+                                     (per_value * width + 3 * element * config_.hidden_size);
+}
+
+std::pair<double, double> MemoryModel::of_images(const Layout& layout, const Pass& pass) const {
+  if (pass.tiles == 0) return {0, 0};
+  const Vision& vision = *config_.vision;
+  const Tower& tower = vision.tower;
+  const double element = hardware_.element_size;
+  const double tokens = pass.tiles * tower.tokens();
+  const double state = element * tower.hidden_size;
+  const double wide = element * tower.intermediate_size;
+  const double pixels = pass.tiles * 3 * tower.tile_size * tower.tile_size;
+  // The pixels and the projector's inputs and states.
+  double kept = pixels + tokens * element * (vision.feature_width() + 2 * config_.hidden_size);
+  if (!trains_ || !resident_.trains_tower) {
+    // A CPU takes one image at a time through a block.
+    const double at_once = hardware_.is_cpu ? std::min(tokens, 5.0 * tower.tokens()) : tokens;
+    return {kept, 2 * tokens * state + std::max(2 * kFloat * pixels, at_once * 3 * (state + wide))};
+  }
+  const double attended = hardware_.is_cpu ? kFloat * tower.hidden_size : state;
+  const double block = tokens * (2 * kFloat * tower.hidden_size + 3 * state + 4 * attended +
+                                 wide * (tower.activation == Activation::kQuickGelu ? 3 : 2));
+  const bool recomputes = layout.recomputed_blocks > 0;
+  kept += element * pixels + vision.used_blocks() * (recomputes ? tokens * state : block);
+  return {kept, (recomputes ? block : 0) + 2 * tokens * wide};
 }
 
 double MemoryModel::bytes_per_logit_row() const {
@@ -254,7 +192,10 @@ MemoryUse MemoryModel::use(const Layout& layout, const Pass& pass) const {
     peak = kept + passing;
     kept_at_peak = kept;
   };
-  reach(update_workspace_);
+  reach(resident_.update_workspace);
+  const auto [of_tower, in_tower] = of_images(layout, pass);
+  kept += of_tower;
+  reach(in_tower);
   for (std::size_t block = 0; block < blocks_.size(); ++block) {
     if (config_.encoder && block == config_.encoder->blocks)
       kept += pass.source_tokens * (norm_bytes() + state);
@@ -267,18 +208,23 @@ MemoryUse MemoryModel::use(const Layout& layout, const Pass& pass) const {
     if (trains_)
       (layout.inputs_on_host ? on_host : kept) +=
           state * (encodes(block) ? pass.source_tokens : pass.tokens);
-    reach(whole + (trains_ ? passing_in(block, pass) : matrix_copy_));
+    reach(whole + (trains_ ? passing_in(block, pass) : resident_.matrix_copy));
   }
   kept += pass.tokens * norm_bytes();
   reach(passing_in_head(layout, pass));
 
-  MemoryUse use = resident_;
   // Far beyond any device, and within the range of the sum.
   constexpr double kMost = 1e18;
-  use.activations = std::min(kept_at_peak, kMost);
-  use.workspace = std::min(peak - kept_at_peak, kMost);
-  use.on_host = std::min(on_host, kMost);
-  return use;
+  const auto bytes = [&](double count) {
+    return static_cast<std::int64_t>(std::min(count, kMost));
+  };
+  return {.frozen_weights = bytes(resident_.frozen_weights),
+          .trained_weights = bytes(resident_.trained_weights),
+          .gradients = bytes(resident_.gradients),
+          .optimizer = bytes(resident_.optimizer),
+          .activations = bytes(kept_at_peak),
+          .workspace = bytes(peak - kept_at_peak + resident_.exchanged),
+          .on_host = bytes(on_host + resident_.on_host)};
 }
 
 }  // namespace hone::shapes

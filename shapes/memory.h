@@ -6,22 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "common/spec/optimizers.h"
-#include "shapes/inventory.h"
-#include "shapes/lora_config.h"
+#include "shapes/resident.h"
 
 namespace hone::shapes {
-
-struct Hardware {
-  bool is_cpu;
-  // The ATen twins keep more than the kernels do.
-  bool has_kernels;
-  // Of the compute dtype.
-  std::int64_t element_size;
-
-  // What a job would get on a CPU, or on a GPU since Ampere.
-  static Hardware usual(const v1::JobSpec& spec, bool is_cpu);
-};
 
 // How a step is cut into passes. It changes speed, memory and rounding, never the mathematics.
 struct Layout {
@@ -29,7 +16,8 @@ struct Layout {
   std::int64_t tokens_per_pass;
   // Labelled tokens whose logits exist at one time.
   std::int64_t rows_per_head_chunk;
-  // The first so many keep only their input for the backward pass.
+  // The first so many keep only their input for the backward pass. If any do, so do all of a
+  // tower's.
   std::int64_t recomputed_blocks = 0;
   // Those inputs wait in the host's memory.
   bool inputs_on_host = false;
@@ -45,12 +33,14 @@ struct Pass {
   double source_pairs = 0;
   double pairs = 0;
   double cross_pairs = 0;
+  // What a vision tower reads.
+  double tiles = 0;
 
   void add(std::int64_t source_length, std::int64_t length, std::int64_t labelled,
            double times = 1);
 };
 
-// In bytes, at the peak.
+// In bytes, for one rank at its peak.
 struct MemoryUse {
   std::int64_t frozen_weights = 0;
   // Their fp32 masters and their copies in the compute dtype.
@@ -61,7 +51,7 @@ struct MemoryUse {
   std::int64_t activations = 0;
   // The most that passes: logits, a block's gradients, or the optimizer's temporaries.
   std::int64_t workspace = 0;
-  // Not on the device: the recomputed blocks' inputs, where they wait on the host.
+  // Not on the device: the recomputed blocks' inputs and the optimizer, where they are on the host.
   std::int64_t on_host = 0;
 
   std::int64_t resident() const { return frozen_weights + trained_weights + gradients + optimizer; }
@@ -72,12 +62,13 @@ class MemoryModel {
  public:
   // The spec has been resolved.
   MemoryModel(ModelConfig config, const v1::JobSpec& spec, const std::optional<LoraConfig>& lora,
-              const Hardware& hardware);
+              const Hardware& hardware, int zero_stage = 0);
 
   MemoryUse use(const Layout& layout, const Pass& pass) const;
 
   const ModelConfig& config() const { return config_; }
   const Hardware& hardware() const { return hardware_; }
+  int zero_stage() const { return zero_stage_; }
   // What a labelled token takes while its chunk goes through the head.
   double bytes_per_logit_row() const;
 
@@ -89,9 +80,6 @@ class MemoryModel {
     double per_source_token = 0;
   };
 
-  void count_weights(const ModuleShape& module, const v1::JobSpec& spec,
-                     const std::optional<LoraConfig>& lora);
-  void count_trained(const ModuleShape& tensor);
   void count_kept(const std::vector<ModuleShape>& modules, const std::optional<LoraConfig>& lora);
   double norm_bytes() const;
   double attention_bytes(double queries, double keys, double pairs, std::int64_t heads,
@@ -99,6 +87,8 @@ class MemoryModel {
   double mlp_bytes(std::int64_t width) const;
   double kept_by(std::size_t block, const Pass& pass) const;
   double passing_in(std::size_t block, const Pass& pass) const;
+  // What stays of reading a pass's images, and the most that passes meanwhile.
+  std::pair<double, double> of_images(const Layout& layout, const Pass& pass) const;
   double passing_in_head(const Layout& layout, const Pass& pass) const;
   bool encodes(std::size_t block) const {
     return config_.encoder && block < config_.encoder->blocks;
@@ -109,12 +99,9 @@ class MemoryModel {
   bool trains_;
   bool trains_all_;
   bool drops_inputs_;
-  spec::OptimizerChoice optimizer_;
-  MemoryUse resident_;
+  int zero_stage_;
+  Resident resident_;
   std::vector<Block> blocks_;
-  // The largest temporary copies: of a block's matrix for its product, and in an update.
-  double matrix_copy_ = 0;
-  double update_workspace_ = 0;
 };
 
 }  // namespace hone::shapes

@@ -153,13 +153,15 @@ bool ModelConfig::quantises(const std::string& module) const {
 
 ModelConfig parse_model_config(const Json& json) {
   static const std::map<std::string, ModelConfig (*)(Fields&)> kArchitectures = {
-      {"gpt2", read_gpt2},     {"llama", read_llama}, {"mistral", read_mistral},
-      {"qwen2", read_qwen2},   {"qwen3", read_qwen3}, {"bart", read_bart},
-      {"marian", read_marian}, {"mbart", read_mbart}, {"t5", read_t5},
+      {"gpt2", read_gpt2},     {"llama", read_llama},      {"mistral", read_mistral},
+      {"qwen2", read_qwen2},   {"qwen3", read_qwen3},      {"bart", read_bart},
+      {"marian", read_marian}, {"mbart", read_mbart},      {"t5", read_t5},
+      {"llava", read_llava},   {"llava_next", read_llava},
   };
 
   Fields fields(json, "config.json");
   const auto type = fields.require<std::string>("model_type");
+  refuse_original_llava(fields);
   if (!kArchitectures.contains(type)) {
     refuse("the architecture '{}' is not supported; Hone knows {}", type,
            fmt::join(std::views::keys(kArchitectures), ", "));

@@ -8,13 +8,13 @@
 
 #include "common/json.h"
 #include "shapes/rope.h"
+#include "shapes/vision.h"
 
 namespace hone::shapes {
 
 // Which assembly of layers a model is. Several families share one.
-enum class Assembly { kLlama, kGpt2, kBart, kT5 };
+enum class Assembly { kLlama, kGpt2, kBart, kT5, kLlava };
 enum class Positions { kRotary, kLearnt, kSinusoidal, kRelative };
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 inline constexpr const char* kHeadModule = "lm_head";
 
@@ -54,6 +54,7 @@ struct ModelConfig {
   std::int64_t context = 0;
   std::vector<Block> blocks;
   std::optional<Encoder> encoder;
+  std::optional<Vision> vision;
 
   Activation activation = Activation::kSilu;
   double norm_epsilon = 0;
@@ -97,6 +98,7 @@ struct ModelConfig {
   bool has_layer_norms() const {
     return assembly == Assembly::kGpt2 || assembly == Assembly::kBart;
   }
+  // Without a tower's.
   std::int64_t block_count() const { return std::ssize(blocks) + (encoder ? encoder->blocks : 0); }
   // Whether a linear layer of a block may be held in 4 bits.
   bool quantises(const std::string& module) const;

@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "common/spec/ranks.h"
 #include "common/spec/resolve.h"
 
 namespace hone::shapes {
@@ -23,7 +24,7 @@ struct Change {
 };
 
 std::vector<Change> ways_to_save(const ModelConfig& config, const v1::JobSpec& spec) {
-  const bool trains_all = spec::trains(spec) && !spec::uses_lora(spec);
+  const bool trains_all = is_trained_whole(spec, Component::kLanguage) && !spec::uses_lora(spec);
   const std::string lora = trains_all ? "lora_r: 16, " : "";
   const auto to_lora = [=](v1::JobSpec& s) {
     if (trains_all) s.set_lora_r(16);
@@ -32,17 +33,22 @@ std::vector<Change> ways_to_save(const ModelConfig& config, const v1::JobSpec& s
   if (spec.gradient_checkpointing() == "false")
     changes.emplace_back("gradient_checkpointing: auto",
                          [](auto& s) { s.clear_gradient_checkpointing(); });
+  if (spec.has_zero_stage() && spec.num_processes() > 1)
+    changes.emplace_back("zero_stage: null", [](auto& s) { s.clear_zero_stage(); });
+  if (trains_all && spec.num_processes() > 1 && !spec.offload_optimizer())
+    changes.emplace_back("offload_optimizer: true", [](auto& s) { s.set_offload_optimizer(true); });
   if (trains_all) {
     for (const std::string name : {"adamw_8bit", "adafactor"}) {
       changes.emplace_back("optim: " + name, [=](auto& s) {
         s.set_optim(name);
         s.clear_optim_args();
+        s.clear_zero_stage();
       });
     }
     changes.emplace_back("lora_r: 16", to_lora);
   }
-  const bool may_quantise =
-      !spec.load_in_4bit() && !config.stored_in_4_bits && spec.dtype() != "fp8";
+  const bool may_quantise = !spec.load_in_4bit() && !config.stored_in_4_bits &&
+                            spec.dtype() != "fp8" && !spec.freeze_language_model();
   const bool may_halve = spec.dtype() == "auto" || spec.dtype() == "fp32";
   for (const auto& [quantises, halves] :
        {std::pair(false, true), std::pair(true, false), std::pair(true, true)}) {
@@ -66,12 +72,14 @@ Planner::Planner(const MemoryModel& model, const v1::JobSpec& spec, const v1::Su
       spec_(spec),
       source_(rows.longest_source()),
       target_(source_ > 0 ? rows.longest_target() : rows.longest_example()),
-      longest_(std::max<std::int64_t>(source_ + target_, 1)) {}
+      longest_(std::max<std::int64_t>(source_ + target_, 1)),
+      tiles_per_token_(rows.tiles_per_token()) {}
 
 std::int64_t Planner::peak(const Layout& layout) const {
   Pass pass;
   pass.add(source_, target_, target_,
            std::max(static_cast<double>(layout.tokens_per_pass) / longest_, 1.0));
+  pass.tiles = pass.tokens * tiles_per_token_;
   return model_.use(layout, pass).total();
 }
 
@@ -130,12 +138,24 @@ std::optional<Layout> Planner::shrink(Layout layout, std::int64_t tokens,
   return layout;
 }
 
+MemoryModel choose_stage(const ModelConfig& config, const v1::JobSpec& spec,
+                         const std::optional<LoraConfig>& lora, const Hardware& hardware,
+                         const v1::Summary& rows, std::int64_t device_bytes) {
+  std::vector<MemoryModel> models;
+  for (const int stage : spec::usable_stages(spec))
+    models.emplace_back(config, spec, lora, hardware, stage);
+  return *std::ranges::min_element(models, {}, [&](const MemoryModel& model) {
+    return std::max(Planner(model, spec, rows).least_device_bytes(), device_bytes);
+  });
+}
+
 void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,
                       const std::optional<LoraConfig>& lora, v1::Summary& summary) {
   const auto measure = [&](const v1::JobSpec& keys, const v1::Summary& rows, auto& needs) {
     const auto adapter = lora ? lora : LoraConfig::of_job(keys, config, {});
     const auto least = [&](bool is_cpu) {
-      const MemoryModel model(config, keys, adapter, Hardware::usual(keys, is_cpu));
+      const MemoryModel model =
+          choose_stage(config, keys, adapter, Hardware::usual(keys, is_cpu), rows, 0);
       return Planner(model, keys, rows).least_device_bytes();
     };
     needs.set_min_device_bytes(least(false));
@@ -157,7 +177,7 @@ void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,
     bases.resize(1);
     bases.emplace_back(change.settings + ", ", changed);
   }
-  if (config.encoder || !spec::trains(spec)) return;
+  if (config.encoder || config.vision || !spec::trains(spec)) return;
   // Shorter rows, as the job is and with the last of those changes.
   const std::uint64_t longest = summary.longest_example();
   for (const auto& [settings, keys] : bases) {

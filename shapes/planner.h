@@ -31,7 +31,14 @@ class Planner {
   std::int64_t source_;
   std::int64_t target_;
   std::int64_t longest_;
+  double tiles_per_token_;
 };
+
+// The job's memory at the lowest stage of ZeRO that fits the device, or else at the one that needs
+// least.
+MemoryModel choose_stage(const ModelConfig& config, const v1::JobSpec& spec,
+                         const std::optional<LoraConfig>& lora, const Hardware& hardware,
+                         const v1::Summary& rows, std::int64_t device_bytes);
 
 // Adds what the job needs of a device, as it is and with other settings, to a summary of its rows.
 void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,

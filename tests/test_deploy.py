@@ -15,7 +15,7 @@ from support.programs import BIN, ROOT, hone, server_command, tool
 
 COMPOSE = ROOT / "deploy" / "compose"
 KUBERNETES = ROOT / "deploy" / "kubernetes"
-OVERLAYS = ["base", "watched", "autoscaled"]
+OVERLAYS = ["base", "watched", "autoscaled", "multi-node"]
 PROGRAMS = {"server": "hone-server", "worker": "hone-worker", "client": "hone"}
 WITH_PROGRAMS = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 
@@ -244,7 +244,7 @@ def pod_of(workload):
 
 def environment_of(pod):
     [container] = pod["spec"]["containers"]
-    return {each["name"]: each["value"] for each in container.get("env", [])}
+    return {each["name"]: each.get("value") for each in container.get("env", [])}
 
 
 # One test, since an API server is slow to start and each of pytest's processes would have its own.
@@ -294,6 +294,21 @@ def test_workers_have_time_to_save_and_keda_ends_none(manifests, pods):
     assert "HONE_EXIT_WHEN_IDLE" not in environment_of(pods["Deployment/worker"])
     [scaled] = of_kind("ScaledJob", manifests["autoscaled"])
     assert scaled["spec"]["rollout"] == {"strategy": "gradual"}
+
+
+def test_workers_of_several_machines_give_their_addresses_and_admit_only_each_other(manifests):
+    named = {(each["kind"], each["metadata"]["name"]): each for each in manifests["multi-node"]}
+    pod = pod_of(named["Deployment", "worker"])
+    [container] = pod["spec"]["containers"]
+    environment = environment_of(pod)
+    assert {"HONE_RANK_ADDRESS", "HONE_SERVER"} < ours(environment) <= variables_of("hone-worker")
+    assert (
+        len(environment["HONE_DEVICE"].split(","))
+        == container["resources"]["limits"]["nvidia.com/gpu"]
+    )
+    workers = [{"podSelector": {"matchLabels": pod["metadata"]["labels"]}}]
+    policy = named["NetworkPolicy", "ranks"]["spec"]
+    assert (policy["ingress"], policy["egress"]) == ([{"from": workers}], [{"to": workers}])
 
 
 def test_every_selector_finds_a_pod(manifests, pods):

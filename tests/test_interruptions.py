@@ -8,7 +8,17 @@ import subprocess
 import pytest
 
 from support.disk import Disk
-from support.programs import BIN, ENDLESS, Cluster, children, eventually, json_lines, outcome_of
+from support.programs import (
+    BIN,
+    ENDLESS,
+    Cluster,
+    children,
+    eventually,
+    interruptions,
+    json_lines,
+    outcome_of,
+    wait_for_checkpoint,
+)
 from support.soak import soak
 
 LONG = dict(
@@ -24,19 +34,8 @@ def twin(tmp_path_factory, job):
     cluster.close()
 
 
-def interruptions(cluster, name):
-    changes = cluster.events(name, "state_change")
-    return [change["cause"] for change in changes if change["cause"] != "CAUSE_UNSPECIFIED"]
-
-
 def steps_computed(cluster, name):
     return [metrics["step"] for metrics in cluster.events(name, "metrics", "--all")]
-
-
-def wait_for_checkpoint(cluster, name, attempt):
-    cluster.wait_for(name, attempt=attempt)
-    before = cluster.ask("checkpoints", name)
-    eventually(lambda: cluster.ask("checkpoints", name) != before)
 
 
 def test_a_job_outlives_its_trainer_and_its_worker(start_cluster, job, twin):

@@ -37,6 +37,10 @@ Table tabulate(const DataReport& report) {
     return fmt::format("{} ({}%)", part.learnt_tokens(),
                        100 * part.learnt_tokens() / std::max<std::int64_t>(part.tokens(), 1));
   });
+  if (std::ranges::any_of(report.parts(), &DataReport::Part::images)) {
+    add("images", [](Part part) { return part.images(); });
+    add("image tokens", [](Part part) { return part.image_tokens(); });
+  }
   add("row length", [](Part part) {
     const DataReport::Lengths& of = part.lengths();
     return fmt::format("min {}, p50 {}, p90 {}, p99 {}, max {}", of.min(), of.p50(), of.p90(),
@@ -65,9 +69,10 @@ Json forecast_memory(const DryRun& run, std::int64_t device_bytes) {
     v1::Device device;
     device.set_id(kind);
     device.set_memory_bytes(device_bytes > 0 ? device_bytes
-                            : kind == "cpu"  ? usable_memory()
+                            : kind == "cpu"  ? usable_memory() / job.spec().num_processes()
                                              : kUsualGpuBytes);
-    const auto [layout, peak, least] = data::forecast(run.task(), run.task().output_dir(), device);
+    const auto [layout, peak, least, stage] =
+        data::forecast(run.task(), run.task().output_dir(), device);
     devices[kind] = {{"device_bytes", device.memory_bytes()},
                      {"frozen_weights_bytes", peak.frozen_weights},
                      {"trained_weights_bytes", peak.trained_weights},
@@ -81,6 +86,7 @@ Json forecast_memory(const DryRun& run, std::int64_t device_bytes) {
                      {"tokens_per_pass", layout.tokens_per_pass},
                      {"recomputed_blocks", layout.recomputed_blocks},
                      {"obstacle", why_too_large(job.summary(), device).value_or("")}};
+    if (job.spec().num_processes() > 1) devices[kind]["zero_stage"] = stage;
   }
   return devices;
 }

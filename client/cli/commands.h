@@ -44,6 +44,7 @@ struct Options {
   bool undo = false;
 
   std::vector<std::string> prompts;
+  std::vector<std::string> images;
   std::string messages_file;
   v1::Generation generation;
 

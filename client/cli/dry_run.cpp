@@ -43,8 +43,11 @@ fs::path find_description(const std::string& name, const std::string& revision,
 
 DryRun::DryRun(v1::Job job, const std::stop_token& stop) : stop_(stop) {
   hub::LocalFiles local;
-  for (const client::LocalInput& input : find_local_inputs(job, client::Models::kReadInPlace)) {
+  auto& inputs = *task_.mutable_inputs();
+  inputs_ = find_local_inputs(job, client::Models::kReadInPlace);
+  for (const client::LocalInput& input : inputs_) {
     local.emplace_back(input.path, input.source);
+    if (input.holder) inputs[spec::kImagesKey] = input.source.parent_path();
   }
   for (const std::string& notice : spec::resolve(job)) spdlog::warn("warning: {}", notice);
   *job.mutable_create_time() = timestamp_now();
@@ -56,12 +59,15 @@ DryRun::DryRun(v1::Job job, const std::stop_token& stop) : stop_(stop) {
   const v1::JobSpec& spec = job.spec();
   hub::Settings hub = hub::Settings::from_environment();
   if (spec.has_hub_token()) hub.token = spec.hub_token();
-  auto& inputs = *task_.mutable_inputs();
   inputs[spec::kModelKey] =
       find_description(spec.model_name_or_path(), spec.model_revision(), hub, stop);
   if (spec.has_adapter_name_or_path()) {
     inputs[spec::kAdapterKey] = find_description(spec.adapter_name_or_path(), "main", hub, stop);
   }
+  if (spec.has_vision_tower())
+    inputs[spec::kTowerKey] = find_description(spec.vision_tower(), "main", hub, stop);
+  if (spec.has_resume_from_checkpoint())
+    inputs[spec::kResumeKey] = expand_home(spec.resume_from_checkpoint());
   hub::find_data_files(task_, local, hub, announce, stop);
 }
 

@@ -2,6 +2,7 @@
 
 #include <stop_token>
 
+#include "client/client.h"
 #include "common/task.h"
 #include "data/report.h"
 
@@ -23,6 +24,7 @@ class DryRun {
 
  private:
   std::stop_token stop_;
+  std::vector<client::LocalInput> inputs_;
   TemporaryFolder prepared_;
   Task task_;
   data::DataReport report_;

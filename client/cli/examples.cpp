@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "data/speller.h"
 #include "data/token_file.h"
+#include "shapes/model_config.h"
 
 namespace hone::cli {
 namespace {
@@ -15,6 +16,26 @@ using Side = data::Speller::Side;
 
 fs::path training_tokens(const DryRun& run) {
   return data::tokens_path(run.task().output_dir(), spec::kTrainKey);
+}
+
+shapes::ModelConfig model_of(const DryRun& run) {
+  return shapes::read_model_config(model_description(run.task()));
+}
+
+std::int32_t image_token_of(const shapes::ModelConfig& model) {
+  return model.vision ? model.vision->image_token : 0;
+}
+
+// With one token for each image, whose many would hide the text.
+data::Example abridged(const ExampleView& sequence, std::int32_t image_token) {
+  data::Example example;
+  for (std::size_t at = 0; at < sequence.ids.size(); ++at) {
+    const std::int32_t id = sequence.ids[at];
+    if (data::is_image_id(id) && at > 0 && sequence.ids[at - 1] == id) continue;
+    example.ids.push_back(data::is_image_id(id) ? image_token : id);
+    example.labels.push_back(sequence.labels[at]);
+  }
+  return example;
 }
 
 // A token's text depends on its neighbours, so each piece is cut from the text of the whole.
@@ -50,11 +71,13 @@ Json pieces_of(const ExampleView& sequence, const data::Speller& speller) {
 
 void dump_examples(const DryRun& run, const std::string& path) {
   const data::TokenFile file(training_tokens(run));
+  const std::int32_t image_token = image_token_of(model_of(run));
   std::ofstream out(path);
   for (const ExampleView& example : file.examples()) {
     // As transformers takes a pair: the source, and the labels without the decoder's start.
     const std::size_t source = example.source_size();
-    const auto ids = source > 0 ? example.ids.first(source) : example.ids;
+    const auto ids =
+        data::without_images(source > 0 ? example.ids.first(source) : example.ids, image_token);
     std::vector<std::int32_t> labels(example.labels.begin() + (source > 0 ? source + 1 : 0),
                                      example.labels.end());
     std::ranges::replace(labels, data::kNewSequence, data::kNoLabel);
@@ -73,13 +96,15 @@ void dump_examples(const DryRun& run, const std::string& path) {
 
 Json shown_examples(const DryRun& run, std::size_t count) {
   const data::TokenFile file(training_tokens(run), count);
-  const Json config = read_json(fs::path(run.task().inputs().at(spec::kModelKey)) / "config.json");
-  const data::Speller speller(data::text_files_path(run.task().output_dir()), config["model_type"]);
+  const shapes::ModelConfig model = model_of(run);
+  const data::Speller speller(data::text_files_path(run.task().output_dir()), model.model_type);
   Json shown = Json::array();
   for (const ExampleView& example : file.examples()) {
     Json sequences = Json::array();
-    for (const ExampleView& sequence : data::sequences_of({&example, 1}))
-      sequences.push_back(pieces_of(sequence, speller));
+    for (const ExampleView& sequence : data::sequences_of({&example, 1})) {
+      const data::Example tokens = abridged(sequence, image_token_of(model));
+      sequences.push_back(pieces_of({sequence.place, tokens.ids, tokens.labels}, speller));
+    }
     shown.push_back({{"place", data::describe_places(data::find_part(run.report(), spec::kTrainKey),
                                                      {example.place})},
                      {"tokens", example.size()},

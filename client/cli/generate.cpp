@@ -38,8 +38,12 @@ v1::Job make_job(const Options& options) {
   job.set_kind(v1::Job::GENERATE);
   v1::Generation& generation = *job.mutable_generation() = options.generation;
   if (!options.job.empty()) generation.set_source_job(client::job_name(options.job));
+  if (!options.images.empty() && options.prompts.empty()) refuse("--image needs a --prompt");
   for (const std::string& prompt : options.prompts) {
-    generation.add_rows(Json{{"prompt", checked_utf8(prompt, "--prompt")}}.dump());
+    Json row = {{"prompt", checked_utf8(prompt, "--prompt")}};
+    for (const std::string& image : options.images)
+      row["images"].push_back(checked_utf8(image, "--image"));
+    generation.add_rows(row.dump());
   }
   if (!options.messages_file.empty()) read_conversations(options.messages_file, generation);
   return job;

@@ -165,6 +165,10 @@ class CommandLine {
     sub->add_option("--prompt", options_.prompts, "What to ask; may be repeated")
         ->allow_extra_args(false)
         ->take_all();
+    sub->add_option("--image", options_.images,
+                    "A picture that each --prompt is about; may be repeated")
+        ->allow_extra_args(false)
+        ->take_all();
     sub->add_option("--messages", options_.messages_file,
                     "A JSON or JSON Lines file of conversations");
     v1::Generation& settings = options_.generation;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "common/machine.h"
 #include "common/process.h"
 #include "common/spec/resolve.h"
 #include "common/stop.h"
@@ -18,6 +19,14 @@ using namespace std::chrono_literals;
 v1::JobSpec resolved_spec(v1::Job job) {
   spec::resolve(job);
   return job.spec();
+}
+
+std::string devices_for(const v1::JobSpec& spec) {
+  const bool needs_cpu_slots =
+      spec.backend() == "cpu" || (spec.num_processes() > 1 && find_accelerators().empty());
+  return needs_cpu_slots
+             ? fmt::to_string(fmt::join(std::vector<std::string>(spec.num_processes(), "cpu"), ","))
+             : "auto";
 }
 
 // Lets the job save before the run ends. The job may have just ended by itself.
@@ -61,10 +70,10 @@ void run_privately(
                   "--max_attempts", "3", "--data_dir", files.path() / "server", "--lease_seconds",
                   "1e8", "--log_level", "error"});
   while (!fs::exists(socket) && server.running()) std::this_thread::sleep_for(2ms);
-  Process worker(sibling_program("hone-worker"),
-                 {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/",
-                  "--device", spec.backend() == "cpu" ? "cpu" : "auto", "--log_level", "warning",
-                  "--token_cache", data::default_token_cache()});
+  Process worker(
+      sibling_program("hone-worker"),
+      {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/", "--device",
+       devices_for(spec), "--log_level", "warning", "--token_cache", data::default_token_cache()});
 
   const std::stop_source calls;
   std::optional<std::stop_callback<std::function<void()>>> on_stop;

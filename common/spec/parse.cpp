@@ -154,7 +154,8 @@ Json to_json(const YAML::Node& node) {
 bool takes_boolean(const Field& field) {
   const auto& choices = key_of(field).choices();
   return field.cpp_type() == Field::CPPTYPE_BOOL || field.name() == "resume_from_checkpoint" ||
-         field.name() == "hub_token" || std::count(choices.begin(), choices.end(), "true") > 0;
+         field.name() == "hub_token" || field.name() == "fsdp" ||
+         std::count(choices.begin(), choices.end(), "true") > 0;
 }
 
 std::string to_text(const Field& field, const YAML::Node& value) {

@@ -10,6 +10,7 @@
 #include "common/limits.h"
 #include "common/spec/keys.h"
 #include "common/spec/optimizers.h"
+#include "common/spec/ranks.h"
 #include "common/spec/schedule.h"
 #include "common/text.h"
 
@@ -40,6 +41,8 @@ class Resolver {
       resolve_adapter();
       resolve_optimizer(spec_, problems_, notices_);
       resolve_translation();
+      resolve_images();
+      resolve_ranks(spec_, problems_, notices_);
       resolve_reports();
     } else {
       resolve_use(job_, problems_, notices_);
@@ -198,6 +201,25 @@ class Resolver {
     if (!s.predict_with_generate())
       problems_.add("metric_for_best_model: {} needs predict_with_generate",
                     s.metric_for_best_model());
+  }
+
+  void resolve_images() {
+    const JobSpec& s = spec_;
+    if (s.freeze_language_model() && uses_lora(s))
+      problems_.add("freeze_language_model contradicts LoRA, which adapts the language model");
+    if (s.has_vision_tower() && (uses_lora(s) || !trains(s))) {
+      problems_.add(
+          "vision_tower starts a new model, which has no folder yet for an adapter or a "
+          "measurement to refer to: train its projector first, with freeze_language_model");
+    }
+    if ((s.has_mm_projector_lr() || s.has_vision_tower_lr()) && s.learning_rate() == 0)
+      problems_.add(
+          "mm_projector_lr and vision_tower_lr follow the schedule of learning_rate, which is 0");
+    if (s.has_vision_tower_lr() && s.freeze_vision_tower() && !s.has_adapter_name_or_path())
+      notices_.emplace_back("vision_tower_lr has no effect: freeze_vision_tower is true");
+    if (s.has_freeze_vision_tower() && s.has_adapter_name_or_path())
+      notices_.emplace_back(
+          "freeze_vision_tower has no effect: the adapter's config says what is trained");
   }
 
   void check_interval(const char* key, const std::string& strategy, bool is_set, double value) {

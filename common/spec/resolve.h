@@ -12,6 +12,8 @@ namespace hone::spec {
 // The keys that name files or folders, and so the first part of the paths in `Job.inputs`.
 inline constexpr const char* kModelKey = "model_name_or_path";
 inline constexpr const char* kAdapterKey = "adapter_name_or_path";
+inline constexpr const char* kTowerKey = "vision_tower";
+inline constexpr const char* kImagesKey = "image_folder";
 inline constexpr const char* kResumeKey = "resume_from_checkpoint";
 
 // Checks a job, refusing with all its problems at once, and gives each setting one spelling: after

@@ -81,10 +81,10 @@ std::vector<std::string> keys_of(v1::Job::Kind kind) {
                                    "priority",
                                    "worker_labels"};
   if (kind == v1::Job::EXPORT) return keys;
-  keys.insert(keys.end(),
-              {"dtype", "tf32", "kernels", "full_determinism", "max_tokens_per_pass", "max_length",
-               "chat_template_kwargs", "seed", "num_beams", "source_lang", "target_lang",
-               "source_prefix", "max_source_length", "forced_bos_token"});
+  keys.insert(keys.end(), {"dtype", "tf32", "kernels", "full_determinism", "max_tokens_per_pass",
+                           "max_length", "chat_template_kwargs", "seed", "num_beams", "source_lang",
+                           "target_lang", "source_prefix", "max_source_length", "forced_bos_token",
+                           "image_folder", "image_aspect_ratio"});
   return keys;
 }
 

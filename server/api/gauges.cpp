@@ -45,7 +45,8 @@ void show_workers(Ledger& ledger, prometheus::Registry& registry) {
   std::map<std::string, int> busy;
   int preparations = 0;
   for (const auto& [id, holding] : ledger.fleet.holdings()) {
-    ++(holding.device.empty() ? preparations : busy[holding.worker]);
+    for (const Holding::Rank& rank : holding.ranks)
+      ++(holding.is_preparation() ? preparations : busy[rank.seat.worker()]);
   }
   const std::vector<v1::Worker> workers = ledger.fleet.workers();
   std::map<std::string, int> devices = {{"busy", 0}, {"free", 0}, {"drained", 0}};

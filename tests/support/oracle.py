@@ -1,5 +1,6 @@
 """transformers' Trainer and PEFT, as the reference for Hone's results."""
 
+import functools
 import tempfile
 
 import torch
@@ -7,18 +8,22 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoProcessor,
     Trainer,
     TrainingArguments,
 )
+from transformers.image_utils import load_image
 
 
 def load(model, adapter=None):
     """Loads a folder, and insists that it has exactly the tensors that are expected."""
-    encodes = AutoConfig.from_pretrained(model).is_encoder_decoder
-    loaded, report = (AutoModelForSeq2SeqLM if encodes else AutoModelForCausalLM).from_pretrained(
-        model, dtype=torch.float32, output_loading_info=True
-    )
+    config = AutoConfig.from_pretrained(model)
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    loaded, report = (
+        AutoModelForImageTextToText if hasattr(config, "vision_config") else kind
+    ).from_pretrained(model, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     if adapter is None:
         return loaded
@@ -42,6 +47,11 @@ def padded(rows, filler):
     return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
 
 
+@functools.cache
+def image_processor(folder):
+    return AutoProcessor.from_pretrained(folder).image_processor
+
+
 def collate(rows, model=None):
     batch = {
         "input_ids": padded([row["input_ids"] for row in rows], 0),
@@ -54,6 +64,8 @@ def collate(rows, model=None):
         }
     # No first token is predicted, but for GPT-2 Trainer would count its label in the divisor.
     batch["labels"][:, 0] = -100
+    if images := [load_image(path) for row in rows for path in row.get("images", [])]:
+        batch |= image_processor(model.name_or_path)(images, return_tensors="pt")
     return batch
 
 
@@ -66,10 +78,26 @@ def clip_in_fp64(parameters, max_norm):
     return norm
 
 
-def train(model, rows, eval_rows=None, callbacks=None, **arguments):
+def give_rates(trainer, rates):
+    """Moves each parameter with a key of `rates` in its name to a group with that rate."""
+    optimizer = trainer.create_optimizer()
+    names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
+    for group in list(optimizer.param_groups):
+        for part, rate in rates.items():
+            moved = [each for each in group["params"] if part in names[id(each)]]
+            group["params"] = [each for each in group["params"] if part not in names[id(each)]]
+            optimizer.add_param_group(group | {"params": moved, "lr": rate})
+
+
+def train(model, rows, eval_rows=None, callbacks=None, rates=None, **arguments):
     """Trains `model` in place, each step as one batch, and returns its TrainerState."""
     with tempfile.TemporaryDirectory() as folder:
-        defaults = dict(logging_steps=1, save_strategy="no", per_device_eval_batch_size=1000)
+        defaults = dict(
+            logging_steps=1,
+            save_strategy="no",
+            per_device_eval_batch_size=1000,
+            remove_unused_columns=False,
+        )
         trainer = Trainer(
             model=model,
             args=TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **defaults | arguments),
@@ -79,6 +107,8 @@ def train(model, rows, eval_rows=None, callbacks=None, **arguments):
             callbacks=callbacks,
         )
         trainer.accelerator.clip_grad_norm_ = clip_in_fp64
+        if rates:
+            give_rates(trainer, rates)
         trainer.train()
     return vars(trainer.state)
 

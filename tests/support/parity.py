@@ -17,6 +17,7 @@ SETTINGS = dict(
     max_grad_norm=0.5,
     train_sampling_strategy="sequential",
 )
+RATES = {"projector": "mm_projector_lr", "newline": "mm_projector_lr", "tower": "vision_tower_lr"}
 
 
 def assert_same_steps(ours, theirs, tolerance):
@@ -26,24 +27,38 @@ def assert_same_steps(ours, theirs, tolerance):
     assert column(ours, "epoch") == approx(column(theirs, "epoch"))
 
 
+def freeze(model, keys):
+    """Leaves what is trained as those keys of Hone's have it, and returns the model."""
+    for name, parameter in model.named_parameters():
+        is_tower = "vision_tower" in name
+        is_language = "language_model" in name or "lm_head" in name
+        if (is_tower and keys.get("freeze_vision_tower", True)) or (
+            is_language and keys.get("freeze_language_model")
+        ):
+            parameter.requires_grad_(False)
+    return model
+
+
 def compare(folder, model, adapter=None, rows=ROWS, held_out=HELD_OUT, only_hone=None, **changes):
     """Trains both, and checks the logs, the change in the weights and the result's logits."""
+    only_hone = only_hone or {}
     settings = SETTINGS | dict(eval_strategy="steps", eval_steps=10, eval_on_start=True) | changes
-    reference = oracle.load(model, adapter)
+    reference = freeze(oracle.load(model, adapter), only_hone)
     start, start_logits = oracle.trained_weights(reference), oracle.logits(reference, held_out)
-    theirs = oracle.train(reference, rows, held_out, **settings)
+    rates = {part: only_hone[key] for part, key in RATES.items() if key in only_hone}
+    theirs = oracle.train(reference, rows, held_out, rates=rates, **settings)
 
     result = folder / "result"
     files = dict(
         train_file=write_rows(folder / "train.jsonl", rows),
         validation_file=write_rows(folder / "validation.jsonl", held_out),
     )
-    settings |= files | {"save_strategy": "no"} | (only_hone or {})
+    settings |= files | {"save_strategy": "no"} | only_hone
     ours = train(result, model=model, adapter_name_or_path=adapter, **settings)
     assert len(column(ours, "loss")) >= 20
     assert_same_steps(ours, theirs, 1e-4)
 
-    loaded = oracle.load(model, result) if adapter else oracle.load(result)
+    loaded = freeze(oracle.load(model, result) if adapter else oracle.load(result), only_hone)
     for got, wanted, before in [
         (oracle.trained_weights(loaded), oracle.trained_weights(reference), start),
         (oracle.logits(loaded, held_out), oracle.logits(reference, held_out), start_logits),

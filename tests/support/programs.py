@@ -247,6 +247,17 @@ def outcome_of(cluster, job):
     }
 
 
+def interruptions(cluster, name):
+    changes = cluster.events(name, "state_change")
+    return [change["cause"] for change in changes if change["cause"] != "CAUSE_UNSPECIFIED"]
+
+
+def wait_for_checkpoint(cluster, name, attempt):
+    cluster.wait_for(name, attempt=attempt)
+    before = cluster.ask("checkpoints", name)
+    eventually(lambda: cluster.ask("checkpoints", name) != before)
+
+
 def children_of(pid):
     found = []
     for task in Path(f"/proc/{pid}/task").iterdir():

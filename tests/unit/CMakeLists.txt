@@ -9,12 +9,15 @@ function(hone_test name)
 endfunction()
 
 hone_test(service_test
-  SOURCES files_test.cpp queue_model_test.cpp queue_test.cpp shapes_test.cpp spec_test.cpp
+  SOURCES files_test.cpp queue_model_test.cpp queue_test.cpp ranks_test.cpp shapes_test.cpp spec_test.cpp
   LIBRARIES hone_queue hone_shapes)
 target_precompile_headers(service_test PRIVATE <gmock/gmock.h> <google/protobuf/message.h>)
 
 add_library(disk_faults MODULE ../faults/disk_faults.cpp)
 set_target_properties(disk_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+
+add_executable(tiles ../probes/tiles.cpp)
+target_link_libraries(tiles PRIVATE hone_data)
 
 if(NOT HONE_TRAINER)
   return()

@@ -51,6 +51,10 @@ shapes::LoraConfig lora(double dropout) {
 
 struct Model {
   models::Model network;
+  parallel::Ranks alone;
+  mutable parallel::Sharding sharding{alone, network.parameters()};
+  mutable ImageFeed images{network};
+  Engine engine{network, sharding, images};
   std::int64_t margin = 0;
 
   explicit Model(const shapes::ModelConfig& config,
@@ -63,9 +67,9 @@ struct Model {
     if (wide) margin = adapters::widen_for_lora(network);
     parameters.allocate(test_device(), dtype);
     for (const models::View& view : parameters.views()) {
-      const Tensor values = parameters.values(view);
-      values.copy_(noise(values.sizes(), at::kFloat, ops::derive(0, view.name)) * 0.1 +
-                   (values.dim() == 1 ? 0.5 : 0));
+      const auto shape = view.parameter->stored_shape(view.part);
+      parameters.assign(view, noise(shape, at::kFloat, ops::derive(0, view.name)) * 0.1 +
+                                  (shape.size() == 1 ? 0.5 : 0));
     }
     parameters.refresh_working_copies();
   }
@@ -73,11 +77,11 @@ struct Model {
   // The loss, and all gradients.
   Tensors step(Examples examples, const shapes::Layout& layout, std::uint64_t key = 1) const {
     const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
-    const Tensor loss = Objective(network, layout, 0).forward_backward(examples, one, key);
+    const Tensor loss = Objective(engine, layout, 0).forward_backward(examples, one, key);
     Tensors gradients;
     for (const models::Unit& unit : network.parameters().units()) {
-      gradients.push_back(unit.gradient.clone());
-      unit.gradient.zero_();
+      gradients.push_back(unit.gradient.whole.clone());
+      unit.gradient.whole.zero_();
     }
     return {loss, at::cat(gradients)};
   }
@@ -85,7 +89,9 @@ struct Model {
   Tensor logits(Examples examples) const {
     BatchBuilder builder;
     for (const auto& example : examples) builder.add_example(example, {});
-    return network.head().forward(network.forward(builder.build(test_device()).batch), {});
+    const at::NoGradGuard no_gradients;
+    sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
+    return network.head().forward(network.forward(builder.build(engine).batch, sharding), {});
   }
 };
 
@@ -112,7 +118,7 @@ std::vector<data::ExampleView> rows_for(const Model& model) {
 TEST(Objective, WeighsTokensAndNotPasses) {
   const Model model(tiny("llama"));
   const auto evaluate = [&](Examples examples, std::int64_t tokens_per_pass) {
-    return Objective(model.network, {tokens_per_pass, 1000}, 0).evaluate(examples);
+    return Objective(model.engine, {tokens_per_pass, 1000}, 0).evaluate(examples);
   };
   const Tensor wanted = (evaluate(views({0}), 100) + 9 * evaluate(views({1}), 100)) / 10;
   for (const std::int64_t tokens_per_pass : {1, 100}) {
@@ -190,7 +196,7 @@ TEST(Objective, TiedEmbeddingsGetTheGradientsOfBothUses) {
   head.value.copy_(table.value);
   const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
   for (const Model* model : {&tied, &apart}) {
-    Objective(model->network, kWhole, 0).forward_backward(views({1}), one, 1);
+    Objective(model->engine, kWhole, 0).forward_backward(views({1}), one, 1);
   }
   EXPECT_TRUE(is_close(tied.network.head().weight->weight.grad, table.grad + head.grad, 1e-5));
 }

@@ -86,12 +86,12 @@ TEST(Parse, ReportsEveryProblemAtOnce) {
   EXPECT_THAT(
       [] {
         parse_file("learning_rat: 1\nseed: 1.5\n",
-                   {"--deepspeed", "x.json", "--epochs", "1", "--model"});
+                   {"--accelerator_config", "x.json", "--epochs", "1", "--model"});
       },
       AllOf(Refuses("line 1: unknown key 'learning_rat'; did you mean 'learning_rate'?"),
             Refuses("line 2: seed: expected a whole number"),
-            Refuses("deepspeed is not supported: "), Refuses("did you mean 'num_train_epochs'?"),
-            Refuses("model: expected a value")));
+            Refuses("accelerator_config is not supported: "),
+            Refuses("did you mean 'num_train_epochs'?"), Refuses("model: expected a value")));
   EXPECT_THAT([] { parse_file("seed: 1\nseed: 2\n"); }, Refuses("line 2: seed is set twice"));
   EXPECT_THAT([] { parse_file("seed: [1\n"); }, Refuses("job.yaml, line "));
 }

@@ -16,7 +16,7 @@ struct Rig {
 
   Rig(at::ScalarType dtype, const v1::JobSpec& spec, std::int64_t steps) {
     parameters.allocate(test_device(), dtype);
-    for (const models::View& view : parameters.views()) parameters.values(view).fill_(1);
+    for (const models::View& view : parameters.views()) parameters.master_of(view).values.fill_(1);
     parameters.refresh_working_copies();
     updater.emplace(parameters, spec, steps);
   }
@@ -24,9 +24,12 @@ struct Rig {
   // `gradient` is the matrix's, before the loss scale.
   UpdateResult step(double gradient, double loss = 1) {
     matrix.grad.copy_(updater->loss_scale() * gradient);
-    return UpdateResult::from(updater->step(at::full_like(updater->loss_scale(), loss)).cpu());
+    const Tensor squares = matrix.grad.to(at::kDouble).square().sum();
+    return UpdateResult::from(updater->step(at::full_like(squares, loss), squares, false).cpu());
   }
-  double master() const { return parameters.values(parameters.views().front()).item<double>(); }
+  double master() const {
+    return parameters.master_of(parameters.views().front()).values.item<double>();
+  }
 };
 
 v1::JobSpec spec_with(double rate, const std::string& schedule) {

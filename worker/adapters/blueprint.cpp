@@ -14,9 +14,12 @@ void choose_packed(models::Model& model, const models::BaseWeights& base, const 
   const Format wanted = spec.use_bnb_nested_quant() ? Format::kNested : Format::kNf4;
   for (const models::Linear& linear : model.linears()) {
     models::Parameter& weight = *linear.weight;
+    // A tower or a projector that is trained is expanded as it loads.
+    if (weight.trained && weight.component != shapes::Component::kLanguage) continue;
     ops::PackedMatrix packed;
     for (const auto& [module, rows] : linear.modules) {
-      const bool may_pack = weight.unit > 0 && !weight.trained && config.quantises(module);
+      const bool may_pack =
+          weight.in_language_block() && !weight.trained && config.quantises(module);
       const Format format = config.stored_in_4_bits ? base.format_of(module + ".weight")
                             : may_pack              ? wanted
                                                     : Format::kDense;
@@ -35,11 +38,13 @@ void choose_packed(models::Model& model, const models::BaseWeights& base, const 
 }  // namespace
 
 Blueprint::Blueprint(const Task& task)
-    : folder(task.inputs().at(spec::kModelKey)),
-      adapter_folder(find_input(task, spec::kAdapterKey)) {
+    : folder(model_description(task)), adapter_folder(find_input(task, spec::kAdapterKey)) {
   const v1::JobSpec& spec = task.job().spec();
   shapes::ModelConfig config = shapes::read_model_config(folder);
-  base = std::make_unique<models::BaseWeights>(folder, config.tied_embeddings);
+  std::optional<models::BaseWeights::NewLlava> fresh;
+  if (const auto tower = find_input(task, spec::kTowerKey))
+    fresh = {*tower, static_cast<std::uint64_t>(spec.seed())};
+  base = std::make_unique<models::BaseWeights>(task.inputs().at(spec::kModelKey), config, fresh);
   lora = LoraConfig::of_job(spec, config, adapter_folder);
   config.tied_embeddings =
       config.tied_embeddings && !base->has_own_head() && !(lora && lora->unties_embeddings());
@@ -48,10 +53,17 @@ Blueprint::Blueprint(const Task& task)
     lora = attach_lora(*model, *lora);
   } else {
     for (models::Parameter& parameter : model->parameters().all())
-      parameter.trained = spec::trains(spec) && !parameter.constant;
+      parameter.trained = shapes::is_trained_whole(spec, parameter.component) &&
+                          !parameter.constant && !parameter.idle;
   }
   choose_packed(*model, *base, spec);
   base->check(*model);
+}
+
+// PEFT wants every tensor of a module that it saves.
+bool Blueprint::carries(const models::Parameter& parameter) const {
+  if (parameter.trained) return false;
+  return !lora || (parameter.idle && lora->saves(parameter.parts.front().name));
 }
 
 Json Blueprint::config_for(at::ScalarType dtype, bool tied) const {
@@ -65,6 +77,14 @@ Json Blueprint::config_for(at::ScalarType dtype, bool tied) const {
   if (shape.assembly != shapes::Assembly::kBart) config["tie_word_embeddings"] = tied;
   if (shape.assembly == shapes::Assembly::kT5)
     config["scale_decoder_outputs"] = shape.output_scale != 1;
+  if (!shape.vision) return config;
+  for (const char* part : {"text_config", "vision_config"}) {
+    for (const char* key : {"dtype", "torch_dtype", "quantization_config"}) {
+      if (config[part].is_object()) config[part].erase(key);
+    }
+    if (config[part].is_null()) config.erase(part);
+  }
+  if (config.contains("text_config")) config["text_config"]["tie_word_embeddings"] = tied;
   return config;
 }
 

@@ -11,9 +11,12 @@ namespace hone::adapters {
 struct Blueprint {
   explicit Blueprint(const Task& task);
 
+  // Whether a result has the parameter although it is not trained, as the base has it.
+  bool carries(const models::Parameter& parameter) const;
   // The base's config.json, for a folder with all of this model's weights in `dtype`.
   Json config_for(at::ScalarType dtype, bool tied) const;
 
+  // It has the config, but for a new LLaVA no weights.
   fs::path folder;
   std::optional<fs::path> adapter_folder;
   std::optional<LoraConfig> lora;

@@ -19,11 +19,12 @@ std::string module_of(const Parameter::Part& tensor) {
 }
 
 void refuse_unmatched(const char* key, const std::vector<std::string>& wanted,
-                      const std::vector<std::string>& paths) {
+                      const std::vector<std::string>& paths,
+                      bool (*matches)(const std::string&, const std::string&)) {
   std::set<std::string> names;
   for (const std::string& path : paths) names.insert(last_part(path));
   for (const std::string& end : wanted) {
-    if (std::ranges::any_of(paths, [&](const auto& path) { return path_ends_with(path, end); })) {
+    if (std::ranges::any_of(paths, [&](const auto& path) { return matches(path, end); })) {
       continue;
     }
     refuse("{}: '{}' matches none of the modules {}{}", key, end, fmt::join(names, ", "),
@@ -36,7 +37,9 @@ void train_saved_modules(models::Parameters& parameters, const LoraConfig& confi
   for (Parameter& parameter : parameters.all()) {
     std::size_t wanted = 0;
     for (const Parameter::Part& part : parameter.parts) {
-      if (!parameter.constant && config.saves(paths.emplace_back(module_of(part)))) ++wanted;
+      if (!parameter.constant && !parameter.idle &&
+          config.saves(paths.emplace_back(module_of(part))))
+        ++wanted;
     }
     parameter.trained = wanted > 0;
     if (parameter.trained && wanted < parameter.parts.size()) {
@@ -44,16 +47,19 @@ void train_saved_modules(models::Parameters& parameters, const LoraConfig& confi
              paths.back());
     }
   }
-  refuse_unmatched("modules_to_save", config.modules_to_save, paths);
+  refuse_unmatched("modules_to_save", config.modules_to_save, paths, shapes::is_saved_as);
 }
 
-std::vector<std::string> expand_targets(models::Model& model, std::vector<std::string> targets) {
+std::vector<std::string> expand_targets(models::Model& model, const LoraConfig& config) {
+  std::vector<std::string> targets = config.targets;
   const bool all_linear = std::erase(targets, "all-linear") > 0;
   std::vector<std::string> paths;
   for (const models::Linear& linear : model.linears()) {
+    if (config.only_in_language_model && linear.weight->component != shapes::Component::kLanguage)
+      continue;
     for (const Parameter::Part& module : linear.modules) {
       paths.push_back(module.name);
-      const bool in_block = linear.weight->unit > 0;
+      const bool in_block = linear.weight->in_language_block();
       const auto names_it = [&](const std::string& end) {
         return path_ends_with(module.name, end);
       };
@@ -62,7 +68,7 @@ std::vector<std::string> expand_targets(models::Model& model, std::vector<std::s
       }
     }
   }
-  refuse_unmatched("lora_target_modules", targets, paths);
+  refuse_unmatched("lora_target_modules", targets, paths, path_ends_with);
   return targets;
 }
 
@@ -71,6 +77,7 @@ void adapt(models::Linear& linear, models::Parameters& parameters, const LoraCon
     return parameters.declare({.parts = std::move(parts),
                                .columns = columns,
                                .unit = linear.weight->unit,
+                               .component = linear.weight->component,
                                .trained = true,
                                .added = true});
   };
@@ -79,7 +86,7 @@ void adapt(models::Linear& linear, models::Parameters& parameters, const LoraCon
   std::int64_t column = 0;
   for (const Parameter::Part& module : linear.modules) {
     const std::int64_t first_column = std::exchange(column, column + module.rows);
-    if (!config.adapts(module.name, linear.weight->unit > 0)) continue;
+    if (!config.adapts(module.name, linear.weight->in_language_block())) continue;
     // Under dropout each module sees its own input, so their A's cannot be stacked.
     if (!down || config.dropout > 0) {
       down = &declare({}, linear.weight->columns);
@@ -96,7 +103,7 @@ void adapt(models::Linear& linear, models::Parameters& parameters, const LoraCon
 
 LoraConfig attach_lora(models::Model& model, LoraConfig config) {
   train_saved_modules(model.parameters(), config);
-  config.targets = expand_targets(model, config.targets);
+  config.targets = expand_targets(model, config);
   for (models::Linear& linear : model.linears()) adapt(linear, model.parameters(), config);
   if (model.parameters().count(true) == 0) refuse("the adapter's target_modules match nothing");
   return config;
@@ -113,7 +120,7 @@ std::int64_t widen_for_lora(models::Model& model) {
   for (const models::Linear& linear : model.linears()) {
     const auto& terms = linear.projection.low_rank;
     const bool suits = terms.size() == 1 && terms.front().dropout.probability == 0 &&
-                       linear.weight->unit > 0 && !linear.weight->trained &&
+                       linear.weight->in_language_block() && !linear.weight->trained &&
                        linear.weight->packed.empty();
     if (!suits) continue;
     widened.push_back(linear.weight);
@@ -127,10 +134,10 @@ std::int64_t widen_for_lora(models::Model& model) {
 void initialise_lora(const models::Model& model, std::uint64_t seed) {
   for (const models::View& view : model.parameters().views()) {
     if (!view.name.ends_with(kDownSuffix)) continue;
-    const at::Tensor down = model.parameters().values(view);
+    const at::Tensor down = at::empty(view.parameter->stored_shape(view.part));
     const double bound = 1 / std::sqrt(down.size(1));
     const at::Generator generator = ops::generator_for(ops::derive(seed, view.name));
-    down.copy_(at::empty(down.sizes()).uniform_(-bound, bound, generator));
+    model.parameters().assign(view, down.uniform_(-bound, bound, generator));
   }
 }
 

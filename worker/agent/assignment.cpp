@@ -6,6 +6,7 @@
 
 #include "common/checkpoint_folder.h"
 #include "common/stop.h"
+#include "common/task.h"
 #include "worker/agent/child.h"
 #include "worker/agent/staging.h"
 
@@ -51,6 +52,8 @@ class Assignment {
       outcome = work();
     } catch (const StorageFull& error) {
       *outcome.mutable_interruption() = interruption(Interruption::STORAGE_FULL, error.what());
+    } catch (const NeedsSmallerLayout& error) {
+      *outcome.mutable_interruption() = interruption(Interruption::OUT_OF_MEMORY, error.what());
     } catch (const std::exception& exception) {
       *outcome.mutable_interruption() = explain(to_error(exception));
     }
@@ -81,7 +84,11 @@ class Assignment {
     if (cause == Interruption::PAUSED) return interruption(cause, "it was paused");
     if (cause == Interruption::PREEMPTED)
       return interruption(cause, "it made room for a higher priority");
-    return interruption(Interruption::WORKER_STOPPED, context_.identity.name() + " was stopped");
+    const bool is_ours =
+        cause == Interruption::WORKER_STOPPED || claim_.job().spec().num_processes() == 1;
+    return interruption(
+        Interruption::WORKER_STOPPED,
+        (is_ours ? context_.identity.name() : "another rank's worker") + " was stopped");
   }
 
   void bound_shutdown(const std::stop_token& done) {
@@ -106,24 +113,33 @@ class Assignment {
 
     auto child =
         slot_ ? slot_->standby.take() : std::make_unique<ChildProcess>("/proc/self/exe", "prepare");
-    const auto summary = run_child(*child, task,
-                                   {.keeper = keeper_,
-                                    .stop = stop_,
-                                    .leave = leave_.get_token(),
-                                    .on_step = [&] { has_stepped_ = true; },
-                                    .publish = std::bind_front(&Assignment::publish, this)});
+    task.set_rank(claim_.lease().rank());
+    task.set_rank_address(context_.identity.rank_address());
+    if (task.rank() > 0) task.set_meeting_place(keeper_.meeting_place(stop_));
+    const auto done = run_child(*child, task,
+                                {.keeper = keeper_,
+                                 .stop = stop_,
+                                 .leave = leave_.get_token(),
+                                 .on_step = [&] { has_stepped_ = true; },
+                                 .publish = std::bind_front(&Assignment::publish, this),
+                                 .upload_share = std::bind_front(&Assignment::upload_share, this)});
     Outcome outcome;
-    if (!summary) {
+    if (!done) {
       *outcome.mutable_interruption() = departure();
       return outcome;
     }
-    // The profiler stays attached to a process, and would slow its next job.
-    const bool is_fit = !stop_.stop_requested() && !task.job().spec().profile();
+    if (task.rank() > 0) return outcome;
+    // The profiler and the ranks' libraries stay attached to a process, and would slow its next
+    // job.
+    const v1::JobSpec& spec = task.job().spec();
+    const bool is_fit = !stop_.stop_requested() && !spec.profile() && spec.num_processes() == 1 &&
+                        spec.zero_stage() == 0;
     if (slot_ && is_fit) slot_->standby.keep(std::move(child));
     *outcome.mutable_summary() = task.job().summary();
-    outcome.mutable_summary()->MergeFrom(*summary);
+    outcome.mutable_summary()->MergeFrom(done->summary);
     *outcome.mutable_files() = describe_folder(task.output_dir(), stop_);
     upload(task.output_dir(), outcome.files());
+    outcome.mutable_files()->MergeFrom(done->adopted);
     return outcome;
   }
 
@@ -133,17 +149,28 @@ class Assignment {
   }
 
   // The event follows those up to its step, which were posted before this began.
-  void publish(const internal::TaskUpdate::CheckpointWritten& written) {
+  void publish(const internal::TaskUpdate::CheckpointWritten& written, const Files& adopted) {
     const Stopwatch watch;
     v1::Event event;
     v1::Checkpoint& checkpoint = *event.mutable_checkpoint() = written.checkpoint();
-    *checkpoint.mutable_files() = seal_checkpoint(written.folder(), checkpoint.interim(), stop_);
+    *checkpoint.mutable_files() =
+        seal_checkpoint(written.folder(), adopted, checkpoint.interim(), stop_);
     upload(written.folder(), checkpoint.files());
+    checkpoint.mutable_files()->MergeFrom(adopted);
     checkpoint.set_save_seconds(checkpoint.save_seconds() + watch.seconds());
     keeper_.post(event, stop_);
     // The server then lets go of all other uploads, so none may begin before that.
     keeper_.flush(stop_);
     fs::remove_all(written.folder());
+  }
+
+  // The lease may end once rank 0 has the last share, so this rank's messages go first.
+  Files upload_share(const fs::path& folder) {
+    Files files = describe_folder(folder, stop_);
+    upload(folder, files);
+    keeper_.flush(stop_);
+    fs::remove_all(folder);
+    return files;
   }
 
   void upload(const fs::path& folder, const Files& files) const try {

@@ -5,6 +5,7 @@
 
 #include "common/limits.h"
 #include "common/stop.h"
+#include "common/task.h"
 #include "common/text.h"
 
 namespace hone::agent {
@@ -22,20 +23,25 @@ class Child {
         process_(child.process),
         channel_(child.channel) {}
 
-  std::optional<v1::Summary> run() {
+  std::optional<Done> run() {
     const std::stop_callback on_stop(supervision_.stop, [&] { process_.signal(SIGKILL); });
     keeper_.set_waiting_for_child(true);
     TaskCommand start;
     *start.mutable_task() = task_;
     channel_.send(start);
-    const std::stop_callback on_leave(supervision_.leave, [&] { tell(&TaskCommand::set_yield); });
+    const std::stop_callback on_leave(supervision_.leave, [&] {
+      TaskCommand leave;
+      leave.set_yield(true);
+      channel_.send(leave);
+    });
     const TaskUpdate last = relay_updates();
     if (publishing_.valid()) publishing_.get();
     keeper_.set_waiting_for_child(false);
 
     throw_if_stopped(supervision_.stop);
-    if (last.has_done()) return last.done();
+    if (last.has_done()) return Done{last.done(), adopted_};
     if (last.has_yielded()) return std::nullopt;
+    if (last.failure().needs_smaller_layout()) throw NeedsSmallerLayout(last.failure().message());
     if (last.has_failure())
       throw Error(static_cast<Code>(last.failure().code()), last.failure().message());
     const std::string end = process_.wait();
@@ -46,16 +52,12 @@ class Child {
           "fault?",
           end, format_bytes(limits::kPreparationBytes));
     }
+    if (task_.job().spec().num_processes() > 1 && task_.has_device())
+      fail(Code::kInternal, "the trainer of rank {} {}", task_.rank(), end);
     fail(Code::kInternal, "the {} {}", task_.has_device() ? "trainer" : "preparation", end);
   }
 
  private:
-  void tell(void (TaskCommand::*set)(bool)) {
-    TaskCommand command;
-    (command.*set)(true);
-    channel_.send(command);
-  }
-
   // Returns the last, which is empty if the child said none.
   TaskUpdate relay_updates() {
     for (TaskUpdate update; channel_.receive(update);) {
@@ -66,19 +68,25 @@ class Child {
         supervision_.on_step();
         keeper_.set_step(update.step());
       }
-      if (update.has_checkpoint()) {
+      if (update.has_meeting_place()) keeper_.set_meeting_place(update.meeting_place());
+      if (update.has_adopted()) adopted_ = update.adopted().files();
+      if (update.has_checkpoint() || update.has_share()) {
         if (publishing_.valid()) publishing_.get();
-        publishing_ = std::async(std::launch::async, &Child::publish, this, update.checkpoint());
+        publishing_ = std::async(std::launch::async, &Child::publish, this, update,
+                                 std::exchange(adopted_, {}));
       }
     }
     return {};
   }
 
-  void publish(const TaskUpdate::CheckpointWritten& written) try {
+  void publish(const TaskUpdate& written, const Files& adopted) try {
     keeper_.set_waiting_for_child(false);
-    supervision_.publish(written);
+    TaskCommand answer;
+    Files& sent = *answer.mutable_sent()->mutable_files();
+    if (written.has_share()) sent = supervision_.upload_share(written.share());
+    if (written.has_checkpoint()) supervision_.publish(written.checkpoint(), adopted);
     keeper_.set_waiting_for_child(true);
-    tell(&TaskCommand::set_checkpoint_sent);
+    channel_.send(answer);
   } catch (...) {
     process_.signal(SIGKILL);
     throw;
@@ -89,13 +97,14 @@ class Child {
   LeaseKeeper& keeper_;
   Process& process_;
   Channel& channel_;
+  Files adopted_;
   std::future<void> publishing_;
 };
 
 }  // namespace
 
-std::optional<v1::Summary> run_child(ChildProcess& child, const internal::Task& task,
-                                     const Supervision& supervision) {
+std::optional<Done> run_child(ChildProcess& child, const internal::Task& task,
+                              const Supervision& supervision) {
   return Child(child, task, supervision).run();
 }
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "common/jobs.h"
 #include "hone/internal/task.pb.h"
 #include "worker/agent/lease_keeper.h"
 #include "worker/agent/standby.h"
@@ -17,13 +18,21 @@ struct Supervision {
   std::stop_token leave;
   // Told of each finished step.
   std::function<void()> on_step;
-  // Returns once the checkpoint is on the server. It runs beside the child, one at a time.
-  std::function<void(const internal::TaskUpdate::CheckpointWritten&)> publish;
+  // These return once the files are on the server. They run beside the child, one at a time.
+  // `adopted` are the other ranks' files of the checkpoint, and a share is this rank's of one.
+  std::function<void(const internal::TaskUpdate::CheckpointWritten&, const Files& adopted)> publish;
+  std::function<Files(const fs::path&)> upload_share;
 };
 
-// Has the child do the task. Returns its summary, or nothing if it left as it was asked to. A
-// failure or a crash is thrown, but only once a checkpoint that was written has been published.
-std::optional<v1::Summary> run_child(ChildProcess& child, const internal::Task& task,
-                                     const Supervision& supervision);
+struct Done {
+  v1::Summary summary;
+  // The other ranks' files of the result.
+  Files adopted;
+};
+
+// Has the child do the task. Returns nothing if it left as it was asked to. A failure or a crash is
+// thrown, but only once a checkpoint that was written has been published.
+std::optional<Done> run_child(ChildProcess& child, const internal::Task& task,
+                              const Supervision& supervision);
 
 }  // namespace hone::agent

@@ -16,6 +16,7 @@ struct Context {
   // For each trainer.
   int threads;
   std::int64_t snapshot_bytes;
+  std::int64_t feature_cache_bytes;
   // How long a job has to save when the worker is stopped.
   double stop_seconds;
   // How long a trainer waits for another job.

@@ -61,6 +61,19 @@ void LeaseKeeper::set_step(std::int64_t step) {
   changed_.notify_all();
 }
 
+void LeaseKeeper::set_meeting_place(const std::string& place) {
+  const std::lock_guard lock(mutex_);
+  unsent_place_ = place;
+  changed_.notify_all();
+}
+
+std::string LeaseKeeper::meeting_place(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, stop, [&] { return !meeting_place_.empty(); });
+  throw_if_stopped(stop);
+  return meeting_place_;
+}
+
 void LeaseKeeper::set_waiting_for_child(bool waiting) {
   const std::lock_guard lock(mutex_);
   waiting_for_child_ = waiting;
@@ -83,11 +96,14 @@ std::optional<Error> LeaseKeeper::failure() {
 
 v1::ReportProgressRequest LeaseKeeper::next_request(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, stop, heartbeat_, [&] { return has_news(); });
+  const bool awaits_place = lease_.rank() > 0 && meeting_place_.empty();
+  changed_.wait_for(lock, stop, awaits_place ? heartbeat_ / 4 : heartbeat_,
+                    [&] { return has_news(); });
   v1::ReportProgressRequest request;
   *request.mutable_lease() = lease_;
   request.set_first_index(sent_count_);
   if (step_) request.set_step(*step_);
+  request.set_meeting_place(unsent_place_);
   request.set_idle(!std::exchange(child_lives_, false) && waiting_for_child_ && !has_news());
   for (std::size_t bytes = 0; const v1::Event& event : unsent_) {
     if (request.events_size() == kMostInARequest || bytes >= rpc::kEventBatchBytes) break;
@@ -105,6 +121,8 @@ void LeaseKeeper::send(const v1::ReportProgressRequest& request, const std::stop
   unsent_.erase(unsent_.begin(), unsent_.begin() + request.events_size());
   sent_count_ += request.events_size();
   if (request.has_step()) sent_step_ = request.step();
+  meeting_place_ = response.meeting_place();
+  if (!meeting_place_.empty()) unsent_place_.clear();
   since_answer_ = {};
   changed_.notify_all();
 }

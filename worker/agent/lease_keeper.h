@@ -28,6 +28,10 @@ class LeaseKeeper {
   void flush(const std::stop_token& stop);
   void set_step(std::int64_t step);
 
+  // Rank 0 sets it, and the others wait for it.
+  void set_meeting_place(const std::string& place);
+  std::string meeting_place(const std::stop_token& stop);
+
   // The worker's own downloads and uploads have their time limits, so the job counts as getting on
   // unless it waits for a child that says nothing.
   void set_waiting_for_child(bool waiting);
@@ -41,7 +45,9 @@ class LeaseKeeper {
   void run(const std::stop_token& stop);
   v1::ReportProgressRequest next_request(const std::stop_token& stop);
   void send(const v1::ReportProgressRequest& request, const std::stop_token& stop);
-  bool has_news() const { return !unsent_.empty() || step_ != sent_step_; }
+  bool has_news() const {
+    return !unsent_.empty() || step_ != sent_step_ || !unsent_place_.empty();
+  }
 
   const Context& context_;
   v1::Lease lease_;
@@ -55,6 +61,8 @@ class LeaseKeeper {
   std::int64_t sent_count_ = 0;
   std::optional<std::int64_t> step_;
   std::optional<std::int64_t> sent_step_;
+  std::string unsent_place_;
+  std::string meeting_place_;
   bool waiting_for_child_ = false;
   bool child_lives_ = false;
   Stopwatch since_answer_;

@@ -4,6 +4,7 @@
 
 #include "common/hash.h"
 #include "common/limits.h"
+#include "common/listener.h"
 #include "common/machine.h"
 #include "common/program.h"
 #include "common/pulse.h"
@@ -24,10 +25,12 @@ struct Flags {
   std::vector<std::string> devices = {"auto"};
   std::vector<std::string> labels;
   std::string model_root;
+  std::string rank_address;
   std::int64_t max_device_memory = 0;
   int threads = 0;
   std::int64_t cache_size = std::int64_t{100} << 30;
   std::optional<std::string> token_cache;
+  std::optional<std::int64_t> feature_cache;
   double stop_seconds = 300;
   double idle_seconds = 60;
   std::optional<double> exit_when_idle;
@@ -40,6 +43,8 @@ v1::Worker describe_worker(const Flags& flags) {
   worker.set_name(fmt::format("workers/{}-{:.6}", host.data(), random_id()));
   worker.mutable_labels()->Add(flags.labels.begin(), flags.labels.end());
   if (!flags.model_root.empty()) worker.set_model_root(fs::canonical(flags.model_root));
+  // An address that is not this machine's would otherwise fail each job that it gets.
+  if (!flags.rank_address.empty()) worker.set_rank_address(Listener(flags.rank_address).address());
   for (v1::Device device : find_devices(flags.devices)) {
     if (flags.max_device_memory > 0) {
       device.set_memory_bytes(std::min(device.memory_bytes(), flags.max_device_memory));
@@ -57,7 +62,8 @@ v1::Summary prepare(const Task& task, Reporter& reporter) try {
   ::setrlimit(RLIMIT_DATA, &memory);
 #endif
   for (const auto& [key, stem] :
-       {std::pair(spec::kModelKey, "model"), std::pair(spec::kAdapterKey, "adapter_model")}) {
+       {std::pair(spec::kModelKey, "model"), std::pair(spec::kTowerKey, "model"),
+        std::pair(spec::kAdapterKey, "adapter_model")}) {
     if (const auto folder = find_input(task, key)) const TensorFiles is_whole(*folder, stem);
   }
   return data::prepare(task, reporter);
@@ -86,6 +92,7 @@ void work(const Flags& flags) {
       .work_dir = folder,
       .threads = flags.threads > 0 ? flags.threads : std::max(usable_cores() / slots, 1),
       .snapshot_bytes = usable_memory() / slots / 4,
+      .feature_cache_bytes = flags.feature_cache.value_or(usable_memory() / slots / 8),
       .stop_seconds = flags.stop_seconds,
       .idle_seconds = flags.idle_seconds,
       .cache_bytes = flags.cache_size,
@@ -104,12 +111,16 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--server", flags.server, "The server's HOST:PORT");
   app.add_option("--credentials", flags.credentials, "A folder with ca.crt and a worker's token");
   app.add_option("--work_dir", flags.work_dir, "The folder for running jobs and the cache");
-  app.add_option("--device", flags.devices, "auto, or a list of cpu and cuda:N; each runs one job")
+  app.add_option("--device", flags.devices,
+                 "auto, or a list of cpu and cuda:N; each runs one job or rank")
       ->delimiter(',');
   app.add_option("--labels", flags.labels, "A list, for jobs' worker_labels")->delimiter(',');
   app.add_option("--model_root", flags.model_root,
                  "Jobs may read models in place under this folder")
       ->check(CLI::ExistingDirectory);
+  app.add_option(
+      "--rank_address", flags.rank_address,
+      "This machine's address on a private network, which lets it share a job with other workers");
   app.add_option("--max_device_memory", flags.max_device_memory,
                  "The most that a job's tensors may take of a device, such as 20GiB")
       ->transform(as_bytes());
@@ -122,6 +133,10 @@ void add_flags(CLI::App& app, Flags& flags) {
       ->default_str("100GiB");
   app.add_option("--token_cache", flags.token_cache,
                  "Keep tokenised rows here and not in --work_dir; `none` keeps none");
+  app.add_option("--feature_cache", flags.feature_cache,
+                 "The most of the host's memory in which a job keeps a frozen tower's features; "
+                 "unset, the devices share an eighth of it")
+      ->transform(as_bytes());
   app.add_option("--stop_seconds", flags.stop_seconds, "How long jobs have to save after SIGTERM")
       ->check(CLI::NonNegativeNumber);
   app.add_option("--idle_seconds", flags.idle_seconds,

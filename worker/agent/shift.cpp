@@ -96,15 +96,16 @@ class Shift {
     v1::ClaimJobRequest request;
     *request.mutable_worker() = context_.identity;
     if (slot) *request.mutable_device() = slot->device;
+    request.set_request_id(random_id());
     // A slot that fails at once would otherwise use up one job's attempts after another's.
     for (std::chrono::seconds rest{0}; sleep_for(rest, stop);) {
       const std::chrono::seconds longer_rest = std::clamp(2 * rest, 1s, 60s);
       try {
         require_writable(context_.work_dir / "jobs");
-        request.set_request_id(random_id());
         const auto claim = context_.connection.call(*context_.stub, &Stub::ClaimJob, request, stop);
         rest = 0s;
         if (!claim.has_job()) continue;
+        request.set_request_id(random_id());
         ++busy_slots_;
         const absl::Cleanup free_slot = [&] {
           has_worked_ = true;

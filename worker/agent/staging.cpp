@@ -39,9 +39,10 @@ struct Stager {
   std::vector<std::optional<File>> in_use;
   hub::LocalFiles data;
 
-  // Models are large and come again, so they are kept between jobs.
+  // Models are large and come again, so they are kept between jobs. A worker's ranks share them.
   void download(const v1::File& file, const fs::path& target) const {
-    if (!file.path().starts_with(spec::kModelKey)) return transfers.download(file, target, stop);
+    if (!file.path().starts_with(spec::kModelKey) && !file.path().starts_with(spec::kTowerKey))
+      return transfers.download(file, target, stop);
     const fs::path entry = context.cache.blob_entry(file.sha256());
     const std::optional<File> kept = context.cache.use(entry);
     const File lock = File::for_writing(entry / "lock");
@@ -140,6 +141,13 @@ struct Stager {
     fetch_weights(model);
     summary.set_model_commit(model.commit());
     (*task.mutable_inputs())[spec::kModelKey] = model.folder;
+    if (spec.has_vision_tower()) {
+      Located tower = locate(spec::kTowerKey, spec.vision_tower(),
+                             pinned_or(summary.vision_tower_commit(), "main"));
+      fetch_weights(tower);
+      summary.set_vision_tower_commit(tower.commit());
+      (*task.mutable_inputs())[spec::kTowerKey] = tower.folder;
+    }
     if (!adapter) return;
     if (!is_adapter(adapter->folder))
       refuse("{} holds no PEFT adapter", spec.adapter_name_or_path());
@@ -148,19 +156,23 @@ struct Stager {
     (*task.mutable_inputs())[spec::kAdapterKey] = adapter->folder;
   }
 
-  // A preparation needs the data files; an attempt needs their tokens, and where to go on from.
+  // A preparation needs the data files, and the size of a checkpoint's steps; an attempt needs
+  // their tokens, and where to go on from.
   void stage_uploads(const v1::ClaimJobResponse& claim) {
     const bool preparing = claim.job().state() == v1::Job::PREPARING;
     auto& inputs = *task.mutable_inputs();
     for (const v1::File& file : claim.job().inputs()) {
       const std::string key = file.path().substr(0, file.path().find('/'));
-      const bool is_model = key == spec::kModelKey || key == spec::kAdapterKey;
+      const bool is_model =
+          key == spec::kModelKey || key == spec::kAdapterKey || key == spec::kTowerKey;
       const bool is_data = !is_model && key != spec::kResumeKey;
-      const bool wanted = is_data ? preparing : is_model || (!preparing && !claim.has_checkpoint());
+      const bool is_state = file.path() == fs::path(spec::kResumeKey) / kResumeStateFile;
+      const bool wanted =
+          is_model || (preparing ? is_data || is_state : !is_data && !claim.has_checkpoint());
       if (!wanted) continue;
       const fs::path target = folder / "inputs" / checked_relative(file.path());
       download(file, target);
-      if (is_data) {
+      if (is_data && key != spec::kImagesKey) {
         data.emplace_back(file.path(), target);
       } else {
         inputs[key] = folder / "inputs" / key;
@@ -197,6 +209,7 @@ Staged stage(const Context& context, const v1::ClaimJobResponse& claim,
   stager.task.set_output_dir(make_folder(folder / "output"));
   stager.task.set_threads(context.threads);
   stager.task.set_snapshot_bytes(context.snapshot_bytes);
+  stager.task.set_feature_cache_bytes(context.feature_cache_bytes);
   stager.stage_uploads(claim);
   if (claim.job().state() == v1::Job::PREPARING) stager.stage_data();
   stager.stage_models();

@@ -3,6 +3,7 @@
 #include "common/text.h"
 #include "data/report.h"
 #include "worker/export/gguf_model.h"
+#include "worker/models/llava_names.h"
 
 namespace hone::exports {
 namespace {
@@ -13,7 +14,8 @@ constexpr std::int64_t kShardBytes = 5'000'000'000;
 void write_folder(const MergedWeights& weights, at::ScalarType dtype, const fs::path& folder) {
   std::vector<TensorHeader> headers;
   for (const MergedWeights::Entry& entry : weights.entries())
-    headers.push_back({entry.name, models::stored_name(dtype), entry.shape});
+    headers.push_back({models::name_in_files(weights.blueprint().model->config(), entry.name),
+                       models::stored_name(dtype), entry.shape});
   at::Tensor held;
   write_tensors(folder, "model", headers, kShardBytes, [&](std::size_t index) {
     held.reset();

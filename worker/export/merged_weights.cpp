@@ -16,7 +16,7 @@ MergedWeights::MergedWeights(const Task& task)
   for (const models::Parameter& parameter : model.parameters().all()) {
     for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
       const std::string& name = parameter.parts[part].name;
-      if (parameter.trained) trained.insert(kPeftPrefix + name);
+      if (parameter.trained || blueprint_.carries(parameter)) trained.insert(kPeftPrefix + name);
       if (!parameter.added)
         entries_.push_back({name, parameter.stored_shape(part), &parameter, part});
     }
@@ -25,7 +25,7 @@ MergedWeights::MergedWeights(const Task& task)
 
   adapter_.emplace(*blueprint_.adapter_folder, "adapter_model");
   const std::string head = shapes::kHeadModule;
-  models::NamedTensors expected;
+  models::Pieces expected;
   for (const std::string& name : trained) expected.push_back({name, {}});
   // With an adapter on the head, PEFT also saves the head's own weight.
   if (const StoredTensor* own = find_in_adapter(head + ".base_layer.weight"))

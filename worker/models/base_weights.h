@@ -8,16 +8,26 @@ namespace hone::models {
 // The weights of a Hugging Face model folder. No more than one of them is in memory at a time.
 class BaseWeights {
  public:
-  // With `tied`, the embeddings and the head stand in for each other.
-  BaseWeights(const fs::path& folder, bool tied) : files_(folder, "model"), tied_(tied) {}
+  // For a new LLaVA the folder is a language model's. Its projector is drawn by the seed, and rows
+  // that its embeddings and head gain are the mean of the others.
+  struct NewLlava {
+    fs::path tower;
+    std::uint64_t seed;
+  };
+
+  // If the config ties them, the embeddings and the head stand in for each other.
+  BaseWeights(const fs::path& folder, const shapes::ModelConfig& config,
+              const std::optional<NewLlava>& fresh);
 
   // Whether they hold a head that differs from the embeddings, whatever the config says.
   bool has_own_head() const;
+  // Of the largest tensor; and the least that holds what `read` gives of one.
   at::ScalarType dtype() const;
+  at::ScalarType dtype_of(const Model& model, const Parameter& parameter, std::size_t part) const;
   // A hash of the start of every tensor: enough to tell models apart, without reading them whole.
   std::string fingerprint() const;
   // The same only for the same files on this machine, unchanged.
-  std::string identity() const { return files_.identity() + fingerprint(); }
+  std::string identity() const;
   ops::PackedRows::Format format_of(const std::string& weight) const;
 
   // Refuses files that lack a tensor of the model, have one more, or have one of another shape.
@@ -37,7 +47,14 @@ class BaseWeights {
   void fill(const ops::PackedRows& rows, const Model& model, const Parameter& parameter,
             std::size_t part, at::ScalarType dtype) const;
 
-  TensorFiles files_;
+  bool is_drawn(const Parameter& parameter) const;
+  bool has_grown(const StoredTensor& stored, const Parameter& parameter) const;
+  void release() const;
+
+  std::deque<TensorFiles> files_;
+  // By the model's own paths.
+  StoredTensors tensors_;
+  std::optional<NewLlava> fresh_;
   bool tied_;
 };
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "shapes/vision.h"
 #include "worker/ops/attention.h"
 
 namespace hone::models {
@@ -16,6 +17,16 @@ struct KeyValueCache {
   // The same of the sources, which the first pass fills in.
   std::vector<Tensor> source_keys;
   std::vector<Tensor> source_values;
+};
+
+// An image, by its tiles or by what a frozen tower has already made of them.
+struct Picture {
+  shapes::ImageSize size;
+  // [tiles, side, side, 3], normalised and in the compute dtype.
+  Tensor tiles;
+  Tensor features;
+  // If set, it is given the features that the tower makes.
+  std::function<void(const Tensor&)> keep;
 };
 
 // The input of one forward pass: the tokens of several sequences in one flat row, with no padding.
@@ -38,6 +49,10 @@ struct Batch {
   // sources.
   std::shared_ptr<const Batch> source;
   ops::Sequences across;
+
+  // Their tokens, one image after another, are these rows.
+  std::vector<Picture> pictures;
+  Tensor image_rows;
 
   // Filled in by the model.
   ops::Angles angles;

@@ -3,16 +3,14 @@
 #include "worker/ops/swiglu.h"
 
 namespace hone::models {
-namespace {
 
 Tensor activate(const Tensor& x, shapes::Activation activation) {
   using enum shapes::Activation;
   if (activation == kSilu) return at::silu(x);
   if (activation == kRelu) return at::relu(x);
+  if (activation == kQuickGelu) return x * (1.702 * x).sigmoid_();
   return at::gelu(x, activation == kGeluTanh ? "tanh" : "none");
 }
-
-}  // namespace
 
 Tensor Embedding::forward(const Tensor& ids) const {
   return ops::embedding(ids, table->weight, padding_index);
@@ -90,16 +88,33 @@ Scope Scope::operator/(const std::string& name) const {
   return inner;
 }
 
+Scope Scope::in_unit(std::size_t unit, shapes::Component component) const {
+  Scope inner = *this;
+  inner.unit_ = unit;
+  inner.component_ = component;
+  return inner;
+}
+
+Scope Scope::idle() const {
+  Scope inner = *this;
+  inner.idle_ = true;
+  return inner;
+}
+
 Scope Scope::block(std::size_t index, std::size_t earlier) const {
   Scope inner = *this / std::to_string(index);
-  inner.unit_ = earlier + index + 1;
+  if (!idle_) inner.unit_ = earlier + index + 1;
   return inner;
 }
 
 Parameter& Scope::declare(std::vector<Parameter::Part> modules, const std::string& suffix,
                           std::int64_t columns) const {
   for (Parameter::Part& part : modules) part.name = path(part.name) + suffix;
-  return parameters_->declare({.parts = std::move(modules), .columns = columns, .unit = unit_});
+  return parameters_->declare({.parts = std::move(modules),
+                               .columns = columns,
+                               .unit = unit_,
+                               .component = component_,
+                               .idle = idle_});
 }
 
 Linear* Scope::linear(std::int64_t inputs, std::vector<Parameter::Part> modules, bool bias) const {
@@ -127,8 +142,14 @@ Embedding Scope::embedding(const std::string& name, std::int64_t rows, std::int6
   return {&table, padding_index};
 }
 
+Parameter& Scope::tensor(const std::string& name, const std::vector<std::int64_t>& shape) const {
+  Parameter& row = declare({{name, 1}}, "", c10::multiply_integers(shape));
+  row.shape = shape;
+  return row;
+}
+
 const ops::Weight* Scope::constant(const std::string& name, std::int64_t width) const {
-  Parameter& row = declare({{name, 1}}, "", width);
+  Parameter& row = tensor(name, {1, width});
   row.constant = true;
   return &row.weight;
 }

@@ -14,6 +14,8 @@
 
 namespace hone::models {
 
+Tensor activate(const Tensor& x, shapes::Activation activation);
+
 // The seam where adapters plug in. It may stand for several of transformers' modules, side by side.
 struct Linear {
   // Their paths, such as `model.layers.0.self_attn.q_proj`, and their widths.
@@ -38,6 +40,8 @@ struct Hidden {
   Tensor branch;
   // Undefined before the first block.
   Tensor residual;
+
+  Tensor sum() const { return residual.defined() ? branch + residual : branch; }
 };
 
 // LayerNorm if it has a bias, else RMSNorm.
@@ -103,6 +107,7 @@ struct Block {
   bool norms_after = false;
 
   Hidden forward(Hidden hidden, const Tensor& encoded, const Batch& batch) const;
+  std::size_t unit() const { return attention.qkv->weight->unit; }
 };
 
 // An encoder or a decoder.
@@ -126,7 +131,10 @@ class Scope {
       : parameters_(&parameters), linears_(&linears), transposed_(transposed) {}
 
   Scope operator/(const std::string& name) const;
-  // `earlier` counts the blocks of the stacks before its own.
+  Scope in_unit(std::size_t unit, shapes::Component component) const;
+  // For what files have and nothing runs. Its blocks stay in this scope's unit.
+  Scope idle() const;
+  // `earlier` counts the units before its stack, without the root.
   Scope block(std::size_t index, std::size_t earlier = 0) const;
   std::string path(const std::string& name) const { return prefix_ + name; }
 
@@ -136,6 +144,8 @@ class Scope {
   Embedding embedding(const std::string& name, std::int64_t rows, std::int64_t width,
                       std::optional<std::int64_t> padding_index = {},
                       const std::vector<std::string>& aliases = {}) const;
+  // A bare tensor, which its user sees as one row.
+  Parameter& tensor(const std::string& name, const std::vector<std::int64_t>& shape) const;
   // One row, which is never trained.
   const ops::Weight* constant(const std::string& name, std::int64_t width) const;
   Norm rms_norm(const std::string& name, std::int64_t width, double epsilon) const;
@@ -150,6 +160,8 @@ class Scope {
   bool transposed_;
   std::string prefix_;
   std::size_t unit_ = 0;
+  shapes::Component component_ = shapes::Component::kLanguage;
+  bool idle_ = false;
 };
 
 }  // namespace hone::models

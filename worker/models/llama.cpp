@@ -34,9 +34,8 @@ Mlp mlp(const shapes::ModelConfig& config, const Scope& scope) {
 
 }  // namespace
 
-Layers assemble_llama(const shapes::ModelConfig& config, Parameters& parameters,
-                      std::deque<Linear>& linears) {
-  const Scope model = Scope(parameters, linears) / "model";
+Stack llama_stack(const shapes::ModelConfig& config, const Scope& model,
+                  std::size_t earlier_units) {
   const auto norm = [&](const Scope& scope, const std::string& name) {
     return scope.rms_norm(name, config.hidden_size, config.norm_epsilon);
   };
@@ -45,7 +44,7 @@ Layers assemble_llama(const shapes::ModelConfig& config, Parameters& parameters,
   stack.tokens =
       model.embedding("embed_tokens", config.vocab_size, config.hidden_size, config.padding_index);
   for (std::size_t index = 0; index < config.blocks.size(); ++index) {
-    const Scope block = (model / "layers").block(index);
+    const Scope block = (model / "layers").block(index, earlier_units);
     stack.blocks.push_back({.index = index,
                             .attention_norm = norm(block, "input_layernorm"),
                             .attention = attention(config, block / "self_attn", index),
@@ -53,7 +52,12 @@ Layers assemble_llama(const shapes::ModelConfig& config, Parameters& parameters,
                             .mlp = mlp(config, block / "mlp")});
   }
   stack.final_norm = norm(model, "norm");
-  return {.decoder = stack};
+  return stack;
+}
+
+Layers assemble_llama(const shapes::ModelConfig& config, Parameters& parameters,
+                      std::deque<Linear>& linears) {
+  return {.decoder = llama_stack(config, Scope(parameters, linears) / "model", 0)};
 }
 
 }  // namespace hone::models

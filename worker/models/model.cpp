@@ -2,15 +2,14 @@
 
 #include <map>
 
-#include "common/progress.h"
-
 namespace hone::models {
 
 Model::Model(shapes::ModelConfig config) : config_(std::move(config)) {
   using enum shapes::Assembly;
   static const std::map kAssemblies = {
       std::pair(kBart, &assemble_bart), std::pair(kGpt2, &assemble_gpt2),
-      std::pair(kLlama, &assemble_llama), std::pair(kT5, &assemble_t5)};
+      std::pair(kLlama, &assemble_llama), std::pair(kLlava, &assemble_llava),
+      std::pair(kT5, &assemble_t5)};
   layers_ = kAssemblies.at(config_.assembly)(config_, parameters_, linears_);
   const Scope root(parameters_, linears_);
   Linear* head =
@@ -21,18 +20,13 @@ Model::Model(shapes::ModelConfig config) : config_(std::move(config)) {
   head_ = head;
 }
 
-Tensor Model::forward(const Batch& batch, const shapes::Layout& layout) const {
-  std::int64_t recomputed = layout.recomputed_blocks;
-  Tensor encoded;
-  if (batch.source) {
-    // Every block reads it, so none may take the room after its rows for wide_lora.
-    encoded = run_stack(*layers_.encoder, *batch.source, {}, recomputed, layout.inputs_on_host)
-                  .contiguous();
-    recomputed -= std::ssize(layers_.encoder->blocks);
-  }
+Tensor Model::forward(const Batch& batch, UnitKeeper& keeper, const shapes::Layout& layout) const {
+  BlockRunner runner(layout, keeper);
+  // Every block reads it, so none may take the room after its rows for wide_lora.
+  const Tensor encoded =
+      batch.source ? run_stack(*layers_.encoder, *batch.source, {}, runner).contiguous() : Tensor();
   const Tensor states =
-      run_stack(layers_.decoder, batch, encoded, recomputed, layout.inputs_on_host)
-          .index_select(0, batch.output_rows);
+      run_stack(layers_.decoder, batch, encoded, runner).index_select(0, batch.output_rows);
   return config_.output_scale == 1 ? states : states * config_.output_scale;
 }
 
@@ -45,8 +39,13 @@ ops::Angles Model::angles_at(const Tensor& positions) const {
   return {angles.cos() * config_.rope->amplitude, angles.sin() * config_.rope->amplitude};
 }
 
-Tensor Model::embed(const Stack& stack, const Batch& batch) const {
+Tensor Model::embed(const Stack& stack, const Batch& batch, BlockRunner& runner) const {
   Tensor embedded = stack.tokens.forward(batch.ids);
+  if (!batch.pictures.empty()) {
+    const bool trains_tower = parameters_.trains(shapes::Component::kTower);
+    embedded = embedded.index_copy(0, batch.image_rows.to(at::kLong),
+                                   layers_.images->embed(batch.pictures, trains_tower, runner));
+  }
   if (config_.embedding_scale != 1) embedded = embedded * config_.embedding_scale;
   if (stack.positions)
     embedded = embedded + stack.positions->forward(batch.positions + stack.first_position);
@@ -64,26 +63,13 @@ Tensor Model::embed(const Stack& stack, const Batch& batch) const {
 }
 
 Tensor Model::run_stack(const Stack& stack, const Batch& given, const Tensor& encoded,
-                        std::int64_t recomputed, bool inputs_on_host) const {
+                        BlockRunner& runner) const {
   // A recomputed block needs it in the backward pass.
   const auto batch = std::make_shared<Batch>(given);
   batch->angles = angles_at(batch->positions);
-  Hidden hidden{embed(stack, *batch), {}};
-  for (const Block& block : stack.blocks) {
-    note_progress();
-    if (hidden.branch.requires_grad())
-      hidden.branch.register_hook([](const Tensor&) { note_progress(); });
-    if (recomputed-- <= 0) {
-      hidden = block.forward(std::move(hidden), encoded, *batch);
-      continue;
-    }
-    // The sum is half as much to keep as its two terms.
-    const auto summed = [&block, batch](const ops::Tensors& inputs) {
-      const Hidden out = block.forward({inputs[0], {}}, inputs[1], *batch);
-      return ops::Tensors{out.residual.defined() ? out.branch + out.residual : out.branch};
-    };
-    hidden = {ops::recomputed({hidden.branch, encoded}, summed, inputs_on_host).front(), {}};
-  }
+  Hidden hidden{embed(stack, *batch, runner), {}};
+  for (const Block& block : stack.blocks)
+    hidden = runner.run(block, std::move(hidden), encoded, batch);
   if (!stack.final_norm) return hidden.branch;
   return ops::dropout(stack.final_norm->forward(hidden).out, stack.final_dropout,
                       batch->token_keys);

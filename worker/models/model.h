@@ -4,16 +4,25 @@
 #include <optional>
 #include <vector>
 
-#include "shapes/memory.h"
-#include "worker/models/layers.h"
+#include "worker/models/block_runner.h"
 
 namespace hone::models {
+
+// All that a language model knows of towers and projectors. Their units come before its blocks'.
+class ImageEncoder {
+ public:
+  virtual ~ImageEncoder() = default;
+  // The embeddings of the pictures' tokens, in a row and in the compute dtype.
+  virtual Tensor embed(const std::vector<Picture>& pictures, bool trains_tower,
+                       BlockRunner& runner) const = 0;
+};
 
 // What a family's file assembles.
 struct Layers {
   std::optional<Stack> encoder;
   Stack decoder;
   const ops::Weight* logit_bias = nullptr;
+  std::shared_ptr<const ImageEncoder> images;
 };
 
 Layers assemble_bart(const shapes::ModelConfig& config, Parameters& parameters,
@@ -22,11 +31,15 @@ Layers assemble_gpt2(const shapes::ModelConfig& config, Parameters& parameters,
                      std::deque<Linear>& linears);
 Layers assemble_llama(const shapes::ModelConfig& config, Parameters& parameters,
                       std::deque<Linear>& linears);
+Layers assemble_llava(const shapes::ModelConfig& config, Parameters& parameters,
+                      std::deque<Linear>& linears);
 Layers assemble_t5(const shapes::ModelConfig& config, Parameters& parameters,
                    std::deque<Linear>& linears);
 
-// A language model: a decoder, perhaps after an encoder. It is built with its parameters declared
-// and frozen; it can run once they have been allocated and loaded.
+Stack llama_stack(const shapes::ModelConfig& config, const Scope& model, std::size_t earlier_units);
+
+// A language model: a decoder, perhaps after an encoder of text or of images. It is built with its
+// parameters declared and frozen; it can run once they have been allocated and loaded.
 class Model {
  public:
   explicit Model(shapes::ModelConfig config);
@@ -38,10 +51,11 @@ class Model {
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
   std::deque<Linear>& linears() { return linears_; }
-  at::Device device() const { return parameters_.units().front().master.device(); }
+  at::Device device() const { return parameters_.units().front().working.whole.device(); }
+  at::ScalarType dtype() const { return parameters_.units().front().working.whole.scalar_type(); }
 
   // The final hidden states of `batch.output_rows`. The layout says which blocks are recomputed.
-  Tensor forward(const Batch& batch, const shapes::Layout& layout = {}) const;
+  Tensor forward(const Batch& batch, UnitKeeper& keeper, const shapes::Layout& layout = {}) const;
   // From those states to logits. It is apart so that a loss can take it in chunks.
   const Linear& head() const { return *head_; }
 
@@ -50,10 +64,9 @@ class Model {
 
  private:
   ops::Angles angles_at(const Tensor& positions) const;
-  Tensor embed(const Stack& stack, const Batch& batch) const;
-  // The block runner: the seam for what wraps a whole block. It recomputes the first `recomputed`.
+  Tensor embed(const Stack& stack, const Batch& batch, BlockRunner& runner) const;
   Tensor run_stack(const Stack& stack, const Batch& given, const Tensor& encoded,
-                   std::int64_t recomputed, bool inputs_on_host) const;
+                   BlockRunner& runner) const;
 
   shapes::ModelConfig config_;
   Parameters parameters_;

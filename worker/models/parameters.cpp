@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "worker/ops/adamw.h"
+#include "worker/ops/dispatch.h"
 
 namespace hone::models {
 namespace {
@@ -28,24 +28,20 @@ std::int64_t Parameter::rows() const {
 }
 
 std::vector<std::int64_t> Parameter::stored_shape(std::size_t part) const {
-  std::vector shape = {parts[part].rows};
-  if (columns > 0) shape.insert(transposed ? shape.begin() : shape.end(), columns);
-  return shape;
+  if (!shape.empty()) return shape;
+  std::vector sizes = {parts[part].rows};
+  if (columns > 0) sizes.insert(transposed ? sizes.begin() : sizes.end(), columns);
+  return sizes;
 }
 
 bool Parameter::decays() const {
   return columns > 0 && parts.front().name.find("bias") == std::string::npos;
 }
 
-Tensor View::in(const Tensor& buffer) const {
-  const Tensor tensor = shaped(buffer, *parameter, offset, rows);
-  return parameter->transposed ? tensor.t() : tensor;
-}
-
 std::string Parameters::frozen_layout() const {
   std::string layout;
   for (const Parameter& parameter : all_) {
-    if (parameter.trained) continue;
+    if (parameter.trained || parameter.idle) continue;
     for (const Parameter::Part& part : parameter.parts)
       layout += fmt::format("{} {} ", part.name, part.rows);
     for (const ops::PackedRows& part : parameter.packed)
@@ -55,54 +51,58 @@ std::string Parameters::frozen_layout() const {
   return layout;
 }
 
-void Parameters::allocate(at::Device device, at::ScalarType dtype, const ops::Tensors& frozen) {
-  for (const Parameter& parameter : all_)
+void Parameters::allocate(at::Device device, at::ScalarType dtype, const Division& division,
+                          const std::vector<Buffer>& frozen) {
+  division_ = division;
+  for (const Parameter& parameter : all_) {
     units_.resize(std::max(units_.size(), parameter.unit + 1));
-  std::vector<std::int64_t> frozen_sizes(units_.size());
-  std::vector<std::int64_t> trained_sizes(units_.size());
+    units_[parameter.unit].component = parameter.component;
+  }
+  const auto is_dense = [](const Parameter& parameter) {
+    return parameter.packed.empty() && !parameter.idle;
+  };
+  const std::int64_t alignment = division.stage > 0 ? kernels::kCodeGroup : ops::kAlignment;
+  std::vector<Unit::Sizes> sizes(units_.size());
   std::map<const Parameter*, std::int64_t> offsets;
   for (const bool decaying : {true, false}) {
     for (const Parameter& parameter : all_) {
-      if (parameter.decays() != decaying || !parameter.packed.empty()) continue;
-      std::int64_t& size = (parameter.trained ? trained_sizes : frozen_sizes)[parameter.unit];
+      if (parameter.decays() != decaying || !is_dense(parameter)) continue;
+      Unit::Sizes& of_unit = sizes[parameter.unit];
+      std::int64_t& size = parameter.trained ? of_unit.trained : of_unit.frozen;
       offsets[&parameter] = size;
-      size += (parameter.rows() + parameter.margin) * row_size(parameter) + ops::kAlignment - 1;
-      size -= size % ops::kAlignment;
+      size += (parameter.rows() + parameter.margin) * row_size(parameter) + alignment - 1;
+      size -= size % alignment;
       if (decaying && parameter.trained) units_[parameter.unit].decayed = size;
     }
   }
 
-  const auto zeros = [&](std::int64_t size, at::ScalarType type) {
-    return at::zeros({size}, at::TensorOptions(device).dtype(type));
-  };
   for (std::size_t i = 0; i < units_.size(); ++i) {
-    units_[i].frozen = frozen.empty() ? zeros(frozen_sizes[i], dtype) : frozen.at(2 * i);
-    units_[i].packed =
-        frozen.empty() ? zeros(place_packed(i, dtype), at::kByte) : frozen.at(2 * i + 1);
+    sizes[i].packed = place_packed(i, dtype);
+    if (!frozen.empty())
+      std::tie(units_[i].frozen, units_[i].packed) =
+          std::tie(frozen.at(2 * i), frozen.at(2 * i + 1));
+    units_[i].allocate(sizes[i], at::TensorOptions(device).dtype(dtype), division);
     place_packed(i, dtype);
-    units_[i].master = zeros(trained_sizes[i], at::kFloat);
-    units_[i].gradient = zeros(trained_sizes[i], at::kFloat);
-    units_[i].working = units_[i].master.to(dtype);
   }
-
   for (Parameter& parameter : all_) {
-    if (parameter.packed.empty()) add_views(parameter, offsets.at(&parameter));
+    if (is_dense(parameter)) add_views(parameter, offsets.at(&parameter));
   }
 }
 
 std::int64_t Parameters::place_packed(std::size_t unit, at::ScalarType dtype) {
   std::int64_t size = 0;
   for (Parameter& parameter : all_) {
-    if (parameter.unit != unit) continue;
-    for (ops::PackedRows& part : parameter.packed) part.place(units_[unit].packed, size, dtype);
+    if (parameter.unit != unit || parameter.idle) continue;
+    for (ops::PackedRows& part : parameter.packed)
+      part.place(units_[unit].packed.whole, size, dtype);
   }
   return size;
 }
 
 void Parameters::add_views(Parameter& parameter, std::int64_t offset) {
   const Unit& unit = units_[parameter.unit];
-  const auto whole = [&](const Tensor& buffer) {
-    return shaped(buffer, parameter, offset, parameter.rows());
+  const auto whole = [&](const Buffer& buffer) {
+    return shaped(buffer.whole, parameter, offset, parameter.rows());
   };
   parameter.weight = parameter.trained ? ops::Weight{whole(unit.working), whole(unit.gradient)}
                                        : ops::Weight{whole(unit.frozen), {}, parameter.margin};
@@ -111,14 +111,14 @@ void Parameters::add_views(Parameter& parameter, std::int64_t offset) {
     parameter.weight.with_margin().slice(0, parameter.rows()).zero_();
     parameter.weight.with_margin().slice(1, parameter.columns).zero_();
   }
-  for (const Parameter::Part& part : parameter.parts) {
-    views_.push_back({part.name, &parameter, offset, part.rows});
+  for (std::size_t index = 0; const Parameter::Part& part : parameter.parts) {
+    views_.push_back({part.name, &parameter, index++, offset});
     offset += part.rows * row_size(parameter);
   }
 }
 
-ops::Tensors Parameters::frozen_buffers() const {
-  ops::Tensors buffers;
+std::vector<Buffer> Parameters::frozen_buffers() const {
+  std::vector<Buffer> buffers;
   for (const Unit& unit : units_) buffers.insert(buffers.end(), {unit.frozen, unit.packed});
   return buffers;
 }
@@ -129,13 +129,47 @@ std::vector<View> Parameters::trained_views() const {
   return trained;
 }
 
-Tensor Parameters::values(const View& view) const {
-  const Unit& unit = units_[view.parameter->unit];
-  return view.in(view.parameter->trained ? unit.master : unit.frozen);
+bool Parameters::trains(shapes::Component component) const {
+  return std::ranges::any_of(
+      all_, [&](const Parameter& one) { return one.trained && one.component == component; });
+}
+
+Piece Parameters::piece_of(const View& view, const Tensor& own) const {
+  Piece piece{.name = view.name,
+              .shape = view.parameter->stored_shape(view.part),
+              .transposed = view.parameter->transposed};
+  const std::int64_t start = view.offset - units_[view.parameter->unit].first;
+  const auto within = [&](std::int64_t place) {
+    return std::clamp<std::int64_t>(place, 0, own.numel());
+  };
+  piece.values = own.slice(0, within(start), within(start + piece.whole_count()));
+  if (piece.values.numel() > 0) piece.begin = within(start) - start;
+  return piece;
+}
+
+void Parameters::assign(const View& view, const Tensor& stored) const {
+  const Parameter& parameter = *view.parameter;
+  if (parameter.trained) return master_of(view).assign(stored);
+  const Tensor target = shaped(units_[parameter.unit].frozen.whole, parameter, view.offset,
+                               parameter.parts[view.part].rows);
+  target.copy_(parameter.transposed ? stored.t() : stored.reshape(target.sizes()));
+}
+
+void Parameters::fill_frozen(const Unit& unit, const std::function<void()>& fill) const {
+  if (division_.stage < 3) return fill();
+  for (const Buffer& buffer : {unit.frozen, unit.packed}) {
+    buffer.take_room();
+    buffer.whole.zero_();
+  }
+  fill();
+  for (const Buffer& buffer : {unit.frozen, unit.packed}) {
+    buffer.share.copy_(division_.share_of(buffer.whole));
+    buffer.let_go();
+  }
 }
 
 void Parameters::refresh_working_copies() const {
-  for (const Unit& unit : units_) unit.working.copy_(unit.master);
+  for (const Unit& unit : units_) unit.working.share.copy_(unit.own.master);
 }
 
 std::int64_t Parameters::count(bool trained) const {

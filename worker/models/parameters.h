@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "worker/models/piece.h"
+#include "worker/models/unit.h"
 #include "worker/ops/nf4.h"
 
 namespace hone::models {
-
-using at::Tensor;
 
 // One tensor that an operation uses. A fused projection is one parameter with several named parts.
 struct Parameter {
@@ -21,8 +21,13 @@ struct Parameter {
   std::vector<Part> parts;
   // 0 for a vector.
   std::int64_t columns = 0;
-  // 0 for what the blocks share, and 1 + its index for a block.
+  // 0 for what the language model's blocks share. The others follow in the order of a forward pass.
   std::size_t unit = 0;
+  shapes::Component component = shapes::Component::kLanguage;
+  // It is in the files, but nothing runs it, and it is never on the device.
+  bool idle = false;
+  // As files have it, if that is neither a matrix's nor a vector's.
+  std::vector<std::int64_t> shape;
   // Checkpoints hold it as [columns, rows], as GPT-2's do.
   bool transposed = false;
   bool trained = false;
@@ -40,6 +45,7 @@ struct Parameter {
   // Set by Parameters::allocate.
   ops::Weight weight;
 
+  bool in_language_block() const { return unit > 0 && component == shapes::Component::kLanguage; }
   std::int64_t rows() const;
   std::int64_t count() const { return rows() * std::max<std::int64_t>(columns, 1); }
   // Of a part, as checkpoints have it.
@@ -48,30 +54,12 @@ struct Parameter {
   bool decays() const;
 };
 
-// The flat buffers of one block. The optimizer works on these, never on single parameters.
-struct Unit {
-  // In the compute dtype.
-  Tensor frozen;
-  // The bytes of what is in 4 bits.
-  Tensor packed;
-  // These three hold the trained parameters in one layout. `working` is in the compute dtype, and
-  // is `master` itself for fp32.
-  Tensor master;
-  Tensor gradient;
-  Tensor working;
-  // The parameters with weight decay come first, and take this many elements.
-  std::int64_t decayed = 0;
-};
-
 // Where a tensor of a checkpoint lies in a unit.
 struct View {
   std::string name;
   const Parameter* parameter;
+  std::size_t part;
   std::int64_t offset;
-  std::int64_t rows;
-
-  // The tensor, shaped as checkpoints have it, within any buffer that has the parameter's layout.
-  Tensor in(const Tensor& buffer) const;
 };
 
 // Owns a model's weights. Layers declare parameters, adapters add theirs and choose what is
@@ -87,14 +75,25 @@ class Parameters {
 
   // The values start as zeros, unless `frozen` has the `frozen_buffers` of a model with that
   // layout.
-  void allocate(at::Device device, at::ScalarType dtype, const ops::Tensors& frozen = {});
-  ops::Tensors frozen_buffers() const;
+  void allocate(at::Device device, at::ScalarType dtype, const Division& division = {},
+                const std::vector<Buffer>& frozen = {});
+  std::vector<Buffer> frozen_buffers() const;
+  const Division& division() const { return division_; }
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<View>& views() const { return views_; }
   std::vector<View> trained_views() const;
-  // The most exact copy: the master of a trained tensor.
-  Tensor values(const View& view) const;
-  // To be called after writing to masters.
+  bool trains(shapes::Component component) const;
+
+  // This rank's part of a trained tensor, within any buffer that is laid out as its unit's `own`.
+  Piece piece_of(const View& view, const Tensor& own) const;
+  Piece master_of(const View& view) const {
+    return piece_of(view, units_[view.parameter->unit].own.master);
+  }
+  // Sets a tensor to what a file has: its master, or a frozen one within `fill_frozen`.
+  void assign(const View& view, const Tensor& stored) const;
+  // Gives `fill` a unit's whole frozen buffers to write, and keeps this rank's share of them.
+  void fill_frozen(const Unit& unit, const std::function<void()>& fill) const;
+  // To be called after writing to masters. It reaches only this rank's shares.
   void refresh_working_copies() const;
 
   std::int64_t count(bool trained) const;
@@ -105,6 +104,7 @@ class Parameters {
   void add_views(Parameter& parameter, std::int64_t offset);
 
   std::deque<Parameter> all_;
+  Division division_;
   std::vector<Unit> units_;
   std::vector<View> views_;
 };

@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <map>
-#include <set>
 
 #include "common/error.h"
 #include "common/progress.h"
@@ -21,12 +20,12 @@ const std::map<std::string, at::ScalarType>& stored_types() {
   return kTypes;
 }
 
-void copy_into(const Tensor& target, const StoredTensor& stored) {
-  const Tensor source = view_of(stored, target.sizes());
-  if (source.is_floating_point() != target.is_floating_point())
+void copy_into(const Piece& target, const StoredTensor& stored) {
+  const Tensor source = view_of(stored, target.shape);
+  if (source.is_floating_point() != target.values.is_floating_point())
     refuse("{} is {}, but {} is expected", stored.name, stored.dtype,
-           stored_name(target.scalar_type()));
-  target.copy_(source);
+           stored_name(target.values.scalar_type()));
+  target.assign(source);
   note_progress();
 }
 
@@ -57,47 +56,22 @@ Tensor weight_of(const StoredTensor& stored, at::IntArrayRef shape) {
   return view_of(stored, shape);
 }
 
-void load_tensors(const TensorFiles& files, const NamedTensors& targets,
-                  const NamedTensors& known) {
+void load_tensors(const TensorFiles& files, const Pieces& targets, std::set<std::string> allowed) {
   Problems problems;
-  std::set<std::string> expected;
-  for (const NamedTensor& target : targets) {
-    expected.insert(target.name);
+  for (const Piece& target : targets) {
+    allowed.insert(target.name);
     problems.collect([&] {
       if (!files.tensors().contains(target.name))
         refuse("{} lacks {}", files.source(), target.name);
-      if (target.tensor.defined()) copy_into(target.tensor, files.tensors().at(target.name));
+      if (target.values.defined()) copy_into(target, files.tensors().at(target.name));
     });
     files.release();
   }
   for (const auto& [name, stored] : files.tensors()) {
-    if (expected.contains(name)) continue;
-    const auto same = std::ranges::find(known, name, &NamedTensor::name);
-    if (same == known.end()) {
+    if (!allowed.contains(name))
       problems.add("{} holds {}, which the config does not account for", files.source(), name);
-    } else if (!weight_of(stored, same->tensor.sizes())
-                    .to(same->tensor.options())
-                    .equal(same->tensor)) {
-      problems.add("{}: {} is not the model's", files.source(), name);
-    }
   }
   problems.refuse_if_any();
-}
-
-void save_tensors(const fs::path& folder, const std::string& stem, const NamedTensors& tensors,
-                  std::optional<at::ScalarType> dtype, std::int64_t max_shard_bytes) {
-  std::vector<TensorHeader> headers;
-  for (const auto& [name, tensor] : tensors)
-    headers.push_back(
-        {name, stored_name(dtype.value_or(tensor.scalar_type())), tensor.sizes().vec()});
-  Tensor on_host;
-  write_tensors(folder, stem, headers, max_shard_bytes, [&](std::size_t index) {
-    const auto& [name, tensor] = tensors[index];
-    on_host = tensor.cpu().to(dtype.value_or(tensor.scalar_type())).contiguous();
-    if (!is_finite(on_host))
-      fail(Code::kFailedPrecondition, "training has diverged: {} is not finite", name);
-    return bytes_in(on_host);
-  });
 }
 
 std::string stored_name(at::ScalarType dtype) {

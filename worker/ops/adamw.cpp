@@ -6,7 +6,8 @@ namespace hone::ops {
 namespace {
 
 bool suits_kernel(const Trained& trained) {
-  return has_kernels(trained.master.device()) && trained.master.numel() % kernels::kPack == 0 &&
+  return has_kernels(trained.master.device()) && trained.master.numel() > 0 &&
+         trained.master.numel() % kernels::kPack == 0 &&
          trained.master.storage_offset() % kernels::kPack == 0;
 }
 

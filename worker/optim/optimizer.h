@@ -1,26 +1,28 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "common/spec/optimizers.h"
 #include "worker/models/parameters.h"
-#include "worker/models/tensor_io.h"
-#include "worker/ops/adamw.h"
 
 namespace hone::optim {
 
+// Each component has its own rate and count of updates, and may sit a step out.
+using Scalars = std::map<shapes::Component, ops::UpdateScalars>;
+
 // What turns gradients into new weights. Clipping, loss scaling and the schedule are not its
-// business: they reach it as scalars.
+// business: they reach it as scalars. It works on this rank's range of each unit.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
   // Called once before each step's gradients are made. Until `update`, the weights may be others
-  // than those that are evaluated and saved.
-  virtual void begin_step() {}
-  // Updates masters and working copies unless `scalars.skip`, and clears the gradients.
-  virtual void update(const ops::UpdateScalars& scalars) = 0;
+  // than those that are evaluated and saved; it returns whether they are.
+  virtual bool begin_step() { return false; }
+  // Updates masters and working copies unless told to skip, and clears the gradients.
+  virtual void update(const Scalars& scalars) = 0;
   // Views of all its state, by names that do not depend on the buffers' layout.
-  virtual models::NamedTensors state() const = 0;
+  virtual models::Pieces state() const = 0;
 };
 
 // The parameters must outlive the optimizer.

@@ -1,57 +1,88 @@
 #include "worker/optim/rule.h"
 
 #include "common/progress.h"
+#include "worker/ops/dispatch.h"
 
 namespace hone::optim {
 namespace {
+
+// `of` is the same rank's part of the tensor, with its shape as a rule would see all of it.
+models::Piece piece_of(const State& state, const models::Piece& of) {
+  using enum State::Form;
+  constexpr std::int64_t kGroup = kernels::kCodeGroup;
+  models::Piece piece = models::Piece::whole(of.name + "." + state.name, state.tensor);
+  if (state.form == kWhole || of.values.numel() == of.whole_count()) return piece;
+  if (state.form != kLikeTheTensor && of.begin % kGroup != 0)
+    refuse(
+        "8-bit state cannot be divided within {}, which does not begin at a multiple of {} values; "
+        "use zero_stage 0",
+        of.name, kGroup);
+  const std::int64_t groups = (of.whole_count() + kGroup - 1) / kGroup;
+  piece.shape = state.form == kCodes    ? std::vector{groups, kGroup}
+                : state.form == kScales ? std::vector{groups}
+                                        : of.shape;
+  piece.begin = state.form == kScales ? of.begin / kGroup : of.begin;
+  return piece;
+}
 
 class ByTensor final : public Optimizer {
  public:
   ByTensor(const Setup& setup, const RuleMaker& make) {
     for (const models::View& view : setup.parameters.trained_views()) {
       const models::Parameter& parameter = *view.parameter;
-      const models::Unit& unit = setup.parameters.units()[parameter.unit];
+      const ops::Trained& own = setup.parameters.units()[parameter.unit].own;
+      models::Piece master = setup.parameters.master_of(view);
+      if (std::exchange(master.transposed, false)) std::ranges::reverse(master.shape);
       const auto in = [&](const Tensor& buffer) {
-        return parameter.transposed ? view.in(buffer).t() : view.in(buffer);
+        const Tensor values = setup.parameters.piece_of(view, buffer).values;
+        return values.numel() == master.whole_count() ? master.shaped(values) : values;
       };
-      const ops::Trained tensor{in(unit.master), in(unit.working), in(unit.gradient)};
+      const ops::Trained tensor{in(own.master), in(own.working), in(own.gradient)};
       entries_.emplace_back(
-          view.name, tensor,
+          master, parameter.component, tensor,
           make({view.name.substr(0, view.name.rfind('.')), parameter.is_embedding, tensor.master,
-                parameter.decays() ? setup.spec.weight_decay() : 0}));
+                parameter.decays() ? setup.spec.weight_decay() : 0, master.whole_count()}));
     }
+    // What cannot be saved is refused now.
+    ByTensor::state();
   }
 
-  void begin_step() override {
-    for (const Entry& entry : entries_) entry.rule->begin_step(entry.tensor);
+  bool begin_step() override {
+    bool has_moved = false;
+    for (const Entry& entry : entries_) has_moved |= entry.rule->begin_step(entry.tensor);
+    return has_moved;
   }
 
-  void update(const ops::UpdateScalars& scalars) override {
-    const Step step{scalars.rate.item<double>(), scalars.number.item<std::int64_t>(), scalars};
-    const bool skips = scalars.skip.item<float>() != 0;
+  void update(const Scalars& scalars) override {
+    std::map<shapes::Component, Step> steps;
+    for (const auto& [component, own] : scalars) {
+      if (own.skip.item<float>() == 0)
+        steps[component] = {own.rate.item<double>(), own.number.item<std::int64_t>(), own};
+    }
     for (const Entry& entry : entries_) {
       note_progress();
-      if (skips) {
+      if (steps.contains(entry.component)) {
+        entry.rule->update(entry.tensor, steps.at(entry.component));
+      } else {
         entry.rule->skip_step(entry.tensor);
         entry.tensor.gradient.zero_();
-      } else {
-        entry.rule->update(entry.tensor, step);
       }
     }
   }
 
-  models::NamedTensors state() const override {
-    models::NamedTensors tensors;
+  models::Pieces state() const override {
+    models::Pieces pieces;
     for (const Entry& entry : entries_) {
-      for (const auto& [name, tensor] : entry.rule->state())
-        tensors.push_back({entry.name + "." + name, tensor});
+      for (const State& state : entry.rule->state())
+        pieces.push_back(piece_of(state, entry.master));
     }
-    return tensors;
+    return pieces;
   }
 
  private:
   struct Entry {
-    std::string name;
+    models::Piece master;
+    shapes::Component component;
     ops::Trained tensor;
     std::unique_ptr<Rule> rule;
   };

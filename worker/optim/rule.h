@@ -15,17 +15,28 @@ struct Step {
   ops::UpdateScalars on_device;
 };
 
-// The optimizer of one tensor. A matrix comes as [outputs, inputs].
+struct State {
+  // How it is divided when the tensor is.
+  enum class Form { kLikeTheTensor, kCodes, kScales, kWhole };
+
+  std::string name;
+  Tensor tensor;
+  Form form = Form::kLikeTheTensor;
+};
+using States = std::vector<State>;
+
+// The optimizer of one tensor. A matrix comes as [outputs, inputs], and a rank's part of a tensor
+// as a vector, which may be empty.
 class Rule {
  public:
   virtual ~Rule() = default;
   // As Optimizer's, and its undoing for a step that is skipped.
-  virtual void begin_step(const ops::Trained& /*tensor*/) {}
+  virtual bool begin_step(const ops::Trained& /*tensor*/) { return false; }
   virtual void skip_step(const ops::Trained& /*tensor*/) {}
   // By default it divides the gradient, calls `move`, refreshes the working copy and clears the
   // gradient.
   virtual void update(const ops::Trained& tensor, const Step& step);
-  virtual models::NamedTensors state() const = 0;
+  virtual States state() const = 0;
 
  protected:
   // It may write over the gradient.
@@ -40,6 +51,8 @@ struct Subject {
   Tensor weight;
   // 0 for a tensor without decay.
   double weight_decay;
+  // Of the whole tensor.
+  std::int64_t count = weight.numel();
 };
 using RuleMaker = std::function<std::unique_ptr<Rule>(const Subject&)>;
 
@@ -54,9 +67,7 @@ class AdamWRule : public Rule {
   void update(const ops::Trained& tensor, const Step& step) override {
     ops::adamw_(tensor, mean_, mean_square_, settings_, step.on_device);
   }
-  models::NamedTensors state() const override {
-    return {{"exp_avg", mean_}, {"exp_avg_sq", mean_square_}};
-  }
+  States state() const override { return {{"exp_avg", mean_}, {"exp_avg_sq", mean_square_}}; }
 
  protected:
   ops::AdamWSettings settings_;

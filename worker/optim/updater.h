@@ -25,7 +25,8 @@ struct UpdateResult {
 
 // Everything between a step's gradients and its new weights: the norm, clipping, fp16's dynamic
 // loss scale, the schedule and the optimizer. Whether an update is skipped is decided on the
-// device, and all that depends on it lives there, so `step` never waits.
+// device, and all that depends on it lives there, so `step` never waits, unless the optimizer is on
+// the host.
 class Updater {
  public:
   Updater(const models::Parameters& parameters, const v1::JobSpec& spec, std::int64_t total_steps);
@@ -33,11 +34,14 @@ class Updater {
   // What the loss is to be multiplied by before the backward pass: an fp64 scalar on the device.
   const Tensor& loss_scale() const { return loss_scale_; }
 
-  // To be called once before each step's gradients are made.
-  void begin_step() { optimizer_->begin_step(); }
+  // To be called once before each step's gradients are made. Returns whether the weights have
+  // moved.
+  bool begin_step();
   // Applies the gradients and clears them. If they or `loss` are not finite, the weights stay, the
   // schedule waits and a dynamic scale halves. Returns an UpdateResult's values, on the device.
-  Tensor step(const Tensor& loss);
+  // `squares` is the sum of all ranks' squared gradients. Without an image, a tower and a projector
+  // have no gradient and sit the step out.
+  Tensor step(const Tensor& loss, const Tensor& squares, bool has_images);
 
   // For schedules that follow the evaluations.
   void observe_evaluation(double metric);
@@ -45,13 +49,17 @@ class Updater {
   // These wait for the device.
   internal::UpdaterState state() const;
   void restore(const internal::UpdaterState& state);
-  models::NamedTensors optimizer_state() const { return optimizer_->state(); }
+  models::Pieces optimizer_state() const { return optimizer_->state(); }
 
  private:
   void adjust_loss_scale(const Tensor& skipped);
 
+  void update(const Scalars& scalars);
+
+  const models::Parameters& parameters_;
   std::unique_ptr<Optimizer> optimizer_;
-  ops::Tensors gradients_;
+  // Of the components that are trained, as shares of the schedule's.
+  std::map<shapes::Component, double> rate_shares_;
   double max_norm_;
   bool dynamic_scale_;
   spec::Schedule schedule_;
@@ -59,6 +67,7 @@ class Updater {
   // By the count of updates applied before.
   Tensor rates_;
   Tensor updates_;
+  Tensor image_updates_;
   Tensor loss_scale_;
   Tensor steps_at_scale_;
 };

@@ -27,11 +27,19 @@ std::string find_mismatch(const Arithmetic& saved, const Arithmetic& ours,
     return fmt::format("it was saved in {} on {}, and this is {} on {}", saved.dtype(),
                        saved.device(), ours.dtype(), ours.device());
   }
-  const std::int64_t asked = std::max(saved.planned_tokens_per_pass(), saved.tokens_per_pass());
-  const bool asks_for_another =
-      (spec.has_max_tokens_per_pass() && asked != ours.tokens_per_pass()) ||
-      (spec.gradient_checkpointing() != "auto" &&
-       saved.recomputed_blocks() != ours.recomputed_blocks());
+  if (saved.replicas() != ours.replicas() || saved.zero_stage() != ours.zero_stage()) {
+    return fmt::format("it was saved by {} at stage {}, and this is {} at stage {}",
+                       counted(saved.replicas() + 1, "rank"), saved.zero_stage(),
+                       ours.replicas() + 1, ours.zero_stage());
+  }
+  if (saved.memory_retries() < ours.memory_retries())
+    return "its layout has since run out of memory";
+  const auto asked = [](const Arithmetic& of) {
+    return std::max(of.planned_tokens_per_pass(), of.tokens_per_pass());
+  };
+  const bool asks_for_another = (spec.has_max_tokens_per_pass() && asked(saved) != asked(ours)) ||
+                                (spec.gradient_checkpointing() != "auto" &&
+                                 saved.recomputed_blocks() != ours.recomputed_blocks());
   if (asks_for_another) return "max_tokens_per_pass or gradient_checkpointing has changed";
   const bool needs_more = saved.tokens_per_pass() > ours.tokens_per_pass() ||
                           saved.rows_per_head_chunk() > ours.rows_per_head_chunk() ||
@@ -47,16 +55,21 @@ Fitter::Fitter(const Task& task, const JobModel& model, const Compute& compute, 
     : task_(task),
       network_(model.network()),
       reporter_(reporter),
-      memory_(network_.config(), task.job().spec(), model.lora(),
-              {compute.device.is_cpu(), ops::has_kernels(compute.device),
-               static_cast<std::int64_t>(at::elementSize(compute.dtype))}),
-      planner_(memory_, task.job().spec(), task.job().summary()) {
-  const std::string& card = task.device().description();
-  arithmetic_.set_device(card.empty() ? c10::DeviceTypeName(compute.device.type(), true) : card);
+      sharding_(model.engine().sharding),
+      planner_(model.memory(), task.job().spec(), task.job().summary()) {
+  arithmetic_.set_device(compute.name);
   arithmetic_.set_device_memory_bytes(compute.memory_bytes);
   arithmetic_.set_dtype(compute.dtype_name());
   arithmetic_.set_threads(task.threads());
-  set_layout(arithmetic_, planner_.plan(compute.memory_bytes));
+  arithmetic_.set_replicas(sharding_.ranks().size() - 1);
+  arithmetic_.set_zero_stage(model.memory().zero_stage());
+  arithmetic_.set_memory_retries(task.job().memory_retries());
+  shapes::Layout planned = planner_.plan(compute.memory_bytes);
+  if (task.job().memory_retries() > 0)
+    arithmetic_.set_planned_tokens_per_pass(planned.tokens_per_pass);
+  for (int retry = 0; retry < task.job().memory_retries(); ++retry)
+    planned = shrink_for_any_step(planned).value_or(planned);
+  set_layout(arithmetic_, planned);
 
   const auto folder = find_input(task, spec::kResumeKey);
   ResumeState state = folder ? read_resume_state(*folder) : ResumeState();
@@ -87,6 +100,16 @@ shapes::Layout Fitter::layout() const {
           arithmetic_.recomputed_blocks(), arithmetic_.inputs_on_host()};
 }
 
+std::optional<shapes::Layout> Fitter::shrink_for_any_step(const shapes::Layout& layout) const {
+  const v1::Summary& plan = task_.job().summary();
+  // Without steps, there is only an evaluation, which fills its passes.
+  const double examples =
+      std::ceil(static_cast<double>(plan.examples_per_step()) / sharding_.ranks().size());
+  const double tokens = examples > 0 ? examples * plan.longest_example() : INFINITY;
+  return planner_.shrink(layout, std::min<double>(tokens, layout.tokens_per_pass),
+                         plan.longest_example());
+}
+
 std::string Fitter::describe(const shapes::Layout& layout) const {
   std::string text = fmt::format("up to {} tokens a pass and {} logits at once",
                                  layout.tokens_per_pass, layout.rows_per_head_chunk);
@@ -114,11 +137,12 @@ at::Tensor Fitter::fit_evaluation(std::int64_t step, data::Examples examples,
 
 at::Tensor Fitter::fit(shapes::Layout& layout, const std::string& what, std::int64_t step,
                        data::Examples examples, const Attempt& attempt) const {
+  const bool is_alone = sharding_.ranks().size() == 1;
   for (;;) {
     try {
       return attempt(layout);
     } catch (const c10::OutOfMemoryError&) {
-      for (const models::Unit& unit : network_.parameters().units()) unit.gradient.zero_();
+      if (is_alone) sharding_.drop_gradients();
     }
     release_free_memory(network_.device());
     std::int64_t tokens = 0;
@@ -127,7 +151,8 @@ at::Tensor Fitter::fit(shapes::Layout& layout, const std::string& what, std::int
       tokens += sequence.size();
       longest = std::max(longest, sequence.size());
     }
-    const std::optional<shapes::Layout> smaller = planner_.shrink(layout, tokens, longest);
+    const std::optional<shapes::Layout> smaller =
+        is_alone ? planner_.shrink(layout, tokens, longest) : shrink_for_any_step(layout);
     if (!smaller) {
       fail(Code::kFailedPrecondition,
            "{} ran out of memory on {}, even one example of {} tokens at a time; {}lower "
@@ -135,6 +160,11 @@ at::Tensor Fitter::fit(shapes::Layout& layout, const std::string& what, std::int
            what, task_.device().id(), longest,
            task_.job().spec().gradient_checkpointing() == "false" ? "allow gradient_checkpointing, "
                                                                   : "");
+    }
+    if (!is_alone) {
+      throw NeedsSmallerLayout(
+          fmt::format("{} ran out of memory on rank {}, and the job goes on with smaller passes",
+                      what, sharding_.ranks().rank()));
     }
     layout = *smaller;
     reporter_.warn_at(step, "{} ran out of memory, and is done again with {}", what,

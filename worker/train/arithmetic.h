@@ -24,7 +24,8 @@ class Fitter {
   std::string describe_layout() const { return describe(layout()); }
 
   // These run `attempt` on the examples. If it runs out of memory, they clear the gradients and run
-  // it again in smaller pieces. Later steps keep a step's layout, but not an evaluation's.
+  // it again in smaller pieces. Later steps keep a step's layout, but not an evaluation's. Among
+  // several ranks they throw NeedsSmallerLayout instead, and the next attempt has smaller pieces.
   at::Tensor fit_step(std::int64_t step, data::Examples examples, const Attempt& attempt);
   at::Tensor fit_evaluation(std::int64_t step, data::Examples examples,
                             const Attempt& attempt) const;
@@ -33,12 +34,14 @@ class Fitter {
   void take_over(const Arithmetic& saved);
   at::Tensor fit(shapes::Layout& layout, const std::string& what, std::int64_t step,
                  data::Examples examples, const Attempt& attempt) const;
+  // Goes by the job's longest example, and not by any one step, so that every rank finds the same.
+  std::optional<shapes::Layout> shrink_for_any_step(const shapes::Layout& layout) const;
   std::string describe(const shapes::Layout& layout) const;
 
   const Task& task_;
   const models::Model& network_;
   Reporter& reporter_;
-  shapes::MemoryModel memory_;
+  parallel::Sharding& sharding_;
   shapes::Planner planner_;
   Arithmetic arithmetic_;
 };

@@ -7,8 +7,13 @@ namespace hone::train {
 
 void BatchBuilder::Row::add(Ids tokens, std::int64_t first_position,
                             std::optional<std::uint64_t> dropout_key) {
-  ids.insert(ids.end(), tokens.begin(), tokens.end());
   for (std::int64_t i = 0; i < std::ssize(tokens); ++i) {
+    if (data::is_image_id(tokens[i])) {
+      image_ids.push_back(tokens[i]);
+      image_rows.push_back(static_cast<std::int32_t>(ids.size()));
+    }
+    // What is looked up for an image's token is replaced.
+    ids.push_back(std::max(tokens[i], 0));
     positions.push_back(static_cast<std::int32_t>(first_position + i));
     if (dropout_key) token_keys.push_back(static_cast<std::int32_t>(ops::derive(*dropout_key, i)));
   }
@@ -54,11 +59,11 @@ void BatchBuilder::see_cached_source(std::int64_t queries, std::int64_t first_ro
     across_.key_rows.push_back(static_cast<std::int32_t>(row));
 }
 
-LabelledBatch BatchBuilder::build(at::Device device, models::KeyValueCache* cache) const {
+LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* cache) const {
   const ops::Tensors sent = ops::send_together(
       {own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids, sources_.positions,
-       sources_.bounds, sources_.token_keys, output_rows_, cache_rows_, labels_},
-      device);
+       sources_.bounds, sources_.token_keys, output_rows_, cache_rows_, labels_, own_.image_rows},
+      engine.model.device());
   const auto batch_of = [](const Row& row, std::span<const at::Tensor> tensors) {
     models::Batch batch{.ids = tensors[0],
                         .positions = tensors[1],
@@ -71,6 +76,8 @@ LabelledBatch BatchBuilder::build(at::Device device, models::KeyValueCache* cach
   };
   models::Batch batch = batch_of(own_, sent);
   batch.output_rows = sent[8];
+  batch.pictures = engine.images.pictures_for(own_.image_ids);
+  batch.image_rows = sent[11];
   batch.cache = cache;
   if (cache) batch.cache_rows = sent[9].to(at::kLong);
   batch.across = across_;

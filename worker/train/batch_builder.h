@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "data/token_file.h"
-#include "worker/models/batch.h"
+#include "worker/train/engine.h"
 
 namespace hone::train {
 
@@ -32,7 +32,7 @@ class BatchBuilder {
   void see_source(std::int64_t queries, Ids source, std::optional<std::uint64_t> dropout_key = {});
   void see_cached_source(std::int64_t queries, std::int64_t first_row, std::int64_t length);
 
-  LabelledBatch build(at::Device device, models::KeyValueCache* cache = nullptr) const;
+  LabelledBatch build(const Engine& engine, models::KeyValueCache* cache = nullptr) const;
 
  private:
   struct Row {
@@ -41,6 +41,9 @@ class BatchBuilder {
     std::vector<std::int32_t> bounds = {0};
     std::vector<std::int32_t> token_keys;
     ops::Sequences sequences;
+    // Of the tokens of images.
+    std::vector<std::int32_t> image_ids;
+    std::vector<std::int32_t> image_rows;
 
     void add(Ids tokens, std::int64_t first_position, std::optional<std::uint64_t> dropout_key);
   };

@@ -12,26 +12,37 @@ namespace hone::train {
 namespace {
 
 constexpr const char* kOptimizerStem = "optimizer";
+constexpr const char* kOwnStem = "pieces";
 constexpr const char* kBestFolder = "best";
 
-std::int64_t size_of(const models::NamedTensors& tensors) {
+std::int64_t size_of(const models::Pieces& pieces) {
   std::int64_t bytes = 0;
-  for (const auto& [name, tensor] : tensors) bytes += static_cast<std::int64_t>(tensor.nbytes());
+  for (const models::Piece& piece : pieces)
+    bytes += static_cast<std::int64_t>(piece.values.nbytes());
   return bytes;
 }
 
-// The tensors are views of a few flat buffers, and each buffer takes one transfer.
-void copy_to_host(models::NamedTensors& tensors) {
+// The pieces are runs of a few flat buffers, and the span of those in one takes one transfer.
+void copy_to_host(models::Pieces& pieces) {
   const OffDevice on_the_host;
-  std::map<const void*, at::Tensor> copies;
-  for (auto& [name, tensor] : tensors) {
-    const at::Storage& storage = tensor.storage();
-    at::Tensor& copy = copies[storage.data()];
-    const auto count = static_cast<std::int64_t>(storage.nbytes() / tensor.itemsize());
-    if (!copy.defined()) copy = HostCopy(tensor.as_strided({count}, {1}, 0)).wait();
-    tensor = copy.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  std::map<const void*, std::vector<at::Tensor*>> by_buffer;
+  for (models::Piece& piece : pieces) {
+    if (piece.values.numel() > 0) by_buffer[piece.values.storage().data()].push_back(&piece.values);
+  }
+  for (auto& [buffer, runs] : by_buffer) {
+    std::ranges::sort(runs, {}, &at::Tensor::storage_offset);
+    const std::int64_t first = runs.front()->storage_offset();
+    const std::int64_t count = runs.back()->storage_offset() + runs.back()->numel() - first;
+    const at::Tensor copy = HostCopy(runs.front()->as_strided({count}, {1}, first)).wait();
+    for (at::Tensor* run : runs) *run = copy.narrow(0, run->storage_offset() - first, run->numel());
     note_progress();
   }
+}
+
+// Each as a tensor of its own.
+models::Pieces taken_alone(models::Pieces pieces) {
+  for (models::Piece& piece : pieces) piece = models::Piece::whole(piece.name, piece.values);
+  return pieces;
 }
 
 // Without the keys that say only how and by what it was saved.
@@ -47,17 +58,20 @@ Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater
     : task_(task),
       model_(model),
       updater_(updater),
-      best_(fs::path(task.scratch_dir()) / kBestFolder) {
+      best_(fs::path(task.scratch_dir()) / kBestFolder),
+      own_best_(fs::path(task.scratch_dir()) / "own-best") {
   const v1::JobSpec& spec = task.job().spec();
-  const auto tokens_of = [&](const char* key) {
-    const fs::path file = data::tokens_path(task.prepared_dir(), key);
+  const auto hash_of = [](const fs::path& file) {
     return fs::exists(file) ? sha256_of_file(file) : "none";
+  };
+  const auto tokens_of = [&](const char* key) {
+    return hash_of(data::tokens_path(task.prepared_dir(), key));
   };
   auto& pinned = *initial_.mutable_pinned();
   pinned["training tokens"] = tokens_of(spec::kTrainKey);
   pinned["validation tokens"] = tokens_of(spec::kValidationKey);
-  pinned["examples a step"] = std::to_string(task.job().summary().examples_per_step());
-  pinned["examples an epoch"] = std::to_string(task.job().summary().train_examples());
+  pinned[kExamplesAStep] = std::to_string(task.job().summary().examples_per_step());
+  pinned[kExamplesAnEpoch] = std::to_string(task.job().summary().train_examples());
   pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
   pinned["seed"] = std::to_string(spec.seed());
   pinned["data_seed"] = std::to_string(spec::data_seed(spec));
@@ -67,16 +81,27 @@ Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater
   pinned["4-bit weights"] = !spec.load_in_4bit()          ? "none"
                             : spec.use_bnb_nested_quant() ? "nested nf4"
                                                           : "nf4";
-  pinned["model's config"] = config_fingerprint(task.inputs().at(spec::kModelKey));
+  pinned["model's config"] = config_fingerprint(model_description(task));
+  if (!model.network().config().vision) return;
+  using enum shapes::Component;
+  const models::Parameters& parameters = model.network().parameters();
+  pinned["images"] = hash_of(data::images_path(task.prepared_dir()));
+  pinned["image processor"] =
+      sha256(data::read_image_settings(data::text_files_path(task.prepared_dir())).dump());
+  pinned["trained parts"] =
+      fmt::format("{}{}projector", parameters.trains(kLanguage) ? "text, " : "",
+                  parameters.trains(kTower) ? "tower, " : "");
 }
 
 Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState state,
                                           bool model_only) const {
-  models::NamedTensors weights = model_.trained_tensors();
-  models::NamedTensors moments = model_only ? models::NamedTensors() : updater_.optimizer_state();
+  const parallel::Group& group = model_.engine().ranks().background;
+  if (group.rank() > 0 && model_.memory().zero_stage() == 0) return {[] {}, true};
+  models::Pieces weights = model_.trained_pieces();
+  models::Pieces moments = model_only ? models::Pieces() : updater_.optimizer_state();
   *state.mutable_updater() = updater_.state();
   // Pinned memory comes in powers of two, and on a CPU the copy shares its room with training.
-  const std::int64_t room = weights.front().tensor.is_cpu()
+  const std::int64_t room = model_.network().device().is_cpu()
                                 ? std::min(task_.snapshot_bytes(), task_.device().memory_bytes() -
                                                                        peak_memory_bytes(at::kCPU))
                                 : task_.snapshot_bytes() / 2;
@@ -91,12 +116,13 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
   }
 
   const auto write = [=, this] {
-    const OffDevice on_the_host;
-    model_.save(folder, JobModel::Purpose::kCheckpoint, weights);
+    model_.save(group, folder, JobModel::Purpose::kCheckpoint, weights);
     if (model_only) return;
-    models::save_tensors(folder, kOptimizerStem, moments, std::nullopt,
-                         task_.job().spec().max_shard_size());
-    write_resume_state(folder, state);
+    model_.write(group, folder,
+                 {.stem = kOptimizerStem,
+                  .pieces = moments,
+                  .max_shard_bytes = task_.job().spec().max_shard_size()});
+    if (group.rank() == 0) write_resume_state(folder, state);
   };
   return {write, copies};
 }
@@ -139,6 +165,14 @@ void Checkpoints::keep_as_best() const {
   // A checkpoint that is still being sent has links to the old files, so they are not overwritten.
   fs::remove_all(best_);
   model_.save_trained(best_);
+  if (model_.engine().ranks().size() > 1)
+    parallel::write_together({}, own_best_, {kOwnStem, taken_alone(model_.trained_pieces())});
+}
+
+void Checkpoints::load_best() const {
+  if (model_.engine().ranks().size() == 1) return model_.load_trained(best_);
+  models::load_tensors(TensorFiles(own_best_, kOwnStem), taken_alone(model_.trained_pieces()));
+  model_.refresh();
 }
 
 }  // namespace hone::train

@@ -9,7 +9,7 @@
 
 namespace hone::train {
 
-// Saves and restores one job's training. Its arguments must outlive it.
+// Saves and restores one job's training, on all ranks together. Its arguments must outlive it.
 class Checkpoints {
  public:
   // The rest of a checkpoint's writing.
@@ -32,7 +32,7 @@ class Checkpoints {
   // Keeps the present weights as the best. Later checkpoints carry them, so that each is enough to
   // finish the job.
   void keep_as_best() const;
-  void load_best() const { model_.load_trained(best_); }
+  void load_best() const;
 
  private:
   void check_inputs(const ResumeState& state) const;
@@ -40,7 +40,9 @@ class Checkpoints {
   const Task& task_;
   const JobModel& model_;
   optim::Updater& updater_;
+  // This rank's files of the best weights; and among several ranks, its own pieces of them.
   fs::path best_;
+  fs::path own_best_;
   ResumeState initial_;
 };
 

@@ -58,8 +58,25 @@ Compute configure_compute(const Task& task) {
     context.lazyInitDevice(device.type());
     at::accelerator::setDeviceIndex(device.index());
   }
+  const std::string& card = task.device().description();
   return {device, choose_dtype(spec.dtype(), task.device()), task.device().memory_bytes(),
-          spec.dtype() == "fp8"};
+          spec.dtype() == "fp8", card.empty() ? c10::DeviceTypeName(device.type(), true) : card};
+}
+
+Compute agree_on(Compute compute, const parallel::Ranks& ranks) {
+  const Json own = {{"name", compute.name},
+                    {"memory", compute.memory_bytes},
+                    {"arithmetic", {compute.dtype_name(), ops::has_kernels(compute.device)}}};
+  const std::vector<std::string> all = ranks.host.exchange(own.dump());
+  for (const std::string& text : all) {
+    const Json other = Json::parse(text);
+    if (other["arithmetic"] != own["arithmetic"])
+      refuse("{} and {} are too different to share a job; choose one kind with worker_labels",
+             compute.name, other["name"].get<std::string>());
+    compute.memory_bytes = std::min<std::int64_t>(compute.memory_bytes, other["memory"]);
+  }
+  compute.name = Json::parse(all.front())["name"];
+  return compute;
 }
 
 std::vector<v1::Device> list_accelerators() {

@@ -18,8 +18,6 @@
 namespace hone::train {
 namespace {
 
-thread_local int off_device = 0;
-
 // Gives a CPU what a GPU's allocator has: a count of the tensors' bytes, their peak, and a limit at
 // which an allocation throws.
 struct CountingAllocator final : c10::Allocator {
@@ -30,7 +28,7 @@ struct CountingAllocator final : c10::Allocator {
   // The bytes that were counted lie before the data.
   c10::DataPtr allocate(std::size_t size) override {
     if (size == 0) return {nullptr, nullptr, &release, at::kCPU};
-    const auto counted = static_cast<std::int64_t>(off_device > 0 ? 0 : size);
+    const auto counted = static_cast<std::int64_t>(OffDevice::depth > 0 ? 0 : size);
     TORCH_CHECK_WITH(OutOfMemoryError, counted <= limit - held,
                      "past the limit of the CPU's memory");
     auto* start = static_cast<std::int64_t*>(c10::alloc_cpu(size + c10::gAlignment));
@@ -55,11 +53,12 @@ struct CountingAllocator final : c10::Allocator {
   }
 };
 
+}  // namespace
+
 std::int64_t held_memory_bytes(at::Device device) {
+  if (device.is_cpu()) return CountingAllocator::held;
   return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].current;
 }
-
-}  // namespace
 
 void limit_memory(at::Device device, std::int64_t bytes) {
   if (device.is_cpu()) {
@@ -94,9 +93,6 @@ void release_free_memory(at::Device device) {
   if (device.is_cuda()) at::getHostAllocator(at::kCUDA)->empty_cache();
   ::malloc_trim(0);
 }
-
-OffDevice::OffDevice() { ++off_device; }
-OffDevice::~OffDevice() { --off_device; }
 
 MemoryMetrics::MemoryMetrics(at::Device device) : device_(device) {
   release_free_memory(device);

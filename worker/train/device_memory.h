@@ -4,26 +4,20 @@
 #include <ATen/ATen.h>
 
 #include "common/json.h"
+#include "worker/ops/off_device.h"
 
 namespace hone::train {
+
+using ops::OffDevice;
 
 // Past it, an allocation throws c10::OutOfMemoryError.
 void limit_memory(at::Device device, std::int64_t bytes);
 
+std::int64_t held_memory_bytes(at::Device device);
 std::int64_t peak_memory_bytes(at::Device device);
 void forget_peak_memory(at::Device device);
 // Gives the memory that no tensor holds back to the device and the system.
 void release_free_memory(at::Device device);
-
-// While it lives, what its thread allocates is the host's even on a CPU, and is not counted. So the
-// timing of a save cannot decide whether a step fits.
-class OffDevice {
- public:
-  OffDevice();
-  OffDevice(const OffDevice&) = delete;
-  OffDevice& operator=(const OffDevice&) = delete;
-  ~OffDevice();
-};
 
 // Trainer's `train_mem_*` figures, from its making until it is read. Those for the CPU are of the
 // whole process.

@@ -35,13 +35,13 @@ std::string on_one_line(std::string_view text) {
 
 }  // namespace
 
-Evaluator::Evaluator(const Task& task, const models::Model& model, const Fitter& fitter,
+Evaluator::Evaluator(const Task& task, const Engine& engine, const Fitter& fitter,
                      Reporter& reporter)
-    : task_(task), model_(model), fitter_(fitter), reporter_(reporter) {
+    : task_(task), engine_(engine), fitter_(fitter), reporter_(reporter) {
   if (!task.job().spec().predict_with_generate()) return;
   const fs::path text = data::text_files_path(task.prepared_dir());
-  decoding_ = data::read_decoding(text, model.config(), task.job());
-  speller_.emplace(text, model.config().model_type);
+  decoding_ = data::read_decoding(text, engine.model.config(), task.job());
+  speller_.emplace(text, engine.model.config().model_type);
 }
 
 Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
@@ -52,7 +52,7 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
       fitter_
           .fit_evaluation(step, examples,
                           [&](const shapes::Layout& layout) {
-                            return Objective(model_, layout,
+                            return Objective(engine_, layout,
                                              task_.job().spec().label_smoothing_factor())
                                 .evaluate(examples);
                           })
@@ -83,7 +83,7 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     references.push_back(reference);
   }
   const std::vector<Answer> answers =
-      search(model_, prompts, *decoding_, fitter_.layout().tokens_per_pass);
+      search(engine_, prompts, *decoding_, fitter_.layout().tokens_per_pass);
 
   const auto spell = [&](Ids ids) { return std::string(stripped(speller_->text_of(ids))); };
   const auto opening = [&](Ids ids) {
@@ -97,7 +97,9 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     lines += on_one_line(corpus.back().answer) + "\n";
     tokens += static_cast<double>(answers[row].tokens.size());
     if (row >= kSamples) continue;
-    const Ids asked = prompts[row].last(std::min(prompts[row].size(), kShownTokens));
+    std::vector<std::int32_t> words;
+    std::ranges::remove_copy_if(prompts[row], std::back_inserter(words), data::is_image_id);
+    const Ids asked = Ids(words).last(std::min(words.size(), kShownTokens));
     reporter_.info_at(step, "sample {}: {}\n  answer:   {}\n  expected: {}", row + 1,
                       on_one_line(speller_->text_of(asked, data::Speller::Side::kSource)),
                       opening(answers[row].without_end_token()), opening(references[row]));
@@ -106,7 +108,7 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     write_file(fs::path(task_.output_dir()) / "generated_predictions.txt", lines);
 
   // transformers' scripts count the decoder's start too, unless it is the padding token.
-  const auto& encoder = model_.config().encoder;
+  const auto& encoder = engine_.model.config().encoder;
   const double start = encoder && decoding_->decoder_start_token != encoder->pad_token ? 1 : 0;
   return {{"bleu", data::corpus_bleu(corpus)},
           {"chrf", data::corpus_chrf(corpus)},

@@ -10,7 +10,7 @@ namespace hone::train {
 // Measures a model on a job's validation or test rows. Its arguments must outlive it.
 class Evaluator {
  public:
-  Evaluator(const Task& task, const models::Model& model, const Fitter& fitter, Reporter& reporter);
+  Evaluator(const Task& task, const Engine& engine, const Fitter& fitter, Reporter& reporter);
 
   // The names begin with `eval_` or `predict_`. Under predict_with_generate, a few answers go into
   // the log, and all of the test rows' into the result.
@@ -20,7 +20,7 @@ class Evaluator {
   Metrics score_answers(data::Examples examples, const std::string& key, std::int64_t step) const;
 
   const Task& task_;
-  const models::Model& model_;
+  Engine engine_;
   const Fitter& fitter_;
   Reporter& reporter_;
   // Only under predict_with_generate.

@@ -9,7 +9,8 @@ namespace hone::train {
 
 void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
   const Compute compute = configure_compute(task);
-  const JobModel model(task, compute, kept, reporter);
+  const parallel::Ranks alone;
+  JobModel model(task, compute, alone, kept, reporter);
   const shapes::ModelConfig& config = model.network().config();
   const fs::path text = data::text_files_path(task.prepared_dir());
   const data::Speller speller(text, config.model_type);
@@ -18,7 +19,7 @@ void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
   for (const data::ExampleView& prompt : file.examples()) prompts.push_back(prompt.ids);
 
   const std::vector<Answer> answers =
-      search(model.network(), prompts, data::read_decoding(text, config, task.job()),
+      search(model.engine(), prompts, data::read_decoding(text, config, task.job()),
              Fitter(task, model, compute, reporter).layout().tokens_per_pass);
   for (std::int32_t row = 0; const Answer& answer : answers) {
     v1::Event event;

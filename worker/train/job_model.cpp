@@ -2,30 +2,33 @@
 
 #include "common/spec/resolve.h"
 #include "data/report.h"
+#include "shapes/planner.h"
+#include "worker/models/llava_names.h"
 #include "worker/ops/dispatch.h"
 #include "worker/train/device_memory.h"
 
 namespace hone::train {
 
-JobModel::JobModel(const Task& task, const Compute& compute, KeptWeights& kept, Reporter& reporter)
+JobModel::JobModel(const Task& task, const Compute& compute, const parallel::Ranks& ranks,
+                   KeptWeights& kept, Reporter& reporter)
     : task_(task),
       compute_(compute),
       blueprint_(task),
+      memory_(shapes::choose_stage(network().config(), task.job().spec(), lora(),
+                                   {compute.device.is_cpu(), ops::has_kernels(compute.device),
+                                    static_cast<std::int64_t>(at::elementSize(compute.dtype))},
+                                   task.job().summary(), compute.memory_bytes)),
       base_dtype_(blueprint_.base->dtype()),
-      base_fingerprint_(blueprint_.base->fingerprint()) {
+      base_fingerprint_(blueprint_.base->fingerprint()),
+      sharding_(ranks, network().parameters()) {
   choose_paths(reporter);
   load(kept, reporter);
-  for (const models::Parameter& parameter : network().parameters().all()) {
-    if (!parameter.constant || lora()) continue;
-    constants_.push_back({parameter.parts.front().name,
-                          blueprint_.base->read(network(), parameter, 0, at::kFloat).clone()});
-  }
-  blueprint_.base.reset();
+  engine_.emplace(network(), sharding_, images_.emplace(task, network()));
   if (blueprint_.adapter_folder) {
     load_trained(*blueprint_.adapter_folder);
   } else {
     adapters::initialise_lora(network(), task.job().spec().seed());
-    network().parameters().refresh_working_copies();
+    refresh();
   }
 }
 
@@ -36,9 +39,11 @@ void JobModel::choose_paths(Reporter& reporter) {
     reporter.warn("cudnn_attention has no effect on a GPU under full_determinism");
   }
   if (spec::tries(spec, "wide_lora")) {
-    if (!compute_.fp8) experiments.room = adapters::widen_for_lora(*blueprint_.model);
+    if (!compute_.fp8 && memory_.zero_stage() < 3)
+      experiments.room = adapters::widen_for_lora(*blueprint_.model);
     if (experiments.room == 0)
-      reporter.warn("wide_lora has no effect: it needs LoRA without dropout, fp8 or 4 bits");
+      reporter.warn(
+          "wide_lora has no effect: it needs LoRA without dropout, fp8, 4 bits or stage 3");
   }
   ops::set_experiments(experiments);
   if (!compute_.fp8) return;
@@ -47,7 +52,7 @@ void JobModel::choose_paths(Reporter& reporter) {
     reporter.warn("a CPU has no FP8: it rounds as a card would, but more slowly than bf16");
   std::size_t unsuited = 0;
   for (models::Linear& linear : blueprint_.model->linears()) {
-    if (linear.weight->unit == 0) continue;
+    if (!linear.weight->in_language_block()) continue;
     linear.projection.in_fp8 = ops::suits_fp8(linear.weight->rows(), linear.weight->columns);
     if (!linear.projection.in_fp8) ++unsuited;
   }
@@ -57,9 +62,11 @@ void JobModel::choose_paths(Reporter& reporter) {
 
 void JobModel::load(KeptWeights& kept, Reporter& reporter) {
   models::Parameters& parameters = blueprint_.model->parameters();
-  const std::string key =
-      fmt::format("{} {} {}\n{}", blueprint_.base->identity(), compute_.device.str(),
-                  c10::toString(compute_.dtype), parameters.frozen_layout());
+  const models::Division division{sharding_.ranks().rank(), sharding_.ranks().size(),
+                                  memory_.zero_stage(), task_.job().spec().offload_optimizer()};
+  const std::string key = fmt::format("{} {} {} {} {}\n{}", blueprint_.base->identity(),
+                                      compute_.device.str(), c10::toString(compute_.dtype),
+                                      division.ranks, division.stage, parameters.frozen_layout());
   const bool reuses = kept.key == key && parameters.count(false) > 0;
   if (reuses) {
     reporter.info("the frozen weights are still on the device");
@@ -68,31 +75,56 @@ void JobModel::load(KeptWeights& kept, Reporter& reporter) {
     release_free_memory(compute_.device);
   }
   forget_peak_memory(compute_.device);
-  parameters.allocate(compute_.device, compute_.dtype, kept.buffers);
+  parameters.allocate(compute_.device, compute_.dtype, division, kept.buffers);
   blueprint_.base->load_into(network(), compute_.dtype, /*only_trained=*/reuses);
   kept = {key, parameters.frozen_buffers()};
 }
 
-models::NamedTensors JobModel::trained_tensors() const {
-  const std::string prefix = lora() ? adapters::kPeftPrefix : "";
-  models::NamedTensors tensors;
-  for (const models::View& view : network().parameters().trained_views()) {
-    tensors.push_back({prefix + view.name, network().parameters().values(view)});
+std::string JobModel::saved_name(const std::string& path) const {
+  return lora() ? adapters::kPeftPrefix + path : models::name_in_files(network().config(), path);
+}
+
+models::Pieces JobModel::trained_pieces() const {
+  models::Pieces pieces;
+  for (const models::View& view : network().parameters().trained_views())
+    pieces.emplace_back(network().parameters().master_of(view)).name = saved_name(view.name);
+  return pieces;
+}
+
+std::vector<parallel::UndividedTensor> JobModel::carried(
+    std::optional<at::ScalarType> dtype) const {
+  const models::BaseWeights& base = *blueprint_.base;
+  std::vector<parallel::UndividedTensor> tensors;
+  for (const models::Parameter& parameter : network().parameters().all()) {
+    for (std::size_t part = 0; part < parameter.parts.size() && blueprint_.carries(parameter);
+         ++part) {
+      tensors.push_back({saved_name(parameter.parts[part].name), parameter.stored_shape(part),
+                         dtype.value_or(base.dtype_of(network(), parameter, part)),
+                         [&, part] { return base.read(network(), parameter, part, at::kFloat); }});
+    }
   }
   return tensors;
 }
 
-void JobModel::save(const fs::path& folder, Purpose purpose,
-                    const models::NamedTensors& weights) const {
+// At stage 0 the first rank has it all.
+void JobModel::write(const parallel::Group& group, const fs::path& folder,
+                     const parallel::TensorSet& tensors) const {
+  if (memory_.zero_stage() > 0) return parallel::write_together(group, folder, tensors);
+  if (group.rank() == 0) parallel::write_together({}, folder, tensors);
+}
+
+void JobModel::save(const parallel::Group& group, const fs::path& folder, Purpose purpose,
+                    const models::Pieces& weights) const {
+  const v1::Job& job = task_.job();
   const bool exact = lora() || purpose == Purpose::kCheckpoint || compute_.dtype == at::kFloat;
   const at::ScalarType dtype = exact ? at::kFloat : base_dtype_;
+  const bool keeps_stored_types = !lora() && purpose == Purpose::kCheckpoint;
   // PEFT does not read an adapter in shards.
-  const std::int64_t shard_bytes = lora() ? INT64_MAX : task_.job().spec().max_shard_size();
-  models::NamedTensors tensors = weights;
-  tensors.insert(tensors.end(), constants_.begin(), constants_.end());
-  models::save_tensors(folder, stem(), tensors, dtype, shard_bytes);
+  write(group, folder,
+        {stem(), weights, carried(keeps_stored_types ? std::nullopt : std::optional(dtype)), dtype,
+         lora() ? std::nullopt : std::optional(job.spec().max_shard_size())});
+  if (group.rank() > 0) return;
   if (lora()) {
-    const v1::Job& job = task_.job();
     write_json(folder / "adapter_config.json",
                lora()->to_peft(job.spec().model_name_or_path(), job.summary().model_commit(),
                                network().config()));
@@ -104,19 +136,32 @@ void JobModel::save(const fs::path& folder, Purpose purpose,
 }
 
 void JobModel::save_trained(const fs::path& folder) const {
-  const OffDevice on_the_host;
-  models::save_tensors(folder, stem(), trained_tensors(), at::kFloat, INT64_MAX);
+  write(sharding_.ranks().host, folder,
+        {.stem = stem(), .pieces = trained_pieces(), .max_shard_bytes = INT64_MAX});
 }
 
 void JobModel::load_trained(const fs::path& folder) const {
-  // With an adapter on the head, PEFT also saves the head's own weight.
-  models::NamedTensors known = constants_;
-  known.push_back(
-      {fmt::format("{}{}.base_layer.weight", adapters::kPeftPrefix, shapes::kHeadModule),
-       network().head().weight->weight.value});
   const OffDevice on_the_host;
-  models::load_tensors(TensorFiles(folder, stem()), trained_tensors(), known);
+  const TensorFiles files(folder, stem());
+  // With an adapter on the head, PEFT also saves the head's own weight.
+  const std::string head =
+      fmt::format("{}{}.base_layer.weight", adapters::kPeftPrefix, shapes::kHeadModule);
+  if (files.tensors().contains(head)) {
+    const at::Tensor ours =
+        blueprint_.base->read(network(), *network().head().weight, 0, at::kFloat)
+            .to(compute_.dtype);
+    if (!models::weight_of(files.tensors().at(head), ours.sizes()).to(compute_.dtype).equal(ours))
+      refuse("{}: {} is not the model's", files.source(), head);
+  }
+  std::set allowed = {head};
+  for (const parallel::UndividedTensor& tensor : carried({})) allowed.insert(tensor.name);
+  models::load_tensors(files, trained_pieces(), allowed);
+  refresh();
+}
+
+void JobModel::refresh() const {
   network().parameters().refresh_working_copies();
+  sharding_.spread_weights();
 }
 
 }  // namespace hone::train

@@ -5,51 +5,72 @@
 
 #include "common/task.h"
 #include "worker/adapters/blueprint.h"
+#include "worker/parallel/tensor_writer.h"
 #include "worker/train/compute.h"
+#include "worker/train/engine.h"
 
 namespace hone::train {
 
 // The frozen weights of the last job, which the next takes over if it would load the very same.
 struct KeptWeights {
   std::string key;
-  ops::Tensors buffers;
+  std::vector<models::Buffer> buffers;
 };
 
-// A job's model on its device, with its adapter if it has one, and the way back to a Hugging Face
-// folder. The task must outlive it.
+// This rank's part of a job's model on its device, with its adapter if it has one, and the way back
+// to a Hugging Face folder. The task and the ranks must outlive it.
 class JobModel {
  public:
-  JobModel(const Task& task, const Compute& compute, KeptWeights& kept, Reporter& reporter);
+  JobModel(const Task& task, const Compute& compute, const parallel::Ranks& ranks,
+           KeptWeights& kept, Reporter& reporter);
 
   const models::Model& network() const { return *blueprint_.model; }
+  const Engine& engine() const { return *engine_; }
+  // At the stage that was chosen for the job.
+  const shapes::MemoryModel& memory() const { return memory_; }
   const std::optional<shapes::LoraConfig>& lora() const { return blueprint_.lora; }
   const std::string& base_fingerprint() const { return base_fingerprint_; }
 
   // Views of what is trained, under the names that it is saved by.
-  models::NamedTensors trained_tensors() const;
+  models::Pieces trained_pieces() const;
 
-  // Writes a folder that transformers or PEFT loads. A checkpoint is fp32; a result of every weight
-  // that was trained in half precision takes its base's dtype. `weights` are the trained tensors or
-  // a copy of them, with which any thread may call it.
+  // The rest are for all ranks to call together, with one of their groups on the host. Each leaves
+  // its own part of the files in its folder.
+
+  // Writes a folder that transformers or PEFT loads. In a checkpoint, what is trained is fp32; a
+  // result of every weight that was trained in half precision takes its base's dtype. `weights` are
+  // the trained pieces or a copy of them, with which any thread may call it.
   enum class Purpose { kCheckpoint, kResult };
-  void save(const fs::path& folder, Purpose purpose, const models::NamedTensors& weights) const;
+  void save(const parallel::Group& group, const fs::path& folder, Purpose purpose,
+            const models::Pieces& weights) const;
+  // For any other tensors that are divided as the masters are.
+  void write(const parallel::Group& group, const fs::path& folder,
+             const parallel::TensorSet& tensors) const;
 
-  // What is trained, alone and exactly. `load_trained` also reads a folder that `save` wrote.
+  // What is trained, alone and exactly. `load_trained` takes a whole folder, also one that `save`
+  // wrote.
   void save_trained(const fs::path& folder) const;
   void load_trained(const fs::path& folder) const;
+  // To be called after writing to the trained pieces.
+  void refresh() const;
 
  private:
   void choose_paths(Reporter& reporter);
   void load(KeptWeights& kept, Reporter& reporter);
   std::string stem() const { return lora() ? "adapter_model" : "model"; }
+  std::string saved_name(const std::string& path) const;
+  // What a folder has beside what is trained. Without a `dtype`, each is as the base has it.
+  std::vector<parallel::UndividedTensor> carried(std::optional<at::ScalarType> dtype) const;
 
   const Task& task_;
   Compute compute_;
   adapters::Blueprint blueprint_;
+  shapes::MemoryModel memory_;
   at::ScalarType base_dtype_;
   std::string base_fingerprint_;
-  // Those that a whole model's folder has beside what is trained, on the host.
-  models::NamedTensors constants_;
+  parallel::Sharding sharding_;
+  std::optional<ImageFeed> images_;
+  std::optional<Engine> engine_;
 };
 
 }  // namespace hone::train

@@ -38,7 +38,7 @@ void Profiler::wait_for_device() const {
 
 void Profiler::before_step(std::int64_t step) {
   if (tracing_) last_step_ = step;
-  if (!task_.job().spec().profile() || first_step_ > 0) return;
+  if (!task_.job().spec().profile() || task_.rank() > 0 || first_step_ > 0) return;
   if (steps_seen_++ < kWarmUpSteps && step < task_.job().summary().total_steps()) return;
 
   std::set<kineto::ActivityType> kinds = {kineto::ActivityType::CPU};

@@ -7,8 +7,8 @@
 
 namespace hone::train {
 
-// Traces a few steps in a row with LibTorch's profiler, if the job asks for that, and writes
-// `profile/` in the task's output folder. Its arguments must outlive it.
+// Traces a few of the first rank's steps in a row with LibTorch's profiler, if the job asks for
+// that, and writes `profile/` in the task's output folder. Its arguments must outlive it.
 class Profiler {
  public:
   Profiler(const Task& task, const Compute& compute, Reporter& reporter)

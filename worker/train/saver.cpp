@@ -6,9 +6,9 @@ using namespace std::chrono_literals;
 
 bool Saver::is_due_by_time() {
   if (in_flight_.valid() && in_flight_.wait_for(0s) == std::future_status::timeout) return false;
-  wait();
+  if (in_flight_.valid()) in_flight_.get();
   const double minutes = task_.job().spec().save_minutes();
-  return minutes > 0 && since_resumable_.seconds() >= 60 * minutes;
+  return ranks_.rank() == 0 && minutes > 0 && since_resumable_.seconds() >= 60 * minutes;
 }
 
 void Saver::save(const ResumeState& state, double flops, bool scheduled, bool must_resume) {
@@ -30,6 +30,8 @@ void Saver::save(const ResumeState& state, double flops, bool scheduled, bool mu
   auto finish = [=, this, write = std::move(rest.write), history = history_]() mutable {
     // The copy is let go before the upload; pinned memory then waits for the next save.
     std::exchange(write, nullptr)();
+    parallel::hand_in_shares(ranks_.background, folder, reporter_);
+    if (ranks_.rank() > 0) return;
     history.write(folder, state, flops);
     checkpoint.set_save_seconds(watch.seconds());
     reporter_.checkpoint(folder, checkpoint);
@@ -37,8 +39,11 @@ void Saver::save(const ResumeState& state, double flops, bool scheduled, bool mu
   in_flight_ = std::async(std::launch::async, std::move(finish));
 }
 
+// The server lets go of all other uploads when it takes a checkpoint, so no rank may begin its next
+// before the first rank is through.
 void Saver::wait() {
   if (in_flight_.valid()) in_flight_.get();
+  ranks_.host.barrier();
 }
 
 }  // namespace hone::train

@@ -12,22 +12,27 @@ namespace hone::train {
 // it, and its end waits for the one in flight.
 class Saver {
  public:
-  Saver(const Task& task, const Checkpoints& checkpoints, const History& history,
-        Reporter& reporter)
-      : task_(task), checkpoints_(checkpoints), history_(history), reporter_(reporter) {}
+  Saver(const Task& task, const parallel::Ranks& ranks, const Checkpoints& checkpoints,
+        const History& history, Reporter& reporter)
+      : task_(task),
+        ranks_(ranks),
+        checkpoints_(checkpoints),
+        history_(history),
+        reporter_(reporter) {}
 
   // Whether `save_minutes` have passed without a checkpoint to resume from, and none is in flight.
-  // Throws the error of one that has failed.
+  // Throws the error of one that has failed. Only the first rank keeps the time.
   bool is_due_by_time();
 
   // `scheduled` is whether `save_strategy` asks for it, and `must_resume` whether anything else
-  // does. It first waits for the one before.
+  // does. It first waits for the one before. All ranks call these two together.
   void save(const ResumeState& state, double flops, bool scheduled, bool must_resume);
   // Returns once the last one is on the server, or throws its error.
   void wait();
 
  private:
   const Task& task_;
+  const parallel::Ranks& ranks_;
   const Checkpoints& checkpoints_;
   const History& history_;
   Reporter& reporter_;

@@ -1,7 +1,6 @@
 #include "worker/train/search.h"
 
-#include <numeric>
-
+#include "data/sampler.h"
 #include "worker/ops/random.h"
 #include "worker/train/device_memory.h"
 #include "worker/train/token_choice.h"
@@ -33,11 +32,13 @@ struct Candidate {
 // The search for one prompt's answer. It follows transformers' rules.
 class Search {
  public:
-  Search(std::size_t row, Ids prompt, bool encodes, const Decoding& decoding)
-      : row_(row), source_(encodes ? prompt : Ids()), decoding_(decoding) {
-    const Ids start = encodes ? Ids(&decoding.decoder_start_token, 1) : prompt;
-    running_ = {{{start.begin(), start.end()}}};
-    prompt_length_ = std::ssize(start);
+  Search(std::size_t row, Ids prompt, const shapes::ModelConfig& model, const Decoding& decoding)
+      : row_(row),
+        source_(model.encoder ? prompt : Ids()),
+        start_(model.encoder ? Ids(&decoding.decoder_start_token, 1) : prompt),
+        decoding_(decoding),
+        prompt_length_(std::ssize(start_)) {
+    running_ = {{data::without_images(start_, model.vision ? model.vision->image_token : 0)}};
     length_limit_ =
         std::max(std::min(prompt_length_ + decoding.max_new_tokens, decoding.max_length),
                  prompt_length_ + 1);
@@ -45,6 +46,8 @@ class Search {
 
   std::size_t row() const { return row_; }
   Ids source() const { return source_; }
+  // What the decoder reads first.
+  Ids start() const { return start_; }
   std::vector<Beam>& running() { return running_; }
   Growing growing(const Beam& beam) const { return {beam.tokens, prompt_length_, length_limit_}; }
 
@@ -97,6 +100,7 @@ class Search {
 
   std::size_t row_;
   Ids source_;
+  Ids start_;
   const Decoding& decoding_;
   std::int64_t prompt_length_;
   std::int64_t length_limit_;
@@ -108,8 +112,8 @@ class Search {
 // Searches that share passes and a cache.
 class Group {
  public:
-  Group(const models::Model& model, const Decoding& decoding, std::vector<Search> searches)
-      : model_(model), decoding_(decoding), searches_(std::move(searches)) {}
+  Group(const Engine& engine, const Decoding& decoding, std::vector<Search> searches)
+      : engine_(engine), decoding_(decoding), searches_(std::move(searches)) {}
 
   const std::vector<Search>& run() {
     while (
@@ -135,7 +139,8 @@ class Group {
         const std::size_t cached = beam.cache_rows.size();
         while (beam.cache_rows.size() < beam.tokens.size())
           beam.cache_rows.push_back(cache_rows_++);
-        builder.add_continuation(Ids(beam.tokens).subspan(cached), beam.cache_rows);
+        builder.add_continuation(is_first ? search.start() : Ids(beam.tokens).subspan(cached),
+                                 beam.cache_rows);
       }
       const std::int64_t length = std::ssize(search.source());
       if (length > 0 && is_first) builder.see_source(1, search.source());
@@ -143,9 +148,11 @@ class Group {
         builder.see_cached_source(std::ssize(search.running()), source_row, length);
       source_row += length;
     }
-    model_.reserve(cache_, cache_rows_);
-    const Tensor logits =
-        model_.head().forward(model_.forward(builder.build(model_.device(), &cache_).batch), {});
+    const models::Model& model = engine_.model;
+    model.reserve(cache_, cache_rows_);
+    engine_.sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
+    const Tensor logits = model.head().forward(
+        model.forward(builder.build(engine_, &cache_).batch, engine_.sharding), {});
     if (!logits.amax(1).isfinite().all().item<bool>()) {
       fail(Code::kFailedPrecondition, "the logits are not finite{}",
            logits.scalar_type() == at::kHalf ? " in fp16; use bf16" : "");
@@ -193,21 +200,36 @@ class Group {
     }
   }
 
-  const models::Model& model_;
+  Engine engine_;
   const Decoding& decoding_;
   std::vector<Search> searches_;
   models::KeyValueCache cache_;
   std::int32_t cache_rows_ = 0;
 };
 
+// Fills in the answers that the other ranks have found.
+void exchange(const parallel::Group& group, const std::vector<std::size_t>& own_rows,
+              std::vector<Answer>& answers) {
+  Json own = Json::array();
+  for (const std::size_t row : own_rows)
+    own.push_back({row, answers[row].tokens, answers[row].has_end_token, answers[row].is_cut});
+  for (const std::string& text : group.exchange(own.dump())) {
+    for (const Json& found : Json::parse(text)) answers[found[0]] = {found[1], found[2], found[3]};
+  }
+}
+
 }  // namespace
 
-std::vector<Answer> search(const models::Model& model, const std::vector<Ids>& prompts,
+std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts,
                            const Decoding& decoding, std::int64_t tokens_per_pass) {
   const at::NoGradGuard no_gradients;
+  const models::Model& model = engine.model;
+  std::vector<data::ExampleView> asked;
+  asked.reserve(prompts.size());
+  for (const Ids prompt : prompts) asked.push_back({.ids = prompt});
+  std::vector<std::size_t> order =
+      data::deal(asked, engine.ranks().size())[engine.ranks().rank()].indices;
   // Prompts of like lengths tend to end together, and the longest show at once what fits.
-  std::vector<std::size_t> order(prompts.size());
-  std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(),
                            [&](std::size_t row) { return prompts[row].size(); });
 
@@ -219,11 +241,11 @@ std::vector<Answer> search(const models::Model& model, const std::vector<Ids>& p
     for (std::int64_t tokens = 0; const std::size_t row : rows.first(std::min(most, rows.size()))) {
       tokens += std::ssize(prompts[row]);
       if (!searches.empty() && tokens > tokens_per_pass) break;
-      searches.emplace_back(row, prompts[row], model.config().encoder.has_value(), decoding);
+      searches.emplace_back(row, prompts[row], model.config(), decoding);
     }
     const std::size_t count = searches.size();
     try {
-      Group group(model, decoding, std::move(searches));
+      Group group(engine, decoding, std::move(searches));
       for (const Search& done : group.run()) answers[done.row()] = done.answer();
       rows = rows.subspan(count);
     } catch (const c10::OutOfMemoryError&) {
@@ -232,6 +254,8 @@ std::vector<Answer> search(const models::Model& model, const std::vector<Ids>& p
       release_free_memory(model.device());
     }
   }
+  engine.sharding.serve_the_others();
+  exchange(engine.ranks().host, order, answers);
   return answers;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "data/decoding.h"
-#include "worker/models/model.h"
 #include "worker/train/batch_builder.h"
 
 namespace hone::train {
@@ -20,8 +19,9 @@ struct Answer {
 };
 
 // A prompt is what an encoder reads, or else what the decoder continues. An answer depends on the
-// other prompts only by rounding. Fewer go side by side if memory runs out.
-std::vector<Answer> search(const models::Model& model, const std::vector<Ids>& prompts,
+// other prompts only by rounding. Fewer go side by side if memory runs out. Every rank is given all
+// the prompts, answers some, and gets all the answers.
+std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts,
                            const data::Decoding& decoding, std::int64_t tokens_per_pass);
 
 }  // namespace hone::train

@@ -26,12 +26,20 @@ struct Context {
   KeptWeights& kept;
   const v1::Job& job = task.job();
   const v1::JobSpec& spec = job.spec();
-  Compute compute = configure_compute(task);
-  JobModel model{task, compute, kept, reporter};
+  Compute own_compute = configure_compute(task);
+  parallel::Ranks ranks = parallel::meet(task, reporter);
+  Compute compute = agree_on(own_compute, ranks);
+  JobModel model{task, compute, ranks, kept, reporter};
   Fitter fitter{task, model, compute, reporter};
-  Evaluator evaluator{task, model.network(), fitter, reporter};
+  Evaluator evaluator{task, model.engine(), fitter, reporter};
   History history{job, reporter};
   data::DataReport rows = data::read_report(task.prepared_dir());
+
+  // A later rank hands in only its shards, and not what else it leaves in the output folder.
+  fs::path weights_folder() const {
+    return ranks.rank() == 0 ? fs::path(task.output_dir())
+                             : fs::path(task.scratch_dir()) / "result";
+  }
 
   void write_results(const std::string& name, const Json& results) const {
     write_json(fs::path(task.output_dir()) / (name + "_results.json"), results);
@@ -48,12 +56,13 @@ class Training {
                                             : std::optional<MemoryMetrics>(context.compute.device)),
         tokens_(data::tokens_path(context.task.prepared_dir(), spec::kTrainKey)),
         sampler_(tokens_.examples(), context.job),
+        look_ahead_(tokens_.examples(), context.job),
         updater_(context.model.network().parameters(), spec_, plan_.total_steps()),
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
         monitor_(state_, context.history, context.reporter, context.compute,
                  data::find_part(context.rows, spec::kTrainKey)),
-        saver_(context.task, checkpoints_, context.history, context.reporter),
+        saver_(context.task, context.ranks, checkpoints_, context.history, context.reporter),
         meter_(context.model, context.compute, context.task.device()),
         profiler_(context.task, context.compute, context.reporter) {}
 
@@ -69,6 +78,7 @@ class Training {
     const Stopwatch watch;
     if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
     monitor_.restart_clock();
+    expect(state_.step() + 1);
     for (std::int64_t step = state_.step() + 1; step <= plan_.total_steps(); ++step) {
       if (state_.stopped_early()) break;
       take_step(step);
@@ -95,31 +105,63 @@ class Training {
     context_.reporter.info("{} on {} with {}, {}", compute.dtype_name(), compute.device.str(),
                            ops::has_kernels(compute.device) ? "Hone's kernels" : "ATen's kernels",
                            context_.fitter.describe_layout());
+    const models::Division& division = parameters.division();
+    if (division.ranks == 1 && !division.offloads) return;
+    context_.reporter.info(
+        "{} at ZeRO stage {}{}; this one holds {} of weights, gradients and optimizer state",
+        counted(division.ranks, "rank"), division.stage,
+        division.offloads ? ", with the optimizer on the host" : "",
+        format_bytes(held_memory_bytes(compute.device)));
+  }
+
+  Objective objective(const shapes::Layout& layout) const {
+    return {context_.model.engine(), layout, spec_.label_smoothing_factor()};
+  }
+
+  void expect(std::int64_t step) {
+    if (plan_.tiles_per_token() > 0 && step <= plan_.total_steps())
+      objective({}).expect(look_ahead_.examples_of(step));
+  }
+
+  // Returns what Updater::step does.
+  Tensor learn_from(Examples examples, std::int64_t step) {
+    parallel::Sharding& sharding = context_.model.engine().sharding;
+    expect(step + 1);
+    if (updater_.begin_step()) sharding.spread_weights();
+    const Tensor loss = context_.fitter.fit_step(step, examples, [&](const shapes::Layout& layout) {
+      return objective(layout).forward_backward(examples, updater_.loss_scale(),
+                                                ops::derive(ops::derive(0, spec_.seed()), step));
+    });
+    const auto has_image = [](const data::ExampleView& example) {
+      return std::ranges::any_of(example.ids, data::is_image_id);
+    };
+    Tensor result =
+        updater_.step(loss, sharding.sum_of_squares(), std::ranges::any_of(examples, has_image));
+    sharding.spread_weights();
+    return result;
   }
 
   void take_step(std::int64_t step) {
     profiler_.before_step(step);
     const Examples examples = sampler_.examples_of(step);
-    updater_.begin_step();
-    const Tensor loss = context_.fitter.fit_step(step, examples, [&](const shapes::Layout& layout) {
-      return Objective(context_.model.network(), layout, spec_.label_smoothing_factor())
-          .forward_backward(examples, updater_.loss_scale(),
-                            ops::derive(ops::derive(0, spec_.seed()), step));
-    });
+    const Tensor result = learn_from(examples, step);
     const Due due = due_after(step, context_.job);
-    monitor_.add(step, examples, meter_.of(examples), updater_.step(loss), due.log);
+    monitor_.add(step, examples, meter_.of(examples), result, due.log);
     state_.clear_evaluation();
-    const bool due_by_time = saver_.is_due_by_time();
-    if (!due.evaluate && !due.save && !due_by_time && !context_.reporter.must_yield() &&
-        !profiler_.has_enough())
-      return;
+    // What the clock or a worker asks for, all ranks do at one step.
+    const parallel::Group& all = context_.ranks.host;
+    const bool own_time_is_up = saver_.is_due_by_time();
+    const bool is_asked =
+        all.any(own_time_is_up || context_.reporter.must_yield() || profiler_.has_enough());
+    if (!due.evaluate && !due.save && !is_asked) return;
+    const bool due_by_time = all.any(own_time_is_up);
 
     // A checkpoint follows its step's evaluation, so that a resume has only whole steps to do.
     monitor_.catch_up();
     profiler_.finish();
     const bool is_best = due.evaluate && judge(evaluate());
     const bool scheduled = due.save || (is_best && spec_.save_strategy() != "no");
-    const bool yields = context_.reporter.must_yield();
+    const bool yields = all.any(context_.reporter.must_yield());
     if (monitor_.is_failing()) {
       if (scheduled)
         context_.reporter.warn_at(step, "no checkpoint at step {}, which was not finite", step);
@@ -179,8 +221,11 @@ class Training {
     context_.reporter.info("trained {} in {:.1f} s; the mean loss was {:.4f}",
                            counted(state_.step(), "step"), seconds,
                            results["train_loss"].get<double>());
-    context_.model.save(context_.task.output_dir(), JobModel::Purpose::kResult,
-                        context_.model.trained_tensors());
+    if (const auto [hits, images] = context_.model.engine().images.cache_hits(); hits > 0)
+      context_.reporter.info("the tower's features came from the cache for {} of {}", hits,
+                             counted(images, "image"));
+    context_.model.save(context_.ranks.host, context_.weights_folder(), JobModel::Purpose::kResult,
+                        context_.model.trained_pieces());
     context_.history.write(context_.task.output_dir(), state_, flops());
     context_.write_results("train", results);
   }
@@ -200,6 +245,7 @@ class Training {
   std::optional<MemoryMetrics> memory_;
   data::TokenFile tokens_;
   data::Sampler sampler_;
+  data::Sampler look_ahead_;
   optim::Updater updater_;
   Checkpoints checkpoints_;
   ResumeState state_;
@@ -236,6 +282,7 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
     context.write_results("predict", metrics);
     evaluation.insert(metrics.begin(), metrics.end());
   }
+  parallel::hand_in_shares(context.ranks.host, context.weights_folder(), reporter);
   if (!spec::trains(context.spec)) return;
   ModelCard{context.job,
             context.rows,

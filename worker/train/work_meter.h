@@ -19,14 +19,24 @@ class WorkMeter {
       : model_(model),
         block_speedup_(compute.fp8 ? 2 : 1),
         peak_(compute.dtype == at::kFloat ? std::nullopt
-                                          : shapes::peak_flops_of(device.description())) {}
+                                          : shapes::peak_flops_of(device.description())) {
+    if (peak_) *peak_ *= model.engine().ranks().size();
+  }
 
   Work of(Examples examples) const {
+    using enum shapes::Component;
+    const models::Model& network = model_.network();
+    const bool trains_all = !model_.lora() && network.parameters().trains(kLanguage);
     Work work;
+    if (const std::int64_t tiles =
+            model_.engine().images.pack().count_tiles(examples, network.config().vision))
+      work.flops =
+          tiles * shapes::flops_of_tile(network.config(), network.parameters().trains(kTower));
+    if (peak_) work.seconds_at_peak = work.flops / *peak_;
     for (const data::ExampleView& example : data::sequences_of(examples)) {
-      const shapes::Flops flops = shapes::flops_of(
-          model_.network().config(), example.decoder_size(), data::count_learnt(example.labels),
-          !model_.lora(), example.source_size());
+      const shapes::Flops flops =
+          shapes::flops_of(network.config(), example.decoder_size(),
+                           data::count_learnt(example.labels), trains_all, example.source_size());
       work.flops += flops.block_products + flops.head_and_attention;
       if (peak_)
         work.seconds_at_peak +=

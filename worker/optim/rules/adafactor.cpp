@@ -12,11 +12,14 @@ class Adafactor final : public Rule {
  public:
   explicit Adafactor(const Subject& subject)
       : weight_decay_(subject.weight_decay),
-        rows_(subject.weight.new_zeros(subject.weight.size(0))) {
-    if (subject.weight.dim() == 2) columns_ = subject.weight.new_zeros(subject.weight.size(1));
+        rows_(
+            at::zeros_like(subject.weight.dim() > 1 ? subject.weight.select(-1, 0) : subject.weight,
+                           {}, at::MemoryFormat::Contiguous)) {
+    if (subject.weight.dim() > 1)
+      columns_ = at::zeros_like(subject.weight.select(-2, 0), {}, at::MemoryFormat::Contiguous);
   }
 
-  models::NamedTensors state() const override {
+  States state() const override {
     if (!columns_.defined()) return {{"exp_avg_sq", rows_}};
     return {{"exp_avg_sq_row", rows_}, {"exp_avg_sq_col", columns_}};
   }
@@ -26,9 +29,10 @@ class Adafactor final : public Rule {
     const double share = std::pow(step.number, kDecayPower);
     const Tensor squares = gradient.square();
     if (columns_.defined()) {
-      rows_.lerp_(squares.mean(1) + kEpsilon, share);
-      columns_.lerp_(squares.mean(0) + kEpsilon, share);
-      gradient.mul_((rows_ / rows_.mean()).rsqrt().unsqueeze(1)).mul_(columns_.rsqrt());
+      rows_.lerp_(squares.mean(-1) + kEpsilon, share);
+      columns_.lerp_(squares.mean(-2) + kEpsilon, share);
+      gradient.mul_((rows_ / rows_.mean(-1, true)).rsqrt().unsqueeze(-1))
+          .mul_(columns_.rsqrt().unsqueeze(-2));
     } else {
       gradient.mul_(rows_.lerp_(squares + kEpsilon, share).rsqrt());
     }

@@ -9,38 +9,41 @@ class AdamW final : public Optimizer {
   explicit AdamW(const Setup& setup)
       : parameters_(setup.parameters), settings_(setup.adam(setup.spec.weight_decay())) {
     for (const models::Unit& unit : parameters_.units()) {
-      means_.push_back(at::zeros_like(unit.master));
-      mean_squares_.push_back(at::zeros_like(unit.master));
+      means_.push_back(at::zeros_like(unit.own.master));
+      mean_squares_.push_back(at::zeros_like(unit.own.master));
     }
   }
 
-  void update(const ops::UpdateScalars& scalars) override {
+  void update(const Scalars& scalars) override {
     ops::AdamWSettings without_decay = settings_;
     without_decay.weight_decay = 0;
     for (std::size_t index = 0; index < means_.size(); ++index) {
       const models::Unit& unit = parameters_.units()[index];
-      update_range(index, 0, unit.decayed, settings_, scalars);
-      update_range(index, unit.decayed, unit.master.numel(), without_decay, scalars);
+      const std::int64_t count = unit.own.master.numel();
+      const std::int64_t decayed = std::clamp<std::int64_t>(unit.decayed - unit.first, 0, count);
+      update_range(index, 0, decayed, settings_, scalars);
+      update_range(index, decayed, count, without_decay, scalars);
     }
   }
 
-  models::NamedTensors state() const override {
-    models::NamedTensors tensors;
+  models::Pieces state() const override {
+    models::Pieces pieces;
     for (const models::View& view : parameters_.trained_views()) {
-      tensors.push_back({view.name + ".exp_avg", view.in(means_[view.parameter->unit])});
-      tensors.push_back({view.name + ".exp_avg_sq", view.in(mean_squares_[view.parameter->unit])});
+      for (const auto& [ending, buffers] :
+           {std::pair(".exp_avg", &means_), std::pair(".exp_avg_sq", &mean_squares_)})
+        pieces.emplace_back(parameters_.piece_of(view, buffers->at(view.parameter->unit))).name +=
+            ending;
     }
-    return tensors;
+    return pieces;
   }
 
  private:
   void update_range(std::size_t index, std::int64_t begin, std::int64_t end,
-                    const ops::AdamWSettings& settings, const ops::UpdateScalars& scalars) const {
+                    const ops::AdamWSettings& settings, const Scalars& scalars) const {
     if (begin == end) return;
     const models::Unit& unit = parameters_.units()[index];
-    const auto range = [&](const at::Tensor& buffer) { return buffer.slice(0, begin, end); };
-    ops::adamw_({range(unit.master), range(unit.working), range(unit.gradient)},
-                range(means_[index]), range(mean_squares_[index]), settings, scalars);
+    ops::adamw_(unit.own.slice(begin, end), means_[index].slice(0, begin, end),
+                mean_squares_[index].slice(0, begin, end), settings, scalars.at(unit.component));
   }
 
   const models::Parameters& parameters_;

@@ -15,11 +15,12 @@ class In8Bits final : public Rule {
     ops::adamw_8bit_(tensor, mean_, mean_square_, settings_, step.on_device);
   }
 
-  models::NamedTensors state() const override {
-    return {{"exp_avg.codes", mean_.codes},
-            {"exp_avg.scales", mean_.scales},
-            {"exp_avg_sq.codes", mean_square_.codes},
-            {"exp_avg_sq.scales", mean_square_.scales}};
+  States state() const override {
+    using enum State::Form;
+    return {{"exp_avg.codes", mean_.codes, kCodes},
+            {"exp_avg.scales", mean_.scales, kScales},
+            {"exp_avg_sq.codes", mean_square_.codes, kCodes},
+            {"exp_avg_sq.scales", mean_square_.scales, kScales}};
   }
 
  private:
@@ -33,7 +34,7 @@ class In8Bits final : public Rule {
 // Most rows of an embedding's gradient are zero in any one step, which 8 bits bear badly.
 std::unique_ptr<Rule> adamw_8bit_rule(const Subject& subject, const Setup& setup) {
   const ops::AdamWSettings settings = setup.adam(subject.weight_decay);
-  if (subject.is_embedding || subject.weight.numel() < spec::kLeastFor8Bits)
+  if (subject.is_embedding || subject.count < spec::kLeastFor8Bits)
     return std::make_unique<AdamWRule>(subject.weight, settings);
   return std::make_unique<In8Bits>(subject.weight, settings);
 }

@@ -45,8 +45,8 @@ class Projected final : public Rule {
                              {sides.rows ? rank : rows, sides.columns ? rank : columns})});
   }
 
-  models::NamedTensors state() const override {
-    models::NamedTensors tensors = inner_->state();
+  States state() const override {
+    States tensors = inner_->state();
     if (left_.defined()) tensors.push_back({"projector.left", left_});
     if (right_.defined()) tensors.push_back({"projector.right", right_});
     return tensors;

@@ -20,14 +20,17 @@ class ScheduleFree final : public Rule {
         mean_square_(at::zeros_like(z_)),
         history_(at::zeros({2}, at::kDouble)) {}
 
-  void begin_step(const ops::Trained& tensor) override {
+  bool begin_step(const ops::Trained& tensor) override {
     tensor.working.copy_(tensor.master.lerp_(z_, 1 - settings_.beta1));
+    return true;
   }
 
   void skip_step(const ops::Trained& tensor) override { tensor.working.copy_(to_x(tensor.master)); }
 
-  models::NamedTensors state() const override {
-    return {{"z", z_}, {"exp_avg_sq", mean_square_}, {"lr_max_and_weight_sum", history_}};
+  States state() const override {
+    return {{"z", z_},
+            {"exp_avg_sq", mean_square_},
+            {"lr_max_and_weight_sum", history_, State::Form::kWhole}};
   }
 
  private:

@@ -13,9 +13,8 @@ class Sgd final : public Rule {
         nesterov_(choice.get<bool>("nesterov")),
         velocity_(momentum_ > 0 ? at::zeros_like(subject.weight) : Tensor()) {}
 
-  models::NamedTensors state() const override {
-    return velocity_.defined() ? models::NamedTensors{{"momentum_buffer", velocity_}}
-                               : models::NamedTensors();
+  States state() const override {
+    return velocity_.defined() ? States{{"momentum_buffer", velocity_}} : States();
   }
 
  private:

@@ -1,5 +1,7 @@
 """A job's data on this machine: files and folders as `hone submit` finds them, or rows."""
 
+import base64
+import io
 import json
 import os
 import re
@@ -78,7 +80,13 @@ def write_rows(rows: object, file: Path) -> None:
 
 
 def _plain(value: Any) -> object:
-    """Lets arrays, tensors and any mapping into a row."""
+    """Lets arrays, tensors, paths, Pillow's images and any mapping into a row."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "getexif"):
+        file = io.BytesIO()
+        value.convert("RGB").save(file, "PNG", exif=value.getexif())
+        return {"base64": base64.b64encode(file.getvalue()).decode()}
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hone._data import as_paths, data_files, dataset_files, write_rows
 from hone._error import Error, Problems
+from hone._images import pack_images
 from hone._model_folder import model_files
 from hone._spec import assign, by_field_name
 from hone.v1.job_spec_pb2 import JobSpec
@@ -14,7 +15,8 @@ from hone.v1.job_spec_pb2 import JobSpec
 # Each data key, and the key that can turn its phase off.
 _PHASES = {"train_file": "do_train", "validation_file": "do_eval", "test_file": "do_predict"}
 _SPOOL = "rows.jsonl"
-_MODELS = ("model_name_or_path", "adapter_name_or_path")
+_IMAGES = "images.zip"
+_MODELS = ("model_name_or_path", "adapter_name_or_path", "vision_tower")
 _HUB_ID = re.compile(r"(?!.*--)(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -35,14 +37,28 @@ def gather(keys: Mapping[str, object], scratch: Path) -> tuple[JobSpec, dict[str
                 files = _take_local(spec, key, value, scratch)
                 inputs |= {f"{key}/{name}": path for name, path in files.items()}
     problems.raise_if_any()
+
+    with problems.under("image_folder"):
+        if pack_images(spec, _image_starts(inputs, scratch), scratch / _IMAGES):
+            inputs[f"image_folder/{_IMAGES}"] = scratch / _IMAGES
+    problems.raise_if_any()
     return spec, inputs
+
+
+def _image_starts(inputs: Mapping[str, Path], scratch: Path) -> dict[Path, Path]:
+    """Each data file's folder, and for rows that were given as dicts the current one."""
+    return {
+        file: Path.cwd() if scratch in file.parents else file.parent
+        for path, file in inputs.items()
+        if path.partition("/")[0] in (*_PHASES, "dataset_name") and file.name != "README.md"
+    }
 
 
 def _take_local(spec: JobSpec, key: str, value: object, scratch: Path) -> dict[str, Path]:
     """Returns the files that a key names, or puts into the spec what it stands for."""
     if key in _PHASES:
         is_off = spec.HasField(_PHASES[key]) and not getattr(spec, _PHASES[key])  # type: ignore[arg-type]
-        return {} if is_off else _data(value, scratch / key)
+        return {} if is_off else _data(value, scratch / f"{key}.jsonl")
     if key == "dataset_name":
         return _dataset(spec.dataset_name, isinstance(value, os.PathLike))
     if key in _MODELS:
@@ -53,6 +69,8 @@ def _take_local(spec: JobSpec, key: str, value: object, scratch: Path) -> dict[s
         file = os.path.expanduser(spec.chat_template)
         if isinstance(value, os.PathLike) or os.path.isfile(file):
             spec.chat_template = _read_text(Path(file))
+    if key in ("deepspeed", "fsdp_config") and not getattr(spec, key).lstrip().startswith("{"):
+        setattr(spec, key, _read_text(Path(os.path.expanduser(getattr(spec, key)))))
     if key == "hub_token" and spec.hub_token == "true":
         spec.hub_token = _hub_token()
     return {}

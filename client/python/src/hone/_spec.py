@@ -51,7 +51,8 @@ def assign(spec: JobSpec, name: str, value: object) -> None:
     field = _FIELDS[name]
     try:
         if isinstance(field.default_value, list):
-            getattr(spec, name).extend(_to_list(value))
+            is_switch = name in ("fsdp", "sharded_ddp") and isinstance(value, bool)
+            getattr(spec, name).extend(_to_list(str(value).lower() if is_switch else value))
         elif field.type == FieldDescriptor.TYPE_BOOL:
             setattr(spec, name, _to_bool(value))
         elif field.type == FieldDescriptor.TYPE_INT64:

@@ -149,6 +149,7 @@ class Job(_message.Message):
     CRASHES_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     WAITING_REASON_FIELD_NUMBER: _builtins.int
+    MEMORY_RETRIES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Output only. `jobs/{job}`."""
     kind: Global___Job.Kind.ValueType
@@ -164,7 +165,7 @@ class Job(_message.Message):
     attempt: _builtins.int
     """Output only. The latest run on a device, from 1; 0 before the first."""
     worker: _builtins.str
-    """Output only. The worker that has the job, or had it last: `workers/{worker}`."""
+    """Output only. The worker that has the job or its first rank, or had it last: `workers/{worker}`."""
     owner: _builtins.str
     """Output only. The user who submitted it. Empty on a server without tokens."""
     crashes: _builtins.int
@@ -177,6 +178,8 @@ class Job(_message.Message):
     """Output only. Why a PREPARING or QUEUED job waits: the obstacle, or else its place in the queue.
     Only GetJob sets it.
     """
+    memory_retries: _builtins.int
+    """Output only. The attempts that ended as OUT_OF_MEMORY. Each makes the next one's passes smaller."""
     @_builtins.property
     def spec(self) -> _job_spec_pb2.JobSpec:
         """Required. The settings. The server returns them with older spellings resolved."""
@@ -186,7 +189,8 @@ class Job(_message.Message):
         """Optional. Uploaded files, each under the key of `spec` that it stands for, as in
         `train_file/chats.jsonl` or `model_name_or_path/config.json`. Data files must be uploaded, and
         are read in this order, by the endings of their names. A `dataset_name` that is not uploaded is a
-        Hub id; a model may also be an absolute path under a worker's `--model_root`.
+        Hub id; a model may also be an absolute path under a worker's `--model_root`. The images that
+        rows name lie under `image_folder/`, one by one or in ZIP archives without compression.
         """
 
     @_builtins.property
@@ -246,10 +250,11 @@ class Job(_message.Message):
         crashes: _builtins.int = ...,
         stopping: Global___Interruption.Cause.ValueType = ...,
         waiting_reason: _builtins.str = ...,
+        memory_retries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "memory_retries", b"memory_retries", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -289,6 +294,8 @@ class Interruption(_message.Message):
         """The server's disk or the owner's share of it is full. The job fails, and can be resumed."""
         DAMAGED_FILE: Interruption._Cause.ValueType  # 10
         """A stored file was damaged. Free if the job can make it again, and counted otherwise."""
+        OUT_OF_MEMORY: Interruption._Cause.ValueType  # 11
+        """One of several ranks ran out of memory, and smaller passes may fit. Free."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
         """The kinds of reason. After those marked as counted, the job is tried again up to the server's
@@ -317,6 +324,8 @@ class Interruption(_message.Message):
     """The server's disk or the owner's share of it is full. The job fails, and can be resumed."""
     DAMAGED_FILE: Interruption.Cause.ValueType  # 10
     """A stored file was damaged. Free if the job can make it again, and counted otherwise."""
+    OUT_OF_MEMORY: Interruption.Cause.ValueType  # 11
+    """One of several ranks ran out of memory, and smaller passes may fit. Free."""
 
     CAUSE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
@@ -467,6 +476,8 @@ class Summary(_message.Message):
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     LONGEST_SOURCE_FIELD_NUMBER: _builtins.int
     LONGEST_TARGET_FIELD_NUMBER: _builtins.int
+    VISION_TOWER_COMMIT_FIELD_NUMBER: _builtins.int
+    TILES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     model_commit: _builtins.str
     """The commit that a Hub model was pinned to."""
     adapter_commit: _builtins.str
@@ -493,6 +504,10 @@ class Summary(_message.Message):
     """The most tokens of an example that an encoder reads; 0 for a model without one."""
     longest_target: _builtins.int
     """The most that its decoder reads."""
+    vision_tower_commit: _builtins.str
+    """The commit that a `vision_tower` from the Hub was pinned to."""
+    tiles_per_token: _builtins.float
+    """The most tiles that a vision tower reads for each token of an example; 0 without images."""
     @_builtins.property
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary.Alternative]:
         """Ways to need less memory, the smallest change first."""
@@ -514,10 +529,12 @@ class Summary(_message.Message):
         alternatives: _abc.Iterable[Global___Summary.Alternative] | None = ...,
         longest_source: _builtins.int = ...,
         longest_target: _builtins.int = ...,
+        vision_tower_commit: _builtins.str = ...,
+        tiles_per_token: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "min_cpu_bytes", b"min_cpu_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "total_steps", b"total_steps", "train_examples", b"train_examples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_cpu_bytes: _TypeAlias = _typing.Literal["min_cpu_bytes"]  # noqa: Y015
     _WhichOneofArgType__min_cpu_bytes: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes"]  # noqa: Y015
@@ -994,6 +1011,7 @@ class Worker(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     DISK_FREE_BYTES_FIELD_NUMBER: _builtins.int
     DISK_SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    RANK_ADDRESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`workers/{worker}`; new each time the process starts."""
     model_root: _builtins.str
@@ -1004,6 +1022,8 @@ class Worker(_message.Message):
     """The room on the disk of its `--work_dir`."""
     disk_size_bytes: _builtins.int
     """The size of that disk."""
+    rank_address: _builtins.str
+    """Where other workers' ranks reach its own. Without one, it shares no job with another worker."""
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Matched against `JobSpec.worker_labels`."""
@@ -1032,10 +1052,11 @@ class Worker(_message.Message):
         gpus: _abc.Iterable[Global___GpuReading] | None = ...,
         disk_free_bytes: _builtins.int = ...,
         disk_size_bytes: _builtins.int = ...,
+        rank_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_free_bytes", b"disk_free_bytes", "disk_size_bytes", b"disk_size_bytes", "draining", b"draining", "gpus", b"gpus", "jobs", b"jobs", "labels", b"labels", "model_root", b"model_root", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_free_bytes", b"disk_free_bytes", "disk_size_bytes", b"disk_size_bytes", "draining", b"draining", "gpus", b"gpus", "jobs", b"jobs", "labels", b"labels", "model_root", b"model_root", "name", b"name", "rank_address", b"rank_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -176,6 +176,21 @@ class JobSpec(_message.Message):
     NUM_BEAMS_FIELD_NUMBER: _builtins.int
     GENERATION_MAX_LENGTH_FIELD_NUMBER: _builtins.int
     FORCED_BOS_TOKEN_FIELD_NUMBER: _builtins.int
+    IMAGE_FOLDER_FIELD_NUMBER: _builtins.int
+    VISION_TOWER_FIELD_NUMBER: _builtins.int
+    FREEZE_VISION_TOWER_FIELD_NUMBER: _builtins.int
+    FREEZE_LANGUAGE_MODEL_FIELD_NUMBER: _builtins.int
+    MM_PROJECTOR_LR_FIELD_NUMBER: _builtins.int
+    VISION_TOWER_LR_FIELD_NUMBER: _builtins.int
+    IMAGE_ASPECT_RATIO_FIELD_NUMBER: _builtins.int
+    NUM_PROCESSES_FIELD_NUMBER: _builtins.int
+    ZERO_STAGE_FIELD_NUMBER: _builtins.int
+    OFFLOAD_OPTIMIZER_FIELD_NUMBER: _builtins.int
+    SHARDED_DDP_FIELD_NUMBER: _builtins.int
+    FSDP_FIELD_NUMBER: _builtins.int
+    FSDP_CONFIG_FIELD_NUMBER: _builtins.int
+    DEEPSPEED_FIELD_NUMBER: _builtins.int
+    DDP_TIMEOUT_FIELD_NUMBER: _builtins.int
     OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     OVERWRITE_OUTPUT_DIR_FIELD_NUMBER: _builtins.int
     RUN_NAME_FIELD_NUMBER: _builtins.int
@@ -202,6 +217,7 @@ class JobSpec(_message.Message):
     EARLY_STOPPING_PATIENCE_FIELD_NUMBER: _builtins.int
     EARLY_STOPPING_THRESHOLD_FIELD_NUMBER: _builtins.int
     LOG_LEVEL_FIELD_NUMBER: _builtins.int
+    LOG_LEVEL_REPLICA_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     WORKER_LABELS_FIELD_NUMBER: _builtins.int
     model_name_or_path: _builtins.str
@@ -297,7 +313,7 @@ class JobSpec(_message.Message):
     group_by_length: _builtins.bool
     """The same as `train_sampling_strategy: group_by_length`."""
     dataloader_drop_last: _builtins.bool
-    """Leave out an epoch's last examples when they do not fill `per_device_train_batch_size`."""
+    """Leave out an epoch's last examples when they do not fill `per_device_train_batch_size` on every rank."""
     chat_template: _builtins.str
     """Replaces the model's chat template: `alpaca`, `chatml`, `gemma`, `llama3`, `mistral`, `none`, a file,
     or the Jinja text.
@@ -315,7 +331,7 @@ class JobSpec(_message.Message):
     overwrite_cache: _builtins.bool
     """Tokenise the rows again, even if their tokens are in the cache."""
     per_device_train_batch_size: _builtins.int
-    """A step takes this many examples times `gradient_accumulation_steps`."""
+    """A step takes this many examples times `gradient_accumulation_steps` and `num_processes`."""
     gradient_accumulation_steps: _builtins.int
     """Multiplies the examples in a step. Hone splits a step into passes by itself."""
     num_train_epochs: _builtins.float
@@ -408,6 +424,40 @@ class JobSpec(_message.Message):
     """
     forced_bos_token: _builtins.str
     """The token that every answer begins with. Unset, it is `target_lang` for mBART-50."""
+    image_folder: _builtins.str
+    """The folder that the rows' paths of images start from. Unset, it is each data file's own."""
+    vision_tower: _builtins.str
+    """A CLIP or SigLIP model, as a Hub id or a folder. With it, a language model becomes a new LLaVA
+    with a fresh projector.
+    """
+    freeze_vision_tower: _builtins.bool
+    """Leave the vision tower as it is. Beside an adapter, a tower that is not frozen is trained whole."""
+    freeze_language_model: _builtins.bool
+    """Leave the language model as it is, and train the projector."""
+    mm_projector_lr: _builtins.float
+    """The projector's peak learning rate. Unset, it is `learning_rate`."""
+    vision_tower_lr: _builtins.float
+    """The same for the vision tower."""
+    image_aspect_ratio: _builtins.str
+    """`pad` fills an image out to a square before it is scaled, `square` does not, and `anyres` is the
+    tiling of LLaVA-NeXT. Unset, the model's processor decides.
+    """
+    num_processes: _builtins.int
+    """The devices that train together, on one worker or on several."""
+    zero_stage: _builtins.int
+    """What the ranks divide among them: 0 nothing, 1 the optimizer's state, 2 also the gradients, and 3
+    also the weights. Unset, it is the lowest that fits.
+    """
+    offload_optimizer: _builtins.bool
+    """Keep the optimizer's state and the master weights in the host's memory, and update them there."""
+    fsdp_config: _builtins.str
+    """FSDP's settings, or their file. `reshard_after_forward`, `cpu_offload` and
+    `activation_checkpointing` set Hone's keys.
+    """
+    deepspeed: _builtins.str
+    """DeepSpeed's settings, or their file. Its stage and `offload_optimizer` set Hone's keys."""
+    ddp_timeout: _builtins.int
+    """The most seconds that a rank waits for the others, as while they download the model."""
     output_dir: _builtins.str
     """Where `hone run` writes checkpoints and the result."""
     overwrite_output_dir: _builtins.bool
@@ -462,6 +512,8 @@ class JobSpec(_message.Message):
     """How much better an evaluation must be to count as an improvement."""
     log_level: _builtins.str
     """The least severe message that goes into the job's log. `passive` is `info`."""
+    log_level_replica: _builtins.str
+    """The same for the ranks after the first."""
     priority: _builtins.int
     """Higher goes first, and takes the device of a lower job if none is free. Jobs of one priority go
     in order of age.
@@ -487,6 +539,14 @@ class JobSpec(_message.Message):
     @_builtins.property
     def modules_to_save(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Modules that are trained whole beside the adapter, such as `lm_head`."""
+
+    @_builtins.property
+    def sharded_ddp(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """`simple`, `zero_dp_2` and `zero_dp_3` are stages 1 to 3; `offload` is `offload_optimizer`."""
+
+    @_builtins.property
+    def fsdp(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """`no_shard` is stage 0, `shard_grad_op` 2, and `full_shard` or `true` 3; `offload` is `offload_optimizer`."""
 
     @_builtins.property
     def report_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -594,6 +654,21 @@ class JobSpec(_message.Message):
         num_beams: _builtins.int | None = ...,
         generation_max_length: _builtins.int | None = ...,
         forced_bos_token: _builtins.str | None = ...,
+        image_folder: _builtins.str | None = ...,
+        vision_tower: _builtins.str | None = ...,
+        freeze_vision_tower: _builtins.bool | None = ...,
+        freeze_language_model: _builtins.bool | None = ...,
+        mm_projector_lr: _builtins.float | None = ...,
+        vision_tower_lr: _builtins.float | None = ...,
+        image_aspect_ratio: _builtins.str | None = ...,
+        num_processes: _builtins.int | None = ...,
+        zero_stage: _builtins.int | None = ...,
+        offload_optimizer: _builtins.bool | None = ...,
+        sharded_ddp: _abc.Iterable[_builtins.str] | None = ...,
+        fsdp: _abc.Iterable[_builtins.str] | None = ...,
+        fsdp_config: _builtins.str | None = ...,
+        deepspeed: _builtins.str | None = ...,
+        ddp_timeout: _builtins.int | None = ...,
         output_dir: _builtins.str | None = ...,
         overwrite_output_dir: _builtins.bool | None = ...,
         run_name: _builtins.str | None = ...,
@@ -620,12 +695,13 @@ class JobSpec(_message.Message):
         early_stopping_patience: _builtins.int | None = ...,
         early_stopping_threshold: _builtins.float | None = ...,
         log_level: _builtins.str | None = ...,
+        log_level_replica: _builtins.str | None = ...,
         priority: _builtins.int | None = ...,
         worker_labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "zero_stage", b"zero_stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_train_epochs", b"num_train_epochs", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp", b"fsdp", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "sharded_ddp", b"sharded_ddp", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,105 @@
+#include "client/local_images.h"
+
+#include <absl/strings/ascii.h>
+
+#include "common/data_format.h"
+#include "common/hash.h"
+#include "common/spec/resolve.h"
+#include "common/zip.h"
+#include "data/images/decode.h"
+#include "data/images/references.h"
+#include "data/row_file.h"
+
+namespace hone::client {
+namespace {
+
+// So a row from elsewhere cannot have any other file of this machine sent.
+bool is_image_file(const fs::path& path) {
+  if (std::error_code not_there; !fs::is_regular_file(path, not_there)) return false;
+  return data::is_image(File::for_reading(path).read(0, data::kImageSignatureBytes));
+}
+
+void passing_over_faults(const std::function<void()>& read) try {
+  read();
+} catch (const Error& error) {
+  if (error.code() != Code::kInvalidArgument) throw;
+}
+
+struct Collector {
+  const v1::JobSpec& spec;
+  data::RowForm form{spec, /*reads_images=*/true};
+  std::optional<fs::path> folder =
+      spec.has_image_folder() ? std::optional(expand_home(spec.image_folder())) : std::nullopt;
+  // By their names in the archive.
+  std::map<std::string, fs::path> images;
+
+  // Where two data files mean different images by one path, the later one's hash goes before it.
+  void add(data::Row row, const fs::path& start, const std::function<std::string()>& file_sha256) {
+    for (const data::ImageReference& image : data::take_images(row)) {
+      const fs::path path = (folder.value_or(start) / image.path).lexically_normal();
+      if (image.path.empty() || !is_image_file(path)) continue;
+      if (images.emplace(image.path, path).first->second != path)
+        images.emplace(file_sha256() + "/" + image.path, path);
+    }
+  }
+
+  void add_file(const fs::path& path) {
+    const data::RowFile file(path, path.filename(), spec, form);
+    // Most files name no image, and their rows need not be parsed.
+    const auto kind = format_of(path).kind;
+    const bool names_its_fields = kind != DataFormat::Kind::kCsv &&
+                                  kind != DataFormat::Kind::kTsv && !spec.has_rename_columns();
+    std::string hash;
+    const auto sha256 = [&] { return hash.empty() ? hash = sha256_of_file(path) : hash; };
+    file.read([&](std::int64_t number, std::string_view record) {
+      if (names_its_fields &&
+          absl::AsciiStrToLower(std::string(record)).find("image") == std::string::npos)
+        return true;
+      passing_over_faults([&] {
+        if (auto row = file.row(number, record)) add(*std::move(row), path.parent_path(), sha256);
+      });
+      return true;
+    });
+  }
+
+  void add_prompt(const std::string& text) {
+    const Json typed = parse_object(text, "");
+    add(form.read_prompt(typed.get_ref<const data::TypedRow&>()), fs::current_path(),
+        [] { return ""; });
+  }
+
+  void add_whole_folder() {
+    for (const std::string& name : list_files(*folder)) {
+      if (is_image_file(*folder / name)) images.emplace(name, *folder / name);
+    }
+  }
+};
+
+}  // namespace
+
+std::optional<LocalInput> pack_local_images(const v1::Job& job,
+                                            const std::vector<LocalInput>& inputs) {
+  Collector collector{job.spec()};
+  if (collector.folder && !fs::is_directory(*collector.folder))
+    refuse("{}: {} is not a folder", spec::kImagesKey, job.spec().image_folder());
+  bool rows_are_elsewhere = job.spec().has_dataset_name();
+  for (const LocalInput& input : inputs) {
+    const std::string key = input.path.substr(0, input.path.find('/'));
+    if (key == spec::kDatasetKey) rows_are_elsewhere = false;
+    if (key == spec::kDatasetKey ? holds_rows(input.source.filename())
+                                 : spec::has_part(job.spec(), key))
+      passing_over_faults([&] { collector.add_file(input.source); });
+  }
+  for (const std::string& row : job.generation().rows())
+    passing_over_faults([&] { collector.add_prompt(row); });
+  if (rows_are_elsewhere && collector.folder) collector.add_whole_folder();
+  if (collector.images.empty()) return std::nullopt;
+
+  const auto holder = std::make_shared<TemporaryFolder>();
+  const fs::path path = fs::path(spec::kImagesKey) / "images.zip";
+  make_folder(holder->path() / spec::kImagesKey);
+  write_zip(holder->path() / path, collector.images);
+  return LocalInput{holder->path() / path, path, holder};
+}
+
+}  // namespace hone::client

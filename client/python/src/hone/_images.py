@@ -1,0 +1,88 @@
+"""The images that a job's rows name, packed so that they travel as one file."""
+
+import contextlib
+import gzip
+import json
+import os
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hone._error import Error
+from hone._transfer import describe
+from hone.v1.job_spec_pb2 import JobSpec
+
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP", re.DOTALL)
+_JSON = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
+_FIELDS = ("image", "images", "image_url", "url", "path")
+
+
+def pack_images(spec: JobSpec, data_files: Mapping[Path, Path], archive: Path) -> bool:
+    """`data_files` has the folder that each file's paths start from. Returns whether there are any.
+
+    For rows that this client does not read, it takes all of `image_folder`.
+    """
+    folder = Path(os.path.expanduser(spec.image_folder)) if spec.image_folder else None
+    if folder and not folder.is_dir():
+        raise Error(f"{folder} is not a folder")
+    read = [file for file in data_files if _JSON.search(file.name) and not spec.rename_columns]
+    images: dict[str, Path] = {}
+    if folder and (not read or len(read) < len(data_files)):
+        images = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if _is_image(p)}
+    for file in read:
+        named = {n: Path(os.path.normpath((folder or data_files[file]) / n)) for n in _paths(file)}
+        named = {name: path for name, path in named.items() if _is_image(path)}
+        # Where two files mean different images by one path, the later one's hash goes before it.
+        if clashes := [
+            name for name in named if images.setdefault(name, named[name]) != named[name]
+        ]:
+            sha256 = describe(file, file.name).sha256
+            images |= {f"{sha256}/{name}": named[name] for name in clashes}
+    if images:
+        _write(archive, images)
+    return bool(images)
+
+
+def _is_image(path: Path) -> bool:
+    """So a row from elsewhere cannot have any other file of this machine sent."""
+    if not os.path.isfile(path):
+        return False
+    with path.open("rb") as stream:
+        return bool(_SIGNATURE.match(stream.read(12)))
+
+
+def _paths(file: Path) -> set[str]:
+    """It passes over what is broken, which the worker will list by row."""
+    paths: set[str] = set()
+
+    def note(fields: dict[str, Any]) -> None:
+        for value in map(fields.get, _FIELDS):
+            items = value if isinstance(value, list) else [value]
+            texts = (item for item in items if isinstance(item, str))
+            paths.update(t.removeprefix("file://") for t in texts if not t.startswith("data:"))
+
+    def read(texts: Iterable[bytes]) -> None:
+        for text in texts:
+            with contextlib.suppress(ValueError, RecursionError):
+                if b"image" in text:
+                    json.loads(text, object_hook=note)
+
+    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+    with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error), opener(file, "rb") as stream:
+        read(stream)
+        if ".json" in map(str.lower, file.suffixes):
+            stream.seek(0)
+            read([stream.read()])
+    return paths
+
+
+def _write(archive: Path, images: Mapping[str, Path]) -> None:
+    """Without dates, so that the same images give the same bytes and are uploaded once."""
+    with zipfile.ZipFile(archive, "w") as packed:
+        for name, path in sorted(images.items()):
+            with path.open("rb") as source, packed.open(zipfile.ZipInfo(name), "w") as target:
+                shutil.copyfileobj(source, target)

@@ -1,0 +1,84 @@
+#include "data/images/resample.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+namespace hone::data {
+namespace {
+
+constexpr int kFractionBits = 22;
+constexpr std::int32_t kHalf = 1 << (kFractionBits - 1);
+
+// What one new pixel takes of a run of old ones.
+struct Taps {
+  std::int64_t first;
+  std::vector<std::int32_t> weights;
+};
+
+// The bicubic one is Keys's, with a = -1/2.
+double weight_at(double distance, Filter filter) {
+  if (filter == Filter::kBilinear) return std::max(1 - distance, 0.0);
+  if (distance < 1) return (1.5 * distance - 2.5) * distance * distance + 1;
+  return distance < 2 ? (((distance - 5) * distance + 8) * distance - 4) * -0.5 : 0;
+}
+
+std::vector<Taps> taps_along(std::int64_t old_size, std::int64_t scaled, std::int64_t kept,
+                             Filter filter) {
+  const double step = static_cast<double>(old_size) / scaled;
+  // When it shrinks, the filter widens, so that every old pixel counts.
+  const double spread = std::max(step, 1.0);
+  const double reach = spread * (filter == Filter::kBicubic ? 2 : 1);
+  const std::int64_t skipped = (scaled - kept) / 2;
+  std::vector<Taps> all;
+  for (std::int64_t index = skipped; index < skipped + kept; ++index) {
+    const double centre = (index + 0.5) * step;
+    Taps& taps = all.emplace_back(std::max<std::int64_t>(std::floor(centre - reach + 0.5), 0));
+    const auto end = std::min<std::int64_t>(std::floor(centre + reach + 0.5), old_size);
+    std::vector<double> exact;
+    for (std::int64_t old = taps.first; old < end; ++old)
+      exact.push_back(weight_at(std::abs((old - centre + 0.5) * (1 / spread)), filter));
+    const double sum = std::accumulate(exact.begin(), exact.end(), 0.0);
+    for (const double weight : exact)
+      taps.weights.push_back(
+          static_cast<std::int32_t>(std::lround(std::ldexp(weight / sum, kFractionBits))));
+  }
+  return all;
+}
+
+std::uint8_t to_byte(std::int32_t sum) { return std::clamp(sum >> kFractionBits, 0, 255); }
+
+}  // namespace
+
+Image resample(const Image& image, ImageSize scaled, ImageSize kept, Filter filter) {
+  const std::vector<Taps> across = taps_along(image.size.width, scaled.width, kept.width, filter);
+  const std::vector<Taps> down = taps_along(image.size.height, scaled.height, kept.height, filter);
+  const std::int64_t top = down.front().first;
+  Image narrow({down.back().first + std::ssize(down.back().weights) - top, kept.width});
+  for (std::int64_t y = 0; y < narrow.size.height; ++y) {
+    std::uint8_t* to = narrow.at(y);
+    for (const Taps& taps : across) {
+      const std::uint8_t* from = image.at(top + y, taps.first);
+      std::array sums = {kHalf, kHalf, kHalf};
+      for (const std::int32_t weight : taps.weights) {
+        sums = {sums[0] + weight * from[0], sums[1] + weight * from[1], sums[2] + weight * from[2]};
+        from += 3;
+      }
+      to = std::ranges::transform(sums, to, to_byte).out;
+    }
+  }
+
+  Image result(kept);
+  for (std::int64_t y = 0; const Taps& taps : down) {
+    std::vector sums(3 * kept.width, kHalf);
+    for (std::int64_t old = taps.first - top; const std::int32_t weight : taps.weights) {
+      for (const std::uint8_t* from = narrow.at(old++); std::int32_t& sum : sums)
+        sum += weight * *from++;
+    }
+    std::ranges::transform(sums, result.at(y++), to_byte);
+  }
+  return result;
+}
+
+}  // namespace hone::data

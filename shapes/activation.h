@@ -1,0 +1,7 @@
+#pragma once
+
+namespace hone::shapes {
+
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu };
+
+}  // namespace hone::shapes

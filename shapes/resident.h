@@ -1,0 +1,46 @@
+// What a job's weights, gradients and optimizer take of each of its devices.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "common/spec/optimizers.h"
+#include "shapes/inventory.h"
+#include "shapes/lora_config.h"
+
+namespace hone::shapes {
+
+struct Hardware {
+  bool is_cpu;
+  // The ATen twins keep more than the kernels do.
+  bool has_kernels;
+  // Of the compute dtype.
+  std::int64_t element_size;
+
+  // What a job would get on a CPU, or on a GPU since Ampere.
+  static Hardware usual(const v1::JobSpec& spec, bool is_cpu);
+};
+
+// In bytes, for one rank.
+struct Resident {
+  double frozen_weights = 0;
+  // Their fp32 masters and their copies in the compute dtype.
+  double trained_weights = 0;
+  double gradients = 0;
+  double optimizer = 0;
+  // What offload_optimizer keeps off the device.
+  double on_host = 0;
+  // What passes. The whole blocks that are gathered from the ranks or summed over them:
+  double exchanged = 0;
+  // The largest copies: of a block's matrix for its product, and in an update.
+  double matrix_copy = 0;
+  double update_workspace = 0;
+  bool trains_tower = false;
+};
+
+// The spec has been resolved.
+Resident count_resident(const ModelConfig& config, const v1::JobSpec& spec,
+                        const std::optional<LoraConfig>& lora, const Hardware& hardware,
+                        int zero_stage);
+
+}  // namespace hone::shapes

@@ -1,0 +1,63 @@
+#include "worker/models/unit.h"
+
+#include "worker/ops/dispatch.h"
+#include "worker/ops/off_device.h"
+
+namespace hone::models {
+namespace {
+
+enum class Kept { kAll, kAllWithARange, kOnlyARange };
+
+Buffer make_buffer(std::int64_t size, const at::TensorOptions& options, const Division& division,
+                   Kept kept) {
+  // Each rank's range then holds whole groups of an 8-bit optimizer.
+  const std::int64_t multiple =
+      division.ranks > 1 ? std::int64_t{kernels::kCodeGroup} * division.ranks : 1;
+  size = (size + multiple - 1) / multiple * multiple;
+  if (kept != Kept::kOnlyARange) {
+    const Tensor whole = at::zeros({size}, options);
+    return {whole, kept == Kept::kAll ? whole : division.share_of(whole)};
+  }
+  Buffer buffer{at::empty({size}, options), at::zeros({size / division.ranks}, options), true};
+  buffer.let_go();
+  return buffer;
+}
+
+}  // namespace
+
+void Buffer::take_room() const {
+  const at::Storage& storage = whole.storage();
+  if (is_divided && !has_room())
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+}
+
+// The storage keeps its size, so that views of it can still be made.
+void Buffer::let_go() const {
+  if (is_divided) whole.storage().set_data_ptr_noswap({nullptr, whole.device()});
+}
+
+void Unit::allocate(const Sizes& sizes, const at::TensorOptions& compute,
+                    const Division& division) {
+  const auto divided_from = [&](int stage, Kept before) {
+    return division.stage >= stage ? Kept::kOnlyARange : division.stage > 0 ? before : Kept::kAll;
+  };
+  if (!frozen.whole.defined()) {
+    frozen = make_buffer(sizes.frozen, compute, division, divided_from(3, Kept::kAll));
+    packed =
+        make_buffer(sizes.packed, compute.dtype(at::kByte), division, divided_from(3, Kept::kAll));
+  }
+  working = make_buffer(sizes.trained, compute, division, divided_from(3, Kept::kAllWithARange));
+  gradient = make_buffer(sizes.trained, compute.dtype(at::kFloat), division,
+                         divided_from(2, Kept::kAllWithARange));
+  const std::int64_t count = working.share.numel();
+  first = division.stage > 0 ? division.rank * count : 0;
+  if (!division.offloads) {
+    own = {working.share.to(at::kFloat), working.share, gradient.share};
+    return;
+  }
+  const ops::OffDevice on_the_host;
+  const Tensor master = at::zeros({count});
+  own = {master, master, at::zeros({count})};
+}
+
+}  // namespace hone::models
