@@ -2,6 +2,8 @@
 
 #include <absl/strings/ascii.h>
 
+#include <ranges>
+
 #include "common/data_format.h"
 #include "common/hash.h"
 #include "common/spec/resolve.h"
@@ -30,16 +32,14 @@ struct Collector {
   data::RowForm form{spec, /*reads_images=*/true};
   std::optional<fs::path> folder =
       spec.has_image_folder() ? std::optional(expand_home(spec.image_folder())) : std::nullopt;
-  // By their names in the archive.
-  std::map<std::string, fs::path> images;
+  // For each path that a row gives: what it means for each file of rows.
+  std::map<std::string, std::map<fs::path, fs::path>> meanings;
 
-  // Where two data files mean different images by one path, the later one's hash goes before it.
-  void add(data::Row row, const fs::path& start, const std::function<std::string()>& file_sha256) {
+  void add(data::Row row, const fs::path& file) {
     for (const data::ImageReference& image : data::take_images(row)) {
-      const fs::path path = (folder.value_or(start) / image.path).lexically_normal();
-      if (image.path.empty() || !is_image_file(path)) continue;
-      if (images.emplace(image.path, path).first->second != path)
-        images.emplace(file_sha256() + "/" + image.path, path);
+      if (image.path.empty()) continue;
+      meanings[image.path][file] =
+          (folder.value_or(file.parent_path()) / image.path).lexically_normal();
     }
   }
 
@@ -49,36 +49,53 @@ struct Collector {
     const auto kind = format_of(path).kind;
     const bool names_its_fields = kind != DataFormat::Kind::kCsv &&
                                   kind != DataFormat::Kind::kTsv && !spec.has_rename_columns();
-    std::string hash;
-    const auto sha256 = [&] { return hash.empty() ? hash = sha256_of_file(path) : hash; };
     file.read([&](std::int64_t number, std::string_view record) {
       if (names_its_fields &&
           absl::AsciiStrToLower(std::string(record)).find("image") == std::string::npos)
         return true;
       passing_over_faults([&] {
-        if (auto row = file.row(number, record)) add(*std::move(row), path.parent_path(), sha256);
+        if (auto row = file.row(number, record)) add(*std::move(row), path);
       });
       return true;
     });
   }
 
-  void add_prompt(const std::string& text) {
+  void add_prompt(const std::string& text, const fs::path& file) {
     const Json typed = parse_object(text, "");
-    add(form.read_prompt(typed.get_ref<const data::TypedRow&>()), fs::current_path(),
-        [] { return ""; });
+    add(form.read_prompt(typed.get_ref<const data::TypedRow&>()), file);
   }
 
   void add_whole_folder() {
-    for (const std::string& name : list_files(*folder)) {
-      if (is_image_file(*folder / name)) images.emplace(name, *folder / name);
+    for (const std::string& name : list_files(*folder)) meanings[name][*folder] = *folder / name;
+  }
+
+  // By their names in the archive. Where files of rows mean different things by one path, each
+  // file's hash goes before it.
+  std::map<std::string, fs::path> images() const {
+    std::map<fs::path, std::string> hashes;
+    std::map<std::string, fs::path> found;
+    for (const auto& [name, by_file] : meanings) {
+      const bool is_clear = std::ranges::count(std::views::values(by_file),
+                                               by_file.begin()->second) == std::ssize(by_file);
+      for (const auto& [file, path] : by_file) {
+        if (!is_clear && !hashes.contains(file)) hashes[file] = sha256_of_file(file);
+        const fs::path& taken =
+            found.emplace(is_clear ? name : hashes[file] + "/" + name, path).first->second;
+        if (taken != path)
+          refuse("two files have the very same rows, but one means {} and the other {}",
+                 taken.string(), path.string());
+      }
     }
+    std::erase_if(found, [](const auto& entry) { return !is_image_file(entry.second); });
+    return found;
   }
 };
 
 }  // namespace
 
 std::optional<LocalInput> pack_local_images(const v1::Job& job,
-                                            const std::vector<LocalInput>& inputs) {
+                                            const std::vector<LocalInput>& inputs,
+                                            const fs::path& prompts_file) {
   Collector collector{job.spec()};
   if (collector.folder && !fs::is_directory(*collector.folder))
     refuse("{}: {} is not a folder", spec::kImagesKey, job.spec().image_folder());
@@ -91,14 +108,15 @@ std::optional<LocalInput> pack_local_images(const v1::Job& job,
       passing_over_faults([&] { collector.add_file(input.source); });
   }
   for (const std::string& row : job.generation().rows())
-    passing_over_faults([&] { collector.add_prompt(row); });
+    passing_over_faults([&] { collector.add_prompt(row, prompts_file); });
   if (rows_are_elsewhere && collector.folder) collector.add_whole_folder();
-  if (collector.images.empty()) return std::nullopt;
+  const std::map<std::string, fs::path> images = collector.images();
+  if (images.empty()) return std::nullopt;
 
   const auto holder = std::make_shared<TemporaryFolder>();
   const fs::path path = fs::path(spec::kImagesKey) / "images.zip";
   make_folder(holder->path() / spec::kImagesKey);
-  write_zip(holder->path() / path, collector.images);
+  write_zip(holder->path() / path, images);
   return LocalInput{holder->path() / path, path, holder};
 }
 

@@ -126,7 +126,8 @@ struct Finder {
 
 }  // namespace
 
-std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
+std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models,
+                                          const fs::path& prompts_file) {
   v1::JobSpec& spec = *job.mutable_spec();
   const std::string model = spec.model_name_or_path();
   const bool takes_adapter = job.kind() == v1::Job::GENERATE || job.kind() == v1::Job::EXPORT;
@@ -173,7 +174,8 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models) {
   if (resolved.spec().has_dataset_name())
     problems.collect([&] { finder.add_dataset(spec.dataset_name()); });
   problems.refuse_if_any();
-  if (auto images = pack_local_images(resolved, finder.inputs)) finder.inputs.push_back(*images);
+  if (auto images = pack_local_images(resolved, finder.inputs, prompts_file))
+    finder.inputs.push_back(*images);
   return finder.inputs;
 }
 

@@ -121,7 +121,7 @@ class ChannelReporter final : public Reporter {
     TaskUpdate update;
     update.set_progressing(true);
     while (sleep_for(200ms, stop)) {
-      if (made_progress.exchange(false) || Waiting::count > 0) channel_.send(update);
+      if (made_progress.exchange(false)) channel_.send(update);
     }
   }
 

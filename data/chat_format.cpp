@@ -125,7 +125,16 @@ MarkedText ChatFormat::mark_turn(const Conversation& conversation, const ChatTem
   const std::size_t end =
       ended ? last_end + end_of_turn_.size() : std::max(trimmed_size(text), prompt.size());
   if (ended || template_ends_turns_) return {text, {{prompt.size(), end}}};
-  return {text.substr(0, end) + end_of_turn_, {{prompt.size(), end + end_of_turn_.size()}}};
+  return {text, {{prompt.size(), end}}, {end}};
+}
+
+MarkedText ChatFormat::with_last_end(MarkedText marked) const {
+  if (marked.unwritten_ends.empty() || marked.unwritten_ends.back() < marked.learnt.back().end)
+    return marked;
+  marked.text = marked.text.substr(0, marked.unwritten_ends.back()) + end_of_turn_;
+  marked.learnt.back().end = marked.text.size();
+  marked.unwritten_ends.pop_back();
+  return marked;
 }
 
 std::vector<MarkedText> ChatFormat::mark_answers(const Conversation& conversation) const {
@@ -140,14 +149,15 @@ std::vector<MarkedText> ChatFormat::mark_answers(const Conversation& conversatio
     const Span answer = turn.learnt.front();
     if (whole.text.starts_with(std::string_view(turn.text).substr(0, answer.end))) {
       whole.learnt.push_back(answer);
+      std::ranges::copy(turn.unwritten_ends, std::back_inserter(whole.unwritten_ends));
     } else {
       check_kept(conversation, index + 1, turn.text);
-      texts.push_back(std::move(turn));
+      texts.push_back(with_last_end(std::move(turn)));
     }
   }
   if (!whole.learnt.empty()) {
     check_kept(conversation, count, whole.text);
-    texts.push_back(std::move(whole));
+    texts.push_back(with_last_end(std::move(whole)));
   }
   if (texts.empty() && conversation.has_muted) refuse("every answer has weight 0");
   if (texts.empty())
@@ -165,7 +175,7 @@ MarkedText ChatFormat::mark_everything(const Conversation& conversation) const {
   // A template may write the system message only into a prompt.
   if (conversation.learnt.back() &&
       text.find(sure_text(conversation.messages.front())) == kNowhere) {
-    text = mark_turn(conversation, chat, count - 1, text).text;
+    text = with_last_end(mark_turn(conversation, chat, count - 1, text)).text;
   }
   check_kept(conversation, count, text);
   if (!template_ends_turns_ && !text.ends_with(end_of_turn_))

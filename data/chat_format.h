@@ -14,6 +14,9 @@ namespace hone::data {
 struct MarkedText {
   std::string text;
   std::vector<Span> learnt;
+  // Where an answer ends, but the text goes on without a token for that. The end is learnt in place
+  // of the token that follows.
+  std::vector<std::size_t> unwritten_ends;
 };
 
 // Finds the answers in what a chat template renders. It needs no markers in the template: an answer
@@ -39,6 +42,8 @@ class ChatFormat {
   // `text` is the render that ends with the message.
   MarkedText mark_turn(const Conversation& conversation, const ChatTemplate::Chat& chat,
                        std::size_t index, std::string text) const;
+  // Writes the end of the last answer, if the template has not, and drops what follows it.
+  MarkedText with_last_end(MarkedText marked) const;
 
   ChatTemplate template_;
   std::string end_of_turn_;

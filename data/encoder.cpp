@@ -325,12 +325,16 @@ Example Encoder::from_ids(const Json& row) const {
 
 Example Encoder::tokenise(const MarkedText& marked, bool add_special_tokens) const {
   Example example;
+  std::span ends(marked.unwritten_ends);
   for (const Token& token : tokenizer().encode(marked.text, add_special_tokens)) {
     const bool learnt = std::ranges::any_of(marked.learnt, [&](const Span& span) {
       return token.source.end > span.begin && token.source.begin < span.end;
     });
     example.ids.push_back(checked_id(token.id, "the tokenizer"));
     example.labels.push_back(learnt ? token.id : kNoLabel);
+    if (ends.empty() || token.source.begin < ends.front()) continue;
+    example.labels.back() = checked_id(tokenizer().id_of(*end_token_), "the tokenizer");
+    ends = ends.subspan(1);
   }
   return example;
 }

@@ -1,6 +1,7 @@
 #include "data/model_keys.h"
 
 #include <algorithm>
+#include <set>
 
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
@@ -60,6 +61,31 @@ void check_keys_against_model(const v1::JobSpec& spec, const shapes::ModelConfig
     refuse(
         "packing, chat_template, chat_template_kwargs and eos_token are not for a model with an "
         "encoder");
+  }
+}
+
+void check_image_parts(const v1::JobSpec& spec, const shapes::ModelConfig& model,
+                       const std::optional<shapes::LoraConfig>& lora, Reporter& reporter) {
+  using enum shapes::Component;
+  if (!lora) return;
+  std::set<shapes::Component> trained;
+  bool expands = false;
+  for (const shapes::ModuleShape& module : shapes::modules_of(model)) {
+    if (module.component == kLanguage) continue;
+    const bool is_linear = module.role == shapes::ModuleShape::Role::kLinear;
+    const bool is_saved = lora->saves(module.path);
+    if (is_saved || (is_linear && lora->adapts(module.path, module.component == kTower)))
+      trained.insert(module.component);
+    expands |= is_saved && is_linear && model.stored_in_4_bits && model.quantises(module.path);
+  }
+  if (spec.has_mm_projector_lr() && !trained.contains(kProjector))
+    reporter.warn("mm_projector_lr has no effect: the adapter does not train the projector");
+  if (spec.has_vision_tower_lr() && !trained.contains(kTower) && spec.has_adapter_name_or_path())
+    reporter.warn("vision_tower_lr has no effect: the adapter does not train the tower");
+  if (expands) {
+    reporter.warn(
+        "this base stores in 4 bits a part that the adapter trains whole, so PEFT cannot load the "
+        "adapter onto it; hone export --format merged gives a model that transformers loads");
   }
 }
 

@@ -54,6 +54,7 @@ class Preparation {
       const auto lora =
           shapes::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
       shapes::summarise_memory(model_, spec_, lora, summary_);
+      if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora, reporter_);
     }
     return summary_;
   }
@@ -217,6 +218,8 @@ class Preparation {
     if (part.key() != spec::kTrainKey) return;
     if (spec_.freeze_language_model() && part.images() == 0)
       problems_.add("freeze_language_model leaves nothing to train: no row has an image");
+    if ((spec_.has_mm_projector_lr() || spec_.has_vision_tower_lr()) && part.images() == 0)
+      reporter_.warn("mm_projector_lr and vision_tower_lr have no effect: no row has an image");
     problems_.collect([&] { plan_steps(task_, part.examples(), reporter_, summary_); });
   }
 
@@ -224,6 +227,8 @@ class Preparation {
   void write_processor(const fs::path& folder) const {
     if (spec_.has_image_aspect_ratio()) write_image_settings(folder, image_settings());
     if (!has_tokenizer(folder)) return;
+    // Beside an adapter, no config.json tells transformers to take it as it is stored.
+    edit_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"}});
     if (const auto source = read_tokenizer(folder, model_.model_type).chat_template)
       set_template(folder, taking_image_parts(*source));
   }

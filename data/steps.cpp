@@ -35,8 +35,10 @@ void plan_steps(const Task& task, std::int64_t examples, Reporter& reporter, v1:
 
   const auto folder = find_input(task, spec::kResumeKey);
   const ResumeState saved = folder ? read_resume_state(*folder) : ResumeState();
-  if (const int ranks = saved.arithmetic().replicas() + 1;
-      folder && ranks != spec.num_processes()) {
+  const int ranks = saved.arithmetic().replicas() + 1;
+  const bool had_kept_another = saved.asked_examples_per_step() == per_step &&
+                                pinned_count(saved, kExamplesAStep) != per_step;
+  if (folder && (ranks != spec.num_processes() || had_kept_another)) {
     const std::int64_t asked = std::exchange(per_step, pinned_count(saved, kExamplesAStep));
     per_epoch = std::min(examples, pinned_count(saved, kExamplesAnEpoch));
     if (asked != per_step) {

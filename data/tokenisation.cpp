@@ -221,10 +221,11 @@ class Tokenisation {
   }
 
   // A fault that every row would share passes through.
-  static std::vector<Outcome> encode_all(const RowFile& file, const std::vector<Record>& records,
-                                         const std::function<EncodedRow(Row)>& encode) {
+  std::vector<Outcome> encode_all(const RowFile& file, const std::vector<Record>& records,
+                                  const std::function<EncodedRow(Row)>& encode) const {
     std::vector<Outcome> outcomes;
     for (const auto& [number, text] : records) {
+      throw_if_stopped(stop_);
       note_progress();
       try {
         if (std::optional<Row> row = file.row(number, text))

@@ -15,7 +15,7 @@ using Pipeline = nlohmann::json;
 enum class Class { kAsStored, kGpt2, kQwen2, kLlama, kUnigram, kRoberta, kMbart, kMbart50 };
 
 Class class_of(const std::string& name, const std::string& model_type) {
-  if (model_type == "mistral") return Class::kAsStored;
+  if (model_type == "mistral" || model_type.starts_with("llava")) return Class::kAsStored;
   if (model_type == "qwen2" || name.starts_with("Qwen2Tokenizer")) return Class::kQwen2;
   if (name.starts_with("GPT2Tokenizer")) return Class::kGpt2;
   if (name.starts_with("LlamaTokenizer")) return Class::kLlama;
@@ -41,7 +41,7 @@ Pipeline read_stored(const fs::path& folder, Class type, Fields& config) {
     return t5_pipeline(folder, config.get("extra_ids", 100));
   if ((type == Class::kMbart || type == Class::kMbart50) && fs::exists(folder / kMbartPieces))
     return mbart_pipeline(folder, type == Class::kMbart50);
-  if (!fs::exists(folder / "merges.txt")) {
+  if (type == Class::kAsStored || !fs::exists(folder / "merges.txt")) {
     fail(Code::kFailedPrecondition,
          "Hone reads a tokenizer of the class '{}' only from a tokenizer.json; saving it with "
          "transformers writes that file",

@@ -14,27 +14,22 @@ void require_name(const v1::Worker& worker) {
 }
 
 std::optional<Interruption> find_fault(const Holding& holding, const Options& options) {
-  const bool is_shared = holding.ranks.size() > 1;
-  for (std::size_t number = 0; number < holding.ranks.size(); ++number) {
-    const Holding::Rank& rank = holding.ranks[number];
-    if (rank.seat.done()) continue;
-    if (rank.silence > options.lease) {
-      return interruption(
-          Interruption::WORKER_LOST,
-          fmt::format("{} was silent for {:g} s", rank.seat.worker(), options.lease.count()));
-    }
-    // One rank that hangs keeps all the others' devices idle.
-    const Seconds limit =
-        is_shared && rank.has_stepped ? std::min(options.stall, options.lease) : options.stall;
-    if (rank.standstill <= limit) continue;
-    const std::string who = is_shared                  ? fmt::format("rank {}", number)
-                            : holding.is_preparation() ? "the preparation"
-                                                       : "the trainer";
+  for (const Holding::Rank& rank : holding.ranks) {
+    if (rank.seat.done() || rank.silence <= options.lease) continue;
     return interruption(
-        Interruption::STALLED,
-        fmt::format("{} stalled: it made no progress for {:g} s", who, limit.count()));
+        Interruption::WORKER_LOST,
+        fmt::format("{} was silent for {:g} s", rank.seat.worker(), options.lease.count()));
   }
-  return std::nullopt;
+  // One rank that hangs keeps all the others' devices idle.
+  const bool is_shared = holding.ranks.size() > 1;
+  const Seconds limit =
+      is_shared && holding.has_stepped ? std::min(options.stall, options.lease) : options.stall;
+  if (holding.standstill <= limit) return std::nullopt;
+  const char* what = is_shared                  ? "the ranks stalled: none made"
+                     : holding.is_preparation() ? "the preparation stalled: it made no"
+                                                : "the trainer stalled: it made no";
+  return interruption(Interruption::STALLED,
+                      fmt::format("{} progress for {:g} s", what, limit.count()));
 }
 
 std::optional<int> rank_of_claim(const JobRecord& record, const std::string& claim_id) {

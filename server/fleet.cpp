@@ -98,12 +98,14 @@ void Fleet::renew_all() {
 // A worker that is silent is not known to stand still.
 Holding Fleet::with_times(const Lease& lease) const {
   Holding holding = lease.holding;
+  std::vector<Seconds> standstills;
   for (std::size_t rank = 0; const Times& times : lease.times) {
     Holding::Rank& own = holding.ranks[rank++];
     own.silence = clock_() - times.heard;
-    own.standstill = times.heard - times.progressed;
-    own.has_stepped = times.has_stepped;
+    if (!own.seat.done()) standstills.push_back(times.heard - times.progressed);
+    holding.has_stepped |= times.has_stepped;
   }
+  if (!standstills.empty()) holding.standstill = std::ranges::min(standstills);
   return holding;
 }
 

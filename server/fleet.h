@@ -20,11 +20,14 @@ using Seconds = std::chrono::duration<double>;
 struct Holding {
   struct Rank {
     Seat seat;
-    // How long ago it was heard from, and last made progress.
+    // How long ago it was heard from.
     Seconds silence{0};
-    Seconds standstill{0};
-    bool has_stepped = false;
   };
+
+  // How long none of the ranks that are still at work has made progress. One that waits for another
+  // makes none.
+  Seconds standstill{0};
+  bool has_stepped = false;
 
   std::string lease_id;
   std::vector<Rank> ranks;

@@ -54,7 +54,8 @@ std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
 }
 
 std::string pool_of(const v1::Worker& worker, const v1::Device& device) {
-  return worker.rank_address().empty() ? kind_of(device) + " of " + worker.name() : kind_of(device);
+  return fmt::format("{} {:?} {}", kind_of(device), device.description(),
+                     worker.rank_address().empty() ? worker.name() : "");
 }
 
 std::map<std::string, std::int64_t> count_by_pool(const v1::Job& job,

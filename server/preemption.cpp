@@ -56,6 +56,16 @@ std::vector<Slot*> choose_slots(const v1::Job& job, std::vector<Slot>& slots) {
   return {};
 }
 
+// A job that must wait holds each device that it could use, so clearing one helps no later job.
+void drop_held_for(const v1::Job& job, const std::vector<v1::Worker>& workers,
+                   std::vector<Slot>& slots) {
+  std::map<std::string, std::int64_t> counts = count_by_pool(job, workers);
+  std::erase_if(slots, [&](const Slot& slot) {
+    return !why_not(job, *slot.worker, *slot.device) &&
+           counts[pool_of(*slot.worker, *slot.device)] >= job.spec().num_processes();
+  });
+}
+
 }  // namespace
 
 std::map<JobId, JobId> plan_preemptions(const std::vector<JobRecord>& waiting,
@@ -65,10 +75,12 @@ std::map<JobId, JobId> plan_preemptions(const std::vector<JobRecord>& waiting,
   std::map<JobId, JobId> plan;
   for (const JobRecord& record : waiting) {
     std::ranges::stable_sort(slots, {}, &Slot::cost);
-    for (Slot* chosen : choose_slots(record.job(), slots)) {
-      if (chosen->must_be_cleared()) plan[chosen->job] = job_id(record.job().name());
-      chosen->device = nullptr;
+    const std::vector<Slot*> chosen = choose_slots(record.job(), slots);
+    for (Slot* slot : chosen) {
+      if (slot->must_be_cleared()) plan[slot->job] = job_id(record.job().name());
+      slot->device = nullptr;
     }
+    if (chosen.empty()) drop_held_for(record.job(), workers, slots);
     std::erase_if(slots, [](const Slot& slot) { return !slot.device; });
     // A job that is displaced leaves all of its devices.
     for (Slot& slot : slots) {

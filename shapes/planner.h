@@ -21,8 +21,9 @@ class Planner {
   // at most `longest`. Nothing if there is no smaller one.
   std::optional<Layout> shrink(Layout layout, std::int64_t tokens, std::int64_t longest) const;
 
- private:
   std::int64_t peak(const Layout& layout) const;
+
+ private:
   std::int64_t most_recomputed() const;
   bool may_use_host() const { return !model_.hardware().is_cpu && most_recomputed() > 0; }
 

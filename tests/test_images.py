@@ -17,7 +17,7 @@ from transformers.image_utils import load_image
 import hone as package
 from support import oracle
 from support.chats import Check, learnt
-from support.llava import IMAGE_TOKEN, QUESTION, TILE, draw, make_llava, naming_rows
+from support.llava import END_TOKEN, IMAGE_TOKEN, QUESTION, TILE, draw, make_llava, naming_rows
 from support.programs import BIN, hone, refusal, train, write_rows
 
 BUILDS = {"clip": {}, "siglip": dict(tower="siglip"), "tiles": dict(kind="llava_next")}
@@ -169,6 +169,18 @@ def test_every_form_of_a_row_gives_the_processors_tokens_and_an_end(
     assert (found.train["images"], found.train["image_tokens"]) == (7, 7 * ids.count(IMAGE_TOKEN))
 
 
+def test_a_long_conversation_shows_its_image_once_and_learns_every_end(
+    models, examples_of, picture
+):
+    row = asking(f"<image>\n{QUESTION}", image=picture.name)
+    row["conversations"] += 2 * asking(QUESTION)["conversations"]
+    [example] = examples_of(models["clip"], [row])
+    tokenizer = AutoProcessor.from_pretrained(models["clip"]).tokenizer
+    assert [run.strip() for run in learnt(tokenizer, example)] == 3 * ["red</s>"]
+    # The model reads earlier answers as the template serves them, without an end.
+    assert [example["input_ids"].count(token) for token in (IMAGE_TOKEN, END_TOKEN)] == [9, 1]
+
+
 def test_bad_images_are_listed_by_row(tmp_path, models, picture):
     noise("RGB").save(whole := tmp_path / "whole.jpg")
     noise("RGB").save(tmp_path / "whole.webp")
@@ -189,6 +201,10 @@ def test_bad_images_are_listed_by_row(tmp_path, models, picture):
             "web address, which Hone does not fetch",
         ),
         (asking("<image> or <image>", image=picture.name), "2 <image> placeholders and 1 image"),
+        (
+            {"input_ids": [*5 * [IMAGE_TOKEN], 7, *4 * [IMAGE_TOKEN], 8], "image": picture.name},
+            "the 9 tokens of its image 1 do not follow each other",
+        ),
         (asking("<image>"), "1 <image> placeholder and 0 images"),
         (asking("<image>", images=2 * [picture.name]), "1 <image> placeholder and 2 images"),
     ]
@@ -235,6 +251,33 @@ def test_paths_start_from_each_files_folder_or_from_image_folder(tmp_path, model
 
     assert tokens() == [9 + 3 * 7, 9 + 6 * 7]
     assert tokens(image_folder=tmp_path / "wide") == [9 + 3 * 7, 9 + 3 * 7]
+
+
+def test_an_image_is_never_taken_from_another_files_folder(tmp_path, service, models, picture):
+    row = asking("<image>", image=picture.name)
+    (tmp_path / "other").mkdir()
+    keys = dict(
+        model=models["clip"],
+        train_file=write_rows(tmp_path / "rows.jsonl", [row]),
+        validation_file=write_rows(tmp_path / "other" / "rows.jsonl", [row, row]),
+    )
+    assert "red.png: there is no such" in refusal("run", **keys, output_dir=tmp_path / "out")
+    with package.Client(service.address, credentials=service.credentials("admin")) as client:
+        with pytest.raises(package.Error, match=r"red\.png: there is no such"):
+            client.submit(**keys).wait()
+        write_rows(keys["validation_file"], [row])
+        with pytest.raises(package.Error, match="two files have the very same rows"):
+            client.submit(**keys)
+    assert "two files have the very same rows" in refusal("check", **keys)
+
+
+def test_more_images_than_a_plain_zip_can_list(tmp_path, models, picture):
+    count = 66_000
+    for index in range(count):
+        (tmp_path / f"{index}.png").symlink_to(picture)
+    rows = [{"input_ids": [IMAGE_TOKEN, 7], "image": f"{index}.png"} for index in range(count)]
+    found = Check(model=models["clip"], train_file=write_rows(tmp_path / "rows.jsonl", rows))
+    assert found.train["images"] == count
 
 
 def test_many_images_travel_as_one_file_and_each_once(tmp_path, service, models):

@@ -3,10 +3,12 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 from pytest import approx
 from safetensors.torch import load_file
 from transformers import AutoProcessor
@@ -66,7 +68,8 @@ def answers_of(model, processor, rows):
 
 
 def ask(model, rows, folder, **keys):
-    file = write_rows(folder / "questions.jsonl", rows)
+    beside = [row | {"image": Path(row["image"]).name} for row in rows]
+    file = write_rows(folder / "questions.jsonl", beside)
     return [
         answer["text"] for answer in generate(model=model, messages=file, max_new_tokens=6, **keys)
     ]
@@ -205,11 +208,36 @@ def test_a_base_that_is_stored_in_4_bits_trains_its_projector_whole(tmp_path, mo
         stored
     )
     AutoProcessor.from_pretrained(models["llava"]).save_pretrained(stored)
-    losses = column(train(tmp_path / "out", **naming | dict(model=stored), lora_r=4), "loss")
+    keys = naming | dict(model=stored, lora_r=4)
+    assert "PEFT cannot load the adapter onto it" in hone("check", **keys).stderr
+    losses = column(train(tmp_path / "out", **keys), "loss")
     assert losses[-1] < losses[0]
     tensors = load_file(tmp_path / "out" / "adapter_model.safetensors")
     projector = tensors["base_model.model.model.multi_modal_projector.linear_1.weight"]
     assert len(projector.unique()) == projector.numel()
+
+
+def test_an_adapter_of_a_4_bit_base_answers_alike_in_peft(tmp_path, naming):
+    train(tmp_path / "out", **naming | dict(max_steps=60), lora_r=8, load_in_4bit=True)
+    base = load_in_4bit(
+        naming["model"],
+        kind=transformers.AutoModelForImageTextToText,
+        llm_int8_skip_modules=["model.vision_tower", "model.multi_modal_projector", "lm_head"],
+    )
+    rows = naming_rows(tmp_path, 3, seed=1)
+    processor = AutoProcessor.from_pretrained(tmp_path / "out")
+    theirs = answers_of(PeftModel.from_pretrained(base, tmp_path / "out"), processor, rows)
+    assert theirs == ask(tmp_path / "out", rows, tmp_path, load_in_4bit=True)
+    assert [text.strip() for text in theirs] == COLOURS
+
+
+def test_a_rate_for_what_is_not_trained_gets_a_warning(tmp_path, naming):
+    adapter = oracle.make_adapter(
+        tmp_path / "adapter", naming["model"], target_modules=LANGUAGE_BLOCKS
+    )
+    rates = dict(mm_projector_lr=1e-3, vision_tower_lr=1e-3)
+    log = hone("check", **naming | rates, adapter_name_or_path=adapter).stderr
+    assert all(f"{key} has no effect: the adapter does not train" in log for key in rates)
 
 
 @pytest.mark.parametrize("tower", ["clip", "siglip"])
@@ -217,15 +245,7 @@ def test_a_language_model_and_a_tower_become_a_llava_in_two_stages(tmp_path, nam
     tokenizer = llava.make_tokenizer(special=("<pad>", "<s>", "</s>"))
     language = make_model(tmp_path / "language", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(language)
-    config = transformers.AutoConfig.for_model(
-        tower,
-        vision_config=llava.TOWER,
-        text_config=dict(
-            hidden_size=16, num_attention_heads=2, num_hidden_layers=1, intermediate_size=8
-        ),
-    )
-    llava.save_disturbed(transformers.AutoModel.from_config(config), tmp_path / "tower")
-    llava.make_image_processor("llava", tower).save_pretrained(tmp_path / "tower")
+    llava.make_tower(tmp_path / "tower", tower)
 
     first, second = tmp_path / "first", tmp_path / "second"
     keys = naming | dict(model=language, vision_tower=tmp_path / "tower", chat_template="chatml")

@@ -82,8 +82,18 @@ def test_a_rank_that_dies_or_hangs_ends_the_attempt_for_all(start_cluster, job, 
     assert outcome_of(cluster, name) == twin
     assert interruptions(cluster, name) == ["CRASHED", "STALLED"]
     assert re.search(
-        r"rank \d stalled: it made no progress for 6 s", cluster.hone("status", name).stdout
+        r"the ranks stalled: none made progress for 6 s", cluster.hone("status", name).stdout
     )
+
+
+def test_ranks_wait_for_one_that_has_not_begun_until_ddp_timeout(start_cluster, job):
+    cluster = start_cluster(max_attempts=1)
+    workers = start_machines(cluster)
+    name = cluster.submit(**job | ENDLESS, num_processes=2, ddp_timeout=2)
+    first = cluster.wait_for(name, state="RUNNING")["worker"]
+    [late] = [worker for worker in workers if worker.name != first]
+    os.kill(*eventually(lambda: children(late)), signal.SIGSTOP)
+    assert "a rank lost touch with the others" in cluster.refusal("wait", name)
 
 
 def test_a_pause_a_higher_priority_and_sigterm_stop_all_ranks_at_one_step(start_cluster, job, twin):

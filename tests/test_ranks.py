@@ -136,10 +136,10 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(tmp_path, cluster, job):
     for keys in (on(1, None), on(2, 2)):
         name = cluster.submit(**job | keys | dict(train_file=rows, dtype="fp16"))
         cluster.hone("wait", name)
-        runs.append(
-            [(step["loss"], step["loss_scale"]) for step in cluster.events(name, "metrics")]
-        )
-    assert runs[0] == runs[1] and runs[0][-1][1] < 65536 and runs[0][-1][0] < runs[0][0][0]
+        skips = re.findall(r"step \d+ overflowed fp16.*", cluster.hone("logs", name).stdout)
+        runs.append(([step["loss"] for step in cluster.events(name, "metrics")], skips))
+    losses, skips = runs[0]
+    assert runs[0] == runs[1] and skips and losses[-1] < losses[0]
 
 
 @pytest.mark.parametrize("stage", [0, 3])
@@ -193,6 +193,23 @@ def test_a_checkpoint_resumes_on_other_ranks_with_its_examples_a_step(
     log = hone("run", **keys, output_dir=tmp_path, backend="cpu", logging_steps=1).stderr
     assert (f"of 2 ranks; on {ranks} the job keeps its 4 examples a step" in log) == (ranks != 2)
     assert_same_steps(json.loads((tmp_path / "trainer_state.json").read_text()), whole, 1e-4)
+
+
+def test_the_examples_a_step_outlast_a_second_resume(tmp_path, saved):
+    keys, folder, whole = saved
+    keys = keys | dict(num_processes=3, save_steps=6)
+    train(tmp_path / "a", **keys, resume_from_checkpoint=folder / "checkpoint-4")
+    state = train(tmp_path / "b", **keys, resume_from_checkpoint=tmp_path / "a" / "checkpoint-6")
+    assert_same_steps(state, whole, 1e-4)
+
+
+def test_the_best_model_outlasts_a_resume(tmp_path, job, validation_file):
+    keys = job | on(2, 3) | dict(validation_file=validation_file, eval_steps=2, save_steps=2)
+    keys |= dict(load_best_model_at_end=True, greater_is_better=True, metric_for_best_model="loss")
+    train(tmp_path / "a", **keys)
+    train(tmp_path / "b", **keys, resume_from_checkpoint=tmp_path / "a" / "checkpoint-6")
+    best = weights_in(tmp_path / "a" / "checkpoint-2")
+    torch.testing.assert_close(weights_in(tmp_path / "b"), best, atol=0, rtol=0)
 
 
 def test_a_lora_checkpoint_does_not_grow_with_the_ranks(tmp_path, job):
@@ -254,7 +271,7 @@ def test_the_planner_takes_the_lowest_stage_that_fits_and_predicts_it(tmp_path, 
 
 
 DEEPSPEED = {
-    "fp16": {"enabled": "auto"},
+    "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16},
     "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
     "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "overlap_comm": True},
     "train_batch_size": "auto",
@@ -269,6 +286,7 @@ DEEPSPEED = {
         (dict(fsdp="shard_grad_op auto_wrap"), 2, False),
         (dict(fsdp="true", fsdp_config={"cpu_offload": True}), 3, True),
         (dict(deepspeed=DEEPSPEED), 2, True),
+        (dict(offload_optimizer=True), 1, True),
     ],
     ids=str,
 )
@@ -289,6 +307,9 @@ def test_other_trainers_keys_map_onto_stages(tmp_path, job, keys, stage, offload
             ),
             "zero_optimization.offload_param",
         ),
+        (dict(deepspeed={"fp16": {"enabled": "auto", "loss_scale": 128}}), "deepspeed: fp16"),
+        (dict(deepspeed={"bf16": {"enabled": False}}, dtype="bf16"), "deepspeed: bf16"),
+        (dict(fsdp="full_shard offload", offload_optimizer=False), "but fsdp asks for it"),
         (dict(deepspeed={"tensor_parallel": {"autotp_size": 2}}), "deepspeed: tensor_parallel"),
         (
             dict(zero_stage=1, fsdp="full_shard"),

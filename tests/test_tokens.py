@@ -22,6 +22,7 @@ from tokenizers import (
 from transformers import AutoTokenizer, GenerationConfig
 
 from support.chats import CHAT, TEMPLATES, learnt, write_config
+from support.llava import make_llava, make_tower
 from support.models import DISTILGPT2, SMOLLM, edit_json, make_model, pretrained
 from support.programs import ROOT, hone, refusal, train, write_rows
 
@@ -438,6 +439,27 @@ def test_remembering_words_changes_no_token_and_no_label(tmp_path, examples_of, 
         assert example["input_ids"] == whole.ids
         is_learnt = [end > len(row["prompt"]) for _, end in whole.offsets]
         assert [label != -100 for label in example["labels"]][1:] == is_learnt[1:]
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_llava_and_its_result_keep_one_tokenizer(tmp_path, examples_of, is_new):
+    """transformers rebuilds Llama's for a language model, but not for a LLaVA."""
+    model = tmp_path / "model"
+    if is_new:
+        keys = dict(vision_tower=make_tower(tmp_path / "tower"))
+        make_model(model, vocab_size=512)
+    else:
+        keys = dict(lora_r=2)
+        make_llava(model, text=dict(vocab_size=512))
+    write_sentencepiece_tokenizer(model)
+    (model / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}'
+    )
+    wanted = AutoTokenizer.from_pretrained(model)(AWKWARD)["input_ids"]
+    examples = examples_of(model, [{"text": text} for text in AWKWARD], **keys)
+    assert [example["input_ids"][:-1] for example in examples] == wanted
+    train(tmp_path / "out", model=model, train_file=tmp_path / "rows.jsonl", max_steps=1, **keys)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(AWKWARD)["input_ids"] == wanted
 
 
 def test_there_is_one_start_token(tmp_path, examples_of):

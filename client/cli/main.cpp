@@ -170,7 +170,8 @@ class CommandLine {
         ->allow_extra_args(false)
         ->take_all();
     sub->add_option("--messages", options_.messages_file,
-                    "A JSON or JSON Lines file of conversations");
+                    "A JSON or JSON Lines file of conversations")
+        ->excludes("--image");
     v1::Generation& settings = options_.generation;
     sub->add_option_function<int>(
         "--max_new_tokens", [&](int value) { settings.set_max_new_tokens(value); },

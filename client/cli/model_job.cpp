@@ -29,10 +29,12 @@ void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
     if (options.server != environment("HONE_SERVER").value_or(rpc::kDefaultAddress)) {
       spdlog::warn("warning: --server has no effect: without --job, the model runs here");
     }
-    const auto inputs = client::find_local_inputs(job, client::Models::kReadInPlace);
+    const auto inputs =
+        client::find_local_inputs(job, client::Models::kReadInPlace, options.messages_file);
     return run_privately(job, inputs, scratch, options.stop, on_news, on_end);
   }
-  const auto inputs = client::find_local_inputs(job, client::Models::kUpload);
+  const auto inputs =
+      client::find_local_inputs(job, client::Models::kUpload, options.messages_file);
   const client::Client client = connect(options);
   const std::string name = client.submit(job, inputs).name();
   v1::Job ended;

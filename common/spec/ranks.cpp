@@ -47,6 +47,12 @@ struct Mapper {
     stage_source = source;
   }
 
+  void set_offload(const std::string& source) {
+    if (spec.has_offload_optimizer() && !spec.offload_optimizer())
+      problems.add("offload_optimizer is false, but {} asks for it", source);
+    spec.set_offload_optimizer(true);
+  }
+
   void map_words(const std::string& key, const Words& words,
                  const std::map<std::string, int>& stages) {
     for (const std::string& typed : words) {
@@ -54,7 +60,7 @@ struct Mapper {
       if (stages.contains(word)) {
         set_stage(stages.at(word), key);
       } else if (word == "offload") {
-        spec.set_offload_optimizer(true);
+        set_offload(key);
       } else if (word != "auto_wrap" && word != "false") {
         problems.add("{}: '{}' is not supported; Hone takes {}, offload and auto_wrap", key, typed,
                      fmt::join(std::views::keys(stages), ", "));
@@ -93,8 +99,10 @@ struct Mapper {
       if (name == "reshard_after_forward" && value.is_boolean()) {
         whole = value == true ? 3 : 2;
       } else if ((name == "cpu_offload" || name == "offload_params") && value == true) {
-        spec.set_offload_optimizer(true);
+        set_offload("fsdp_config");
       } else if (name == "activation_checkpointing" && value == true) {
+        if (spec.gradient_checkpointing() == "false")
+          problems.add("gradient_checkpointing is false, but fsdp_config asks for it");
         spec.set_gradient_checkpointing("true");
       } else if (kIdle.contains(name)) {
         idle.push_back(typed);
@@ -115,15 +123,16 @@ struct Mapper {
     if (stage < 0 || stage > 3) refuse("deepspeed: there is no stage {}", stage);
     set_stage(stage, "deepspeed");
     for (const auto& [name, value] : zero.items()) {
-      const bool on_cpu = value.contains("device") && value["device"] == "cpu";
+      const bool on_cpu = value.contains("device") && value["device"] == "cpu" &&
+                          value.value("ratio", Json(1)) == 1;
       if ((name == "offload_optimizer" && on_cpu) || (name == "cpu_offload" && value == true)) {
-        spec.set_offload_optimizer(true);
+        set_offload("deepspeed");
       } else if (kIdle.contains(name) || name.starts_with("stage3_")) {
         idle.push_back(name);
       } else if (name != "stage" && !is_off_or_auto(value)) {
         problems.add(
             "deepspeed: zero_optimization.{}: {} is not supported; Hone takes the stage, and "
-            "offload_optimizer to the cpu",
+            "offload_optimizer of all the state to the cpu",
             name, value.dump());
       }
     }
@@ -138,8 +147,12 @@ struct Mapper {
         {"gradient_accumulation_steps", passes},
         {"train_batch_size", static_cast<double>(batch * passes) * spec.num_processes()},
         {"gradient_clipping", spec.max_grad_norm()}};
+    if ((name == "fp16" || name == "bf16") && value.is_object()) {
+      const Json enabled = value.value("enabled", Json(false));
+      return (enabled == "auto" || enabled == (spec.dtype() == name)) &&
+             value.value("loss_scale", Json(0)) == 0;
+    }
     if (is_off_or_auto(value) || (own.contains(name) && own[name] == value)) return true;
-    if (name == "fp16" || name == "bf16") return spec.dtype() == name;
     if (!value.contains("type") || !value.contains("params")) return false;
     const auto is_auto = [](const Json& setting) { return setting == "auto"; };
     const bool is_usual =
@@ -165,6 +178,8 @@ struct Mapper {
       }
     }
     note_idle("deepspeed", idle);
+    if (spec.dtype() == "fp16" && config.value("fp16", Json()).size() > 1)
+      notices.emplace_back("deepspeed: only fp16.enabled has an effect: Hone scales as torch does");
   }
 };
 
@@ -200,6 +215,8 @@ std::vector<int> usable_stages(const v1::JobSpec& spec) {
     return {static_cast<int>(spec.zero_stage())};
   std::vector stages = {0, 1, 2, 3};
   std::erase_if(stages, [&](int stage) { return !why_not(spec, stage).empty(); });
+  // At stage 0 every rank would keep all of the state on the host, which seldom has that room.
+  if (spec.offload_optimizer() && stages.size() > 1) stages.erase(stages.begin());
   return stages;
 }
 

@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <mutex>
 
 #include "common/error.h"
 #include "common/limits.h"
@@ -23,7 +24,19 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kExifOpening = "Exif\0\0"sv;
 
+// Decoding may take 11 bytes a pixel, so the threads of a process take larger images in turn.
+constexpr std::int64_t kLargePixels = 16'000'000;
+
+std::unique_lock<std::mutex> turn_for(ImageSize size) {
+  static std::mutex mutex;
+  return size.height * size.width > kLargePixels ? std::unique_lock(mutex)
+                                                 : std::unique_lock<std::mutex>();
+}
+
 struct Stored {
+  explicit Stored(ImageSize size) : turn(turn_for(size)), image(size) {}
+
+  std::unique_lock<std::mutex> turn;
   Image image;
   std::string exif;
 };
@@ -53,7 +66,7 @@ Stored decode_jpeg(std::string_view bytes) {
   jpeg_save_markers(&jpeg, JPEG_APP0 + 1, 0xffff);
   jpeg_read_header(&jpeg, TRUE);
 
-  Stored stored{Image({jpeg.image_height, jpeg.image_width})};
+  Stored stored({jpeg.image_height, jpeg.image_width});
   for (const auto* marker = jpeg.marker_list; marker && stored.exif.empty();
        marker = marker->next) {
     const std::string_view content(reinterpret_cast<const char*>(marker->data),
@@ -90,7 +103,7 @@ Stored decode_png(std::string_view bytes) {
     rest.remove_prefix(count);
   });
   png_read_info(png, info);
-  Stored stored{Image({png_get_image_height(png, info), png_get_image_width(png, info)})};
+  Stored stored({png_get_image_height(png, info), png_get_image_width(png, info)});
   // Pillow clips grey of 16 bits to 8, and scales only colour.
   const bool clips =
       png_get_bit_depth(png, info) == 16 && png_get_color_type(png, info) == PNG_COLOR_TYPE_GRAY;
@@ -119,8 +132,8 @@ Stored decode_webp(std::string_view bytes) {
   const std::unique_ptr<WebPDemuxer, void (*)(WebPDemuxer*)> chunks(WebPDemux(&data),
                                                                     WebPDemuxDelete);
   if (!chunks) refuse("the WebP is cut short or damaged");
-  Stored stored{Image({WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_HEIGHT),
-                       WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_WIDTH)})};
+  Stored stored({WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_HEIGHT),
+                 WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_WIDTH)});
   const std::unique_ptr<WebPAnimDecoder, void (*)(WebPAnimDecoder*)> frames(
       WebPAnimDecoderNew(&data, nullptr), WebPAnimDecoderDelete);
   std::uint8_t* rgba = nullptr;

@@ -25,15 +25,23 @@ Json read_tower_config(const fs::path& folder) {
   return config;
 }
 
-std::int32_t add_image_token(const fs::path& folder) {
+// transformers takes a LLaVA's tokenizer as it is stored, so what the language model's class makes
+// of its files is written out. Returns the image's token.
+std::int32_t write_tokenizer(const fs::path& folder, const std::string& language_type) {
   if (!has_tokenizer(folder)) refuse("vision_tower needs a language model that has a tokenizer");
   const std::string mark(kImageMark);
-  Json extra =
-      read_optional_json(folder / "tokenizer_config.json").value("extra_special_tokens", Json());
+  const fs::path settings = folder / "tokenizer_config.json";
+  Json extra = read_optional_json(settings).value("extra_special_tokens", Json());
   (extra.is_array() ? extra.emplace_back() : extra["image_token"]) = mark;
-  edit_json(folder / "tokenizer_config.json",
-            {{"extra_special_tokens", extra}, {"processor_class", kProcessorClass}});
-  return Tokenizer(read_tokenizer(folder, "llava")).id_of(mark);
+  edit_json(settings, {{"extra_special_tokens", extra}, {"processor_class", kProcessorClass}});
+
+  const Tokenizer tokenizer(read_tokenizer(folder, language_type));
+  auto pipeline = nlohmann::json::parse(tokenizer.definition().pipeline);
+  for (auto& token : pipeline["added_tokens"]) token["id"] = tokenizer.id_of(token["content"]);
+  write_file(folder / "tokenizer.json", pipeline.dump());
+  for (const auto& [role, text] : tokenizer.definition().named_tokens)
+    edit_json(settings, {{role, text}});
+  return tokenizer.id_of(mark);
 }
 
 }  // namespace
@@ -42,7 +50,7 @@ void describe_new_llava(const fs::path& language_model, const fs::path& tower, c
   const shapes::ModelConfig language = shapes::read_model_config(language_model);
   if (language.vision) refuse("vision_tower starts a new LLaVA, and the model is one already");
   write_text_files(language_model, language_model, {}, {}, to);
-  const std::int32_t token = add_image_token(to);
+  const std::int32_t token = write_tokenizer(to, language.model_type);
   Json text = read_json(language_model / "config.json");
   if (token >= language.vocab_size) text["vocab_size"] = (token / kRowMultiple + 1) * kRowMultiple;
 

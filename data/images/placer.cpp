@@ -1,5 +1,7 @@
 #include "data/images/placer.h"
 
+#include <ranges>
+
 #include "common/limits.h"
 #include "common/spec/resolve.h"
 #include "common/task.h"
@@ -71,6 +73,9 @@ Example ImagePlacer::expanded(const Example& example, const std::vector<RowImage
     }
     const std::int64_t start = std::ssize(result.ids);
     const std::int64_t tokens = images[number].tokens;
+    const auto run = std::span(example.ids).subspan(at) | std::views::take(tokens);
+    if (has_all_tokens && std::ranges::count(run, vision_.image_token) != tokens)
+      refuse("the {} tokens of its image {} do not follow each other", tokens, number + 1);
     if (start < max_length_ && start + tokens > max_length_) {
       refuse("max_length {} falls within the {} tokens of its image {}; raise it to {} or more",
              max_length_, tokens, number + 1, start + tokens + 1);

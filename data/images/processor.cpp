@@ -124,7 +124,7 @@ void ImageProcessor::read_sizes(Fields& fields, bool is_siglip) {
 
 void ImageProcessor::check(ImageSize size) const {
   const std::int64_t side = square_around(size).height;
-  // Between the two passes of scaling, it has all of its rows and a tile's columns.
+  // Between the two passes of scaling, it may have all of its rows and a tile's columns.
   if (side * (padding_ ? side : tile_.width) > limits::kImagePixels)
     refuse("with a side of {} it would take more than the limit of {} pixels", side,
            limits::kImagePixels);

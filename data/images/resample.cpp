@@ -49,17 +49,12 @@ std::vector<Taps> taps_along(std::int64_t old_size, std::int64_t scaled, std::in
 
 std::uint8_t to_byte(std::int32_t sum) { return std::clamp(sum >> kFractionBits, 0, 255); }
 
-}  // namespace
-
-Image resample(const Image& image, ImageSize scaled, ImageSize kept, Filter filter) {
-  const std::vector<Taps> across = taps_along(image.size.width, scaled.width, kept.width, filter);
-  const std::vector<Taps> down = taps_along(image.size.height, scaled.height, kept.height, filter);
-  const std::int64_t top = down.front().first;
-  Image narrow({down.back().first + std::ssize(down.back().weights) - top, kept.width});
-  for (std::int64_t y = 0; y < narrow.size.height; ++y) {
-    std::uint8_t* to = narrow.at(y);
-    for (const Taps& taps : across) {
-      const std::uint8_t* from = image.at(top + y, taps.first);
+Image scale_across(const Image& image, const std::vector<Taps>& columns) {
+  Image result({image.size.height, std::ssize(columns)});
+  for (std::int64_t y = 0; y < image.size.height; ++y) {
+    std::uint8_t* to = result.at(y);
+    for (const Taps& taps : columns) {
+      const std::uint8_t* from = image.at(y, taps.first);
       std::array sums = {kHalf, kHalf, kHalf};
       for (const std::int32_t weight : taps.weights) {
         sums = {sums[0] + weight * from[0], sums[1] + weight * from[1], sums[2] + weight * from[2]};
@@ -68,17 +63,33 @@ Image resample(const Image& image, ImageSize scaled, ImageSize kept, Filter filt
       to = std::ranges::transform(sums, to, to_byte).out;
     }
   }
+  return result;
+}
 
-  Image result(kept);
-  for (std::int64_t y = 0; const Taps& taps : down) {
-    std::vector sums(3 * kept.width, kHalf);
-    for (std::int64_t old = taps.first - top; const std::int32_t weight : taps.weights) {
-      for (const std::uint8_t* from = narrow.at(old++); std::int32_t& sum : sums)
+Image scale_down(const Image& image, const std::vector<Taps>& rows) {
+  Image result({std::ssize(rows), image.size.width});
+  for (std::int64_t y = 0; const Taps& taps : rows) {
+    std::vector sums(3 * image.size.width, kHalf);
+    for (std::int64_t old = taps.first; const std::int32_t weight : taps.weights) {
+      for (const std::uint8_t* from = image.at(old++); std::int32_t& sum : sums)
         sum += weight * *from++;
     }
     std::ranges::transform(sums, result.at(y++), to_byte);
   }
   return result;
+}
+
+}  // namespace
+
+Image resample(const Image& image, ImageSize scaled, ImageSize kept, Filter filter) {
+  const auto [height, width] = image.size;
+  const std::vector<Taps> columns = taps_along(width, scaled.width, kept.width, filter);
+  const std::vector<Taps> rows = taps_along(height, scaled.height, kept.height, filter);
+  // The order decides the rounding, and this is Pillow 13's.
+  const std::int64_t rows_lost = height - scaled.height;
+  if (rows_lost > 0 && rows_lost > 2 * (width - scaled.width))
+    return scale_across(scale_down(image, rows), columns);
+  return scale_down(scale_across(image, columns), rows);
 }
 
 }  // namespace hone::data

@@ -15,5 +15,5 @@ warmup_steps: 5
 num_train_epochs: 3
 per_device_train_batch_size: 4
 predict_with_generate: true
-val_max_target_length: 8
+generation_max_length: 8
 save_strategy: "no"

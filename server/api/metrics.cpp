@@ -171,7 +171,7 @@ void Metrics::show_running_jobs(Ledger& ledger, Registry& registry) {
     show("hone_job_progress_ratio", "The share of its steps that are done.",
          static_cast<double>(holding.step) / std::max<std::int64_t>(holding.total_steps, 1));
     show("hone_job_standstill_seconds", "How long it has made no progress.",
-         std::ranges::max(holding.ranks, {}, &Holding::Rank::standstill).standstill.count());
+         holding.standstill.count());
     const auto attempt = attempts_.find(id);
     if (attempt == attempts_.end()) continue;
     if (const auto& loss = attempt->second.eval_loss)

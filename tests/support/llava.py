@@ -19,7 +19,7 @@ TEMPLATE = (
     "{% for part in turn.content if part.type == 'text' %}{{ part.text }} {% endfor %}"
     "{% endfor %}{{ 'ASSISTANT:' if add_generation_prompt }}"
 )
-IMAGE_TOKEN = 3
+END_TOKEN, IMAGE_TOKEN = 2, 3
 TILE, PATCH = 24, 8
 CANVASES = [[24, 48], [48, 24], [48, 48], [72, 24]]
 TOWER = dict(
@@ -101,6 +101,14 @@ def make_llava(
         num_additional_image_tokens=int(tower == "clip"),
         chat_template=TEMPLATE,
     ).save_pretrained(folder)
+    return folder
+
+
+def make_tower(folder, family="clip"):
+    text = dict(hidden_size=16, num_attention_heads=2, num_hidden_layers=1, intermediate_size=8)
+    config = AutoConfig.for_model(family, vision_config=TOWER, text_config=text)
+    save_disturbed(transformers.AutoModel.from_config(config), folder)
+    make_image_processor("llava", family).save_pretrained(folder)
     return folder
 
 

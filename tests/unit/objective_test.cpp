@@ -247,6 +247,19 @@ TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
       Refuses("'c_attn' matches none of the modules down_proj, gate_proj, k_proj, lm_head"));
 }
 
+TEST(Deal, GivesTheRanksLikeNumbersOfTokens) {
+  const std::vector<std::int32_t> ids(9);
+  std::vector<data::ExampleView> sequences;
+  for (const std::size_t size : {2, 9, 3, 4, 5, 4})
+    sequences.push_back({.ids = std::span(ids).first(size)});
+  std::vector<std::int64_t> tokens;
+  for (const data::Hand& hand : data::deal(sequences, 3)) {
+    std::int64_t& sum = tokens.emplace_back();
+    for (const data::ExampleView& sequence : hand.sequences) sum += sequence.size();
+  }
+  EXPECT_THAT(tokens, testing::ElementsAre(9, 10, 8));
+}
+
 TEST(Sampling, FollowsTheProbabilitiesWithinTopKAndTopP) {
   const auto shares = [](double temperature, int top_k, double top_p) {
     v1::Generation settings;

@@ -15,7 +15,8 @@ class Ranks : public Queue {
     Claim held;
   };
 
-  std::vector<Device> connect(const std::string& name, int count, const std::string& address = "") {
+  std::vector<Device> connect(const std::string& name, int count, const std::string& address = "",
+                              const std::string& card = "A100") {
     v1::AnnounceWorkerRequest announcement;
     v1::Worker& worker = *announcement.mutable_worker();
     worker.set_name("workers/" + name);
@@ -24,6 +25,7 @@ class Ranks : public Queue {
       v1::Device& device = *worker.add_devices();
       device.set_id(fmt::format("cuda:{}", index));
       device.set_memory_bytes(1000);
+      device.set_description(card);
     }
     dispatcher().announce(announcement);
     std::vector<Device> devices(count);
@@ -90,6 +92,8 @@ TEST_F(Ranks, ThatCanNeverBeTogetherHoldNoDevice) {
   const JobId small = enqueue_for(1);
   EXPECT_THAT(queue().get(large).obstacle(), HasSubstr("it needs 2 devices of one kind"));
   EXPECT_EQ(ask(apart[0]), small);
+  connect("unlike", 1, "10.0.0.4", "T4");
+  EXPECT_NE(queue().get(large).obstacle(), "");
   connect("c", 1, "10.0.0.3");
   EXPECT_EQ(queue().get(large).obstacle(), "");
 }
@@ -123,17 +127,29 @@ TEST_F(Ranks, LearnWhereToMeetAndAllLoseTheLeaseWithOne) {
   EXPECT_THAT([&] { report(first[0].held); }, Throws(Code::kAborted, "the lease has ended"));
 }
 
-TEST_F(Ranks, EndWithinALeaseWhenOneHangs) {
+TEST_F(Ranks, MayWaitForEachOtherButEndWithinALeaseOnceNoneGetsOn) {
   auto devices = connect("a", 2);
   const JobId id = enqueue_for(2);
   start_on_both(id, devices[0], devices[1]);
-  for (int second = 0; second <= kLease + 1; ++second) {
+  for (int second = 0; second <= 3 * kLease + 1; ++second) {
     ASSERT_EQ(queue().get(id).state(), Job::RUNNING);
-    step(devices[0], false);
+    step(devices[0], second > 2 * kLease);
     step(devices[1], second > 0);
     pass(1);
   }
-  EXPECT_THAT(queue().get(id).last_interruption().reason(), HasSubstr("rank 1 stalled"));
+  EXPECT_THAT(queue().get(id).last_interruption().reason(), HasSubstr("the ranks stalled"));
+}
+
+TEST_F(Ranks, ThatMustWaitLetNoLaterJobClearADeviceForThem) {
+  auto devices = connect("a", 2);
+  for (int index = 0; const int priority : {9, 0}) {
+    const JobId id = enqueue_for(1, priority);
+    EXPECT_EQ(ask(devices[index++]), id);
+  }
+  enqueue_for(2, 5);
+  enqueue_for(1, 3);
+  pass(1);
+  EXPECT_EQ(report(devices[1].held), Interruption::CAUSE_UNSPECIFIED);
 }
 
 TEST_F(Ranks, OfAHigherPriorityClearAsManyDevicesAsTheyNeed) {

@@ -39,10 +39,15 @@ struct Stager {
   std::vector<std::optional<File>> in_use;
   hub::LocalFiles data;
 
-  // Models are large and come again, so they are kept between jobs. A worker's ranks share them.
+  // Models are large and come again, so they are kept between jobs. So is any file that several
+  // ranks may need, which then share one copy.
   void download(const v1::File& file, const fs::path& target) const {
-    if (!file.path().starts_with(spec::kModelKey) && !file.path().starts_with(spec::kTowerKey))
-      return transfers.download(file, target, stop);
+    const bool is_model =
+        file.path().starts_with(spec::kModelKey) || file.path().starts_with(spec::kTowerKey);
+    const bool is_shared = task.job().spec().num_processes() > 1 &&
+                           task.job().state() != v1::Job::PREPARING &&
+                           context.identity.devices_size() > 1;
+    if (!is_model && !is_shared) return transfers.download(file, target, stop);
     const fs::path entry = context.cache.blob_entry(file.sha256());
     const std::optional<File> kept = context.cache.use(entry);
     const File lock = File::for_writing(entry / "lock");

@@ -1,5 +1,6 @@
 #include "worker/optim/updater.h"
 
+#include "common/progress.h"
 #include "worker/ops/off_device.h"
 
 namespace hone::optim {
@@ -57,6 +58,7 @@ void Updater::update(const Scalars& scalars) {
   for (const models::Unit& unit : parameters_.units()) {
     unit.own.gradient.copy_(unit.gradient.share);
     unit.gradient.share.zero_();
+    note_progress();
   }
   Scalars copies;
   for (const auto& [component, own] : scalars)

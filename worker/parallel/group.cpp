@@ -4,7 +4,6 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "common/error.h"
-#include "common/progress.h"
 
 namespace hone::parallel {
 namespace {
@@ -27,7 +26,6 @@ Tensor bytes_of(const Tensor& values) { return values.variable_data().view(at::k
 }  // namespace
 
 void among_ranks(const std::function<void()>& talk) {
-  const Waiting waiting;
   try {
     talk();
   } catch (const c10::OutOfMemoryError&) {

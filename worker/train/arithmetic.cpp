@@ -70,6 +70,9 @@ Fitter::Fitter(const Task& task, const JobModel& model, const Compute& compute, 
   for (int retry = 0; retry < task.job().memory_retries(); ++retry)
     planned = shrink_for_any_step(planned).value_or(planned);
   set_layout(arithmetic_, planned);
+  // On a CPU, the host's memory is the device's.
+  if (compute.device.is_cpu())
+    model.engine().images.limit_cache(compute.memory_bytes - planner_.peak(planned));
 
   const auto folder = find_input(task, spec::kResumeKey);
   ResumeState state = folder ? read_resume_state(*folder) : ResumeState();
@@ -155,9 +158,12 @@ at::Tensor Fitter::fit(shapes::Layout& layout, const std::string& what, std::int
         is_alone ? planner_.shrink(layout, tokens, longest) : shrink_for_any_step(layout);
     if (!smaller) {
       fail(Code::kFailedPrecondition,
-           "{} ran out of memory on {}, even one example of {} tokens at a time; {}lower "
+           "{} ran out of memory on {}, even one example of {} tokens at a time; {}{}lower "
            "max_length, or use LoRA or load_in_4bit",
            what, task_.device().id(), longest,
+           is_alone || arithmetic_.zero_stage() == 3
+               ? ""
+               : fmt::format("set a zero_stage above {}, ", arithmetic_.zero_stage()),
            task_.job().spec().gradient_checkpointing() == "false" ? "allow gradient_checkpointing, "
                                                                   : "");
     }

@@ -100,6 +100,9 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
   models::Pieces weights = model_.trained_pieces();
   models::Pieces moments = model_only ? models::Pieces() : updater_.optimizer_state();
   *state.mutable_updater() = updater_.state();
+  const v1::JobSpec& spec = task_.job().spec();
+  state.set_asked_examples_per_step(spec.per_device_train_batch_size() * spec.num_processes() *
+                                    spec.gradient_accumulation_steps());
   // Pinned memory comes in powers of two, and on a CPU the copy shares its room with training.
   const std::int64_t room = model_.network().device().is_cpu()
                                 ? std::min(task_.snapshot_bytes(), task_.device().memory_bytes() -

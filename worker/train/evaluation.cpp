@@ -83,7 +83,8 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     references.push_back(reference);
   }
   const std::vector<Answer> answers =
-      search(engine_, prompts, *decoding_, fitter_.layout().tokens_per_pass);
+      search(engine_, prompts, *decoding_, fitter_.layout().tokens_per_pass,
+             fitter_.arithmetic().memory_retries());
 
   const auto spell = [&](Ids ids) { return std::string(stripped(speller_->text_of(ids))); };
   const auto opening = [&](Ids ids) {

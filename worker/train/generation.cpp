@@ -20,7 +20,7 @@ void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
 
   const std::vector<Answer> answers =
       search(model.engine(), prompts, data::read_decoding(text, config, task.job()),
-             Fitter(task, model, compute, reporter).layout().tokens_per_pass);
+             Fitter(task, model, compute, reporter).layout().tokens_per_pass, 0);
   for (std::int32_t row = 0; const Answer& answer : answers) {
     v1::Event event;
     v1::Event::Completion& completion = *event.mutable_completion();

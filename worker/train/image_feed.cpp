@@ -38,8 +38,8 @@ ImageFeed::ImageFeed(const Task& task, const models::Model& model)
                     .to(model.device(), model.dtype());
 
   const v1::Job& job = task.job();
-  const bool sees_them_again = job.summary().total_steps() > job.summary().steps_per_epoch() ||
-                               spec::has_part(job.spec(), spec::kValidationKey);
+  repeats_steps_ = job.summary().total_steps() > job.summary().steps_per_epoch();
+  const bool sees_them_again = repeats_steps_ || spec::has_part(job.spec(), spec::kValidationKey);
   if (sees_them_again && !model.parameters().trains(shapes::Component::kTower))
     room_ = task.feature_cache_bytes();
 }
@@ -110,7 +110,8 @@ std::vector<models::Picture> ImageFeed::pictures_for(std::span<const std::int32_
     }
     const Decoding& ahead = earlier_.contains(number) ? earlier_ : latest_;
     picture.tiles = ahead.contains(number) ? send(ahead.at(number).get()) : send(decode(number));
-    if (room_ > 0) picture.keep = std::bind_front(&ImageFeed::keep, this, number);
+    if (room_ > 0 && (repeats_steps_ || !at::GradMode::is_enabled()))
+      picture.keep = std::bind_front(&ImageFeed::keep, this, number);
   }
   return pictures;
 }

@@ -23,6 +23,8 @@ class ImageFeed {
   // How many images were taken from the cache, and how many in all.
   std::pair<std::int64_t, std::int64_t> cache_hits() const { return {hits_, taken_}; }
 
+  void limit_cache(std::int64_t bytes) { room_ = std::min(room_, bytes); }
+
   // Begins to decode the images of these examples, and forgets those of any that it was told of
   // before the last time.
   void expect(data::Examples examples);
@@ -47,6 +49,8 @@ class ImageFeed {
   // On the host. Once it is full it stays as it is, since every epoch has another order.
   std::map<std::int32_t, at::Tensor> features_;
   std::int64_t room_ = 0;
+  // Otherwise only an evaluation's images come again.
+  bool repeats_steps_ = false;
   std::int64_t hits_ = 0;
   std::int64_t taken_ = 0;
 

@@ -221,7 +221,8 @@ void exchange(const parallel::Group& group, const std::vector<std::size_t>& own_
 }  // namespace
 
 std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts,
-                           const Decoding& decoding, std::int64_t tokens_per_pass) {
+                           const Decoding& decoding, std::int64_t tokens_per_pass,
+                           int memory_retries) {
   const at::NoGradGuard no_gradients;
   const models::Model& model = engine.model;
   std::vector<data::ExampleView> asked;
@@ -235,7 +236,9 @@ std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts
 
   std::vector<Answer> answers(prompts.size());
   std::size_t most = std::max<std::int64_t>(
-      (model.device().is_cpu() ? kWidthOnCpu : kWidthOnGpu) / decoding.num_beams, 1);
+      std::ldexp((model.device().is_cpu() ? kWidthOnCpu : kWidthOnGpu) / decoding.num_beams,
+                 -memory_retries),
+      1);
   for (std::span rows(order); !rows.empty();) {
     std::vector<Search> searches;
     for (std::int64_t tokens = 0; const std::size_t row : rows.first(std::min(most, rows.size()))) {
@@ -250,6 +253,9 @@ std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts
       rows = rows.subspan(count);
     } catch (const c10::OutOfMemoryError&) {
       if (count == 1) throw;
+      if (engine.ranks().size() > 1 && model.parameters().division().stage == 3)
+        throw NeedsSmallerLayout(
+            "a search ran out of memory, and goes on with fewer prompts at once");
       most = count / 2;
       release_free_memory(model.device());
     }

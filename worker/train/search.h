@@ -20,8 +20,10 @@ struct Answer {
 
 // A prompt is what an encoder reads, or else what the decoder continues. An answer depends on the
 // other prompts only by rounding. Fewer go side by side if memory runs out. Every rank is given all
-// the prompts, answers some, and gets all the answers.
+// the prompts, answers some, and gets all the answers. Ranks that divide the weights throw
+// NeedsSmallerLayout instead, and each of the job's `memory_retries` halves what goes side by side.
 std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts,
-                           const data::Decoding& decoding, std::int64_t tokens_per_pass);
+                           const data::Decoding& decoding, std::int64_t tokens_per_pass,
+                           int memory_retries);
 
 }  // namespace hone::train

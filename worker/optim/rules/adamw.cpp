@@ -1,4 +1,5 @@
 // AdamW, on whole buffers and without waiting for the device.
+#include "common/progress.h"
 #include "worker/optim/optimizer.h"
 
 namespace hone::optim {
@@ -23,6 +24,7 @@ class AdamW final : public Optimizer {
       const std::int64_t decayed = std::clamp<std::int64_t>(unit.decayed - unit.first, 0, count);
       update_range(index, 0, decayed, settings_, scalars);
       update_range(index, decayed, count, without_decay, scalars);
+      note_progress();
     }
   }
 

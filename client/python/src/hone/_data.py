@@ -80,13 +80,15 @@ def write_rows(rows: object, file: Path) -> None:
 
 
 def _plain(value: Any) -> object:
-    """Lets arrays, tensors, paths, Pillow's images and any mapping into a row."""
+    """Lets arrays, tensors, paths, bytes, Pillow's images and any mapping into a row."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if hasattr(value, "getexif"):
         file = io.BytesIO()
         value.convert("RGB").save(file, "PNG", exif=value.getexif())
-        return {"base64": base64.b64encode(file.getvalue()).decode()}
+        return file.getvalue()
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):

@@ -1,6 +1,7 @@
 """The images that a job's rows name, packed so that they travel as one file."""
 
 import contextlib
+import functools
 import gzip
 import json
 import os
@@ -33,18 +34,30 @@ def pack_images(spec: JobSpec, data_files: Mapping[Path, Path], archive: Path) -
     images: dict[str, Path] = {}
     if folder and (not read or len(read) < len(data_files)):
         images = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if _is_image(p)}
+    meanings: dict[str, dict[Path, Path]] = {}
     for file in read:
-        named = {n: Path(os.path.normpath((folder or data_files[file]) / n)) for n in _paths(file)}
-        named = {name: path for name, path in named.items() if _is_image(path)}
-        # Where two files mean different images by one path, the later one's hash goes before it.
-        if clashes := [
-            name for name in named if images.setdefault(name, named[name]) != named[name]
-        ]:
-            sha256 = describe(file, file.name).sha256
-            images |= {f"{sha256}/{name}": named[name] for name in clashes}
+        for name in _paths(file):
+            path = os.path.normpath((folder or data_files[file]) / name)
+            meanings.setdefault(name, {})[file] = Path(path)
+    images |= {name: path for name, path in _by_entry(meanings).items() if _is_image(path)}
     if images:
         _write(archive, images)
     return bool(images)
+
+
+def _by_entry(meanings: Mapping[str, Mapping[Path, Path]]) -> dict[str, Path]:
+    """Where files of rows mean different things by one path, each file's hash goes before it."""
+    hash_of = functools.cache(lambda file: describe(file, file.name).sha256)
+    entries: dict[str, Path] = {}
+    for name, by_file in meanings.items():
+        is_clear = len(set(by_file.values())) == 1
+        for file, path in by_file.items():
+            taken = entries.setdefault(name if is_clear else f"{hash_of(file)}/{name}", path)
+            if taken != path:
+                raise Error(
+                    f"two files have the very same rows, but one means {taken} and the other {path}"
+                )
+    return entries
 
 
 def _is_image(path: Path) -> bool:
