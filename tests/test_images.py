@@ -4,6 +4,7 @@ import base64
 import io
 import random
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy
@@ -287,13 +288,16 @@ def test_many_images_travel_as_one_file_and_each_once(tmp_path, service, models)
         tmp_path / "rows.jsonl", 3 * [row | {"image": Path(row["image"]).name} for row in rows]
     )
     keys = dict(model=models["clip"], train_file=file, max_steps=2)
+    before = set(service.data_dir.glob("blobs/*/*"))
     with package.Client(service.address, credentials=service.credentials("admin")) as client:
         names = [service.submit(**keys), client.submit(**keys).id]
     jobs = [service.ask("wait", name) for name in names]
-    size = sum(Path(row["image"]).stat().st_size for row in rows)
-    for job in jobs:
-        [archive] = [file for file in job["inputs"] if file["path"].startswith("image_folder/")]
-        assert size < archive["size_bytes"] < size + 150 * len(rows)
+    blobs = set(service.data_dir.glob("blobs/*/*")) - before
+    archives = [blob for blob in blobs if zipfile.is_zipfile(blob)]
+    assert len(blobs) < 50 and [len(zipfile.ZipFile(each).namelist()) for each in archives] == [
+        300,
+        300,
+    ]
     weights = [
         [file for file in job["result"] if file["path"] == "model.safetensors"] for job in jobs
     ]
@@ -311,7 +315,10 @@ def test_pythons_rows_may_hold_paths_bytes_and_pillows_images(service, models, p
     with package.Client(service.address, credentials=service.credentials("admin")) as client:
         for image in images:
             job = client.submit(
-                model=models["clip"], train_file=[asking("<image>", image=image)], max_steps=1
+                model=models["clip"],
+                train_file=[asking("<image>", image=image)],
+                max_steps=1,
+                logging_steps=1,
             ).wait()
             losses.add(service.events(job.id, "metrics")[0]["loss"])
     assert len(losses) == 1

@@ -242,7 +242,7 @@ def test_a_rate_for_what_is_not_trained_gets_a_warning(tmp_path, naming):
 
 @pytest.mark.parametrize("tower", ["clip", "siglip"])
 def test_a_language_model_and_a_tower_become_a_llava_in_two_stages(tmp_path, naming, tower):
-    tokenizer = llava.make_tokenizer(special=("<pad>", "<s>", "</s>"))
+    tokenizer = llava.make_tokenizer(special=("<pad>", "<|im_start|>", "<|im_end|>", "<s>", "</s>"))
     language = make_model(tmp_path / "language", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(language)
     llava.make_tower(tmp_path / "tower", tower)

@@ -27,7 +27,7 @@ TEST(ModelConfig, BothSpellingsOfRopeAgree) {
 
 TEST(ModelConfig, WhatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<Json, std::string>> cases = {
-      {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, gpt2, llama, marian"},
+      {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, gpt2, llama, llava"},
       {{{"rope_scaling", {{"rope_type", "longrope"}}}}, "rope_type 'longrope'"},
       {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
       {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
