@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from peers import Figures, Peers
-from service import HONE, Keys, Service, Step, start_service
+from service import Keys, Service, Step, parser_for, start_service
 from tables import print_head, print_row
 
 WARMUP_STEPS, TIMED_STEPS = 8, 12
@@ -50,8 +50,6 @@ class Comparison:
         (repository / "refs" / "main").write_text(commit)
         (folder / "model").rename(repository / "snapshots" / commit)
         self.environment = {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
-        if options.library_path:
-            self.environment["LD_LIBRARY_PATH"] = options.library_path
 
         examples = self.workload["examples_per_step"]
         self.keys: Keys = {
@@ -72,7 +70,7 @@ class Comparison:
         }
 
     def started(self) -> contextlib.AbstractContextManager[Service]:
-        return start_service(self.options.programs, self.environment)
+        return start_service(self.options, self.environment)
 
     def train(self, until: int, **changes: object) -> dict[int, Step]:
         with self.started() as service:
@@ -148,15 +146,13 @@ class Comparison:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("workloads", nargs="*", default=list(TARGETS))
     parser.add_argument("--peers", type=Path, required=True, help="the yardstick's folder")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--variants", nargs="*", default=["stock", "liger", "compiled", "graphs"])
     parser.add_argument("--peer_seconds", type=float, default=300, help="the limit of each variant")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="more job keys")
-    parser.add_argument("--programs", type=Path, default=HONE.parent)
-    parser.add_argument("--library_path", help="LD_LIBRARY_PATH for Hone's programs alone")
     options = parser.parse_args()
 
     for name in options.workloads:

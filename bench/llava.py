@@ -8,7 +8,6 @@ starts.
 
 import argparse
 import json
-import os
 import random
 import statistics
 import tempfile
@@ -21,7 +20,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from random_models import config_of, write_weights
-from service import HONE, start_service
+from service import parser_for, start_service
 from tables import print_head, print_row
 from transformers import AutoConfig, AutoModelForImageTextToText, CLIPImageProcessorPil
 
@@ -93,8 +92,7 @@ def time_hone(
         "logging_steps": 1,
         "save_strategy": "no",
     }
-    environment = {"HONE_MODEL_ROOT": str(folder), "LD_LIBRARY_PATH": options.library_path}
-    with start_service(options.programs, environment) as service:
+    with start_service(options, {"HONE_MODEL_ROOT": str(folder)}) as service:
         steps = [step.metrics for step in service.train(keys).values()]
     return [metrics["tokens_per_second"] for metrics in steps], steps[0]["loss"]
 
@@ -157,10 +155,8 @@ def time_peer(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--programs", type=Path, default=HONE.parent)
-    parser.add_argument("--library_path", default=os.environ.get("LD_LIBRARY_PATH", ""))
     options = parser.parse_args()
     work = WORKLOADS[options.workload]
 

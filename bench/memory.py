@@ -5,15 +5,13 @@
 
 import argparse
 import json
-import os
 import random
-import re
 import statistics
 import tempfile
 from pathlib import Path
 
 from random_models import write_model
-from service import HONE, Keys, Service, flags, start_service
+from service import Keys, flags, parser_for, start_service
 
 GIB = 2**30
 QLORA: Keys = {"lora_r": 8, "load_in_4bit": True}
@@ -34,13 +32,6 @@ CASES: dict[str, list[Case]] = {
 }
 
 
-def trainers_peak(service: Service) -> int:
-    """The resident memory of the whole process, which waits for another job."""
-    children = Path(f"/proc/{service.worker_pid}/task").glob("*/children")
-    [pid] = (pid for file in children for pid in file.read_text().split())
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
-
-
 def measure(case: Case, folder: Path, options: argparse.Namespace) -> str:
     shape, settings, examples, length, limit = case
     steps = 2 if options.device == "cpu" else 6
@@ -58,10 +49,10 @@ def measure(case: Case, folder: Path, options: argparse.Namespace) -> str:
         "logging_steps": 1,
         "save_strategy": "no",
     }
-    environment = {"HONE_MODEL_ROOT": str(folder), "LD_LIBRARY_PATH": options.library_path}
+    environment = {"HONE_MODEL_ROOT": str(folder)}
     if limit:
         environment["HONE_MAX_DEVICE_MEMORY"] = f"{limit}GiB"
-    with start_service(options.programs, environment) as service:
+    with start_service(options, environment) as service:
         [[device, *_]] = (
             worker["devices"] for worker in json.loads(service.hone("workers", "--json"))
         )
@@ -70,7 +61,8 @@ def measure(case: Case, folder: Path, options: argparse.Namespace) -> str:
         )
         plan = json.loads(report)["memory"][backend]
         logged = [step.metrics for step in service.train(keys).values()]
-        resident = trainers_peak(service)
+        # The trainer lives on, to wait for another job.
+        [resident] = service.resident_peaks().values()
     predicted, peak = plan["peak_bytes"], logged[-1]["peak_memory_bytes"]
     speed = statistics.median(metrics["tokens_per_second"] for metrics in logged[1:])
     cells = [
@@ -85,10 +77,8 @@ def measure(case: Case, folder: Path, options: argparse.Namespace) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("device", choices=CASES)
-    parser.add_argument("--programs", type=Path, default=HONE.parent)
-    parser.add_argument("--library_path", default=os.environ.get("LD_LIBRARY_PATH", ""))
     options = parser.parse_args()
     print(
         "| Shape | Keys | A step | State, GiB | Predicted | Measured | Error | Process | Tokens/s |"

@@ -6,21 +6,24 @@ machine, through NCCL even if there is only one. `plan` calculates Llama 3.1 8B'
 
 import argparse
 import json
-import os
 import random
 import re
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import torch
 from random_models import config_of, write_model
-from service import HONE, Keys, flags, start_service
+from service import Keys, Service, flags, parser_for, start_service
 from tables import print_head, print_row
+from transformers import AutoModelForCausalLM
 
 GIB = 2**30
 STATE = ("frozen_weights", "trained_weights", "gradients", "optimizer")
+# At each stage, for each trained value, in a step of one pass: fp32 gradients and bf16 weights.
+BYTES_SENT = (8, 6, 6, 8)
 
 
 def job_in(folder: Path, ranks: int, length: int) -> Keys:
@@ -42,6 +45,16 @@ def state_of(plan: dict[str, Any]) -> str:
     return f"{sum(plan[f'{part}_bytes'] for part in STATE) / GIB:.2f} GiB"
 
 
+def train_and_watch(service: Service, keys: Keys) -> tuple[dict[str, Any], int]:
+    """Returns the last step's metrics, and the peak of the largest process from load to save."""
+    peaks: dict[int, int] = {}
+    with ThreadPoolExecutor() as pool:
+        training = pool.submit(service.train, keys)
+        while wait([training], timeout=0.05).not_done:
+            peaks |= service.resident_peaks()
+    return training.result()[keys["max_steps"]].metrics, max(peaks.values())
+
+
 def measure(folder: Path, options: argparse.Namespace) -> None:
     on_cpu = options.part == "cpu"
     backend, ranks = ("cpu", 3) if on_cpu else ("cuda", torch.cuda.device_count())
@@ -50,7 +63,7 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
         "backend": backend,
         "log_level_replica": "info",
     }
-    environment = {"HONE_MODEL_ROOT": str(folder), "LD_LIBRARY_PATH": options.library_path}
+    environment = {"HONE_MODEL_ROOT": str(folder)}
     environment["HONE_DEVICE"] = ",".join(ranks * ["cpu"]) if on_cpu else "auto"
     print_head(
         "Stage",
@@ -58,17 +71,18 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
         "Each rank's",
         "Peak, predicted",
         "Rank 0's",
+        "Largest process",
         "Last loss",
         "Tokens/s",
     )
     for stage in range(4):
         keys = job | {"zero_stage": stage}
-        with start_service(options.programs, environment) as service:
+        with start_service(options, environment) as service:
             plan = json.loads(service.hone("check", "--json", *flags(keys)))["memory"][backend]
-            last = service.train(keys)[3].metrics
+            last, resident = train_and_watch(service, keys)
             held = re.findall(r"this one holds (\S+ \S+)", service.hone("logs", "1"))
         peaks = (
-            f"{size / GIB:.2f} GiB" for size in (plan["peak_bytes"], last["peak_memory_bytes"])
+            f"{size / GIB:.2f} GiB" for size in (plan["peak_bytes"], last["peak_memory_bytes"], resident)
         )
         print_row(
             [
@@ -83,24 +97,23 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
 
 
 def calculate(folder: Path, programs: Path) -> None:
-    config_of("Llama 3.1 8B").save_pretrained(folder / "model")
-    counts = (2, 8, 32)
-    print_head("Stage", *(f"{ranks} GPUs: state; smallest device" for ranks in counts))
-    for stage in range(4):
-        cells = []
-        for ranks in counts:
+    config = config_of("Llama 3.1 8B")
+    config.save_pretrained(folder / "model")
+    with torch.device("meta"):
+        values = AutoModelForCausalLM.from_config(config).num_parameters()
+    print_head("GPUs", "Stage", "State", "Smallest device", "Sent a step")
+    for ranks in (2, 8, 32):
+        for stage, each in enumerate(BYTES_SENT):
             keys = job_in(folder, ranks, 2048) | {"backend": "cuda", "zero_stage": stage}
             report = subprocess.check_output([programs / "hone", "check", "--json", *flags(keys)])
             plan = json.loads(report)["memory"]["cuda"]
-            cells.append(f"{state_of(plan)}; {plan['smallest_device_bytes'] / GIB:.1f} GiB")
-        print_row([stage, *cells])
+            sizes = plan["smallest_device_bytes"], each * values * (ranks - 1) / ranks
+            print_row([ranks, stage, state_of(plan), *(f"{size / GIB:.1f} GiB" for size in sizes)])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("part", choices=("cpu", "gpu", "plan"))
-    parser.add_argument("--programs", type=Path, default=HONE.parent)
-    parser.add_argument("--library_path", default=os.environ.get("LD_LIBRARY_PATH", ""))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.part == "plan":

@@ -1,8 +1,10 @@
 """A real server and worker for a benchmark, and the logs of their jobs."""
 
+import argparse
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,14 @@ Keys = dict[str, Any]
 
 def flags(keys: Keys) -> list[str]:
     return [f"--{key}={value}" for key, value in keys.items() if value is not None]
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    """With the options that `start_service` reads."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--programs", type=Path, default=HONE.parent)
+    parser.add_argument("--library_path", help="LD_LIBRARY_PATH for Hone's programs alone")
+    return parser
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,16 @@ class Service:
             finally:
                 process.terminate()
 
+    def resident_peaks(self) -> dict[int, int]:
+        """The most memory that each living trainer's whole process has held, by its id."""
+        peaks = {}
+        for children in Path(f"/proc/{self.worker_pid}/task").glob("*/children"):
+            with contextlib.suppress(OSError):
+                for pid in map(int, children.read_text().split()):
+                    status = Path(f"/proc/{pid}/status").read_text()
+                    peaks |= {pid: 1024 * int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", status)}
+        return peaks
+
     def train(self, keys: Keys, until: int | None = None) -> dict[int, Step]:
         """Follows a job to its end, or cancels it once it has logged the step `until`."""
         job = self.hone("submit", *flags(keys)).strip()
@@ -80,10 +100,13 @@ class Service:
 
 
 @contextlib.contextmanager
-def start_service(programs: Path, environment: dict[str, str]) -> Iterator[Service]:
+def start_service(options: argparse.Namespace, environment: dict[str, str]) -> Iterator[Service]:
+    programs = options.programs
     with tempfile.TemporaryDirectory() as folder:
         address = f"unix:{folder}/socket"
         common = {"HONE_SERVER": address, "HONE_LOG_LEVEL": "warning"}
+        if options.library_path:
+            common["LD_LIBRARY_PATH"] = options.library_path
         service = Service(programs, {**os.environ, **environment, **common})
         server = {"data_dir": f"{folder}/server", "listen": address, "metrics_listen": "none"}
         with (

@@ -17,7 +17,7 @@ from transformers.image_utils import load_image
 
 import hone as package
 from support import oracle
-from support.chats import Check, learnt
+from support.chats import TEMPLATES, Check, learnt
 from support.llava import END_TOKEN, IMAGE_TOKEN, QUESTION, TILE, draw, make_llava, naming_rows
 from support.programs import BIN, hone, refusal, train, write_rows
 
@@ -182,6 +182,18 @@ def test_a_long_conversation_shows_its_image_once_and_learns_every_end(
     assert [example["input_ids"].count(token) for token in (IMAGE_TOKEN, END_TOKEN)] == [9, 1]
 
 
+def test_llava_nexts_own_template_gives_the_processors_tokens(models, examples_of, picture):
+    row = chat({"type": "image", "path": str(picture)}, text(QUESTION))
+    row["messages"] += chat(text(QUESTION), answer="blue")["messages"]
+    template = TEMPLATES / "llava_next.jinja"
+    [example] = examples_of(models["tiles"], [row], chat_template=template)
+    processor = AutoProcessor.from_pretrained(models["tiles"])
+    assert [example["input_ids"]] == processor.apply_chat_template(
+        row["messages"], chat_template=template.read_text(), tokenize=True
+    )
+    assert learnt(processor, example) == [" red</s>", " blue</s>"]
+
+
 def test_bad_images_are_listed_by_row(tmp_path, models, picture):
     noise("RGB").save(whole := tmp_path / "whole.jpg")
     noise("RGB").save(tmp_path / "whole.webp")
@@ -288,16 +300,14 @@ def test_many_images_travel_as_one_file_and_each_once(tmp_path, service, models)
         tmp_path / "rows.jsonl", 3 * [row | {"image": Path(row["image"]).name} for row in rows]
     )
     keys = dict(model=models["clip"], train_file=file, max_steps=2)
-    before = set(service.data_dir.glob("blobs/*/*"))
+    before = set(service.data_dir.glob("blobs/[0-9a-f]*"))
     with package.Client(service.address, credentials=service.credentials("admin")) as client:
         names = [service.submit(**keys), client.submit(**keys).id]
     jobs = [service.ask("wait", name) for name in names]
-    blobs = set(service.data_dir.glob("blobs/*/*")) - before
+    blobs = set(service.data_dir.glob("blobs/[0-9a-f]*")) - before
     archives = [blob for blob in blobs if zipfile.is_zipfile(blob)]
-    assert len(blobs) < 50 and [len(zipfile.ZipFile(each).namelist()) for each in archives] == [
-        300,
-        300,
-    ]
+    assert len(blobs) < 50
+    assert {len(zipfile.ZipFile(each).namelist()) for each in archives} == {300}
     weights = [
         [file for file in job["result"] if file["path"] == "model.safetensors"] for job in jobs
     ]

@@ -142,7 +142,7 @@ def test_lists_folders_and_data_sets_are_found_as_on_the_command_line(cluster, i
         (dict(train_file=[]), "there are no rows"),
         (dict(train_file={"text": ["a"]}), "expected paths or a list of dicts"),
         (dict(train_file=[{"text": "a"}, "b"]), "row 2: expected a dict"),
-        (dict(train_file=[{"text": b"a"}]), "row 1: JSON cannot hold bytes"),
+        (dict(train_file=[{"text": {"a"}}]), "row 1: JSON cannot hold set"),
         (dict(learning_rate=-1, dtype="fp7"), "(?s)dtype.*learning_rate must be at least"),
     ],
 )

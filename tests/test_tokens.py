@@ -272,9 +272,9 @@ def test_a_template_that_reads_only_parts_and_ends_no_answer(chat_model, example
         "{% for p in m.content %}{{ p.text }}{% endfor %}{{ ' ' }}{% endfor %}"
         "{{ 'ASSISTANT:' if add_generation_prompt else '' }}"
     )
-    examples = examples_of(chat_model, [{"messages": CHAT}], chat_template=template)
-    wanted = [[f" {CHAT[turn]['content']}<|im_end|>"] for turn in (1, 3)]
-    assert [learnt(tokenizer, example) for example in examples] == wanted
+    (example,) = examples_of(chat_model, [{"messages": CHAT}], chat_template=template)
+    wanted = [f" {CHAT[turn]['content']}<|im_end|>" for turn in (1, 3)]
+    assert learnt(tokenizer, example) == wanted
 
 
 @pytest.mark.parametrize("greeting", ["Hello", "你好"])
@@ -313,11 +313,12 @@ def test_a_token_that_spans_prompt_and_completion_is_learnt(examples_of):
     assert example["labels"] == example["input_ids"]
 
 
-def write_sentencepiece_tokenizer(folder):
+def write_sentencepiece_tokenizer(folder, *added):
     """In the form that Llama 2's repository has, which transformers 5 does not use as it stands."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    named = ["<unk>", "<s>", "</s>", *added]
+    special = [*named, *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer.train_from_iterator(
         AWKWARD[:2] * 3, trainers.BpeTrainer(special_tokens=special, show_progress=False)
     )
@@ -329,7 +330,7 @@ def write_sentencepiece_tokenizer(folder):
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.enable_truncation(4)
     stored = json.loads(tokenizer.to_str())
-    stored["added_tokens"] = stored["added_tokens"][:3]
+    stored["added_tokens"] = stored["added_tokens"][: len(named)]
     (folder / "tokenizer.json").write_text(json.dumps(stored))
 
 
@@ -447,11 +448,10 @@ def test_a_llava_and_its_result_keep_one_tokenizer(tmp_path, examples_of, is_new
     model = tmp_path / "model"
     if is_new:
         keys = dict(vision_tower=make_tower(tmp_path / "tower"))
-        make_model(model, vocab_size=512)
+        write_sentencepiece_tokenizer(make_model(model, vocab_size=512))
     else:
         keys = dict(lora_r=2)
-        make_llava(model, text=dict(vocab_size=512))
-    write_sentencepiece_tokenizer(model)
+        write_sentencepiece_tokenizer(make_llava(model, text=dict(vocab_size=512)), "<image>")
     (model / "tokenizer_config.json").write_text(
         '{"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}'
     )
