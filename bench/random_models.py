@@ -35,14 +35,17 @@ def config_of(shape: str) -> Any:
     )
 
 
+def without_weights(config: Any, kind: Any = AutoModelForCausalLM) -> Any:
+    with torch.device("meta"):
+        return kind.from_config(config)
+
+
 def write_weights(folder: Path, config: Any, kind: Any) -> None:
     """A file for each tensor, so that no model need fit in the host's memory."""
     config.save_pretrained(folder)
-    with torch.device("meta"):
-        model = kind.from_config(config)
     noise = (0.02 * torch.randn(1_000_003)).bfloat16()
     places = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in without_weights(config, kind).named_parameters():
         values = noise.repeat(parameter.numel() // len(noise) + 1)[: parameter.numel()]
         is_scale = parameter.dim() == 1 and name.endswith("weight")
         places[name] = f"{name}.safetensors"

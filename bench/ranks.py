@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from random_models import config_of, write_model
+from random_models import config_of, without_weights, write_model
 from service import Keys, Service, flags, parser_for, start_service
 from tables import print_head, print_row
-from transformers import AutoModelForCausalLM
 
 GIB = 2**30
 STATE = ("frozen_weights", "trained_weights", "gradients", "optimizer")
@@ -82,7 +81,8 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
             last, resident = train_and_watch(service, keys)
             held = re.findall(r"this one holds (\S+ \S+)", service.hone("logs", "1"))
         peaks = (
-            f"{size / GIB:.2f} GiB" for size in (plan["peak_bytes"], last["peak_memory_bytes"], resident)
+            f"{size / GIB:.2f} GiB"
+            for size in (plan["peak_bytes"], last["peak_memory_bytes"], resident)
         )
         print_row(
             [
@@ -99,8 +99,7 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
 def calculate(folder: Path, programs: Path) -> None:
     config = config_of("Llama 3.1 8B")
     config.save_pretrained(folder / "model")
-    with torch.device("meta"):
-        values = AutoModelForCausalLM.from_config(config).num_parameters()
+    values = without_weights(config).num_parameters()
     print_head("GPUs", "Stage", "State", "Smallest device", "Sent a step")
     for ranks in (2, 8, 32):
         for stage, each in enumerate(BYTES_SENT):

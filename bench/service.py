@@ -75,7 +75,8 @@ class Service:
             with contextlib.suppress(OSError):
                 for pid in map(int, children.read_text().split()):
                     status = Path(f"/proc/{pid}/status").read_text()
-                    peaks |= {pid: 1024 * int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", status)}
+                    if found := re.search(r"VmHWM:\s*(\d+)", status):
+                        peaks[pid] = 1024 * int(found[1])
         return peaks
 
     def train(self, keys: Keys, until: int | None = None) -> dict[int, Step]:

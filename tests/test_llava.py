@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from pathlib import Path
 
 import pytest
@@ -266,17 +265,15 @@ def test_a_language_model_and_a_tower_become_a_llava_in_two_stages(tmp_path, nam
     )
 
 
-def test_cached_features_change_nothing_and_stay_within_their_bound(cluster, naming):
+def test_images_are_decoded_ahead_or_cached_within_a_bound_and_nothing_changes(cluster, naming):
     features = 9 * 16 * 4
     outcomes = []
-    for size, hits in [(1, None), (5 * features, "5"), (100 * features, "24")]:
+    for size, hits in [(1, 0), (5 * features, 5), (100 * features, 24)]:
         worker = cluster.start_worker(feature_cache=size)
         name = cluster.submit(**naming)
         outcomes.append(outcome_of(cluster, name))
-        found = re.search(
-            r"from the cache for (\d+) of 48 images", cluster.hone("logs", name).stdout
-        )
-        assert (found and found[1]) == hits
+        counts = f"of 48 images, {48 - hits} were decoded ahead and {hits} had their features"
+        assert counts in cluster.hone("logs", name).stdout
         worker.terminate()
         worker.wait()
     assert outcomes[0] == outcomes[1] == outcomes[2]

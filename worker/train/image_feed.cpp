@@ -102,14 +102,19 @@ std::vector<models::Picture> ImageFeed::pictures_for(std::span<const std::int32_
   if (ids.empty()) return pictures;
   for (const std::int32_t number : pack_.images_in(ids, *model_.config().vision)) {
     models::Picture& picture = pictures.emplace_back(pack_.at(number).size);
-    ++taken_;
+    ++counts_.all;
     if (const auto cached = features_.find(number); cached != features_.end()) {
       picture.features = cached->second.to(model_.device(), /*non_blocking=*/true);
-      ++hits_;
+      ++counts_.cached;
       continue;
     }
     const Decoding& ahead = earlier_.contains(number) ? earlier_ : latest_;
-    picture.tiles = ahead.contains(number) ? send(ahead.at(number).get()) : send(decode(number));
+    if (ahead.contains(number)) {
+      picture.tiles = send(ahead.at(number).get());
+      ++counts_.decoded_ahead;
+    } else {
+      picture.tiles = send(decode(number));
+    }
     if (room_ > 0 && (repeats_steps_ || !at::GradMode::is_enabled()))
       picture.keep = std::bind_front(&ImageFeed::keep, this, number);
   }

@@ -15,13 +15,19 @@ namespace hone::train {
 // frozen tower has made of them before. The model must outlive it.
 class ImageFeed {
  public:
+  // Of the images that it has given. The rest were decoded while the model waited.
+  struct Counts {
+    std::int64_t all = 0;
+    std::int64_t decoded_ahead = 0;
+    std::int64_t cached = 0;
+  };
+
   // For a job without images.
   explicit ImageFeed(const models::Model& model) : model_(model), pack_(fs::path()) {}
   ImageFeed(const Task& task, const models::Model& model);
 
   const data::ImagePack& pack() const { return pack_; }
-  // How many images were taken from the cache, and how many in all.
-  std::pair<std::int64_t, std::int64_t> cache_hits() const { return {hits_, taken_}; }
+  const Counts& counts() const { return counts_; }
 
   void limit_cache(std::int64_t bytes) { room_ = std::min(room_, bytes); }
 
@@ -51,8 +57,7 @@ class ImageFeed {
   std::int64_t room_ = 0;
   // Otherwise only an evaluation's images come again.
   bool repeats_steps_ = false;
-  std::int64_t hits_ = 0;
-  std::int64_t taken_ = 0;
+  Counts counts_;
 
   Decoding earlier_;
   Decoding latest_;

@@ -221,9 +221,9 @@ class Training {
     context_.reporter.info("trained {} in {:.1f} s; the mean loss was {:.4f}",
                            counted(state_.step(), "step"), seconds,
                            results["train_loss"].get<double>());
-    if (const auto [hits, images] = context_.model.engine().images.cache_hits(); hits > 0)
-      context_.reporter.info("the tower's features came from the cache for {} of {}", hits,
-                             counted(images, "image"));
+    if (const ImageFeed::Counts& images = context_.model.engine().images.counts(); images.all > 0)
+      context_.reporter.info("of {}, {} were decoded ahead and {} had their features in the cache",
+                             counted(images.all, "image"), images.decoded_ahead, images.cached);
     context_.model.save(context_.ranks.host, context_.weights_folder(), JobModel::Purpose::kResult,
                         context_.model.trained_pieces());
     context_.history.write(context_.task.output_dir(), state_, flops());
