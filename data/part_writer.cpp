@@ -110,7 +110,8 @@ void PartWriter::count_images(const Example& example, const std::vector<RowImage
   const std::int64_t tokens = std::ranges::count_if(example.ids, is_image_id);
   double tiles = 0;
   for (std::int64_t left = tokens; const RowImage& image : images) {
-    if ((left -= image.tokens) < 0) break;
+    left -= image.tokens;
+    if (left < 0) break;
     tiles += static_cast<double>(image.tiles);
     report_.set_images(report_.images() + 1);
   }

@@ -14,12 +14,13 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 # From version 22 on it skips the libraries' headers, which more than halves its time.
-TIDY = "clang-tidy-22"
+TIDY, CLANG = "clang-tidy-22", "clang++-22"
 
 
 @functools.cache
@@ -33,26 +34,49 @@ def includes_by_object() -> dict[str, list[Path]]:
     return {head.split(":")[0]: [BUILD / line.strip() for line in rest] for head, *rest in entries}
 
 
-def check(entry: dict[str, str], includes: dict[str, list[Path]], cache: Path) -> str:
-    """Returns clang-tidy's complaints, if it has any."""
-    source = Path(entry["file"])
+@dataclass(frozen=True)
+class Unit:
+    """One compilation of the build."""
+
+    source: Path
+    target: str
+    flags: str
+    # The libraries' headers that the build precompiles for it, if any.
+    preamble: Path | None
+
+
+def read_unit(entry: dict[str, str]) -> Unit:
     command = re.fullmatch(r"\S+ (.*) -o (\S+) -c .+", entry["command"])
     assert command is not None
-    # The precompiled header is GCC's.
+    preamble = re.search(r"-include (\S+cmake_pch\S+)", command[1])
     flags = re.sub(r"-include \S+cmake_pch\S+|-fpch-preprocess|-Winvalid-pch", "", command[1])
-    inputs = [file for file in includes[command[2]] if "cmake_pch" not in file.name]
-    inputs += [config for folder in source.parents if (config := folder / ".clang-tidy").exists()]
-    identity = [TIDY, flags.replace(str(ROOT), ""), *sorted(map(digest, inputs))]
-    passed = cache / hashlib.sha256("\n".join(identity).encode()).hexdigest()
-    if passed.exists():
-        return ""
+    return Unit(Path(entry["file"]), command[2], flags, Path(preamble[1]) if preamble else None)
 
-    result = subprocess.run(
-        [TIDY, "--quiet", source, "--", *shlex.split(flags)],
-        cwd=BUILD,
-        capture_output=True,
-        text=True,
-    )
+
+def identity(unit: Unit, includes: dict[str, list[Path]]) -> str:
+    inputs = [file for file in includes[unit.target] if "cmake_pch" not in file.name]
+    inputs += [file for folder in unit.source.parents if (file := folder / ".clang-tidy").exists()]
+    parts = [TIDY, unit.flags.replace(str(ROOT), ""), *sorted(map(digest, inputs))]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+
+def precompiled(preamble: Path) -> Path:
+    return preamble.with_suffix(".pch")
+
+
+def precompile(unit: Unit) -> None:
+    """The build's own are GCC's. Without Clang's, parsing takes two thirds of the time."""
+    assert unit.preamble is not None
+    options = [*shlex.split(unit.flags), "-w", "-fpch-instantiate-templates"]
+    subprocess.check_call([CLANG, *options, unit.preamble, "-o", precompiled(unit.preamble)])
+
+
+def check(unit: Unit, passed: Path) -> str:
+    """Returns clang-tidy's complaints, if it has any."""
+    command = [TIDY, "--quiet", str(unit.source), "--", *shlex.split(unit.flags)]
+    if unit.preamble:
+        command += ["-include-pch", str(precompiled(unit.preamble))]
+    result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True)
     if result.returncode != 0:
         return result.stdout or result.stderr
     passed.touch()
@@ -62,17 +86,23 @@ def check(entry: dict[str, str], includes: dict[str, list[Path]], cache: Path) -
 def main(cache: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True)
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    # Generated code is left out. Kernels are checked in their build for the CPU.
-    ours = [
-        e for e in entries if BUILD not in Path(e["file"]).parents and "nvcc" not in e["command"]
-    ]
-    check_one = functools.partial(check, includes=includes_by_object(), cache=cache)
+    # Kernels are checked in their build for the CPU.
+    units = [read_unit(entry) for entry in entries if "nvcc" not in entry["command"]]
+    includes = includes_by_object()
+    # Generated code is left out.
+    marks = {
+        unit: cache / identity(unit, includes) for unit in units if BUILD not in unit.source.parents
+    }
+    due = {unit: mark for unit, mark in marks.items() if not mark.exists()}
+    wanted = {unit.preamble for unit in due}
+    preambles = [unit for unit in units if unit.source.with_suffix("") in wanted]
     failures = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for complaints in filter(None, pool.map(check_one, ours)):
+        list(pool.map(precompile, preambles))
+        for complaints in filter(None, pool.map(check, due, due.values())):
             print(complaints, flush=True)
             failures += 1
-    sys.exit(f"clang-tidy found faults in {failures} of {len(ours)} files" if failures else None)
+    sys.exit(f"clang-tidy found faults in {failures} of {len(marks)} files" if failures else None)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ namespace {
 constexpr std::int64_t kLargestTile = 4096;
 constexpr std::int64_t kMostTilesASide = 16;
 
-ModelConfig read_language_model(Json given) {
+ModelConfig read_language_model(const Json& given) {
   Json config = {{"model_type", "llama"},   {"vocab_size", 32000},
                  {"hidden_size", 4096},     {"intermediate_size", 11008},
                  {"num_hidden_layers", 32}, {"num_attention_heads", 32}};

@@ -70,10 +70,13 @@ std::vector<ImageReference> take_images(Row& row) {
   const auto take_from = [&](Json& parts) {
     for (Json& part : parts) {
       if (!is_image_part(part)) continue;
-      std::optional<ImageReference> own = find_reference(part);
-      if (!own && listed.empty()) refuse("it has more parts of the type image than images");
-      images.push_back(own ? *std::move(own) : std::move(listed.front()));
-      if (!own) listed.pop_front();
+      if (std::optional<ImageReference> own = find_reference(part)) {
+        images.push_back(*std::move(own));
+      } else {
+        if (listed.empty()) refuse("it has more parts of the type image than images");
+        images.push_back(std::move(listed.front()));
+        listed.pop_front();
+      }
       part = {{"type", "text"}, {"text", fmt::format("{}\n", kImageMark)}};
     }
   };

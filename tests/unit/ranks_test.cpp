@@ -161,6 +161,7 @@ TEST_F(Ranks, OfAHigherPriorityClearAsManyDevicesAsTheyNeed) {
   enqueue_for(2, 1);
   pass(1);
   std::vector<Interruption::Cause> causes;
+  causes.reserve(devices.size());
   for (const Device& device : devices) causes.push_back(report(device.held));
   EXPECT_THAT(causes, ElementsAre(Interruption::CAUSE_UNSPECIFIED, Interruption::PREEMPTED,
                                   Interruption::PREEMPTED));
