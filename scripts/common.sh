@@ -59,7 +59,7 @@ install_test_tools() {
   local tools=$cache/tools
   local conda=(buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3 kubernetes-client=1.34.3
     kubernetes-server=1.34.3 'llama.cpp=9222=cpu*')
-  install_packages chromium git jq libfaketime openssl procps
+  install_packages chromium git iproute2 jq libfaketime openssl procps
   if [[ ! -x $tools/debian/usr/bin/prometheus ]]; then
     # Unpacked and not installed, which would start it as a service.
     say "unpacking prometheus into $tools"

@@ -1,5 +1,6 @@
 """Jobs of several ranks, on real workers that are killed, stopped and short of memory."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import pytest
 from pytest import approx
 
 from support.models import make_model
+from support.network import FAR, NEAR, FarHost, may_make_hosts
 from support.programs import (
     ENDLESS,
     Cluster,
@@ -35,6 +37,14 @@ def twin(tmp_path_factory, job):
     cluster.start_worker(device="cpu,cpu")
     yield outcome_of(cluster, cluster.submit(**job | LONG))
     cluster.close()
+
+
+@pytest.fixture
+def far_host():
+    if not may_make_hosts():
+        pytest.skip("making a network namespace needs root")
+    with contextlib.closing(FarHost()) as host:
+        yield host
 
 
 def start_machines(cluster):
@@ -67,6 +77,21 @@ def test_a_job_spans_two_workers_and_survives_the_kill_of_each(start_cluster, jo
         workers = [other, cluster.start_worker(rank_address=address)]
     assert outcome_of(cluster, name) == twin
     assert len(interruptions(cluster, name)) == 2
+
+
+def test_a_job_spans_two_hosts_and_survives_a_cut_between_them(far_host, start_cluster, job, twin):
+    cluster = start_cluster(lease_seconds=4, secure=True, host=NEAR)
+    near = cluster.start_worker(rank_address=NEAR)
+    far = cluster.start_worker(rank_address=FAR, launcher=far_host.launcher)
+    name = cluster.submit(**job | LONG)
+    wait_for_checkpoint(cluster, name, 1)
+    assert listening_addresses(*children(far)) == {FAR}
+    far_host.unplug()
+    cluster.wait_for(name, state="QUEUED")
+    eventually(lambda: children(near) == [])
+    far_host.plug()
+    assert outcome_of(cluster, name) == twin
+    assert len(interruptions(cluster, name)) == 1
 
 
 def test_a_rank_that_dies_or_hangs_ends_the_attempt_for_all(start_cluster, job, twin):

@@ -101,26 +101,26 @@ class Cluster:
     If it is `secure`, `secrets` holds what `hone-server init` makes, and commands run as the admin.
     """
 
-    def __init__(self, folder, secure=False, env=None, **server_flags):
+    def __init__(self, folder, secure=False, env=None, host="127.0.0.1", **server_flags):
         self.folder = folder
         self.data_dir = folder / "server"
         self.server_flags = {"lease_seconds": 30, **server_flags}
         self.processes = []
-        self.address = "127.0.0.1:0"
+        self.address = f"{host}:0"
         self.metrics_address = "127.0.0.1:0"
         self.secrets = folder / "secrets" if secure else None
         if secure:
-            assert server_command("init", output_dir=self.secrets).returncode == 0
+            assert server_command("init", output_dir=self.secrets, host=host).returncode == 0
         self.start_server(env)
 
     def credentials(self, name):
         return self.secrets and self.secrets / name
 
-    def start(self, program, env=None, **keys):
+    def start(self, program, env=None, launcher=(), **keys):
         log = self.folder / f"{program}-{len(self.processes)}.log"
         with log.open("w") as stream:
             process = subprocess.Popen(
-                [BIN / program, *flags(**keys)],
+                [*launcher, BIN / program, *flags(**keys)],
                 stderr=stream,
                 cwd=self.folder,
                 env={**os.environ, **(env or {})},
