@@ -5,12 +5,13 @@
 #include <c10/core/AllocatorConfig.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <malloc.h>
 
 #include <atomic>
 #include <climits>
+#include <cstdlib>
 #include <fstream>
+#include <memory>
 
 #include "common/machine.h"
 #include "worker/ops/dispatch.h"
@@ -25,26 +26,36 @@ struct CountingAllocator final : c10::Allocator {
   static inline std::atomic<std::int64_t> peak = 0;
   static inline std::atomic<std::int64_t> limit = INT64_MAX;
 
-  // The bytes that were counted lie before the data.
+  // What lies just before a tensor's data.
+  struct Header {
+    void* block;
+    std::int64_t counted;
+  };
+
+  // It aligns by hand. glibc's posix_memalign fails to reuse a freed block for another of the same
+  // size (its bug 14581), so gathering weights block by block would grow the heap without need.
   c10::DataPtr allocate(std::size_t size) override {
     if (size == 0) return {nullptr, nullptr, &release, at::kCPU};
     const auto counted = static_cast<std::int64_t>(OffDevice::depth > 0 ? 0 : size);
     TORCH_CHECK_WITH(OutOfMemoryError, counted <= limit - held,
                      "past the limit of the CPU's memory");
-    auto* start = static_cast<std::int64_t*>(c10::alloc_cpu(size + c10::gAlignment));
-    *start = counted;
+    std::size_t room = size + c10::gAlignment;
+    auto* block = static_cast<Header*>(std::malloc(sizeof(Header) + room));
+    TORCH_CHECK_WITH(OutOfMemoryError, block, "the system has no ", size, " bytes to give");
+    void* data = block + 1;
+    std::align(c10::gAlignment, size, data, room);
+    static_cast<Header*>(data)[-1] = {block, counted};
     const std::int64_t now = held += counted;
     for (std::int64_t seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) {
     }
-    void* data = reinterpret_cast<char*>(start) + c10::gAlignment;
     return {data, data, &release, at::kCPU};
   }
 
   static void release(void* data) {
     if (!data) return;
-    void* start = static_cast<char*>(data) - c10::gAlignment;
-    held -= *static_cast<std::int64_t*>(start);
-    c10::free_cpu(start);
+    const Header header = static_cast<Header*>(data)[-1];
+    held -= header.counted;
+    std::free(header.block);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
