@@ -104,6 +104,16 @@ def test_what_is_not_there_is_named(hub, keys):
     assert hub.downloads == []
 
 
+@pytest.mark.parametrize("lists_commits", [True, False])
+def test_a_commit_is_taken_as_pinned_also_from_a_mirror_of_main(hub, keys, lists_commits):
+    hub.lists_commits = lists_commits
+    other = "1" * len(COMMIT)
+    assert f"has no revision '{other}'" in refusal("run", **keys(), model_revision=other)
+    assert hub.downloads == []
+    hone("run", **keys())
+    hone("run", **keys(), model_revision=COMMIT)
+
+
 def test_a_proxy_is_used(hub, keys, dead_end):
     # The stand-in also answers requests that name another host, as a proxy does.
     hone(

@@ -126,17 +126,24 @@ Response Repository::send(Request request) const {
 }
 
 void Repository::pin_online(const std::string& revision) {
-  const std::string url = fmt::format("{}/api/{}/{}/revision/{}", settings_.endpoint, plural(kind_),
-                                      id_, url_escape(revision));
-  const Response response = send({.url = url});
-  if (response.header("x-error-code") == "RevisionNotFound") {
-    fail(Code::kNotFound, "{} has no revision '{}'", id_, revision);
+  const std::string listings =
+      fmt::format("{}/api/{}/{}/revision/", settings_.endpoint, plural(kind_), id_);
+  const auto missing = [&] { fail(Code::kNotFound, "{} has no revision '{}'", id_, revision); };
+  const bool is_commit = is_hex(revision, kCommitDigits);
+  std::string url = listings + url_escape(revision);
+  Response response = send({.url = url});
+  // Some mirrors list `main` alone, which does for a commit while it stands there.
+  if (is_commit && response.status == 404) {
+    url = listings + "main";
+    response = send({.url = url});
   }
+  if (response.header("x-error-code") == "RevisionNotFound") missing();
   check(response);
 
   Fields info(parse_object(response.body, url), url);
   commit_ = info.require<std::string>("sha");
   if (!is_hex(commit_, kCommitDigits)) refuse("{}: '{}' is not a commit", url, commit_);
+  if (is_commit && commit_ != revision) missing();
   for (const Json& file : info.require<std::vector<Json>>("siblings")) {
     files_.insert(Fields(file, url).require<std::string>("rfilename"));
   }

@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         self.break_after = None
         self.corrupt = False
         self.is_down = False
+        self.lists_commits = True
         self.downloads = []
         # Weights wait while this is clear.
         self.flowing = threading.Event()
@@ -52,7 +53,10 @@ class Handler(BaseHTTPRequestHandler):
         if hub.is_down:
             return self.reply(503)
         if path.startswith(f"{hub.api}/revision/"):
-            if path.rsplit("/", 1)[-1] not in ("main", COMMIT):
+            revision = path.rsplit("/", 1)[-1]
+            if revision != "main" and not hub.lists_commits:
+                return self.reply(404)
+            if revision not in ("main", COMMIT):
                 return self.reply(404, x_error_code="RevisionNotFound")
             siblings = [{"rfilename": file} for file in hub.files]
             return self.reply(200, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
