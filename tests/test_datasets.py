@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -148,7 +147,7 @@ def talking_model(tmp_path_factory):
         folder, vocab_size=49152, hidden_size=8, num_attention_heads=2, max_position_embeddings=2048
     )
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(Path(pretrained(SMOLLM)) / name, folder / name)
+        shutil.copyfile(pretrained(SMOLLM) / name, folder / name)
     return folder
 
 

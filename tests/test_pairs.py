@@ -3,14 +3,12 @@
 import csv
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from support.chats import Check, learnt
-from support.models import edit_json
+from support.models import TOKENIZER_FILES, edit_json, pretrained
 from support.pairs import FAMILIES, T5_SMALL, make_translator, sentences, write_tokenizer
 from support.programs import hone, refusal, write_rows
 
@@ -40,10 +38,9 @@ def with_config(folder, family):
 
 
 def downloaded(folder, name, family):
-    files = ["tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
-    source = Path(snapshot_download(name, allow_patterns=files))
+    source = pretrained(name, TOKENIZER_FILES)
     folder.mkdir()
-    for file in files:
+    for file in TOKENIZER_FILES:
         if (source / file).exists():
             shutil.copy(source / file, folder)
     return with_config(folder, family)

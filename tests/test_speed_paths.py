@@ -168,7 +168,9 @@ def test_a_profile_is_a_trace_and_a_table_that_adds_up(tmp_path, job, steps, tra
     assert products and all(event["ph"] == "X" and event["dur"] > 0 for event in products)
 
     by_kind, by_name = (folder / "summary.txt").read_text().split("\n\n")
-    assert by_kind.startswith(f"steps {traced} took ") and "aten::mm" in by_name
+    assert by_kind.startswith(f"steps {traced} took ")
+    listed = set(re.findall(r"%  (aten::.*)", by_name))
+    assert listed and listed <= {event["name"] for event in events}
     shares = {name: float(share) for share, name in re.findall(r"([\d.]+)%  (.*)", by_kind)}
     assert shares["matrix products"] > 0 and shares["attention"] > 0
     assert sum(shares.values()) == approx(100, abs=0.5)

@@ -4,7 +4,6 @@ import json
 import random
 import shutil
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -371,7 +370,7 @@ def test_text_has_autotokenizers_ids_and_an_end(tmp_path, examples_of, family, s
         write_sentencepiece_tokenizer(model)
     elif source == "vocab.json":
         for name in ("vocab.json", "merges.txt"):
-            shutil.copy(Path(pretrained(DISTILGPT2)) / name, model)
+            shutil.copy(pretrained(DISTILGPT2) / name, model)
     else:
         shutil.copy(hf_hub_download(source, "tokenizer.json"), model)
 
@@ -492,7 +491,7 @@ def test_max_length_cuts_drops_and_says_so(tmp_path, job, examples_of):
 def test_a_base_model_that_is_taught_a_template_stops_at_its_end_token(tmp_path):
     model = make_model(tmp_path / "model", vocab_size=49152, eos_token_id=0)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(Path(pretrained(SMOLLM)) / name, model / name)
+        shutil.copyfile(pretrained(SMOLLM) / name, model / name)
     edit_json(model / "tokenizer_config.json", chat_template=None, eos_token="<|endoftext|>")
     keys = dict(model=model, train_file=write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT}]))
     assert "set chat_template" in refusal("check", **keys)

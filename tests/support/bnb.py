@@ -31,9 +31,11 @@ def load_in_4bit(folder, nested=True, kind=AutoModelForCausalLM, **settings):
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested, **settings
     )
-    return kind.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=config, device_map="cpu"
-    )
+    # A CPU with AVX-512's bf16 would get a kernel that rounds to bf16 and fails on narrow layers.
+    with mock.patch.object(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False):
+        return kind.from_pretrained(
+            folder, dtype=torch.float32, quantization_config=config, device_map="cpu"
+        )
 
 
 def expanded(model):

@@ -1,14 +1,21 @@
 """Tiny models with random weights, and rows that they can learn."""
 
+import functools
 import json
 import random
+from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
+MODEL_FILES = (
+    *TOKENIZER_FILES,
+    *("special_tokens_map.json", "config.json", "generation_config.json", "model.safetensors"),
+)
 VOCABULARY = 67
 
 LLAMA = dict(
@@ -77,5 +84,9 @@ def counting_rows(count, seed=0):
     return rows
 
 
-def pretrained(name):
-    return snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+@functools.cache
+def pretrained(name, files=MODEL_FILES):
+    """A folder with those that it has. `snapshot_download` fails on a mirror of main alone."""
+    listed = {file.rfilename for file in model_info(name).siblings}
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in files if file in listed}
+    return folder

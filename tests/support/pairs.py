@@ -4,14 +4,12 @@ import io
 import json
 import random
 import shutil
-from pathlib import Path
 
 import sentencepiece
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from support.models import VOCABULARY
+from support.models import VOCABULARY, pretrained
 from support.programs import ROOT, json_lines
 
 T5_SMALL = "google-t5/t5-small"
@@ -123,10 +121,7 @@ def write_tokenizer(folder, kind):
             json.dumps({token: index for index, token in enumerate(tokens)})
         )
     elif kind == "T5":
-        shutil.copy(
-            Path(snapshot_download(T5_SMALL, allow_patterns="spiece.model")) / "spiece.model",
-            folder,
-        )
+        shutil.copy(pretrained(T5_SMALL, ("spiece.model",)) / "spiece.model", folder)
     else:
         write_pieces(folder / "sentencepiece.bpe.model", sides[0] + sides[1])
     (folder / "tokenizer_config.json").write_text(
