@@ -12,12 +12,15 @@ COPY . .
 RUN --mount=type=cache,target=/root/.cache/hone \
     scripts/setup --without-tests --without-torch && \
     cpack --config build/CPackConfig.cmake -D CPACK_COMPONENTS_ALL='client;server' -B /packages
+# buildah 1.28 mounts a cached stage as it was before its last step, so that must not be the build.
+LABEL hone.packages=service
 
 FROM build-service AS build-worker
 ARG CUDA=ON
 RUN --mount=type=cache,target=/root/.cache/hone \
     scripts/setup --with-torch "$([ "$CUDA" = OFF ] && echo --without-cuda || echo --with-cuda)" && \
     cpack --config build/CPackConfig.cmake -D CPACK_COMPONENTS_ALL='worker;libtorch' -B /packages
+LABEL hone.packages=worker
 
 FROM ${BASE} AS runtime
 RUN groupadd --gid 10001 hone && \
