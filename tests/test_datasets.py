@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 
 import datasets
 import pyarrow as pa
@@ -13,7 +12,7 @@ from huggingface_hub import ModelCard
 from support import oracle
 from support.chats import CHAT, Check
 from support.hub import COMMIT, DATASET, Hub
-from support.models import SMOLLM, make_model, pretrained
+from support.models import SMOLLM, copy_pretrained, make_model
 from support.programs import column, hone, read_state, refusal, write_rows
 
 CONFIGS = """---
@@ -146,8 +145,7 @@ def talking_model(tmp_path_factory):
     make_model(
         folder, vocab_size=49152, hidden_size=8, num_attention_heads=2, max_position_embeddings=2048
     )
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(pretrained(SMOLLM) / name, folder / name)
+    copy_pretrained(SMOLLM, folder, "tokenizer.json", "tokenizer_config.json")
     return folder
 
 

@@ -2,13 +2,12 @@
 
 import csv
 import json
-import shutil
 
 import pytest
 from transformers import AutoTokenizer
 
 from support.chats import Check, learnt
-from support.models import TOKENIZER_FILES, edit_json, pretrained
+from support.models import TOKENIZER_FILES, copy_pretrained, edit_json
 from support.pairs import FAMILIES, T5_SMALL, make_translator, sentences, write_tokenizer
 from support.programs import hone, refusal, write_rows
 
@@ -38,11 +37,7 @@ def with_config(folder, family):
 
 
 def downloaded(folder, name, family):
-    source = pretrained(name, TOKENIZER_FILES)
-    folder.mkdir()
-    for file in TOKENIZER_FILES:
-        if (source / file).exists():
-            shutil.copy(source / file, folder)
+    copy_pretrained(name, folder, *TOKENIZER_FILES)
     return with_config(folder, family)
 
 

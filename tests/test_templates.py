@@ -1,14 +1,13 @@
 """Chats are written by their templates as in transformers, and their answers are learnt."""
 
 import json
-import shutil
 from itertools import pairwise
 
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from support.chats import CHAT, TEMPLATES, learnt
-from support.models import DISTILGPT2, SMOLLM, edit_json, make_model, pretrained
+from support.models import DISTILGPT2, SMOLLM, copy_pretrained, edit_json, make_model, pretrained
 from support.programs import ROOT, hone, refusal, train, write_rows
 
 
@@ -278,8 +277,7 @@ def test_text_that_a_template_drops_is_an_error(tmp_path, chat_model, text):
 
 def test_a_base_model_that_is_taught_a_template_stops_at_its_end_token(tmp_path):
     model = make_model(tmp_path / "model", vocab_size=49152, eos_token_id=0)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(pretrained(SMOLLM) / name, model / name)
+    copy_pretrained(SMOLLM, model, "tokenizer.json", "tokenizer_config.json")
     edit_json(model / "tokenizer_config.json", chat_template=None, eos_token="<|endoftext|>")
     keys = dict(model=model, train_file=write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT}]))
     assert "set chat_template" in refusal("check", **keys)

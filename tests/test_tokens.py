@@ -2,11 +2,9 @@
 
 import json
 import random
-import shutil
 from itertools import pairwise
 
 import pytest
-from huggingface_hub import hf_hub_download
 from tokenizers import (
     AddedToken,
     Regex,
@@ -22,7 +20,7 @@ from transformers import AutoTokenizer
 
 from support.chats import CHAT, TEMPLATES, learnt, write_config
 from support.llava import make_llava, make_tower
-from support.models import DISTILGPT2, SMOLLM, make_model, pretrained
+from support.models import DISTILGPT2, SMOLLM, copy_pretrained, make_model, pretrained
 from support.programs import refusal, train, write_rows
 
 T5 = "google-t5/t5-small"
@@ -105,10 +103,9 @@ def test_text_has_autotokenizers_ids_and_an_end(tmp_path, examples_of, family, s
     if source == "sentencepiece":
         write_sentencepiece_tokenizer(model)
     elif source == "vocab.json":
-        for name in ("vocab.json", "merges.txt"):
-            shutil.copy(pretrained(DISTILGPT2) / name, model)
+        copy_pretrained(DISTILGPT2, model, "vocab.json", "merges.txt")
     else:
-        shutil.copy(hf_hub_download(source, "tokenizer.json"), model)
+        copy_pretrained(source, model, "tokenizer.json")
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     examples = examples_of(model, [{"text": text} for text in AWKWARD])

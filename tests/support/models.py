@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import shutil
 from pathlib import Path
 
 import torch
@@ -90,3 +91,12 @@ def pretrained(name, files=MODEL_FILES):
     listed = {file.rfilename for file in model_info(name).siblings}
     (folder,) = {Path(hf_hub_download(name, file)).parent for file in files if file in listed}
     return folder
+
+
+def copy_pretrained(name, folder, *files):
+    shutil.copytree(
+        pretrained(name, files),
+        folder,
+        dirs_exist_ok=True,
+        ignore=lambda _, found: set(found) - set(files),
+    )

@@ -3,13 +3,12 @@
 import io
 import json
 import random
-import shutil
 
 import sentencepiece
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from support.models import VOCABULARY, pretrained
+from support.models import VOCABULARY, copy_pretrained
 from support.programs import ROOT, json_lines
 
 T5_SMALL = "google-t5/t5-small"
@@ -121,7 +120,7 @@ def write_tokenizer(folder, kind):
             json.dumps({token: index for index, token in enumerate(tokens)})
         )
     elif kind == "T5":
-        shutil.copy(pretrained(T5_SMALL, ("spiece.model",)) / "spiece.model", folder)
+        copy_pretrained(T5_SMALL, folder, "spiece.model")
     else:
         write_pieces(folder / "sentencepiece.bpe.model", sides[0] + sides[1])
     (folder / "tokenizer_config.json").write_text(
