@@ -184,7 +184,7 @@ class Pickle::Reader {
 
   template <class Number>
   Number take() {
-    Number number;
+    Number number{};
     take(sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
     return number;
   }

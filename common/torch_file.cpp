@@ -16,7 +16,7 @@ using Kind = Value::Kind;
 using Storages = std::map<std::string, std::string_view, std::less<>>;
 
 constexpr std::size_t kMostDimensions = 8;
-constexpr std::size_t kLongestName = 1000;
+constexpr std::size_t kLongestTensorName = 1000;
 
 // A tensor as the pickle describes it: a view of a storage.
 struct Description {
@@ -54,7 +54,8 @@ std::string dtype_of(const Value& storage_class) {
 }
 
 Description describe_tensor(std::string_view name, const Value& value) {
-  if (name.size() > kLongestName) refuse("a tensor's name has more than {} bytes", kLongestName);
+  if (name.size() > kLongestTensorName)
+    refuse("a tensor's name has more than {} bytes", kLongestTensorName);
   const bool is_wrapped = value.kind == Kind::kCall && value.text.ends_with("._rebuild_parameter");
   const Value& call = is_wrapped ? value.at(0) : value;
   if (call.kind != Kind::kCall ||
@@ -82,14 +83,14 @@ std::vector<Description> describe_tensors(const Pickle& pickle) {
   return tensors;
 }
 
-std::int64_t element_size(const std::string& dtype) {
+std::int64_t size_of_one(const std::string& dtype) {
   return TensorHeader{"", dtype, {}}.size_bytes();
 }
 
 StoredTensor locate(const Description& tensor, std::string_view storage) {
   const auto& [name, dtype, shape] = tensor.header;
   if (tensor.header.size_bytes() == 0) return {tensor.header};
-  const std::int64_t size = element_size(dtype);
+  const std::int64_t size = size_of_one(dtype);
   std::int64_t end = tensor.offset;
   bool overflows = false;
   bool is_in_order = true;
@@ -143,7 +144,7 @@ StoredTensors read_pickles(std::string_view bytes) {
   const std::vector<Description> tensors = describe_tensors(pickle);
   std::map<std::string_view, std::int64_t> sizes;
   for (const Description& tensor : tensors)
-    sizes[tensor.storage] = element_size(tensor.header.dtype);
+    sizes[tensor.storage] = size_of_one(tensor.header.dtype);
 
   const Pickle keys(bytes);
   Storages storages;

@@ -65,7 +65,7 @@ MarianTokenizer::MarianTokenizer(const fs::path& folder)
       add_whole(token.at("content"), Json::parse(id).get<std::int32_t>(),
                 token.value("special", false));
   } catch (const Json::exception& error) {
-    refuse("the tokenizer's added tokens are not in the expected form: {}", describe(error));
+    refuse("the tokenizer's added tokens are not in the expected form: {}", hone::describe(error));
   }
 }
 

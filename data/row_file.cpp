@@ -7,8 +7,6 @@
 namespace hone::data {
 namespace {
 
-using Kind = DataFormat::Kind;
-
 // Any other name is taken for JSON Lines.
 bool is_foreign(const std::string& ending) {
   static const std::set<std::string> kEndings = {
@@ -35,20 +33,20 @@ RowFile::RowFile(const std::filesystem::path& path, const std::string& name,
   if (is_foreign(format.ending))
     refuse("{}: Hone does not read {} files; save it as {}", name, format.ending, kDataFormats);
   source_.gzip = format.gzip;
-  switch (format.kind.value_or(Kind::kJson)) {
-    case Kind::kJson:
+  switch (format.kind.value_or(DataFormat::Kind::kJson)) {
+    case DataFormat::Kind::kJson:
       counts_rows_ = has_rows_on_one_line(source_);
       break;
-    case Kind::kCsv:
-    case Kind::kTsv:
+    case DataFormat::Kind::kCsv:
+    case DataFormat::Kind::kTsv:
       framing_ = HoneFraming::kTable;
-      table_.emplace(source_, format.kind == Kind::kCsv ? ',' : '\t', form);
+      table_.emplace(source_, format.kind == DataFormat::Kind::kCsv ? ',' : '\t', form);
       break;
-    case Kind::kText:
+    case DataFormat::Kind::kText:
       framing_ = HoneFraming::kLines;
       is_running_text_ = spec.keep_linebreaks();
       break;
-    case Kind::kParquet:
+    case DataFormat::Kind::kParquet:
       framing_ = HoneFraming::kParquet;
       counts_rows_ = true;
       break;

@@ -283,7 +283,7 @@ TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& mo
   definition.chat_template = read_template(folder, config);
   return definition;
 } catch (const Json::exception& error) {
-  refuse("the tokenizer's files are not in the expected form: {}", describe(error));
+  refuse("the tokenizer's files are not in the expected form: {}", hone::describe(error));
 }
 
 }  // namespace hone::data

@@ -9,7 +9,7 @@
 namespace hone::cli {
 namespace {
 
-v1::Job make_job(Options options) {
+v1::Job export_job(Options options) {
   std::vector<std::string>& words = options.spec_arguments;
   if (!words.empty() && !words.front().starts_with("--")) words.insert(words.begin(), "--model");
   v1::Job job = parse_job(options);
@@ -69,7 +69,8 @@ void export_file(const Options& options, const v1::Job& job) {
 }  // namespace
 
 void export_model(const Options& options) {
-  (options.conversion.format() == "gguf" ? export_file : export_folder)(options, make_job(options));
+  (options.conversion.format() == "gguf" ? export_file : export_folder)(options,
+                                                                        export_job(options));
 }
 
 }  // namespace hone::cli
