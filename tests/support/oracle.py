@@ -15,6 +15,7 @@ from transformers import (
     TrainingArguments,
 )
 from transformers.image_utils import load_image
+from transformers.trainer_pt_utils import LabelSmoother
 
 
 def load(model, adapter=None):
@@ -89,7 +90,7 @@ def give_rates(trainer, rates):
             optimizer.add_param_group(group | {"params": moved, "lr": rate})
 
 
-def train(model, rows, eval_rows=None, callbacks=None, rates=None, **arguments):
+def train(model, rows, eval_rows=None, callbacks=None, rates=None, fp64_norm=False, **arguments):
     """Trains `model` in place, each step as one batch, and returns its TrainerState."""
     with tempfile.TemporaryDirectory() as folder:
         defaults = dict(
@@ -106,7 +107,8 @@ def train(model, rows, eval_rows=None, callbacks=None, rates=None, **arguments):
             data_collator=lambda rows: collate(rows, model),
             callbacks=callbacks,
         )
-        trainer.accelerator.clip_grad_norm_ = clip_in_fp64
+        if fp64_norm:
+            trainer.accelerator.clip_grad_norm_ = clip_in_fp64
         if rates:
             give_rates(trainer, rates)
         trainer.train()
@@ -122,8 +124,13 @@ def logits(model, rows):
 
 
 @torch.no_grad()
-def loss(model, rows):
-    return model.eval()(**collate(rows, model)).loss.item()
+def loss(model, rows, label_smoothing=0.0):
+    batch = collate(rows, model)
+    outputs = model.eval()(**batch)
+    if not label_smoothing:
+        return outputs.loss.item()
+    shifts = not model.config.is_encoder_decoder
+    return LabelSmoother(label_smoothing)(outputs, batch["labels"], shift_labels=shifts).item()
 
 
 def trained_weights(model):

@@ -39,14 +39,23 @@ def freeze(model, keys):
     return model
 
 
-def compare(folder, model, adapter=None, rows=ROWS, held_out=HELD_OUT, only_hone=None, **changes):
+def compare(
+    folder,
+    model,
+    adapter=None,
+    rows=ROWS,
+    held_out=HELD_OUT,
+    only_hone=None,
+    fp64_norm=False,
+    **changes,
+):
     """Trains both, and checks the logs, the change in the weights and the result's logits."""
     only_hone = only_hone or {}
     settings = SETTINGS | dict(eval_strategy="steps", eval_steps=10, eval_on_start=True) | changes
     reference = freeze(oracle.load(model, adapter), only_hone)
     start, start_logits = oracle.trained_weights(reference), oracle.logits(reference, held_out)
     rates = {part: only_hone[key] for part, key in RATES.items() if key in only_hone}
-    theirs = oracle.train(reference, rows, held_out, rates=rates, **settings)
+    theirs = oracle.train(reference, rows, held_out, rates=rates, fp64_norm=fp64_norm, **settings)
 
     result = folder / "result"
     files = dict(
@@ -64,6 +73,5 @@ def compare(folder, model, adapter=None, rows=ROWS, held_out=HELD_OUT, only_hone
         (oracle.logits(loaded, held_out), oracle.logits(reference, held_out), start_logits),
     ]:
         assert (got - wanted).double().norm() < 5e-3 * (wanted - before).double().norm()
-    assert column(ours, "eval_loss")[-1] == approx(oracle.loss(loaded, held_out), rel=1e-5) or (
-        "label_smoothing_factor" in changes
-    )
+    held_out_loss = oracle.loss(loaded, held_out, changes.get("label_smoothing_factor", 0.0))
+    assert column(ours, "eval_loss")[-1] == approx(held_out_loss, rel=1e-5)

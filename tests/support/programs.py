@@ -19,10 +19,13 @@ ENDLESS = {"max_steps": 1_000_000, "save_strategy": "no"}
 
 
 def tool(name):
-    """A program that scripts/test has fetched."""
+    """A program that scripts/test has fetched. Without it a test skips, or under CI fails."""
     folders = [ROOT / "build" / "tools" / part for part in ("debian/usr/bin", "conda/bin")]
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
-    return found or pytest.skip(f"{name} is missing: scripts/test fetches it, with micromamba")
+    if not found:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"{name} is missing: scripts/test fetches it, with micromamba")
+    return found
 
 
 def flags(**keys):
