@@ -1,6 +1,7 @@
 """Checks that includes run one way between the folders, and that only the trainer sees LibTorch."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,7 +9,10 @@ ROOT = Path(__file__).parent.parent
 BASE = {"common", "shapes"}
 MODEL = BASE | {"worker/ops", "worker/models", "torch"}
 
-# What each folder may include, beside itself. "torch" and "grpc" stand for those libraries.
+# These may include anything, and so may the folders in them.
+UNRESTRICTED = ("bench/", "examples/", "tests/")
+# What each folder may include, beside itself. "torch" and "grpc" stand for those libraries. A rule
+# also holds for the folders inside, unless they have their own.
 ALLOWED: dict[str, set[str]] = {
     "common": set(),
     "common/hub": {"common"},
@@ -39,11 +43,13 @@ def owner(path: str) -> str | None:
     return max((name for name in ALLOWED if path.startswith(name + "/")), key=len, default=None)
 
 
-def violations(file: Path) -> list[str]:
-    name = file.relative_to(ROOT).as_posix()
+def violations(name: str, text: str) -> list[str]:
+    if name.startswith(UNRESTRICTED):
+        return []
     home = owner(name)
-    assert home is not None
-    included = re.findall(r'^#include [<"](.+)[>"]', file.read_text(), re.MULTILINE)
+    if home not in ALLOWED:
+        return [f"{name}: its folder has no rule; add one to ALLOWED in scripts/check_includes.py"]
+    included = re.findall(r'^#include [<"](.+)[>"]', text, re.MULTILINE)
     allowed = ALLOWED[home] | {home, None}
     return [
         f"{name}: {home} may not include {path}" for path in included if owner(path) not in allowed
@@ -51,9 +57,12 @@ def violations(file: Path) -> list[str]:
 
 
 def main() -> None:
-    files = {file for folder in ALLOWED for file in (ROOT / folder).rglob("*")}
-    sources = sorted(file for file in files if file.suffix in {".cpp", ".h", ".cu", ".cuh"})
-    found = [line for file in sources for line in violations(file)]
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "--"]
+    names = subprocess.check_output(
+        [*listing, "*.cpp", "*.h", "*.cu", "*.cuh"], cwd=ROOT, text=True
+    )
+    sources = {name: ROOT / name for name in names.splitlines() if (ROOT / name).exists()}
+    found = [line for name, file in sources.items() for line in violations(name, file.read_text())]
     sys.exit("\n".join(found) or None)
 
 
