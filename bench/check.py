@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from huggingface_hub import snapshot_download
-from service import HONE, flags
+from pretrained import TOKENIZER_FILES, folder_of
+from service import add_programs_option, flags
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 
@@ -44,13 +44,13 @@ def write_chats(path: Path, count: int, tokenizer: PreTrainedTokenizerBase) -> N
             file.write(json.dumps({"messages": [message(*turn) for turn in turns]}) + "\n")
 
 
-def run_hone(model: str, file: Path, cache: Path) -> tuple[int, float, int]:
+def run_hone(hone: Path, model: Path, file: Path, cache: Path) -> tuple[int, float, int]:
     """Returns the tokens, the seconds and the peak of resident memory in MiB."""
     # A child of this process would start with this process's peak.
     command = [
         "time",
         "--format=%M",
-        str(HONE),
+        str(hone),
         "check",
         "--json",
         *flags({"model": model, "train_file": file}),
@@ -83,10 +83,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    add_programs_option(parser)
     options = parser.parse_args()
 
     datasets.disable_progress_bars()
-    model = snapshot_download(options.model, allow_patterns=["*.json", "*.jinja", "merges.txt"])
+    hone, model = options.programs / "hone", folder_of(options.model, *TOKENIZER_FILES)
     tokenizer = AutoTokenizer.from_pretrained(model)
     cores = len(os.sched_getaffinity(0))
     peers: dict[str, dict[str, Any]] = {
@@ -99,10 +100,11 @@ def main() -> None:
             folder = Path(name)
             file = folder / "chats.jsonl"
             write_chats(file, count, tokenizer)
-            tokens, ours, memory = run_hone(model, file, folder / "hone")
+            tokens, ours, memory = run_hone(hone, model, file, folder / "hone")
             print(f"{count} chats, {tokens} tokens, {cores} cores")
             print(f"  Hone: {ours:.1f} s, {memory} MiB (target: under 500)")
-            print(f"  Hone, cached: {run_hone(model, file, folder / 'hone')[1]:.1f} s", flush=True)
+            _, cached, _ = run_hone(hone, model, file, folder / "hone")
+            print(f"  Hone, cached: {cached:.1f} s", flush=True)
             times = {}
             for peer, settings in peers.items():
                 their_tokens, times[peer] = run_python(tokenizer, file, folder / peer, **settings)

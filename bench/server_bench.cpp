@@ -20,6 +20,7 @@ using Workers = v1::WorkerService::Stub;
 
 struct Flags {
   int jobs = 100'000;
+  int rounds = 2000;
   int workers = 100;
   int events_per_second = 10'000;
   int seconds = 20;
@@ -157,7 +158,7 @@ class Bench {
       call();
       times[name].push_back(watch.seconds());
     };
-    for (int round = 0; round < 2000; ++round) {
+    for (int round = 0; round < flags_.rounds; ++round) {
       time("submit", [&] { submit(""); });
       for (const bool with_device : {false, true}) {
         time("claim", [&] { worker.claim(with_device); });
@@ -276,6 +277,7 @@ int main(int argc, char** argv) {
                "server-bench");
   app.option_defaults()->always_capture_default();
   app.add_option("--jobs", flags.jobs, "Jobs to store first");
+  app.add_option("--rounds", flags.rounds, "How often each call is timed");
   app.add_option("--workers", flags.workers, "Simulated workers; each job has two watchers");
   app.add_option("--events_per_second", flags.events_per_second, "From all of them together");
   app.add_option("--seconds", flags.seconds, "How long they train");

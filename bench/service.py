@@ -24,10 +24,14 @@ def flags(keys: Keys) -> list[str]:
     return [f"--{key}={value}" for key, value in keys.items() if value is not None]
 
 
+def add_programs_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--programs", type=Path, default=HONE.parent, help="another build's bin/")
+
+
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     """With the options that `start_service` reads."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--programs", type=Path, default=HONE.parent)
+    add_programs_option(parser)
     parser.add_argument("--library_path", help="LD_LIBRARY_PATH for Hone's programs alone")
     return parser
 
@@ -79,9 +83,11 @@ class Service:
                         peaks[pid] = 1024 * int(found[1])
         return peaks
 
-    def train(self, keys: Keys, until: int | None = None) -> dict[int, Step]:
+    def train(
+        self, keys: Keys, until: int | None = None, file: Path | None = None
+    ) -> dict[int, Step]:
         """Follows a job to its end, or cancels it once it has logged the step `until`."""
-        job = self.hone("submit", *flags(keys)).strip()
+        job = self.hone("submit", *([str(file)] if file else []), *flags(keys)).strip()
         submitted = datetime.fromisoformat(
             json.loads(self.hone("status", job, "--json"))["create_time"]
         )
