@@ -1,6 +1,7 @@
 add_executable(server-bench server_bench.cpp)
 target_link_libraries(server-bench PRIVATE hone_client)
 target_precompile_headers(server-bench REUSE_FROM hone_rpc)
+hone_light_optimisation(server-bench)
 
 if(HONE_TRAINER)
   add_executable(kernel-bench kernel_bench.cpp)

@@ -7,9 +7,10 @@ add_custom_command(
 add_library(hone_client STATIC
   client.cpp local_images.cpp local_inputs.cpp output_folder.cpp tensorboard.cpp report/chart.cpp report/page.cpp
   page.css.inc)
-set_source_files_properties(report/page.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
+target_include_directories(hone_client PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(hone_client PUBLIC hone_rpc PRIVATE hone_data hone_hub)
 target_precompile_headers(hone_client REUSE_FROM hone_rpc)
+hone_unity(hone_client)
 
 add_executable(hone
   cli/administration.cpp cli/check.cpp cli/commands.cpp cli/doctor.cpp cli/dry_run.cpp
@@ -18,3 +19,6 @@ add_executable(hone
   cli/present.cpp cli/private_service.cpp cli/progress.cpp cli/report.cpp cli/run.cpp)
 target_link_libraries(hone PRIVATE hone_client hone_data hone_hub)
 target_precompile_headers(hone REUSE_FROM hone_rpc)
+hone_unity(hone)
+
+hone_light_optimisation(hone_client hone)

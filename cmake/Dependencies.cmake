@@ -11,6 +11,9 @@ find_package(spdlog CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_program(HONE_GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 find_library(HONE_GRPC_REFLECTION grpc++_reflection REQUIRED)
+# Only the header: the library comes with the driver, and is loaded when it is needed.
+find_path(HONE_NVML_INCLUDE_DIR nvml.h HINTS ${HONE_WHEELS_DIR}/nvidia/cu13/include PATHS /usr/local/cuda/include
+          REQUIRED DOC "The folder with nvml.h, from the CUDA Toolkit or the wheel cuda-toolkit[nvml]")
 
 # The CMake packages of these differ between the distributions; their pkg-config files do not.
 find_package(PkgConfig REQUIRED)

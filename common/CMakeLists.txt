@@ -8,6 +8,8 @@ target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"
          nlohmann_json::nlohmann_json spdlog::spdlog
   PRIVATE OpenSSL::Crypto PkgConfig::minizip PkgConfig::yaml ${CMAKE_DL_LIBS})
+set_source_files_properties(nvml.cpp PROPERTIES COMPILE_OPTIONS "-isystem${HONE_NVML_INCLUDE_DIR}")
+hone_unity(hone_common)
 
 # Libraries' headers take most of each file's time, so the targets without LibTorch reuse one of two
 # precompiled sets: this one, or hone_rpc's.
@@ -20,7 +22,10 @@ target_compile_options(hone_common PUBLIC
 add_library(hone_hub STATIC hub/data_files.cpp hub/http.cpp hub/repository.cpp hub/splits.cpp)
 target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl PkgConfig::yaml)
 target_precompile_headers(hone_hub REUSE_FROM hone_common)
+hone_unity(hone_hub)
 
 add_library(hone_rpc STATIC rpc/connection.cpp rpc/credentials.cpp rpc/transfer.cpp)
 target_link_libraries(hone_rpc PUBLIC hone_common hone_services PRIVATE absl::synchronization)
 target_precompile_headers(hone_rpc PRIVATE ${headers} <grpcpp/grpcpp.h>)
+hone_unity(hone_rpc)
+hone_light_optimisation(hone_rpc)

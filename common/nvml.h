@@ -19,10 +19,6 @@ class Nvml {
   v1::GpuReading read(const v1::Device& device) const;
 
  private:
-  // Returns whether the library has the function, and it succeeded.
-  template <class... Arguments>
-  bool call(const char* function, Arguments... arguments) const;
-
   void* library_;
 };
 

@@ -43,3 +43,5 @@ target_link_libraries(hone_data PUBLIC hone_shapes
                               "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/hone/libhone_bridge.a>"
                               PkgConfig::images Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(hone_data REUSE_FROM hone_common)
+# SentencePiece's header declares an absl::string_view of its own.
+hone_unity(hone_data APART piece_model.cpp)

@@ -30,7 +30,9 @@ add_dependencies(hone_messages hone_generated)
 target_include_directories(hone_messages SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
 target_link_libraries(hone_messages PUBLIC protobuf::libprotobuf)
 
-# Generated code has no loop worth optimising.
+# The stubs have no loop worth optimising.
 set_source_files_properties(${stub_sources} PROPERTIES COMPILE_OPTIONS -O0)
 add_library(hone_services STATIC ${service_sources} ${stub_sources})
 target_link_libraries(hone_services PUBLIC hone_messages PkgConfig::grpc)
+
+hone_light_optimisation(hone_messages hone_services)

@@ -7,15 +7,29 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # Downloads and compiler caches, shared by all of this user's checkouts.
 cache=${HONE_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/hone}
 export CARGO_TARGET_DIR=$cache/cargo
+venv=$cache/venv
 
 say() { printf '== %s\n' "$*" >&2; }
+
+# timed NAME COMMAND...: runs the command, and says how long it took.
+timed() {
+  local start=$SECONDS
+  "${@:2}"
+  say "$1: $(((SECONDS - start) / 60)) min $(((SECONDS - start) % 60)) s"
+}
 
 as_root() {
   if [[ $(id -u) == 0 ]]; then "$@"; else sudo "$@"; fi
 }
 
+# Scripts that run side by side take turns here, as apt refuses to wait for another.
+apt_get() {
+  mkdir -p "$cache"
+  { flock 9 && as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@"; } 9>"$cache/apt.lock"
+}
+
 update_apt() {
-  [[ -n ${apt_is_updated:-} ]] || as_root apt-get update -qq
+  [[ -n ${apt_is_updated:-} ]] || apt_get update
   apt_is_updated=yes
 }
 
@@ -28,9 +42,22 @@ install_packages() {
   ((${#missing[@]})) || return 0
   say "installing ${missing[*]}"
   update_apt
-  as_root env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
+
+install_build_packages() {
+  install_packages \
+    build-essential ca-certificates ccache cmake file mold ninja-build pkg-config python3-venv time \
+    libabsl-dev libcli11-dev libcurl4-openssl-dev libgloo-dev libgmock-dev libgrpc++-dev libgtest-dev \
+    libexif-dev libjpeg-dev libpng-dev libwebp-dev \
+    libminizip-dev libprotobuf-dev libsentencepiece-dev libspdlog-dev libsqlite3-dev libssl-dev \
+    libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+  install_rust
+}
+
+install_linters() { install_packages clang-22 clang-format-19 clang-tidy-22 git shellcheck; }
+
+wheels_dir() { "$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
 
 # Leaves a cargo of 1.85 or later on the PATH, with clippy and rustfmt: the user's, or the system's.
 install_rust() {
@@ -50,15 +77,19 @@ install_rust() {
 # configure FOLDER [CMAKE OPTION...]
 configure() {
   cmake -S . -B "$1" -G Ninja --no-warn-unused-cli --log-level=WARNING "-DHONE_CCACHE_DIR=$cache/ccache" \
-    "-DHONE_CARGO_TARGET_DIR=$CARGO_TARGET_DIR" "${@:2}" >&2
+    "-DHONE_CARGO_TARGET_DIR=$CARGO_TARGET_DIR" "-DHONE_WHEELS_DIR=$(wheels_dir)" "${@:2}" >&2
 }
 
 # Leaves the programs that the tests check Hone against in $cache/tools. Those from conda-forge are
-# left out where there is no micromamba, and their tests then skip.
+# left out where there is no micromamba, and their tests then skip. Under CI that is a failure.
 install_test_tools() {
   local tools=$cache/tools
   local conda=(buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3 kubernetes-client=1.34.3
     kubernetes-server=1.34.3 'llama.cpp=9222=cpu*')
+  if [[ -n ${CI:-} && ! -f $tools/conda.txt ]] && ! command -v micromamba >/dev/null; then
+    say "CI runs every test, and needs micromamba on the PATH to fetch ${conda[*]}"
+    return 1
+  fi
   install_packages chromium git iproute2 jq libfaketime openssl procps
   if [[ ! -x $tools/debian/usr/bin/prometheus ]]; then
     # Unpacked and not installed, which would start it as a service.
@@ -76,4 +107,13 @@ install_test_tools() {
   fi
   mkdir -p build
   ln -sfnT "$tools" build/tools
+}
+
+# Builds everything, and fetches the tests' tools meanwhile.
+set_up_for_tests() {
+  install_build_packages
+  timed "the tests' tools" install_test_tools &
+  local fetching=$!
+  scripts/setup --with-torch --with-tests
+  wait "$fetching"
 }

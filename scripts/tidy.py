@@ -2,7 +2,8 @@
 
     tidy.py CACHE_FOLDER
 
-A pass is remembered by the content of the file and of all that it includes, as Ninja knows them.
+It takes the files in the batches that the build compiles them in. A pass is remembered by the
+content of the batch and of all that it includes, as Ninja knows them.
 """
 
 import functools
@@ -53,9 +54,17 @@ def read_unit(entry: dict[str, str]) -> Unit:
     return Unit(Path(entry["file"]), command[2], flags, Path(preamble[1]) if preamble else None)
 
 
+def files_of(unit: Unit) -> list[Path]:
+    """Our own files in a compilation, which leaves out generated code."""
+    files = [unit.source]
+    if unit.source.parent.name == "Unity":
+        files = list(map(Path, re.findall(r'#include "(.+)"', unit.source.read_text())))
+    return [file for file in files if BUILD not in file.parents]
+
+
 def identity(unit: Unit, includes: dict[str, list[Path]]) -> str:
-    inputs = [file for file in includes[unit.target] if "cmake_pch" not in file.name]
-    inputs += [file for folder in unit.source.parents if (file := folder / ".clang-tidy").exists()]
+    inputs = [file for file in includes[unit.target] if "CMakeFiles" not in file.parts]
+    inputs.append(ROOT / ".clang-tidy")
     parts = [TIDY, unit.flags.replace(str(ROOT), ""), *sorted(map(digest, inputs))]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
@@ -71,14 +80,31 @@ def precompile(unit: Unit) -> None:
     subprocess.check_call([CLANG, *options, unit.preamble, "-o", precompiled(unit.preamble)])
 
 
+def place_of(line: int, files: list[Path]) -> str:
+    """Where a line of the joined files comes from."""
+    for file in files[:-1]:
+        length = file.read_text().count("\n") + 1
+        if line <= length:
+            return f"{file}:{line}"
+        line -= length
+    return f"{files[-1]}:{line}"
+
+
 def check(unit: Unit, passed: Path) -> str:
     """Returns clang-tidy's complaints, if it has any."""
-    command = [TIDY, "--quiet", str(unit.source), "--", *shlex.split(unit.flags)]
+    files = files_of(unit)
+    source = files[0]
+    if len(files) > 1:
+        # Joined and not included, because some checks look only at the main file.
+        source = unit.source.with_suffix(".joined.cpp")
+        source.write_text("\n".join(file.read_text() for file in files))
+    command = [TIDY, "--quiet", str(source), "--", *shlex.split(unit.flags)]
     if unit.preamble:
         command += ["-include-pch", str(precompiled(unit.preamble))]
     result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True)
     if result.returncode != 0:
-        return result.stdout or result.stderr
+        place = re.escape(str(source)) + r":(\d+)"
+        return re.sub(place, lambda at: place_of(int(at[1]), files), result.stdout or result.stderr)
     passed.touch()
     return ""
 
@@ -89,10 +115,9 @@ def main(cache: Path) -> None:
     # Kernels are checked in their build for the CPU.
     units = [read_unit(entry) for entry in entries if "nvcc" not in entry["command"]]
     includes = includes_by_object()
-    # Generated code is left out.
-    marks = {
-        unit: cache / identity(unit, includes) for unit in units if BUILD not in unit.source.parents
-    }
+    # The largest go first, so that the cores finish together.
+    ours = sorted(filter(files_of, units), key=lambda unit: -len(files_of(unit)))
+    marks = {unit: cache / identity(unit, includes) for unit in ours}
     due = {unit: mark for unit, mark in marks.items() if not mark.exists()}
     wanted = {unit.preamble for unit in due}
     preambles = [unit for unit in units if unit.source.with_suffix("") in wanted]
@@ -102,7 +127,7 @@ def main(cache: Path) -> None:
         for complaints in filter(None, pool.map(check, due, due.values())):
             print(complaints, flush=True)
             failures += 1
-    sys.exit(f"clang-tidy found faults in {failures} of {len(marks)} files" if failures else None)
+    sys.exit(f"clang-tidy found faults in {failures} of {len(marks)} batches" if failures else None)
 
 
 if __name__ == "__main__":

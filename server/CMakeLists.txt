@@ -6,9 +6,13 @@ add_library(hone_queue STATIC
   storage/schema.cpp storage/store.cpp)
 target_link_libraries(hone_queue PUBLIC hone_rpc PRIVATE OpenSSL::Crypto SQLite::SQLite3)
 target_precompile_headers(hone_queue REUSE_FROM hone_rpc)
+hone_unity(hone_queue)
 
 add_executable(hone-server
   main.cpp serve.cpp api/access_service.cpp api/blob_service.cpp api/gate.cpp api/gauges.cpp
   api/job_service.cpp api/metrics.cpp api/worker_service.cpp)
 target_link_libraries(hone-server PRIVATE hone_queue PkgConfig::prometheus "${HONE_GRPC_REFLECTION}")
 target_precompile_headers(hone-server REUSE_FROM hone_rpc)
+hone_unity(hone-server)
+
+hone_light_optimisation(hone_queue hone-server)

@@ -11,13 +11,17 @@ endfunction()
 hone_test(service_test
   SOURCES files_test.cpp queue_model_test.cpp queue_test.cpp ranks_test.cpp shapes_test.cpp spec_test.cpp
   LIBRARIES hone_queue hone_shapes)
-target_precompile_headers(service_test PRIVATE <gmock/gmock.h> <google/protobuf/message.h>)
+target_compile_options(service_test PRIVATE -O0)
+hone_unity(service_test)
 
 add_library(disk_faults MODULE ../faults/disk_faults.cpp)
-set_target_properties(disk_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+add_library(fake_nvml MODULE ../faults/fake_nvml.cpp)
+target_include_directories(fake_nvml SYSTEM PRIVATE "${HONE_NVML_INCLUDE_DIR}")
+set_target_properties(disk_faults fake_nvml PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 
 add_executable(tiles ../probes/tiles.cpp)
 target_link_libraries(tiles PRIVATE hone_data)
+target_precompile_headers(tiles REUSE_FROM hone_common)
 
 if(NOT HONE_TRAINER)
   return()
