@@ -9,6 +9,7 @@ bare products of large matrices.
 """
 
 import argparse
+import ctypes
 import functools
 import json
 import random
@@ -83,7 +84,16 @@ def run_loop(model: Path, rows: Rows, keys: Keys, folder: Path) -> float:
     return plain_loop.train(model, adapter(), rows, keys["per_device_train_batch_size"], folder)
 
 
+def keep_freed_memory() -> None:
+    """Spares the peers a page fault for each page of each large tensor, as Hone spares itself."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_mmap_max, 0)
+    libc.mallopt(m_trim_threshold, 2**31 - 1)
+
+
 def peers(model: Path, options: argparse.Namespace) -> None:
+    keep_freed_memory()
     rows = ragged_chats(options.steps * options.batch_size)
     keys = {
         "use_cpu": True,

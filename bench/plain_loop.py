@@ -27,7 +27,9 @@ def ragged_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width]."""
-    examples = zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True)
+    examples = zip(
+        *(torch.split(each, lengths, dim=2) for each in (query, key, value)), strict=True
+    )
     outputs = [
         scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
         for q, k, v in examples

@@ -3,9 +3,27 @@ import os
 import pytest
 import torch
 
+from support import parity
 from support.chats import Check, make_chat_model
 from support.models import counting_rows, make_model
 from support.programs import Cluster, write_rows
+
+# `scripts/test --quick` runs these: some of each part of Hone, on tiny models, with no other tool.
+QUICK_FILES = {
+    "test_api",
+    "test_bad_input",
+    "test_check",
+    "test_packing",
+    "test_programs",
+    "test_service",
+}
+QUICK_TESTS = {"test_every_weight", "test_lora", "test_greedy_answers_are_transformers"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem in QUICK_FILES or item.originalname in QUICK_TESTS:
+            item.add_marker("quick")
 
 
 def pytest_configure(config):
@@ -16,6 +34,12 @@ def pytest_configure(config):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[index % len(cores) :: count])
         torch.set_num_threads(len(os.sched_getaffinity(0)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def close_the_warm_cluster():
+    with parity.AT_THE_END:
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from support.models import (
     make_model,
     pretrained,
 )
-from support.parity import HELD_OUT, ROWS, SETTINGS, compare
+from support.parity import HELD_OUT, ROWS, SETTINGS, compare, train_warm
 from support.programs import ROOT, column, hone, json_lines, train, write_rows
 
 
@@ -169,7 +169,7 @@ def test_half_precision_follows_within_its_rounding(tmp_path, dtype, rounding, f
     adapter = oracle.make_adapter(tmp_path / "adapter", model) if method == "lora" else None
     theirs = oracle.train(oracle.load(model, adapter), ROWS, **SETTINGS)
     result, rows = tmp_path / "result", write_rows(tmp_path / "train.jsonl", ROWS)
-    ours = train(
+    ours = train_warm(
         result, model=model, adapter_name_or_path=adapter, train_file=rows, dtype=dtype, **SETTINGS
     )
 

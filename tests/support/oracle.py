@@ -73,7 +73,9 @@ def collate(rows, model=None):
 def clip_in_fp64(parameters, max_norm):
     """Trainer sums the norm in fp32, which is visibly off on real models."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norm = sum(gradient.double().square().sum() for gradient in gradients).sqrt()
+    # Pieces that stay in the processor's cache are far quicker to widen than whole tensors.
+    pieces = (piece.double() for each in gradients for piece in each.flatten().split(1 << 16))
+    norm = sum(piece @ piece for piece in pieces).sqrt()
     for gradient in gradients:
         gradient *= min(1.0, max_norm / (norm.item() + 1e-6))
     return norm

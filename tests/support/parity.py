@@ -1,10 +1,16 @@
 """Trains a model in Hone and in Trainer, and compares each step."""
 
+import contextlib
+import functools
+import os
+import tempfile
+from pathlib import Path
+
 from pytest import approx
 
 from support import oracle
 from support.models import counting_rows
-from support.programs import column, train, write_rows
+from support.programs import Cluster, column, read_state, train, write_rows
 
 ROWS = counting_rows(30)
 HELD_OUT = counting_rows(9, seed=1)
@@ -18,6 +24,28 @@ SETTINGS = dict(
     train_sampling_strategy="sequential",
 )
 RATES = {"projector": "mm_projector_lr", "newline": "mm_projector_lr", "tower": "vision_tower_lr"}
+# conftest.py closes it after the last test.
+AT_THE_END = contextlib.ExitStack()
+
+
+@functools.cache
+def warm_cluster():
+    """This process's own. Its trainer lives on between jobs, and so loads LibTorch only once."""
+    folder = Path(AT_THE_END.enter_context(tempfile.TemporaryDirectory()))
+    cluster = AT_THE_END.enter_context(contextlib.closing(Cluster(folder)))
+    cluster.start_worker(threads=len(os.sched_getaffinity(0)), model_root="/")
+    return cluster
+
+
+def train_warm(output_dir, **keys):
+    """As `train`, to which it leaves the jobs of several ranks."""
+    if "num_processes" in keys:
+        return train(output_dir, **keys)
+    cluster = warm_cluster()
+    job = cluster.submit(**keys)
+    cluster.hone("wait", job)
+    cluster.hone("download", job, output_dir=output_dir)
+    return read_state(output_dir)
 
 
 def assert_same_steps(ours, theirs, tolerance):
@@ -63,7 +91,7 @@ def compare(
         validation_file=write_rows(folder / "validation.jsonl", held_out),
     )
     settings |= files | {"save_strategy": "no"} | only_hone
-    ours = train(result, model=model, adapter_name_or_path=adapter, **settings)
+    ours = train_warm(result, model=model, adapter_name_or_path=adapter, **settings)
     assert len(column(ours, "loss")) >= 20
     assert_same_steps(ours, theirs, 1e-4)
 
