@@ -13,7 +13,8 @@ target_precompile_headers(hone_client REUSE_FROM hone_rpc)
 hone_unity(hone_client)
 
 add_executable(hone
-  cli/administration.cpp cli/check.cpp cli/commands.cpp cli/doctor.cpp cli/dry_run.cpp
+  cli/administration.cpp cli/check.cpp cli/commands.cpp cli/doctor.cpp cli/doctor_device.cpp
+  cli/dry_run.cpp
   cli/examples.cpp cli/export.cpp cli/generate.cpp cli/init.cpp cli/listings.cpp cli/logs.cpp
   cli/main.cpp cli/model_job.cpp
   cli/present.cpp cli/private_service.cpp cli/progress.cpp cli/report.cpp cli/run.cpp)

@@ -1,4 +1,4 @@
-# Two ways to make a target quicker to compile.
+# Ways to make a target quicker to compile.
 
 # hone_unity(TARGET [APART FILE...])
 #
@@ -31,4 +31,17 @@ function(hone_light_optimisation)
   foreach(target IN LISTS ARGN)
     target_compile_options(${target} PRIVATE "$<$<CONFIG:Release>:-O1>")
   endforeach()
+endfunction()
+
+# hone_uses_torch(TARGET [APART FILE...])
+#
+# Both of those, and LibTorch's headers precompiled once for all such targets.
+function(hone_uses_torch target)
+  if(target STREQUAL hone_ops)
+    target_precompile_headers(hone_ops PRIVATE <ATen/ATen.h> <nlohmann/json.hpp> <fmt/format.h>)
+  else()
+    target_precompile_headers(${target} REUSE_FROM hone_ops)
+  endif()
+  hone_unity(${target} ${ARGN})
+  hone_light_optimisation(${target})
 endfunction()

@@ -13,11 +13,15 @@ target_compile_options(Torch::Torch INTERFACE "-idirafter${HONE_TORCH_DIR}/inclu
 target_link_libraries(Torch::Torch INTERFACE "${HONE_TORCH_DIR}/lib/libtorch_cpu.so"
                       "${HONE_TORCH_DIR}/lib/libc10.so")
 
+# What a program links to reach real devices. The stand-in device takes its place.
+add_library(hone_device INTERFACE)
+target_link_libraries(hone_device INTERFACE hone_kernels)
+
 # A device's library registers its operators when it is loaded, even if no symbol of it is named.
 foreach(device cuda xpu)
   set(library "${HONE_TORCH_DIR}/lib/libtorch_${device}.so")
   if(EXISTS "${library}" AND (HONE_CUDA OR NOT device STREQUAL "cuda"))
-    target_link_options(Torch::Torch INTERFACE
+    target_link_options(hone_device INTERFACE
                         "LINKER:--push-state,--no-as-needed,${library},--pop-state")
   endif()
 endforeach()
@@ -29,6 +33,6 @@ set(HONE_TORCH_LIBRARY_DIRS lib)
 if(HONE_CUDA AND builtins)
   cmake_path(GET builtins PARENT_PATH folder)
   list(APPEND HONE_TORCH_LIBRARY_DIRS "${folder}")
-  target_link_options(Torch::Torch INTERFACE "LINKER:-rpath,${HONE_TORCH_DIR}/${folder}"
+  target_link_options(hone_device INTERFACE "LINKER:-rpath,${HONE_TORCH_DIR}/${folder}"
                       "LINKER:--push-state,--no-as-needed,${HONE_TORCH_DIR}/${builtins},--pop-state")
 endif()

@@ -1,7 +1,8 @@
 add_library(hone_common STATIC
-  cache_entries.cpp channel.cpp checkpoint_folder.cpp data_format.cpp error.cpp files.cpp hash.cpp
+  cache_entries.cpp channel.cpp checkpoint_folder.cpp data_format.cpp devices.cpp error.cpp files.cpp hash.cpp
   jobs.cpp json.cpp listener.cpp log.cpp machine.cpp model_folder.cpp nvml.cpp pickle.cpp process.cpp program.cpp
-  proto_json.cpp pulse.cpp safetensors.cpp stop.cpp task.cpp tensor_files.cpp text.cpp torch_file.cpp
+  proto_json.cpp pulse.cpp safetensors.cpp self_test.cpp
+  stop.cpp task.cpp tensor_files.cpp text.cpp torch_file.cpp
   zip.cpp spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/optimizers.cpp spec/parse.cpp
   spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/schedule.cpp spec/uses.cpp)
 target_link_libraries(hone_common

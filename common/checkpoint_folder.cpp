@@ -6,7 +6,7 @@
 namespace hone {
 namespace {
 
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
 constexpr int kFirstWithManifest = 2;
 constexpr const char* kManifestFile = "manifest.json";
 

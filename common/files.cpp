@@ -212,6 +212,10 @@ fs::path expand_home(const std::string& path) {
   return fs::current_path() / path;
 }
 
+fs::path user_cache_folder() {
+  return expand_home(environment("XDG_CACHE_HOME").value_or("~/.cache")) / "hone";
+}
+
 fs::path sibling_program(const std::string& name) {
   fs::path program = fs::read_symlink("/proc/self/exe").parent_path() / name;
   if (!fs::exists(program)) fail(Code::kNotFound, "{} is not installed", program.string());

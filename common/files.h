@@ -116,6 +116,8 @@ std::string checked_relative(const std::string& name);
 bool is_within(const fs::path& path, const fs::path& folder);
 // The absolute path, with a leading `~/` as the user's home.
 fs::path expand_home(const std::string& path);
+// Hone's folder in the user's cache. It may not exist yet.
+fs::path user_cache_folder();
 // A program that is installed beside the running one.
 fs::path sibling_program(const std::string& name);
 

@@ -61,11 +61,27 @@ void drop_superseded(std::vector<v1::Event>& events) {
   events = std::move(kept);
 }
 
+std::optional<std::string> why_not_in_dtype(const v1::JobSpec& spec, const v1::Device& device) {
+  const auto lacks = [&](const char* cards) {
+    return fmt::format("dtype: {} needs {} or later, and {} is {}", spec.dtype(), cards,
+                       device.id(),
+                       device.description().empty() ? "not one" : device.description());
+  };
+  if (spec.dtype() == "bf16" && is_before_ampere(device.compute_capability()))
+    return lacks("an Ampere card");
+  if (spec.dtype() == "fp8" && device.id() != "cpu" && device.compute_capability() < kAda)
+    return lacks("an Ada or Hopper card");
+  return std::nullopt;
+}
+
 std::optional<std::string> why_too_large(const v1::Summary& summary, const v1::Device& device) {
   constexpr std::size_t kMostAdvice = 3;
   const bool is_cpu = device.id() == "cpu" && summary.has_min_cpu_bytes();
+  const bool is_turing =
+      is_before_ampere(device.compute_capability()) && summary.has_min_turing_bytes();
   const auto need_of = [&](const auto& job) {
-    return is_cpu ? job.min_cpu_bytes() : job.min_device_bytes();
+    if (is_cpu) return job.min_cpu_bytes();
+    return is_turing ? job.min_turing_bytes() : job.min_device_bytes();
   };
   if (need_of(summary) <= device.memory_bytes()) return std::nullopt;
   std::vector<std::string> ways;

@@ -26,6 +26,18 @@ std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>&
 // Removes the events that a later Resumed event supersedes, which leaves each step once.
 void drop_superseded(std::vector<v1::Event>& events);
 
+// The compute capabilities that bring something: the first that LibTorch has code for, bf16 with
+// flash attention, and FP8.
+inline constexpr int kTuring = 75;
+inline constexpr int kAmpere = 80;
+inline constexpr int kAda = 89;
+// False for 0, which is any device but an NVIDIA GPU.
+inline bool is_before_ampere(int compute_capability) {
+  return compute_capability > 0 && compute_capability < kAmpere;
+}
+
+// If the device cannot compute in the spec's `dtype`: what that needs.
+std::optional<std::string> why_not_in_dtype(const v1::JobSpec& spec, const v1::Device& device);
 // If a prepared job does not fit the device: what it needs, and the settings that would fit.
 std::optional<std::string> why_too_large(const v1::Summary& summary, const v1::Device& device);
 

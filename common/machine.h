@@ -1,10 +1,8 @@
-// What this machine offers to jobs.
+// The cores and the memory of this machine.
 #pragma once
 
+#include <cstdint>
 #include <string>
-#include <vector>
-
-#include "hone/v1/job.pb.h"
 
 namespace hone {
 
@@ -16,12 +14,5 @@ std::int64_t usable_memory();
 // The most that a process has held since it started, or since `clear_refs` was told to forget.
 std::int64_t peak_resident_bytes(const std::string& process = "self");
 std::int64_t resident_bytes();
-
-// The devices other than the CPU. Only hone-trainer links LibTorch, so it is started to ask.
-std::vector<v1::Device> find_accelerators();
-
-// The devices that `--device` names. `auto` is every accelerator, or else the CPU. CPU slots share
-// the machine's memory evenly. Refuses a device that is not there.
-std::vector<v1::Device> find_devices(const std::vector<std::string>& names);
 
 }  // namespace hone

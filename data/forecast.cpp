@@ -17,9 +17,11 @@ Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& 
   v1::Job job = task.job();
   const v1::JobSpec& spec = job.spec();
   const shapes::ModelConfig config = shapes::read_model_config(model_description(task));
-  const shapes::MemoryModel model = shapes::choose_stage(
-      config, spec, shapes::LoraConfig::of_job(spec, config, find_input(task, spec::kAdapterKey)),
-      shapes::Hardware::usual(spec, device.id() == "cpu"), job.summary(), device.memory_bytes());
+  const auto lora = shapes::LoraConfig::of_job(spec, config, find_input(task, spec::kAdapterKey));
+  const shapes::JobTraits traits{spec, config, lora};
+  const shapes::MemoryModel model =
+      shapes::choose_stage(traits, shapes::choose_kernels(traits, shapes::Abilities::of(device)),
+                           job.summary(), device.memory_bytes());
   const shapes::Planner planner(model, spec, job.summary());
   Forecast result{
       planner.plan(device.memory_bytes()), {}, planner.least_device_bytes(), model.zero_stage()};

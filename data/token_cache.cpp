@@ -102,7 +102,7 @@ void TokenCache::store(const DataReport& report) const try {
 std::string default_token_cache() {
   if (const auto named = environment("HONE_TOKEN_CACHE"))
     return *named == "none" ? *named : expand_home(*named).string();
-  return expand_home(environment("XDG_CACHE_HOME").value_or("~/.cache")) / "hone" / "tokens";
+  return user_cache_folder() / "tokens";
 }
 
 }  // namespace hone::data

@@ -1,7 +1,7 @@
 set(generated "${CMAKE_CURRENT_BINARY_DIR}")
 set(protoc protobuf::protoc "-I${CMAKE_CURRENT_SOURCE_DIR}")
 set(messages hone/v1/job_spec hone/v1/job hone/internal/checkpoint hone/internal/data_report
-             hone/internal/record hone/internal/sentencepiece hone/internal/task
+             hone/internal/record hone/internal/self_test hone/internal/sentencepiece hone/internal/task
              hone/internal/tensorboard)
 set(services hone/v1/access_service hone/v1/job_service hone/v1/blob_service hone/v1/worker_service)
 

@@ -23,14 +23,16 @@ ALLOWED: dict[str, set[str]] = {
     "client": BASE | {"common/hub", "common/rpc", "data", "grpc"},
     "worker/agent": BASE | {"common/hub", "common/rpc", "data", "grpc"},
     "worker/kernels": set(),
-    "worker/ops": {"worker/kernels", "torch"},
+    "worker/ops": {"shapes", "worker/kernels", "torch"},
+    "worker/self_test": BASE | {"worker/kernels", "worker/ops", "torch"},
     "worker/models": MODEL,
     "worker/adapters": MODEL,
     "worker/optim": MODEL,
     "worker/parallel": MODEL,
     "worker/export": MODEL | {"data", "worker/adapters"},
     "worker/train": MODEL
-    | {"data", "worker/adapters", "worker/export", "worker/optim", "worker/parallel"},
+    | {"data", "worker/adapters", "worker/export", "worker/optim", "worker/parallel"}
+    | {"worker/self_test"},
 }
 
 

@@ -50,6 +50,7 @@ std::optional<std::string> why_not(const v1::Job& job, const v1::Worker& worker,
   if (backend != "auto" && backend != kind_of(device)) {
     return fmt::format("backend: {0} needs a {0} device, and {1} is not one", backend, device.id());
   }
+  if (auto reason = why_not_in_dtype(job.spec(), device)) return reason;
   return why_too_large(job.summary(), device);
 }
 
@@ -74,6 +75,8 @@ std::string needs_of(const v1::Job& job) {
   std::string needs = fmt::format("{} {}", job.spec().backend(), job.summary().min_device_bytes());
   if (job.summary().has_min_cpu_bytes())
     needs += fmt::format(" cpu {}", job.summary().min_cpu_bytes());
+  if (job.summary().has_min_turing_bytes())
+    needs += fmt::format(" turing {} {}", job.summary().min_turing_bytes(), job.spec().dtype());
   if (job.spec().num_processes() > 1) needs += fmt::format(" ranks {}", job.spec().num_processes());
   for (const std::string& label : job.spec().worker_labels())
     needs += fmt::format(" label {:?}", label);

@@ -79,6 +79,7 @@ ModelConfig read_marian(Fields& fields) {
 ModelConfig read_t5(Fields& fields) {
   ModelConfig config;
   config.assembly = Assembly::kT5;
+  config.overflows_fp16 = true;
   config.positions = Positions::kRelative;
   config.vocab_size = read_size(fields, "vocab_size", 32128);
   config.hidden_size = read_size(fields, "d_model", 512);

@@ -27,23 +27,27 @@ void Pass::add(std::int64_t source_length, std::int64_t length, std::int64_t lab
 }
 
 MemoryModel::MemoryModel(ModelConfig config, const v1::JobSpec& spec,
-                         const std::optional<LoraConfig>& lora, const Hardware& hardware,
+                         const std::optional<LoraConfig>& lora, const KernelPlan& plan,
                          int zero_stage)
     : config_(std::move(config)),
-      hardware_(hardware),
+      plan_(plan),
       trains_(spec::trains(spec)),
       trains_all_(!lora && is_trained_whole(spec, Component::kLanguage)),
       drops_inputs_(lora && lora->dropout > 0),
       zero_stage_(zero_stage),
       blocks_(config_.block_count()) {
   if (lora && lora->unties_embeddings()) config_.tied_embeddings = false;
-  resident_ = count_resident(config_, spec, lora, hardware, zero_stage);
+  if (zero_stage == 3) {
+    plan_.kernels.set(Kernel::kWideLora, false);
+    plan_.margin = 0;
+  }
+  resident_ = count_resident(config_, spec, lora, plan_, zero_stage);
   count_kept(modules_of(config_), lora);
 }
 
 void MemoryModel::count_kept(const std::vector<ModuleShape>& modules,
                              const std::optional<LoraConfig>& lora) {
-  const double element = hardware_.element_size;
+  const double element = plan_.element_size();
   bool input_is_kept = false;
   for (const ModuleShape& module : modules) {
     if (module.block == 0 || module.component != Component::kLanguage) continue;
@@ -56,57 +60,69 @@ void MemoryModel::count_kept(const std::vector<ModuleShape>& modules,
     }
     const bool is_adapted = lora && lora->adapts(module.path, true);
     const bool crosses = module.input == Input::kEncoderOutput;
-    if (is_adapted) (crosses ? block.per_source_token : block.per_token) += element * lora->rank;
+    if (is_adapted && plan_.margin == 0)
+      (crosses ? block.per_source_token : block.per_token) += element * lora->rank;
     if (module.input == Input::kItsOwn) input_is_kept = false;
-    if (!crosses && (trains_all_ || is_adapted) && !std::exchange(input_is_kept, true))
-      block.per_token += element * module.columns;
+    if (crosses || !(trains_all_ || is_adapted) || std::exchange(input_is_kept, true)) continue;
+    // FP8 keeps a trained weight's input as one byte a value.
+    const bool in_fp8 = trains_all_ && plan_.has(Kernel::kFp8);
+    block.per_token += (in_fp8 ? 1 : element) * (module.columns + plan_.margin);
   }
 }
 
 // With the mask of the dropout before it. The twins keep fp32 forms of its input, and of its output
 // before the weight.
 double MemoryModel::norm_bytes() const {
-  const double mask = config_.residual_dropout > 0 && !hardware_.has_kernels ? 1 : 0;
+  const double mask = config_.residual_dropout > 0 && !plan_.has(Kernel::kDropout) ? 1 : 0;
+  if (plan_.has(config_.has_layer_norms() ? Kernel::kLayerNorm : Kernel::kRmsNorm))
+    return config_.hidden_size * (plan_.element_size() + mask);
   if (config_.has_layer_norms()) return config_.hidden_size * (kFloat + mask);
-  if (hardware_.has_kernels) return config_.hidden_size * hardware_.element_size;
   return config_.hidden_size * (kFloat * (trains_all_ ? 2 : 1) + mask);
 }
 
 double MemoryModel::attention_bytes(double queries, double keys, double pairs, std::int64_t heads,
-                                    bool crosses) const {
-  const double element = hardware_.element_size;
-  const double wide = hardware_.is_cpu ? kFloat : element;
+                                    bool crosses, std::int64_t window) const {
+  const double element = plan_.element_size();
+  const double wide = plan_.is_cpu ? kFloat : element;
   const double query = config_.query_width();
   const double key = config_.key_width();
   double head_norms = 0;
   if (config_.qk_norm) {
-    head_norms = hardware_.has_kernels ? element * (query + 2 * key)
-                                       : kFloat * (query + key) * (trains_all_ ? 2 : 1);
+    head_norms = plan_.has(Kernel::kRope) ? element * (query + 2 * key)
+                                          : kFloat * (query + key) * (trains_all_ ? 2 : 1);
   }
   const bool drops = config_.attention_dropout > 0;
   if (drops || (config_.positions == Positions::kRelative && !crosses)) {
-    const double per_pair = kFloat + (drops ? wide + (hardware_.has_kernels ? 0 : 1) : 0);
+    const double per_pair = kFloat + (drops ? wide + (plan_.has(Kernel::kDropout) ? 0 : 1) : 0);
     return queries * head_norms +
            kPadding *
                (kFloat * queries * query + (kFloat + wide) * keys * key + per_pair * heads * pairs);
   }
-  if (hardware_.has_kernels && element < kFloat)
+  const bool slides = window > 0 && pairs > window * queries;
+  if (plan_.has(Kernel::kCpuAttention))
     return queries * (head_norms + element * query) + 2 * keys * element * key;
+  const bool is_flash = plan_.has(Kernel::kFlashAttention);
+  if (is_flash || (plan_.has(Kernel::kEfficientAttention) && !slides)) {
+    // These keep their output, which the next layer counts if it keeps that very tensor.
+    const bool shares_output = plan_.margin == 0 && !(trains_all_ && plan_.has(Kernel::kFp8));
+    return queries * (head_norms + element * query * (shares_output ? 1 : 2)) +
+           2 * keys * element * (is_flash ? key : query);
+  }
   // One sequence at a time, with the keys repeated for each head, and its output. An unrotated
   // value is a view, which keeps the whole projection.
-  const bool keeps_projection = config_.rope && key == query && element == wide && !config_.qk_norm;
-  const std::int64_t window = config_.blocks.back().window;
-  const double masks = window > 0 && pairs > window * queries ? wide * pairs : 0;
+  const bool keeps_projection = config_.rope && !plan_.has(Kernel::kRope) && key == query &&
+                                element == wide && !config_.qk_norm;
+  const double masks = slides ? wide * pairs : 0;
   return queries * (head_norms + wide * query * (keeps_projection ? 4 : 2)) +
          2 * keys * wide * query + masks;
 }
 
 double MemoryModel::mlp_bytes(std::int64_t width) const {
-  const double element = hardware_.element_size;
+  const double element = plan_.element_size();
   const bool drops = config_.activation_dropout > 0;
-  const double mask = drops && !hardware_.has_kernels ? 1 : 0;
+  const double mask = drops && !plan_.has(Kernel::kDropout) ? 1 : 0;
   if (config_.gated_mlp && config_.activation == Activation::kSilu)
-    return width * (mask + (hardware_.has_kernels ? 2 * element : 3 * kFloat));
+    return width * (mask + (plan_.has(Kernel::kSwiglu) ? 2 * element : 3 * kFloat));
   // ReLU keeps its output, which the next layer may keep anyway.
   if (config_.activation == Activation::kRelu && !config_.gated_mlp && !drops && trains_all_)
     return 0;
@@ -120,8 +136,11 @@ double MemoryModel::kept_by(std::size_t block, const Pass& pass) const {
            attention_bytes(pass.source_tokens, pass.source_tokens, pass.source_pairs,
                            config_.encoder->heads, false);
   }
-  const double own = pass.tokens * (linear.per_token + mlp_bytes(config_.intermediate_size)) +
-                     attention_bytes(pass.tokens, pass.tokens, pass.pairs, config_.heads, false);
+  const std::int64_t window =
+      config_.blocks[block - (config_.encoder ? config_.encoder->blocks : 0)].window;
+  const double own =
+      pass.tokens * (linear.per_token + mlp_bytes(config_.intermediate_size)) +
+      attention_bytes(pass.tokens, pass.tokens, pass.pairs, config_.heads, false, window);
   if (!config_.encoder) return own;
   return own + pass.source_tokens * linear.per_source_token +
          attention_bytes(pass.tokens, pass.source_tokens, pass.cross_pairs, config_.heads, true);
@@ -131,11 +150,11 @@ double MemoryModel::kept_by(std::size_t block, const Pass& pass) const {
 double MemoryModel::passing_in(std::size_t block, const Pass& pass) const {
   const double width =
       encodes(block) ? config_.encoder->intermediate_size : config_.intermediate_size;
-  const double element = hardware_.element_size;
+  const double element = plan_.element_size();
   // The twin's dropout draws a 32-bit number for each value, and scrambles it in another.
-  const double drawn = drops_inputs_ && !hardware_.has_kernels ? 2 * kFloat + element : 0;
+  const double drawn = drops_inputs_ && !plan_.has(Kernel::kDropout) ? 2 * kFloat + element : 0;
   const double per_value =
-      drawn + (hardware_.has_kernels ? element * (config_.gated_mlp ? 2 : 1) : 2 * kFloat);
+      drawn + (plan_.has(Kernel::kSwiglu) ? element * (config_.gated_mlp ? 2 : 1) : 2 * kFloat);
   return resident_.matrix_copy + (encodes(block) ? pass.source_tokens : pass.tokens) *
                                      (per_value * width + 3 * element * config_.hidden_size);
 }
@@ -144,7 +163,7 @@ std::pair<double, double> MemoryModel::of_images(const Layout& layout, const Pas
   if (pass.tiles == 0) return {0, 0};
   const Vision& vision = *config_.vision;
   const Tower& tower = vision.tower;
-  const double element = hardware_.element_size;
+  const double element = plan_.element_size();
   const double tokens = pass.tiles * tower.tokens();
   const double state = element * tower.hidden_size;
   const double wide = element * tower.intermediate_size;
@@ -153,11 +172,12 @@ std::pair<double, double> MemoryModel::of_images(const Layout& layout, const Pas
   double kept = pixels + tokens * element * (vision.feature_width() + 2 * config_.hidden_size);
   if (!trains_ || !resident_.trains_tower) {
     // A CPU takes one image at a time through a block.
-    const double at_once = hardware_.is_cpu ? std::min(tokens, 5.0 * tower.tokens()) : tokens;
+    const double at_once = plan_.is_cpu ? std::min(tokens, 5.0 * tower.tokens()) : tokens;
     return {kept, 2 * tokens * state + std::max(2 * kFloat * pixels, at_once * 3 * (state + wide))};
   }
-  const double attended = hardware_.is_cpu ? kFloat * tower.hidden_size : state;
-  const double block = tokens * (2 * kFloat * tower.hidden_size + 3 * state + 4 * attended +
+  const double normed = plan_.has(Kernel::kLayerNorm) ? state : kFloat * tower.hidden_size;
+  const double attended = plan_.is_cpu ? kFloat * tower.hidden_size : state;
+  const double block = tokens * (2 * normed + 3 * state + 4 * attended +
                                  wide * (tower.activation == Activation::kQuickGelu ? 3 : 2));
   const bool recomputes = layout.recomputed_blocks > 0;
   kept += element * pixels + vision.used_blocks() * (recomputes ? tokens * state : block);
@@ -165,16 +185,16 @@ std::pair<double, double> MemoryModel::of_images(const Layout& layout, const Pas
 }
 
 double MemoryModel::bytes_per_logit_row() const {
-  const double element = hardware_.element_size;
-  if (hardware_.has_kernels) return config_.vocab_size * element;
+  const double element = plan_.element_size();
+  if (plan_.has(Kernel::kCrossEntropy)) return config_.vocab_size * element;
   return config_.vocab_size * (element + (element < kFloat ? 2 : 1) * kFloat);
 }
 
 double MemoryModel::passing_in_head(const Layout& layout, const Pass& pass) const {
-  const double element = hardware_.element_size;
+  const double element = plan_.element_size();
   const double rows = std::min<double>(layout.rows_per_head_chunk, pass.labels);
   double logits = rows * bytes_per_logit_row();
-  if (hardware_.is_cpu && element < kFloat)
+  if (plan_.widens_products() && element < kFloat)
     logits = std::max(
         logits, config_.vocab_size * (kFloat * config_.hidden_size + rows * (kFloat + element)));
   // The labelled states, and their gradients.
@@ -182,7 +202,7 @@ double MemoryModel::passing_in_head(const Layout& layout, const Pass& pass) cons
 }
 
 MemoryUse MemoryModel::use(const Layout& layout, const Pass& pass) const {
-  const double state = static_cast<double>(hardware_.element_size) * config_.hidden_size;
+  const double state = static_cast<double>(plan_.element_size()) * config_.hidden_size;
   double kept = 0;
   double on_host = 0;
   double peak = 0;

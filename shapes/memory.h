@@ -62,12 +62,13 @@ class MemoryModel {
  public:
   // The spec has been resolved.
   MemoryModel(ModelConfig config, const v1::JobSpec& spec, const std::optional<LoraConfig>& lora,
-              const Hardware& hardware, int zero_stage = 0);
+              const KernelPlan& plan, int zero_stage = 0);
 
   MemoryUse use(const Layout& layout, const Pass& pass) const;
 
   const ModelConfig& config() const { return config_; }
-  const Hardware& hardware() const { return hardware_; }
+  // Without wide LoRA at stage 3, which divides the weights that it writes to.
+  const KernelPlan& plan() const { return plan_; }
   int zero_stage() const { return zero_stage_; }
   // What a labelled token takes while its chunk goes through the head.
   double bytes_per_logit_row() const;
@@ -83,7 +84,7 @@ class MemoryModel {
   void count_kept(const std::vector<ModuleShape>& modules, const std::optional<LoraConfig>& lora);
   double norm_bytes() const;
   double attention_bytes(double queries, double keys, double pairs, std::int64_t heads,
-                         bool crosses) const;
+                         bool crosses, std::int64_t window = 0) const;
   double mlp_bytes(std::int64_t width) const;
   double kept_by(std::size_t block, const Pass& pass) const;
   double passing_in(std::size_t block, const Pass& pass) const;
@@ -95,7 +96,7 @@ class MemoryModel {
   }
 
   ModelConfig config_;
-  Hardware hardware_;
+  KernelPlan plan_;
   bool trains_;
   bool trains_all_;
   bool drops_inputs_;

@@ -151,7 +151,9 @@ bool ModelConfig::quantises(const std::string& module) const {
   });
 }
 
-ModelConfig parse_model_config(const Json& json) {
+namespace {
+
+const auto& architectures() {
   static const std::map<std::string, ModelConfig (*)(Fields&)> kArchitectures = {
       {"gpt2", read_gpt2},     {"llama", read_llama},      {"mistral", read_mistral},
       {"qwen2", read_qwen2},   {"qwen3", read_qwen3},      {"bart", read_bart},
@@ -159,17 +161,29 @@ ModelConfig parse_model_config(const Json& json) {
       {"llava", read_llava},   {"llava_next", read_llava},
   };
 
+  return kArchitectures;
+}
+
+}  // namespace
+
+std::vector<std::string> model_types() {
+  std::vector<std::string> types;
+  for (const auto& [type, reader] : architectures()) types.push_back(type);
+  return types;
+}
+
+ModelConfig parse_model_config(const Json& json) {
   Fields fields(json, "config.json");
   const auto type = fields.require<std::string>("model_type");
   refuse_original_llava(fields);
-  if (!kArchitectures.contains(type)) {
+  if (!architectures().contains(type)) {
     refuse("the architecture '{}' is not supported; Hone knows {}", type,
-           fmt::join(std::views::keys(kArchitectures), ", "));
+           fmt::join(model_types(), ", "));
   }
   if (!fields.get("per_layer_config", Json()).empty())
     refuse("config.json: per_layer_config is not supported");
   if (!fields.get("is_causal", true)) refuse("config.json: is_causal must be true");
-  ModelConfig config = kArchitectures.at(type)(fields);
+  ModelConfig config = architectures().at(type)(fields);
   config.model_type = type;
   read_quantisation(fields, config);
   return config;

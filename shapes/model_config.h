@@ -74,6 +74,8 @@ struct ModelConfig {
   bool mlp_bias = false;
   bool qk_norm = false;
   bool tied_embeddings = false;
+  // Its published weights give activations beyond fp16's range.
+  bool overflows_fp16 = false;
   // The embedding row that gets no gradient from the look-up.
   std::optional<std::int64_t> padding_index;
 
@@ -103,6 +105,9 @@ struct ModelConfig {
   // Whether a linear layer of a block may be held in 4 bits.
   bool quantises(const std::string& module) const;
 };
+
+// The values of `model_type` that Hone knows.
+std::vector<std::string> model_types();
 
 // Takes configs as transformers 4 and 5 write them. Refuses an unknown architecture, and by name
 // any setting whose mathematics Hone lacks.

@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "common/jobs.h"
 #include "common/spec/ranks.h"
 #include "common/spec/resolve.h"
 
@@ -16,7 +17,7 @@ constexpr std::int64_t kFewestRows = 32;
 // libraries' workspaces and a driver's context.
 constexpr double kUsableShare = 0.92;
 
-std::int64_t reserved_on(const Hardware& hardware) { return (hardware.is_cpu ? 2 : 600) << 20; }
+std::int64_t reserved_on(const KernelPlan& plan) { return plan.is_cpu ? 2 << 20 : kContextBytes; }
 
 struct Change {
   std::string settings;
@@ -90,12 +91,13 @@ std::int64_t Planner::most_recomputed() const {
 }
 
 Layout Planner::plan(std::int64_t device_bytes) const {
-  const Hardware& hardware = model_.hardware();
-  const double budget = kUsableShare * (device_bytes - reserved_on(hardware));
+  const KernelPlan& kernels = model_.plan();
+  const double budget = kUsableShare * (device_bytes - reserved_on(kernels));
   const auto fits = [&](const Layout& layout) { return peak(layout) <= budget; };
-  // The twins are bound by memory traffic, and gain nothing from larger pieces.
-  const double most_rows = hardware.has_kernels ? 4096 : 512;
-  const std::int64_t most_tokens = hardware.has_kernels ? 32768 : 4096;
+  // A CPU and the twins are bound by memory traffic, and gain nothing from larger pieces.
+  const bool likes_large = !kernels.is_cpu && kernels.has(Kernel::kCrossEntropy);
+  const double most_rows = likes_large ? 4096 : 512;
+  const std::int64_t most_tokens = likes_large ? 32768 : 4096;
   const double free = budget - model_.use({1, 1}, {}).resident();
 
   Layout layout{
@@ -119,8 +121,7 @@ Layout Planner::plan(std::int64_t device_bytes) const {
 
 std::int64_t Planner::least_device_bytes() const {
   const Layout leanest{1, kFewestRows, most_recomputed(), may_use_host()};
-  return static_cast<std::int64_t>(peak(leanest) / kUsableShare) + 1 +
-         reserved_on(model_.hardware());
+  return static_cast<std::int64_t>(peak(leanest) / kUsableShare) + 1 + reserved_on(model_.plan());
 }
 
 std::optional<Layout> Planner::shrink(Layout layout, std::int64_t tokens,
@@ -138,14 +139,13 @@ std::optional<Layout> Planner::shrink(Layout layout, std::int64_t tokens,
   return layout;
 }
 
-MemoryModel choose_stage(const ModelConfig& config, const v1::JobSpec& spec,
-                         const std::optional<LoraConfig>& lora, const Hardware& hardware,
-                         const v1::Summary& rows, std::int64_t device_bytes) {
+MemoryModel choose_stage(const JobTraits& job, const KernelPlan& plan, const v1::Summary& rows,
+                         std::int64_t device_bytes) {
   std::vector<MemoryModel> models;
-  for (const int stage : spec::usable_stages(spec))
-    models.emplace_back(config, spec, lora, hardware, stage);
+  for (const int stage : spec::usable_stages(job.spec))
+    models.emplace_back(job.config, job.spec, job.lora, plan, stage);
   return *std::ranges::min_element(models, {}, [&](const MemoryModel& model) {
-    return std::max(Planner(model, spec, rows).least_device_bytes(), device_bytes);
+    return std::max(Planner(model, job.spec, rows).least_device_bytes(), device_bytes);
   });
 }
 
@@ -153,13 +153,14 @@ void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,
                       const std::optional<LoraConfig>& lora, v1::Summary& summary) {
   const auto measure = [&](const v1::JobSpec& keys, const v1::Summary& rows, auto& needs) {
     const auto adapter = lora ? lora : LoraConfig::of_job(keys, config, {});
-    const auto least = [&](bool is_cpu) {
-      const MemoryModel model =
-          choose_stage(config, keys, adapter, Hardware::usual(keys, is_cpu), rows, 0);
+    const JobTraits job{keys, config, adapter};
+    const auto least = [&](const Abilities& device) {
+      const MemoryModel model = choose_stage(job, choose_kernels(job, device), rows, 0);
       return Planner(model, keys, rows).least_device_bytes();
     };
-    needs.set_min_device_bytes(least(false));
-    needs.set_min_cpu_bytes(least(true));
+    needs.set_min_device_bytes(least(Abilities::of_card(kAda)));
+    needs.set_min_turing_bytes(least(Abilities::of_card(kTuring)));
+    needs.set_min_cpu_bytes(least(Abilities::of_usual_cpu()));
   };
   const auto offer = [&](const std::string& settings, const v1::JobSpec& keys,
                          const v1::Summary& rows) {

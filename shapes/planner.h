@@ -2,9 +2,13 @@
 #pragma once
 
 #include "hone/v1/job.pb.h"
+#include "shapes/kernel_choice.h"
 #include "shapes/memory.h"
 
 namespace hone::shapes {
+
+// What a plan leaves on a GPU for the driver's context and the libraries' workspaces.
+inline constexpr std::int64_t kContextBytes = std::int64_t{600} << 20;
 
 // Plans for passes that are full of the job's longest example. The same job on the same device
 // always gets the same layout. Its arguments must outlive it.
@@ -25,7 +29,7 @@ class Planner {
 
  private:
   std::int64_t most_recomputed() const;
-  bool may_use_host() const { return !model_.hardware().is_cpu && most_recomputed() > 0; }
+  bool may_use_host() const { return !model_.plan().is_cpu && most_recomputed() > 0; }
 
   const MemoryModel& model_;
   const v1::JobSpec& spec_;
@@ -37,9 +41,8 @@ class Planner {
 
 // The job's memory at the lowest stage of ZeRO that fits the device, or else at the one that needs
 // least.
-MemoryModel choose_stage(const ModelConfig& config, const v1::JobSpec& spec,
-                         const std::optional<LoraConfig>& lora, const Hardware& hardware,
-                         const v1::Summary& rows, std::int64_t device_bytes);
+MemoryModel choose_stage(const JobTraits& job, const KernelPlan& plan, const v1::Summary& rows,
+                         std::int64_t device_bytes);
 
 // Adds what the job needs of a device, as it is and with other settings, to a summary of its rows.
 void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,

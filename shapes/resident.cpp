@@ -41,9 +41,9 @@ struct Counter {
   const ModelConfig& config;
   const v1::JobSpec& spec;
   const std::optional<LoraConfig>& lora;
-  const Hardware& hardware;
+  const KernelPlan& plan;
   spec::OptimizerChoice optimizer{spec};
-  double element = hardware.element_size;
+  double element = plan.element_size();
   std::map<std::pair<Component, std::size_t>, Unit> units;
   Resident whole;
 
@@ -52,7 +52,9 @@ struct Counter {
     const bool is_linear = module.role == Role::kLinear;
     const bool in_block = is_linear && module.component == Component::kLanguage;
     const double trained_before = unit.trained_values;
-    if (lora && (is_linear || module.role == Role::kHead) && lora->adapts(module.path, in_block)) {
+    const bool is_adapted =
+        lora && (is_linear || module.role == Role::kHead) && lora->adapts(module.path, in_block);
+    if (is_adapted) {
       add_trained({module.path + ".lora_A", Role::kLinear, lora->rank, module.columns}, unit);
       add_trained({module.path + ".lora_B", Role::kLinear, module.rows, lora->rank}, unit);
     }
@@ -70,20 +72,25 @@ struct Counter {
     } else {
       const bool nested =
           config.stored_in_4_bits ? config.stored_in_4_bits->nested : spec.use_bnb_nested_quant();
-      // FP8 keeps two more forms, of a byte each.
-      const double size = in_4_bits ? bytes_in_4_bits(nested)
-                                    : element + (in_block && spec.dtype() == "fp8" ? 2 : 0);
-      unit.frozen_bytes += size * values + (module.has_bias ? element * module.rows : 0);
+      const double size = in_4_bits ? bytes_in_4_bits(nested) : element;
+      const double margin = is_adapted && in_block ? plan.margin : 0;
+      unit.frozen_bytes += size * (values + margin * (module.rows + module.columns)) +
+                           (module.has_bias ? element * module.rows : 0);
     }
+    // FP8 keeps two more forms, of a byte each.
+    if (in_block && plan.dtype == Dtype::kFp8)
+      (is_trained ? whole.trained_weights : unit.frozen_bytes) += 2 * values;
     whole.trains_tower |=
         module.component == Component::kTower && unit.trained_values > trained_before;
     if (!is_linear) return;
-    // A CPU multiplies in fp32. A gate and its neighbour are one matrix.
+    // A gate and its neighbour are one matrix.
     const double copy =
-        (in_4_bits ? element : 0) + (hardware.is_cpu && element < kFloat ? kFloat : 0);
+        (in_4_bits ? element : 0) + (plan.widens_products() && element < kFloat ? kFloat : 0);
+    const double pieces =
+        in_4_bits && !plan.has(Kernel::kNf4) ? 6 * std::min(values, 2.0 * plan.piece_values()) : 0;
     whole.matrix_copy =
         std::max(whole.matrix_copy,
-                 copy * values * (module.input == ModuleShape::Input::kAsTheLast ? 2 : 1));
+                 pieces + copy * values * (module.input == ModuleShape::Input::kAsTheLast ? 2 : 1));
   }
 
   void add_trained(const ModuleShape& tensor, Unit& unit) {
@@ -95,6 +102,9 @@ struct Counter {
 
     double temporaries =
         optimizer.kind().id == "adamw" || optimizer.kind().state == State::kTwoBytes ? 0 : values;
+    // The twins for a GPU make a few temporaries, a piece at a time.
+    if (temporaries == 0 && !plan.is_cpu && !plan.has(Kernel::kAdamW))
+      temporaries = 8 * std::min<double>(values, plan.piece_values());
     if ((tensor.role == Role::kLinear || tensor.role == Role::kHead) &&
         optimizer.projects(tensor.path)) {
       const double shorter = std::min(rows, columns);
@@ -124,7 +134,7 @@ struct Counter {
       largest_gradient = std::max(largest_gradient, gradient);
     }
     // Gloo sums a copy.
-    return in_root + 2 * in_other + (stage > 0 && hardware.is_cpu ? largest_gradient : 0);
+    return in_root + 2 * in_other + (stage > 0 && plan.is_cpu ? largest_gradient : 0);
   }
 
   Resident of_one_rank(int stage) const {
@@ -138,7 +148,7 @@ struct Counter {
       values += unit.trained_values;
     }
     const double masters = kFloat * values * share_from(1);
-    own.trained_weights = element * values * share_from(3);
+    own.trained_weights += element * values * share_from(3);
     own.gradients = kFloat * values * share_from(2);
     own.optimizer *= share_from(1);
     own.exchanged = exchanged(stage);
@@ -154,15 +164,10 @@ struct Counter {
 
 }  // namespace
 
-Hardware Hardware::usual(const v1::JobSpec& spec, bool is_cpu) {
-  const bool is_fp32 = spec.dtype() == "fp32" || (is_cpu && spec.dtype() == "auto");
-  return {is_cpu, !is_cpu && spec.kernels() != "plain", is_fp32 ? 4 : 2};
-}
-
 Resident count_resident(const ModelConfig& config, const v1::JobSpec& spec,
-                        const std::optional<LoraConfig>& lora, const Hardware& hardware,
+                        const std::optional<LoraConfig>& lora, const KernelPlan& plan,
                         int zero_stage) {
-  Counter counter{config, spec, lora, hardware};
+  Counter counter{config, spec, lora, plan};
   for (const ModuleShape& module : modules_of(config)) counter.add(module);
   return counter.of_one_rank(zero_stage);
 }

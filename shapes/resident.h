@@ -6,20 +6,10 @@
 
 #include "common/spec/optimizers.h"
 #include "shapes/inventory.h"
+#include "shapes/kernel_plan.h"
 #include "shapes/lora_config.h"
 
 namespace hone::shapes {
-
-struct Hardware {
-  bool is_cpu;
-  // The ATen twins keep more than the kernels do.
-  bool has_kernels;
-  // Of the compute dtype.
-  std::int64_t element_size;
-
-  // What a job would get on a CPU, or on a GPU since Ampere.
-  static Hardware usual(const v1::JobSpec& spec, bool is_cpu);
-};
 
 // In bytes, for one rank.
 struct Resident {
@@ -40,7 +30,7 @@ struct Resident {
 
 // The spec has been resolved.
 Resident count_resident(const ModelConfig& config, const v1::JobSpec& spec,
-                        const std::optional<LoraConfig>& lora, const Hardware& hardware,
+                        const std::optional<LoraConfig>& lora, const KernelPlan& plan,
                         int zero_stage);
 
 }  // namespace hone::shapes

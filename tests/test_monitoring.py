@@ -8,13 +8,14 @@ import shutil
 import pytest
 import yaml
 
-from support import stand_in_gpu
+from support import standin
 from support.api import Api
 from support.programs import ENDLESS, ROOT, eventually
 from support.prometheus import CONFIGURATION, promtool, watching
 
 GRAFANA = ROOT / "deploy" / "grafana"
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted(GRAFANA.glob("dashboards/*.json"))]
+FAULT = "SwigluBackward=wrong"
 RULES = yaml.safe_load((CONFIGURATION / "alerts.yml").read_text())["groups"][0]["rules"]
 REFERENCE = ROOT / "docs" / "metrics.md"
 
@@ -81,12 +82,13 @@ def test_a_gpus_figures_come_from_nvml_and_leave_with_the_worker(cluster):
             if name.startswith("hone_gpu_")
         }
 
-    worker = stand_in_gpu.start_worker(cluster)
+    worker = standin.start_monitored_worker(cluster, FAULT)
     assert eventually(figures) == {
         'hone_gpu_memory_used_bytes{device="cuda:0"}': 3 * 2**30,
         'hone_gpu_memory_size_bytes{device="cuda:0"}': 8 * 2**30,
         'hone_gpu_utilization_ratio{device="cuda:0"}': 0.75,
         'hone_gpu_power_watts{device="cuda:0"}': 123.5,
+        'hone_gpu_kernel_fallback{device="cuda:0",kernel="swiglu"}': 1,
     }
     worker.terminate()
     assert worker.wait() == 0
@@ -95,7 +97,7 @@ def test_a_gpus_figures_come_from_nvml_and_leave_with_the_worker(cluster):
 
 def test_a_busy_fleets_metrics_are_well_formed_and_as_documented(cluster, job, validation_file):
     cluster.start_worker()
-    stand_in_gpu.start_worker(cluster)
+    standin.start_monitored_worker(cluster, FAULT)
     name = start_busy_job(cluster, job, validation_file)
     wait_for_figures(cluster)
     eventually(lambda: "hone_gpu_" in cluster.metrics_text())
@@ -187,7 +189,7 @@ def test_prometheus_scrapes_a_real_job_and_every_query_finds_data(cluster, job, 
         assert prometheus.now(workers_wanted) == [1]
 
         cluster.start_worker()
-        stand_in_gpu.start_worker(cluster)
+        standin.start_monitored_worker(cluster, FAULT)
         cluster.refusal("status", "999")
         for query in ("hone_job_eval_loss", "hone_checkpoints_total > 1", "hone_gpu_power_watts"):
             eventually(lambda query=query: prometheus.now(query))

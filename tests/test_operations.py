@@ -332,7 +332,7 @@ def assert_same_weights(ours, stored):
     torch.testing.assert_close(ours, stored, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("sample", ["format-1", "format-2"])
+@pytest.mark.parametrize("sample", ["format-1", "format-2", "format-3"])
 def test_each_stored_format_opens_whole(tmp_path, start_cluster, sample):
     keys = samples.unpack(sample, tmp_path)
     train(tmp_path / "resumed", **keys, resume_from_checkpoint=tmp_path / "checkpoint-4")

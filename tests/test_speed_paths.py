@@ -9,6 +9,7 @@ import signal
 import pytest
 from pytest import approx
 
+from support import samples
 from support.api import Api
 from support.models import counting_rows, make_model
 from support.programs import (
@@ -112,14 +113,34 @@ def test_a_trainer_that_died_waiting_or_failed_costs_the_next_job_nothing(cluste
     assert children(worker) == []
 
 
-def test_experiments_change_only_rounding(tmp_path, job):
-    rows = [{"input_ids": [3 + (start * i) % 64 for i in range(64)]} for start in range(16)]
-    keys = job | dict(train_file=write_rows(tmp_path / "rows.jsonl", rows), lora_r=4)
-    usual = train(tmp_path / "usual", **keys)
-    tried = train(tmp_path / "tried", **keys, experiments="wide_lora,cudnn_attention")
+def test_wide_lora_changes_only_rounding(tmp_path, job):
+    usual = train(tmp_path / "usual", **job, lora_r=4)
+    tried = train(tmp_path / "tried", **job, lora_r=4, experiments="wide_lora")
     for name in ("loss", "grad_norm"):
         assert column(tried, name) == approx(column(usual, name), rel=1e-5)
     assert column(tried, "grad_norm") != column(usual, "grad_norm"), "the same path ran"
+
+
+def test_a_resume_keeps_its_kernels_or_says_why_it_cannot(tmp_path, job):
+    keys = job | dict(lora_r=4, save_steps=4, dtype="bf16", backend="cpu")
+    hone("run", **keys, output_dir=tmp_path / "whole", experiments="wide_lora")
+    keys["resume_from_checkpoint"] = tmp_path / "whole" / "checkpoint-4"
+    log = hone("run", **keys, output_dir=tmp_path / "kept").stderr
+    assert re.search(r"kernels: .*rms_norm.*wide_lora", log) and "rounding will differ" not in log
+    whole, kept = (tmp_path / name / "adapter_model.safetensors" for name in ("whole", "kept"))
+    assert kept.read_bytes() == whole.read_bytes()
+
+    log = hone("run", **keys, output_dir=tmp_path / "plain", kernels="plain").stderr
+    assert (
+        "rounding will differ from before the checkpoint: it was saved with kernels: tuned" in log
+    )
+    assert "kernels: plain" in log
+
+
+def test_a_checkpoint_of_format_2_goes_on_with_the_kernels_that_it_had(tmp_path):
+    keys = samples.unpack("format-2", tmp_path) | dict(backend="cpu", output_dir=tmp_path / "out")
+    log = hone("run", **keys, resume_from_checkpoint=tmp_path / "checkpoint-4").stderr
+    assert re.search(r"kernels: linear$", log, re.MULTILINE) and "rounding will differ" not in log
 
 
 def test_an_experiment_is_never_ignored_in_silence(tmp_path, job):
@@ -127,8 +148,12 @@ def test_an_experiment_is_never_ignored_in_silence(tmp_path, job):
     assert "need kernels: tuned" in refusal(
         "check", **job, experiments="wide_lora", kernels="plain"
     )
-    log = hone("run", **job, backend="cpu", output_dir=tmp_path, experiments="wide_lora").stderr
-    assert "wide_lora has no effect" in log
+    assert "choose one of wide_lora and plain_lora" in refusal(
+        "check", **job, experiments="plain_lora,wide_lora"
+    )
+    both = "wide_lora,cudnn_attention"
+    log = hone("run", **job, backend="cpu", output_dir=tmp_path, experiments=both).stderr
+    assert "wide_lora has no effect" in log and "cudnn_attention has no effect" in log
 
 
 @pytest.mark.parametrize("lora_r", [None, 8])

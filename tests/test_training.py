@@ -181,8 +181,8 @@ def test_a_checkpoint_of_something_else_is_refused(tmp_path, job, validation_fil
         "validation tokens",
     ):
         assert words in message
-    edit_json(checkpoint / "resume_state.json", format_version=3)
-    assert "has format 3" in refusal("run", **keys)
+    edit_json(checkpoint / "resume_state.json", format_version=4)
+    assert "has format 4" in refusal("run", **keys)
     (checkpoint / "resume_state.json").unlink()
     assert "not a whole Hone checkpoint" in refusal("run", **keys)
 

@@ -68,6 +68,7 @@ Json forecast_memory(const DryRun& run, std::int64_t device_bytes) {
       continue;
     v1::Device device;
     device.set_id(kind);
+    if (kind == "cuda") device.set_compute_capability(kAda);
     device.set_memory_bytes(device_bytes > 0 ? device_bytes
                             : kind == "cpu"  ? usable_memory() / job.spec().num_processes()
                                              : kUsualGpuBytes);

@@ -22,6 +22,9 @@ struct Options {
   // A job file and job keys.
   std::vector<std::string> spec_arguments;
 
+  // As hone-worker's `--device` takes it; empty to choose by the job.
+  std::string device;
+
   std::string request_id;
   std::string dump_file;
   std::size_t show = 0;
@@ -78,6 +81,8 @@ void create_token(const Options& options);
 void list_tokens(const Options& options);
 void revoke_token(const Options& options);
 void doctor(const Options& options);
+// `hone doctor --device`.
+void doctor_device(const Options& options);
 
 client::Endpoint endpoint_of(const Options& options);
 client::Client connect(const Options& options);

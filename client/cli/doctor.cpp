@@ -3,6 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
+#include "common/devices.h"
 #include "common/hub/repository.h"
 #include "common/machine.h"
 #include "common/nvml.h"
@@ -44,7 +45,8 @@ Finding check_driver() try {
 
 Finding check_devices(bool has_driver) try {
   std::vector<std::string> names;
-  for (const v1::Device& device : find_accelerators()) {
+  for (const LocalDevice& found : find_accelerators()) {
+    const v1::Device& device = found.offered;
     names.push_back(fmt::format("{} ({}, {})", device.id(), device.description(),
                                 format_bytes(device.memory_bytes())));
   }
@@ -119,6 +121,7 @@ Finding check_server(const Options& options) try {
 }  // namespace
 
 void doctor(const Options& options) {
+  if (!options.device.empty()) return doctor_device(options);
   Json json = Json::array();
   int problems = 0;
   const auto tell = [&](const char* subject, const Finding& finding) {

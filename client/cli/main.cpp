@@ -70,9 +70,15 @@ class CommandLine {
     return sub;
   }
 
+  void add_device_flag(CLI::App* sub) {
+    sub->add_option("--device", options_.device,
+                    "Where to run here: a list of cpu, cuda:N and standin, one for each rank");
+  }
+
   void add_training_commands() {
     CLI::App* here =
         with_json(add("run", "Train here, and write the result to --output_dir", cli::run));
+    add_device_flag(here);
     CLI::App* queued =
         add_remote("submit", "Upload a job's files and queue it; prints its id", submit);
     queued->add_option("--request_id", options_.request_id,
@@ -129,7 +135,9 @@ class CommandLine {
   }
 
   void add_administration() {
-    add_remote("doctor", "Check this machine, the Hub and the server, and say what to fix", doctor);
+    add_remote("doctor", "Check this machine, the Hub and the server, and say what to fix", doctor)
+        ->add_option("--device", options_.device,
+                     "Instead, run the self-test on this device: cpu, cuda:N or standin");
 
     CLI::App* workers = add_remote("workers", "List the connected workers", list_workers);
     CLI::App* drained =
@@ -162,6 +170,7 @@ class CommandLine {
         "These job keys also apply: " +
         fmt::to_string(fmt::join(spec::keys_of(v1::Job::GENERATE), ", ")) + ".");
     sub->add_option("--job", options_.job, "Use this job's result");
+    add_device_flag(sub);
     sub->add_option("--prompt", options_.prompts, "What to ask; may be repeated")
         ->allow_extra_args(false)
         ->take_all();

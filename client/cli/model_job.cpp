@@ -31,8 +31,10 @@ void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
     }
     const auto inputs =
         client::find_local_inputs(job, client::Models::kReadInPlace, options.messages_file);
-    return run_privately(job, inputs, scratch, options.stop, on_news, on_end);
+    return run_privately(job, inputs, scratch, options, on_news, on_end);
   }
+  if (!options.device.empty())
+    spdlog::warn("warning: --device has no effect: with --job, a worker runs the model");
   const auto inputs =
       client::find_local_inputs(job, client::Models::kUpload, options.messages_file);
   const client::Client client = connect(options);

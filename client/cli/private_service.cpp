@@ -1,11 +1,12 @@
 #include "client/cli/private_service.h"
 
+#include <absl/strings/str_split.h>
 #include <spdlog/spdlog.h>
 
 #include <cstdlib>
 #include <thread>
 
-#include "common/machine.h"
+#include "common/devices.h"
 #include "common/process.h"
 #include "common/spec/resolve.h"
 #include "common/stop.h"
@@ -51,14 +52,18 @@ void wait_for_worker(const client::Client& client, const std::stop_token& stop) 
 
 void run_privately(
     v1::Job job, const std::vector<client::LocalInput>& inputs, const fs::path& scratch,
-    const std::stop_token& stop,
+    const Options& options,
     const std::function<void(const client::Client&, const v1::WatchJobResponse&)>& on_news,
     const std::function<void(const client::Client&, const v1::Job&)>& on_end) {
+  const std::stop_token& stop = options.stop;
   // A socket's path must be short, so it does not go with the files.
   const TemporaryFolder meeting_place;
   const TemporaryFolder files(scratch);
   const fs::path socket = meeting_place.path() / "socket";
   const std::string address = "unix:" + socket.string();
+  // A device that is not there is refused in this program's own words.
+  if (!options.device.empty()) find_devices(absl::StrSplit(options.device, ','));
+
   // The worker is this user's own, so its cache may hold what their token fetches.
   const v1::JobSpec spec = resolved_spec(job);
   if (spec.has_hub_token()) ::setenv("HF_TOKEN", spec.hub_token().c_str(), 1);
@@ -70,10 +75,10 @@ void run_privately(
                   "--max_attempts", "3", "--data_dir", files.path() / "server", "--lease_seconds",
                   "1e8", "--log_level", "error"});
   while (!fs::exists(socket) && server.running()) std::this_thread::sleep_for(2ms);
-  Process worker(
-      sibling_program("hone-worker"),
-      {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/", "--device",
-       devices_for(spec), "--log_level", "warning", "--token_cache", data::default_token_cache()});
+  Process worker(sibling_program("hone-worker"),
+                 {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/",
+                  "--device", options.device.empty() ? devices_for(spec) : options.device,
+                  "--log_level", "warning", "--token_cache", data::default_token_cache()});
 
   const std::stop_source calls;
   std::optional<std::stop_callback<std::function<void()>>> on_stop;

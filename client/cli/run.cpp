@@ -119,7 +119,7 @@ void run(const Options& options) {
     if (options.json) print_json(job_to_json(ended));
   };
   try {
-    run_privately(job, inputs, output.scratch(), options.stop, on_news, on_end);
+    run_privately(job, inputs, output.scratch(), options, on_news, on_end);
   } catch (const Error& error) {
     if (error.code() != Code::kCancelled || output.checkpoints().empty()) throw;
     fail(Code::kCancelled, "interrupted; add --resume_from_checkpoint to go on from step {}",

@@ -126,6 +126,11 @@ class Resolver {
     }
     if (spec_.kernels() == "plain" && !spec_.experiments().empty())
       problems_.add("experiments need kernels: tuned");
+    for (const auto& [one, rival] :
+         {std::pair("cudnn_attention", "flash_attention"), std::pair("wide_lora", "plain_lora")}) {
+      if (tries(spec_, one) && tries(spec_, rival))
+        problems_.add("experiments: choose one of {} and {}", one, rival);
+    }
     if (spec_.bf16()) spec_.set_dtype("bf16");
     if (spec_.fp16()) spec_.set_dtype("fp16");
     spec_.clear_bf16();

@@ -88,6 +88,8 @@ services:
       context: ../..
       target: worker
     environment: *worker-environment
+    # NCCL needs more than a container's 64 MiB.
+    shm_size: 8gb
     deploy:
       resources:
         reservations:

@@ -18,6 +18,20 @@ tests:
             exp_annotations:
               summary: The server does not answer. Read its log.
 
+  - name: a worker comes whose card gets a kernel wrong
+    interval: 1m
+    input_series:
+      - {series: 'hone_gpu_kernel_fallback{worker="w",device="cuda:1",kernel="rope"}', values: _ _ 1 1}
+    alert_rule_test:
+      - {alertname: HoneKernelFallback, eval_time: 1m}
+      - alertname: HoneKernelFallback
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, worker: w, device: "cuda:1", kernel: rope}
+            exp_annotations:
+              summary: >-
+                rope failed the self-test on cuda:1 of w, so its jobs are slower. Run `hone doctor --device` there.
+
   - name: nothing scrapes the server
     alert_rule_test:
       - {alertname: HoneServerDown, eval_time: 2m, exp_alerts: *down}

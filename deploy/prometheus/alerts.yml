@@ -70,6 +70,15 @@ groups:
         annotations:
           summary: The server's disk is {{ $value | humanizePercentage }} free. Delete jobs.
 
+      - alert: HoneKernelFallback
+        expr: hone_gpu_kernel_fallback > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.kernel }} failed the self-test on {{ $labels.device }} of {{ $labels.worker }},
+            so its jobs are slower. Run `hone doctor --device` there.
+
       - alert: HoneWorkerDiskLow
         expr: hone_worker_disk_free_bytes / hone_worker_disk_size_bytes < 0.1
         for: 5m

@@ -23,6 +23,15 @@ void show_gpu(const v1::GpuReading& gpu, Labels labels, prometheus::Registry& re
   show("hone_gpu_power_watts", "What a GPU draws.", gpu.has_power_watts(), gpu.power_watts());
 }
 
+void show_fallbacks(const v1::Device& device, Labels labels, prometheus::Registry& registry) {
+  labels["device"] = device.id();
+  for (const std::string& kernel : device.failed_kernels()) {
+    labels["kernel"] = kernel;
+    show_gauge(registry, "hone_gpu_kernel_fallback",
+               "1 for each tuned operation that failed a device's self-test.", labels, 1);
+  }
+}
+
 }  // namespace
 
 void show_gauge(prometheus::Registry& registry, const std::string& name, const std::string& help,
@@ -55,6 +64,7 @@ void show_workers(Ledger& ledger, prometheus::Registry& registry) {
     devices[worker.draining() ? "drained" : "free"] += worker.devices_size() - busy[worker.name()];
     const Labels labels = {{"worker", worker.name().substr(worker.name().find('/') + 1)}};
     for (const v1::GpuReading& gpu : worker.gpus()) show_gpu(gpu, labels, registry);
+    for (const v1::Device& device : worker.devices()) show_fallbacks(device, labels, registry);
     if (worker.disk_size_bytes() == 0) continue;
     show_gauge(registry, "hone_worker_disk_free_bytes", "The room on a worker's disk.", labels,
                worker.disk_free_bytes());

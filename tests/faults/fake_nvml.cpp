@@ -1,5 +1,5 @@
-// NVIDIA's management library for one card that is not there. 3 of its 8 GiB are in use, it is busy
-// 75% of the time, and it draws 123.5 W. tests/support/stand_in_gpu.py gives it to a worker.
+// NVIDIA's management library for the stand-in device's first card. 3 of its 8 GiB are in use, it
+// is busy 75% of the time, and it draws 123.5 W. tests/support/standin.py gives it to a worker.
 #include <nvml.h>
 
 #include <string_view>
@@ -7,7 +7,9 @@
 nvmlReturn_t nvmlInit_v2() { return NVML_SUCCESS; }
 
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* /*device*/) {
-  return std::string_view(uuid) == "GPU-stand-in" ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+  return std::string_view(uuid) == "GPU-00000000-0000-0000-0000-000000000000"
+             ? NVML_SUCCESS
+             : NVML_ERROR_NOT_FOUND;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t /*device*/, nvmlMemory_t* memory) {

@@ -9,7 +9,8 @@ function(hone_test name)
 endfunction()
 
 hone_test(service_test
-  SOURCES files_test.cpp queue_model_test.cpp queue_test.cpp ranks_test.cpp shapes_test.cpp spec_test.cpp
+  SOURCES files_test.cpp kernel_choice_test.cpp
+          queue_model_test.cpp queue_test.cpp ranks_test.cpp shapes_test.cpp spec_test.cpp
   LIBRARIES hone_queue hone_shapes)
 target_compile_options(service_test PRIVATE -O0)
 hone_unity(service_test)
@@ -27,20 +28,16 @@ if(NOT HONE_TRAINER)
   return()
 endif()
 
-# The same tests of the trainer run on a GPU, if there is one, and on the kernels' build for the CPU.
+# The same tests of the trainer run on a GPU, if there is one, or else on the CPU, and on the
+# stand-in device.
 add_library(trainer_tests OBJECT
   attention_test.cpp fp8_test.cpp kernels_test.cpp objective_test.cpp profile_table_test.cpp
   quantised_test.cpp updater_test.cpp)
-target_link_libraries(trainer_tests PUBLIC hone_train)
-target_precompile_headers(trainer_tests REUSE_FROM hone_ops)
-hone_test(trainer_test LIBRARIES trainer_tests hone_kernels)
+target_link_libraries(trainer_tests PUBLIC hone_self_test hone_train)
+hone_uses_torch(trainer_tests)
+hone_test(trainer_test LIBRARIES trainer_tests hone_device)
 
 if(HONE_CUDA)
-  get_target_property(kernel_sources hone_kernels HONE_KERNEL_SOURCES)
-  set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
-  add_library(emulated_kernels STATIC emulation.cpp ${kernel_sources})
-  target_include_directories(emulated_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(emulated_kernels PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE
-                         -include "${CMAKE_CURRENT_SOURCE_DIR}/emulation.h")
-  hone_test(emulated_trainer_test LIBRARIES trainer_tests emulated_kernels)
+  hone_test(standin_trainer_test SOURCES standin_test.cpp LIBRARIES trainer_tests standin_device)
+  hone_uses_torch(standin_trainer_test)
 endif()

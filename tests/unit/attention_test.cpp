@@ -38,11 +38,12 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
 }
 
 // Keys that come by their rows take the path that pads.
-void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows = false) {
+void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows = false,
+                        shapes::KernelSet variants = {}) {
   Sequences sequences = sequences_of(lengths);
   sequences.key_rows.resize(by_rows ? std::reduce(lengths.begin(), lengths.end()) : 0);
   std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);
-  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+  for (const at::ScalarType dtype : test_dtypes()) {
     for (const std::int64_t window : {-1, 0, 1, 5, 500}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(dtype, window)));
       const AttentionOptions options{
@@ -53,15 +54,19 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows =
         backward_from({out});
         return Tensors{out, at::cat({qkv.q.grad(), qkv.k.grad(), qkv.v.grad()}, 1)};
       };
-      expect_all_close(
-          results_of([&](const Qkv& qkv) { return attention(qkv, sequences, options, {}); }),
-          results_of([&](const Qkv& qkv) { return by_the_book(qkv, lengths, options); }),
-          rounding_of(dtype));
+      const Tensors wanted =
+          results_of([&](const Qkv& qkv) { return by_the_book(qkv, lengths, options); });
+      for (const KernelPlan& plan : {tuned_plan(dtype, variants), plain_plan(dtype)}) {
+        expect_all_close(results_of([&](const Qkv& qkv) {
+                           return attention(plan, qkv, sequences, options, {});
+                         }),
+                         wanted, rounding_of(dtype));
+      }
     }
   }
 }
 
-// On a GPU the half-precision cases are flash attention.
+// On a GPU the half-precision cases are flash attention, and the others the efficient one.
 TEST(Attention, FollowsItsDefinitionOnRaggedSequences) { expect_by_the_book({1, 131, 2, 17}); }
 
 TEST(Attention, FollowsItsDefinitionWhenItPads) {
@@ -69,7 +74,7 @@ TEST(Attention, FollowsItsDefinitionWhenItPads) {
 }
 
 TEST(Attention, SeesAllOfASourceAndNoOther) {
-  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+  for (const at::ScalarType dtype : test_dtypes()) {
     const Qkv all = heads_for(21, dtype);
     const AttentionOptions options{.scale = 0.2, .causal = false};
     const Tensor rows = at::tensor({0L, 4L, 5L, 20L}).to(test_device());
@@ -79,18 +84,19 @@ TEST(Attention, SeesAllOfASourceAndNoOther) {
     for (const int cached : {0, 21}) {
       sequences.key_rows.resize(cached);
       std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);
-      EXPECT_TRUE(
-          is_close(attention({all.q.index_select(0, rows), all.k, all.v}, sequences, options, {}),
-                   by_the_book(all, {11, 10}, options).index_select(0, rows), rounding_of(dtype)));
+      EXPECT_TRUE(is_close(attention(tuned_plan(dtype), {all.q.index_select(0, rows), all.k, all.v},
+                                     sequences, options, {}),
+                           by_the_book(all, {11, 10}, options).index_select(0, rows),
+                           rounding_of(dtype)));
     }
   }
 }
 
-// There, those of equal lengths and no window are cuDNN's.
-TEST(Attention, FollowsItsDefinitionWhereItMayBeDense) {
-  const Trying dense({.dense_attention = true});
-  expect_by_the_book({64, 64, 64});
-  expect_by_the_book({64, 128});
+// Those of equal lengths and no window are cuDNN's.
+TEST(Attention, FollowsItsDefinitionUnderCudnn) {
+  if (!test_abilities().usable.has(Kernel::kCudnnAttention)) GTEST_SKIP() << "the device lacks it";
+  expect_by_the_book({64, 64, 64}, false, {Kernel::kCudnnAttention});
+  expect_by_the_book({64, 128}, false, {Kernel::kCudnnAttention});
 }
 
 TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {
@@ -102,10 +108,10 @@ TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {
     sequences.key_lengths = {11, 19};
     // The cache holds them backwards.
     for (int row = 29; row >= 0; --row) sequences.key_rows.push_back(row);
-    EXPECT_TRUE(is_close(attention({all.q.index_select(0, rows), all.k.flip(0), all.v.flip(0)},
-                                   sequences, options, {}),
-                         by_the_book(all, {11, 19}, options).index_select(0, rows),
-                         rounding_of(at::kFloat)));
+    EXPECT_TRUE(is_close(
+        attention(tuned_plan(), {all.q.index_select(0, rows), all.k.flip(0), all.v.flip(0)},
+                  sequences, options, {}),
+        by_the_book(all, {11, 19}, options).index_select(0, rows), rounding_of(at::kFloat)));
   }
 }
 
@@ -118,7 +124,7 @@ TEST(Attention, WithDropoutIsUnbiased) {
   for (int draw = 0; draw < kDraws; ++draw) {
     const Tensor keys =
         at::randint(INT32_MAX, {9}, generator_for(draw), at::kInt).to(test_device());
-    draws.push_back(attention(qkv, sequences_of({9}), options, keys).detach());
+    draws.push_back(attention(tuned_plan(), qkv, sequences_of({9}), options, keys).detach());
   }
   EXPECT_FALSE(is_close(draws.front(), exact, 0.1));
   EXPECT_TRUE(is_close(at::stack(draws).mean(0), exact, 0.04));

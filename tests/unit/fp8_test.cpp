@@ -2,6 +2,7 @@
 
 #include "tests/unit/tensors.h"
 #include "worker/ops/linear.h"
+#include "worker/ops/swiglu.h"
 
 namespace hone::ops {
 namespace {
@@ -13,7 +14,16 @@ Tensor numbers_of(const Fp8Matrix& matrix) {
   return matrix.scale.defined() ? values * matrix.scale : values;
 }
 
-Tensor rounded(const Tensor& x) { return numbers_of(to_fp8(x, true, false).straight); }
+// The twins, on a device without FP8.
+KernelPlan fp8_plan() {
+  KernelPlan plan = plain_plan(at::kBFloat16);
+  plan.kernels.set(Kernel::kFp8, test_abilities().usable.has(Kernel::kFp8));
+  return plan;
+}
+
+Tensor rounded(const Tensor& x, const KernelPlan& plan = fp8_plan()) {
+  return numbers_of(to_fp8(plan, x, true, false).straight);
+}
 
 Tensor row_of(std::vector<float> values) {
   values.resize(kernels::kFp8Pack);
@@ -35,7 +45,7 @@ TEST(Fp8, DoesNotHideAnOverflow) {
 }
 
 TEST(Fp8, TheKernelRoundsExactlyAsItsTwin) {
-  if (!has_kernels(test_device())) GTEST_SKIP() << "needs a GPU";
+  if (!fp8_plan().has(Kernel::kFp8)) GTEST_SKIP() << "the device lacks it";
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
     for (const Shape& shape : {Shape{1, 16}, {17, 48}, {64, 64}, {131, 208}}) {
       for (const double size : {1e-12, 1.0, 3e9}) {
@@ -43,12 +53,12 @@ TEST(Fp8, TheKernelRoundsExactlyAsItsTwin) {
         // Magnitudes that spread into FP8's subnormal range.
         const Tensor x =
             (noise({shape.first, shape.second}, at::kFloat, 1).pow(3) * size).to(dtype);
-        const Fp8Forms forms = to_fp8(x, true, true);
-        const Tensor only_transposed = numbers_of(to_fp8(x, false, true).transposed);
-        const PlainTwins plain;
+        const Fp8Forms forms = to_fp8(fp8_plan(), x, true, true);
+        const Tensor only_transposed = numbers_of(to_fp8(fp8_plan(), x, false, true).transposed);
+        const Tensor twins = rounded(x, plain_plan());
         const Tensor filled =
-            at::constant_pad_nd(rounded(x).t(), {0, -shape.first & (kernels::kFp8Pack - 1)});
-        EXPECT_TRUE(numbers_of(forms.straight).equal(rounded(x)));
+            at::constant_pad_nd(twins.t(), {0, -shape.first & (kernels::kFp8Pack - 1)});
+        EXPECT_TRUE(numbers_of(forms.straight).equal(twins));
         EXPECT_TRUE(numbers_of(forms.transposed).equal(filled));
         EXPECT_TRUE(only_transposed.equal(filled));
       }
@@ -56,9 +66,20 @@ TEST(Fp8, TheKernelRoundsExactlyAsItsTwin) {
   }
 }
 
+TEST(Fp8, MaximaAreNotTrustedOnceTheMatrixHasChanged) {
+  if (!fp8_plan().has(Kernel::kFp8)) GTEST_SKIP() << "the device lacks it";
+  KernelPlan plan = fp8_plan();
+  plan.kernels.set(Kernel::kSwiglu);
+  const Tensor gated = swiglu(plan, noise({5, 64}, at::kBFloat16, 1));
+  ASSERT_NE(maxima_of(gated), nullptr);
+  EXPECT_EQ(maxima_of(gated.slice(0, 0, 4)), nullptr);
+  gated.mul_(64);
+  EXPECT_TRUE(rounded(gated).equal(rounded(gated.clone())));
+}
+
 // On a card, these are cuBLAS's FP8 products.
 TEST(Fp8, AllThreeProductsTakeRoundedOperands) {
-  if (test_device().is_cuda() && !kernels::find_card(0)->has_fp8) GTEST_SKIP() << "needs FP8";
+  if (test_device().is_cuda() && !fp8_plan().has(Kernel::kFp8)) GTEST_SKIP() << "needs FP8";
   for (const bool trained : {false, true}) {
     const Tensor x = noise({37, 48}, at::kBFloat16, 1).requires_grad_();
     const Tensor d_y = noise({37, 80}, at::kBFloat16, 2) * 1e-6;
@@ -66,7 +87,7 @@ TEST(Fp8, AllThreeProductsTakeRoundedOperands) {
     const Weight weight{noise({80, 48}, at::kBFloat16, 4), trained ? earlier.clone() : Tensor()};
     const Weight bias{noise({80}, at::kBFloat16, 5), {}};
     const Projection projection{.weight = &weight, .bias = &bias, .in_fp8 = true};
-    const Tensor y = linear(x, projection, {});
+    const Tensor y = linear(fp8_plan(), x, projection, {});
     y.backward(d_y);
 
     const auto [x8, w8, d_y8] =

@@ -1,4 +1,6 @@
 // Holds each fused operation to its twin, forward and backward, at sizes that fill no block evenly.
+#include <random>
+
 #include "tests/unit/tensors.h"
 #include "worker/ops/adamw.h"
 #include "worker/ops/cross_entropy.h"
@@ -21,15 +23,11 @@ class Fused : public testing::TestWithParam<at::ScalarType> {
   Weight weight(at::IntArrayRef shape, std::uint64_t seed) const {
     return {noise(shape, GetParam(), seed), noise(shape, at::kFloat, seed + 50)};
   }
-  void check(const std::function<Tensors()>& compute) const {
-    expect_like_twin(compute, rounding_of(GetParam()));
+  void check(const std::function<Tensors(const KernelPlan&)>& compute) const {
+    expect_like_twin(GetParam(), compute);
   }
-};
-
-class Kernel : public Fused {
- protected:
   void SetUp() override {
-    if (!has_kernels(test_device())) GTEST_SKIP() << "needs a GPU";
+    if (std::ranges::count(test_dtypes(), GetParam()) == 0) GTEST_SKIP() << "the card lacks it";
   }
 };
 
@@ -37,24 +35,64 @@ Tensor keys_for(std::int64_t rows) {
   return at::randint(INT32_MIN, INT32_MAX, {rows}, generator_for(7), at::kInt).to(test_device());
 }
 
-TEST_P(Kernel, RmsNorm) {
+// The self-test's own cases, at sizes drawn by a seed and with the tests' narrow tolerances.
+class EachKernel : public testing::TestWithParam<std::string> {};
+INSTANTIATE_TEST_SUITE_P(, EachKernel,
+                         testing::ValuesIn(std::vector<std::string>(shapes::kKernelNames.begin(),
+                                                                    shapes::kKernelNames.end())),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(EachKernel, FollowsItsTwinOnTheHost) {
+  const Kernel kernel = shapes::find_kernel(GetParam()).value();
+  const shapes::Abilities device = test_abilities();
+  // ATen has bf16 products on any CPU, if slow ones.
+  if (!device.usable.has(kernel) && !(device.is_cpu && kernel == Kernel::kNativeBf16))
+    GTEST_SKIP() << "the device lacks it";
+  const self_test::Case tried = self_test::case_of(kernel);
+  std::mt19937 draw(static_cast<int>(kernel));  // NOLINT(bugprone-random-generator-seed)
+  for (const shapes::Dtype dtype : self_test::dtypes_for(kernel, device)) {
+    const KernelPlan plan = self_test::plan_to_try(kernel, dtype, device, device.usable);
+    for (int round = 0; round < 3 * tried.forms; ++round) {
+      const self_test::Size size{round < tried.forms ? 1 : static_cast<int>(1 + draw() % 70),
+                                 static_cast<int>(16 * (1 + draw() % 11)), round % tried.forms};
+      EXPECT_LE(self_test::compare_with_twin(tried, size, plan, test_device()),
+                std::max(rounding_of(dtype_of(plan)), tried.least_tolerance))
+          << plan.dtype_name() << ", " << size.rows << " by " << size.width << " in form "
+          << size.form;
+    }
+  }
+}
+
+TEST_P(Fused, Norms) {
   for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {2, 2056}, {5, 4104}, {1031, 24}}) {
-    for (const bool with_residual : {false, true}) {
-      SCOPED_TRACE(testing::PrintToString(std::pair(shape, with_residual)));
-      check([&] {
+    for (const auto& [with_residual, with_bias] :
+         {std::pair(false, false), {true, false}, {true, true}}) {
+      SCOPED_TRACE(testing::PrintToString(std::tuple(shape, with_residual, with_bias)));
+      check([&](const KernelPlan& plan) {
         const Tensor x = input({shape.first, shape.second}, 1);
         const Tensor residual = with_residual ? input(x.sizes(), 2) : Tensor();
         const Weight scale = weight({shape.second}, 3);
-        const Normed normed = add_rms_norm(x, residual, scale, 1e-2);
+        const Weight bias = weight({shape.second}, 4);
+        const Normed normed =
+            add_and_norm(plan, x, residual, {&scale, with_bias ? &bias : nullptr, 1e-2});
         backward_from({normed.out, normed.sum});
         return Tensors{normed.out, normed.sum, x.grad(), (with_residual ? residual : x).grad(),
-                       scale.grad};
+                       scale.grad, bias.grad};
       });
     }
   }
 }
 
-TEST_P(Kernel, Rope) {
+TEST(LayerNorm, KeepsTheVarianceOfRowsThatAreFarFromZero) {
+  const Weight scale{noise({520}, at::kFloat, 1)};
+  const Tensor x = noise({3, 520}, at::kFloat, 2) + 1000;
+  const Tensor exact = at::layer_norm(x.to(at::kDouble), {520}, scale.value.to(at::kDouble),
+                                      scale.value.to(at::kDouble));
+  EXPECT_TRUE(is_close(add_and_norm(tuned_plan(), x, {}, {&scale, &scale, 1e-5}).out,
+                       exact.to(at::kFloat), 2e-4));
+}
+
+TEST_P(Fused, Rope) {
   struct Case {
     std::int64_t tokens, heads, kv_heads, head_dim;
   };
@@ -62,7 +100,7 @@ TEST_P(Kernel, Rope) {
        {Case{1, 1, 1, 16}, {7, 9, 3, 64}, {5, 4, 1, 80}, {3, 32, 8, 128}, {2, 3, 3, 512}}) {
     for (const bool with_norm : {false, true}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(size.head_dim, with_norm)));
-      check([&] {
+      check([&](const KernelPlan& plan) {
         const Tensor qkv =
             input({size.tokens, (size.heads + 2 * size.kv_heads) * size.head_dim}, 1);
         const Tensor angles = noise({size.tokens, size.head_dim / 2}, at::kFloat, 2);
@@ -74,7 +112,7 @@ TEST_P(Kernel, Rope) {
                                 with_norm ? &q_norm : nullptr,
                                 with_norm ? &k_norm : nullptr,
                                 1e-2};
-        const auto [q, k, v] = split_and_rotate(qkv, layout, {angles.cos(), angles.sin()});
+        const auto [q, k, v] = split_and_rotate(plan, qkv, layout, {angles.cos(), angles.sin()});
         backward_from({q, k, v});
         return Tensors{q, k, v, qkv.grad(), q_norm.grad, k_norm.grad};
       });
@@ -82,50 +120,50 @@ TEST_P(Kernel, Rope) {
   }
 }
 
-TEST_P(Kernel, Swiglu) {
+TEST_P(Fused, Swiglu) {
   for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {257, 24}}) {
-    check([&] {
+    check([&](const KernelPlan& plan) {
       const Tensor gate_up = input({shape.first, 2 * shape.second}, 1);
-      const Tensor out = swiglu(gate_up * 8);
+      const Tensor out = swiglu(plan, gate_up * 8);
       backward_from({out});
       return Tensors{out, gate_up.grad()};
     });
   }
 }
 
-TEST_P(Kernel, CrossEntropy) {
+TEST_P(Fused, CrossEntropy) {
   for (const std::int64_t vocabulary : {2, 8, 1025, 8200, 50257}) {
     for (const double smoothing : {0.0, 0.1}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(vocabulary, smoothing)));
-      check([&] {
+      check([&](const KernelPlan& plan) {
         const Tensor logits = noise({3, vocabulary}, GetParam(), 1) * 3 + 10;
         const Tensor labels =
             at::tensor({0L, vocabulary / 2, vocabulary - 1}).to(test_device(), at::kInt);
         const Tensor before = logits.clone();
-        const Tensor measured = cross_entropy_(logits, labels, smoothing, {});
+        const Tensor measured = cross_entropy_(plan, logits, labels, smoothing, {});
         EXPECT_TRUE(logits.equal(before));
         const Tensor losses =
-            cross_entropy_(logits, labels, smoothing, at::full({}, 3.0, test_device()));
+            cross_entropy_(plan, logits, labels, smoothing, at::full({}, 3.0, test_device()));
         return Tensors{measured, losses, logits};
       });
     }
   }
 }
 
-TEST_P(Kernel, DropoutHasItsTwinsMask) {
+TEST_P(Fused, DropoutHasItsTwinsMask) {
   for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {257, 24}}) {
-    check([&] {
+    check([&](const KernelPlan& plan) {
       const Tensor x = input({shape.first, shape.second}, 1);
-      const Tensor out = dropout(x, Dropout::at("site", 0.3), keys_for(shape.first));
+      const Tensor out = dropout(plan, x, Dropout::at("site", 0.3), keys_for(shape.first));
       backward_from({out});
       return Tensors{out, out.eq(0).to(at::kFloat), x.grad()};
     });
   }
 }
 
-TEST_P(Kernel, AdamW) {
+TEST_P(Fused, AdamW) {
   for (const std::int64_t count : {kAlignment, 17 * kAlignment}) {
-    const auto compute = [&](at::Device device) {
+    const auto compute = [&](const KernelPlan& plan, at::Device device) {
       const auto scalar = [&](double value) { return at::full({}, value, device); };
       const Tensor master = noise({count}, at::kFloat, 1).to(device);
       const Trained buffers{master, master.to(GetParam()), at::zeros_like(master)};
@@ -136,7 +174,7 @@ TEST_P(Kernel, AdamW) {
         buffers.gradient.copy_(noise({count}, at::kFloat, 10 + results.size()) *
                                (skip ? INFINITY : 1));
         const Tensor before = master.clone();
-        adamw_(buffers, moments[0], moments[1], {0.9, 0.999, 1e-3, 0.1},
+        adamw_(plan, buffers, moments[0], moments[1], {0.9, 0.999, 1e-3, 0.1},
                {scalar(0.5), scalar(4), scalar(number), scalar(skip)});
         results.push_back(master - before);
         EXPECT_EQ(master.equal(before), skip);
@@ -147,24 +185,24 @@ TEST_P(Kernel, AdamW) {
       for (Tensor& result : results) result = result.cpu();
       return results;
     };
-    // On a GPU, ATen rounds beta2 to fp32 before it takes it from 1, so the twin runs on the CPU.
-    const Tensors tuned = compute(test_device());
-    const PlainTwins plain;
-    expect_all_close(tuned, compute(at::kCPU), rounding_of(at::kFloat));
+    // The host's twin is ATen's own AdamW.
+    for (const KernelPlan& plan : {tuned_plan(GetParam()), plain_plan(GetParam())})
+      expect_all_close(compute(plan, test_device()), compute({}, at::kCPU),
+                       rounding_of(at::kFloat));
   }
 }
 
 TEST(SumOfSquares, KeepsItsDigitsOverMillionsOfValues) {
   const Tensors buffers = {noise({kAlignment}, at::kFloat, 1),
                            noise({20'001 * kAlignment}, at::kFloat, 2) + 1};
-  EXPECT_TRUE(
-      is_close(sum_of_squares(buffers), at::cat(buffers).to(at::kDouble).square().sum(), 1e-8));
+  EXPECT_TRUE(is_close(sum_of_squares(tuned_plan(), buffers),
+                       at::cat(buffers).to(at::kDouble).square().sum(), 1e-8));
 }
 
 TEST(Dropout, DropsItsShareIndependently) {
   const Tensor ones = at::ones({500, 400}, test_device());
-  const Tensor first = dropout(ones, Dropout::at("first", 0.25), keys_for(500));
-  const Tensor second = dropout(ones, Dropout::at("second", 0.25), keys_for(500));
+  const Tensor first = dropout(tuned_plan(), ones, Dropout::at("first", 0.25), keys_for(500));
+  const Tensor second = dropout(tuned_plan(), ones, Dropout::at("second", 0.25), keys_for(500));
   const auto share = [](const Tensor& dropped) {
     return dropped.to(at::kDouble).mean().item<double>();
   };
@@ -178,14 +216,14 @@ TEST(Dropout, DropsItsShareIndependently) {
 
 TEST_P(Fused, LinearWithLowRankTerms) {
   for (const double probability : {0.0, 0.25}) {
-    check([&] {
+    check([&](const KernelPlan& plan) {
       const Tensor x = input({13, 24}, 1);
       const std::array weights = {weight({40, 24}, 2), weight({40}, 3), weight({6, 24}, 4),
                                   weight({16, 3}, 5), weight({7, 3}, 6)};
       const LowRank term{
           &weights[2], {{&weights[3], 0}, {&weights[4], 33}}, 0.5, Dropout::at("x", probability)};
       const Projection projection{&weights[0], &weights[1], {term}};
-      const Tensor y = linear(x, projection, keys_for(13));
+      const Tensor y = linear(plan, x, projection, keys_for(13));
       backward_from({y});
       Tensors results = {y, x.grad()};
       for (const Weight& each : weights) results.push_back(each.grad);
@@ -195,11 +233,11 @@ TEST_P(Fused, LinearWithLowRankTerms) {
 }
 
 TEST_P(Fused, EmbeddingSparesThePaddingRow) {
-  check([&] {
+  check([&](const KernelPlan& plan) {
     const Weight table = weight({9, 16}, 1);
     const Tensor before = table.grad.clone();
     const Tensor rows =
-        embedding(at::tensor({3, 8, 3, 5, 0, 5}, at::kInt).to(test_device()), table, 5);
+        embedding(plan, at::tensor({3, 8, 3, 5, 0, 5}, at::kInt).to(test_device()), table, 5);
     backward_from({rows});
     EXPECT_TRUE(table.grad[5].equal(before[5]));
     return Tensors{rows, table.grad - before};
@@ -207,7 +245,7 @@ TEST_P(Fused, EmbeddingSparesThePaddingRow) {
 }
 
 constexpr std::array kDtypes = {at::kFloat, at::kBFloat16, at::kHalf};
-INSTANTIATE_TEST_SUITE_P(, Kernel, testing::ValuesIn(kDtypes), testing::PrintToStringParamName());
+
 INSTANTIATE_TEST_SUITE_P(, Fused, testing::ValuesIn(kDtypes), testing::PrintToStringParamName());
 
 }  // namespace

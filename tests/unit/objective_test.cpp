@@ -14,33 +14,37 @@ using data::kNoLabel;
 
 constexpr shapes::Layout kWhole{1000, 1000};
 
+Json tiny_keys(const std::string& type) {
+  return {{"model_type", type},
+          {"vocab_size", 40},
+          {"hidden_size", 32},
+          {"intermediate_size", 24},
+          {"num_hidden_layers", 2},
+          {"num_attention_heads", 2},
+          {"num_key_value_heads", 1},
+          {"head_dim", 16},
+          {"n_embd", 32},
+          {"n_head", 2},
+          {"n_layer", 2},
+          {"n_positions", 16},
+          {"d_model", 32},
+          {"d_kv", 8},
+          {"d_ff", 24},
+          {"num_layers", 2},
+          {"num_heads", 2},
+          {"encoder_layers", 1},
+          {"decoder_layers", 2},
+          {"encoder_attention_heads", 4},
+          {"decoder_attention_heads", 2},
+          {"encoder_ffn_dim", 16},
+          {"decoder_ffn_dim", 24},
+          {"max_position_embeddings", 16},
+          {"pad_token_id", 0},
+          {"decoder_start_token_id", 0}};
+}
+
 shapes::ModelConfig tiny(const std::string& type, const Json& more = Json::object()) {
-  Json config = {{"model_type", type},
-                 {"vocab_size", 40},
-                 {"hidden_size", 32},
-                 {"intermediate_size", 24},
-                 {"num_hidden_layers", 2},
-                 {"num_attention_heads", 2},
-                 {"num_key_value_heads", 1},
-                 {"head_dim", 16},
-                 {"n_embd", 32},
-                 {"n_head", 2},
-                 {"n_layer", 2},
-                 {"n_positions", 16},
-                 {"d_model", 32},
-                 {"d_kv", 8},
-                 {"d_ff", 24},
-                 {"num_layers", 2},
-                 {"num_heads", 2},
-                 {"encoder_layers", 1},
-                 {"decoder_layers", 2},
-                 {"encoder_attention_heads", 4},
-                 {"decoder_attention_heads", 2},
-                 {"encoder_ffn_dim", 16},
-                 {"decoder_ffn_dim", 24},
-                 {"max_position_embeddings", 16},
-                 {"pad_token_id", 0},
-                 {"decoder_start_token_id", 0}};
+  Json config = tiny_keys(type);
   config.update(more);
   return shapes::parse_model_config(config);
 }
@@ -55,17 +59,16 @@ struct Model {
   mutable parallel::Sharding sharding{alone, network.parameters()};
   mutable ImageFeed images{network};
   Engine engine{network, sharding, images};
-  std::int64_t margin = 0;
 
   explicit Model(const shapes::ModelConfig& config,
                  const std::optional<shapes::LoraConfig>& adapter = {},
-                 at::ScalarType dtype = at::kFloat, bool wide = false)
+                 KernelPlan plan = tuned_plan())
       : network(config) {
     models::Parameters& parameters = network.parameters();
     for (models::Parameter& parameter : parameters.all()) parameter.trained = !adapter;
     if (adapter) adapters::attach_lora(network, *adapter);
-    if (wide) margin = adapters::widen_for_lora(network);
-    parameters.allocate(test_device(), dtype);
+    if (plan.has(Kernel::kWideLora)) plan.margin = adapters::widen_for_lora(network);
+    parameters.allocate(test_device(), plan);
     for (const models::View& view : parameters.views()) {
       const auto shape = view.parameter->stored_shape(view.part);
       parameters.assign(view, noise(shape, at::kFloat, ops::derive(0, view.name)) * 0.1 +
@@ -91,7 +94,7 @@ struct Model {
     for (const auto& example : examples) builder.add_example(example, {});
     const at::NoGradGuard no_gradients;
     sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
-    return network.head().forward(network.forward(builder.build(engine).batch, sharding), {});
+    return network.logits(network.forward(builder.build(engine).batch, sharding));
   }
 };
 
@@ -155,13 +158,20 @@ TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
 }
 
 TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
-  for (const char* type : {"qwen2", "qwen3", "gpt2", "t5", "mbart"}) {
-    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
-      SCOPED_TRACE(testing::PrintToString(std::pair(type, dtype)));
-      const std::array models = {Model(tiny(type), {}, dtype), Model(tiny(type), lora(0), dtype)};
-      for (const Model& model : models) {
-        expect_like_twin([&] { return model.step(Examples(rows_for(model)).last(2), kWhole); },
-                         2 * rounding_of(dtype));
+  // The last three have heads that are not whole packs.
+  const Json odd = {{"vocab_size", 43}, {"feed_forward_proj", "gated-gelu"}};
+  for (const shapes::ModelConfig& config :
+       {tiny("qwen2"), tiny("qwen3"), tiny("gpt2"), tiny("t5"), tiny("mbart"), tiny("gpt2", odd),
+        tiny("t5", odd), tiny("bart", odd)}) {
+    for (const at::ScalarType dtype : test_dtypes()) {
+      SCOPED_TRACE(testing::PrintToString(std::tuple(config.model_type, config.vocab_size, dtype)));
+      for (const auto& adapter : {std::optional<shapes::LoraConfig>(), std::optional(lora(0))}) {
+        const auto step = [&](const KernelPlan& plan) {
+          const Model model(config, adapter, plan);
+          return model.step(Examples(rows_for(model)).last(2), kWhole);
+        };
+        // The twins are in fp32, since in half precision they round more often than the kernels do.
+        expect_all_close(step(tuned_plan(dtype)), step(plain_plan()), 2 * rounding_of(dtype));
       }
     }
   }
@@ -170,22 +180,36 @@ TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
 TEST(Objective, WideLoraChangesOnlyRounding) {
   shapes::LoraConfig some = lora(0);
   some.targets = {"q_proj", "v_proj", "up_proj"};
-  const std::vector<std::pair<const char*, shapes::LoraConfig>> cases = {
-      {"qwen2", lora(0)}, {"qwen3", lora(0)}, {"gpt2", lora(0)}, {"llama", some}};
+  const std::vector<std::pair<const char*, shapes::LoraConfig>> cases = {{"qwen2", lora(0)},
+                                                                         {"qwen3", lora(0)},
+                                                                         {"gpt2", lora(0)},
+                                                                         {"llama", some},
+                                                                         {"bart", lora(0)}};
   for (const auto& [type, adapter] : cases) {
-    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    for (const at::ScalarType dtype : test_dtypes()) {
       SCOPED_TRACE(testing::PrintToString(std::pair(type, dtype)));
-      const Tensors wanted = Model(tiny(type), adapter, dtype).step(views({0, 2}), kWhole);
-      const Model wide(tiny(type), adapter, dtype, true);
-      ASSERT_EQ(wide.margin, 64);
-      const Trying trying({.room = wide.margin});
+      const Model usual(tiny(type), adapter, tuned_plan(dtype));
+      const Tensors wanted = usual.step(rows_for(usual), kWhole);
+      const Model wide(tiny(type), adapter, tuned_plan(dtype, {Kernel::kWideLora}));
+      ASSERT_EQ(wide.network.plan().margin, 64);
       for (const int recomputed : {0, 2}) {
-        expect_all_close(wide.step(views({0, 2}), {1000, 1000, recomputed}), wanted,
+        expect_all_close(wide.step(rows_for(wide), {1000, 1000, recomputed}), wanted,
                          2 * rounding_of(dtype));
       }
     }
   }
-  EXPECT_EQ(Model(tiny("llama"), lora(0.1), at::kFloat, true).margin, 0);
+  EXPECT_EQ(Model(tiny("llama"), lora(0.1), tuned_plan(at::kFloat, {Kernel::kWideLora}))
+                .network.plan()
+                .margin,
+            0);
+}
+
+TEST(Objective, APassMayHaveNoLabel) {
+  static const data::Example kUnlabelled = {{5, 6, 7}, {kNoLabel, kNoLabel, kNoLabel}};
+  const std::vector<data::ExampleView> examples = {{1, kUnlabelled.ids, kUnlabelled.labels},
+                                                   views({0}).front()};
+  const Model model(tiny("llama"));
+  expect_all_close(model.step(examples, {3, 1000}), model.step(views({0}), kWhole), 1e-6);
 }
 
 TEST(Objective, TiedEmbeddingsGetTheGradientsOfBothUses) {
@@ -209,28 +233,60 @@ TEST(Objective, PassesAreFewAndEven) {
   EXPECT_EQ(data::split_into_passes(examples, 1).size(), examples.size());
 }
 
+// Each tensor's number of values, and where it runs.
+using Inventory = std::map<std::string, std::tuple<std::int64_t, shapes::Component, bool>>;
+
+Inventory listed_for(const shapes::ModelConfig& config,
+                     std::map<std::string, std::size_t>& blocks) {
+  Inventory listed;
+  for (const shapes::ModuleShape& module : shapes::modules_of(config)) {
+    if (module.path == shapes::kHeadModule && config.tied_embeddings) continue;
+    auto& [count, component, is_idle] = listed[module.path];
+    count += module.rows * (std::max(module.columns, 1L) + (module.has_bias ? 1 : 0));
+    std::tie(component, is_idle) = std::pair(module.component, module.is_idle);
+    if (!module.is_idle) blocks[module.path] = module.block;
+  }
+  return listed;
+}
+
 TEST(Model, HasTheWeightsThatItsShapeLists) {
-  for (const char* type :
-       {"llama", "mistral", "qwen2", "qwen3", "gpt2", "bart", "mbart", "marian", "t5"}) {
+  for (const std::string& type : shapes::model_types()) {
     for (const bool other : {false, true}) {
-      const auto config = tiny(type, {{"attention_bias", other},
-                                      {"mlp_bias", other},
-                                      {"is_gated_act", other},
-                                      {"share_encoder_decoder_embeddings", other},
-                                      {"decoder_vocab_size", 30}});
-      std::map<std::string, std::pair<std::int64_t, std::size_t>> listed;
-      for (const shapes::ModuleShape& module : shapes::modules_of(config)) {
-        if (module.path == shapes::kHeadModule && config.tied_embeddings) continue;
-        listed[module.path + ".weight"] = {module.rows * std::max(module.columns, 1L),
-                                           module.block};
-        if (module.has_bias) listed[module.path + ".bias"] = {module.rows, module.block};
-      }
+      const Json tower = {{"model_type", other ? "siglip_vision_model" : "clip_vision_model"},
+                          {"hidden_size", 16},
+                          {"intermediate_size", 24},
+                          {"num_hidden_layers", 3},
+                          {"num_attention_heads", 2},
+                          {"image_size", 8},
+                          {"patch_size", 4}};
+      const auto config =
+          tiny(type, {{"attention_bias", other},
+                      {"mlp_bias", other},
+                      {"is_gated_act", other},
+                      {"share_encoder_decoder_embeddings", other},
+                      {"decoder_vocab_size", 30},
+                      {"text_config", tiny_keys("llama")},
+                      {"vision_config", tower},
+                      {"image_token_index", 3},
+                      {"vision_feature_select_strategy", other ? "full" : "default"},
+                      {"image_grid_pinpoints", {{8, 16}, {16, 8}}}});
+      std::map<std::string, std::size_t> blocks;
+      const Inventory listed = listed_for(config, blocks);
       const models::Model model(config);
-      decltype(listed) declared;
+      Inventory declared;
+      // Units run on through the components, and blocks start anew in each.
+      std::map<std::pair<shapes::Component, std::size_t>, std::size_t> units;
       for (const models::Parameter& parameter : model.parameters().all()) {
         for (const auto& [name, rows] : parameter.parts) {
-          if (!parameter.constant)
-            declared[name] = {rows * std::max(parameter.columns, 1L), parameter.unit};
+          if (parameter.constant) continue;
+          const std::string module = listed.contains(name) ? name : name.substr(0, name.rfind('.'));
+          auto& [count, component, is_idle] = declared[module];
+          count += rows * std::max(parameter.columns, 1L);
+          std::tie(component, is_idle) = std::pair(parameter.component, parameter.idle);
+          if (is_idle) continue;
+          const std::size_t unit =
+              units.try_emplace({component, blocks[module]}, parameter.unit).first->second;
+          EXPECT_EQ(parameter.unit, config.vision ? unit : blocks[module]) << name;
         }
       }
       EXPECT_EQ(listed, declared) << type;
@@ -267,13 +323,16 @@ TEST(Sampling, FollowsTheProbabilitiesWithinTopKAndTopP) {
     settings.set_top_k(top_k);
     settings.set_top_p(top_p);
     std::vector<int> counts(4);
-    const Tensor logits = at::tensor({0.1, 0.4, 0.2, 0.3}).log();
-    for (int draw = 0; draw < 210; ++draw)
-      ++counts[choose_token(logits, settings, (draw + 0.5) / 210)];
+    const Tensor logits =
+        at::tensor({0.1F, 0.4F, 0.2F, 0.3F}).log().expand({210, -1}).to(test_device());
+    std::vector<double> draws(210);
+    for (int draw = 0; draw < 210; ++draw) draws[draw] = (draw + 0.5) / 210;
+    for (const Tensor& token : sample_tokens(tuned_plan(), logits, settings, draws).cpu().unbind())
+      ++counts[token.item<int>()];
     return counts;
   };
   using testing::ElementsAre;
-  EXPECT_THAT(shares(0, 0, 1), ElementsAre(0, 210, 0, 0));
+  EXPECT_THAT(shares(1, 1, 1), ElementsAre(0, 210, 0, 0));
   EXPECT_THAT(shares(1, 0, 1), ElementsAre(21, 84, 42, 63));
   EXPECT_THAT(shares(0.5, 0, 1), ElementsAre(7, 112, 28, 63));
   EXPECT_THAT(shares(1, 2, 1), ElementsAre(0, 120, 0, 90));

@@ -11,7 +11,8 @@ using Format = PackedRows::Format;
 
 class Quantised : public testing::TestWithParam<at::ScalarType> {
   void SetUp() override {
-    if (!has_kernels(test_device())) GTEST_SKIP() << "there is no GPU";
+    if (test_device().is_cpu() || std::ranges::count(test_dtypes(), GetParam()) == 0)
+      GTEST_SKIP() << "the device lacks it";
   }
 };
 INSTANTIATE_TEST_SUITE_P(, Quantised, testing::Values(at::kFloat, at::kBFloat16, at::kHalf));
@@ -19,7 +20,7 @@ INSTANTIATE_TEST_SUITE_P(, Quantised, testing::Values(at::kFloat, at::kBFloat16,
 PackedRows packed(const Tensor& matrix, Format format, at::ScalarType dtype) {
   PackedRows rows{format, matrix.size(0), matrix.size(1)};
   rows.place_alone(matrix.device(), dtype);
-  rows.assign(matrix, dtype);
+  rows.assign(plain_plan(), matrix, dtype);
   return rows;
 }
 
@@ -43,16 +44,16 @@ TEST_P(Quantised, Nf4ExpandsToTheTwinsBits) {
                                packed(parts[1], Format::kNested, GetParam()),
                                packed(parts[2], Format::kNf4, GetParam()),
                                packed(parts[3], Format::kDense, GetParam())};
-  const Tensor tuned = expand(matrix, GetParam());
-  const PlainTwins plain;
-  EXPECT_TRUE(tuned.equal(expand(matrix, GetParam())));
+  const Tensor tuned = expand(tuned_plan(), matrix, GetParam());
+
+  EXPECT_TRUE(tuned.equal(expand(plain_plan(), matrix, GetParam())));
   EXPECT_FALSE(tuned.slice(0, 0, 2).any().item<bool>());
   EXPECT_TRUE(is_close(tuned.slice(0, 2).to(at::kFloat), at::cat(parts).slice(0, 2), 0.1));
 }
 
 TEST_P(Quantised, AdamWFollowsItsTwin) {
   for (const std::int64_t count : {256, 9 * 256 + 40}) {
-    const auto compute = [&](at::Device device) {
+    const auto compute = [&](const KernelPlan& plan, at::Device device) {
       const auto scalar = [&](double value) { return at::full({}, value, device); };
       const Tensor master = noise({count}, at::kFloat, 1).to(device);
       const Trained trained{master, master.to(GetParam()), at::zeros_like(master)};
@@ -63,7 +64,7 @@ TEST_P(Quantised, AdamWFollowsItsTwin) {
         trained.gradient.copy_(noise({count}, at::kFloat, 10 + results.size()) *
                                (skip ? INFINITY : 1));
         const Tensor before = master.clone();
-        adamw_8bit_(trained, moments[0], moments[1], {0.9, 0.999, 1e-3, 0.1},
+        adamw_8bit_(plan, trained, moments[0], moments[1], {0.9, 0.999, 1e-3, 0.1},
                     {scalar(0.5), scalar(4), scalar(number), scalar(skip)});
         results.push_back((master - before).cpu());
         EXPECT_EQ(master.equal(before), skip);
@@ -74,13 +75,14 @@ TEST_P(Quantised, AdamWFollowsItsTwin) {
         results.insert(results.end(), {moment.codes.cpu(), moment.scales.cpu()});
       return results;
     };
-    const Tensors tuned = compute(test_device());
-    const PlainTwins plain;
     // A last bit may tip a value into the next code.
-    const Tensors twin = compute(at::kCPU);
-    for (std::size_t i = 0; i < twin.size(); ++i) {
-      const Tensor alike = at::isclose(tuned[i].to(at::kFloat), twin[i].to(at::kFloat), 1e-5, 1e-6);
-      EXPECT_GT(alike.to(at::kFloat).mean().item<float>(), 0.998) << "result " << i;
+    const Tensors twin = compute({}, at::kCPU);
+    for (const KernelPlan& plan : {tuned_plan(), plain_plan()}) {
+      const Tensors got = compute(plan, test_device());
+      for (std::size_t i = 0; i < twin.size(); ++i) {
+        const Tensor alike = at::isclose(got[i].to(at::kFloat), twin[i].to(at::kFloat), 1e-5, 1e-6);
+        EXPECT_GT(alike.to(at::kFloat).mean().item<float>(), 0.998) << "result " << i;
+      }
     }
   }
 }

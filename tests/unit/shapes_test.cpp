@@ -51,8 +51,9 @@ struct Planned {
     spec.set_lora_r(8);
     spec.set_load_in_4bit(in_4_bits);
     rows.set_longest_example(longest);
-    model.emplace(llama_8b(), spec, LoraConfig::from_spec(spec, llama_8b()),
-                  Hardware::usual(spec, false));
+    const ModelConfig config = llama_8b();
+    const std::optional lora = LoraConfig::from_spec(spec, config);
+    model.emplace(config, spec, lora, choose_kernels({spec, config, lora}, Abilities::of_card(90)));
     planner.emplace(*model, spec, rows);
   }
 };

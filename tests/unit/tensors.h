@@ -4,19 +4,53 @@
 #include <ATen/DeviceAccelerator.h>
 #include <gtest/gtest.h>
 
+#include "common/jobs.h"
+#include "common/text.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
+#include "worker/self_test/checks.h"
+#include "worker/train/compute.h"
 
 namespace hone {
 
 using at::Tensor;
+using ops::Kernel;
+using ops::KernelPlan;
 using ops::Tensors;
 
-// The first GPU if this program's kernels can use it, and otherwise the CPU.
+// The device that TEST_DEVICE names, which must then be there; or else the first GPU, or the CPU.
+// It has the settings that a job's has.
 inline at::Device test_device() {
-  const auto card = kernels::find_card(0);
-  const bool usable = card && card->tuned && at::hasCUDA();
-  return usable ? at::Device(at::kCUDA, 0) : at::Device(at::kCPU);
+  static const at::Device kDevice = [] {
+    const at::Device device(environment("TEST_DEVICE").value_or(at::hasCUDA() ? "cuda:0" : "cpu"));
+    train::configure_device(device, v1::JobSpec(), INT64_MAX);
+    return device;
+  }();
+  return kDevice;
+}
+
+inline shapes::Abilities test_abilities() { return self_test::abilities_of(test_device()); }
+
+// Those of the three that the device has.
+inline std::vector<at::ScalarType> test_dtypes() {
+  if (is_before_ampere(test_abilities().compute_capability)) return {at::kFloat, at::kHalf};
+  return {at::kFloat, at::kBFloat16, at::kHalf};
+}
+
+inline KernelPlan plain_plan(at::ScalarType dtype = at::kFloat) {
+  using enum shapes::Dtype;
+  return {.is_cpu = test_device().is_cpu(),
+          .dtype = dtype == at::kFloat  ? kFp32
+                   : dtype == at::kHalf ? kFp16
+                                        : kBf16};
+}
+
+// All that the device has but the variants, which `more` may add.
+inline KernelPlan tuned_plan(at::ScalarType dtype = at::kFloat, shapes::KernelSet more = {}) {
+  KernelPlan plan = plain_plan(dtype);
+  plan.kernels =
+      (test_abilities().usable - (shapes::variants() - more)) & shapes::kernels_for(plan.dtype);
+  return plan;
 }
 
 // The same values for the same seed, on any device.
@@ -30,32 +64,13 @@ inline double rounding_of(at::ScalarType dtype) {
   return dtype == at::kHalf ? 1.5e-3 : 1.2e-2;
 }
 
-// By the norm of the difference, and by the worst element, which one wrong index would show in.
 inline testing::AssertionResult is_close(const Tensor& got, const Tensor& wanted,
                                          double tolerance) {
-  if (got.sizes() != wanted.sizes() || got.scalar_type() != wanted.scalar_type()) {
-    return testing::AssertionFailure()
-           << got.sizes() << got.dtype() << " vs " << wanted.sizes() << wanted.dtype();
-  }
-  const Tensor exact = wanted.to(at::kDouble);
-  const Tensor error = got.to(at::kDouble) - exact;
-  const auto overall = (error.norm() / exact.norm().clamp_min(1e-30)).item<double>();
-  const auto worst = (error.abs().max() / exact.abs().max().clamp_min(1e-30)).item<double>();
-  if (overall <= tolerance && worst <= 2 * tolerance) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "off by " << overall << ", at worst " << worst;
+  const double difference = self_test::difference(got, wanted);
+  if (difference <= tolerance) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << got.sizes() << got.dtype() << " is off by " << difference
+                                     << " from " << wanted.sizes() << wanted.dtype();
 }
-
-class PlainTwins {
- public:
-  PlainTwins() { ops::set_plain(true); }
-  ~PlainTwins() { ops::set_plain(false); }
-};
-
-class Trying {
- public:
-  explicit Trying(const ops::Experiments& experiments) { ops::set_experiments(experiments); }
-  ~Trying() { ops::set_experiments({}); }
-};
 
 inline void expect_all_close(const Tensors& got, const Tensors& wanted, double tolerance) {
   ASSERT_EQ(got.size(), wanted.size());
@@ -65,10 +80,11 @@ inline void expect_all_close(const Tensors& got, const Tensors& wanted, double t
 }
 
 // Runs `compute` on the tuned path and on the twins.
-inline void expect_like_twin(const std::function<Tensors()>& compute, double tolerance) {
-  const Tensors tuned = compute();
-  const PlainTwins plain;
-  expect_all_close(tuned, compute(), tolerance);
+inline void expect_like_twin(at::ScalarType dtype,
+                             const std::function<Tensors(const KernelPlan&)>& compute,
+                             double roundings = 1) {
+  expect_all_close(compute(tuned_plan(dtype)), compute(plain_plan(dtype)),
+                   roundings * rounding_of(dtype));
 }
 
 // Sends seeded noise back from the outputs.

@@ -15,7 +15,7 @@ struct Rig {
   std::optional<Updater> updater;
 
   Rig(at::ScalarType dtype, const v1::JobSpec& spec, std::int64_t steps) {
-    parameters.allocate(test_device(), dtype);
+    parameters.allocate(test_device(), tuned_plan(dtype));
     for (const models::View& view : parameters.views()) parameters.master_of(view).values.fill_(1);
     parameters.refresh_working_copies();
     updater.emplace(parameters, spec, steps);

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "common/text.h"
+#include "shapes/kernel_choice.h"
 #include "worker/ops/random.h"
 
 namespace hone::adapters {
@@ -110,8 +111,7 @@ LoraConfig attach_lora(models::Model& model, LoraConfig config) {
 }
 
 std::int64_t widen_for_lora(models::Model& model) {
-  // A whole tile of the matrix units.
-  constexpr std::int64_t kMultiple = 64;
+  constexpr std::int64_t kMultiple = shapes::kMarginStep;
   std::map<const ops::Weight*, Parameter*> owners;
   for (Parameter& parameter : model.parameters().all()) owners[&parameter.weight] = &parameter;
 

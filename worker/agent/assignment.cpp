@@ -109,7 +109,10 @@ class Assignment {
     };
     Staged staged = stage(context_, claim_, transfers_, folder.path(), say, stop_);
     internal::Task& task = staged.task;
-    if (slot_) *task.mutable_device() = slot_->device;
+    if (slot_) {
+      *task.mutable_device() = slot_->device;
+      *task.mutable_verdict() = slot_->verdict;
+    }
 
     auto child =
         slot_ ? slot_->standby.take() : std::make_unique<ChildProcess>("/proc/self/exe", "prepare");

@@ -7,10 +7,11 @@ namespace hone::agent {
 
 // Where one job at a time is run.
 struct Slot {
-  Slot(v1::Device offered, double idle_seconds)
-      : device(std::move(offered)), standby(idle_seconds) {}
+  Slot(const ProvenDevice& proven, double idle_seconds)
+      : device(proven.offered), verdict(proven.verdict), standby(proven.trainer, idle_seconds) {}
 
   v1::Device device;
+  Verdict verdict;
   Standby standby;
 };
 

@@ -4,6 +4,7 @@
 #include "common/rpc/transfer.h"
 #include "hone/v1/worker_service.grpc.pb.h"
 #include "worker/agent/cache.h"
+#include "worker/agent/proven_devices.h"
 
 namespace hone::agent {
 
@@ -12,6 +13,8 @@ using Stub = v1::WorkerService::Stub;
 // What all the slots of a worker share. Only the cache changes once they run.
 struct Context {
   v1::Worker identity;
+  // Those that `identity` offers.
+  std::vector<ProvenDevice> devices;
   fs::path work_dir;
   // For each trainer.
   int threads;

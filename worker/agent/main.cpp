@@ -33,6 +33,7 @@ struct Flags {
   std::optional<std::int64_t> feature_cache;
   double stop_seconds = 300;
   double idle_seconds = 60;
+  double self_test_seconds = kSecondsForACheck;
   std::optional<double> exit_when_idle;
 };
 
@@ -45,13 +46,18 @@ v1::Worker describe_worker(const Flags& flags) {
   if (!flags.model_root.empty()) worker.set_model_root(fs::canonical(flags.model_root));
   // An address that is not this machine's would otherwise fail each job that it gets.
   if (!flags.rank_address.empty()) worker.set_rank_address(Listener(flags.rank_address).address());
-  for (v1::Device device : find_devices(flags.devices)) {
-    if (flags.max_device_memory > 0) {
-      device.set_memory_bytes(std::min(device.memory_bytes(), flags.max_device_memory));
-    }
-    *worker.add_devices() = device;
-  }
   return worker;
+}
+
+std::vector<ProvenDevice> devices_to_offer(const Flags& flags, const std::stop_token& stop) {
+  std::vector<ProvenDevice> devices =
+      prove(find_devices(flags.devices), flags.self_test_seconds, stop);
+  for (ProvenDevice& device : devices) {
+    if (flags.max_device_memory > 0)
+      device.offered.set_memory_bytes(
+          std::min(device.offered.memory_bytes(), flags.max_device_memory));
+  }
+  return devices;
 }
 
 // Runs in a child process, so that no file of a job can bring the worker down.
@@ -77,7 +83,7 @@ void work(const Flags& flags) {
   rpc::set_up_grpc();
   // Without it, every job that this worker took would fail.
   sibling_program("hone-trainer");
-  const v1::Worker identity = describe_worker(flags);
+  v1::Worker identity = describe_worker(flags);
   const fs::path folder = fs::canonical(make_private_folder(flags.work_dir));
   const File lock = File::for_reading(folder);
   if (!lock.try_lock())
@@ -86,9 +92,12 @@ void work(const Flags& flags) {
   make_private_folder(folder / "cache");
   remove_temporary_folders(make_private_folder(folder / "jobs"));
 
+  const std::vector<ProvenDevice> devices = devices_to_offer(flags, stop);
+  for (const ProvenDevice& device : devices) *identity.add_devices() = device.offered;
   const int slots = identity.devices_size();
   const Context context{
       .identity = identity,
+      .devices = devices,
       .work_dir = folder,
       .threads = flags.threads > 0 ? flags.threads : std::max(usable_cores() / slots, 1),
       .snapshot_bytes = usable_memory() / slots / 4,
@@ -112,7 +121,7 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--credentials", flags.credentials, "A folder with ca.crt and a worker's token");
   app.add_option("--work_dir", flags.work_dir, "The folder for running jobs and the cache");
   app.add_option("--device", flags.devices,
-                 "auto, or a list of cpu and cuda:N; each runs one job or rank")
+                 "auto, or a list of cpu, cuda:N and standin; each runs one job or rank")
       ->delimiter(',');
   app.add_option("--labels", flags.labels, "A list, for jobs' worker_labels")->delimiter(',');
   app.add_option("--model_root", flags.model_root,
@@ -142,6 +151,9 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--idle_seconds", flags.idle_seconds,
                  "How long a trainer stays up with its frozen weights, for the next job")
       ->check(CLI::NonNegativeNumber);
+  app.add_option("--self_test_seconds", flags.self_test_seconds,
+                 "How long one operation may take in a device's self-test")
+      ->check(CLI::PositiveNumber);
   app.add_option("--exit_when_idle", flags.exit_when_idle,
                  "Exit after this many seconds without a job")
       ->check(CLI::PositiveNumber);

@@ -44,7 +44,7 @@ class Shift {
     std::deque<Slot> slots;
     std::vector<std::future<void>> loops;
     loops.push_back(std::async(std::launch::async, &Shift::run_slot, this, nullptr));
-    for (const v1::Device& device : context_.identity.devices()) {
+    for (const ProvenDevice& device : context_.devices) {
       loops.push_back(std::async(std::launch::async, &Shift::run_slot, this,
                                  &slots.emplace_back(device, context_.idle_seconds)));
     }

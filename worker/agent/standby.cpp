@@ -21,7 +21,7 @@ ChildProcess::ChildProcess(const fs::path& program, const std::string& command,
 std::unique_ptr<ChildProcess> Standby::take() {
   const std::lock_guard lock(mutex_);
   if (trainer_ && trainer_->process.running()) return std::move(trainer_);
-  return std::make_unique<ChildProcess>(sibling_program("hone-trainer"), "run");
+  return std::make_unique<ChildProcess>(program_, "run");
 }
 
 void Standby::keep(std::unique_ptr<ChildProcess> trainer) {

@@ -22,7 +22,8 @@ struct ChildProcess {
 // job's frozen weights on it. Safe to share between threads.
 class Standby {
  public:
-  explicit Standby(double idle_seconds) : idle_seconds_(idle_seconds) {}
+  Standby(fs::path program, double idle_seconds)
+      : program_(std::move(program)), idle_seconds_(idle_seconds) {}
 
   // The one that waits, or else a new one, which lives no longer than this thread.
   std::unique_ptr<ChildProcess> take();
@@ -31,6 +32,7 @@ class Standby {
   void dismiss_if_idle();
 
  private:
+  fs::path program_;
   double idle_seconds_;
   std::mutex mutex_;
   std::unique_ptr<ChildProcess> trainer_;

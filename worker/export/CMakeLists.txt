@@ -1,3 +1,3 @@
 add_library(hone_export STATIC export.cpp gguf_file.cpp gguf_model.cpp gguf_vocabulary.cpp merged_weights.cpp)
 target_link_libraries(hone_export PUBLIC hone_adapters hone_data)
-target_precompile_headers(hone_export REUSE_FROM hone_ops)
+hone_uses_torch(hone_export)

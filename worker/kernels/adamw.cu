@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) sum_of_squares(SumOfSquares args) {
     total += squares;
   }
   total = reduce_block(total);
-  if (threadIdx.x == 0) args.parts[blockIdx.x] = total;
+  if (threadIdx.x == 0) write(args.parts + blockIdx.x, total);
 }
 
 // A beta near 1 loses its meaning in fp32, so these two forms of it are made in fp64 on the host.
@@ -52,10 +52,12 @@ struct Update {
   template <class T, int N>
   __device__ void apply(Index offset, const Values<N>& gradient, Values<N>& mean,
                         Values<N>& mean_square) const {
-    const float multiplier = 1 / *args.divisor;
-    const float decay = *args.rate * args.weight_decay;
-    const float step = *args.rate / first.correction(*args.number);
-    const float spread = rsqrtf(second.correction(*args.number));
+    const float rate = read(args.rate);
+    const float number = read(args.number);
+    const float multiplier = 1 / read(args.divisor);
+    const float decay = rate * args.weight_decay;
+    const float step = rate / first.correction(number);
+    const float spread = rsqrtf(second.correction(number));
     Values<N> weight = load<float, N>(args.master, offset);
     for (int i = 0; i < N; ++i) {
       const float g = gradient[i] * multiplier;
@@ -79,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) adamw(Update<AdamW> update) {
   const Index offset = thread_index() * N;
   if (offset >= args.count) return;
   const Values<N> gradient = update.take_gradient<N>(offset);
-  if (*args.skip != 0) return;
+  if (read(args.skip) != 0) return;
   Values<N> mean = load<float, N>(args.mean, offset);
   Values<N> mean_square = load<float, N>(args.mean_square, offset);
   update.apply<T>(offset, gradient, mean, mean_square);
@@ -92,8 +94,8 @@ static_assert(kWarp * kPack == kCodeGroup && kThreads == 256,
               "a warp takes a group, and a thread a table's entry");
 
 __device__ Values<> decode(const AdamW8Bit::Moment& moment, const float* table, Index offset) {
-  const Codes codes = *reinterpret_cast<const Codes*>(moment.codes + offset);
-  const float scale = moment.scales[offset / kCodeGroup];
+  const Codes codes = read(reinterpret_cast<const Codes*>(moment.codes + offset));
+  const float scale = read(moment.scales + offset / kCodeGroup);
   Values<> values;
   for (int i = 0; i < kPack; ++i) values[i] = table[codes.at[i]] * scale;
   return values;
@@ -114,8 +116,8 @@ __device__ void encode(const AdamW8Bit::Moment& moment, const float* table, Inde
     }
     codes.at[i] = code;
   }
-  *reinterpret_cast<Codes*>(moment.codes + offset) = codes;
-  if (threadIdx.x % kWarp == 0) moment.scales[offset / kCodeGroup] = largest;
+  write(reinterpret_cast<Codes*>(moment.codes + offset), codes);
+  if (threadIdx.x % kWarp == 0) write(moment.scales + offset / kCodeGroup, largest);
 }
 
 template <class T>
@@ -123,8 +125,8 @@ __global__ void __launch_bounds__(kThreads) adamw_8bit(Update<AdamW8Bit> update)
   __shared__ float first_table[kThreads];
   __shared__ float second_table[kThreads];
   const AdamW8Bit& args = update.args;
-  first_table[threadIdx.x] = args.first.table[threadIdx.x];
-  second_table[threadIdx.x] = args.second.table[threadIdx.x];
+  first_table[threadIdx.x] = read(args.first.table + threadIdx.x);
+  second_table[threadIdx.x] = read(args.second.table + threadIdx.x);
   __syncthreads();
 
   const Index offset = thread_index() * kPack;
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(kThreads) adamw_8bit(Update<AdamW8Bit> update)
   // The last group may be short, and its idle lanes still join the search for its scale.
   const bool is_idle = offset >= args.count;
   const Values<> gradient = is_idle ? Values<>{} : update.take_gradient<kPack>(offset);
-  if (*args.skip != 0) return;
+  if (read(args.skip) != 0) return;
   Values<> mean{};
   Values<> mean_square{};
   if (!is_idle) {

@@ -14,13 +14,17 @@ std::optional<Card> find_card(int index) {
   }
   Card card{properties.name,
             static_cast<std::int64_t>(properties.totalGlobalMem),
-            properties.major >= 8,
-            properties.major * 10 + properties.minor >= 89,
+            properties.major * 10 + properties.minor,
+            properties.multiProcessorCount,
             {}};
   std::memcpy(card.uuid.data(), properties.uuid.bytes, card.uuid.size());
   return card;
 }
 
-bool run_on_host() { return false; }
+std::string describe_driver() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return "CUDA " + std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
 
 }  // namespace hone::kernels

@@ -10,11 +10,11 @@ namespace {
 // Wide blocks keep few rows in flight, so that more of each is still cached for its second pass.
 constexpr int kRowThreads = 1024;
 
-// N is kPack, or 1 for a vocabulary whose rows are not aligned.
+// N is kPack, or 1 for rows that are not aligned.
 template <class T, int N>
 __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) {
-  const Index row = Index{blockIdx.x} * args.vocabulary;
-  const int label = args.labels[blockIdx.x];
+  const Index row = Index{blockIdx.x} * args.stride;
+  const int label = read(args.labels + blockIdx.x);
   // Read before the barriers below, after which another thread may overwrite it.
   const float labelled = load<T, 1>(args.logits, row + label)[0];
 
@@ -22,15 +22,17 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
   float own_mass = 0;
   float own_total = 0;
   for (int column = threadIdx.x * N; column < args.vocabulary; column += kRowThreads * N) {
-    const Values<N> logits = load<T, N>(args.logits, row + column);
+    Values<N> logits = load<T, N>(args.logits, row + column);
     float peak = own_peak;
-    for (int i = 0; i < N; ++i) peak = fmaxf(peak, logits[i]);
+    for (int i = 0; i < N; ++i) {
+      const bool is_logit = column + i < args.vocabulary;
+      own_total += is_logit ? logits[i] : 0;
+      if (!is_logit) logits[i] = -INFINITY;
+      peak = fmaxf(peak, logits[i]);
+    }
     own_mass *= __expf(own_peak - peak);
     own_peak = peak;
-    for (int i = 0; i < N; ++i) {
-      own_mass += __expf(logits[i] - peak);
-      own_total += logits[i];
-    }
+    for (int i = 0; i < N; ++i) own_mass += __expf(logits[i] - peak);
   }
   const float peak = reduce_block(own_peak, Max{});
   const float mass = reduce_block(own_mass * __expf(own_peak - peak));
@@ -38,10 +40,10 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
   const float on_each = args.smoothing / args.vocabulary;
   const float smoothed = args.smoothing > 0 ? on_each * reduce_block(own_total) : 0;
   if (threadIdx.x == 0)
-    args.losses[blockIdx.x] = peak - on_label * labelled - smoothed + logf(mass);
+    write(args.losses + blockIdx.x, peak - on_label * labelled - smoothed + logf(mass));
   if (!args.scale) return;
 
-  const float scale = *args.scale;
+  const float scale = read(args.scale);
   const float inverse_mass = 1 / mass;
   for (int column = threadIdx.x * N; column < args.vocabulary; column += kRowThreads * N) {
     Values<N> values = load<T, N>(args.logits, row + column);
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
 void launch(const CrossEntropy& args, Stream stream) {
   with_type(args.element, [&](auto value) {
     using T = decltype(value);
-    start(args.vocabulary % kPack == 0 ? cross_entropy<T, kPack> : cross_entropy<T, 1>, args.rows,
+    start(args.stride % kPack == 0 ? cross_entropy<T, kPack> : cross_entropy<T, 1>, args.rows,
           kRowThreads, stream, args);
   });
 }

@@ -1,4 +1,7 @@
-// What the kernels share: wide loads, reductions in a fixed order, and the launch.
+// What the kernels share: wide accesses, reductions in a fixed order, and the launch.
+//
+// A kernel reaches device memory only through `read`, `write` and `raise_to`. The stand-in device
+// has its own of these and of `start`, which check and count each access.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,6 +9,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "worker/kernels/kernels.h"
 
@@ -20,6 +24,34 @@ void start(void (*kernel)(Args), Index blocks, int threads, Stream stream, const
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
     throw std::runtime_error(std::string("a kernel did not start: ") + cudaGetErrorString(error));
   }
+}
+
+template <class T>
+__device__ T read(const T* from) {
+  return *from;
+}
+
+// nvcc splits a plain assignment of a pack into narrow stores, even one through a uint4. `__stwb`
+// stays whole, but becomes a strong store, which is ordered more strictly than a kernel needs.
+template <class T>
+__device__ void write(T* to, const T& value) {
+  if constexpr (alignof(T) == 16) {
+    uint4 words[sizeof(T) / 16];
+    memcpy(words, &value, sizeof(T));
+    for (unsigned i = 0; i < sizeof(T) / 16; ++i) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(
+                       __cvta_generic_to_global(reinterpret_cast<uint4*>(to) + i)),
+                   "r"(words[i].x), "r"(words[i].y), "r"(words[i].z), "r"(words[i].w)
+                   : "memory");
+    }
+  } else {
+    *to = value;
+  }
+}
+
+// Atomically. Floats that are not negative are in the order of their bits.
+__device__ inline void raise_to(float* maximum, float value) {
+  atomicMax(reinterpret_cast<int*>(maximum), __float_as_int(value));
 }
 #endif
 
@@ -53,7 +85,8 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Stored {
 
 template <class T, int N = kPack>
 __device__ Values<N> load(const void* base, Index offset) {
-  const auto stored = *reinterpret_cast<const Stored<T, N>*>(static_cast<const T*>(base) + offset);
+  const auto stored =
+      read(reinterpret_cast<const Stored<T, N>*>(static_cast<const T*>(base) + offset));
   Values<N> values;
   for (int i = 0; i < N; ++i) values[i] = static_cast<float>(stored.at[i]);
   return values;
@@ -63,7 +96,7 @@ template <class T, int N>
 __device__ void store(void* base, Index offset, const Values<N>& values) {
   Stored<T, N> stored;
   for (int i = 0; i < N; ++i) stored.at[i] = static_cast<T>(values[i]);
-  *reinterpret_cast<Stored<T, N>*>(static_cast<T*>(base) + offset) = stored;
+  write(reinterpret_cast<Stored<T, N>*>(static_cast<T*>(base) + offset), stored);
 }
 
 struct Sum {
@@ -99,5 +132,28 @@ __device__ T reduce_block(T value, Combine combine = {}) {
   __syncthreads();
   return value;
 }
+
+// Writes one thread's share of `Rows`, and keeps its largest magnitude.
+template <class T>
+class RowWriter {
+ public:
+  __device__ explicit RowWriter(const Rows& rows) : rows_(rows) {}
+
+  __device__ void put(Index row, int column, const Values<>& values) {
+    store<T>(rows_.values, row * rows_.stride + column, values);
+    for (int i = 0; i < kPack; ++i) largest_ = fmaxf(largest_, fabsf(values[i]));
+  }
+
+  // The whole block must call it.
+  __device__ void finish() const {
+    if (!rows_.maxima) return;
+    const float largest = static_cast<T>(reduce_block(largest_, Max()));
+    if (threadIdx.x == 0) raise_to(rows_.maxima + blockIdx.x % kMaxima, largest);
+  }
+
+ private:
+  Rows rows_;
+  float largest_ = 0;
+};
 
 }  // namespace hone::kernels

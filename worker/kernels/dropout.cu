@@ -15,12 +15,16 @@ __global__ void __launch_bounds__(kThreads) dropout(Dropout args) {
   const Index offset = thread_index() * kPack;
   if (offset >= args.rows * args.width) return;
   const Index row = offset / args.width;
-  const auto key = static_cast<std::uint32_t>(args.row_keys[row]);
+  const auto key = static_cast<std::uint32_t>(read(args.row_keys + row));
   const auto first = static_cast<std::uint32_t>(offset - row * args.width) + args.site;
   Values<> values = load<T>(args.x, offset);
   for (int i = 0; i < kPack; ++i) {
     const auto draw = static_cast<std::int32_t>(scramble(key ^ scramble(first + i)));
     values[i] *= draw >= args.threshold ? args.gain : 0;
+  }
+  if (args.adds) {
+    const Values<> earlier = load<T>(args.out, offset);
+    for (int i = 0; i < kPack; ++i) values[i] += earlier[i];
   }
   store<T>(args.out, offset, values);
 }

@@ -24,22 +24,21 @@ __global__ void __launch_bounds__(kThreads) find_maxima(Fp8Scale args) {
     for (int i = 0; i < kPack; ++i) largest = fmaxf(largest, fabsf(values[i]));
   }
   largest = reduce_block(largest, Max());
-  if (threadIdx.x == 0) args.parts[blockIdx.x] = largest;
+  if (threadIdx.x == 0) write(args.parts + blockIdx.x, largest);
 }
 
 __global__ void __launch_bounds__(kThreads) choose_scale(Fp8Scale args) {
   float largest = 0;
   for (int part = threadIdx.x; part < args.blocks; part += kThreads)
-    largest = fmaxf(largest, args.parts[part]);
+    largest = fmaxf(largest, read(args.parts + part));
   largest = reduce_block(largest, Max());
   if (threadIdx.x != 0) return;
   int exponent = 0;
   if (frexpf(largest, &exponent) > kFp8TopMantissa) ++exponent;
   exponent -= kFp8TopExponent;
   // The cast saturates, and would hide an overflow that must skip the step.
-  *args.scale = largest == INFINITY
-                    ? NAN
-                    : ldexpf(1, exponent > kFp8LeastExponent ? exponent : kFp8LeastExponent);
+  const float scale = ldexpf(1, exponent > kFp8LeastExponent ? exponent : kFp8LeastExponent);
+  write(args.scale, largest == INFINITY ? NAN : scale);
 }
 
 template <class T>
@@ -56,14 +55,14 @@ __global__ void __launch_bounds__(kThreads) cast(Fp8Cast args) {
   if (first_row + line < args.rows && first_column + along < args.width) {
     const Index offset = (first_row + line) * args.width + first_column + along;
     const Values<kFp8Pack> values = load<T, kFp8Pack>(args.x, offset);
-    const float inverse = 1 / *args.scale;
+    const float inverse = 1 / read(args.scale);
     for (int i = 0; i < kFp8Pack; i += 2) {
       const unsigned pair = __nv_cvt_float2_to_fp8x2({values[i] * inverse, values[i + 1] * inverse},
                                                      __NV_SATFINITE, __NV_E4M3);
       bytes.at[i] = pair & 0xff;
       bytes.at[i + 1] = pair >> 8;
     }
-    if (args.straight) static_cast<Bytes*>(args.straight)[offset / kFp8Pack] = bytes;
+    if (args.straight) write(static_cast<Bytes*>(args.straight) + offset / kFp8Pack, bytes);
   }
   if (!args.transposed) return;
 
@@ -75,16 +74,15 @@ __global__ void __launch_bounds__(kThreads) cast(Fp8Cast args) {
   if (first_column + line >= args.width || first_row + along >= args.rows) return;
   for (int i = 0; i < kFp8Pack; ++i) bytes.at[i] = tile[along + i][line / 4].at[line % 4];
   const Index packs_in_a_line = (args.rows + kFp8Pack - 1) / kFp8Pack;
-  static_cast<Bytes*>(
-      args.transposed)[(first_column + line) * packs_in_a_line + (first_row + along) / kFp8Pack] =
-      bytes;
+  const Index pack = (first_column + line) * packs_in_a_line + (first_row + along) / kFp8Pack;
+  write(static_cast<Bytes*>(args.transposed) + pack, bytes);
 }
 
 }  // namespace
 
 void launch(const Fp8Scale& args, Stream stream) {
   with_type(args.element, [&](auto value) {
-    start(find_maxima<decltype(value)>, args.blocks, kThreads, stream, args);
+    if (args.x) start(find_maxima<decltype(value)>, args.blocks, kThreads, stream, args);
   });
   start(choose_scale, 1, kThreads, stream, args);
 }

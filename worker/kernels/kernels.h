@@ -1,4 +1,5 @@
-// Hone's CUDA kernels: raw pointers and a stream, and no header of CUDA or LibTorch.
+// Hone's CUDA kernels: raw pointers and a stream, and no header of CUDA or LibTorch. host.h runs
+// some of the same arguments on a CPU.
 //
 // Matrices are 16-byte aligned and, unless they have a stride, contiguous. Their widths are
 // multiples of kPack unless a comment says otherwise. `void` data is of the type `element`;
@@ -23,7 +24,19 @@ inline constexpr int kPack = 8;
 inline constexpr int kWarp = 32;
 inline constexpr int kThreads = 256;
 
-// sum = x + residual; out = sum * inverse_rms * weight.
+inline constexpr int kMaxima = 256;
+
+// A matrix that a kernel writes and a linear layer reads next.
+struct Rows {
+  void* values;
+  std::int64_t stride;
+  // [kMaxima], zeros at first; may be null. The largest of them becomes the largest magnitude that
+  // was written, which spares an FP8 cast a pass over the matrix.
+  float* maxima;
+};
+
+// sum = x + residual; out = (sum - mean) * inverse_rms * weight + bias. Without a bias it is
+// RMSNorm, whose mean is taken as 0.
 struct NormForward {
   Element element;
   std::int64_t rows;
@@ -32,10 +45,11 @@ struct NormForward {
   const void* x;
   const void* residual;  // May be null, and then `sum` is not written.
   const void* weight;
+  const void* bias;
   void* sum;
-  void* out;
+  Rows out;
   float* inverse_rms;  // [rows]
-  std::int64_t out_stride;
+  float* mean;         // [rows]; null without a bias.
 };
 
 struct NormBackward {
@@ -45,11 +59,15 @@ struct NormBackward {
   int blocks;
   const void* d_out;
   const void* d_sum;  // May be null.
+  std::int64_t d_sum_stride;
   const void* sum;
   const void* weight;
   const float* inverse_rms;
-  void* d_x;
-  float* d_weight_parts;  // [blocks, width], to be summed; null if the weight is frozen.
+  const float* mean;
+  Rows d_x;
+  // [blocks, width] each, to be summed; null for what is frozen or missing.
+  float* d_weight_parts;
+  float* d_bias_parts;
 };
 
 // Splits the fused projection into q, k and v, and turns q and k, each head after its own RMSNorm
@@ -80,9 +98,10 @@ struct RopeBackward : Rotation {
   const void* d_q;
   const void* d_k;
   const void* d_v;
-  void* d_qkv;
-  float* d_weight_parts;  // [blocks * kThreads / kWarp, 2, head_dim], to be summed; may be null.
-  std::int64_t d_qkv_stride;
+  Rows d_qkv;
+  // [parts, 2, head_dim], to be summed; may be null. A GPU has a part for each warp of each block,
+  // and a CPU one for each block.
+  float* d_weight_parts;
 };
 
 // out = silu(gate) * up, for rows of [gate | up].
@@ -91,8 +110,7 @@ struct SwigluForward {
   std::int64_t rows;
   int width;  // Of `out`.
   const void* gate_up;
-  void* out;
-  std::int64_t out_stride;
+  Rows out;
 };
 
 struct SwigluBackward {
@@ -101,8 +119,7 @@ struct SwigluBackward {
   int width;
   const void* gate_up;
   const void* d_out;
-  void* d_gate_up;
-  std::int64_t d_gate_up_stride;
+  Rows d_gate_up;
 };
 
 // The loss of each row, and its gradient times `*scale` in place of the logits.
@@ -110,6 +127,8 @@ struct CrossEntropy {
   Element element;
   std::int64_t rows;
   int vocabulary;  // Any size.
+  // Of the logits. If kPack divides it, what follows a row up to a whole pack may be overwritten.
+  std::int64_t stride;
   float smoothing;
   const std::int32_t* labels;
   const float* scale;  // Null leaves the logits as they are.
@@ -131,6 +150,7 @@ struct Dropout {
   const std::int32_t* row_keys;
   const void* x;
   void* out;
+  bool adds;  // To `out`, in place of writing over it.
 };
 
 // FP8 is E4M3, whose largest value is 448. Its matrices' widths are multiples of kFp8Pack.
@@ -146,8 +166,8 @@ struct Fp8Scale {
   Element element;
   std::int64_t count;
   int blocks;
-  const void* x;
-  float* parts;  // [blocks], for the kernel's own use.
+  const void* x;  // Null if `parts` already holds its maxima.
+  float* parts;   // [blocks]
   float* scale;
 };
 
@@ -223,10 +243,9 @@ struct Nf4Expand {
 struct Card {
   std::string name;
   std::int64_t memory_bytes;
-  // Ampere or later, which bf16, flash attention and these kernels all need.
-  bool tuned;
-  // Ada, Hopper or later.
-  bool has_fp8;
+  // As 75 for 7.5.
+  int capability;
+  int multiprocessors;
   std::array<unsigned char, 16> uuid;
 };
 
@@ -248,8 +267,8 @@ void launch(const AdamW8Bit& args, Stream stream);
 void launch(const Nf4Expand& args, Stream stream);
 
 std::optional<Card> find_card(int index);
-// True only where the tests link the kernels' source compiled for the CPU.
-bool run_on_host();
+// Such as `CUDA 13.0`: the newest that the driver runs.
+std::string describe_driver();
 
 #else
 
@@ -258,7 +277,7 @@ void launch(const Args& /*args*/, Stream /*stream*/) {
   throw std::logic_error("this build has no kernels");
 }
 inline std::optional<Card> find_card(int /*index*/) { return std::nullopt; }
-inline bool run_on_host() { return false; }
+inline std::string describe_driver() { return "no CUDA"; }
 
 #endif
 

@@ -10,22 +10,22 @@ namespace {
 constexpr int kRounds = 4;
 
 __device__ float scale_of(const Nf4Expand& args, Index block) {
-  if (!args.scale_codes) return args.scales[block];
+  if (!args.scale_codes) return read(args.scales + block);
   // Rounded twice, as bitsandbytes does.
-  return __fmul_rn(args.scale_table[args.scale_codes[block]], args.scales[block / kCodeGroup]) +
-         *args.offset;
+  const float code = read(args.scale_table + read(args.scale_codes + block));
+  return __fmul_rn(code, read(args.scales + block / kCodeGroup)) + read(args.offset);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) expand(Nf4Expand args) {
   __shared__ float table[16];
-  if (threadIdx.x < 16) table[threadIdx.x] = args.table[threadIdx.x];
+  if (threadIdx.x < 16) table[threadIdx.x] = read(args.table + threadIdx.x);
   __syncthreads();
   for (int round = 0; round < kRounds; ++round) {
     const Index offset = ((Index{blockIdx.x} * kRounds + round) * kThreads + threadIdx.x) * kPack;
     if (offset >= args.count) return;
     const auto pairs =
-        *reinterpret_cast<const Stored<std::uint8_t, kPack / 2>*>(args.codes + offset / 2);
+        read(reinterpret_cast<const Stored<std::uint8_t, kPack / 2>*>(args.codes + offset / 2));
     const float scale = scale_of(args, offset / kNf4Block);
     Values<> values;
     for (int i = 0; i < kPack; ++i)

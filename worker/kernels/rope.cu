@@ -25,6 +25,7 @@ struct Place {
   bool active;
   Role role;
   Index token;
+  int head;
   int column;
   Index in_fused;
   Index in_split;
@@ -35,7 +36,7 @@ struct Place {
     const int all_heads = args.heads + 2 * args.kv_heads;
     const Index item = thread >> (__ffs(lanes) - 1);
     token = item / all_heads;
-    const int head = static_cast<int>(item - token * all_heads);
+    head = static_cast<int>(item - token * all_heads);
     column = static_cast<int>(thread & (lanes - 1)) * kPack;
     active = token < args.tokens && column < args.head_dim / 2;
     role = head < args.heads                   ? Role::kQuery
@@ -71,13 +72,16 @@ __device__ Share load_share(const Rotation& args, const void* base, Index offset
   return share;
 }
 
+__device__ Values<> half_of(const Share& share, int half) {
+  Values<> pack;
+  for (int i = 0; i < kPack; ++i) pack[i] = share[half * kPack + i];
+  return pack;
+}
+
 template <class T>
 __device__ void store_share(const Rotation& args, void* base, Index offset, const Share& share) {
-  for (int half = 0; half < 2; ++half) {
-    Values<> pack;
-    for (int i = 0; i < kPack; ++i) pack[i] = share[half * kPack + i];
-    store<T>(base, offset + half * (args.head_dim / 2), pack);
-  }
+  for (int half = 0; half < 2; ++half)
+    store<T>(base, offset + half * (args.head_dim / 2), half_of(share, half));
 }
 
 template <class T>
@@ -105,11 +109,12 @@ __device__ float mean_product(const Rotation& args, const Share& a, const Share&
   return reduce_lanes(sum, 1, lanes_per_head(args)) / args.head_dim;
 }
 
-template <class T>
+// The norms are a template parameter, so that a model without them does not pay their registers.
+template <class T, bool kNorms>
 __global__ void __launch_bounds__(kThreads) rope_forward(RopeForward args) {
   const Place place(args, thread_index());
   Share x = load_share<T>(args, args.qkv, place.in_fused, place.active);
-  if (args.q_weight) {
+  if constexpr (kNorms) {
     const float inverse_rms = rsqrtf(mean_product(args, x, x) + args.epsilon);
     const Share weight = load_weight<T>(args, place);
     if (place.turns()) {
@@ -130,19 +135,19 @@ __device__ void store_weight_part(const RopeBackward& args, int which, Share d_w
   store_share<float>(args, args.d_weight_parts, part * args.head_dim + column, d_weight);
 }
 
-template <class T>
+template <class T, bool kNorms>
 __global__ void __launch_bounds__(kThreads) rope_backward(RopeBackward args) {
   Share d_q_weight{};
   Share d_k_weight{};
   const Index stride = Index{gridDim.x} * kThreads;
-  const Index room = args.d_qkv_stride - (args.heads + 2 * args.kv_heads) * args.head_dim;
+  RowWriter<T> writer(args.d_qkv);
   for (Index first = Index{blockIdx.x} * kThreads; first < thread_count(args); first += stride) {
     const Place place(args, first + threadIdx.x);
     const void* source = place.pick(args.d_q, args.d_k, args.d_v);
     Share d = load_share<T>(args, source, place.in_split, place.active);
     if (place.turns()) turn(args, place, -1, d);
 
-    if (args.q_weight) {
+    if constexpr (kNorms) {
       Share normed = load_share<T>(args, args.qkv, place.in_fused, place.turns());
       const float inverse_rms = rsqrtf(mean_product(args, normed, normed) + args.epsilon);
       Share weighted = load_weight<T>(args, place);
@@ -159,9 +164,15 @@ __global__ void __launch_bounds__(kThreads) rope_backward(RopeBackward args) {
         }
       }
     }
-    if (place.active) store_share<T>(args, args.d_qkv, place.in_fused + place.token * room, d);
+    if (!place.active) continue;
+    for (int half = 0; half < 2; ++half) {
+      writer.put(place.token,
+                 place.head * args.head_dim + half * (args.head_dim / 2) + place.column,
+                 half_of(d, half));
+    }
   }
-  if (!args.d_weight_parts) return;
+  writer.finish();
+  if (!kNorms || !args.d_weight_parts) return;
   store_weight_part(args, 0, d_q_weight);
   store_weight_part(args, 1, d_k_weight);
 }
@@ -170,13 +181,17 @@ __global__ void __launch_bounds__(kThreads) rope_backward(RopeBackward args) {
 
 void launch(const RopeForward& args, Stream stream) {
   with_type(args.element, [&](auto value) {
-    start(rope_forward<decltype(value)>, blocks_for(thread_count(args)), kThreads, stream, args);
+    using T = decltype(value);
+    start(args.q_weight ? rope_forward<T, true> : rope_forward<T, false>,
+          blocks_for(thread_count(args)), kThreads, stream, args);
   });
 }
 
 void launch(const RopeBackward& args, Stream stream) {
   with_type(args.element, [&](auto value) {
-    start(rope_backward<decltype(value)>, args.blocks, kThreads, stream, args);
+    using T = decltype(value);
+    start(args.q_weight ? rope_backward<T, true> : rope_backward<T, false>, args.blocks, kThreads,
+          stream, args);
   });
 }
 

@@ -171,7 +171,7 @@ Tensor BaseWeights::read_dense(const Model& model, const Parameter& parameter,
     ops::PackedRows rows{format, shape.front(), shape.back()};
     rows.place_alone(at::kCPU, at::kFloat);
     load_packed(tensors_, stored->name, rows);
-    return ops::expand({rows}, at::kFloat);
+    return ops::expand(ops::KernelPlan(), {rows}, at::kFloat);
   }
   if (!has_grown(*stored, parameter)) return weight_of(*stored, shape);
   const Tensor old = weight_of(*stored, {stored->shape[0], shape[1]});
@@ -180,8 +180,8 @@ Tensor BaseWeights::read_dense(const Model& model, const Parameter& parameter,
        old.mean(0, true, at::kFloat).to(old.scalar_type()).expand({shape[0] - old.size(0), -1})});
 }
 
-void BaseWeights::fill(const ops::PackedRows& rows, const Model& model, const Parameter& parameter,
-                       std::size_t part, at::ScalarType dtype) const {
+void BaseWeights::fill(const ops::KernelPlan& plan, const ops::PackedRows& rows, const Model& model,
+                       const Parameter& parameter, std::size_t part, at::ScalarType dtype) const {
   const std::string& name = parameter.parts[part].name;
   if (format_of(name) != Format::kDense) {
     release();
@@ -189,7 +189,7 @@ void BaseWeights::fill(const ops::PackedRows& rows, const Model& model, const Pa
     return load_packed(tensors_, name, rows);
   }
   const Tensor matrix = read_dense(model, parameter, part);
-  rows.assign((parameter.transposed ? matrix.t() : matrix).contiguous(), dtype);
+  rows.assign(plan, (parameter.transposed ? matrix.t() : matrix).contiguous(), dtype);
 }
 
 Tensor BaseWeights::read(const Model& model, const Parameter& parameter, std::size_t part,
@@ -197,8 +197,9 @@ Tensor BaseWeights::read(const Model& model, const Parameter& parameter, std::si
   if (parameter.packed.empty()) return read_dense(model, parameter, part);
   ops::PackedRows rows = parameter.packed[part];
   rows.place_alone(at::kCPU, dtype);
-  fill(rows, model, parameter, part, dtype);
-  const Tensor matrix = ops::expand({rows}, dtype);
+  const ops::KernelPlan on_host;
+  fill(on_host, rows, model, parameter, part, dtype);
+  const Tensor matrix = ops::expand(on_host, {rows}, dtype);
   return parameter.transposed ? matrix.t() : matrix;
 }
 
@@ -218,7 +219,8 @@ void BaseWeights::load_into(const Model& model, at::ScalarType dtype, bool only_
       }
       for (const Parameter& parameter : parameters.all()) {
         for (std::size_t part = 0; part < parameter.packed.size() && is_wanted(parameter); ++part)
-          problems.collect([&] { fill(parameter.packed[part], model, parameter, part, dtype); });
+          problems.collect(
+              [&] { fill(model.plan(), parameter.packed[part], model, parameter, part, dtype); });
       }
     });
   }

@@ -44,8 +44,8 @@ class BaseWeights {
                                      std::size_t part) const;
   const StoredTensor* find(const std::vector<std::string>& names) const;
   Tensor read_dense(const Model& model, const Parameter& parameter, std::size_t part) const;
-  void fill(const ops::PackedRows& rows, const Model& model, const Parameter& parameter,
-            std::size_t part, at::ScalarType dtype) const;
+  void fill(const ops::KernelPlan& plan, const ops::PackedRows& rows, const Model& model,
+            const Parameter& parameter, std::size_t part, at::ScalarType dtype) const;
 
   bool is_drawn(const Parameter& parameter) const;
   bool has_grown(const StoredTensor& stored, const Parameter& parameter) const;

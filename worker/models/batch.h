@@ -55,6 +55,7 @@ struct Batch {
   Tensor image_rows;
 
   // Filled in by the model.
+  ops::KernelPlan plan;
   ops::Angles angles;
 };
 

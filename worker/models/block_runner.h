@@ -18,8 +18,10 @@ class UnitKeeper {
 // For one pass. The keeper must outlive its backward pass.
 class BlockRunner {
  public:
-  BlockRunner(const shapes::Layout& layout, UnitKeeper& keeper)
-      : layout_(layout), keeper_(keeper) {}
+  BlockRunner(const ops::KernelPlan& plan, const shapes::Layout& layout, UnitKeeper& keeper)
+      : plan_(plan), layout_(layout), keeper_(keeper) {}
+
+  const ops::KernelPlan& plan() const { return plan_; }
 
   // It recomputes the language model's first blocks, and with them a tower's.
   Hidden run(const Block& block, Hidden hidden, const Tensor& encoded,
@@ -28,6 +30,7 @@ class BlockRunner {
   Tensor run(std::size_t unit, const std::function<Tensor()>& forward);
 
  private:
+  ops::KernelPlan plan_;
   shapes::Layout layout_;
   UnitKeeper& keeper_;
   std::int64_t language_blocks_ = 0;

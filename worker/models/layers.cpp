@@ -12,33 +12,34 @@ Tensor activate(const Tensor& x, shapes::Activation activation) {
   return at::gelu(x, activation == kGeluTanh ? "tanh" : "none");
 }
 
-Tensor Embedding::forward(const Tensor& ids) const {
-  return ops::embedding(ids, table->weight, padding_index);
+Tensor Embedding::forward(const Tensor& ids, const Batch& batch) const {
+  return ops::embedding(batch.plan, ids, table->weight, padding_index);
 }
 
-ops::Normed Norm::forward(const Hidden& hidden) const {
-  return bias ? ops::add_layer_norm(hidden.branch, hidden.residual, *weight, *bias, epsilon)
-              : ops::add_rms_norm(hidden.branch, hidden.residual, *weight, epsilon);
+ops::Normed Norm::forward(const Hidden& hidden, const Batch& batch) const {
+  return ops::add_and_norm(batch.plan, hidden.branch, hidden.residual, *this);
 }
 
 Tensor Attention::forward(const Tensor& x, const Batch& batch, std::size_t block) const {
-  ops::Qkv heads = ops::split_and_rotate(qkv->forward(x, batch.token_keys), layout, batch.angles);
+  ops::Qkv heads = ops::split_and_rotate(batch.plan, qkv->forward(x, batch), layout, batch.angles);
   if (batch.cache) {
     const Tensor& keys = batch.cache->keys[block].index_copy_(0, batch.cache_rows, heads.k);
     const Tensor& values = batch.cache->values[block].index_copy_(0, batch.cache_rows, heads.v);
     if (!batch.sequences.key_rows.empty()) heads = {heads.q, keys, values};
   }
-  return output->forward(ops::attention(heads, batch.sequences, options, batch.token_keys),
-                         batch.token_keys);
+  return output->forward(
+      ops::attention(batch.plan, heads, batch.sequences, options, batch.token_keys), batch);
 }
 
 Tensor CrossAttention::forward(const Tensor& x, const Tensor& encoded, const Batch& batch,
                                std::size_t block) const {
   const auto by_head = [&](const Tensor& rows) { return rows.unflatten(1, {-1, head_dim}); };
-  ops::Qkv heads{by_head(query->forward(x, batch.token_keys))};
+  ops::Qkv heads{by_head(query->forward(x, batch))};
   if (encoded.defined()) {
     const ops::Tensors halves =
-        by_head(key_value->forward(encoded, batch.source->token_keys)).chunk(2, 1);
+        by_head(key_value->forward(encoded,
+                                   {.token_keys = batch.source->token_keys, .plan = batch.plan}))
+            .chunk(2, 1);
     heads = {heads.q, halves[0], halves[1]};
   } else {
     heads = {heads.q, batch.cache->source_keys[block], batch.cache->source_values[block]};
@@ -47,30 +48,30 @@ Tensor CrossAttention::forward(const Tensor& x, const Tensor& encoded, const Bat
     batch.cache->source_keys.push_back(heads.k.contiguous());
     batch.cache->source_values.push_back(heads.v.contiguous());
   }
-  return output->forward(ops::attention(heads, batch.across, options, batch.token_keys),
-                         batch.token_keys);
+  return output->forward(ops::attention(batch.plan, heads, batch.across, options, batch.token_keys),
+                         batch);
 }
 
 Tensor Mlp::forward(const Tensor& x, const Batch& batch) const {
-  Tensor wide = up->forward(x, batch.token_keys);
+  Tensor wide = up->forward(x, batch);
   if (!gated) {
     wide = activate(wide, activation);
   } else if (activation == shapes::Activation::kSilu) {
-    wide = ops::swiglu(wide);
+    wide = ops::swiglu(batch.plan, wide);
   } else {
     const ops::Tensors halves = wide.chunk(2, 1);
     wide = activate(halves[0], activation) * halves[1];
   }
-  return down->forward(ops::dropout(wide, dropout, batch.token_keys), batch.token_keys);
+  return down->forward(ops::dropout(batch.plan, wide, dropout, batch.token_keys), batch);
 }
 
 Hidden Block::forward(Hidden hidden, const Tensor& encoded, const Batch& batch) const {
   const auto add = [&](const Norm& norm, const ops::Dropout& dropout, const auto& layer) {
     const ops::Normed input =
-        norms_after ? ops::Normed{hidden.branch, hidden.branch} : norm.forward(hidden);
+        norms_after ? ops::Normed{hidden.branch, hidden.branch} : norm.forward(hidden, batch);
     hidden = {{}, input.sum};
-    hidden.branch = ops::dropout(layer(input.out), dropout, batch.token_keys);
-    if (norms_after) hidden = {norm.forward(hidden).out, {}};
+    hidden.branch = ops::dropout(batch.plan, layer(input.out), dropout, batch.token_keys);
+    if (norms_after) hidden = {norm.forward(hidden, batch).out, {}};
   };
   add(attention_norm, attention_dropout,
       [&](const Tensor& x) { return attention.forward(x, batch, index); });
@@ -155,12 +156,12 @@ const ops::Weight* Scope::constant(const std::string& name, std::int64_t width) 
 }
 
 Norm Scope::rms_norm(const std::string& name, std::int64_t width, double epsilon) const {
-  return {&declare({{name, width}}, ".weight", 0).weight, nullptr, epsilon};
+  return {{&declare({{name, width}}, ".weight", 0).weight, nullptr, epsilon}};
 }
 
 Norm Scope::layer_norm(const std::string& name, std::int64_t width, double epsilon) const {
-  return {&declare({{name, width}}, ".weight", 0).weight,
-          &declare({{name, width}}, ".bias", 0).weight, epsilon};
+  return {{&declare({{name, width}}, ".weight", 0).weight,
+           &declare({{name, width}}, ".bias", 0).weight, epsilon}};
 }
 
 }  // namespace hone::models

@@ -23,8 +23,8 @@ struct Linear {
   Parameter* weight;
   ops::Projection projection;
 
-  Tensor forward(const Tensor& x, const Tensor& token_keys) const {
-    return ops::linear(x, projection, token_keys);
+  Tensor forward(const Tensor& x, const Batch& batch) const {
+    return ops::linear(batch.plan, x, projection, batch.token_keys);
   }
 };
 
@@ -32,7 +32,7 @@ struct Embedding {
   Parameter* table = nullptr;
   std::optional<std::int64_t> padding_index;
 
-  Tensor forward(const Tensor& ids) const;
+  Tensor forward(const Tensor& ids, const Batch& batch) const;
 };
 
 // The residual stream, as two terms whose sum is left to the next norm, which fuses it.
@@ -44,13 +44,8 @@ struct Hidden {
   Tensor sum() const { return residual.defined() ? branch + residual : branch; }
 };
 
-// LayerNorm if it has a bias, else RMSNorm.
-struct Norm {
-  const ops::Weight* weight = nullptr;
-  const ops::Weight* bias = nullptr;
-  double epsilon = 0;
-
-  ops::Normed forward(const Hidden& hidden) const;
+struct Norm : ops::Norm {
+  ops::Normed forward(const Hidden& hidden, const Batch& batch) const;
 };
 
 struct Attention {

@@ -2,7 +2,7 @@
 // in a language model.
 #include "worker/models/model.h"
 #include "worker/models/tower.h"
-#include "worker/ops/dispatch.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::models {
 namespace {
@@ -30,7 +30,7 @@ class TowerAndProjector final : public ImageEncoder {
     const Tensor features =
         trains_tower ? read_together(pictures, runner) : read_frozen(pictures, runner);
     return runner.run(last_unit(), [&] {
-      const Tensor projected = projector_.forward(features, {});
+      const Tensor projected = projector_.forward(features, {.plan = runner.plan()});
       return newline_ ? arranged(projected, pictures) : projected;
     });
   }
@@ -54,7 +54,7 @@ class TowerAndProjector final : public ImageEncoder {
       rows.push_back(picture.tiles.size(0) * vision_.features_a_tile());
     }
     const bool reads_apart =
-        groups.empty() || groups.front().is_cpu() || at::globalContext().deterministicAlgorithms();
+        groups.empty() || runner.plan().is_cpu || at::globalContext().deterministicAlgorithms();
     const ops::Tensors made =
         reads_apart ? tower_.read(groups, runner)
                     : tower_.read({at::cat(groups)}, runner).front().split_with_sizes(rows);

@@ -17,11 +17,12 @@ Model::Model(shapes::ModelConfig config) : config_(std::move(config)) {
           ? root.tied_linear(shapes::kHeadModule, layers_.decoder.tokens)
           : root.linear(config_.hidden_size, {{shapes::kHeadModule, config_.vocab_size}}, false);
   head->projection.bias = layers_.logit_bias;
+  head->projection.is_head = true;
   head_ = head;
 }
 
 Tensor Model::forward(const Batch& batch, UnitKeeper& keeper, const shapes::Layout& layout) const {
-  BlockRunner runner(layout, keeper);
+  BlockRunner runner(plan(), layout, keeper);
   // Every block reads it, so none may take the room after its rows for wide_lora.
   const Tensor encoded =
       batch.source ? run_stack(*layers_.encoder, *batch.source, {}, runner).contiguous() : Tensor();
@@ -39,8 +40,21 @@ ops::Angles Model::angles_at(const Tensor& positions) const {
   return {angles.cos() * config_.rope->amplitude, angles.sin() * config_.rope->amplitude};
 }
 
+// The table is made on the host, since its angles need fp64.
+Tensor Model::sinusoids_for(const Batch& batch) const {
+  const std::int64_t rows = std::ranges::max(batch.sequences.key_lengths);
+  if (!sinusoids_.defined() || sinusoids_.size(0) < rows) {
+    const Tensor exponents =
+        at::arange(0, config_.hidden_size, 2, at::kDouble) / config_.hidden_size;
+    const Tensor angles = at::outer(at::arange(2 * rows, at::kDouble), at::pow(10'000, -exponents));
+    sinusoids_ =
+        at::cat({angles.sin(), angles.cos()}, 1).to(dtype()).to(device(), /*non_blocking=*/true);
+  }
+  return sinusoids_.index_select(0, batch.positions);
+}
+
 Tensor Model::embed(const Stack& stack, const Batch& batch, BlockRunner& runner) const {
-  Tensor embedded = stack.tokens.forward(batch.ids);
+  Tensor embedded = stack.tokens.forward(batch.ids, batch);
   if (!batch.pictures.empty()) {
     const bool trains_tower = parameters_.trains(shapes::Component::kTower);
     embedded = embedded.index_copy(0, batch.image_rows.to(at::kLong),
@@ -48,30 +62,24 @@ Tensor Model::embed(const Stack& stack, const Batch& batch, BlockRunner& runner)
   }
   if (config_.embedding_scale != 1) embedded = embedded * config_.embedding_scale;
   if (stack.positions)
-    embedded = embedded + stack.positions->forward(batch.positions + stack.first_position);
-  if (config_.positions == shapes::Positions::kSinusoidal) {
-    if (!frequencies_.defined()) {
-      const Tensor exponents =
-          at::arange(0, config_.hidden_size, 2, at::kDouble) / config_.hidden_size;
-      frequencies_ = at::pow(10'000, -exponents).to(embedded.device());
-    }
-    const Tensor angles = at::outer(batch.positions.to(at::kDouble), frequencies_);
-    embedded = embedded + at::cat({angles.sin(), angles.cos()}, 1).to(embedded.scalar_type());
-  }
-  if (stack.embedding_norm) embedded = stack.embedding_norm->forward({embedded, {}}).out;
-  return ops::dropout(embedded, stack.embedding_dropout, batch.token_keys);
+    embedded = embedded + stack.positions->forward(batch.positions + stack.first_position, batch);
+  if (config_.positions == shapes::Positions::kSinusoidal)
+    embedded = embedded + sinusoids_for(batch);
+  if (stack.embedding_norm) embedded = stack.embedding_norm->forward({embedded, {}}, batch).out;
+  return ops::dropout(batch.plan, embedded, stack.embedding_dropout, batch.token_keys);
 }
 
 Tensor Model::run_stack(const Stack& stack, const Batch& given, const Tensor& encoded,
                         BlockRunner& runner) const {
   // A recomputed block needs it in the backward pass.
   const auto batch = std::make_shared<Batch>(given);
+  batch->plan = plan();
   batch->angles = angles_at(batch->positions);
   Hidden hidden{embed(stack, *batch, runner), {}};
   for (const Block& block : stack.blocks)
     hidden = runner.run(block, std::move(hidden), encoded, batch);
   if (!stack.final_norm) return hidden.branch;
-  return ops::dropout(stack.final_norm->forward(hidden).out, stack.final_dropout,
+  return ops::dropout(plan(), stack.final_norm->forward(hidden, *batch).out, stack.final_dropout,
                       batch->token_keys);
 }
 

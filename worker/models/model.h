@@ -54,16 +54,22 @@ class Model {
   at::Device device() const { return parameters_.units().front().working.whole.device(); }
   at::ScalarType dtype() const { return parameters_.units().front().working.whole.scalar_type(); }
 
+  const ops::KernelPlan& plan() const { return parameters_.plan(); }
+
   // The final hidden states of `batch.output_rows`. The layout says which blocks are recomputed.
   Tensor forward(const Batch& batch, UnitKeeper& keeper, const shapes::Layout& layout = {}) const;
   // From those states to logits. It is apart so that a loss can take it in chunks.
   const Linear& head() const { return *head_; }
+  Tensor logits(const Tensor& states, const Tensor& token_keys = {}) const {
+    return ops::linear(plan(), states, head_->projection, token_keys);
+  }
 
   // Gives the cache at least this many rows, and keeps what it has.
   void reserve(KeyValueCache& cache, std::int64_t rows) const;
 
  private:
   ops::Angles angles_at(const Tensor& positions) const;
+  Tensor sinusoids_for(const Batch& batch) const;
   Tensor embed(const Stack& stack, const Batch& batch, BlockRunner& runner) const;
   Tensor run_stack(const Stack& stack, const Batch& given, const Tensor& encoded,
                    BlockRunner& runner) const;
@@ -73,8 +79,9 @@ class Model {
   std::deque<Linear> linears_;
   Layers layers_;
   const Linear* head_;
-  // Those of RoPE or of the sinusoids, put on the device by the first pass.
+  // Put on the device by the first pass that needs them.
   mutable Tensor frequencies_;
+  mutable Tensor sinusoids_;
 };
 
 }  // namespace hone::models

@@ -51,8 +51,10 @@ std::string Parameters::frozen_layout() const {
   return layout;
 }
 
-void Parameters::allocate(at::Device device, at::ScalarType dtype, const Division& division,
+void Parameters::allocate(at::Device device, const ops::KernelPlan& plan, const Division& division,
                           const std::vector<Buffer>& frozen) {
+  const at::ScalarType dtype = ops::dtype_of(plan);
+  plan_ = plan;
   division_ = division;
   for (const Parameter& parameter : all_) {
     units_.resize(std::max(units_.size(), parameter.unit + 1));
@@ -170,6 +172,12 @@ void Parameters::fill_frozen(const Unit& unit, const std::function<void()>& fill
 
 void Parameters::refresh_working_copies() const {
   for (const Unit& unit : units_) unit.working.share.copy_(unit.own.master);
+}
+
+void Parameters::forget_fp8_casts() const {
+  for (const Parameter& parameter : all_) {
+    if (parameter.trained) parameter.weight.fp8.reset();
+  }
 }
 
 std::int64_t Parameters::count(bool trained) const {

@@ -75,9 +75,10 @@ class Parameters {
 
   // The values start as zeros, unless `frozen` has the `frozen_buffers` of a model with that
   // layout.
-  void allocate(at::Device device, at::ScalarType dtype, const Division& division = {},
+  void allocate(at::Device device, const ops::KernelPlan& plan, const Division& division = {},
                 const std::vector<Buffer>& frozen = {});
   std::vector<Buffer> frozen_buffers() const;
+  const ops::KernelPlan& plan() const { return plan_; }
   const Division& division() const { return division_; }
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<View>& views() const { return views_; }
@@ -95,6 +96,8 @@ class Parameters {
   void fill_frozen(const Unit& unit, const std::function<void()>& fill) const;
   // To be called after writing to masters. It reaches only this rank's shares.
   void refresh_working_copies() const;
+  // To be called after the working copies have changed.
+  void forget_fp8_casts() const;
 
   std::int64_t count(bool trained) const;
 
@@ -104,6 +107,7 @@ class Parameters {
   void add_views(Parameter& parameter, std::int64_t offset);
 
   std::deque<Parameter> all_;
+  ops::KernelPlan plan_;
   Division division_;
   std::vector<Unit> units_;
   std::vector<View> views_;

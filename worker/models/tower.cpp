@@ -38,11 +38,13 @@ void declare_ending(const shapes::Tower& tower, const Scope& scope) {
 }
 
 // Each tile is a sequence.
-std::shared_ptr<const Batch> batch_of(const Tensor& tiles, std::int64_t tokens) {
+std::shared_ptr<const Batch> batch_of(const ops::KernelPlan& plan, const Tensor& tiles,
+                                      std::int64_t tokens) {
   const std::vector lengths(tiles.size(0), tokens);
   const Tensor bounds =
       at::arange(0, (tiles.size(0) + 1) * tokens, tokens, tiles.options().dtype(at::kInt));
-  return std::make_shared<Batch>(Batch{.sequences = {lengths, lengths, bounds, bounds}});
+  return std::make_shared<Batch>(
+      Batch{.sequences = {lengths, lengths, bounds, bounds}, .plan = plan});
 }
 
 }  // namespace
@@ -70,16 +72,16 @@ Tower::Tower(const shapes::Vision& vision, const Scope& scope, std::size_t first
   declare_ending(tower, own.idle());
 }
 
-Tensor Tower::embed(const Tensor& tiles) const {
+Tensor Tower::embed(const Tensor& tiles, const Batch& batch) const {
   const shapes::Tower& tower = vision_.tower;
   const std::int64_t count = tiles.size(0);
   const Tensor patches = tiles.unfold(1, tower.patch_size, tower.patch_size)
                              .unfold(2, tower.patch_size, tower.patch_size);
-  Tensor tokens =
-      patches_->forward(patches.reshape({-1, tower.patch_values()}), {}).unflatten(0, {count, -1});
+  Tensor tokens = patches_->forward(patches.reshape({-1, tower.patch_values()}), batch)
+                      .unflatten(0, {count, -1});
   if (opening_) tokens = at::cat({ops::tracked(*opening_).expand({count, 1, -1}), tokens}, 1);
   tokens = (tokens + ops::tracked(positions_.table->weight)).flatten(0, 1);
-  return embedding_norm_ ? embedding_norm_->forward({tokens, {}}).out : tokens;
+  return embedding_norm_ ? embedding_norm_->forward({tokens, {}}, batch).out : tokens;
 }
 
 ops::Tensors Tower::read(const ops::Tensors& groups, BlockRunner& runner) const {
@@ -96,10 +98,10 @@ ops::Tensors Tower::read(const ops::Tensors& groups, BlockRunner& runner) const 
   };
   std::vector<Reading> readings;
   for (const Tensor& tiles : groups) {
-    const Tensor embedded = runner.run(patches_->weight->unit, [&] { return embed(tiles); });
-    take(readings.emplace_back(Hidden{embedded, {}}, batch_of(tiles, vision_.tower.tokens()),
-                               ops::Tensors(layers.size())),
-         0);
+    const auto batch = batch_of(runner.plan(), tiles, vision_.tower.tokens());
+    const Tensor embedded =
+        runner.run(patches_->weight->unit, [&] { return embed(tiles, *batch); });
+    take(readings.emplace_back(Hidden{embedded, {}}, batch, ops::Tensors(layers.size())), 0);
   }
   for (const Block& next : blocks_) {
     for (Reading& reading : readings) {

@@ -15,7 +15,7 @@ class Tower {
   ops::Tensors read(const ops::Tensors& groups, BlockRunner& runner) const;
 
  private:
-  Tensor embed(const Tensor& tiles) const;
+  Tensor embed(const Tensor& tiles, const Batch& batch) const;
 
   shapes::Vision vision_;
   const Linear* patches_;

@@ -2,6 +2,7 @@
 
 #include "worker/ops/dispatch.h"
 #include "worker/ops/off_device.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::models {
 namespace {
@@ -57,7 +58,7 @@ void Unit::allocate(const Sizes& sizes, const at::TensorOptions& compute,
   }
   const ops::OffDevice on_the_host;
   const Tensor master = at::zeros({count});
-  own = {master, master, at::zeros({count})};
+  own = {master, master, ops::host_buffer({count}, at::kFloat, compute.device()).zero_()};
 }
 
 }  // namespace hone::models

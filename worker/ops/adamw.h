@@ -8,9 +8,9 @@ namespace hone::ops {
 // In elements. It keeps every weight on a boundary that suits the matrix units.
 inline constexpr std::int64_t kAlignment = 128;
 
-// Over all the buffers, whose lengths are multiples of that. It is an fp64 scalar: an fp32 sum of
-// this many values is visibly wrong.
-Tensor sum_of_squares(const Tensors& buffers);
+// Over all the buffers, whose lengths are multiples of that. It is a scalar of `sum_dtype`, and is
+// summed in short runs: a running fp32 sum of this many values is visibly wrong.
+Tensor sum_of_squares(const KernelPlan& plan, const Tensors& buffers);
 
 struct AdamWSettings {
   double beta1;
@@ -42,11 +42,12 @@ struct Trained {
 };
 
 // One update. It clears the gradient, also when it is skipped.
-void adamw_(const Trained& trained, const Tensor& mean, const Tensor& mean_square,
-            const AdamWSettings& settings, const UpdateScalars& scalars);
+void adamw_(const KernelPlan& plan, const Trained& trained, const Tensor& mean,
+            const Tensor& mean_square, const AdamWSettings& settings, const UpdateScalars& scalars);
 // The same with bitsandbytes' moments: the mean in the signed dynamic code, and the other in the
 // unsigned.
-void adamw_8bit_(const Trained& trained, const Coded& mean, const Coded& mean_square,
-                 const AdamWSettings& settings, const UpdateScalars& scalars);
+void adamw_8bit_(const KernelPlan& plan, const Trained& trained, const Coded& mean,
+                 const Coded& mean_square, const AdamWSettings& settings,
+                 const UpdateScalars& scalars);
 
 }  // namespace hone::ops

@@ -6,8 +6,10 @@
 namespace hone::ops {
 namespace {
 
-bool suits_flash(const Tensor& q) {
-  return q.is_cuda() && has_kernels_for(q) && q.scalar_type() != at::kFloat && q.size(2) <= 256;
+std::int64_t longest(const std::vector<std::int64_t>& lengths) { return std::ranges::max(lengths); }
+
+bool slides(const AttentionOptions& options, std::int64_t keys) {
+  return options.window > 0 && options.window < keys;
 }
 
 // [queries, keys], true where the query sees the key.
@@ -17,23 +19,84 @@ Tensor visibility(std::int64_t length, std::int64_t window, at::Device device) {
       .triu(1 - window);
 }
 
-// From [tokens, its heads, head_dim] to [1, heads, tokens, head_dim].
-Tensor by_head(const Tensor& x, std::int64_t heads) {
-  const Tensor wide = x.is_cpu() ? x.to(at::kFloat) : x;
-  const Tensor repeated = wide.unsqueeze(2).expand({-1, -1, heads / x.size(1), -1}).flatten(1, 2);
-  return repeated.transpose(0, 1).unsqueeze(0);
+// From [tokens, its heads, head_dim] to [1, tokens, heads, head_dim].
+Tensor with_heads(const Tensor& x, std::int64_t heads) {
+  return x.unsqueeze(2).expand({-1, -1, heads / x.size(1), -1}).flatten(1, 2).unsqueeze(0);
 }
 
-Tensor attend_one(const Qkv& sequence, const AttentionOptions& options) {
-  const std::int64_t heads = sequence.q.size(1);
+Tensor attend_one(const KernelPlan& plan, const Qkv& sequence, const AttentionOptions& options) {
   const std::int64_t length = sequence.q.size(0);
-  const bool slides = options.window > 0 && options.window < length;
+  const auto by_head = [&](const Tensor& x) {
+    return with_heads(plan.is_cpu ? x.to(at::kFloat) : x, sequence.q.size(1)).transpose(1, 2);
+  };
+  const bool is_masked = slides(options, length);
   const Tensor out = at::scaled_dot_product_attention(
-      by_head(sequence.q, heads), by_head(sequence.k, heads), by_head(sequence.v, heads),
-      slides ? std::optional(visibility(length, options.window, sequence.q.device()))
-             : std::nullopt,
-      0, options.causal && !slides, options.scale);
+      by_head(sequence.q), by_head(sequence.k), by_head(sequence.v),
+      is_masked ? std::optional(visibility(length, options.window, sequence.q.device()))
+                : std::nullopt,
+      0, options.causal && !is_masked, options.scale);
   return out.squeeze(0).transpose(0, 1).to(sequence.q.scalar_type());
+}
+
+Tensor attend_each(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
+                   const AttentionOptions& options) {
+  TORCH_CHECK(!options.causal || sequences.query_lengths == sequences.key_lengths,
+              "plain causal attention takes as many keys as queries");
+  const Tensors q = qkv.q.split_with_sizes(sequences.query_lengths);
+  const Tensors k = qkv.k.split_with_sizes(sequences.key_lengths);
+  const Tensors v = qkv.v.split_with_sizes(sequences.key_lengths);
+  Tensors outputs;
+  for (std::size_t i = 0; i < q.size(); ++i)
+    outputs.push_back(attend_one(plan, {q[i], k[i], v[i]}, options));
+  return at::cat(outputs).flatten(1);
+}
+
+Tensor cpu_attention(const Qkv& given, const Sequences& sequences,
+                     const AttentionOptions& options) {
+  namespace host = kernels::host;
+  const auto heads_in = [](const Tensor& rows) {
+    return host::Attention::Heads{rows.data_ptr(), rows.stride(0)};
+  };
+  const std::int64_t heads = given.q.size(1);
+  const std::int64_t head_dim = given.q.size(2);
+  const std::int64_t count = std::ssize(sequences.query_lengths);
+  return record({given.q, given.k, given.v}, false, [&]() -> Recording {
+    const Tensors kept = {as_rows(given.q.flatten(1)), as_rows(given.k.flatten(1)),
+                          as_rows(given.v.flatten(1)), sequences.query_bounds,
+                          sequences.key_bounds};
+    const host::Attention shared{element_of(given.q),
+                                 static_cast<int>(count),
+                                 static_cast<int>(heads),
+                                 static_cast<int>(given.k.size(1)),
+                                 static_cast<int>(head_dim),
+                                 static_cast<float>(options.scale),
+                                 options.causal,
+                                 options.window,
+                                 kept[3].data_ptr<std::int32_t>(),
+                                 kept[4].data_ptr<std::int32_t>(),
+                                 heads_in(kept[0]),
+                                 heads_in(kept[1]),
+                                 heads_in(kept[2])};
+    const auto run = [=, values = given.q.numel()](const auto& args) {
+      in_parallel(typeid(args), heads * count, values,
+                  [&](host::Items some) { host::run(args, some); });
+    };
+    const Tensor out = kept[0].new_empty(kept[0].sizes());
+    run(host::AttentionForward{shared, data_of(out)});
+
+    return {{out}, [=](const Tensors& d) {
+              const Tensor d_out = as_rows(d[0]);
+              const Tensor d_q = d_out.new_empty({d_out.size(0), heads, head_dim});
+              const Tensor d_kv = d_out.new_empty(
+                  {2, kept[1].size(0), shared.kv_heads, heads / shared.kv_heads, head_dim},
+                  at::kFloat);
+              run(host::AttentionBackward{shared, heads_in(d_out), data_of(d_q), floats_of(d_kv[0]),
+                                          floats_of(d_kv[1])});
+              const Tensor summed =
+                  (heads > shared.kv_heads ? d_kv.sum(3) : d_kv.squeeze(3)).to(d_q.scalar_type());
+              return Tensors{d_q, summed[0], summed[1]};
+            }};
+  })[0];
 }
 
 // One call for the whole batch.
@@ -44,55 +107,64 @@ Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
   const std::optional<std::int64_t> after = options.causal ? 0 : -1;
   const auto result = at::_flash_attention_forward(
       qkv.q, qkv.k, qkv.v, sequences.query_bounds, sequences.key_bounds,
-      std::ranges::max(sequences.query_lengths), std::ranges::max(sequences.key_lengths),
+      longest(sequences.query_lengths), longest(sequences.key_lengths),
       /*dropout_p=*/0, options.causal, /*return_debug_mask=*/false,
       std::optional<double>(options.scale), before, after);
   return std::get<0>(result).flatten(1);
 }
 
+// The same for what flash attention lacks: a T4, and fp32. It has no grouped heads, and its
+// backward pass is not told of a window.
+Tensor efficient_attention(const Qkv& qkv, const Sequences& sequences,
+                           const AttentionOptions& options) {
+  constexpr std::int64_t kNoMask = 0;
+  constexpr std::int64_t kCausalFromTopLeft = 1;
+  const std::int64_t heads = qkv.q.size(1);
+  const auto result = at::_efficient_attention_forward(
+      qkv.q.unsqueeze(0), with_heads(qkv.k, heads), with_heads(qkv.v, heads), /*bias=*/{},
+      sequences.query_bounds, sequences.key_bounds, longest(sequences.query_lengths),
+      longest(sequences.key_lengths), /*dropout_p=*/0,
+      options.causal ? kCausalFromTopLeft : kNoMask,
+      /*compute_log_sumexp=*/true, options.scale);
+  return std::get<0>(result).squeeze(0).flatten(1);
+}
+
 // cuDNN builds a plan for each shape, which takes longer than a step, so it gets only round
-// lengths. Its backward pass cannot be made repeatable.
-bool suits_dense(const Tensor& q, const Sequences& sequences, const AttentionOptions& options) {
-  const auto [shortest, longest] = std::ranges::minmax(sequences.query_lengths);
-  return experiments().dense_attention && options.causal && !is_plain() &&
-         (q.is_cpu() || suits_flash(q)) && shortest == longest && longest % 64 == 0 &&
-         q.size(2) <= 128 && (options.window == 0 || options.window >= longest) &&
-         !at::globalContext().deterministicAlgorithms();
+// lengths.
+bool suits_cudnn(const Tensor& q, const Sequences& sequences, const AttentionOptions& options) {
+  const auto [shortest, length] = std::ranges::minmax(sequences.query_lengths);
+  return options.causal && shortest == length && length % 64 == 0 && q.size(2) <= 128 &&
+         !slides(options, length);
 }
 
 // Equally long sequences, seen as [sequences, heads, length, head_dim] without a copy.
-Tensor dense_attention(const Qkv& qkv, const Sequences& sequences, double scale) {
+Tensor cudnn_attention(const Qkv& qkv, const Sequences& sequences, double scale) {
   const auto dense = [&](const Tensor& x) {
-    const Tensor wide = x.is_cpu() ? x.to(at::kFloat) : x;
-    return wide.unflatten(0, {std::ssize(sequences.query_lengths), -1}).transpose(1, 2);
+    return x.unflatten(0, {std::ssize(sequences.query_lengths), -1}).transpose(1, 2);
   };
-  const auto [q, k, v] = std::tuple(dense(qkv.q), dense(qkv.k), dense(qkv.v));
-  const Tensor out = q.is_cpu()
-                         ? at::scaled_dot_product_attention(q, k, v, {}, 0, /*is_causal=*/true,
-                                                            scale, /*enable_gqa=*/true)
-                         : std::get<0>(at::_scaled_dot_product_cudnn_attention(
-                               q, k, v, {}, /*compute_log_sumexp=*/true, 0,
-                               /*is_causal=*/true, false, scale));
-  return out.transpose(1, 2).reshape({qkv.q.size(0), -1}).to(qkv.q.scalar_type());
+  const auto result = at::_scaled_dot_product_cudnn_attention(
+      dense(qkv.q), dense(qkv.k), dense(qkv.v), {}, /*compute_log_sumexp=*/true, 0,
+      /*is_causal=*/true, false, scale);
+  return std::get<0>(result).transpose(1, 2).reshape({qkv.q.size(0), -1});
 }
 
 }  // namespace
 
-Tensor attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
-                 const Tensor& token_keys) {
+Tensor attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
+                 const AttentionOptions& options, const Tensor& token_keys) {
   // Flash attention has no bias, and its own dropout depends on a token's place in the batch.
   if (!sequences.key_rows.empty() || options.dropout.applies(token_keys) || options.bias.table)
-    return padded_attention(qkv, sequences, options, token_keys);
-  if (suits_dense(qkv.q, sequences, options)) return dense_attention(qkv, sequences, options.scale);
-  if (suits_flash(qkv.q)) return flash_attention(qkv, sequences, options);
-
-  const Tensors q = qkv.q.split_with_sizes(sequences.query_lengths);
-  const Tensors k = qkv.k.split_with_sizes(sequences.key_lengths);
-  const Tensors v = qkv.v.split_with_sizes(sequences.key_lengths);
-  Tensors outputs;
-  for (std::size_t i = 0; i < q.size(); ++i)
-    outputs.push_back(attend_one({q[i], k[i], v[i]}, options));
-  return at::cat(outputs).flatten(1);
+    return padded_attention(plan, qkv, sequences, options, token_keys);
+  const Tensor& q = qkv.q;
+  if (takes(plan, Kernel::kCpuAttention, q)) return cpu_attention(qkv, sequences, options);
+  if (takes(plan, Kernel::kCudnnAttention, q) && suits_cudnn(q, sequences, options))
+    return cudnn_attention(qkv, sequences, options.scale);
+  if (takes(plan, Kernel::kFlashAttention, q) && q.size(2) <= 256)
+    return flash_attention(qkv, sequences, options);
+  if (takes(plan, Kernel::kEfficientAttention, q) &&
+      !slides(options, longest(sequences.key_lengths)))
+    return efficient_attention(qkv, sequences, options);
+  return attend_each(plan, qkv, sequences, options);
 }
 
 }  // namespace hone::ops

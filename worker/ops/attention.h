@@ -44,7 +44,7 @@ struct AttentionOptions {
 
 // Attention within each sequence; the result is [queries, heads * head_dim]. `token_keys` are the
 // queries'.
-Tensor attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
-                 const Tensor& token_keys);
+Tensor attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
+                 const AttentionOptions& options, const Tensor& token_keys);
 
 }  // namespace hone::ops

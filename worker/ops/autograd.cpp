@@ -3,6 +3,8 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "worker/ops/transfer.h"
+
 namespace hone::ops {
 namespace {
 
@@ -80,10 +82,9 @@ Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tens
   if (on_host) {
     // Both copies are on the stream of the work, so each follows what it depends on.
     const Tensor& first = inputs.front();
-    kept.front() =
-        at::empty(first.sizes(), at::TensorOptions(first.dtype()).pinned_memory(!device.is_cpu()))
-            .copy_(first.detach(), /*non_blocking=*/true)
-            .requires_grad_(first.requires_grad());
+    kept.front() = host_buffer(first.sizes(), first.scalar_type(), device)
+                       .copy_(first.detach(), /*non_blocking=*/true)
+                       .requires_grad_(first.requires_grad());
   }
   const auto backward = [kept, device, forward](const Tensors& d_outputs) {
     const at::AutoGradMode with_gradients(true);

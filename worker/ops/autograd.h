@@ -8,12 +8,29 @@
 #include <ATen/core/grad_mode.h>
 
 #include <functional>
+#include <memory>
 #include <vector>
+
+#include "shapes/kernel_plan.h"
 
 namespace hone::ops {
 
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
+using shapes::Kernel;
+using shapes::KernelPlan;
+
+// The compute dtype, which activations and working copies have.
+inline at::ScalarType dtype_of(const KernelPlan& plan) {
+  if (plan.dtype == shapes::Dtype::kFp32) return at::kFloat;
+  return plan.dtype == shapes::Dtype::kFp16 ? at::kHalf : at::kBFloat16;
+}
+// For long sums and the optimizer's scalars.
+inline at::ScalarType sum_dtype(const KernelPlan& plan) {
+  return plan.has_fp64 ? at::kDouble : at::kFloat;
+}
+
+struct Fp8Forms;
 
 struct Weight {
   // In the compute dtype. It never requires a gradient itself.
@@ -22,6 +39,8 @@ struct Weight {
   Tensor grad;
   // Rows and columns of its storage past those of a frozen matrix, for wide_lora.h.
   std::int64_t margin = 0;
+  // Made by the first product in FP8. Whoever changes `value` resets it.
+  mutable std::shared_ptr<const Fp8Forms> fp8;
 
   bool trained() const { return grad.defined(); }
   Tensor with_margin() const {

@@ -22,19 +22,22 @@ Tensor cross_entropy_plain(const Tensor& logits, const Tensor& labels, double sm
 
 }  // namespace
 
-Tensor cross_entropy_(const Tensor& logits, const Tensor& labels, double smoothing,
-                      const Tensor& scale) {
-  if (!has_kernels(logits.device())) return cross_entropy_plain(logits, labels, smoothing, scale);
+Tensor cross_entropy_(const KernelPlan& plan, const Tensor& logits, const Tensor& labels,
+                      double smoothing, const Tensor& scale) {
+  if (!plan.has(Kernel::kCrossEntropy))
+    return cross_entropy_plain(logits, labels, smoothing, scale);
   Tensor losses = at::empty({logits.size(0)}, logits.options().dtype(at::kFloat));
-  launch(kernels::CrossEntropy{.element = element_of(logits),
-                               .rows = logits.size(0),
-                               .vocabulary = static_cast<int>(logits.size(1)),
-                               .smoothing = static_cast<float>(smoothing),
-                               .labels = labels.data_ptr<std::int32_t>(),
-                               .scale = floats_of(scale),
-                               .logits = data_of(logits),
-                               .losses = floats_of(losses)},
-         stream_of(logits));
+  TORCH_CHECK(logits.stride(1) == 1, "the logits of a row must follow each other");
+  run_kernel(kernels::CrossEntropy{.element = element_of(logits),
+                                   .rows = logits.size(0),
+                                   .vocabulary = static_cast<int>(logits.size(1)),
+                                   .stride = logits.stride(0),
+                                   .smoothing = static_cast<float>(smoothing),
+                                   .labels = labels.data_ptr<std::int32_t>(),
+                                   .scale = floats_of(scale),
+                                   .logits = logits.data_ptr(),
+                                   .losses = floats_of(losses)},
+             logits, logits.size(0));
   return losses;
 }
 

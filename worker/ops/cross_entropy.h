@@ -6,7 +6,8 @@ namespace hone::ops {
 
 // The fp32 loss of each row of logits, against int32 labels. If the fp32 scalar `scale` is defined,
 // the logits are overwritten with the gradient of scale * the losses' sum. Outside autograd.
-Tensor cross_entropy_(const Tensor& logits, const Tensor& labels, double smoothing,
-                      const Tensor& scale);
+// Their rows may have a stride, as those of an aligned head do.
+Tensor cross_entropy_(const KernelPlan& plan, const Tensor& logits, const Tensor& labels,
+                      double smoothing, const Tensor& scale);
 
 }  // namespace hone::ops

@@ -1,59 +1,56 @@
 #include "worker/ops/dispatch.h"
 
 #include <ATen/DeviceAccelerator.h>
-
-#include <atomic>
+#include <ATen/TensorIterator.h>
+#include <ATen/record_function.h>
 
 namespace hone::ops {
 namespace {
 
-std::atomic<bool> plain_requested = false;
-Experiments chosen_experiments;
-
-bool card_is_tuned(int index) {
-  static const std::vector<bool> kTuned = [] {
-    std::vector<bool> tuned;
-    while (const auto card = kernels::find_card(static_cast<int>(tuned.size()))) {
-      tuned.push_back(card->tuned);
-    }
-    return tuned;
-  }();
-  return index < std::ssize(kTuned) && kTuned[index];
-}
+// Rows for FP8 are multiples of 32 bytes, so with 16 more no slice of another matrix is taken for
+// one that has maxima.
+constexpr std::int64_t kMaximaBytes = kernels::kMaxima * sizeof(float) + 16;
 
 }  // namespace
 
-void set_plain(bool plain) { plain_requested = plain; }
-bool is_plain() { return plain_requested; }
-
-void set_experiments(const Experiments& chosen) { chosen_experiments = chosen; }
-const Experiments& experiments() { return chosen_experiments; }
-
-Tensor new_rows(const Tensor& like, std::int64_t rows, std::int64_t width) {
-  if (experiments().room == 0) return like.new_empty({rows, width});
-  // To autograd it must not be a view, since the rest of its storage is written later.
-  return like.new_empty({rows, width + experiments().room}).narrow(1, 0, width).variable_data();
+Tensor new_rows(const KernelPlan& plan, const Tensor& like, std::int64_t rows, std::int64_t width) {
+  // To autograd neither must be a view, since the rest of its storage is written too.
+  if (plan.margin > 0)
+    return like.new_empty({rows, width + plan.margin}).narrow(1, 0, width).variable_data();
+  if (!plan.has(Kernel::kFp8) || width % kernels::kFp8Pack != 0)
+    return like.new_empty({rows, width});
+  const Tensor flat = like.new_empty({rows * width + kMaximaBytes / like.element_size()});
+  flat.slice(0, rows * width).zero_();
+  return flat.slice(0, 0, rows * width).view({rows, width}).variable_data();
 }
 
-Tensors send_together(const std::vector<std::span<const std::int32_t>>& arrays, at::Device device) {
-  std::vector<std::int64_t> sizes;
-  std::int64_t total = 0;
-  for (const auto& array : arrays) total += sizes.emplace_back(std::ssize(array));
-  const Tensor host =
-      at::empty({total}, at::TensorOptions(at::kInt).pinned_memory(!device.is_cpu()));
-  auto* next = host.data_ptr<std::int32_t>();
-  for (const auto& array : arrays) next = std::ranges::copy(array, next).out;
-  return host.to(device, at::kInt, /*non_blocking=*/true).split_with_sizes(sizes);
+float* maxima_of(const Tensor& matrix) {
+  const bool has_them = matrix.storage().nbytes() == matrix.nbytes() + kMaximaBytes &&
+                        matrix.size(-1) % kernels::kFp8Pack == 0 && matrix.storage_offset() == 0 &&
+                        matrix.is_contiguous() && matrix._version() == 0;
+  return has_them
+             ? reinterpret_cast<float*>(static_cast<char*>(matrix.data_ptr()) + matrix.nbytes())
+             : nullptr;
 }
 
-bool has_kernels(at::Device device) {
-  if (is_plain()) return false;
-  return device.is_cuda() ? card_is_tuned(device.index())
-                          : device.is_cpu() && kernels::run_on_host();
+Tensor as_rows(const Tensor& matrix) {
+  const bool suits = matrix.stride(1) == 1 && matrix.stride(0) % kernels::kPack == 0 &&
+                     matrix.storage_offset() % kernels::kPack == 0;
+  return suits ? matrix : matrix.clone(at::MemoryFormat::Contiguous);
 }
 
-bool has_kernels_for(const Tensor& matrix, std::int64_t width_multiple) {
-  return has_kernels(matrix.device()) && matrix.size(-1) % width_multiple == 0;
+// at::parallel_for is a template that only code compiled for OpenMP runs in parallel. An iterator's
+// loop is compiled into LibTorch, whatever threads that was built for.
+void in_parallel(const std::type_info& kind, std::int64_t items, std::int64_t values,
+                 const std::function<void(kernels::host::Items)>& run) {
+  RECORD_FUNCTION(kind.name(), c10::ArrayRef<const c10::IValue>());
+  if (values < at::internal::GRAIN_SIZE) return run({0, items});
+  const Tensor places = at::empty({items}, at::kByte);
+  const auto* first = static_cast<const char*>(places.const_data_ptr());
+  at::TensorIteratorConfig().add_const_input(places).build().for_each(
+      [&](char** data, const std::int64_t* /*strides*/, std::int64_t count,
+          std::int64_t /*lines*/) { run({data[0] - first, data[0] - first + count}); },
+      /*grain_size=*/1);
 }
 
 kernels::Element element_of(const Tensor& tensor) {
@@ -64,7 +61,6 @@ kernels::Element element_of(const Tensor& tensor) {
 }
 
 kernels::Stream stream_of(const Tensor& tensor) {
-  if (tensor.is_cpu()) return nullptr;
   return at::accelerator::getCurrentStream(tensor.device().index()).native_handle();
 }
 

@@ -30,20 +30,23 @@ Tensor apply_plain(const Tensor& x, const Dropout& where, const Tensor& token_ke
   return x.mul(draws.ge(threshold_of(where))).mul_(gain_of(where));
 }
 
-Tensor apply_kernel(const Tensor& input, const Dropout& where, const Tensor& token_keys) {
+// Adds to `sum` if that is defined.
+Tensor apply_kernel(const Tensor& input, const Dropout& where, const Tensor& token_keys,
+                    const Tensor& sum = {}) {
   const Tensor x = input.contiguous();
   const Tensor keys = token_keys.contiguous();
-  Tensor out = at::empty_like(x);
-  launch(kernels::Dropout{.element = element_of(x),
-                          .rows = x.size(0),
-                          .width = static_cast<int>(x.size(1)),
-                          .site = where.site,
-                          .threshold = threshold_of(where),
-                          .gain = gain_of(where),
-                          .row_keys = keys.data_ptr<std::int32_t>(),
-                          .x = data_of(x),
-                          .out = data_of(out)},
-         stream_of(x));
+  Tensor out = sum.defined() ? sum : at::empty_like(x);
+  run_kernel(kernels::Dropout{.element = element_of(x),
+                              .rows = x.size(0),
+                              .width = static_cast<int>(x.size(1)),
+                              .site = where.site,
+                              .threshold = threshold_of(where),
+                              .gain = gain_of(where),
+                              .row_keys = keys.data_ptr<std::int32_t>(),
+                              .x = data_of(x),
+                              .out = data_of(out),
+                              .adds = sum.defined()},
+             x, x.size(0));
   return out;
 }
 
@@ -53,13 +56,23 @@ Dropout Dropout::at(std::string_view name, double probability) {
   return {probability, static_cast<std::uint32_t>(derive(0, name))};
 }
 
-Tensor dropout(const Tensor& x, const Dropout& where, const Tensor& token_keys) {
+Tensor dropout(const KernelPlan& plan, const Tensor& x, const Dropout& where,
+               const Tensor& token_keys) {
   if (!where.applies(token_keys)) return x;
-  if (!has_kernels_for(x)) return apply_plain(x, where, token_keys);
+  if (!takes(plan, Kernel::kDropout, x)) return apply_plain(x, where, token_keys);
   return record({x}, false, [&]() -> Recording {
     return {{apply_kernel(x, where, token_keys)},
             [=](const Tensors& d) { return Tensors{apply_kernel(d[0], where, token_keys)}; }};
   })[0];
+}
+
+void add_dropout(const KernelPlan& plan, const Tensor& sum, const Tensor& x, const Dropout& where,
+                 const Tensor& token_keys) {
+  if (takes(plan, Kernel::kDropout, x)) {
+    apply_kernel(x, where, token_keys, sum);
+  } else {
+    sum.add_(apply_plain(x, where, token_keys));
+  }
 }
 
 }  // namespace hone::ops

@@ -18,6 +18,10 @@ struct Dropout {
 // `token_keys` has an int32 for each row of `x`, and is undefined outside training. The mask
 // depends only on those keys, the site and the column, so it does not change with the batch's
 // layout.
-Tensor dropout(const Tensor& x, const Dropout& where, const Tensor& token_keys);
+Tensor dropout(const KernelPlan& plan, const Tensor& x, const Dropout& where,
+               const Tensor& token_keys);
+// sum += dropout(x), for a dropout that applies. Outside autograd.
+void add_dropout(const KernelPlan& plan, const Tensor& sum, const Tensor& x, const Dropout& where,
+                 const Tensor& token_keys);
 
 }  // namespace hone::ops

@@ -19,12 +19,16 @@ Tensor round_plain(const Tensor& x) {
 }
 
 Fp8Forms cast_kernel(const Tensor& x, bool straight, bool transposed) {
+  // The kernel that wrote the matrix may have found its maxima already.
+  float* const known = maxima_of(x);
   const std::int64_t blocks =
-      std::min(x.numel() / (kernels::kThreads * kernels::kPack) + 1, kMostBlocks);
-  const Tensor parts = x.new_empty({blocks}, at::kFloat);
+      known ? kernels::kMaxima
+            : std::min(x.numel() / (kernels::kThreads * kernels::kPack) + 1, kMostBlocks);
+  const Tensor parts = known ? Tensor() : x.new_empty({blocks}, at::kFloat);
   const Tensor scale = x.new_empty({}, at::kFloat);
-  launch(kernels::Fp8Scale{element_of(x), x.numel(), static_cast<int>(blocks), data_of(x),
-                           floats_of(parts), floats_of(scale)},
+  launch(kernels::Fp8Scale{element_of(x), x.numel(), static_cast<int>(blocks),
+                           known ? nullptr : data_of(x), known ? known : floats_of(parts),
+                           floats_of(scale)},
          stream_of(x));
 
   const std::int64_t filled_rows =
@@ -40,39 +44,30 @@ Fp8Forms cast_kernel(const Tensor& x, bool straight, bool transposed) {
   return forms;
 }
 
-bool is_for_the_card(const Fp8Matrix& matrix) {
-  return matrix.scale.defined() && matrix.values.is_cuda();
-}
-
-// Without loss, as the scale is a power of two.
-Tensor widened(const Fp8Matrix& matrix, at::ScalarType dtype) {
-  return matrix.scale.defined() ? matrix.values.to(dtype).mul_(matrix.scale) : matrix.values;
-}
-
 }  // namespace
 
 bool suits_fp8(std::int64_t rows, std::int64_t columns) {
   return rows % kernels::kFp8Pack == 0 && columns % kernels::kFp8Pack == 0;
 }
 
-Fp8Forms to_fp8(const Tensor& x, bool straight, bool transposed) {
-  if (has_kernels(x.device())) return cast_kernel(x.contiguous(), straight, transposed);
+Fp8Forms to_fp8(const KernelPlan& plan, const Tensor& x, bool straight, bool transposed) {
+  if (plan.has(Kernel::kFp8)) return cast_kernel(x.contiguous(), straight, transposed);
   const Tensor rounded = round_plain(x);
   return {{rounded}, {rounded.t()}};
 }
 
-Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, at::ScalarType dtype, bool fast,
-                   const Tensor& bias) {
-  if (!is_for_the_card(a)) return product(widened(a, dtype), widened(b, dtype).t(), 1, bias);
+Tensor fp8_product(const KernelPlan& plan, const Fp8Matrix& a, const Fp8Matrix& b,
+                   at::ScalarType dtype, bool fast, const Tensor& bias) {
+  if (!plan.has(Kernel::kFp8)) return product(plan, a.values, b.values.t(), 1, bias);
   const auto optional_bias = bias.defined() ? std::optional(bias) : std::nullopt;
   return at::_scaled_mm(a.values, b.values.t(), a.scale, b.scale, optional_bias, {}, dtype, fast);
 }
 
-void add_fp8_product(const Tensor& sum, const Fp8Matrix& a, const Fp8Matrix& b) {
-  if (!is_for_the_card(a))
-    return add_product(sum, widened(a, at::kFloat), widened(b, at::kFloat).t());
+void add_fp8_product(const KernelPlan& plan, const Tensor& sum, const Fp8Matrix& a,
+                     const Fp8Matrix& b) {
+  if (!plan.has(Kernel::kFp8)) return add_product(plan, sum, a.values, b.values.t());
   // ATen's FP8 product cannot add to its output.
-  sum.add_(fp8_product(a, b, at::kFloat, /*fast=*/false));
+  sum.add_(fp8_product(plan, a, b, at::kFloat, /*fast=*/false));
 }
 
 }  // namespace hone::ops

@@ -23,14 +23,15 @@ struct Fp8Forms {
 bool suits_fp8(std::int64_t rows, std::int64_t columns);
 
 // Makes the forms that are asked for, in one pass.
-Fp8Forms to_fp8(const Tensor& x, bool straight, bool transposed);
+Fp8Forms to_fp8(const KernelPlan& plan, const Tensor& x, bool straight, bool transposed);
 
 // a bᵀ + bias, in `dtype`. `fast` lets the card sum with fewer bits, which only the forward pass
 // bears.
-Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, at::ScalarType dtype, bool fast,
-                   const Tensor& bias = {});
+Tensor fp8_product(const KernelPlan& plan, const Fp8Matrix& a, const Fp8Matrix& b,
+                   at::ScalarType dtype, bool fast, const Tensor& bias = {});
 
 // sum += a bᵀ, for an fp32 sum.
-void add_fp8_product(const Tensor& sum, const Fp8Matrix& a, const Fp8Matrix& b);
+void add_fp8_product(const KernelPlan& plan, const Tensor& sum, const Fp8Matrix& a,
+                     const Fp8Matrix& b);
 
 }  // namespace hone::ops

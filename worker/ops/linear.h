@@ -42,16 +42,18 @@ struct Projection {
   const PackedMatrix* packed = nullptr;
   // The weight's own products are in FP8. The low-rank terms never are.
   bool in_fp8 = false;
-  // A frozen weight is cast once, by the first pass.
-  mutable std::optional<Fp8Forms> frozen_fp8;
+  // Its reader takes rows with a stride, which keeps them aligned whatever their width.
+  bool is_head = false;
 
   bool is_packed() const { return packed && !packed->empty(); }
 };
 
 // x Wᵀ + bias + the low-rank terms, which are added in place.
-Tensor linear(const Tensor& x, const Projection& projection, const Tensor& token_keys);
+Tensor linear(const KernelPlan& plan, const Tensor& x, const Projection& projection,
+              const Tensor& token_keys);
 
 // The table's rows. The row `padding_index`, if there is one, gets no gradient.
-Tensor embedding(const Tensor& ids, const Weight& table, std::optional<std::int64_t> padding_index);
+Tensor embedding(const KernelPlan& plan, const Tensor& ids, const Weight& table,
+                 std::optional<std::int64_t> padding_index);
 
 }  // namespace hone::ops

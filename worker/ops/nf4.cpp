@@ -9,8 +9,6 @@ using Format = PackedRows::Format;
 using kernels::kCodeGroup;
 using kernels::kNf4Block;
 
-// The twins go through a matrix in so many blocks at a time, to keep their temporaries small.
-constexpr std::int64_t kBlocksAtOnce = 2048;
 constexpr std::int64_t kByteAlignment = 16;
 
 const Codebook& nf4_book(const Tensor& on) {
@@ -20,11 +18,14 @@ const Codebook& scale_book(const Tensor& on) {
   return Codebook::of(Codebook::Kind::kSigned, on.device());
 }
 
-Tensor blocks_from(const Tensor& all, std::int64_t first) {
-  return all.slice(0, first, first + kBlocksAtOnce);
+// The twins go through a matrix in so many blocks at a time, to keep their temporaries small.
+std::int64_t blocks_at_once(const KernelPlan& plan) { return 2 * plan.piece_values() / kNf4Block; }
+
+Tensor blocks_from(const KernelPlan& plan, const Tensor& all, std::int64_t first) {
+  return all.slice(0, first, first + blocks_at_once(plan));
 }
 
-void expand_plain(const PackedRows& part, const Tensor& out) {
+void expand_plain(const KernelPlan& plan, const PackedRows& part, const Tensor& out) {
   const Tensor& table = nf4_book(out).values();
   // Both values of a byte are fetched as one 64-bit word.
   const Tensor pairs = at::cartesian_prod({table, table}).view(at::kLong).view(-1);
@@ -32,10 +33,10 @@ void expand_plain(const PackedRows& part, const Tensor& out) {
                             ? part.block_scales
                             : scale_book(out).decode(part.nested_scales).view(-1).add_(part.offset);
   const Tensor blocks = out.view({-1, kNf4Block});
-  for (std::int64_t first = 0; first < blocks.size(0); first += kBlocksAtOnce) {
-    Tensor piece = blocks_from(blocks, first);
+  for (std::int64_t first = 0; first < blocks.size(0); first += blocks_at_once(plan)) {
+    Tensor piece = blocks_from(plan, blocks, first);
     const Tensor values =
-        pairs.index_select(0, blocks_from(part.values, first).view(-1).to(at::kInt));
+        pairs.index_select(0, blocks_from(plan, part.values, first).view(-1).to(at::kInt));
     at::mul_out(piece, values.view(at::kFloat).view(piece.sizes()),
                 scales.narrow(0, first, piece.size(0)).unsqueeze(1));
   }
@@ -85,27 +86,27 @@ Tensor PackedRows::place_alone(at::Device device, at::ScalarType dtype) {
   return buffer;
 }
 
-void PackedRows::assign(const Tensor& matrix, at::ScalarType dtype) const {
+void PackedRows::assign(const KernelPlan& plan, const Tensor& matrix, at::ScalarType dtype) const {
   if (format == Format::kDense) return void(values.copy_(matrix));
   const Tensor blocks = matrix.view({-1, kNf4Block});
   const Tensor scales =
       format == Format::kNf4 ? block_scales : at::empty({blocks.size(0)}, values.device());
-  for (std::int64_t first = 0; first < blocks.size(0); first += kBlocksAtOnce) {
+  for (std::int64_t first = 0; first < blocks.size(0); first += blocks_at_once(plan)) {
     const Coded piece = nf4_book(values).encode(
-        blocks_from(blocks, first).to(values.device(), dtype).to(at::kFloat));
+        blocks_from(plan, blocks, first).to(values.device(), dtype).to(at::kFloat));
     const Tensors halves = piece.codes.unflatten(1, {-1, 2}).unbind(2);
-    blocks_from(values, first).copy_(halves[0] * 16 + halves[1]);
-    blocks_from(scales, first).copy_(piece.scales);
+    blocks_from(plan, values, first).copy_(halves[0] * 16 + halves[1]);
+    blocks_from(plan, scales, first).copy_(piece.scales);
   }
   if (format == Format::kNf4) return;
   // An fp32 mean would depend on the device and its threads.
-  offset.copy_(scales.mean(at::kDouble));
+  offset.copy_((plan.has_fp64 ? scales : scales.cpu()).mean(at::kDouble));
   const Tensor centred =
       at::constant_pad_nd(scales - offset, {0, nested_scales.codes.numel() - scales.numel()});
   nested_scales.assign(scale_book(values).encode(centred.view({-1, kCodeGroup})));
 }
 
-Tensor expand(const PackedMatrix& matrix, at::ScalarType dtype) {
+Tensor expand(const KernelPlan& plan, const PackedMatrix& matrix, at::ScalarType dtype) {
   std::vector<std::int64_t> rows;
   for (const PackedRows& part : matrix) rows.push_back(part.rows);
   Tensor whole =
@@ -114,8 +115,10 @@ Tensor expand(const PackedMatrix& matrix, at::ScalarType dtype) {
   for (std::size_t i = 0; i < matrix.size(); ++i) {
     if (matrix[i].format == Format::kDense) {
       outs[i].copy_(matrix[i].values);
+    } else if (plan.has(Kernel::kNf4)) {
+      expand_kernel(matrix[i], outs[i]);
     } else {
-      (has_kernels(whole.device()) ? expand_kernel : expand_plain)(matrix[i], outs[i]);
+      expand_plain(plan, matrix[i], outs[i]);
     }
   }
   return whole;

@@ -28,12 +28,12 @@ struct PackedRows {
   // The same in a buffer of its own, which it returns.
   Tensor place_alone(at::Device device, at::ScalarType dtype);
   // Quantises a contiguous matrix from anywhere, a piece at a time, after rounding it to `dtype`.
-  void assign(const Tensor& matrix, at::ScalarType dtype) const;
+  void assign(const KernelPlan& plan, const Tensor& matrix, at::ScalarType dtype) const;
 };
 
 // Modules that read one input, above each other.
 using PackedMatrix = std::vector<PackedRows>;
 
-Tensor expand(const PackedMatrix& matrix, at::ScalarType dtype);
+Tensor expand(const KernelPlan& plan, const PackedMatrix& matrix, at::ScalarType dtype);
 
 }  // namespace hone::ops

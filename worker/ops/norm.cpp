@@ -5,54 +5,75 @@
 namespace hone::ops {
 namespace {
 
-// Enough to fill the largest card, and few enough that the weight's parts stay in its cache.
-constexpr std::int64_t kBackwardBlocks = 1024;
+// What the forward kernel leaves for the backward one.
+struct Statistics {
+  Tensor sum;
+  Tensor inverse_rms;
+  Tensor mean;
+};
 
-Tensor backward_kernel(const Tensors& d, const Tensor& sum, const Tensor& inverse_rms,
-                       const Weight& weight) {
+Tensor backward_kernel(const KernelPlan& plan, const Tensors& d, const Statistics& kept,
+                       const Norm& norm) {
+  const Tensor& sum = kept.sum;
   const Tensor d_out = d[0].defined() ? d[0].contiguous() : at::zeros_like(sum);
-  const Tensor d_sum = d.size() > 1 && d[1].defined() ? d[1].contiguous() : Tensor();
-  const std::int64_t blocks = std::min(sum.size(0), kBackwardBlocks);
-  const Tensor parts = weight.trained() ? inverse_rms.new_empty({blocks, sum.size(1)}) : Tensor();
-  Tensor d_x = at::empty_like(sum);
-  launch(kernels::NormBackward{.element = element_of(sum),
-                               .rows = sum.size(0),
-                               .width = static_cast<int>(sum.size(1)),
-                               .blocks = static_cast<int>(blocks),
-                               .d_out = data_of(d_out),
-                               .d_sum = data_of(d_sum),
-                               .sum = data_of(sum),
-                               .weight = data_of(weight.value),
-                               .inverse_rms = floats_of(inverse_rms),
-                               .d_x = data_of(d_x),
-                               .d_weight_parts = floats_of(parts)},
-         stream_of(sum));
-  if (weight.trained()) weight.grad.add_(parts.sum(0));
+  const Tensor d_sum = d.size() > 1 && d[1].defined() ? as_rows(d[1]) : Tensor();
+  const std::int64_t blocks = backward_blocks(plan, sum.size(0));
+  const auto parts_for = [&](const Weight* weight) {
+    return is_trained(weight) ? kept.inverse_rms.new_empty({blocks, sum.size(1)}) : Tensor();
+  };
+  const Tensor weight_parts = parts_for(norm.weight);
+  const Tensor bias_parts = parts_for(norm.bias);
+  Tensor d_x = new_rows(plan, sum, sum.size(0), sum.size(1));
+  run_kernel(kernels::NormBackward{.element = element_of(sum),
+                                   .rows = sum.size(0),
+                                   .width = static_cast<int>(sum.size(1)),
+                                   .blocks = static_cast<int>(blocks),
+                                   .d_out = data_of(d_out),
+                                   .d_sum = d_sum.defined() ? d_sum.data_ptr() : nullptr,
+                                   .d_sum_stride = d_sum.defined() ? d_sum.stride(0) : 0,
+                                   .sum = data_of(sum),
+                                   .weight = data_of(norm.weight->value),
+                                   .inverse_rms = floats_of(kept.inverse_rms),
+                                   .mean = floats_of(kept.mean),
+                                   .d_x = rows_of(d_x),
+                                   .d_weight_parts = floats_of(weight_parts),
+                                   .d_bias_parts = floats_of(bias_parts)},
+             sum, blocks);
+  if (weight_parts.defined()) norm.weight->grad.add_(weight_parts.sum(0));
+  if (bias_parts.defined()) norm.bias->grad.add_(bias_parts.sum(0));
   return d_x;
 }
 
-Recording forward_kernel(const Tensor& x, const Tensor& residual, const Weight& weight,
-                         double epsilon) {
+Recording forward_kernel(const KernelPlan& plan, const Tensor& x, const Tensor& residual,
+                         const Norm& norm) {
   const Tensor sum = residual.defined() ? at::empty_like(x) : x;
-  const Tensor out = new_rows(x, x.size(0), x.size(1));
-  const Tensor inverse_rms = at::empty({x.size(0)}, x.options().dtype(at::kFloat));
-  launch(kernels::NormForward{.element = element_of(x),
-                              .rows = x.size(0),
-                              .width = static_cast<int>(x.size(1)),
-                              .epsilon = static_cast<float>(epsilon),
-                              .x = data_of(x),
-                              .residual = data_of(residual),
-                              .weight = data_of(weight.value),
-                              .sum = data_of(sum),
-                              .out = out.data_ptr(),
-                              .inverse_rms = floats_of(inverse_rms),
-                              .out_stride = out.stride(0)},
-         stream_of(x));
+  const Tensor out = new_rows(plan, x, x.size(0), x.size(1));
+  const auto for_each_row = [&] { return x.new_empty({x.size(0)}, at::kFloat); };
+  const Statistics kept{sum.detach(), for_each_row(), norm.bias ? for_each_row() : Tensor()};
+  run_kernel(kernels::NormForward{.element = element_of(x),
+                                  .rows = x.size(0),
+                                  .width = static_cast<int>(x.size(1)),
+                                  .epsilon = static_cast<float>(norm.epsilon),
+                                  .x = data_of(x),
+                                  .residual = data_of(residual),
+                                  .weight = data_of(norm.weight->value),
+                                  .bias = norm.bias ? data_of(norm.bias->value) : nullptr,
+                                  .sum = data_of(sum),
+                                  .out = rows_of(out),
+                                  .inverse_rms = floats_of(kept.inverse_rms),
+                                  .mean = floats_of(kept.mean)},
+             x, x.size(0));
   return {residual.defined() ? Tensors{out, sum} : Tensors{out},
-          [sum = sum.detach(), inverse_rms, weight](const Tensors& d) {
-            const Tensor d_x = backward_kernel(d, sum, inverse_rms, weight);
+          [plan, kept, norm](const Tensors& d) {
+            const Tensor d_x = backward_kernel(plan, d, kept, norm);
             return Tensors{d_x, d_x};
           }};
+}
+
+Tensor plain_norm(const Tensor& x, const Norm& norm) {
+  if (!norm.bias) return plain_rms_norm(x, *norm.weight, norm.epsilon);
+  return at::layer_norm(x.to(at::kFloat), {x.size(1)}, tracked(*norm.weight).to(at::kFloat),
+                        tracked(*norm.bias).to(at::kFloat), norm.epsilon);
 }
 
 }  // namespace
@@ -62,22 +83,19 @@ Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon) {
   return wide * (wide.square().mean(-1, true) + epsilon).rsqrt() * tracked(weight).to(at::kFloat);
 }
 
-Normed add_rms_norm(const Tensor& x, const Tensor& residual, const Weight& weight, double epsilon) {
-  if (!has_kernels_for(x)) {
+Normed add_and_norm(const KernelPlan& plan, const Tensor& x, const Tensor& residual,
+                    const Norm& norm) {
+  if (!takes(plan, norm.bias ? Kernel::kLayerNorm : Kernel::kRmsNorm, x)) {
     const Tensor sum = residual.defined() ? x + residual : x;
-    return {plain_rms_norm(sum, weight, epsilon).to(x.scalar_type()), sum};
+    return {plain_norm(sum, norm).to(x.scalar_type()), sum};
   }
-  const Tensors outputs = record({x, residual}, weight.trained(),
-                                 [&] { return forward_kernel(x, residual, weight, epsilon); });
+  const Tensors outputs =
+      record({x, residual}, is_trained(norm.weight) || is_trained(norm.bias), [&] {
+        // Where norms follow their layers, one norm's output is the next one's residual.
+        return forward_kernel(plan, x.contiguous(),
+                              residual.defined() ? residual.contiguous() : residual, norm);
+      });
   return {outputs[0], residual.defined() ? outputs[1] : x};
-}
-
-Normed add_layer_norm(const Tensor& x, const Tensor& residual, const Weight& weight,
-                      const Weight& bias, double epsilon) {
-  const Tensor sum = residual.defined() ? x + residual : x;
-  const Tensor out = at::layer_norm(sum.to(at::kFloat), {x.size(1)}, tracked(weight).to(at::kFloat),
-                                    tracked(bias).to(at::kFloat), epsilon);
-  return {out.to(x.scalar_type()), sum};
 }
 
 }  // namespace hone::ops

@@ -10,10 +10,16 @@ struct Normed {
   Tensor sum;
 };
 
-// Both add `residual`, which may be undefined, to x and normalise the sum with fp32 statistics.
-Normed add_rms_norm(const Tensor& x, const Tensor& residual, const Weight& weight, double epsilon);
-Normed add_layer_norm(const Tensor& x, const Tensor& residual, const Weight& weight,
-                      const Weight& bias, double epsilon);
+// LayerNorm if it has a bias, else RMSNorm. The weights must outlive the backward pass.
+struct Norm {
+  const Weight* weight = nullptr;
+  const Weight* bias = nullptr;
+  double epsilon = 0;
+};
+
+// Adds `residual`, which may be undefined, to x and normalises the sum with fp32 statistics.
+Normed add_and_norm(const KernelPlan& plan, const Tensor& x, const Tensor& residual,
+                    const Norm& norm);
 
 // The twin of the norm alone, over the last dimension. The result is fp32.
 Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon);

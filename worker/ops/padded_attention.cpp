@@ -2,7 +2,8 @@
 
 #include <numeric>
 
-#include "worker/ops/dispatch.h"
+#include "worker/kernels/kernels.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::ops {
 
@@ -44,8 +45,8 @@ Indices starts_of(const std::vector<std::int64_t>& lengths) {
   return starts;
 }
 
-std::vector<Padding::Group> form_groups(const Sequences& sequences, const Indices& order,
-                                        at::Device device) {
+std::vector<Padding::Group> form_groups(const KernelPlan& plan, const Sequences& sequences,
+                                        const Indices& order) {
   std::vector<Padding::Group> groups;
   double pairs = 0;
   for (const std::int32_t index : order) {
@@ -53,7 +54,7 @@ std::vector<Padding::Group> form_groups(const Sequences& sequences, const Indice
     const std::int64_t keys = sequences.key_lengths[index];
     const auto fits = [&](const Padding::Group& group) {
       return (group.count + 1.0) * std::max(group.queries, queries) * group.keys <=
-             kMostWaste * (pairs + queries * keys) + (device.is_cpu() ? 0 : kFreePairsOnGpu);
+             kMostWaste * (pairs + queries * keys) + (plan.is_cpu ? 0 : kFreePairsOnGpu);
     };
     if (groups.empty() || !fits(groups.back())) {
       groups.push_back({0, 0, keys});
@@ -64,17 +65,21 @@ std::vector<Padding::Group> form_groups(const Sequences& sequences, const Indice
              group.continues || keys != queries};
     pairs += queries * keys;
   }
+  // The dropout kernel takes whole packs of scores, and a GPU's products are faster on them.
+  const std::int64_t multiple = plan.has(Kernel::kDropout) ? kernels::kPack : 1;
+  for (Padding::Group& group : groups)
+    group.keys = (group.keys + multiple - 1) / multiple * multiple;
   return groups;
 }
 
-Padding pad(const Sequences& sequences, at::Device device) {
+Padding pad(const KernelPlan& plan, const Sequences& sequences, at::Device device) {
   Indices order(sequences.query_lengths.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(),
                            [&](std::int32_t index) { return sequences.key_lengths[index]; });
   const Indices query_starts = starts_of(sequences.query_lengths);
   const Indices key_starts = starts_of(sequences.key_lengths);
-  const std::vector<Padding::Group> groups = form_groups(sequences, order, device);
+  const std::vector<Padding::Group> groups = form_groups(plan, sequences, order);
 
   Indices query_rows;
   Indices key_rows;
@@ -136,17 +141,18 @@ Tensors offsets_for(const Padding::Group& group, const Tensor& key_counts,
 }
 
 // Each head of a query has a key of its own, so its mask does not depend on the padding.
-Tensor drop(const Tensor& weights, const Dropout& where, const Tensor& query_keys) {
+Tensor drop(const KernelPlan& plan, const Tensor& weights, const Dropout& where,
+            const Tensor& query_keys) {
   if (!where.applies(query_keys)) return weights;
   constexpr std::int32_t kSpread = 0x3c6ef35f;
   const Tensor heads = at::arange(weights.size(1), query_keys.options()) * kSpread;
   const Tensor row_keys = query_keys.view({weights.size(0), 1, -1}) + heads.unsqueeze(1);
-  return dropout(weights.flatten(0, 2), where, row_keys.view(-1)).view(weights.sizes());
+  return dropout(plan, weights.flatten(0, 2), where, row_keys.view(-1)).view(weights.sizes());
 }
 
 // Each of `padded` is [sequences * length, its heads, head_dim], and so is the result.
-Tensor attend(const Qkv& padded, const Padding::Group& group, const Tensors& offsets,
-              const AttentionOptions& options, const Tensor& query_keys) {
+Tensor attend(const KernelPlan& plan, const Qkv& padded, const Padding::Group& group,
+              const Tensors& offsets, const AttentionOptions& options, const Tensor& query_keys) {
   const std::int64_t heads = padded.q.size(1);
   const std::int64_t kv_heads = padded.k.size(1);
   // The heads that share keys become further queries of those keys. A view would keep all the
@@ -158,13 +164,14 @@ Tensor attend(const Qkv& padded, const Padding::Group& group, const Tensors& off
         .contiguous()
         .view({group.count * kv_heads, -1, x.size(2)});
   };
-  const Tensor v = by_key_head(padded.v, padded.v.is_cpu());
+  const Tensor v = by_key_head(padded.v, plan.is_cpu);
   // In half precision, unscaled scores would overflow or lose their small differences.
   Tensor scores = at::bmm(by_key_head(padded.q, true), by_key_head(padded.k, true).mT())
                       .view({group.count, heads, group.queries, group.keys});
   scores = at::add(offsets.front(), scores, options.scale);
   if (offsets.size() > 1) scores.add_(offsets.back());
-  const Tensor weights = drop(scores.softmax(-1).to(v.scalar_type()), options.dropout, query_keys);
+  const Tensor weights =
+      drop(plan, scores.softmax(-1).to(v.scalar_type()), options.dropout, query_keys);
   const Tensor out = at::bmm(weights.reshape({v.size(0), -1, group.keys}), v);
   return out.view({group.count, heads, group.queries, -1})
       .transpose(1, 2)
@@ -174,10 +181,10 @@ Tensor attend(const Qkv& padded, const Padding::Group& group, const Tensors& off
 
 }  // namespace
 
-Tensor padded_attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
-                        const Tensor& token_keys) {
+Tensor padded_attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
+                        const AttentionOptions& options, const Tensor& token_keys) {
   if (!sequences.padding)
-    sequences.padding = std::make_shared<Padding>(pad(sequences, qkv.q.device()));
+    sequences.padding = std::make_shared<Padding>(pad(plan, sequences, qkv.q.device()));
   const Padding& padding = *sequences.padding;
   std::vector<std::int64_t> counts;
   std::vector<std::int64_t> queries;
@@ -201,7 +208,7 @@ Tensor padded_attention(const Qkv& qkv, const Sequences& sequences, const Attent
   Tensors outputs;
   for (std::size_t i = 0; const Padding::Group& group : padding.groups) {
     const Tensors offsets = offsets_for(group, key_counts[i], first_positions[i], options);
-    outputs.push_back(attend({q[i], k[i], v[i]}, group, offsets, options, query_keys[i]));
+    outputs.push_back(attend(plan, {q[i], k[i], v[i]}, group, offsets, options, query_keys[i]));
     ++i;
   }
   return at::cat(outputs).flatten(1).index_select(0, padding.places);

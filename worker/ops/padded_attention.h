@@ -7,7 +7,7 @@
 
 namespace hone::ops {
 
-Tensor padded_attention(const Qkv& qkv, const Sequences& sequences, const AttentionOptions& options,
-                        const Tensor& token_keys);
+Tensor padded_attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
+                        const AttentionOptions& options, const Tensor& token_keys);
 
 }  // namespace hone::ops

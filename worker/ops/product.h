@@ -6,9 +6,11 @@
 namespace hone::ops {
 
 // scale * a b + bias
-Tensor product(const Tensor& a, const Tensor& b, double scale = 1, const Tensor& bias = {});
+Tensor product(const KernelPlan& plan, const Tensor& a, const Tensor& b, double scale = 1,
+               const Tensor& bias = {});
 
 // sum += scale * a b. The sum may be fp32 when the operands are not.
-void add_product(Tensor sum, const Tensor& a, const Tensor& b, double scale = 1);
+void add_product(const KernelPlan& plan, Tensor sum, const Tensor& a, const Tensor& b,
+                 double scale = 1);
 
 }  // namespace hone::ops

@@ -6,9 +6,6 @@
 namespace hone::ops {
 namespace {
 
-// A block of the backward kernel loops, so that the parts of the weights' gradients stay few.
-constexpr std::int64_t kBackwardBlocks = 1024;
-
 Tensor rotate_plain(const Tensor& x, const Weight* norm, double epsilon, const Angles& angles) {
   if (!angles.cos.defined()) return x;
   const Tensors halves = (norm ? plain_rms_norm(x, *norm, epsilon) : x.to(at::kFloat)).chunk(2, -1);
@@ -38,45 +35,49 @@ bool trains_norms(const HeadLayout& layout) {
   return is_trained(layout.q_norm) || is_trained(layout.k_norm);
 }
 
-Tensor backward_kernel(const Qkv& d, const Tensor& qkv, const HeadLayout& layout,
-                       const Angles& angles) {
+Tensor backward_kernel(const KernelPlan& plan, const Qkv& d, const Tensor& qkv,
+                       const HeadLayout& layout, const Angles& angles) {
   const std::int64_t tokens = d.q.size(0);
-  const std::int64_t blocks = std::min(tokens, kBackwardBlocks);
-  const std::int64_t warps = blocks * kernels::kThreads / kernels::kWarp;
+  const std::int64_t blocks = backward_blocks(plan, tokens);
+  const std::int64_t count = blocks * (plan.is_cpu ? 1 : kernels::kThreads / kernels::kWarp);
   const Tensor parts =
-      trains_norms(layout) ? angles.cos.new_empty({warps, 2, layout.head_dim}) : Tensor();
-  Tensor d_qkv = new_rows(d.q, tokens, (layout.heads + 2 * layout.kv_heads) * layout.head_dim);
-  launch(kernels::RopeBackward{describe(d.q, qkv, layout, angles), static_cast<int>(blocks),
-                               data_of(d.q), data_of(d.k), data_of(d.v), d_qkv.data_ptr(),
-                               floats_of(parts), d_qkv.stride(0)},
-         stream_of(d_qkv));
+      trains_norms(layout) ? angles.cos.new_empty({count, 2, layout.head_dim}) : Tensor();
+  Tensor d_qkv =
+      new_rows(plan, d.q, tokens, (layout.heads + 2 * layout.kv_heads) * layout.head_dim);
+  run_kernel(kernels::RopeBackward{describe(d.q, qkv, layout, angles), static_cast<int>(blocks),
+                                   data_of(d.q), data_of(d.k), data_of(d.v), rows_of(d_qkv),
+                                   floats_of(parts)},
+             d_qkv, blocks);
   const Tensor d_weights = parts.defined() ? parts.sum(0) : parts;
   if (is_trained(layout.q_norm)) layout.q_norm->grad.add_(d_weights[0]);
   if (is_trained(layout.k_norm)) layout.k_norm->grad.add_(d_weights[1]);
   return d_qkv;
 }
 
-Recording forward_kernel(const Tensor& qkv, const HeadLayout& layout, const Angles& angles) {
+Recording forward_kernel(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
+                         const Angles& angles) {
   const Tensor q = qkv.new_empty({qkv.size(0), layout.heads, layout.head_dim});
   const Tensor k = qkv.new_empty({qkv.size(0), layout.kv_heads, layout.head_dim});
   const Tensor v = at::empty_like(k);
-  launch(
+  run_kernel(
       kernels::RopeForward{describe(qkv, qkv, layout, angles), data_of(q), data_of(k), data_of(v)},
-      stream_of(qkv));
-  return {{q, k, v}, [kept = layout.q_norm ? qkv : Tensor(), layout, angles](const Tensors& d) {
+      qkv, qkv.size(0));
+  return {{q, k, v},
+          [plan, kept = layout.q_norm ? qkv : Tensor(), layout, angles](const Tensors& d) {
             const Qkv gradients{d[0].contiguous(), d[1].contiguous(), d[2].contiguous()};
-            return Tensors{backward_kernel(gradients, kept, layout, angles)};
+            return Tensors{backward_kernel(plan, gradients, kept, layout, angles)};
           }};
 }
 
 }  // namespace
 
-Qkv split_and_rotate(const Tensor& qkv, const HeadLayout& layout, const Angles& angles) {
+Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
+                     const Angles& angles) {
   const bool suits_kernel =
       layout.head_dim % (2L * kernels::kPack) == 0 && layout.head_dim <= kernels::kLargestHead;
-  if (angles.cos.defined() && suits_kernel && has_kernels(qkv.device())) {
-    const Tensors parts =
-        record({qkv}, trains_norms(layout), [&] { return forward_kernel(qkv, layout, angles); });
+  if (angles.cos.defined() && suits_kernel && plan.has(Kernel::kRope)) {
+    const Tensors parts = record({qkv}, trains_norms(layout),
+                                 [&] { return forward_kernel(plan, qkv, layout, angles); });
     return {parts[0], parts[1], parts[2]};
   }
   const Tensors parts = qkv.view({qkv.size(0), -1, layout.head_dim})

@@ -28,6 +28,7 @@ struct HeadLayout {
 };
 
 // Splits the fused projection [q | k | v] into heads, then normalises and turns q and k.
-Qkv split_and_rotate(const Tensor& qkv, const HeadLayout& layout, const Angles& angles);
+Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
+                     const Angles& angles);
 
 }  // namespace hone::ops

@@ -5,6 +5,6 @@
 namespace hone::ops {
 
 // silu(gate) * up, for rows of [gate | up].
-Tensor swiglu(const Tensor& gate_up);
+Tensor swiglu(const KernelPlan& plan, const Tensor& gate_up);
 
 }  // namespace hone::ops

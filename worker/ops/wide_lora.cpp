@@ -6,20 +6,19 @@ namespace hone::ops {
 namespace {
 
 // [x | x margin], in x's own storage if that has the room.
-Tensor extended(const Tensor& x, const Tensor& margin) {
+Tensor extended(const KernelPlan& plan, const Tensor& x, const Tensor& margin) {
   const std::int64_t width = x.size(1) + margin.size(1);
   const bool has_room = x.stride(0) == width && x.stride(1) == 1 && x.storage_offset() == 0 &&
                         x.storage().nbytes() == x.size(0) * width * x.itemsize();
-  const Tensor thin = product(x, margin);
-  if (!has_room) return at::cat({x, thin}, 1);
+  if (!has_room) return at::cat({x, product(plan, x, margin)}, 1);
   Tensor wide = x.variable_data().as_strided({x.size(0), width}, {width, 1});
-  wide.slice(1, x.size(1)).copy_(thin);
+  wide.slice(1, x.size(1)).copy_(product(plan, x, margin));
   return wide;
 }
 
 }  // namespace
 
-Recording wide_lora(const Tensor& x, const Projection& projection) {
+Recording wide_lora(const KernelPlan& plan, const Tensor& x, const Projection& projection) {
   const Weight& weight = *projection.weight;
   const LowRank& term = projection.low_rank.front();
   const std::int64_t outputs = weight.value.size(0);
@@ -39,18 +38,18 @@ Recording wide_lora(const Tensor& x, const Projection& projection) {
     at::mul_out(block, up.weight->value, at::scalar_tensor(term.scale, at::kFloat));
   }
 
-  const Tensor wide_x = extended(x, down.t());
-  const Tensor y =
-      product(wide_x, for_outputs.t(), 1, projection.bias ? projection.bias->value : Tensor());
+  const Tensor wide_x = extended(plan, x, down.t());
+  const Tensor y = product(plan, wide_x, for_outputs.t(), 1,
+                           projection.bias ? projection.bias->value : Tensor());
   const auto backward = [=, &term, needs_d_x = x.requires_grad()](const Tensors& d) {
-    const Tensor wide_d_y = extended(d[0], ups);
+    const Tensor wide_d_y = extended(plan, d[0], ups);
     const Tensors narrow = term.split_ranks(wide_x.narrow(1, inputs, ranks));
     for (std::size_t i = 0; const LowRank::Up& up : term.ups) {
-      add_product(up.weight->grad, up.columns_of(d[0]).t(), narrow[i++], term.scale);
+      add_product(plan, up.weight->grad, up.columns_of(d[0]).t(), narrow[i++], term.scale);
     }
-    add_product(term.down->grad, wide_d_y.narrow(1, outputs, ranks).t(),
+    add_product(plan, term.down->grad, wide_d_y.narrow(1, outputs, ranks).t(),
                 wide_x.slice(1, 0, inputs));
-    return Tensors{needs_d_x ? product(wide_d_y, for_inputs) : Tensor()};
+    return Tensors{needs_d_x ? product(plan, wide_d_y, for_inputs) : Tensor()};
   };
   return {{y}, backward};
 }

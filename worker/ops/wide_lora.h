@@ -5,8 +5,7 @@
 //   | A   0 |     dx = [dy | dy sB] [W ; A]
 //
 // Neither y nor dx is then read and written a second time. The kernels leave room after each row of
-// x and dy
-// (`new_rows`), and a matrix without any is copied.
+// x and dy (`new_rows`), and a matrix without any is copied.
 #pragma once
 
 #include "worker/ops/linear.h"
@@ -14,6 +13,6 @@
 namespace hone::ops {
 
 // For a projection whose frozen weight has a margin, and which has one term without dropout.
-Recording wide_lora(const Tensor& x, const Projection& projection);
+Recording wide_lora(const KernelPlan& plan, const Tensor& x, const Projection& projection);
 
 }  // namespace hone::ops

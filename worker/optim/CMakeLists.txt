@@ -1,4 +1,4 @@
-file(GLOB rules CONFIGURE_DEPENDS rules/*.cpp)
+file(GLOB rules RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS rules/*.cpp)
 add_library(hone_optim STATIC optimizer.cpp rule.cpp updater.cpp ${rules})
 target_link_libraries(hone_optim PUBLIC hone_models)
-target_precompile_headers(hone_optim REUSE_FROM hone_ops)
+hone_uses_torch(hone_optim)

@@ -39,7 +39,7 @@ class ByTensor final : public Optimizer {
       };
       const ops::Trained tensor{in(own.master), in(own.working), in(own.gradient)};
       entries_.emplace_back(
-          master, parameter.component, tensor,
+          master, parameter.unit, tensor,
           make({view.name.substr(0, view.name.rfind('.')), parameter.is_embedding, tensor.master,
                 parameter.decays() ? setup.spec.weight_decay() : 0, master.whole_count()}));
     }
@@ -53,16 +53,17 @@ class ByTensor final : public Optimizer {
     return has_moved;
   }
 
-  void update(const Scalars& scalars) override {
-    std::map<shapes::Component, Step> steps;
-    for (const auto& [component, own] : scalars) {
-      if (own.skip.item<float>() == 0)
-        steps[component] = {own.rate.item<double>(), own.number.item<std::int64_t>(), own};
-    }
+  bool reads_step() const override {
+    return std::ranges::any_of(entries_,
+                               [](const Entry& entry) { return entry.rule->reads_step(); });
+  }
+
+  void update(std::size_t unit, const Step& step) override {
     for (const Entry& entry : entries_) {
+      if (entry.unit != unit) continue;
       note_progress();
-      if (steps.contains(entry.component)) {
-        entry.rule->update(entry.tensor, steps.at(entry.component));
+      if (!step.is_skipped) {
+        entry.rule->update(entry.tensor, step);
       } else {
         entry.rule->skip_step(entry.tensor);
         entry.tensor.gradient.zero_();
@@ -82,7 +83,7 @@ class ByTensor final : public Optimizer {
  private:
   struct Entry {
     models::Piece master;
-    shapes::Component component;
+    std::size_t unit;
     ops::Trained tensor;
     std::unique_ptr<Rule> rule;
   };

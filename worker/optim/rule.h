@@ -1,4 +1,4 @@
-// Optimizers that treat each tensor by itself. They wait for the device once a step.
+// Optimizers that treat each tensor by itself.
 #pragma once
 
 #include "worker/optim/optimizer.h"
@@ -6,14 +6,6 @@
 namespace hone::optim {
 
 using at::Tensor;
-
-// An update that is not skipped.
-struct Step {
-  double rate;
-  // From 1.
-  std::int64_t number;
-  ops::UpdateScalars on_device;
-};
 
 struct State {
   // How it is divided when the tensor is.
@@ -33,6 +25,8 @@ class Rule {
   // As Optimizer's, and its undoing for a step that is skipped.
   virtual bool begin_step(const ops::Trained& /*tensor*/) { return false; }
   virtual void skip_step(const ops::Trained& /*tensor*/) {}
+  // As Optimizer's. If no rule does, `update` is also called for a step that is skipped.
+  virtual bool reads_step() const { return true; }
   // By default it divides the gradient, calls `move`, refreshes the working copy and clears the
   // gradient.
   virtual void update(const ops::Trained& tensor, const Step& step);
@@ -61,11 +55,15 @@ std::unique_ptr<Optimizer> by_tensor(const Setup& setup, const RuleMaker& make);
 // The rules that others build on.
 class AdamWRule : public Rule {
  public:
-  AdamWRule(const Tensor& weight, const ops::AdamWSettings& settings)
-      : settings_(settings), mean_(at::zeros_like(weight)), mean_square_(at::zeros_like(weight)) {}
+  AdamWRule(const ops::KernelPlan& plan, const Tensor& weight, const ops::AdamWSettings& settings)
+      : settings_(settings),
+        plan_(plan),
+        mean_(at::zeros_like(weight)),
+        mean_square_(at::zeros_like(weight)) {}
 
+  bool reads_step() const override { return false; }
   void update(const ops::Trained& tensor, const Step& step) override {
-    ops::adamw_(tensor, mean_, mean_square_, settings_, step.on_device);
+    ops::adamw_(plan_, tensor, mean_, mean_square_, settings_, step.on_device);
   }
   States state() const override { return {{"exp_avg", mean_}, {"exp_avg_sq", mean_square_}}; }
 
@@ -73,11 +71,12 @@ class AdamWRule : public Rule {
   ops::AdamWSettings settings_;
 
  private:
+  ops::KernelPlan plan_;
   Tensor mean_;
   Tensor mean_square_;
 };
 
-std::unique_ptr<Rule> adafactor_rule(const Subject& subject);
+std::unique_ptr<Rule> adafactor_rule(const Subject& subject, const Setup& setup);
 std::unique_ptr<Rule> adamw_8bit_rule(const Subject& subject, const Setup& setup);
 
 }  // namespace hone::optim

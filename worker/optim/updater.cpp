@@ -2,6 +2,7 @@
 
 #include "common/progress.h"
 #include "worker/ops/off_device.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::optim {
 namespace {
@@ -13,7 +14,8 @@ constexpr std::int64_t kStepsBeforeDoubling = 2000;
 }  // namespace
 
 UpdateResult UpdateResult::from(const Tensor& values) {
-  const auto at = values.accessor<double, 1>();
+  const Tensor wide = values.to(at::kDouble);
+  const auto at = wide.accessor<double, 1>();
   return {at[0], at[1], at[2], at[3], at[4] != 0};
 }
 
@@ -36,9 +38,10 @@ Updater::Updater(const models::Parameters& parameters, const v1::JobSpec& spec,
   for (std::int64_t i = 0; i < total_steps; ++i) rates[i] = schedule_.rate(i);
 
   const at::TensorOptions device(parameters.units().front().working.whole.device());
-  rates_ = at::tensor(rates, device.dtype(at::kDouble));
+  const at::ScalarType wide = ops::sum_dtype(parameters.plan());
+  rates_ = at::tensor(rates, at::kDouble).to(wide).to(device.device());
   updates_ = at::zeros({}, device.dtype(at::kLong));
-  loss_scale_ = at::full({}, dynamic_scale_ ? kFirstLossScale : 1, device.dtype(at::kDouble));
+  loss_scale_ = at::full({}, dynamic_scale_ ? kFirstLossScale : 1, device.dtype(wide));
   steps_at_scale_ = at::zeros_like(updates_);
   image_updates_ = at::zeros_like(updates_);
   std::optional<ops::OffDevice> on_the_host;
@@ -52,19 +55,48 @@ bool Updater::begin_step() {
   return has_moved;
 }
 
-void Updater::update(const Scalars& scalars) {
-  if (!parameters_.division().offloads) return optimizer_->update(scalars);
-  const ops::OffDevice on_the_host;
-  for (const models::Unit& unit : parameters_.units()) {
-    unit.own.gradient.copy_(unit.gradient.share);
-    unit.gradient.share.zero_();
-    note_progress();
+void Updater::read_on_host(Steps& steps) const {
+  ops::Tensors scalars;
+  for (const auto& [component, step] : steps) {
+    const ops::UpdateScalars& own = step.on_device;
+    scalars.insert(scalars.end(), {own.rate, own.divisor, own.number, own.skip});
   }
-  Scalars copies;
-  for (const auto& [component, own] : scalars)
-    copies[component] = {own.rate.cpu(), own.divisor.cpu(), own.number.cpu(), own.skip.cpu()};
-  optimizer_->update(copies);
-  parameters_.refresh_working_copies();
+  const Tensor rows = at::stack(scalars).cpu().view({std::ssize(steps), -1});
+  for (std::int64_t row = 0; auto& [component, step] : steps) {
+    const ops::Tensors values = rows[row++].unbind();
+    const ops::UpdateScalars own{values[0], values[1], values[2], values[3]};
+    step = {parameters_.division().offloads ? own : step.on_device, own.rate.item<double>(),
+            own.number.item<std::int64_t>(), own.skip.item<float>() != 0};
+  }
+}
+
+// With the optimizer on the host, all the gradients set out at once. The host updates each unit as
+// its own arrives, and sends its weights back while it works on the next.
+void Updater::update(Steps steps) {
+  const bool offloads = parameters_.division().offloads;
+  std::optional<ops::OffDevice> on_the_host;
+  if (offloads) on_the_host.emplace();
+  if (offloads || optimizer_->reads_step()) read_on_host(steps);
+
+  const std::vector<models::Unit>& units = parameters_.units();
+  std::vector<ops::HostCopy> gradients;
+  for (std::size_t index = 0; offloads && index < units.size(); ++index) {
+    gradients.emplace_back(units[index].gradient.share, units[index].own.gradient);
+    units[index].gradient.share.zero_();
+  }
+  for (std::size_t index = 0; index < units.size(); ++index) {
+    const models::Unit& unit = units[index];
+    if (unit.own.master.numel() == 0) continue;
+    if (offloads) gradients[index].wait();
+    optimizer_->update(index, steps.at(unit.component));
+    note_progress();
+    if (!offloads) continue;
+    // The gradient's pinned room is free until the next step's copy, which is queued after this.
+    const Tensor& weights = unit.working.share;
+    const Tensor rounded =
+        unit.own.gradient.view(weights.scalar_type()).narrow(0, 0, weights.numel());
+    weights.copy_(rounded.copy_(unit.own.master), /*non_blocking=*/true);
+  }
 }
 
 Tensor Updater::step(const Tensor& loss, const Tensor& squares, bool has_images) {
@@ -73,18 +105,18 @@ Tensor Updater::step(const Tensor& loss, const Tensor& squares, bool has_images)
   const Tensor rate = rates_.index_select(0, updates_.view(1)).squeeze(0);
   const Tensor divisor =
       max_norm_ > 0 ? loss_scale_ * ((norm + 1e-6) / max_norm_).clamp_min(1) : loss_scale_;
-  Scalars scalars;
+  Steps steps;
   for (const auto& [component, share] : rate_shares_) {
     const bool sees_text = component == shapes::Component::kLanguage;
-    scalars[component] = {
+    steps[component].on_device = {
         .rate = (rate * share).to(at::kFloat),
         .divisor = divisor.to(at::kFloat),
         .number = ((sees_text ? updates_ : image_updates_) + 1).to(at::kFloat),
         .skip = (sees_text || has_images ? skipped : at::ones_like(skipped)).to(at::kFloat)};
   }
-  update(scalars);
+  update(std::move(steps));
 
-  Tensor result = at::stack({loss, norm, rate, loss_scale_, skipped.to(at::kDouble)});
+  Tensor result = at::stack({loss, norm, rate, loss_scale_, skipped.to(loss_scale_.scalar_type())});
   updates_ += skipped.logical_not();
   if (has_images) image_updates_ += skipped.logical_not();
   if (dynamic_scale_) adjust_loss_scale(skipped);

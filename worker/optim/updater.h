@@ -26,12 +26,13 @@ struct UpdateResult {
 // Everything between a step's gradients and its new weights: the norm, clipping, fp16's dynamic
 // loss scale, the schedule and the optimizer. Whether an update is skipped is decided on the
 // device, and all that depends on it lives there, so `step` never waits, unless the optimizer is on
-// the host.
+// the host or reads the step there.
 class Updater {
  public:
   Updater(const models::Parameters& parameters, const v1::JobSpec& spec, std::int64_t total_steps);
 
-  // What the loss is to be multiplied by before the backward pass: an fp64 scalar on the device.
+  // What the loss is to be multiplied by before the backward pass: a scalar on the device, of
+  // ops::sum_dtype.
   const Tensor& loss_scale() const { return loss_scale_; }
 
   // To be called once before each step's gradients are made. Returns whether the weights have
@@ -54,7 +55,9 @@ class Updater {
  private:
   void adjust_loss_scale(const Tensor& skipped);
 
-  void update(const Scalars& scalars);
+  using Steps = std::map<shapes::Component, Step>;
+  void read_on_host(Steps& steps) const;
+  void update(Steps steps);
 
   const models::Parameters& parameters_;
   std::unique_ptr<Optimizer> optimizer_;

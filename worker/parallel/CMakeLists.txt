@@ -1,6 +1,6 @@
 add_library(hone_parallel STATIC group.cpp ranks.cpp sharding.cpp tensor_writer.cpp)
 target_link_libraries(hone_parallel PUBLIC hone_models)
-target_precompile_headers(hone_parallel REUSE_FROM hone_ops)
+hone_uses_torch(hone_parallel)
 
 # c10d's headers need those of Gloo and NCCL, whose code is in LibTorch's own libraries.
 set_source_files_properties(ranks.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
@@ -14,4 +14,5 @@ target_compile_definitions(hone_nccl PRIVATE USE_C10D_NCCL)
 target_include_directories(hone_nccl SYSTEM PRIVATE "${HONE_NCCL_INCLUDE_DIR}"
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(hone_nccl PRIVATE Torch::Torch)
-target_link_libraries(hone_parallel PRIVATE hone_nccl)
+hone_light_optimisation(hone_nccl)
+target_link_libraries(hone_device INTERFACE hone_nccl)

@@ -65,6 +65,8 @@ Ranks meet(const Task& task, Reporter& reporter) {
             group_of(connect_nccl(part_of_store("device"), task.rank(), size, interface, timeout));
     }
   });
+  // NCCL takes its memory at the first collective, and that must be before the job plans the rest.
+  if (!device.is_cpu()) ranks.device.sum(at::zeros({1}, device))();
   return ranks;
 }
 

@@ -136,12 +136,13 @@ Tensor Sharding::sum_of_squares() const {
     const Tensor& share = unit.gradient.share;
     if (share.numel() > 0) ranges.push_back(division.stage > 0 ? share : division.share_of(share));
   }
-  Tensor sum = ops::sum_of_squares(ranges);
+  Tensor sum = ops::sum_of_squares(parameters_.plan(), ranges);
   ranks_.device.sum(sum.view(1))();
   return sum;
 }
 
 void Sharding::spread_weights() const {
+  parameters_.forget_fp8_casts();
   const int stage = parameters_.division().stage;
   for (const Unit& unit : parameters_.units()) {
     if ((stage == 1 || stage == 2) && unit.working.whole.numel() > 0)

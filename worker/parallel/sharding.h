@@ -30,7 +30,7 @@ class Sharding final : public models::UnitKeeper {
   // Forgets a step that has failed on a rank that is alone.
   void drop_gradients();
 
-  // Of all ranks' gradients after the last pass, as an fp64 scalar that is the same on each.
+  // Of all ranks' gradients after the last pass, as a scalar that is the same on each.
   Tensor sum_of_squares() const;
   // To be called once this rank's shares of the weights have changed.
   void spread_weights() const;

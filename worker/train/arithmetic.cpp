@@ -59,7 +59,7 @@ Fitter::Fitter(const Task& task, const JobModel& model, const Compute& compute, 
       planner_(model.memory(), task.job().spec(), task.job().summary()) {
   arithmetic_.set_device(compute.name);
   arithmetic_.set_device_memory_bytes(compute.memory_bytes);
-  arithmetic_.set_dtype(compute.dtype_name());
+  arithmetic_.set_dtype(model.plan().dtype_name());
   arithmetic_.set_threads(task.threads());
   arithmetic_.set_replicas(sharding_.ranks().size() - 1);
   arithmetic_.set_zero_stage(model.memory().zero_stage());
@@ -76,11 +76,14 @@ Fitter::Fitter(const Task& task, const JobModel& model, const Compute& compute, 
 
   const auto folder = find_input(task, spec::kResumeKey);
   ResumeState state = folder ? read_resume_state(*folder) : ResumeState();
-  if (!state.has_arithmetic()) return;
-  Arithmetic& saved = *state.mutable_arithmetic();
-  if (saved.recompute() && saved.recomputed_blocks() == 0)
-    saved.set_recomputed_blocks(network_.config().block_count());
-  take_over(saved);
+  if (state.has_arithmetic()) {
+    Arithmetic& saved = *state.mutable_arithmetic();
+    if (saved.recompute() && saved.recomputed_blocks() == 0)
+      saved.set_recomputed_blocks(network_.config().block_count());
+    take_over(saved);
+  }
+  const std::vector<std::string> kernels = model.plan().kernels.names();
+  arithmetic_.mutable_kernels()->Assign(kernels.begin(), kernels.end());
 }
 
 void Fitter::take_over(const Arithmetic& saved) {

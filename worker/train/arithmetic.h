@@ -1,4 +1,5 @@
-// What decides a job's rounding: its device, its dtype, its layout and, on a CPU, its threads.
+// What decides a job's rounding: its device, its dtype, its kernels, its layout and, on a CPU, its
+// threads.
 #pragma once
 
 #include "common/checkpoint_folder.h"

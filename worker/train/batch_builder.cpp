@@ -1,7 +1,7 @@
 #include "worker/train/batch_builder.h"
 
-#include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::train {
 

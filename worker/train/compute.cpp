@@ -2,92 +2,103 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
+#include <torch/version.h>
 
 #include <cstdlib>
 
+#include "shapes/planner.h"
 #include "worker/ops/dispatch.h"
 #include "worker/train/device_memory.h"
 
 namespace hone::train {
 namespace {
 
-bool has_fast_bf16(at::Device device) {
-  if (!device.is_cuda()) return !device.is_cpu();
-  const auto card = kernels::find_card(device.index());
-  return card && card->tuned;
+// The libraries take memory outside the allocator at their first use on each thread. Near a step's
+// peak that would fail with an error that no retry catches.
+void warm_up(at::Device device) {
+  const at::Tensor matrix = at::ones({8, 8}, device).requires_grad_();
+  at::addmm(matrix[0], matrix, matrix).sum().backward();
 }
 
-at::ScalarType choose_dtype(const std::string& name, const v1::Device& where) {
-  const at::Device device(where.id());
-  if (name == "auto") return has_fast_bf16(device) ? at::kBFloat16 : at::kFloat;
-  if (name == "bf16" && !device.is_cpu() && !has_fast_bf16(device)) {
-    refuse("dtype: bf16 needs an Ampere card or later; use fp16 on this one");
-  }
-  const auto card = device.is_cuda() ? kernels::find_card(device.index()) : std::nullopt;
-  if (name == "fp8" && !device.is_cpu() && !(card && card->has_fp8)) {
-    refuse("dtype: fp8 needs an Ada or Hopper card or later, and {} is {}", where.id(),
-           where.description());
-  }
-  if (name == "fp32") return at::kFloat;
-  return name == "fp16" ? at::kHalf : at::kBFloat16;
+// It is rounded down, so that a few megabytes more or less leave a job's layout alone.
+std::int64_t plannable_bytes(const Compute& compute) {
+  constexpr std::int64_t kStep = std::int64_t{256} << 20;
+  if (compute.device.is_cpu()) return compute.memory_bytes;
+  const std::int64_t found = available_memory_bytes(compute.device) + shapes::kContextBytes;
+  return found >= compute.memory_bytes ? compute.memory_bytes : found / kStep * kStep;
 }
 
 }  // namespace
 
-std::string Compute::dtype_name() const {
-  if (fp8) return "fp8";
-  if (dtype == at::kFloat) return "fp32";
-  return dtype == at::kBFloat16 ? "bf16" : "fp16";
+void configure_device(at::Device device, const v1::JobSpec& spec, std::int64_t memory_bytes) {
+  limit_memory(device, memory_bytes);
+  if (device.is_cpu()) return;
+  at::Context& context = at::globalContext();
+  context.setAllowTF32CuBLAS(spec.tf32());
+  // cuBLAS would add the parts of a split sum in half precision, which LoRA's thin products invite.
+  context.setAllowBF16ReductionCuBLAS(false);
+  context.setAllowFP16ReductionCuBLAS(false);
+  // cuDNN would build a plan for each new length, which in generation is each token.
+  context.setSDPUseCuDNN(false);
+  // cuBLAS reads this once, and a later job of this process may need it to be repeatable.
+  ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 1);
+  context.setDeterministicAlgorithms(spec.full_determinism(), false);
+  context.setDeterministicFillUninitializedMemory(false);
+  context.lazyInitDevice(device.type());
+  at::accelerator::setDeviceIndex(device.index());
+  warm_up(device);
 }
 
 Compute configure_compute(const Task& task) {
-  const v1::JobSpec& spec = task.job().spec();
-  const at::Device device(task.device().id());
+  const v1::Device& given = task.device();
+  if (const auto reason = why_not_in_dtype(task.job().spec(), given)) refuse("{}", *reason);
+  const at::Device device(given.id());
   at::set_num_threads(task.threads());
-  ops::set_plain(spec.kernels() == "plain");
-  limit_memory(device, task.device().memory_bytes());
-  if (!device.is_cpu()) {
-    at::Context& context = at::globalContext();
-    context.setAllowTF32CuBLAS(spec.tf32());
-    // cuDNN would build a plan for each new length, which in generation is each token.
-    context.setSDPUseCuDNN(false);
-    // cuBLAS reads this once, and a later job of this process may need it to be repeatable.
-    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 1);
-    context.setDeterministicAlgorithms(spec.full_determinism(), false);
-    context.setDeterministicFillUninitializedMemory(false);
-    context.lazyInitDevice(device.type());
-    at::accelerator::setDeviceIndex(device.index());
-  }
-  const std::string& card = task.device().description();
-  return {device, choose_dtype(spec.dtype(), task.device()), task.device().memory_bytes(),
-          spec.dtype() == "fp8", card.empty() ? c10::DeviceTypeName(device.type(), true) : card};
-}
-
-Compute agree_on(Compute compute, const parallel::Ranks& ranks) {
-  const Json own = {{"name", compute.name},
-                    {"memory", compute.memory_bytes},
-                    {"arithmetic", {compute.dtype_name(), ops::has_kernels(compute.device)}}};
-  const std::vector<std::string> all = ranks.host.exchange(own.dump());
-  for (const std::string& text : all) {
-    const Json other = Json::parse(text);
-    if (other["arithmetic"] != own["arithmetic"])
-      refuse("{} and {} are too different to share a job; choose one kind with worker_labels",
-             compute.name, other["name"].get<std::string>());
-    compute.memory_bytes = std::min<std::int64_t>(compute.memory_bytes, other["memory"]);
-  }
-  compute.name = Json::parse(all.front())["name"];
+  configure_device(device, task.job().spec(), given.memory_bytes());
+  Compute compute{
+      device, given.memory_bytes(),
+      given.description().empty() ? c10::DeviceTypeName(device.type(), true) : given.description(),
+      shapes::Abilities::of(given)};
+  compute.abilities.apply(task.verdict());
   return compute;
 }
 
-std::vector<v1::Device> list_accelerators() {
-  std::vector<v1::Device> devices;
+Compute agree_on(Compute compute, const parallel::Ranks& ranks) {
+  shapes::Abilities& abilities = compute.abilities;
+  const Json own = {{"name", compute.name},
+                    {"memory", plannable_bytes(compute)},
+                    {"capability", abilities.compute_capability},
+                    {"usable", abilities.usable.bits().to_ullong()},
+                    {"faster", abilities.timed_faster.bits().to_ullong()}};
+  const auto kernels_in = [](const Json& bits) {
+    return shapes::KernelSet(shapes::KernelSet::Bits(bits.get<std::uint64_t>()));
+  };
+  const std::vector<std::string> all = ranks.host.exchange(own.dump());
+  for (const std::string& text : all) {
+    const Json other = Json::parse(text);
+    if (other["capability"] != own["capability"])
+      refuse("{} and {} are too different to share a job; choose one kind with worker_labels",
+             compute.name, other["name"].get<std::string>());
+    compute.memory_bytes = std::min<std::int64_t>(compute.memory_bytes, other["memory"]);
+    abilities.usable = abilities.usable & kernels_in(other["usable"]);
+  }
+  const Json first = Json::parse(all.front());
+  compute.name = first["name"];
+  abilities.timed_faster = kernels_in(first["faster"]);
+  return compute;
+}
+
+internal::Devices list_accelerators() {
+  internal::Devices devices;
+  devices.set_runtime(fmt::format("LibTorch {}, {}", TORCH_VERSION, kernels::describe_driver()));
   const auto type = at::accelerator::getAccelerator();
   for (c10::DeviceIndex index = 0; type && index < at::accelerator::deviceCount(); ++index) {
-    v1::Device& device = devices.emplace_back();
+    v1::Device& device = *devices.add_accelerators();
     device.set_id(at::Device(*type, index).str());
     if (const auto card = kernels::find_card(index)) {
       device.set_description(card->name);
       device.set_memory_bytes(card->memory_bytes);
+      device.set_compute_capability(card->capability);
       const std::string hex = fmt::format("{:02x}", fmt::join(card->uuid, ""));
       device.set_uuid(fmt::format("GPU-{}-{}-{}-{}-{}", hex.substr(0, 8), hex.substr(8, 4),
                                   hex.substr(12, 4), hex.substr(16, 4), hex.substr(20)));

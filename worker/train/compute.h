@@ -6,33 +6,31 @@
 #include <vector>
 
 #include "common/task.h"
+#include "shapes/kernel_choice.h"
 #include "worker/parallel/ranks.h"
 
 namespace hone::train {
 
 struct Compute {
   at::Device device;
-  // The type that products run in.
-  at::ScalarType dtype;
+  // What the job may plan with.
   std::int64_t memory_bytes;
-  // The blocks' products are in FP8, and the rest in `dtype`.
-  bool fp8;
   // Such as `cpu` or `NVIDIA H100 80GB HBM3`.
   std::string name;
-
-  // As the key `dtype` has it.
-  std::string dtype_name() const;
+  shapes::Abilities abilities;
 };
 
-// Chooses the dtype and applies the job's settings to the process, in place of any earlier job's.
-// Never takes another device than the task's.
+// Makes the device this thread's, with the settings of the libraries that a job of this spec runs
+// under, in place of any earlier job's. Past `memory_bytes` an allocation fails.
+void configure_device(at::Device device, const v1::JobSpec& spec, std::int64_t memory_bytes);
+// The same for a task, whose dtype the device must have. Never takes another device than the
+// task's.
 Compute configure_compute(const Task& task);
-
-// What every rank then plans by: the least memory among them, and the first one's name. Refuses
-// devices that would not do the same arithmetic.
+// What every rank then plans by: the least free memory among them, the kernels that all have, and
+// the first one's name and timings. Call it once the ranks have met, which takes memory.
 Compute agree_on(Compute compute, const parallel::Ranks& ranks);
 
 // The devices other than the CPU that this build can use.
-std::vector<v1::Device> list_accelerators();
+internal::Devices list_accelerators();
 
 }  // namespace hone::train

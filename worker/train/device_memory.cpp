@@ -14,6 +14,7 @@
 #include <memory>
 
 #include "common/machine.h"
+#include "common/text.h"
 #include "worker/ops/dispatch.h"
 
 namespace hone::train {
@@ -66,6 +67,11 @@ struct CountingAllocator final : c10::Allocator {
 
 }  // namespace
 
+std::int64_t available_memory_bytes(at::Device device) {
+  return static_cast<std::int64_t>(at::accelerator::getMemoryInfo(device.index()).first) +
+         at::accelerator::getDeviceStats(device.index()).reserved_bytes[0].current;
+}
+
 std::int64_t held_memory_bytes(at::Device device) {
   if (device.is_cpu()) return CountingAllocator::held;
   return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].current;
@@ -80,11 +86,18 @@ void limit_memory(at::Device device, std::int64_t bytes) {
     static CountingAllocator allocator;
     c10::SetCPUAllocator(&allocator, /*priority=*/1);
     CountingAllocator::limit = bytes;
-  } else if (const auto card = kernels::find_card(device.index());
-             card && bytes < card->memory_bytes) {
-    // It is read when the device is first used, and a trainer's limit never changes.
-    c10::CachingAllocator::setAllocatorSettings(fmt::format(
-        "per_process_memory_fraction:{:f}", static_cast<double>(bytes) / card->memory_bytes));
+  } else if (const auto card = kernels::find_card(device.index())) {
+    // Passes change in size, and fixed segments would leave gaps that none of them fits. These are
+    // read when the device is first used, and a trainer's limit never changes.
+    std::string settings = "expandable_segments:True";
+    if (bytes < card->memory_bytes)
+      settings += fmt::format(",per_process_memory_fraction:{:f}",
+                              static_cast<double>(bytes) / card->memory_bytes);
+    // The operator's own settings come last, and so win.
+    for (const char* name : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
+      if (const auto own = environment(name)) settings += "," + *own;
+    }
+    c10::CachingAllocator::setAllocatorSettings(settings);
   }
 }
 
@@ -125,19 +138,6 @@ Json MemoryMetrics::read() const {
   if (!device_.is_cpu())
     add("gpu", device_before_, held_memory_bytes(device_), peak_memory_bytes(device_));
   return figures;
-}
-
-HostCopy::HostCopy(const at::Tensor& tensor)
-    : copy_(at::empty(tensor.sizes(),
-                      at::TensorOptions(tensor.scalar_type()).pinned_memory(!tensor.is_cpu()))),
-      arrived_(tensor.device().type()) {
-  copy_.copy_(tensor, /*non_blocking=*/true);
-  if (!tensor.is_cpu()) arrived_.record(at::accelerator::getCurrentStream(tensor.device().index()));
-}
-
-const at::Tensor& HostCopy::wait() const {
-  if (arrived_.was_marked_for_recording()) arrived_.synchronize();
-  return copy_;
 }
 
 }  // namespace hone::train

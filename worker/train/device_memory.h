@@ -5,14 +5,19 @@
 
 #include "common/json.h"
 #include "worker/ops/off_device.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::train {
 
+using ops::HostCopy;
 using ops::OffDevice;
 
 // Past it, an allocation throws c10::OutOfMemoryError.
 void limit_memory(at::Device device, std::int64_t bytes);
 
+// What this process could hold on an accelerator, now that its libraries and any other programs
+// have taken their shares.
+std::int64_t available_memory_bytes(at::Device device);
 std::int64_t held_memory_bytes(at::Device device);
 std::int64_t peak_memory_bytes(at::Device device);
 void forget_peak_memory(at::Device device);
@@ -30,17 +35,6 @@ class MemoryMetrics {
   at::Device device_;
   std::int64_t host_before_;
   std::int64_t device_before_ = 0;
-};
-
-// A tensor on its way to the host. Making one does not wait for the device.
-class HostCopy {
- public:
-  explicit HostCopy(const at::Tensor& tensor);
-  const at::Tensor& wait() const;
-
- private:
-  at::Tensor copy_;
-  c10::Event arrived_;
 };
 
 }  // namespace hone::train

@@ -59,7 +59,7 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
           .item<double>();
   if (!std::isfinite(loss) && fitter_.arithmetic().dtype() == "fp16")
     fail(Code::kFailedPrecondition,
-         "the model overflows fp16, and its loss is not finite; use bf16");
+         "the model overflows fp16, and its loss is not finite; use bf16 or fp32");
 
   Metrics figures = decoding_ ? score_answers(examples, key, step) : Metrics();
   figures["loss"] = loss;

@@ -8,8 +8,8 @@
 namespace hone::train {
 
 void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
-  const Compute compute = configure_compute(task);
   const parallel::Ranks alone;
+  const Compute compute = agree_on(configure_compute(task), alone);
   JobModel model(task, compute, alone, kept, reporter);
   const shapes::ModelConfig& config = model.network().config();
   const fs::path text = data::text_files_path(task.prepared_dir());

@@ -6,6 +6,7 @@
 #include "common/spec/resolve.h"
 #include "data/report.h"
 #include "worker/ops/off_device.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::train {
 namespace {
@@ -13,13 +14,13 @@ namespace {
 using namespace std::chrono_literals;
 using at::Tensor;
 
-constexpr int kMostThreads = 8;
+constexpr int kMostDecoders = 8;
 // Of one call of `expect`. The images beyond it are decoded when they are needed.
 constexpr std::int64_t kMostBytesAhead = std::int64_t{1} << 30;
 
 Tensor empty_on_host(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
   const ops::OffDevice on_the_host;
-  return at::empty(shape, at::TensorOptions(dtype).pinned_memory(!device.is_cpu()));
+  return ops::host_buffer(shape, dtype, device);
 }
 
 }  // namespace
@@ -27,7 +28,7 @@ Tensor empty_on_host(at::IntArrayRef shape, at::ScalarType dtype, at::Device dev
 ImageFeed::ImageFeed(const Task& task, const models::Model& model)
     : model_(model),
       pack_(data::images_path(task.prepared_dir())),
-      threads_(std::min(task.threads(), kMostThreads)) {
+      threads_(std::min(task.threads(), kMostDecoders)) {
   if (task.job().summary().tiles_per_token() == 0) return;
   processor_.emplace(data::read_image_settings(data::text_files_path(task.prepared_dir())),
                      *model.config().vision);

@@ -6,6 +6,7 @@
 #include "worker/models/llava_names.h"
 #include "worker/ops/dispatch.h"
 #include "worker/train/device_memory.h"
+#include "worker/train/kernel_planning.h"
 
 namespace hone::train {
 
@@ -14,15 +15,13 @@ JobModel::JobModel(const Task& task, const Compute& compute, const parallel::Ran
     : task_(task),
       compute_(compute),
       blueprint_(task),
-      memory_(shapes::choose_stage(network().config(), task.job().spec(), lora(),
-                                   {compute.device.is_cpu(), ops::has_kernels(compute.device),
-                                    static_cast<std::int64_t>(at::elementSize(compute.dtype))},
+      memory_(shapes::choose_stage({task.job().spec(), network().config(), lora()},
+                                   plan_kernels(task, blueprint_, compute, reporter),
                                    task.job().summary(), compute.memory_bytes)),
       base_dtype_(blueprint_.base->dtype()),
       base_fingerprint_(blueprint_.base->fingerprint()),
       sharding_(ranks, network().parameters()) {
-  choose_paths(reporter);
-  load(kept, reporter);
+  load(apply_plan(reporter), kept, reporter);
   engine_.emplace(network(), sharding_, images_.emplace(task, network()));
   if (blueprint_.adapter_folder) {
     load_trained(*blueprint_.adapter_folder);
@@ -32,23 +31,17 @@ JobModel::JobModel(const Task& task, const Compute& compute, const parallel::Ran
   }
 }
 
-void JobModel::choose_paths(Reporter& reporter) {
-  const v1::JobSpec& spec = task_.job().spec();
-  ops::Experiments experiments{.dense_attention = spec::tries(spec, "cudnn_attention")};
-  if (experiments.dense_attention && spec.full_determinism()) {
-    reporter.warn("cudnn_attention has no effect on a GPU under full_determinism");
+ops::KernelPlan JobModel::apply_plan(Reporter& reporter) {
+  ops::KernelPlan plan = memory_.plan();
+  if (plan.has(ops::Kernel::kWideLora)) {
+    plan.margin = adapters::widen_for_lora(*blueprint_.model);
+    plan.kernels.set(ops::Kernel::kWideLora, plan.margin > 0);
   }
-  if (spec::tries(spec, "wide_lora")) {
-    if (!compute_.fp8 && memory_.zero_stage() < 3)
-      experiments.room = adapters::widen_for_lora(*blueprint_.model);
-    if (experiments.room == 0)
-      reporter.warn(
-          "wide_lora has no effect: it needs LoRA without dropout, fp8, 4 bits or stage 3");
-  }
-  ops::set_experiments(experiments);
-  if (!compute_.fp8) return;
+  for (const std::string& warning : shapes::unmet_experiments(plan, task_.job().spec()))
+    reporter.warn("{}", warning);
 
-  if (compute_.device.is_cpu())
+  if (plan.dtype != shapes::Dtype::kFp8) return plan;
+  if (plan.is_cpu)
     reporter.warn("a CPU has no FP8: it rounds as a card would, but more slowly than bf16");
   std::size_t unsuited = 0;
   for (models::Linear& linear : blueprint_.model->linears()) {
@@ -58,15 +51,17 @@ void JobModel::choose_paths(Reporter& reporter) {
   }
   if (unsuited > 0)
     reporter.warn("{} products stay in bf16, as FP8 needs widths that 16 divides", unsuited);
+  return plan;
 }
 
-void JobModel::load(KeptWeights& kept, Reporter& reporter) {
+void JobModel::load(const ops::KernelPlan& plan, KeptWeights& kept, Reporter& reporter) {
+  const at::ScalarType dtype = ops::dtype_of(plan);
   models::Parameters& parameters = blueprint_.model->parameters();
   const models::Division division{sharding_.ranks().rank(), sharding_.ranks().size(),
                                   memory_.zero_stage(), task_.job().spec().offload_optimizer()};
-  const std::string key = fmt::format("{} {} {} {} {}\n{}", blueprint_.base->identity(),
-                                      compute_.device.str(), c10::toString(compute_.dtype),
-                                      division.ranks, division.stage, parameters.frozen_layout());
+  const std::string key =
+      fmt::format("{} {} {} {} {}\n{}", blueprint_.base->identity(), compute_.device.str(),
+                  c10::toString(dtype), division.ranks, division.stage, parameters.frozen_layout());
   const bool reuses = kept.key == key && parameters.count(false) > 0;
   if (reuses) {
     reporter.info("the frozen weights are still on the device");
@@ -75,8 +70,8 @@ void JobModel::load(KeptWeights& kept, Reporter& reporter) {
     release_free_memory(compute_.device);
   }
   forget_peak_memory(compute_.device);
-  parameters.allocate(compute_.device, compute_.dtype, division, kept.buffers);
-  blueprint_.base->load_into(network(), compute_.dtype, /*only_trained=*/reuses);
+  parameters.allocate(compute_.device, plan, division, kept.buffers);
+  blueprint_.base->load_into(network(), dtype, /*only_trained=*/reuses);
   kept = {key, parameters.frozen_buffers()};
 }
 
@@ -116,7 +111,7 @@ void JobModel::write(const parallel::Group& group, const fs::path& folder,
 void JobModel::save(const parallel::Group& group, const fs::path& folder, Purpose purpose,
                     const models::Pieces& weights) const {
   const v1::Job& job = task_.job();
-  const bool exact = lora() || purpose == Purpose::kCheckpoint || compute_.dtype == at::kFloat;
+  const bool exact = lora() || purpose == Purpose::kCheckpoint || network().dtype() == at::kFloat;
   const at::ScalarType dtype = exact ? at::kFloat : base_dtype_;
   const bool keeps_stored_types = !lora() && purpose == Purpose::kCheckpoint;
   // PEFT does not read an adapter in shards.
@@ -149,8 +144,10 @@ void JobModel::load_trained(const fs::path& folder) const {
   if (files.tensors().contains(head)) {
     const at::Tensor ours =
         blueprint_.base->read(network(), *network().head().weight, 0, at::kFloat)
-            .to(compute_.dtype);
-    if (!models::weight_of(files.tensors().at(head), ours.sizes()).to(compute_.dtype).equal(ours))
+            .to(network().dtype());
+    if (!models::weight_of(files.tensors().at(head), ours.sizes())
+             .to(network().dtype())
+             .equal(ours))
       refuse("{}: {} is not the model's", files.source(), head);
   }
   std::set allowed = {head};

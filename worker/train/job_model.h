@@ -25,6 +25,7 @@ class JobModel {
            KeptWeights& kept, Reporter& reporter);
 
   const models::Model& network() const { return *blueprint_.model; }
+  const ops::KernelPlan& plan() const { return network().plan(); }
   const Engine& engine() const { return *engine_; }
   // At the stage that was chosen for the job.
   const shapes::MemoryModel& memory() const { return memory_; }
@@ -55,8 +56,9 @@ class JobModel {
   void refresh() const;
 
  private:
-  void choose_paths(Reporter& reporter);
-  void load(KeptWeights& kept, Reporter& reporter);
+  // Fits the model's linear layers to the plan, and returns that with the margin that they need.
+  ops::KernelPlan apply_plan(Reporter& reporter);
+  void load(const ops::KernelPlan& plan, KeptWeights& kept, Reporter& reporter);
   std::string stem() const { return lora() ? "adapter_model" : "model"; }
   std::string saved_name(const std::string& path) const;
   // What a folder has beside what is trained. Without a `dtype`, each is as the base has it.

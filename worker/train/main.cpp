@@ -7,6 +7,7 @@
 #include "common/program.h"
 #include "common/text.h"
 #include "worker/export/export.h"
+#include "worker/self_test/checks.h"
 #include "worker/train/compute.h"
 #include "worker/train/device_memory.h"
 #include "worker/train/generation.h"
@@ -37,10 +38,17 @@ v1::Summary run_task(const Task& task, Reporter& reporter, KeptWeights& kept) tr
   fail(Code::kInternal, "LibTorch: {}", error.what_without_backtrace());
 }
 
-void send_devices() {
-  internal::Devices devices;
-  for (const v1::Device& device : list_accelerators()) *devices.add_accelerators() = device;
-  Channel(Descriptor(Process::kPassedDescriptor)).send(devices);
+void send_devices() { Channel(Descriptor(Process::kPassedDescriptor)).send(list_accelerators()); }
+
+void serve_self_test() {
+  Channel channel{Descriptor(Process::kPassedDescriptor)};
+  internal::SelfTestRequest request;
+  if (!channel.receive(request)) refuse("this command is only for hone and hone-worker to start");
+  const at::Device device(request.device());
+  at::set_num_threads(1);
+  self_test::run_checks(
+      device, request.verdict(), [&] { configure_device(device, v1::JobSpec(), INT64_MAX); },
+      [&](const internal::SelfTestUpdate& update) { channel.send(update); });
 }
 
 }  // namespace
@@ -56,6 +64,8 @@ int main(int argc, char** argv) {
       return hone::train::run_task(task, reporter, kept);
     });
   });
+  app.add_subcommand("self-test", "Check a device's tuned operations against their twins")
+      ->callback(hone::train::serve_self_test);
   app.add_subcommand("devices", "Send the worker the list of accelerators")
       ->callback(hone::train::send_devices);
   return hone::run_program(app, argc, argv, [] { return 0; });

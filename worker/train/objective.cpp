@@ -58,7 +58,8 @@ Tensor Objective::evaluate(Examples examples) const {
   const data::Hand own = hands_of(examples, engine_)[engine_.ranks().rank()];
   const std::vector<Examples> passes =
       data::split_into_passes(own.sequences, layout_.tokens_per_pass);
-  Tensor sum = at::zeros({}, at::TensorOptions(engine_.model.device()).dtype(at::kDouble));
+  Tensor sum = at::zeros(
+      {}, at::TensorOptions(engine_.model.device()).dtype(ops::sum_dtype(engine_.model.plan())));
   if (!passes.empty()) engine_.images.expect(passes.front());
   for (std::size_t next = 1; const Examples pass : passes) {
     if (next < passes.size()) engine_.images.expect(passes[next++]);
@@ -77,6 +78,7 @@ Tensor Objective::evaluate(Examples examples) const {
 Tensor Objective::run_pass(const BatchBuilder& builder, const Tensor& scale) const {
   const auto [batch, labels] = builder.build(engine_);
   const Tensor hidden = engine_.model.forward(batch, engine_.sharding, layout_);
+  const ops::KernelPlan& plan = engine_.model.plan();
   const bool training = scale.defined();
   const Tensor keys = training ? batch.token_keys.index_select(0, batch.output_rows) : Tensor();
 
@@ -87,14 +89,17 @@ Tensor Objective::run_pass(const BatchBuilder& builder, const Tensor& scale) con
       return rows.defined() ? rows.slice(0, first, first + layout_.rows_per_head_chunk) : rows;
     };
     const Tensor states = chunk_of(hidden.detach()).requires_grad_(hidden.requires_grad());
-    const Tensor logits = engine_.model.head().forward(states, chunk_of(keys));
+    const Tensor logits = engine_.model.logits(states, chunk_of(keys));
     const Tensor d_logits = logits.detach();
-    losses.push_back(ops::cross_entropy_(d_logits, chunk_of(labels), label_smoothing_, scale));
+    losses.push_back(
+        ops::cross_entropy_(plan, d_logits, chunk_of(labels), label_smoothing_, scale));
     if (logits.requires_grad()) logits.backward(d_logits);
     if (hidden.requires_grad()) d_hidden.push_back(states.grad());
   }
+  // A pass may have no label at all.
+  if (losses.empty()) return hidden.new_zeros({}, ops::sum_dtype(plan));
   if (hidden.requires_grad()) hidden.backward(at::cat(std::exchange(d_hidden, {})));
-  return at::cat(losses).sum(at::kDouble);
+  return at::cat(losses).sum(ops::sum_dtype(plan));
 }
 
 }  // namespace hone::train

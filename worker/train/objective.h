@@ -13,7 +13,7 @@ using data::Examples;
 // How the set is dealt to the ranks and cut into passes, and the head into chunks, changes only the
 // rounding. Every rank is given the whole set.
 //
-// Both calls return it as an fp64 scalar on the device, and do not wait for it.
+// Both calls return it as a scalar of ops::sum_dtype on the device, and do not wait for it.
 class Objective {
  public:
   Objective(const Engine& engine, const shapes::Layout& layout, double label_smoothing);

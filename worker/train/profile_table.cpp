@@ -17,10 +17,12 @@ using Times = std::map<std::string, double>;
 // fits wins.
 std::string kind_of(const std::string& name) {
   static const std::vector<std::pair<std::string, std::vector<std::string>>> kKinds = {
-      {"Hone's kernels", {"hone::kernels"}},
+
       {"attention", {"attention", "flash", "fmha", "sdpa", "cudnn"}},
+      {"Hone's kernels", {"hone::kernels"}},
       {"matrix products",
-       {"::mm", "addmm", "bmm", "scaled_mm", "gemm", "nvjet", "cutlass", "cublas"}},
+       {"::mm", "addmm", "bmm", "scaled_mm", "_linear_pointwise", "gemm", "nvjet", "cutlass",
+        "cublas"}},
       {"copies and casts", {"copy", "memcpy", "memset", "::cat"}}};
   const std::string lower = absl::AsciiStrToLower(name);
   for (const auto& [kind, words] : kKinds) {

@@ -151,11 +151,11 @@ class Group {
     const models::Model& model = engine_.model;
     model.reserve(cache_, cache_rows_);
     engine_.sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
-    const Tensor logits = model.head().forward(
-        model.forward(builder.build(engine_, &cache_).batch, engine_.sharding), {});
+    const Tensor logits =
+        model.logits(model.forward(builder.build(engine_, &cache_).batch, engine_.sharding));
     if (!logits.amax(1).isfinite().all().item<bool>()) {
       fail(Code::kFailedPrecondition, "the logits are not finite{}",
-           logits.scalar_type() == at::kHalf ? " in fp16; use bf16" : "");
+           logits.scalar_type() == at::kHalf ? " in fp16; use bf16 or fp32" : "");
     }
     return logits.to(at::kFloat);
   }
@@ -166,16 +166,15 @@ class Group {
       const auto [values, tokens] = scores.topk(std::min(most_candidates(), scores.size(1)));
       return {values.cpu(), tokens.cpu()};
     }
-    const Tensor logits = scores.cpu();
-    std::vector<std::int64_t> tokens;
+    std::vector<double> draws;
     for (Search& search : searches_) {
       if (search.running().empty()) continue;
       const std::uint64_t key = ops::derive(ops::derive(0, decoding_.seed), search.row());
-      const double draw =
-          std::ldexp(ops::derive(key, search.running().front().tokens.size()) >> 11, -53);
-      tokens.push_back(choose_token(logits[std::ssize(tokens)], decoding_.sampling, draw));
+      draws.push_back(
+          std::ldexp(ops::derive(key, search.running().front().tokens.size()) >> 11, -53));
     }
-    return {at::zeros({logits.size(0), 1}), at::tensor(tokens).unsqueeze(1)};
+    return {at::zeros({scores.size(0), 1}),
+            sample_tokens(engine_.model.plan(), scores, decoding_.sampling, draws).cpu()};
   }
 
   std::int64_t most_candidates() const {

@@ -77,7 +77,7 @@ void StepMonitor::log(const optim::UpdateResult& result) {
   metrics.set_flops_per_second(totals.flops() / totals.seconds());
   if (totals.seconds_at_peak() > 0)
     metrics.set_peak_flops_share(totals.seconds_at_peak() / totals.seconds());
-  metrics.set_peak_memory_bytes(peak_memory_bytes(compute_.device));
+  metrics.set_peak_memory_bytes(peak_memory_bytes(model_.device()));
   history_.add_metrics(metrics);
   state_.clear_since_log();
 }
@@ -86,7 +86,8 @@ void StepMonitor::check_ending(std::int64_t updates) const {
   if (failures_in_a_row_ >= kMostFailuresAtTheEnd || (updates == 0 && is_failing()))
     fail_diverged();
   if (updates == 0) {
-    fail(Code::kFailedPrecondition, "every step overflowed fp16; train for longer, or use bf16");
+    fail(Code::kFailedPrecondition,
+         "every step overflowed fp16; train for longer, or use bf16 or fp32");
   }
 }
 
@@ -94,7 +95,8 @@ void StepMonitor::fail_diverged() const {
   fail(Code::kFailedPrecondition,
        "the loss or its gradient was not finite for {} steps in a row, up to step {}; lower "
        "learning_rate{}",
-       failures_in_a_row_, state_.step(), compute_.dtype == at::kHalf ? ", or use bf16" : "");
+       failures_in_a_row_, state_.step(),
+       model_.dtype() == at::kHalf ? ", or use bf16 or fp32" : "");
 }
 
 }  // namespace hone::train

@@ -6,7 +6,6 @@
 
 #include "data/report.h"
 #include "worker/optim/updater.h"
-#include "worker/train/compute.h"
 #include "worker/train/device_memory.h"
 #include "worker/train/history.h"
 #include "worker/train/work_meter.h"
@@ -20,8 +19,8 @@ class StepMonitor {
  public:
   // `rows` tells the examples' places.
   StepMonitor(internal::ResumeState& state, History& history, Reporter& reporter,
-              const Compute& compute, const data::DataReport::Part& rows)
-      : state_(state), history_(history), reporter_(reporter), compute_(compute), rows_(rows) {}
+              const models::Model& model, const data::DataReport::Part& rows)
+      : state_(state), history_(history), reporter_(reporter), model_(model), rows_(rows) {}
 
   // `result` is what Updater::step returned.
   void add(std::int64_t step, Examples examples, const Work& work, const Tensor& result, bool log);
@@ -53,7 +52,7 @@ class StepMonitor {
   internal::ResumeState& state_;
   History& history_;
   Reporter& reporter_;
-  Compute compute_;
+  const models::Model& model_;
   const data::DataReport::Part& rows_;
   std::optional<Pending> pending_;
   Clock::time_point last_finish_ = Clock::now();

@@ -1,6 +1,6 @@
 #include "worker/train/token_choice.h"
 
-#include "worker/ops/dispatch.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::train {
 namespace {
@@ -79,18 +79,27 @@ void steer_(const Tensor& scores, const std::vector<Growing>& sequences,
   flat.index_fill_(0, places(sent[2]), 0);
 }
 
-std::int32_t choose_token(const Tensor& logits, const v1::Generation& settings, double draw) {
-  if (settings.temperature() == 0) return logits.argmax().item<std::int32_t>();
-
-  const std::int64_t most = settings.top_k() > 0 ? settings.top_k() : logits.size(0);
-  const auto [sorted, tokens] = logits.topk(std::min(most, logits.size(0)));
-  const Tensor running = (sorted.to(at::kDouble) / settings.temperature()).softmax(0).cumsum(0);
-  std::span totals(running.const_data_ptr<double>(), running.numel());
-  const double top_p = settings.has_top_p() ? settings.top_p() : 1;
-  const std::size_t enough = std::ranges::lower_bound(totals, top_p) - totals.begin() + 1;
-  totals = totals.first(std::min(enough, totals.size()));
-  const auto chosen = std::ranges::lower_bound(totals, draw * totals.back());
-  return tokens[chosen - totals.begin()].item<std::int32_t>();
+Tensor sample_tokens(const ops::KernelPlan& plan, const Tensor& logits,
+                     const v1::Generation& settings, const std::vector<double>& draws) {
+  const std::int64_t vocabulary = logits.size(1);
+  const std::int64_t most =
+      settings.top_k() > 0 ? std::min<std::int64_t>(settings.top_k(), vocabulary) : vocabulary;
+  const at::ScalarType wide = ops::sum_dtype(plan);
+  const Tensor sent =
+      at::tensor(draws).to(wide).to(logits.device(), /*non_blocking=*/true).unsqueeze(1);
+  const std::int64_t rows = std::max<std::int64_t>(plan.piece_values() / vocabulary, 1);
+  ops::Tensors chosen;
+  for (std::int64_t first = 0; first < logits.size(0); first += rows) {
+    const auto [sorted, tokens] = logits.slice(0, first, first + rows).topk(most);
+    const Tensor totals = (sorted.to(wide) / settings.temperature()).softmax(1).cumsum(1);
+    const auto first_to_reach = [&](const auto& mass) {
+      return totals.lt(mass).sum(1, true).clamp_max(most - 1);
+    };
+    const Tensor kept =
+        totals.gather(1, first_to_reach(settings.has_top_p() ? settings.top_p() : 1));
+    chosen.push_back(tokens.gather(1, first_to_reach(kept * sent.slice(0, first, first + rows))));
+  }
+  return at::cat(chosen);
 }
 
 }  // namespace hone::train

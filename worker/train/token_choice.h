@@ -21,8 +21,8 @@ struct Growing {
 void steer_(const at::Tensor& scores, const std::vector<Growing>& sequences,
             const data::Decoding& decoding);
 
-// Chooses a token from one row of logits on the host. `draw` is uniform in [0, 1), and unused at
-// temperature 0.
-std::int32_t choose_token(const at::Tensor& logits, const v1::Generation& settings, double draw);
+// Samples a token from each row of logits, where they lie. Each row has a draw, uniform in [0, 1).
+at::Tensor sample_tokens(const ops::KernelPlan& plan, const at::Tensor& logits,
+                         const v1::Generation& settings, const std::vector<double>& draws);
 
 }  // namespace hone::train

@@ -6,7 +6,6 @@
 #include "common/text.h"
 #include "data/report.h"
 #include "data/sampler.h"
-#include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
 #include "worker/train/arithmetic.h"
 #include "worker/train/cadence.h"
@@ -60,10 +59,10 @@ class Training {
         updater_(context.model.network().parameters(), spec_, plan_.total_steps()),
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
-        monitor_(state_, context.history, context.reporter, context.compute,
+        monitor_(state_, context.history, context.reporter, context.model.network(),
                  data::find_part(context.rows, spec::kTrainKey)),
         saver_(context.task, context.ranks, checkpoints_, context.history, context.reporter),
-        meter_(context.model, context.compute, context.task.device()),
+        meter_(context.model, context.task.device()),
         profiler_(context.task, context.compute, context.reporter) {}
 
   // Returns the last step.
@@ -102,8 +101,7 @@ class Training {
                            counted(plan_.total_steps(), "step"),
                            counted(plan_.examples_per_step(), "example"), parameters.count(true),
                            parameters.count(true) + parameters.count(false));
-    context_.reporter.info("{} on {} with {}, {}", compute.dtype_name(), compute.device.str(),
-                           ops::has_kernels(compute.device) ? "Hone's kernels" : "ATen's kernels",
+    context_.reporter.info("{} on {}, {}", parameters.plan().dtype_name(), compute.device.str(),
                            context_.fitter.describe_layout());
     const models::Division& division = parameters.division();
     if (division.ranks == 1 && !division.offloads) return;
@@ -259,6 +257,7 @@ class Training {
 
 void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
   Context context{task, reporter, kept};
+  reporter.info("{}", context.model.plan().describe());
   std::int64_t step = 0;
   Metrics evaluation;
   if (spec::trains(context.spec)) {
@@ -288,7 +287,7 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
             context.rows,
             context.history,
             evaluation,
-            context.compute.dtype_name(),
+            context.model.plan().dtype_name(),
             context.model.base_fingerprint()}
       .write(task.output_dir());
 }

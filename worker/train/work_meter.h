@@ -15,11 +15,12 @@ struct Work {
 // Counts the arithmetic of a job's steps. The model must outlive it.
 class WorkMeter {
  public:
-  WorkMeter(const JobModel& model, const Compute& compute, const v1::Device& device)
+  WorkMeter(const JobModel& model, const v1::Device& device)
       : model_(model),
-        block_speedup_(compute.fp8 ? 2 : 1),
-        peak_(compute.dtype == at::kFloat ? std::nullopt
-                                          : shapes::peak_flops_of(device.description())) {
+        block_speedup_(model.plan().dtype == shapes::Dtype::kFp8 ? 2 : 1),
+        peak_(model.plan().dtype == shapes::Dtype::kFp32
+                  ? std::nullopt
+                  : shapes::peak_flops_of(device.description())) {
     if (peak_) *peak_ *= model.engine().ranks().size();
   }
 

@@ -10,8 +10,9 @@ constexpr double kDecayPower = -0.8;
 
 class Adafactor final : public Rule {
  public:
-  explicit Adafactor(const Subject& subject)
-      : weight_decay_(subject.weight_decay),
+  Adafactor(const Subject& subject, const Setup& setup)
+      : sum_dtype_(ops::sum_dtype(setup.plan)),
+        weight_decay_(subject.weight_decay),
         rows_(
             at::zeros_like(subject.weight.dim() > 1 ? subject.weight.select(-1, 0) : subject.weight,
                            {}, at::MemoryFormat::Contiguous)) {
@@ -36,13 +37,15 @@ class Adafactor final : public Rule {
     } else {
       gradient.mul_(rows_.lerp_(squares + kEpsilon, share).rsqrt());
     }
-    // An update's root mean square is at most 1. Short fp32 norms are summed in fp64.
-    const Tensor norm = at::linalg_vector_norm(gradient, 2, -1).to(at::kDouble).norm();
+    // An update's root mean square is at most 1. Short fp32 norms are summed in fp64, if there is
+    // any.
+    const Tensor norm = at::linalg_vector_norm(gradient, 2, -1).to(sum_dtype_).norm();
     const Tensor excess = (norm / std::sqrt(gradient.numel())).clamp_min(1).to(at::kFloat);
     if (weight_decay_ > 0) weight.mul_(1 - step.rate * weight_decay_);
     weight.addcdiv_(gradient, excess, -step.rate);
   }
 
+  at::ScalarType sum_dtype_;
   double weight_decay_;
   // For a vector, all of its values.
   Tensor rows_;
@@ -51,12 +54,12 @@ class Adafactor final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> adafactor_rule(const Subject& subject) {
-  return std::make_unique<Adafactor>(subject);
+std::unique_ptr<Rule> adafactor_rule(const Subject& subject, const Setup& setup) {
+  return std::make_unique<Adafactor>(subject, setup);
 }
 
 std::unique_ptr<Optimizer> make_adafactor(const Setup& setup) {
-  return by_tensor(setup, adafactor_rule);
+  return by_tensor(setup, [&](const Subject& subject) { return adafactor_rule(subject, setup); });
 }
 
 }  // namespace hone::optim

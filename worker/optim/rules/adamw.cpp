@@ -1,5 +1,5 @@
 // AdamW, on whole buffers and without waiting for the device.
-#include "common/progress.h"
+
 #include "worker/optim/optimizer.h"
 
 namespace hone::optim {
@@ -8,24 +8,24 @@ namespace {
 class AdamW final : public Optimizer {
  public:
   explicit AdamW(const Setup& setup)
-      : parameters_(setup.parameters), settings_(setup.adam(setup.spec.weight_decay())) {
+      : parameters_(setup.parameters),
+        plan_(setup.plan),
+        settings_(setup.adam(setup.spec.weight_decay())) {
     for (const models::Unit& unit : parameters_.units()) {
       means_.push_back(at::zeros_like(unit.own.master));
       mean_squares_.push_back(at::zeros_like(unit.own.master));
     }
   }
 
-  void update(const Scalars& scalars) override {
+  void update(std::size_t index, const Step& step) override {
     ops::AdamWSettings without_decay = settings_;
     without_decay.weight_decay = 0;
-    for (std::size_t index = 0; index < means_.size(); ++index) {
-      const models::Unit& unit = parameters_.units()[index];
-      const std::int64_t count = unit.own.master.numel();
-      const std::int64_t decayed = std::clamp<std::int64_t>(unit.decayed - unit.first, 0, count);
-      update_range(index, 0, decayed, settings_, scalars);
-      update_range(index, decayed, count, without_decay, scalars);
-      note_progress();
-    }
+
+    const models::Unit& unit = parameters_.units()[index];
+    const std::int64_t count = unit.own.master.numel();
+    const std::int64_t decayed = std::clamp<std::int64_t>(unit.decayed - unit.first, 0, count);
+    update_range(index, 0, decayed, settings_, step);
+    update_range(index, decayed, count, without_decay, step);
   }
 
   models::Pieces state() const override {
@@ -41,14 +41,15 @@ class AdamW final : public Optimizer {
 
  private:
   void update_range(std::size_t index, std::int64_t begin, std::int64_t end,
-                    const ops::AdamWSettings& settings, const Scalars& scalars) const {
+                    const ops::AdamWSettings& settings, const Step& step) const {
     if (begin == end) return;
     const models::Unit& unit = parameters_.units()[index];
-    ops::adamw_(unit.own.slice(begin, end), means_[index].slice(0, begin, end),
-                mean_squares_[index].slice(0, begin, end), settings, scalars.at(unit.component));
+    ops::adamw_(plan_, unit.own.slice(begin, end), means_[index].slice(0, begin, end),
+                mean_squares_[index].slice(0, begin, end), settings, step.on_device);
   }
 
   const models::Parameters& parameters_;
+  ops::KernelPlan plan_;
   ops::AdamWSettings settings_;
   ops::Tensors means_;
   ops::Tensors mean_squares_;

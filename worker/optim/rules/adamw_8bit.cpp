@@ -6,13 +6,15 @@ namespace {
 
 class In8Bits final : public Rule {
  public:
-  In8Bits(const Tensor& weight, const ops::AdamWSettings& settings)
-      : settings_(settings),
+  In8Bits(const ops::KernelPlan& plan, const Tensor& weight, const ops::AdamWSettings& settings)
+      : plan_(plan),
+        settings_(settings),
         mean_(ops::Coded::zeros(weight.numel(), weight.device())),
         mean_square_(ops::Coded::zeros(weight.numel(), weight.device())) {}
 
+  bool reads_step() const override { return false; }
   void update(const ops::Trained& tensor, const Step& step) override {
-    ops::adamw_8bit_(tensor, mean_, mean_square_, settings_, step.on_device);
+    ops::adamw_8bit_(plan_, tensor, mean_, mean_square_, settings_, step.on_device);
   }
 
   States state() const override {
@@ -24,6 +26,7 @@ class In8Bits final : public Rule {
   }
 
  private:
+  ops::KernelPlan plan_;
   ops::AdamWSettings settings_;
   ops::Coded mean_;
   ops::Coded mean_square_;
@@ -35,8 +38,8 @@ class In8Bits final : public Rule {
 std::unique_ptr<Rule> adamw_8bit_rule(const Subject& subject, const Setup& setup) {
   const ops::AdamWSettings settings = setup.adam(subject.weight_decay);
   if (subject.is_embedding || subject.count < spec::kLeastFor8Bits)
-    return std::make_unique<AdamWRule>(subject.weight, settings);
-  return std::make_unique<In8Bits>(subject.weight, settings);
+    return std::make_unique<AdamWRule>(setup.plan, subject.weight, settings);
+  return std::make_unique<In8Bits>(setup.plan, subject.weight, settings);
 }
 
 std::unique_ptr<Optimizer> make_adamw_8bit(const Setup& setup) {

@@ -12,10 +12,11 @@ namespace {
 class OlderAdamW final : public AdamWRule {
  public:
   OlderAdamW(const Subject& subject, const Setup& setup)
-      : AdamWRule(subject.weight, setup.adam(0)),
+      : AdamWRule(setup.plan, subject.weight, setup.adam(0)),
         weight_decay_(subject.weight_decay),
         epsilon_(setup.spec.has_adam_epsilon() ? setup.spec.adam_epsilon() : 1e-6) {}
 
+  bool reads_step() const override { return true; }
   void update(const ops::Trained& tensor, const Step& step) override {
     settings_.epsilon = epsilon_ / std::sqrt(1 - std::pow(settings_.beta2, step.number));
     AdamWRule::update(tensor, step);
@@ -116,7 +117,7 @@ std::unique_ptr<Optimizer> make_galore_adamw_8bit(const Setup& setup) {
 }
 
 std::unique_ptr<Optimizer> make_galore_adafactor(const Setup& setup) {
-  return around(setup, adafactor_rule);
+  return around(setup, [&](const Subject& subject) { return adafactor_rule(subject, setup); });
 }
 
 }  // namespace hone::optim

@@ -443,11 +443,14 @@ class Summary(_message.Message):
         SETTINGS_FIELD_NUMBER: _builtins.int
         MIN_DEVICE_BYTES_FIELD_NUMBER: _builtins.int
         MIN_CPU_BYTES_FIELD_NUMBER: _builtins.int
+        MIN_TURING_BYTES_FIELD_NUMBER: _builtins.int
         settings: _builtins.str
         """Those settings, such as `lora_r: 16`."""
         min_device_bytes: _builtins.int
         """As in Summary."""
         min_cpu_bytes: _builtins.int
+        """As in Summary."""
+        min_turing_bytes: _builtins.int
         """As in Summary."""
         def __init__(
             self,
@@ -455,10 +458,11 @@ class Summary(_message.Message):
             settings: _builtins.str = ...,
             min_device_bytes: _builtins.int = ...,
             min_cpu_bytes: _builtins.int = ...,
+            min_turing_bytes: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "settings", b"settings"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "settings", b"settings"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -478,6 +482,7 @@ class Summary(_message.Message):
     LONGEST_TARGET_FIELD_NUMBER: _builtins.int
     VISION_TOWER_COMMIT_FIELD_NUMBER: _builtins.int
     TILES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    MIN_TURING_BYTES_FIELD_NUMBER: _builtins.int
     model_commit: _builtins.str
     """The commit that a Hub model was pinned to."""
     adapter_commit: _builtins.str
@@ -508,6 +513,10 @@ class Summary(_message.Message):
     """The commit that a `vision_tower` from the Hub was pinned to."""
     tiles_per_token: _builtins.float
     """The most tiles that a vision tower reads for each token of an example; 0 without images."""
+    min_turing_bytes: _builtins.int
+    """The same as `min_device_bytes` for a GPU from before Ampere, such as a T4, which has neither
+    bf16 nor flash attention. Unset, that one holds.
+    """
     @_builtins.property
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary.Alternative]:
         """Ways to need less memory, the smallest change first."""
@@ -531,14 +540,20 @@ class Summary(_message.Message):
         longest_target: _builtins.int = ...,
         vision_tower_commit: _builtins.str = ...,
         tiles_per_token: _builtins.float = ...,
+        min_turing_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "min_cpu_bytes", b"min_cpu_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "min_cpu_bytes", b"min_cpu_bytes", "min_turing_bytes", b"min_turing_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_cpu_bytes: _TypeAlias = _typing.Literal["min_cpu_bytes"]  # noqa: Y015
     _WhichOneofArgType__min_cpu_bytes: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__min_turing_bytes: _TypeAlias = _typing.Literal["min_turing_bytes"]  # noqa: Y015
+    _WhichOneofArgType__min_turing_bytes: _TypeAlias = _typing.Literal["_min_turing_bytes", b"_min_turing_bytes"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_cpu_bytes) -> _WhichOneofReturnType__min_cpu_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_turing_bytes) -> _WhichOneofReturnType__min_turing_bytes | None: ...
 
 Global___Summary: _TypeAlias = Summary  # noqa: Y015
 
@@ -919,6 +934,8 @@ class Device(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     UUID_FIELD_NUMBER: _builtins.int
+    COMPUTE_CAPABILITY_FIELD_NUMBER: _builtins.int
+    FAILED_KERNELS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """As torch writes it: `cpu`, `cuda:0`."""
     description: _builtins.str
@@ -927,6 +944,12 @@ class Device(_message.Message):
     """The memory that a job may use."""
     uuid: _builtins.str
     """A GPU's identity for its driver, as `nvidia-smi -L` shows it."""
+    compute_capability: _builtins.int
+    """An NVIDIA GPU's, as 75 for 7.5; 0 for any other device."""
+    @_builtins.property
+    def failed_kernels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tuned operations that failed the self-test on it. Jobs use their plain twins."""
+
     def __init__(
         self,
         *,
@@ -934,10 +957,12 @@ class Device(_message.Message):
         description: _builtins.str = ...,
         memory_bytes: _builtins.int = ...,
         uuid: _builtins.str = ...,
+        compute_capability: _builtins.int = ...,
+        failed_kernels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "id", b"id", "memory_bytes", b"memory_bytes", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_capability", b"compute_capability", "description", b"description", "failed_kernels", b"failed_kernels", "id", b"id", "memory_bytes", b"memory_bytes", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -235,7 +235,8 @@ class JobSpec(_message.Message):
     use_cpu: _builtins.bool
     """The same as `backend: cpu`."""
     dtype: _builtins.str
-    """The type that products run in. `auto` is bf16 on a GPU that has it, else fp32. `fp8` is bf16
+    """The type that products run in. `auto` is bf16 on a GPU that has it, fp16 on a T4 (but fp32 for
+    T5, which overflows fp16), and fp32 on a CPU. `fp8` is bf16
     with the blocks' products in E4M3; it needs an Ada or Hopper card or later, and a CPU only imitates it.
     """
     bf16: _builtins.bool
@@ -520,8 +521,8 @@ class JobSpec(_message.Message):
     """
     @_builtins.property
     def experiments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Paths that may be faster, but have not been timed on a GPU. They change only rounding, and a name
-        stays accepted once its path is the default or is gone.
+        """Forces a variant of attention or of LoRA, where Hone would take the one that its self-test timed
+        as faster. They change only rounding, and a name stays accepted once its variant is gone.
         """
 
     @_builtins.property

@@ -1,4 +1,4 @@
-#include "tests/unit/emulation.h"
+#include "tests/standin/emulation.h"
 
 #include <ucontext.h>
 
@@ -20,7 +20,7 @@ constexpr unsigned kMostThreads = 1024;
 struct Fibre {
   bool made;
   std::jmp_buf place;
-  std::array<char, 32 << 10> stack;
+  std::array<char, 64 << 10> stack;
   double offered;
 };
 
@@ -99,8 +99,5 @@ double exchange_in_warp(double value, int lane_mask) {
   wait_at(barrier, kWarp);
   return received;
 }
-
-std::optional<Card> find_card(int /*index*/) { return std::nullopt; }
-bool run_on_host() { return true; }
 
 }  // namespace hone::kernels

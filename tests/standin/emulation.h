@@ -12,6 +12,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "tests/standin/launch.h"
+
 #undef __shared__
 #undef __launch_bounds__
 #define __shared__ static
@@ -32,9 +34,24 @@ void __syncthreads();
 double exchange_in_warp(double value, int lane_mask);
 
 template <class Args>
-void start(void (*kernel)(Args), std::int64_t blocks, int threads, void* /*stream*/,
-           const Args& args) {
-  run_grid(blocks, threads, [&] { kernel(args); });
+void start(void (*kernel)(Args), std::int64_t blocks, int threads, void* stream, const Args& args) {
+  standin::launch(typeid(Args), stream, [&] { run_grid(blocks, threads, [&] { kernel(args); }); });
+}
+
+template <class T>
+T read(const T* from) {
+  T value;
+  standin::read_bytes(&value, from, sizeof(T), alignof(T));
+  return value;
+}
+
+template <class T>
+void write(T* to, const T& value) {
+  standin::write_bytes(to, &value, sizeof(T), alignof(T));
+}
+
+inline void raise_to(float* maximum, float value) {
+  write(maximum, std::fmax(read(maximum), value));
 }
 
 template <class T>
