@@ -5,6 +5,6 @@ hone_light_optimisation(server-bench)
 
 if(HONE_TRAINER)
   add_executable(kernel-bench kernel_bench.cpp)
-  target_link_libraries(kernel-bench PRIVATE hone_ops hone_kernels)
-  target_precompile_headers(kernel-bench REUSE_FROM hone_ops)
+  target_link_libraries(kernel-bench PRIVATE hone_self_test hone_device)
+  hone_uses_torch(kernel-bench)
 endif()

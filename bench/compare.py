@@ -77,17 +77,16 @@ class Comparison:
             return service.train(self.keys | changes, until)
 
     def settings(self) -> dict[str, Keys]:
-        """Each experiment is tried where it can have an effect."""
+        """The plan's own choice comes first. Each variant is then forced where it has an effect."""
         tried: dict[str, Keys] = {"bf16": {}, "fp8": {"dtype": "fp8"}}
         if length := self.workload["length"]:
             peers_pass = length * self.workload["peer_micro_batch"]
             tried["bf16, the peers' pass"] = {"max_tokens_per_pass": peers_pass}
-            tried["bf16, cudnn_attention"] = {"experiments": "cudnn_attention"}
-            tried["fp8, cudnn_attention"] = {"experiments": "cudnn_attention", "dtype": "fp8"}
+            for variant in ("cudnn_attention", "flash_attention"):
+                tried[f"bf16, {variant}"] = {"experiments": variant}
         if self.workload["lora_rank"]:
-            tried["bf16, wide_lora"] = {"experiments": "wide_lora"}
-            if length:
-                tried["bf16, both experiments"] = {"experiments": "cudnn_attention,wide_lora"}
+            for variant in ("wide_lora", "plain_lora"):
+                tried[f"bf16, {variant}"] = {"experiments": variant}
         return tried
 
     def speed(self) -> None:

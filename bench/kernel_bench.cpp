@@ -15,6 +15,7 @@
 #include "worker/ops/norm.h"
 #include "worker/ops/rope.h"
 #include "worker/ops/swiglu.h"
+#include "worker/self_test/checks.h"
 
 namespace hone::ops {
 namespace {
@@ -32,12 +33,13 @@ class Bench {
  public:
   explicit Bench(std::int64_t rows)
       : rows_(rows), device_(at::hasCUDA() ? at::Device(at::kCUDA, 0) : at::Device(at::kCPU)) {
+    plan_.kernels = self_test::abilities_of(device_).usable -
+                    shapes::KernelSet{Kernel::kWideLora, Kernel::kFp8};
     const Tensor from = matrix(kInner).detach();
     const Tensor to = at::empty_like(from);
     copy_speed_ = 2.0 * from.nbytes() / seconds_of([&](int) { to.copy_(from); });
-    fmt::print("A copy moves {:.0f} GB/s on {}. These are {}.\n\n", copy_speed_ / 1e9,
-               device_.str(),
-               has_kernels(device_) ? "Hone's kernels, whose target is 80% of that" : "the twins");
+    fmt::print("A copy moves {:.0f} GB/s on {}. The target on a GPU is 80% of that.\n{}\n\n",
+               copy_speed_ / 1e9, device_.str(), plan_.describe());
     fmt::print("| Operation | ms | GB/s | Of a copy |\n|---|---|---|---|\n");
   }
 
@@ -45,29 +47,34 @@ class Bench {
     const Tensor x = matrix(kHidden);
     const Tensor residual = matrix(kHidden);
     const Weight scale{x[0].detach(), at::zeros({kHidden}, device_)};
-    both_ways("residual + RMSNorm", x, 4, 4, [&] {
-      const Normed normed = add_rms_norm(x, residual, scale, 1e-5);
-      return Tensors{normed.out, normed.sum};
-    });
+    for (const Weight* bias : {static_cast<const Weight*>(nullptr), &scale}) {
+      both_ways(bias ? "residual + LayerNorm" : "residual + RMSNorm", x, 4, 4, [&] {
+        const Normed normed = add_and_norm(plan_, x, residual, {&scale, bias, 1e-5});
+        return Tensors{normed.out, normed.sum};
+      });
+    }
 
     const Tensor qkv = matrix((kHeads + 2 * kKvHeads) * kHeadDim);
     const Tensor angles = at::randn({rows_, kHeadDim / 2}, device_);
     const Weight head_scale{scale.value.slice(0, 0, kHeadDim), {}};
     for (const Weight* norm : {static_cast<const Weight*>(nullptr), &head_scale}) {
       both_ways(norm ? "head norms + RoPE" : "RoPE", qkv, 2, norm ? 2 + 5.0 / 6 : 2, [&] {
-        const auto [q, k, v] =
-            split_and_rotate(qkv, {kHeads, kKvHeads, kHeadDim, norm, norm, 1e-6}, {angles, angles});
+        const auto [q, k, v] = split_and_rotate(
+            plan_, qkv, {kHeads, kKvHeads, kHeadDim, norm, norm, 1e-6}, {angles, angles});
         return Tensors{q, k, v};
       });
     }
 
     const Tensor gate_up = matrix(2 * kInner);
-    both_ways("SwiGLU", gate_up, 1.5, 2.5, [&] { return Tensors{swiglu(gate_up)}; });
+    both_ways("SwiGLU", gate_up, 1.5, 2.5, [&] { return Tensors{swiglu(plan_, gate_up)}; });
     const Tensor keys = at::arange(rows_, at::TensorOptions(device_).dtype(at::kInt));
-    both_ways("dropout", x, 2, 2, [&] { return Tensors{dropout(x, Dropout::at("x", 0.1), keys)}; });
+    both_ways("dropout", x, 2, 2,
+              [&] { return Tensors{dropout(plan_, x, Dropout::at("x", 0.1), keys)}; });
     // One read finds the scale, and another casts.
+    KernelPlan in_fp8 = plan_;
+    in_fp8.kernels = self_test::abilities_of(device_).usable;
     show("FP8 cast, both forms", 3.0 * x.nbytes(),
-         seconds_of([&](int) { to_fp8(x.detach(), true, true); }));
+         seconds_of([&](int) { to_fp8(in_fp8, x.detach(), true, true); }));
   }
 
   void loss_and_update() const {
@@ -75,7 +82,7 @@ class Bench {
     const Tensor logits = matrix(kVocabulary).detach();
     const Tensor labels = logits.new_zeros({rows_}, at::kInt);
     show("cross-entropy", 2.0 * logits.nbytes(),
-         seconds_of([&](int) { cross_entropy_(logits, labels, 0, one); }));
+         seconds_of([&](int) { cross_entropy_(plan_, logits, labels, 0, one); }));
 
     const Tensor master = matrix(kInner).detach().flatten().to(at::kFloat);
     const Trained trained{master, master.to(at::kBFloat16), master.clone()};
@@ -85,17 +92,20 @@ class Bench {
     const Tensor zero = at::zeros_like(one);
     const AdamWSettings settings{0.9, 0.999, 1e-8, 0};
     const UpdateScalars scalars{zero, one, one, zero};
-    show("gradient norm", master.nbytes(), seconds_of([&](int) { sum_of_squares({master}); }));
-    show("AdamW", 8.5 * master.nbytes(),
-         seconds_of([&](int) { adamw_(trained, moments[0], moments[1], settings, scalars); }));
-    show("8-bit AdamW", 5.5 * master.nbytes(),
-         seconds_of([&](int) { adamw_8bit_(trained, codes[0], codes[1], settings, scalars); }));
+    show("gradient norm", master.nbytes(),
+         seconds_of([&](int) { sum_of_squares(plan_, {master}); }));
+    show("AdamW", 8.5 * master.nbytes(), seconds_of([&](int) {
+           adamw_(plan_, trained, moments[0], moments[1], settings, scalars);
+         }));
+    show("8-bit AdamW", 5.5 * master.nbytes(), seconds_of([&](int) {
+           adamw_8bit_(plan_, trained, codes[0], codes[1], settings, scalars);
+         }));
 
     PackedRows rows{PackedRows::Format::kNested, rows_, kInner};
     const Tensor buffer = rows.place_alone(device_, at::kBFloat16);
-    rows.assign(master, at::kBFloat16);
+    rows.assign(plan_, master, at::kBFloat16);
     show("NF4 to bf16", buffer.nbytes() + 2.0 * master.numel(),
-         seconds_of([&](int) { expand({rows}, at::kBFloat16); }));
+         seconds_of([&](int) { expand(plan_, {rows}, at::kBFloat16); }));
   }
 
  private:
@@ -143,6 +153,7 @@ class Bench {
 
   std::int64_t rows_;
   at::Device device_;
+  KernelPlan plan_{.is_cpu = device_.is_cpu(), .dtype = shapes::Dtype::kBf16};
   double copy_speed_ = 0;
 };
 

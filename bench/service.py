@@ -123,5 +123,7 @@ def start_service(options: argparse.Namespace, environment: dict[str, str]) -> I
             ) as worker,
         ):
             while not json.loads(service.hone("workers", "--json")):
+                if worker.poll() is not None:
+                    raise subprocess.CalledProcessError(worker.returncode, worker.args)
                 time.sleep(0.2)
             yield replace(service, worker_pid=worker.pid)

@@ -8,7 +8,9 @@ import sys
 import check
 import compare
 import cpu
+import each_path
 import final_loss
+import launches
 import llava
 import memory
 import pytest
@@ -169,6 +171,26 @@ def test_compare_times_the_start_and_profiles(run_compare):
     starts = re.findall(r"Submit to first step, (.+?):", output)
     assert starts == ["cold", *3 * ["after the same base"]]
     assert len(re.findall(r"ms +[\d.]+% +attention$", output, re.MULTILINE)) == 2
+
+
+def test_launches_counts_a_steady_step(run):
+    rows = table(run(launches, "--cases", "Every weight", "Adafactor", width=64, tokens=64))
+    assert [row["Waits"] for row in rows] == ["1", "2"]
+    assert 0 < int(rows[0]["Launches"]) < int(rows[1]["Launches"])
+
+
+def test_each_path_passes_on_the_stand_in(run):
+    jobs = ["fp8", "gpt2", "resume", "retry", "generation"]
+    rows = table(run(each_path, "--only", *jobs, device="standin:a100", width=32, retry_rows=2))
+    assert [row["Result"] for row in rows] == ["skipped", *4 * ["passed"]]
+
+
+def test_kernel_bench_times_each_operation():
+    rows = table(subprocess.check_output([BIN / "kernel-bench", "--rows=2"], text=True))
+    assert {"SwiGLU, backward", "residual + LayerNorm", "NF4 to bf16"} <= {
+        r["Operation"] for r in rows
+    }
+    assert all(float(row["ms"]) > 0 for row in rows)
 
 
 def test_server_bench_goes_through_every_part(tmp_path):
