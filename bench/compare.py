@@ -126,9 +126,11 @@ class Comparison:
         served = self.train(last, save_strategy="steps", save_steps=every)
         bare = self.train(last, logging_steps=last, logging_first_step=True)
         seconds = [steps[last].time - steps[1].time for steps in (served, bare)]
+        # On a tiny model, all of a job's events may arrive at once.
+        cost = f"{seconds[0] / seconds[1] - 1:+.1%}" if seconds[1] else "too short to compare"
         print(
             f"{last - 1} steps take {seconds[0]:.2f} s with each watched and a save in 100, "
-            f"and {seconds[1]:.2f} s without: {seconds[0] / seconds[1] - 1:+.1%} (target: under 2%)"
+            f"and {seconds[1]:.2f} s without: {cost} (target: under 2%)"
         )
 
     def start(self) -> None:

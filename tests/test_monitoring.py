@@ -83,7 +83,8 @@ def test_a_gpus_figures_come_from_nvml_and_leave_with_the_worker(cluster):
         }
 
     worker = standin.start_monitored_worker(cluster, FAULT)
-    assert eventually(figures) == {
+    eventually(lambda: len(figures()) > 1)
+    assert figures() == {
         'hone_gpu_memory_used_bytes{device="cuda:0"}': 3 * 2**30,
         'hone_gpu_memory_size_bytes{device="cuda:0"}': 8 * 2**30,
         'hone_gpu_utilization_ratio{device="cuda:0"}': 0.75,
@@ -100,7 +101,7 @@ def test_a_busy_fleets_metrics_are_well_formed_and_as_documented(cluster, job, v
     standin.start_monitored_worker(cluster, FAULT)
     name = start_busy_job(cluster, job, validation_file)
     wait_for_figures(cluster)
-    eventually(lambda: "hone_gpu_" in cluster.metrics_text())
+    eventually(lambda: "hone_gpu_power_watts" in cluster.metrics_text())
 
     text = cluster.metrics_text()
     assert promtool("check", "metrics", text=text) == ""

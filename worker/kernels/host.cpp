@@ -35,7 +35,10 @@ void norm_forward(const NormForward args, Index number) {
     const Lanes centred = load<T>(summed, at) - mean;
     squares += centred * centred;
   }
-  const float inverse_rms = 1 / __builtin_sqrtf(sum_of(squares) / args.width + args.epsilon);
+  const float variance = sum_of(squares) / args.width;
+  // As in the GPU's kernel.
+  const float overflow = args.mean ? 0 * variance : 0;
+  const float inverse_rms = 1 / __builtin_sqrtf(variance + args.epsilon) + overflow;
   args.inverse_rms[number] = inverse_rms;
   for (int column = 0; column < args.width; column += kPack) {
     Lanes out = (load<T>(summed, row + column) - mean) * inverse_rms * load<T>(args.weight, column);

@@ -35,7 +35,10 @@ __global__ void __launch_bounds__(kThreads) norm_forward(NormForward args) {
       for (int i = 0; i < kPack; ++i) total += (sum[i] - mean) * (sum[i] - mean);
     }
   }
-  const float inverse_rms = rsqrtf(reduce_block(total) / args.width + args.epsilon);
+  const float variance = reduce_block(total) / args.width;
+  // An infinite variance makes LayerNorm's row NaN, as in ATen, so that the step is skipped.
+  const float overflow = kCentres ? 0 * variance : 0;
+  const float inverse_rms = rsqrtf(variance + args.epsilon) + overflow;
   if (threadIdx.x == 0) write(args.inverse_rms + blockIdx.x, inverse_rms);
 
   RowWriter<T> writer(args.out);
