@@ -18,7 +18,7 @@ add_executable(hone
   cli/examples.cpp cli/export.cpp cli/generate.cpp cli/init.cpp cli/listings.cpp cli/logs.cpp
   cli/main.cpp cli/model_job.cpp
   cli/present.cpp cli/private_service.cpp cli/progress.cpp cli/report.cpp cli/run.cpp)
-target_link_libraries(hone PRIVATE hone_client hone_data hone_hub)
+target_link_libraries(hone PRIVATE hone_client hone_staging)
 target_precompile_headers(hone REUSE_FROM hone_rpc)
 hone_unity(hone)
 

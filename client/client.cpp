@@ -122,6 +122,12 @@ v1::Checkpoint Client::checkpoint(const std::string& job, std::int64_t step) con
   return call(&Jobs::GetCheckpoint, request);
 }
 
+void Client::remove_checkpoint(const std::string& job, std::int64_t step) const {
+  v1::DeleteCheckpointRequest request;
+  request.set_name(fmt::format("{}/checkpoints/{}", job_name(job), step));
+  call(&Jobs::DeleteCheckpoint, request);
+}
+
 v1::Job Client::watch(const std::string& job, bool follow,
                       const std::function<void(const v1::WatchJobResponse&)>& on_news,
                       std::int64_t after_sequence) const {
@@ -160,8 +166,9 @@ void Client::download(const Files& files, const fs::path& folder) const {
 }
 
 v1::Token Client::create_token(const std::string& user, v1::Token::Role role,
-                               const std::string& secret) const {
+                               const std::string& secret, std::int64_t max_priority) const {
   v1::CreateTokenRequest request;
+  request.mutable_token()->set_max_priority(max_priority);
   request.mutable_token()->set_user(user);
   request.mutable_token()->set_role(role);
   request.set_secret_sha256(sha256(secret));

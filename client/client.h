@@ -52,6 +52,7 @@ class Client {
   v1::Worker drain(const std::string& worker, bool undo = false) const;
   std::vector<v1::Checkpoint> checkpoints(const std::string& job) const;
   v1::Checkpoint checkpoint(const std::string& job, std::int64_t step) const;
+  void remove_checkpoint(const std::string& job, std::int64_t step) const;
 
   // Passes on each event after a sequence number once and in order, across restarts of the server.
   // With `follow` it returns when the job has ended, and otherwise at the log's present end.
@@ -66,8 +67,8 @@ class Client {
   void download(const Files& files, const fs::path& folder) const;
 
   // `secret` is to come from make_secret. Only its hash is sent.
-  v1::Token create_token(const std::string& user, v1::Token::Role role,
-                         const std::string& secret) const;
+  v1::Token create_token(const std::string& user, v1::Token::Role role, const std::string& secret,
+                         std::int64_t max_priority = 0) const;
   std::vector<v1::Token> tokens() const;
   v1::Token revoke_token(const std::string& token) const;
   // This client's own; empty on an open server.

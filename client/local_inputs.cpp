@@ -54,6 +54,32 @@ void read_settings(const char* key, std::string& value) {
   value = data::read_text(local_path(value));
 }
 
+fs::path folder_with_adapter_config(const v1::JobSpec& spec) {
+  const std::string& name = spec.adapter_name_or_path();
+  if (is_folder(name) || !is_repository_id(name)) return local_path(name);
+  hub::Settings settings = hub::Settings::from_environment();
+  if (spec.has_hub_token()) settings.token = spec.hub_token();
+  const hub::Repository repository(settings, hub::Kind::kModel, name, "main", {});
+  repository.fetch({"adapter_config.json"});
+  return repository.folder();
+}
+
+// An adapter names its base, and a model's folder may hold an adapter too.
+void pair_adapter_with_base(v1::JobSpec& spec, v1::Job::Kind kind) {
+  const std::string model = spec.model_name_or_path();
+  if (!spec.adapter_name_or_path().empty()) {
+    if (!model.empty()) return;
+    const fs::path folder = folder_with_adapter_config(spec);
+    if (!has_adapter(folder)) refuse("{} holds no PEFT adapter", spec.adapter_name_or_path());
+    spec.set_model_name_or_path(spec.adapter_name_or_path());
+    return use_base_of_adapter(folder, spec);
+  }
+  const bool only_uses = kind == v1::Job::GENERATE || kind == v1::Job::EXPORT;
+  const fs::path folder = local_path(model);
+  if (!model.empty() && is_folder(model) && has_adapter(folder) && (only_uses || has_model(folder)))
+    use_base_of_adapter(folder, spec);
+}
+
 struct Finder {
   Models models;
   std::vector<LocalInput> inputs;
@@ -103,12 +129,14 @@ struct Finder {
       refuse("{}: {} is neither a folder nor a Hub id", key, name);
     }
     const fs::path folder = fs::canonical(local_path(name));
-    if (!fs::exists(folder / "config.json") && !is_adapter(folder)) {
+    if (!fs::exists(folder / "config.json") && !has_adapter(folder)) {
       refuse("{}: {} holds neither config.json nor adapter_config.json", key, name);
     }
     name = folder;
     if (models == Models::kReadInPlace) return;
-    for (const auto& names : {description_file_names(), weight_file_names(folder)}) {
+    for (const auto& names :
+         {description_file_names(folder),
+          weight_file_names(folder, key == spec::kAdapterKey ? kAdapterStem : kModelStem)}) {
       for (const std::string& file : names) {
         if (fs::exists(folder / file)) inputs.push_back({folder / file, fs::path(key) / file});
       }
@@ -129,16 +157,13 @@ struct Finder {
 std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models,
                                           const fs::path& prompts_file) {
   v1::JobSpec& spec = *job.mutable_spec();
-  const std::string model = spec.model_name_or_path();
-  const bool takes_adapter = job.kind() == v1::Job::GENERATE || job.kind() == v1::Job::EXPORT;
-  if (takes_adapter && is_folder(model) && is_adapter(local_path(model))) {
-    use_base_of_adapter(local_path(model), spec);
-  }
+
   if (spec.hub_token() == "true") {
     spec.set_hub_token(hub::Settings::from_environment().token);
     if (spec.hub_token().empty())
       refuse("hub_token is true, but there is no HF_TOKEN and no token file");
   }
+  if (spec::source_job(job).empty()) pair_adapter_with_base(spec, job.kind());
   std::error_code not_there;
   if (const fs::path file = local_path(spec.chat_template());
       fs::is_regular_file(file, not_there)) {

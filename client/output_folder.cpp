@@ -15,10 +15,13 @@ constexpr const char* kScratch = ".hone";
 constexpr const char* kDownloadPrefix = "download-";
 
 // Left beside a new result, one of these could be loaded in its place.
-bool is_part_of_a_result(const std::string& name) {
+bool is_part_of_a_result(const fs::path& entry) {
+  const std::string name = entry.filename();
   static const std::regex kOthers(
-      R"((adapter_)?model(-\d+-of-\d+)?\.safetensors|(train|eval|predict)_results\.json|trainer_state\.json|generated_predictions\.txt)");
-  return std::ranges::count(description_file_names(), name) > 0 || std::regex_match(name, kOthers);
+      R"((adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(train|eval|predict)_results\.json|trainer_state\.json|generated_predictions\.txt)");
+  return name == kTemplatesFolder ||
+         std::ranges::count(description_file_names(entry.parent_path()), name) > 0 ||
+         std::regex_match(name, kOthers);
 }
 
 }  // namespace
@@ -77,7 +80,7 @@ void OutputFolder::make_room() {
     if (step > *kept_step) discard(folder);
   }
   for (const auto& entry : fs::directory_iterator(path_)) {
-    if (is_part_of_a_result(entry.path().filename())) fs::remove(entry);
+    if (is_part_of_a_result(entry)) fs::remove_all(entry);
   }
 }
 
@@ -102,6 +105,14 @@ void OutputFolder::write_checkpoint(const Client& client, const v1::Checkpoint& 
   make_room();
   discard(checkpoint_path(checkpoint.step()));
   rename_durably(whole, checkpoint_path(checkpoint.step()));
+  if (held_) note_checkpoint(checkpoint.step());
+}
+
+void OutputFolder::note_checkpoint(std::int64_t step) {
+  v1::Checkpoint& checkpoint = (*held_)[step];
+  checkpoint.set_step(step);
+  checkpoint.set_interim(is_interim_checkpoint(checkpoint_path(step)));
+  checkpoint.set_model_only(!has_resume_state(checkpoint_path(step)));
 }
 
 void OutputFolder::write_result(const Client& client, const Files& files) {
@@ -116,16 +127,19 @@ void OutputFolder::write_result(const Client& client, const Files& files) {
   fs::remove_all(whole);
 }
 
-void OutputFolder::drop_old_checkpoints(std::int64_t limit, std::int64_t best_step) const {
-  std::vector<v1::Checkpoint> held;
-  for (const auto& [step, folder] : checkpoints()) {
-    v1::Checkpoint& checkpoint = held.emplace_back();
-    checkpoint.set_step(step);
-    checkpoint.set_interim(is_interim_checkpoint(folder));
-    checkpoint.set_model_only(!has_resume_state(folder));
+void OutputFolder::drop_old_checkpoints(std::int64_t limit, std::int64_t best_step) {
+  if (!held_) {
+    held_.emplace();
+    for (const auto& [step, folder] : checkpoints()) note_checkpoint(step);
   }
-  for (const std::int64_t step : checkpoints_to_drop(held, limit, best_step))
+  std::vector<v1::Checkpoint> candidates;
+  for (const auto& [step, checkpoint] : *held_) candidates.push_back(checkpoint);
+  for (const std::int64_t step : checkpoints_to_drop(candidates, limit, best_step)) {
     discard(checkpoint_path(step));
+    held_->erase(step);
+  }
+  // Without a limit, a scheduled one stays for good.
+  if (limit == 0) std::erase_if(*held_, [](const auto& entry) { return !entry.second.interim(); });
 }
 
 void OutputFolder::drop_interim_checkpoints() const {

@@ -36,7 +36,7 @@ class OutputFolder {
   void write_checkpoint(const Client& client, const v1::Checkpoint& checkpoint);
   void write_result(const Client& client, const Files& files);
   // By the server's rule.
-  void drop_old_checkpoints(std::int64_t limit, std::int64_t best_step) const;
+  void drop_old_checkpoints(std::int64_t limit, std::int64_t best_step);
   void drop_interim_checkpoints() const;
   // A download that breaks off otherwise stays in `scratch()`, for the same one to go on from.
   void drop_unfinished_downloads(const fs::path& but = {}) const;
@@ -44,12 +44,15 @@ class OutputFolder {
  private:
   fs::path fetch(const Client& client, const Files& files) const;
   void make_room();
+  void note_checkpoint(std::int64_t step);
   void discard(const fs::path& entry) const;
 
   fs::path path_;
   bool created_;
   File lock_;
   std::optional<std::int64_t> replace_after_;
+  // The checkpoints that may yet be dropped, once the folder has been read.
+  std::optional<std::map<std::int64_t, v1::Checkpoint>> held_;
 };
 
 }  // namespace hone::client

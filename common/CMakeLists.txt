@@ -1,5 +1,6 @@
 add_library(hone_common STATIC
   cache_entries.cpp channel.cpp checkpoint_folder.cpp data_format.cpp devices.cpp error.cpp files.cpp hash.cpp
+  hash_cache.cpp pattern.cpp socket_owner.cpp
   jobs.cpp json.cpp listener.cpp log.cpp machine.cpp model_folder.cpp nvml.cpp pickle.cpp process.cpp program.cpp
   proto_json.cpp pulse.cpp safetensors.cpp self_test.cpp
   stop.cpp task.cpp tensor_files.cpp text.cpp torch_file.cpp
@@ -8,7 +9,7 @@ add_library(hone_common STATIC
 target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"
          nlohmann_json::nlohmann_json spdlog::spdlog
-  PRIVATE OpenSSL::Crypto PkgConfig::minizip PkgConfig::yaml ${CMAKE_DL_LIBS})
+  PRIVATE OpenSSL::Crypto PkgConfig::minizip PkgConfig::pcre2 PkgConfig::yaml ${CMAKE_DL_LIBS})
 set_source_files_properties(nvml.cpp PROPERTIES COMPILE_OPTIONS "-isystem${HONE_NVML_INCLUDE_DIR}")
 hone_unity(hone_common)
 

@@ -1,5 +1,7 @@
 #include "common/checkpoint_folder.h"
 
+#include <set>
+
 #include "common/json.h"
 #include "common/proto_json.h"
 
@@ -9,6 +11,13 @@ namespace {
 constexpr int kFormatVersion = 3;
 constexpr int kFirstWithManifest = 2;
 constexpr const char* kManifestFile = "manifest.json";
+
+// A user may keep other files, such as notes or an export, in a checkpoint's folder.
+bool decides_a_resume(const std::string& name) {
+  const bool is_read = name.find('/') == std::string::npos || name.starts_with("best/");
+  return is_read && (name.find(".safetensors") != std::string::npos || name == kResumeStateFile ||
+                     name == "trainer_state.json");
+}
 
 internal::Manifest read_manifest(const fs::path& folder) {
   if (!fs::is_regular_file(folder / kManifestFile)) {
@@ -79,6 +88,12 @@ void verify_checkpoint(const fs::path& folder, const std::stop_token& stop) {
   const bool sealed = read_resume_state(folder).format_version() >= kFirstWithManifest;
   if (!sealed && !fs::exists(folder / kManifestFile)) return;
   const internal::Manifest manifest = read_manifest(folder);
+  std::set<std::string> listed;
+  for (const v1::File& file : manifest.files()) listed.insert(file.path());
+  for (const std::string& name : list_files(folder)) {
+    if (decides_a_resume(name) && !listed.contains(name))
+      refuse("the checkpoint is not whole: {} does not list {}", kManifestFile, name);
+  }
   for (const v1::File& file : manifest.files()) {
     if (!has_content(folder / checked_relative(file.path()), file, stop)) {
       refuse("the checkpoint is not whole: {} is missing or has changed", file.path());

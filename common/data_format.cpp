@@ -16,8 +16,7 @@ DataFormat format_of(const std::string& name) {
       {".text", Kind::kText}, {".parquet", Kind::kParquet}};
   const std::filesystem::path path = absl::AsciiStrToLower(name);
   DataFormat format;
-  format.gzip = path.extension() == ".gz";
-  format.ending = (format.gzip ? path.stem() : path).extension();
+  format.ending = (path.extension() == ".gz" ? path.stem() : path).extension();
   if (kKinds.contains(format.ending)) format.kind = kKinds.at(format.ending);
   return format;
 }

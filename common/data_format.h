@@ -11,7 +11,7 @@ struct DataFormat {
 
   // Nothing if the ending is not one of Hone's.
   std::optional<Kind> kind;
-  bool gzip = false;
+
   // In lower case and with its dot; under `.gz`, the one before.
   std::string ending;
 };

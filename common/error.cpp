@@ -1,9 +1,10 @@
 #include "common/error.h"
 
 #include <cerrno>
+#include <filesystem>
 #include <system_error>
 
-#include "common/json.h"
+#include "common/text.h"
 
 namespace hone {
 
@@ -27,8 +28,7 @@ Error to_error(const std::exception& exception) {
   }
   std::string text = exception.what();
   if (text.size() > kLongest) text.replace(kLongest, std::string::npos, "...");
-  const std::string quoted = Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
-  return {code, Json::parse(quoted).get<std::string>()};
+  return {code, as_valid_utf8(text)};
 }
 
 void Problems::refuse_if_any(const std::string& advice) const {

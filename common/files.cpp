@@ -12,6 +12,7 @@
 #include <iterator>
 
 #include "common/error.h"
+#include "common/progress.h"
 #include "common/stop.h"
 #include "common/text.h"
 
@@ -84,6 +85,8 @@ bool File::try_lock(Lock kind) const {
 
 void File::lock(const std::stop_token& stop, Lock kind) const {
   while (!try_lock(kind)) {
+    // Another process is at work on the same file.
+    note_progress();
     sleep_for(std::chrono::milliseconds(100), stop);
     throw_if_stopped(stop);
   }
@@ -179,6 +182,24 @@ std::int64_t size_on_disk(const fs::path& path) {
   std::int64_t total = 0;
   for (const fs::path& entry : list_folder(path)) total += size_on_disk(entry);
   return total;
+}
+
+std::string file_identity(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) fail_with_errno("cannot examine " + path.string());
+  return fmt::format("{} {} {} {}.{} ", status.st_dev, status.st_ino, status.st_size,
+                     status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
+void require_room_on_disk(const fs::path& folder, std::int64_t bytes) {
+  const fs::space_info disk = fs::space(folder);
+  const auto reserve =
+      static_cast<std::int64_t>(std::min<std::uintmax_t>(disk.capacity / 20, 256 << 20));
+  const std::int64_t room =
+      std::max<std::int64_t>(static_cast<std::int64_t>(disk.available) - reserve, 0);
+  if (bytes <= room) return;
+  fail(Code::kResourceExhausted, "the disk of {} is full: it has room for {}, and this needs {}",
+       folder.string(), format_bytes(room), format_bytes(bytes));
 }
 
 std::vector<std::string> list_files(const fs::path& folder) {

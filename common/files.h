@@ -107,6 +107,13 @@ fs::path make_private_folder(const fs::path& folder);
 std::vector<fs::path> list_folder(const fs::path& folder);
 // The bytes of a file, or of the files under a folder; 0 for what is missing.
 std::int64_t size_on_disk(const fs::path& path);
+
+// The same only for the same file on this machine, untouched.
+std::string file_identity(const fs::path& path);
+
+// Throws Code::kResourceExhausted if that many more bytes would leave the folder's disk under 5% or
+// 256 MiB, whichever is less.
+void require_room_on_disk(const fs::path& folder, std::int64_t bytes);
 // The relative paths of the files under `folder`, sorted.
 std::vector<std::string> list_files(const fs::path& folder);
 

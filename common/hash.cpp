@@ -40,6 +40,12 @@ std::string sha256(std::string_view bytes) {
   return hash.finish();
 }
 
+std::string sha1(std::string_view bytes) {
+  std::array<unsigned char, 20> digest{};
+  check(EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, EVP_sha1(), nullptr));
+  return fmt::format("{:02x}", fmt::join(digest, ""));
+}
+
 std::string sha256_of_file(const fs::path& path, const std::stop_token& stop) {
   constexpr std::int64_t kChunk = 1 << 20;
   const File file = File::for_reading(path);

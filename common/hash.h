@@ -22,6 +22,8 @@ class Sha256 {
 };
 
 std::string sha256(std::string_view bytes);
+// Only to check a file against the name that Git gives it.
+std::string sha1(std::string_view bytes);
 std::string sha256_of_file(const std::filesystem::path& path, const std::stop_token& stop = {});
 bool is_hex(std::string_view text, std::size_t digits);
 inline bool is_sha256(std::string_view text) { return is_hex(text, 64); }

@@ -32,6 +32,8 @@ Json read_json(const std::filesystem::path& file);
 // An empty object if there is no such file.
 Json read_optional_json(const std::filesystem::path& file);
 void write_json(const std::filesystem::path& file, const Json& json);
+// With the spaces that Python's json.dumps writes.
+std::string python_json(const Json& value);
 
 // Typed access to a JSON object from a user's file, in which null means unset. A value of the wrong
 // type is refused by name.

@@ -18,5 +18,7 @@ inline constexpr std::int64_t kImageBytes = 256 << 20;
 inline constexpr std::int64_t kImagePixels = 8192 * std::int64_t{8192};
 // The memory of a preparation, which reads users' rows, tokenizers and templates.
 inline constexpr std::int64_t kPreparationBytes = std::int64_t{4} << 30;
+// The processor's time for reading a chat template, or for one render of it.
+inline constexpr int kTemplateSeconds = 5;
 
 }  // namespace hone::limits

@@ -7,6 +7,8 @@
 namespace hone {
 
 void start_log(const std::string& program);
+// From now on, an entry has no time and no level.
+void log_messages_alone();
 // From now on, each entry is a JSON object on one line.
 void log_as_json();
 // The program's last words.

@@ -1,11 +1,15 @@
 #include "common/machine.h"
 
+#include <absl/strings/numbers.h>
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+
+#include "common/error.h"
+#include "common/text.h"
 
 namespace hone {
 namespace {
@@ -33,6 +37,16 @@ std::int64_t peak_resident_bytes(const std::string& process) {
 }
 
 std::int64_t resident_bytes() { return status_bytes("self", "VmRSS:"); }
+
+int threads_for(int jobs) {
+  // OpenMP's variable may list a number for each level of nesting.
+  const std::string asked = environment("OMP_NUM_THREADS").value_or("");
+  if (asked.empty()) return std::max(usable_cores() / jobs, 1);
+  int threads = 0;
+  if (!absl::SimpleAtoi(asked.substr(0, asked.find(',')), &threads) || threads < 1)
+    refuse("OMP_NUM_THREADS must be a whole number from 1, got '{}'", asked);
+  return threads;
+}
 
 int usable_cores() {
   cpu_set_t allowed;

@@ -8,6 +8,8 @@ namespace hone {
 
 // The cores that this process may really use, going by its affinity and its cgroup.
 int usable_cores();
+// For each of so many jobs at once: OMP_NUM_THREADS, or else a share of those cores.
+int threads_for(int jobs);
 // The same for its memory, in bytes.
 std::int64_t usable_memory();
 

@@ -3,63 +3,70 @@
 #include <regex>
 
 #include "common/json.h"
+#include "common/proto_json.h"
 #include "common/tensor_files.h"
 
 namespace hone {
-namespace {
 
-std::string stem_of(const fs::path& folder) {
-  return is_adapter(folder) ? "adapter_model" : "model";
-}
-
-}  // namespace
-
-const std::vector<std::string>& text_file_names() {
-  static const std::vector<std::string> kNames = {"tokenizer.json",
-                                                  "tokenizer_config.json",
-                                                  "special_tokens_map.json",
-                                                  "added_tokens.json",
-                                                  "vocab.json",
-                                                  "merges.txt",
-                                                  "tokenizer.model",
-                                                  "spiece.model",
-                                                  "sentencepiece.bpe.model",
-                                                  "source.spm",
-                                                  "target.spm",
-                                                  "target_vocab.json",
-                                                  "chat_template.jinja",
-                                                  "chat_template.json",
-                                                  "preprocessor_config.json",
-                                                  "processor_config.json",
-                                                  "generation_config.json"};
-  return kNames;
-}
-
-std::vector<std::string> description_file_names() {
-  std::vector<std::string> names = text_file_names();
-  names.insert(names.end(), {"config.json", "adapter_config.json", "model.safetensors.index.json"});
+std::vector<std::string> text_file_names(const fs::path& folder) {
+  std::vector<std::string> names = {"tokenizer.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "added_tokens.json",
+                                    "vocab.json",
+                                    "merges.txt",
+                                    "tokenizer.model",
+                                    "spiece.model",
+                                    "sentencepiece.bpe.model",
+                                    "source.spm",
+                                    "target.spm",
+                                    "target_vocab.json",
+                                    "chat_template.jinja",
+                                    "chat_template.json",
+                                    "preprocessor_config.json",
+                                    "processor_config.json",
+                                    "generation_config.json"};
+  for (const fs::path& file : list_folder(folder / kTemplatesFolder)) {
+    if (file.extension() == ".jinja") names.push_back(kTemplatesFolder / file.filename());
+  }
   return names;
 }
 
-std::vector<std::string> weight_file_names(const fs::path& folder) {
-  std::vector<std::string> names = shard_names(folder, stem_of(folder));
-  const std::string index = pickled_file_names(folder).front();
-  if (names.front().ends_with(".bin") && fs::exists(folder / index)) names.push_back(index);
+std::vector<std::string> description_file_names(const fs::path& folder) {
+  std::vector<std::string> names = text_file_names(folder);
+  names.insert(names.end(), {"config.json", "adapter_config.json", kTrainingBaseFile});
   return names;
 }
 
-std::vector<std::string> pickled_file_names(const fs::path& folder) {
-  const std::string name = pickled_name(stem_of(folder));
-  return {name + ".index.json", name};
+std::vector<std::string> weight_file_names(const fs::path& folder, const std::string& stem) {
+  std::vector<std::string> names = shard_names(folder, stem);
+  for (const std::string& entry : weight_entry_names(folder, stem)) {
+    if (!fs::exists(folder / entry)) continue;
+    if (entry != names.front()) names.push_back(entry);
+    break;
+  }
+  return names;
 }
 
-bool is_adapter(const fs::path& folder) {
-  return fs::exists(folder / "adapter_config.json") && !fs::exists(folder / "config.json");
+bool has_adapter(const fs::path& folder) { return fs::exists(folder / "adapter_config.json"); }
+
+bool has_model(const fs::path& folder) {
+  return fs::exists(folder / "config.json") &&
+         std::ranges::any_of(weight_entry_names(folder, kModelStem),
+                             [&](const std::string& name) { return fs::exists(folder / name); });
+}
+
+std::optional<internal::TrainingBase> read_training_base(const fs::path& adapter) {
+  if (!fs::exists(adapter / kTrainingBaseFile)) return std::nullopt;
+  internal::TrainingBase base;
+  read_message(adapter / kTrainingBaseFile, base);
+  return base;
 }
 
 void use_base_of_adapter(const fs::path& folder, v1::JobSpec& spec) {
   Fields config(read_json(folder / "adapter_config.json"), "adapter_config.json");
   spec.set_adapter_name_or_path(spec.model_name_or_path());
+  if (has_model(folder)) return;
   spec.set_model_name_or_path(config.require<std::string>("base_model_name_or_path"));
   spec.set_model_revision(config.get<std::string>("revision", "main"));
 }

@@ -8,6 +8,7 @@
 
 #include "common/error.h"
 #include "common/log.h"
+#include "common/text.h"
 #include "hone/build_settings.h"
 
 namespace hone {
@@ -37,6 +38,24 @@ void read_variables(CLI::App& app) {
   }
 }
 
+int parse_and_run(CLI::App& app, std::vector<std::string> arguments,
+                  const std::function<int()>& body) {
+  const std::string first = arguments.empty() ? "" : arguments.back();
+  try {
+    app.parse(std::move(arguments));
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    if (!app.get_subcommands().empty() || first.empty() || first.starts_with('-'))
+      refuse("{}; see --help", error.what());
+    std::vector<std::string> commands;
+    for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
+    const std::string advice = suggestion(first, commands);
+    refuse("there is no command '{}'{}", first, advice.empty() ? "; see --help" : advice);
+  }
+  return body();
+}
+
 }  // namespace
 
 int run_program(CLI::App& app, int argc, char** argv, const std::function<int()>& body) {
@@ -47,10 +66,9 @@ int run_program(CLI::App& app, int argc, char** argv, const std::function<int()>
   read_variables(app);
   app.set_version_flag("--version", HONE_VERSION);
   try {
-    app.parse(normalised_arguments(argc, argv));
-    return body();
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error);
+    const int status = parse_and_run(app, normalised_arguments(argc, argv), body);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout)) fail_with_errno("cannot write the output");
+    return status;
   } catch (const std::exception& exception) {
     const Error error = to_error(exception);
     log_failure(error.what());

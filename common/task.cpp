@@ -61,6 +61,13 @@ class ChannelReporter final : public Reporter {
     hand_over(update);
   }
 
+  void located(const Task& task) override {
+    TaskUpdate update;
+    *update.mutable_located() = task;
+    update.mutable_located()->clear_access();
+    send(update);
+  }
+
   void meet_at(const std::string& place) override {
     TaskUpdate update;
     update.set_meeting_place(place);

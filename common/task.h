@@ -25,6 +25,9 @@ class Reporter {
   // Whether the job is to save and leave its device. It then throws Yielded.
   virtual bool must_yield() const = 0;
 
+  // Gives the task back with its models found.
+  virtual void located(const Task& /*task*/) {}
+
   // The rest are for a job of several ranks. The first says where the others find it.
   virtual void meet_at(const std::string& /*place*/) {}
   // A later rank hands its part of a checkpoint or of the result over, and gets those files' hashes

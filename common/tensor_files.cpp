@@ -1,7 +1,5 @@
 #include "common/tensor_files.h"
 
-#include <sys/stat.h>
-
 #include <set>
 
 #include "common/json.h"
@@ -23,16 +21,23 @@ std::vector<std::string> listed_in(const fs::path& folder, const std::string& in
 
 }  // namespace
 
-std::string pickled_name(const std::string& stem) {
-  return stem == "model" ? "pytorch_model.bin" : stem + ".bin";
+std::vector<std::string> weight_entry_names(const fs::path& folder, const std::string& stem) {
+  if (stem == "model") {
+    Fields config(read_optional_json(folder / "config.json"), "config.json");
+    if (const auto named = config.find<std::string>("transformers_weights"))
+      return {checked_relative(*named)};
+  }
+  const std::string pickled = stem == "model" ? "pytorch_model.bin" : stem + ".bin";
+  return {stem + ".safetensors", stem + ".safetensors.index.json", pickled,
+          pickled + ".index.json"};
 }
 
 std::vector<std::string> shard_names(const fs::path& folder, const std::string& stem) {
-  for (const std::string& name : {stem + ".safetensors", pickled_name(stem)}) {
-    if (fs::exists(folder / (name + ".index.json"))) return listed_in(folder, name + ".index.json");
-    if (fs::exists(folder / name)) return {name};
+  for (const std::string& name : weight_entry_names(folder, stem)) {
+    if (!fs::exists(folder / name)) continue;
+    return name.ends_with(".index.json") ? listed_in(folder, name) : std::vector{name};
   }
-  return {stem + ".safetensors"};
+  return {weight_entry_names(folder, stem).front()};
 }
 
 TensorFiles::TensorFiles(const fs::path& folder, const std::string& stem) {
@@ -51,10 +56,7 @@ TensorFiles::TensorFiles(const fs::path& folder, const std::string& stem) {
 }
 
 void TensorFiles::add_file(const fs::path& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) fail_with_errno("cannot examine " + path.string());
-  identity_ += fmt::format("{} {} {} {}.{} ", status.st_dev, status.st_ino, status.st_size,
-                           status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+  identity_ += file_identity(path);
   const std::string_view bytes = files_.emplace_back(path).bytes();
   if (bytes.starts_with("version https://git-lfs")) {
     refuse("it is a Git LFS pointer, not the weights; run `git lfs pull`");

@@ -5,11 +5,12 @@
 
 namespace hone {
 
-// The name that torch's format has for the tensors `stem`, such as `pytorch_model.bin`.
-std::string pickled_name(const std::string& stem);
+// The files at which the tensors `stem` may begin, in the order in which transformers looks for
+// them: one file or an index, of safetensors or of torch's format. A config may name another.
+std::vector<std::string> weight_entry_names(const fs::path& folder, const std::string& stem);
 
-// The files that hold the tensors `stem` in `folder`: the shards that an index lists, or one file.
-// Safetensors goes before torch's format, and is named if there is neither.
+// The files that hold those tensors: the first entry that `folder` has, or the shards that it
+// lists. If it has none, the first is named.
 std::vector<std::string> shard_names(const fs::path& folder, const std::string& stem);
 
 // Maps those files. Refuses one that is missing, cut short or inconsistent.

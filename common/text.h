@@ -8,7 +8,7 @@
 
 namespace hone {
 
-// "; did you mean 'x'?" for the nearest of `known`, or nothing if none is near.
+// "; did you mean 'x'?" for the one of `known` that was mistyped, or nothing.
 std::string suggestion(std::string_view typed, const std::vector<std::string>& known);
 
 // In lower case, without the spaces at its ends, and with `_` for those within.
@@ -17,8 +17,14 @@ std::string plain_name(std::string_view typed);
 // Without the spaces of any script at its ends, as Jinja's `trim` leaves it.
 std::string_view stripped(std::string_view text);
 
-// With escapes for control characters other than the line feed, which could steer a terminal.
-std::string without_controls(std::string_view text);
+// With U+FFFD in place of the bytes that are not UTF-8.
+std::string as_valid_utf8(std::string_view text);
+
+// On one line, with escapes for the characters that could steer a terminal, `but` for those. JSON
+// stays valid.
+std::string without_controls(std::string_view text, std::string_view but = "");
+// The same with its line feeds, and each later line indented so that it cannot pass for an entry.
+std::string as_log_entry(std::string_view text);
 
 // "1 row", "2 rows"
 std::string counted(std::int64_t count, std::string_view noun);

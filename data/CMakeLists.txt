@@ -30,9 +30,9 @@ add_custom_command(
 set_source_files_properties(token_cache.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
 
 add_library(hone_data STATIC
-  built_in_templates.cpp chat_format.cpp chat_template.cpp conversation.cpp decoding.cpp encoder.cpp
+  answer_start.cpp built_in_templates.cpp chat_format.cpp chat_template.cpp conversation.cpp decoding.cpp encoder.cpp
   forecast.cpp marian_tokenizer.cpp model_keys.cpp packer.cpp pair_format.cpp pair_rows.cpp
-  part_writer.cpp piece_model.cpp prepare.cpp records.cpp report.cpp row_file.cpp row_form.cpp
+  part_writer.cpp piece_model.cpp pinned_inputs.cpp prepare.cpp records.cpp report.cpp row_file.cpp row_form.cpp
   sampler.cpp scores.cpp shape_advice.cpp speller.cpp steps.cpp table.cpp text_files.cpp token_cache.cpp
   token_file.cpp tokenisation.cpp tokenizer.cpp tokenizer_files.cpp unigram_files.cpp source_hashes.inc
   images/decode.cpp images/new_llava.cpp images/pack.cpp images/placer.cpp images/processor.cpp
@@ -45,3 +45,8 @@ target_link_libraries(hone_data PUBLIC hone_shapes
 target_precompile_headers(hone_data REUSE_FROM hone_common)
 # SentencePiece's header declares an absl::string_view of its own.
 hone_unity(hone_data APART piece_model.cpp)
+
+add_library(hone_staging STATIC staging/models.cpp staging/preparation.cpp)
+target_link_libraries(hone_staging PUBLIC hone_data hone_hub)
+target_precompile_headers(hone_staging REUSE_FROM hone_common)
+hone_unity(hone_staging)

@@ -19,13 +19,31 @@ Json wrapped(const Json& tool) {
   return tool.contains("function") ? tool : Json{{"type", "function"}, {"function", tool}};
 }
 
+// An object stays one, and so does its JSON text, which some files have quoted twice.
+Json checked_arguments(const Json& given) {
+  Json text = given;
+  while (text.is_string()) {
+    const auto& typed = text.get_ref<const std::string&>();
+    if (stripped(typed).empty()) return Json::object();
+    if (!Json::accept(typed)) refuse("the arguments of a tool call are not valid JSON");
+    Json inner = parse_json(typed, "arguments");
+    if (inner.is_object()) return text;
+    text = std::move(inner);
+  }
+  if (text.is_null()) return Json::object();
+  if (!text.is_object())
+    refuse("the arguments of a tool call must be a JSON object, got {}", text.type_name());
+  return text;
+}
+
 Json read_calls(Json given, bool wrap) {
   Json calls = as_list(std::move(given));
   for (Json& call : calls) {
     call = unquoted(std::move(call));
     if (tool_name(call).empty()) refuse("a tool call must be an object with a name");
-    Json& function = call.contains("function") ? call["function"] : call;
-    if (function.contains("arguments")) function["arguments"] = unquoted(function["arguments"]);
+    Json& function = function_of(call);
+    if (function.contains("arguments"))
+      function["arguments"] = checked_arguments(function["arguments"]);
     if (wrap) call = wrapped(call);
   }
   return calls;
@@ -35,25 +53,73 @@ Json read_calls(Json given, bool wrap) {
 void join_parts(Json& message) {
   std::string text;
   std::string reasoning;
+  Json calls = Json::array();
   for (const Json& item : message["content"]) {
     Fields part(item.is_string() ? Json{{"text", item}} : item, "content");
     const auto type = part.get<std::string>("type", "text");
+    // LLaMA-Factory's parts have a `value`.
+    const char* text_key = part.mentions("value") && !part.mentions("text") ? "value" : "text";
     if (type == "thinking" || type == "reasoning") {
-      reasoning += part.require<std::string>(part.find<Json>(type) ? type : "text");
+      reasoning += part.require<std::string>(part.find<Json>(type) ? type : text_key);
     } else if (type == "text" || type == "input_text" || type == "output_text") {
-      text += part.require<std::string>("text");
+      text += part.require<std::string>(text_key);
+    } else if (type == "tool_call" && part.mentions("value")) {
+      for (Json& call : read_calls(part.require<Json>("value"), true))
+        calls.push_back(std::move(call));
     } else {
       refuse("this model reads only text, not a part of type {}", type);
     }
   }
   message["content"] = text;
   if (!reasoning.empty()) message["reasoning_content"] = reasoning;
+  for (Json& call : calls) message["tool_calls"].push_back(std::move(call));
 }
 
-Json read_message(Json given, const RowForm& form) {
+bool is_list_of_parts(const Json& content) {
+  return content.is_array() && !content.empty() &&
+         std::ranges::all_of(content, [](const Json& item) {
+           return item.contains("type") && item["type"].is_string() &&
+                  item["type"].get_ref<const std::string&>().ends_with("text") &&
+                  (item.contains("text") || item.contains("value"));
+         });
+}
+
+// ShareGPT has the call where an answer has its text, and any reasoning before it.
+void move_call_out_of_content(Json& message) {
+  Json call = std::exchange(message["content"], "");
+  if (call.is_string() && stripped(call.get_ref<const std::string&>()).starts_with(kThink)) {
+    const std::string text = call;
+    if (const std::size_t end = text.find(kEndOfThink); end != std::string::npos) {
+      message["content"] = text.substr(0, end + kEndOfThink.size());
+      call = text.substr(end + kEndOfThink.size());
+    }
+  }
+  message["tool_calls"] = read_calls(std::move(call), true);
+}
+
+// Takes out OpenAI's, Axolotl's and LLaMA-Factory's marks, and returns whether they leave it to be
+// learnt.
+bool take_marks(Json& message) {
+  if (message.contains("train_detail") || message.contains("training_detail"))
+    refuse("train_detail marks parts of an answer, and Hone learns an answer whole or not at all");
+  bool is_learnt = true;
+  for (const char* key : {"weight", "train", "training", "loss_weight"}) {
+    if (!message.contains(key)) continue;
+    const std::optional<bool> is_on = truth_of(message[key]);
+    if (!is_on) refuse("{} must be 0 or 1", key);
+    is_learnt &= *is_on;
+    message.erase(key);
+  }
+  return is_learnt;
+}
+
+// A tool's result that is a list or an object also goes into `structured`.
+Json read_message(Json given, const RowForm& form, std::optional<Json>& structured) {
   given = unquoted(std::move(given));
   if (!given.is_object())
     refuse("expected an object with role and content, got {}", given.type_name());
+  constexpr std::size_t kMostFields = 1000;
+  if (given.size() > kMostFields) refuse("it has more than {} fields", kMostFields);
   Json message = {{"role", nullptr}, {"content", nullptr}};
   for (auto& [key, value] : given.get_ref<TypedRow&>()) {
     if (!value.is_null()) message[form.name_in_message(key)] = std::move(value);
@@ -70,7 +136,7 @@ Json read_message(Json given, const RowForm& form) {
   const std::string role = form.role(text_of(message["role"], "role"));
   message["role"] = role == "function_call" ? "assistant" : role;
   if (role == "function_call") {
-    message["tool_calls"] = read_calls(std::exchange(message["content"], ""), true);
+    move_call_out_of_content(message);
   } else if (message.contains("tool_calls")) {
     const bool is_older_form = message["tool_calls"].is_object();
     message["tool_calls"] = read_calls(std::move(message["tool_calls"]), is_older_form);
@@ -81,6 +147,11 @@ Json read_message(Json given, const RowForm& form) {
     // Text under another name must not become an empty turn.
     if (!message.contains("tool_calls") && role != "tool") refuse_missing("content");
     message["content"] = "";
+  }
+  if (is_tool_result(message) && !message["content"].is_string() &&
+      !is_list_of_parts(message["content"])) {
+    if (message["content"].is_structured()) structured = message["content"];
+    message["content"] = python_json(message["content"]);
   }
   if (message["content"].is_array()) join_parts(message);
   if (!message["content"].is_string()) message["content"] = text_of(message["content"], "content");
@@ -111,15 +182,17 @@ struct Builder {
 
   void add_list(const std::string& field, bool learn_answers) {
     Json list = unquoted(std::move(fields[field]));
+
     if (!list.is_array() || list.empty()) refuse("{} must be a list of messages", field);
     for (std::size_t index = 0; index < list.size(); ++index) {
       try {
-        Json& message =
-            conversation.messages.emplace_back(read_message(std::move(list[index]), form));
-        const Json weight = message.value("weight", Json(1));
-        const bool is_on = weight == 1 || weight == true;
-        if (!is_on && weight != 0 && weight != false) refuse("weight must be 0 or 1");
-        message.erase("weight");
+        std::optional<Json> structured;
+        Json& message = conversation.messages.emplace_back(
+            read_message(std::move(list[index]), form, structured));
+        if (structured)
+          conversation.structured_results[conversation.messages.size() - 1] =
+              *std::move(structured);
+        const bool is_on = take_marks(message);
         conversation.has_muted |= !is_on && message["role"] == "assistant";
         conversation.learnt.push_back(learn_answers && is_on && message["role"] == "assistant");
       } catch (const Error& error) {
@@ -133,10 +206,11 @@ struct Builder {
     if (!fields.contains(field)) return;
     if (fields[field].is_array() && !fields[field].empty() && !fields[field][0].is_number())
       return add_list(field, learn_answers);
-    add(is_answer ? "assistant" : "user", text_of(fields[field], field));
+    add(is_answer ? "assistant" : "user",
+        is_answer ? text_of(fields[field], field) : request_of(fields, field));
   }
 
-  void add_alpaca() {
+  void add_alpaca(const std::string& answer) {
     const Json history = unquoted(fields.value("history", Json::array()));
     for (const Json& pair : history) {
       if (!pair.is_array() || pair.size() != 2)
@@ -144,18 +218,18 @@ struct Builder {
       add("user", text_of(pair[0], "history"));
       add("assistant", text_of(pair[1], "history"));
     }
-    std::string request = text_of(fields["instruction"], "instruction");
-    if (fields.contains("input"))
-      request += (request.empty() ? "" : "\n") + text_of(fields["input"], "input");
-    add("user", request);
-    if (fields.contains("output")) add("assistant", text_of(fields["output"], "output"));
+    add("user", request_of(fields, "instruction"));
+    if (fields.contains(answer)) add("assistant", text_of(fields[answer], answer));
   }
 
   void add_system() {
-    if (!fields.contains("system") || conversation.messages.front()["role"] == "system") return;
+    const char* field = fields.contains("system") ? "system" : "system_prompt";
+    if (!fields.contains(field) || conversation.messages.front()["role"] == "system") return;
+    for (auto& [index, result] : std::exchange(conversation.structured_results, {}))
+      conversation.structured_results[index + 1] = std::move(result);
     conversation.messages.insert(
         conversation.messages.begin(),
-        Json{{"role", "system"}, {"content", text_of(fields["system"], "system")}});
+        Json{{"role", "system"}, {"content", text_of(fields[field], field)}});
     conversation.learnt.insert(conversation.learnt.begin(), false);
   }
 
@@ -184,7 +258,7 @@ Conversation to_conversation(Row row, const RowForm& form, bool learn_prompts) {
   Builder builder{row.fields, form, {}};
   const std::vector<std::string>& required = row.shape->required;
   if (row.shape->kind == Kind::kAlpaca) {
-    builder.add_alpaca();
+    builder.add_alpaca(required.back());
   } else if (required.size() == 1) {
     builder.add_list(required.front(), true);
   } else {
@@ -228,16 +302,31 @@ std::optional<Conversation> with_traceable_tools(const Conversation& conversatio
   };
   if (std::ranges::none_of(conversation.messages, uses_tools)) return std::nullopt;
   Conversation copy = conversation;
+  copy.structured_results.clear();
   int count = 0;
   const auto word = [&] { return fmt::format("traced{}word", ++count); };
   for (Json& message : copy.messages) {
     if (is_tool_result(message)) message["content"] = word();
     if (!message.contains("tool_calls")) continue;
-    for (Json& call : message["tool_calls"])
-      (call.contains("function") ? call["function"] : call)["name"] = word();
+    for (Json& call : message["tool_calls"]) function_of(call)["name"] = word();
   }
   return copy;
 }
+
+Conversation Conversation::excerpt(std::size_t head, std::size_t first, std::size_t end) const {
+  Conversation part{.variables = variables};
+  for (const auto& [from, to] : {std::pair(std::size_t{0}, head), std::pair(first, end)}) {
+    for (std::size_t index = from; index < to; ++index) {
+      if (structured_results.contains(index))
+        part.structured_results[part.messages.size()] = structured_results.at(index);
+      part.messages.push_back(messages[index]);
+      part.learnt.push_back(learnt[index]);
+    }
+  }
+  return part;
+}
+
+Json& function_of(Json& call) { return call.contains("function") ? call["function"] : call; }
 
 std::string tool_name(const Json& tool) {
   const Json& function = tool.contains("function") ? tool["function"] : tool;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,14 +14,21 @@ inline constexpr std::string_view kEndOfThink = "</think>";
 
 // Messages in one form, whichever of the conversation-like shapes the row had.
 struct Conversation {
-  // Each has a lower-case `role` and a string `content`; tool arguments are objects.
+  // Each has a lower-case `role` and a string `content`; tool arguments are objects, or their JSON
+  // text.
   std::vector<Json> messages;
   // Of each message: whether it is an answer that is to be learnt.
   std::vector<bool> learnt;
   // For the template: the row's `tools`, `documents` and `chat_template_kwargs`.
   Json variables = Json::object();
-  // Whether a message has `weight: 0`.
+  // By the index of their messages, the tools' results that were lists or objects. Their `content`
+  // is their JSON text.
+  std::map<std::size_t, Json> structured_results;
+  // Whether an answer is marked as not to be learnt.
   bool has_muted = false;
+
+  // The first `head` messages, and those from `first` up to `end`.
+  Conversation excerpt(std::size_t head, std::size_t first, std::size_t end) const;
 };
 
 // The answers within a `prompt` are learnt only under `learn_prompts`.
@@ -35,6 +43,9 @@ std::string_view reasoning_of(const Json& message);
 // A copy in which each tool call and result has a word that nothing else has, so that a render of
 // it shows whether the template keeps them. Nothing if there are none.
 std::optional<Conversation> with_traceable_tools(const Conversation& conversation);
+
+// The object with the name and the arguments of a call.
+Json& function_of(Json& call);
 
 // Of a tool, or of a call of one; empty if it has none.
 std::string tool_name(const Json& tool);

@@ -30,22 +30,60 @@ void separate_sequences(const std::vector<std::int64_t>& lengths, Example& examp
   }
 }
 
-void note_losses(const Conversation& conversation, const std::vector<MarkedText>& texts,
-                 EncodedRow& encoded) {
-  const auto is_lost = [&](std::string_view piece) {
-    return std::ranges::all_of(texts, [&](const MarkedText& marked) {
-      return marked.text.find(piece) == std::string::npos;
-    });
-  };
-  for (std::size_t index = 0; index < conversation.messages.size(); ++index) {
-    if (!conversation.learnt[index]) continue;
-    const Json& message = conversation.messages[index];
-    encoded.has_empty_answer |= !message.contains("tool_calls") &&
-                                stripped(message["content"].get_ref<const std::string&>()).empty();
-    encoded.lost_reasoning |= is_lost(reasoning_of(message));
+// What the templates have lost of a conversation, going by its texts as they pass.
+class Losses {
+ public:
+  explicit Losses(const Conversation& conversation) {
+    for (std::size_t index = 0; index < conversation.messages.size(); ++index) {
+      const std::string_view reasoning =
+          conversation.learnt[index] ? reasoning_of(conversation.messages[index]) : "";
+      if (!reasoning.empty()) reasonings_.push_back(reasoning);
+    }
+    for (const Json& tool : conversation.variables.value("tools", Json::array()))
+      tools_.push_back(tool_name(tool));
   }
-  for (const Json& tool : conversation.variables.value("tools", Json::array()))
-    encoded.lost_tools |= is_lost(tool_name(tool));
+
+  void see(const MarkedText& marked) {
+    std::erase_if(tools_, [&](const std::string& name) {
+      return marked.text.find(name) != std::string::npos;
+    });
+    // Texts come in the order of their answers, but for the whole one, which comes last.
+    const std::string_view learnt =
+        std::string_view(marked.text).substr(marked.learnt.front().begin);
+    std::size_t reached = 0;
+    std::erase_if(reasonings_, [&](std::string_view reasoning) {
+      const std::size_t at = learnt.find(reasoning, reached);
+      if (at != std::string_view::npos) reached = at;
+      return at != std::string_view::npos;
+    });
+  }
+
+  bool has_reasoning() const { return !reasonings_.empty(); }
+  bool has_tools() const { return !tools_.empty(); }
+
+ private:
+  std::vector<std::string_view> reasonings_;
+  std::vector<std::string> tools_;
+};
+
+void note_messages(const Conversation& conversation, const ChatTemplate& chat_template,
+                   EncodedRow& encoded) {
+  static const std::set<std::string> kRead = {"role", "content", "tool_calls", "reasoning_content",
+                                              "thinking"};
+  std::set<std::string> others;
+  for (std::size_t index = 0; index < conversation.messages.size(); ++index) {
+    const Json& message = conversation.messages[index];
+    const bool is_empty = !message.contains("tool_calls") &&
+                          stripped(message["content"].get_ref<const std::string&>()).empty();
+    encoded.has_empty_answer |= is_empty && conversation.learnt[index];
+    encoded.has_empty_prompt |= is_empty && message["role"] == "user";
+    for (const auto& [name, value] : message.items()) {
+      if (!kRead.contains(name) && !name.empty()) others.insert(name);
+    }
+  }
+  for (const std::string& name : others) {
+    if (!chat_template.mentions(name)) encoded.unused_fields.push_back("a message's " + name);
+  }
 }
 
 bool has_mark(const Json& text) {
@@ -74,13 +112,17 @@ Conversation with_marks(Conversation chat, const EncodedRow& row) {
 }  // namespace
 
 Encoder::Encoder(const std::filesystem::path& folder, const shapes::ModelConfig& model,
-                 const v1::JobSpec& spec, std::int64_t now)
+                 const v1::JobSpec& spec, Settings settings)
     : spec_(spec),
+      settings_(std::move(settings)),
       form_(spec, model.vision.has_value()),
       vocab_size_(model.vocab_size),
-      now_(now),
+
       sees_images_(model.vision),
-      chat_format_(std::async(std::launch::deferred, &Encoder::make_chat_format, this)) {
+      chat_format_(
+          std::async(std::launch::deferred, &Encoder::make_chat_format, this, kDefaultTemplate)),
+      tool_format_(
+          std::async(std::launch::deferred, &Encoder::make_chat_format, this, kToolTemplate)) {
   if (model.encoder) {
     pairs_.emplace(folder, model, spec);
     return;
@@ -90,13 +132,15 @@ Encoder::Encoder(const std::filesystem::path& folder, const shapes::ModelConfig&
         tokenizer_.emplace(read_tokenizer(folder, model.model_type)).definition();
     const auto end = definition.named_tokens.find("eos_token");
     if (end != definition.named_tokens.end()) end_token_ = end->second;
-    template_source_ = definition.chat_template;
+    templates_ = definition.chat_templates;
     const std::string mark(kImageMark);
     if (model.vision && (!definition.added_tokens.contains(mark) ||
                          tokenizer_->id_of(mark) != model.vision->image_token))
       refuse("the tokenizer does not give {} the image_token_index of config.json", mark);
   }
-  if (spec.has_chat_template()) template_source_ = template_source(spec.chat_template());
+  if (spec.has_chat_template()) templates_ = chosen_templates(spec.chat_template());
+  job_has_tools_ = spec.has_chat_template_kwargs() &&
+                   parse_object(spec.chat_template_kwargs(), "").contains("tools");
   if (spec.has_eos_token()) {
     checked_id(tokenizer().id_of(spec.eos_token()), "eos_token");
     end_token_ = spec.eos_token();
@@ -113,17 +157,27 @@ const Tokenizer& Encoder::tokenizer() const {
   return *tokenizer_;
 }
 
-ChatFormat Encoder::make_chat_format() const {
+// As transformers chooses.
+const ChatFormat& Encoder::format_for(const Conversation& conversation) const {
+  const bool has_tools = conversation.variables.contains("tools") || job_has_tools_;
+  return (has_tools && templates_.contains(kToolTemplate) ? tool_format_ : chat_format_).get();
+}
+
+ChatFormat Encoder::make_chat_format(const char* name) const {
   Json variables = tokenizer().definition().named_tokens;
-  if (!template_source_) {
+  if (!templates_.contains(name)) {
     fail(Code::kFailedPrecondition,
          "the rows are chats, and there is no chat template; set chat_template to {} or a file",
          fmt::join(std::views::keys(built_in_templates()), ", "));
   }
   if (end_token_) variables["eos_token"] = *end_token_;
-  if (spec_.has_chat_template_kwargs()) variables.update(Json::parse(spec_.chat_template_kwargs()));
+  if (spec_.has_chat_template_kwargs()) {
+    Json own = parse_object(spec_.chat_template_kwargs(), "chat_template_kwargs");
+    for (const auto& [role, token] : variables.items()) own.emplace(role, Json(token));
+    variables = std::move(own);
+  }
   try {
-    return {ChatTemplate(*template_source_, variables, now_, sees_images_), tokenizer(),
+    return {ChatTemplate(templates_.at(name), variables, settings_.now, sees_images_), tokenizer(),
             end_token_};
   } catch (const Error& error) {
     fail(Code::kFailedPrecondition, "{}", error.what());
@@ -133,7 +187,13 @@ ChatFormat Encoder::make_chat_format() const {
 bool Encoder::is_chat(const Row& row) const {
   const Kind kind = row.shape->kind;
   if (kind != Kind::kCompletion) return kind != Kind::kTokenIds && kind != Kind::kText;
-  return template_source_ || row.fields["prompt"].is_array() || row.fields.contains("system");
+  const Json& prompt = row.fields["prompt"];
+  if (prompt.is_array() || row.fields.contains("system") || row.fields.contains("system_prompt"))
+    return true;
+  // TRL joins such a prompt and its completion as they stand.
+  return templates_.contains(kDefaultTemplate) &&
+         !(prompt.is_string() &&
+           chat_format_.get().has_written(prompt.get_ref<const std::string&>()));
 }
 
 std::vector<std::int32_t> Encoder::source_of(const Row& row, bool& is_cut) const {
@@ -173,7 +233,11 @@ void Encoder::add_pair(const Row& row, bool held_out, EncodedRow& encoded) const
   }
   const std::string& text = row.fields["completion"].get_ref<const std::string&>();
   encoded.has_empty_answer = stripped(text).empty();
-  encoded.examples = {pairs_->join(source, pairs_->target(text, held_out, encoded.is_cut))};
+  const std::vector<std::int32_t> target = pairs_->target(text, held_out, encoded.is_cut);
+  encoded.examples = {pairs_->join(source, target)};
+  encoded.reference = text;
+  encoded.has_unknown_characters = pairs_->has_unknown(source, Speller::Side::kSource) ||
+                                   pairs_->has_unknown(target, Speller::Side::kTarget);
 }
 
 EncodedRow Encoder::begin(Row& row) const {
@@ -207,7 +271,8 @@ EncodedRow Encoder::encode(Row row, bool running_text, bool held_out) const {
   } else if (kind == Kind::kTokenIds) {
     encoded.examples = {from_ids(row.fields)};
   } else if (kind == Kind::kCompletion) {
-    std::string prompt = with_marks(text_of(row.fields[first], first), encoded);
+    std::string prompt = with_marks(request_of(row.fields, first), encoded);
+    encoded.has_empty_prompt = stripped(prompt).empty();
     std::string completion = text_of(row.fields["completion"], "completion");
     encoded.has_empty_answer = stripped(completion).empty();
     if (!spec_.completion_only_loss()) completion.insert(0, std::exchange(prompt, ""));
@@ -229,16 +294,15 @@ EncodedRow Encoder::prompt(Row row) const {
     const std::vector<std::int32_t> source = source_of(row, encoded.source_is_cut);
     encoded.examples = {{source, std::vector(source.size(), kNoLabel)}};
   } else if (is_chat(row)) {
-    const ChatFormat& format = chat_format_.get();
-    const std::string text =
-        format.prompt(with_marks(to_conversation(std::move(row), form_), encoded));
+    const Conversation conversation = with_marks(to_conversation(std::move(row), form_), encoded);
+    const ChatFormat& format = format_for(conversation);
+    const std::string text = format.prompt(conversation);
     encoded.examples = {tokenise({text, {}}, adds_start_to_chat(text))};
     encoded.end_token = tokenizer().id_of(format.end_of_turn());
   } else if (row.shape->kind == Kind::kTokenIds) {
     encoded.examples = {from_ids(row.fields)};
   } else {
-    encoded.examples = {
-        tokenise({with_marks(text_of(row.fields[field], field), encoded), {}}, true)};
+    encoded.examples = {tokenise({with_marks(request_of(row.fields, field), encoded), {}}, true)};
   }
   return encoded;
 }
@@ -250,17 +314,53 @@ std::optional<std::int32_t> Encoder::chosen_end_token() const {
 
 void Encoder::add_chat(Conversation conversation, bool answers_only, EncodedRow& encoded) const {
   conversation = with_marks(std::move(conversation), encoded);
-  const ChatFormat& format = chat_format_.get();
-  const auto mark = [&](const Conversation& chat) {
-    return answers_only ? format.mark_answers(chat) : std::vector{format.mark_everything(chat)};
+  const ChatFormat& format = format_for(conversation);
+  const std::int32_t end_of_turn = tokenizer().id_of(format.end_of_turn());
+  const auto mark = [&](const Conversation& chat,
+                        const std::function<bool(const MarkedText&)>& use) {
+    answers_only ? format.mark_answers(chat, use)
+                 : static_cast<void>(use(format.mark_everything(chat)));
   };
-  if (const auto traceable = with_traceable_tools(conversation)) mark(*traceable);
-  const std::vector<MarkedText> texts = mark(conversation);
-  for (const MarkedText& marked : texts)
-    encoded.examples.push_back(tokenise(marked, adds_start_to_chat(marked.text)));
-  note_losses(conversation, texts, encoded);
-  encoded.end_token = tokenizer().id_of(format.end_of_turn());
+  if (const auto traceable = with_traceable_tools(conversation)) {
+    // No token is longer than that on average.
+    constexpr std::size_t kBytesAToken = 16;
+    mark(*traceable, [&](const MarkedText& marked) {
+      return std::cmp_less(marked.learnt.front().begin / kBytesAToken, settings_.max_length);
+    });
+  }
+  Losses losses(conversation);
+  bool is_whole = true;
+  mark(conversation, [&](const MarkedText& marked) {
+    Example& example =
+        encoded.examples.emplace_back(tokenise(marked, adds_start_to_chat(marked.text)));
+    teach_base_stop(end_of_turn, example);
+    losses.see(marked);
+    const auto first =
+        std::ranges::find_if(example.labels, [](std::int32_t label) { return label >= 0; });
+    is_whole &= first - example.labels.begin() < settings_.max_length;
+    return is_whole;
+  });
+  encoded.lost_reasoning = is_whole && losses.has_reasoning();
+  encoded.lost_tools = losses.has_tools();
+  note_messages(conversation, format.chat_template(), encoded);
+  encoded.end_token = end_of_turn;
   encoded.used_template = true;
+}
+
+// PEFT takes the stop tokens from an adapter's base, so there it would run on past an end of turn
+// that the base does not know. The base's own is learnt next, in place of the token that follows.
+void Encoder::teach_base_stop(std::int32_t end_of_turn, Example& example) const {
+  const std::vector<std::int32_t>& stops = settings_.stops_of_base;
+  if (stops.empty() || std::ranges::count(stops, end_of_turn) > 0) return;
+  const std::int32_t stop = checked_id(stops.front(), "the generation config");
+  for (std::size_t at = 0; at < example.ids.size(); ++at) {
+    if (example.labels[at] != end_of_turn) continue;
+    if (at + 1 == example.ids.size()) {
+      example.ids.push_back(stop);
+      example.labels.push_back(kNoLabel);
+    }
+    if (example.labels[at + 1] == kNoLabel) example.labels[at + 1] = stop;
+  }
 }
 
 void Encoder::add_text(const std::string& prompt, const std::string& completion,
@@ -326,11 +426,17 @@ Example Encoder::from_ids(const Json& row) const {
 Example Encoder::tokenise(const MarkedText& marked, bool add_special_tokens) const {
   Example example;
   std::span ends(marked.unwritten_ends);
+  std::span spans(marked.learnt);
   for (const Token& token : tokenizer().encode(marked.text, add_special_tokens)) {
-    const bool learnt = std::ranges::any_of(marked.learnt, [&](const Span& span) {
-      return token.source.end > span.begin && token.source.begin < span.end;
-    });
-    example.ids.push_back(checked_id(token.id, "the tokenizer"));
+    while (!spans.empty() && token.source.begin >= spans.front().end) spans = spans.subspan(1);
+    const bool learnt = !spans.empty() && token.source.end > spans.front().begin;
+    if (token.id >= vocab_size_) {
+      fail(Code::kFailedPrecondition,
+           "the tokenizer has the token {} ('{}'), but the model's embeddings have {} rows; resize "
+           "them with resize_token_embeddings, and save the model",
+           token.id, tokenizer().decode({&token.id, 1}, true), vocab_size_);
+    }
+    example.ids.push_back(token.id);
     example.labels.push_back(learnt ? token.id : kNoLabel);
     if (ends.empty() || token.source.begin < ends.front()) continue;
     example.labels.back() = checked_id(tokenizer().id_of(*end_token_), "the tokenizer");

@@ -47,21 +47,36 @@ struct EncodedRow {
   bool is_fragment = false;
   bool used_template = false;
   bool has_empty_answer = false;
+  bool has_empty_prompt = false;
+  bool has_unknown_characters = false;
   bool lost_reasoning = false;
   bool lost_tools = false;
   // Of a pair for a model with an encoder, which comes cut to length.
   bool is_cut = false;
   bool source_is_cut = false;
+  // Its target as it was written.
+  std::optional<std::string> reference;
+  // The same row with a held-out row's limits, where those differ and it may yet be held out.
+  std::shared_ptr<EncodedRow> if_held_out;
 };
 
 // Turns rows into tokens for one model and one job. What is wrong with a row is thrown as an Error
 // that does not say where the row is. Safe to share between threads.
 class Encoder {
  public:
-  // `folder` may lack a tokenizer, which rows of token ids do not need. Templates see `now` as the
-  // time. The spec must outlive the encoder.
+  struct Settings {
+    // The time that templates see.
+    std::int64_t now = 0;
+    // Turns of a chat that begin beyond it need no example of their own.
+    std::int64_t max_length = INT64_MAX;
+    // For an adapter, the tokens at which its base ends an answer.
+    std::vector<std::int32_t> stops_of_base;
+  };
+
+  // `folder` may lack a tokenizer, which rows of token ids do not need. The spec must outlive the
+  // encoder.
   Encoder(const std::filesystem::path& folder, const shapes::ModelConfig& model,
-          const v1::JobSpec& spec, std::int64_t now);
+          const v1::JobSpec& spec, Settings settings);
 
   const RowForm& form() const { return form_; }
 
@@ -80,7 +95,9 @@ class Encoder {
   // The row's shape, its unused fields and its images, which it then no longer has.
   EncodedRow begin(Row& row) const;
   bool adds_start_to_chat(const std::string& text) const;
-  ChatFormat make_chat_format() const;
+  ChatFormat make_chat_format(const char* name) const;
+  const ChatFormat& format_for(const Conversation& conversation) const;
+  void teach_base_stop(std::int32_t end_of_turn, Example& example) const;
   bool is_chat(const Row& row) const;
   void add_chat(Conversation conversation, bool answers_only, EncodedRow& encoded) const;
   void add_text(const std::string& prompt, const std::string& completion,
@@ -90,17 +107,20 @@ class Encoder {
   std::int32_t checked_id(std::int64_t id, const char* source) const;
 
   const v1::JobSpec& spec_;
+  Settings settings_;
   RowForm form_;
   std::int64_t vocab_size_;
-  std::int64_t now_;
+
   bool sees_images_;
   std::optional<Tokenizer> tokenizer_;
   // For a model with an encoder, in place of the tokenizer.
   std::optional<PairFormat> pairs_;
   std::optional<std::string> end_token_;
-  std::optional<std::string> template_source_;
+  std::map<std::string, std::string> templates_;
+  bool job_has_tools_ = false;
   // Made for the first row that needs it.
   std::shared_future<ChatFormat> chat_format_;
+  std::shared_future<ChatFormat> tool_format_;
 };
 
 }  // namespace hone::data

@@ -62,7 +62,7 @@ MarianTokenizer::MarianTokenizer(const fs::path& folder)
     const Json described = read_optional_json(folder / "tokenizer_config.json")
                                .value("added_tokens_decoder", Json::object());
     for (const auto& [id, token] : described.items())
-      add_whole(token.at("content"), Json::parse(id).get<std::int32_t>(),
+      add_whole(token.at("content"), parse_json(id, "added_tokens_decoder").get<std::int32_t>(),
                 token.value("special", false));
   } catch (const Json::exception& error) {
     refuse("the tokenizer's added tokens are not in the expected form: {}", hone::describe(error));

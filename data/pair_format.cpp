@@ -55,6 +55,14 @@ PairFormat::PairFormat(const fs::path& folder, const shapes::ModelConfig& model,
       refuse("forced_bos_token needs a tokenizer, and the model has none");
     return;
   }
+  for (const Side side : {Side::kSource, Side::kTarget}) {
+    // No vocabulary has this letter, which is for private use.
+    const Ids ids = speller_.ids_of("\U0010fffd", side);
+    const bool is_unknown =
+        !ids.empty() &&
+        speller_.text_of({&ids.back(), 1}, side, true).find("<unk>") != std::string::npos;
+    unknown_[side] = is_unknown ? ids.back() : -1;
+  }
   Fields settings(read_optional_json(folder / "tokenizer_config.json"), "tokenizer_config.json");
   const std::string name = tokenizer_class(folder);
   const auto is_named = [&](const char* family) { return name.starts_with(family); };
@@ -143,6 +151,10 @@ Example PairFormat::join(const Ids& source, const Ids& labels) const {
   example.labels.push_back(kTargetStart);
   example.labels.insert(example.labels.end(), labels.begin(), labels.end());
   return example;
+}
+
+bool PairFormat::has_unknown(const Ids& ids, Side side) const {
+  return std::ranges::count(ids, unknown_.at(side)) > 0;
 }
 
 void PairFormat::note_languages(const fs::path& folder) const {

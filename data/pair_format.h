@@ -41,6 +41,8 @@ class PairFormat {
   Ids source(const std::vector<std::int64_t>& ids, bool& is_cut) const;
   Ids target(std::vector<std::int64_t> labels, bool held_out, bool& is_cut) const;
   Example join(const Ids& source, const Ids& labels) const;
+  // Whether they hold the token for what the tokenizer cannot spell.
+  bool has_unknown(const Ids& ids, Speller::Side side) const;
 
   // Puts the job's languages into a folder's tokenizer and generation settings, so that it
   // translates between them wherever it is loaded.
@@ -66,6 +68,8 @@ class PairFormat {
   std::string source_language_;
   std::string target_language_;
   std::string forced_token_;
+  // By side; -1 without one.
+  std::map<Speller::Side, std::int32_t> unknown_;
   Frame source_frame_;
   Frame target_frame_;
 };

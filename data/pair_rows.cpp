@@ -26,6 +26,7 @@ Row as_completion(Row row, const v1::JobSpec& spec, bool has_encoder, bool needs
   } else if (kind == Kind::kPair || ((has_encoder || spec.has_source_prefix()) &&
                                      (kind == Kind::kCompletion || kind == Kind::kQuestion))) {
     fields = std::move(row.fields);
+    if (fields.contains("context")) fields[names[0][0]] = request_of(fields, names[0][0]);
   } else {
     return row;
   }

@@ -36,7 +36,11 @@ DataReport::Lengths percentiles(const std::map<std::int64_t, std::int64_t>& rows
 
 PartWriter::PartWriter(const spec::DataPart& part, std::int64_t max_length, const fs::path& file,
                        const PartWriter* training)
-    : part_(part), max_length_(max_length), training_(training), writer_(file) {
+    : part_(part),
+      max_length_(max_length),
+      training_(training),
+      writer_(file),
+      references_file_(references_path(file.parent_path(), part.key)) {
   report_.set_key(part.key);
   // So that a count of 0 shows in JSON.
   const auto& type = *DataReport::Part::descriptor();
@@ -55,6 +59,8 @@ bool PartWriter::is_full() const {
 void PartWriter::add(std::int64_t place, EncodedRow row) {
   if (is_full()) return;
   count(place, row);
+  if (row.reference && part_.key != spec::kTrainKey)
+    references_[std::to_string(place)] = *row.reference;
   if (packer_ && row.shape->kind == Shape::Kind::kText && row.images.empty()) {
     packer_->add_text(place, row.examples.front().ids);
   } else {
@@ -72,6 +78,8 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
   }
   if (row.examples.size() > 1) note(report_.mutable_split(), place);
   if (row.has_empty_answer) note(report_.mutable_empty_answers(), place);
+  if (row.has_empty_prompt) note(report_.mutable_empty_prompts(), place);
+  if (row.has_unknown_characters) note(report_.mutable_unknown_characters(), place);
   if (row.lost_reasoning) note(report_.mutable_lost_reasoning(), place);
   if (row.is_cut) note(report_.mutable_cut(), place);
   if (row.source_is_cut) note(report_.mutable_cut_sources(), place);
@@ -135,6 +143,11 @@ void PartWriter::write(std::int64_t place, const Example& example) {
 DataReport::Part PartWriter::finish() {
   if (packer_) packer_->flush();
   report_.set_tokens_sha256(writer_.finish());
+  if (!references_.empty()) {
+    const std::string text = references_.dump();
+    write_file(references_file_, text);
+    report_.set_references_sha256(sha256(text));
+  }
   *report_.mutable_lengths() = percentiles(rows_by_length_, report_.rows());
   std::set<std::int64_t> shared;
   for (const auto& [hash, place] : seen_) {

@@ -36,6 +36,8 @@ class PartWriter {
   std::int64_t max_length_;
   const PartWriter* training_;
   TokenWriter writer_;
+  fs::path references_file_;
+  nlohmann::json references_;
   std::optional<Packer> packer_;
   DataReport::Part report_;
   std::map<std::int64_t, std::int64_t> rows_by_length_;

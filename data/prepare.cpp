@@ -9,6 +9,7 @@
 #include "data/decoding.h"
 #include "data/images/new_llava.h"
 #include "data/model_keys.h"
+#include "data/pinned_inputs.h"
 #include "data/speller.h"
 #include "data/steps.h"
 #include "data/text_files.h"
@@ -24,17 +25,21 @@ constexpr std::int64_t kDay = 86'400;
 
 class Preparation {
  public:
-  Preparation(const Task& task, Reporter& reporter, std::stop_token stop)
+  Preparation(const Task& task, Reporter& reporter, const Fetch& fetch)
       : task_(task),
         spec_(task.job().spec()),
         reporter_(reporter),
-        stop_(std::move(stop)),
+        fetch_(fetch),
         model_folder_(model_description(task)),
-        model_(shapes::read_model_config(model_folder_)),
+        model_(shapes::read_model_config(model_folder_, find_input(task, spec::kAdapterKey))),
         text_folder_(text_folder()) {}
 
   v1::Summary run() {
     check_keys_against_model(spec_, model_, reporter_);
+    check_remote_code();
+    const auto lora =
+        shapes::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
+    if (lora) lora->check_modules(model_);
     const v1::Job::Kind kind = task_.job().kind();
     if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
     std::vector<std::int32_t> end_tokens;
@@ -51,15 +56,36 @@ class Preparation {
       read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
     summary_.set_parameter_count(shapes::parameter_count(model_));
     if (kind != v1::Job::EXPORT) {
-      const auto lora =
-          shapes::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
       shapes::summarise_memory(model_, spec_, lora, summary_);
       if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora, reporter_);
     }
+    check_checkpoint();
     return summary_;
   }
 
  private:
+  void check_remote_code() const {
+    if (!spec_.trust_remote_code()) return;
+    for (const char* file : {"config.json", "tokenizer_config.json"}) {
+      if (!read_optional_json(model_folder_ / file).contains("auto_map")) continue;
+      refuse(
+          "trust_remote_code asks for the code that the auto_map of {} names, and Hone runs none; "
+          "without the key, the model is read as transformers' own {}",
+          file, model_.model_type);
+    }
+    reporter_.warn("trust_remote_code has no effect: no code from a model's repository ever runs");
+  }
+
+  // The trainer checks it again, with the weights, and is the one to warn.
+  void check_checkpoint() const {
+    const auto folder = find_input(task_, spec::kResumeKey);
+    if (!folder || !spec::trains(spec_) || task_.job().attempt() > 0) return;
+    Task planned = task_;
+    planned.mutable_job()->mutable_summary()->MergeFrom(summary_);
+    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir()),
+               read_resume_state(*folder));
+  }
+
   // An adapter that was saved with a tokenizer was trained with it.
   fs::path text_folder() const {
     const auto adapter = find_input(task_, spec::kAdapterKey);
@@ -82,23 +108,31 @@ class Preparation {
   // A template that asks for the time sees the start of the day, so that its tokens can be cached.
   std::int64_t today() const { return task_.job().create_time().seconds() / kDay * kDay; }
 
-  Encoder make_encoder() const { return {text_folder_, model_, spec_, today()}; }
+  std::vector<std::int32_t> stops_of_base() const {
+    return spec::uses_lora(spec_) && spec::trains(spec_) ? read_stop_tokens(model_folder_)
+                                                         : std::vector<std::int32_t>();
+  }
 
-  // All that the encoder takes from the model and the clock.
-  std::string describe_encoder() const {
+  Encoder make_encoder() const {
+    return {text_folder_, model_, spec_, {today(), max_length(), stops_of_base()}};
+  }
+
+  // All that the encoder takes from the model, and whether it also asks for the time.
+  std::pair<std::string, bool> describe_encoder() const {
     const auto asks_for_time = [](const std::string& text) {
       return text.find("strftime_now") != std::string::npos;
     };
     std::string description =
-        fmt::format("{} {}", max_length(), sha256(read_file(model_folder_ / "config.json")));
+        fmt::format("{} {} {} {}", max_length(), sha256(read_file(model_folder_ / "config.json")),
+                    model_.vocab_size, fmt::join(stops_of_base(), ","));
     bool is_dated = asks_for_time(spec_.chat_template());
-    for (const std::string& name : text_file_names()) {
+    for (const std::string& name : text_file_names(text_folder_)) {
       if (!fs::exists(text_folder_ / name)) continue;
       const std::string content = read_file(text_folder_ / name);
       description += fmt::format(" {} {}", name, sha256(content));
       is_dated |= asks_for_time(content);
     }
-    return is_dated ? fmt::format("{} {}", description, today()) : description;
+    return {description, is_dated};
   }
 
   void place_images(EncodedRow& prompt) {
@@ -149,12 +183,14 @@ class Preparation {
 
   std::vector<std::int32_t> write_examples() {
     // It would have to hold a second copy of the images.
-    const TokenCache cache(task_, describe_encoder());
+    const auto [encoder, is_dated] = describe_encoder();
+    const std::string source = hash_of_source(task_, encoder);
+    const TokenCache cache(task_, is_dated ? fmt::format("{} {}", source, today()) : source);
     const std::optional<DataReport> cached = images_ ? std::nullopt : cache.fetch();
-    const DataReport report =
-        cached ? *cached
-               : tokenise_rows(task_, make_encoder(), images_ ? &*images_ : nullptr, max_length(),
-                               stop_);
+    DataReport report = cached ? *cached
+                               : tokenise_rows(task_, make_encoder(), images_ ? &*images_ : nullptr,
+                                               max_length(), fetch_);
+    report.set_source_sha256(source);
     write_message(report_path(task_.output_dir()), report);
     judge_faults(report);
     for (const DataReport::Part& part : report.parts()) judge(part);
@@ -167,19 +203,14 @@ class Preparation {
 
   // An error has room for the first few, and the log for all.
   void judge_faults(const DataReport& report) {
-    std::vector<std::string> lines;
-    std::int64_t unlisted = report.bad_row_count();
-    for (const DataReport::BadRows& rows : report.bad_rows()) {
-      lines.push_back(describe(rows));
-      unlisted -= rows.count();
-    }
-    if (unlisted > 0) lines.push_back(fmt::format("and {} more", unlisted));
+    const std::vector<std::string> lines = describe_bad_rows(report);
     const bool skips = spec_.skip_invalid_rows();
     if (skips || lines.size() > Problems::kMostShown) {
       constexpr std::size_t kLinesAtOnce = 50;
       std::string heading = fmt::format("{} {}", counted(report.bad_row_count(), "bad row"),
-                                        skips ? "skipped" : "found");
-      for (std::size_t first = 0; first < lines.size(); first += kLinesAtOnce) {
+                                        skips ? "skipped" : "found, beside those of the error");
+      for (std::size_t first = skips ? 0 : Problems::kMostShown; first < lines.size();
+           first += kLinesAtOnce) {
         reporter_.warn(
             "{}:\n  {}", std::exchange(heading, "more bad rows"),
             fmt::join(std::span(lines).subspan(first, std::min(kLinesAtOnce, lines.size() - first)),
@@ -204,6 +235,9 @@ class Preparation {
                    counted(part.rows(), "row"), describe_shapes(part),
                    counted(part.examples(), "example"), counted(part.tokens(), "token"),
                    part.learnt_tokens(), part.longest_example());
+    if (!part.unused_fields().empty())
+      reporter_.info("{}: these fields are ignored: {}", part.name(),
+                     without_controls(fmt::to_string(fmt::join(part.unused_fields(), ", "))));
     if (part.images() > 0)
       reporter_.info("{}: {} of those tokens are of {}", part.name(), part.image_tokens(),
                      counted(part.images(), "image"));
@@ -229,14 +263,22 @@ class Preparation {
     if (!has_tokenizer(folder)) return;
     // Beside an adapter, no config.json tells transformers to take it as it is stored.
     edit_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"}});
-    if (const auto source = read_tokenizer(folder, model_.model_type).chat_template)
-      set_template(folder, taking_image_parts(*source));
+    auto templates = read_tokenizer(folder, model_.model_type).chat_templates;
+    for (auto& [name, source] : templates) source = taking_image_parts(source);
+    if (!templates.empty()) set_templates(folder, templates);
   }
 
   void write_text(const std::vector<std::int32_t>& end_tokens) {
     const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens,
                                            text_files_path(task_.output_dir()));
     if (model_.vision) write_processor(text_files_path(task_.output_dir()));
+    if (!model_.vision && !model_.encoder && task_.job().kind() != v1::Job::GENERATE)
+      settle_tokenizer(text_files_path(task_.output_dir()), model_.model_type);
+    // Programs that serve a model stop at its tokenizer's end token.
+    if (new_stop && spec::trains(spec_) && !spec_.has_eos_token()) {
+      end_at_turns(text_files_path(task_.output_dir()), model_.model_type,
+                   read_stop_tokens(text_files_path(task_.output_dir())).back());
+    }
     if (model_.encoder && task_.job().kind() != v1::Job::EXPORT)
       PairFormat(text_folder_, model_, spec_).note_languages(text_files_path(task_.output_dir()));
     if (spec_.predict_with_generate() && !Speller::can_spell(text_folder_))
@@ -255,7 +297,7 @@ class Preparation {
   const Task& task_;
   const v1::JobSpec& spec_;
   Reporter& reporter_;
-  std::stop_token stop_;
+  const Fetch& fetch_;
   fs::path model_folder_;
   shapes::ModelConfig model_;
   fs::path text_folder_;
@@ -266,12 +308,13 @@ class Preparation {
 
 }  // namespace
 
-v1::Summary prepare(Task task, Reporter& reporter, const std::stop_token& stop) {
-  for (Task::DataFile& file : *task.mutable_data_files())
-    file.set_sha256(sha256_of_file(file.path(), stop));
+v1::Summary prepare(Task task, Reporter& reporter, const Fetch& fetch) {
+  for (Task::DataFile& file : *task.mutable_data_files()) {
+    if (!file.on_demand()) file.set_sha256(sha256_of_file(file.path()));
+  }
   if (const auto tower = find_input(task, spec::kTowerKey))
     describe_new_llava(task.inputs().at(spec::kModelKey), *tower, model_description(task));
-  return Preparation(task, reporter, stop).run();
+  return Preparation(task, reporter, fetch).run();
 }
 
 }  // namespace hone::data

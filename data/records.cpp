@@ -34,7 +34,7 @@ void RecordSource::read(HoneFraming framing, const RecordVisitor& visit, char se
     }
   };
 
-  const HoneSource source{slice(path.native()), slice(encoding), gzip, framing, separator};
+  const HoneSource source{slice(path.native()), slice(encoding), skips_spaces, framing, separator};
   Reply reply(name);
   const bool read = hone_read(&source, forward, &call, reply.out());
   if (call.failure) std::rethrow_exception(call.failure);

@@ -20,7 +20,7 @@ struct RecordSource {
   // For messages.
   std::string name = path;
   std::string encoding = "utf-8";
-  bool gzip = false;
+  bool skips_spaces = false;
 
   // bridge.h describes the records.
   void read(HoneFraming framing, const RecordVisitor& visit, char separator = 0) const;

@@ -59,11 +59,45 @@ std::string describe_places(const DataReport::Part& part, const std::vector<std:
   return fmt::to_string(fmt::join(lists, "; "));
 }
 
-std::string describe(const DataReport::BadRows& rows) {
-  if (rows.count() == 1)
-    return fmt::format("{}, {} {}: {}", rows.file(), rows.unit(), rows.first(), rows.reason());
-  return fmt::format("{}, {}s {} to {} ({} rows): {}", rows.file(), rows.unit(), rows.first(),
-                     rows.last(), rows.count(), rows.reason());
+std::vector<std::string> describe_bad_rows(const DataReport& report) {
+  constexpr std::size_t kMostPlaces = 100;
+  using Group = std::vector<const DataReport::BadRows*>;
+  std::vector<Group> groups;
+  std::map<std::pair<std::string, std::string>, std::size_t> by_fault;
+  std::int64_t unlisted = report.bad_row_count();
+  for (const DataReport::BadRows& rows : report.bad_rows()) {
+    const auto [found, is_new] = by_fault.try_emplace({rows.file(), rows.reason()}, groups.size());
+    if (is_new) groups.emplace_back();
+    groups[found->second].push_back(&rows);
+    unlisted -= rows.count();
+  }
+  std::vector<std::string> lines;
+  for (const Group& group : groups) {
+    std::vector<std::pair<std::int64_t, std::int64_t>> runs;
+    std::int64_t count = 0;
+    for (const DataReport::BadRows* rows : group) {
+      if (runs.empty() || runs.back().second + 1 != rows->first())
+        runs.emplace_back(rows->first(), 0);
+      runs.back().second = rows->last();
+      count += rows->count();
+    }
+    std::vector<std::string> places;
+    for (const auto& [first, last] : std::span(runs).first(std::min(runs.size(), kMostPlaces)))
+      places.push_back(first == last ? std::to_string(first)
+                                     : fmt::format("{} to {}", first, last));
+    if (runs.size() > kMostPlaces) places.emplace_back("...");
+    const DataReport::BadRows& first = *group.front();
+    lines.push_back(without_controls(fmt::format("{}, {}{} {}{}: {}", first.file(), first.unit(),
+                                                 count > 1 ? "s" : "", fmt::join(places, ", "),
+                                                 count > 1 ? fmt::format(" ({} rows)", count) : "",
+                                                 first.reason())));
+  }
+  if (unlisted > 0) lines.push_back(fmt::format("and {} more", unlisted));
+  return lines;
+}
+
+bool is_outdated(const fs::path& prepared) {
+  return fs::exists(report_path(prepared)) && read_report(prepared).source_sha256().empty();
 }
 
 std::string describe_shapes(const DataReport::Part& part) {
@@ -97,6 +131,9 @@ std::vector<std::string> warnings_of(const DataReport& report) {
     warn(part.dropped(),
          fmt::format("dropped, with nothing to learn within max_length {}", report.max_length()));
     warn(part.empty_answers(), "with an empty answer");
+    warn(part.empty_prompts(), "with an empty prompt");
+    warn(part.unknown_characters(),
+         "with characters that the tokenizer lacks, and that the model can neither read nor write");
     warn(part.lost_reasoning(), "with reasoning that the chat template leaves out");
     warn(part.lost_tools(), "with tools that the chat template leaves out");
     warn(part.duplicates(), "duplicating an earlier one");

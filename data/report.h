@@ -15,18 +15,24 @@ using internal::DataReport;
 inline fs::path tokens_path(const fs::path& prepared, const std::string& key) {
   return prepared / (key + ".tokens");
 }
+// The targets of held-out pairs as they were written: a JSON object by the places of their rows.
+inline fs::path references_path(const fs::path& prepared, const std::string& key) {
+  return prepared / (key + ".references.json");
+}
 inline fs::path text_files_path(const fs::path& prepared) { return prepared / "text"; }
 inline fs::path report_path(const fs::path& prepared) { return prepared / "data_report.json"; }
 
 // Empty if the folder has none.
 DataReport read_report(const fs::path& prepared);
+// Whether its tokens are those of a version that did not record their source.
+bool is_outdated(const fs::path& prepared);
 // Empty if the report has none with this key.
 const DataReport::Part& find_part(const DataReport& report, const std::string& key);
 
 // "lines 3, 7", with the files' names where the part has several.
 std::string describe_places(const DataReport::Part& part, const std::vector<std::int64_t>& places);
-// "a.jsonl, line 3: the reason"
-std::string describe(const DataReport::BadRows& rows);
+// One for each fault of each file: "a.jsonl, lines 3, 7 to 120 (115 rows): the reason".
+std::vector<std::string> describe_bad_rows(const DataReport& report);
 // "messages", or "messages (3), text (2)"
 std::string describe_shapes(const DataReport::Part& part);
 // About what may not be learnt as the user expects.

@@ -32,7 +32,7 @@ RowFile::RowFile(const std::filesystem::path& path, const std::string& name,
   const DataFormat format = format_of(name);
   if (is_foreign(format.ending))
     refuse("{}: Hone does not read {} files; save it as {}", name, format.ending, kDataFormats);
-  source_.gzip = format.gzip;
+
   switch (format.kind.value_or(DataFormat::Kind::kJson)) {
     case DataFormat::Kind::kJson:
       counts_rows_ = has_rows_on_one_line(source_);
@@ -41,6 +41,7 @@ RowFile::RowFile(const std::filesystem::path& path, const std::string& name,
     case DataFormat::Kind::kTsv:
       framing_ = HoneFraming::kTable;
       table_.emplace(source_, format.kind == DataFormat::Kind::kCsv ? ',' : '\t', form);
+      source_.skips_spaces = table_->has_spaced_header();
       break;
     case DataFormat::Kind::kText:
       framing_ = HoneFraming::kLines;

@@ -35,9 +35,50 @@ bool is_blank(const Json& value) {
          (value.is_string() && stripped(value.get_ref<const std::string&>()).empty());
 }
 
+void refuse_python_messages(const Json& value, std::string_view field) {
+  if (!value.is_string()) return;
+  const std::string_view text = stripped(value.get_ref<const std::string&>());
+  const auto has = [&](const char* key) { return text.find(key) != std::string_view::npos; };
+  if (!text.starts_with("[{'") ||
+      !((has("'role':") && has("'content':")) || (has("'from':") && has("'value':"))))
+    return;
+  refuse(
+      "{} holds messages in Python's single quotes, as DataFrame.to_csv writes them; save the rows "
+      "with to_json(orient='records', lines=True)",
+      field);
+}
+
+void refuse_preferences(const Names& names) {
+  for (const char* rejected : {"rejected", "rejected_response", "non_preferred_output"}) {
+    if (!is_in(names, rejected)) continue;
+    refuse(
+        "it is a preference pair, as for DPO, which Hone does not do; to learn one side alone, map "
+        "'{}' to null in rename_columns",
+        rejected);
+  }
+}
+
+// For a field that the shape does not read, and that may say what the row is for.
+void refuse_verdict(const Shape& shape, const std::string& name, const Json& value) {
+  if ((name != "label" && name != "kto_tag") || shape.kind == Kind::kTokenIds) return;
+  if (shape.kind == Kind::kText) {
+    refuse(
+        "a text with a label is for a classifier, which Hone does not train; to learn the text "
+        "itself, set dataset_text_field");
+  }
+  if (truth_of(value) != false) return;
+  refuse(
+      "its {0} marks a bad answer, as for KTO, which Hone does not do; if it means something else, "
+      "map '{0}' to null in rename_columns",
+      name);
+}
+
 std::vector<Shape> all_shapes(const std::string& text_field, bool text_is_named) {
-  const Names of_chats = {"system", "tools", "functions", "documents", "chat_template_kwargs"};
-  Names of_alpaca = of_chats;
+  const Names of_chats = {"system",    "system_prompt", "tools",
+                          "functions", "documents",     "chat_template_kwargs"};
+  Names of_questions = of_chats;
+  of_questions.emplace_back("context");
+  Names of_alpaca = of_questions;
   of_alpaca.insert(of_alpaca.end(), {"input", "history"});
   std::vector<Shape> shapes = {
       {Kind::kTokenIds,
@@ -46,9 +87,11 @@ std::vector<Shape> all_shapes(const std::string& text_field, bool text_is_named)
        {"labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths"}},
       {Kind::kMessages, "messages", {"messages"}, of_chats},
       {Kind::kShareGpt, "ShareGPT", {"conversations"}, of_chats},
-      {Kind::kCompletion, "prompt and completion", {"prompt", "completion"}, of_chats},
+      {Kind::kCompletion, "prompt and completion", {"prompt", "completion"}, of_questions},
       {Kind::kAlpaca, "Alpaca", {"instruction", "output"}, of_alpaca},
-      {Kind::kQuestion, "question and answer", {"question", "answer"}, of_chats}};
+      {Kind::kQuestion, "question and answer", {"question", "answer"}, of_questions},
+      {Kind::kAlpaca, "Dolly", {"instruction", "response"}, of_alpaca},
+      {Kind::kQuestion, "OpenOrca", {"question", "response"}, of_questions}};
   // A field that the job names goes before the shapes that TRL does not read.
   shapes.insert(
       text_is_named ? std::ranges::find(shapes, Kind::kAlpaca, &Shape::kind) : shapes.end(),
@@ -111,6 +154,10 @@ RowForm::Renames RowForm::parse_renames(const std::string& json, const std::stri
   Renames renames;
   const Json given = json.empty() ? Json::object() : parse_object(json, key);
   for (const auto& [from, value] : given.items()) {
+    if (value.is_null() && key == "rename_columns") {
+      renames[plain_name(from)];
+      continue;
+    }
     const std::string to = plain_name(text_of(value, key));
     if (!is_in(known, to)) {
       refuse("{}: '{}' is not one of {}; your name goes first, and Hone's second", key, to,
@@ -124,7 +171,9 @@ RowForm::Renames RowForm::parse_renames(const std::string& json, const std::stri
 const std::string* RowForm::find_rename(const std::string& name, bool in_message) const {
   const auto found = columns_.find(name);
   if (found == columns_.end()) return nullptr;
-  if (!is_in(in_message ? message_fields() : known_fields_, found->second.to)) return nullptr;
+  const bool is_ignored = found->second.to.empty();
+  if (!is_ignored && !is_in(in_message ? message_fields() : known_fields_, found->second.to))
+    return nullptr;
   found->second.used = true;
   return &found->second.to;
 }
@@ -134,8 +183,8 @@ Names RowForm::names_of(const Names& columns) const {
   Names names;
   Names taken;
   for (const std::string& column : columns) {
-    if (const std::string* to = find_rename(names.emplace_back(plain_name(column)), false))
-      taken.push_back(*to);
+    const std::string* to = find_rename(names.emplace_back(plain_name(column)), false);
+    if (to && !is_in(taken, *to)) taken.push_back(*to);
   }
   for (std::string& name : names) {
     if (const std::string* to = find_rename(name, false)) {
@@ -164,6 +213,7 @@ const Shape* RowForm::shape_of(const Names& columns) const {
 
 void RowForm::refuse_shape(const Names& columns) const {
   const Names names = names_of(columns);
+  refuse_preferences(names);
   const std::optional<std::string> missing = missing_half(names);
   refuse("it has the fields [{}], and no {}; map yours with rename_columns, as in '{}'",
          fmt::join(columns, ", "), missing.value_or("known shape"),
@@ -173,7 +223,7 @@ void RowForm::refuse_shape(const Names& columns) const {
 std::optional<std::string> RowForm::missing_half(const Names& names) const {
   for (const Shape& shape : shapes_) {
     // Many texts have a field that says where they are from.
-    if (shape.required.front() == "source") continue;
+    if (shape.required.front() == "source" || shape.required.back() == "response") continue;
     const bool asks = is_in(names, shape.required.front());
     if (asks != is_in(names, shape.required.back()))
       return asks ? shape.required.back() : shape.required.front();
@@ -204,13 +254,18 @@ std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
     if (missing_half(filled)) has_half_a_shape_ = true;
   }
 
+  if (needs_answer) refuse_preferences(filled);
   bool is_empty = true;
   for (std::size_t index = 0; index < names.size(); ++index) {
     const std::string& name = names[index];
     if (!reads(*row.shape, name)) {
+      const bool is_meant = row.shape->kind == Kind::kText && text_is_named_;
+      if (needs_answer && !is_meant && !is_blank(*values[index]))
+        refuse_verdict(*row.shape, name, *values[index]);
       row.unused.push_back(columns[index]);
       continue;
     }
+    if (row.shape->kind != Kind::kText) refuse_python_messages(*values[index], name);
     if (row.fields.contains(name)) refuse("two fields stand for {}; keep one", name);
     const bool blank = is_blank(*values[index]);
     is_empty = is_empty && blank;
@@ -292,6 +347,22 @@ Json unquoted(Json value) {
   if (!value.is_string() || !Json::accept(value.get_ref<const std::string&>())) return value;
   Json parsed = parse_json(value.get_ref<const std::string&>(), "a quoted value");
   return parsed.is_structured() ? parsed : value;
+}
+
+std::optional<bool> truth_of(const Json& value) {
+  const std::string word = plain_name(value.is_string() ? value.get<std::string>() : value.dump());
+  if (word == "true" || word == "1" || word == "1.0") return true;
+  if (word == "false" || word == "0" || word == "0.0") return false;
+  return std::nullopt;
+}
+
+std::string request_of(const Json& fields, const std::string& field) {
+  std::string request = text_of(fields[field], field);
+  for (const char* passage : {"input", "context"}) {
+    if (fields.contains(passage))
+      request += (request.empty() ? "" : "\n") + text_of(fields[passage], passage);
+  }
+  return request;
 }
 
 std::string text_of(const Json& value, std::string_view field) {

@@ -67,6 +67,7 @@ class RowForm {
 
  private:
   struct Rename {
+    // Empty for a field that is to be ignored.
     std::string to;
     mutable std::atomic<bool> used = false;
   };
@@ -98,6 +99,10 @@ std::vector<std::string> names_of_language(const std::string& language);
 
 // Many files hold nested JSON as a string. Other values pass through.
 Json unquoted(Json value);
+// True, false, 1 or 0, also as a cell spells it; nothing for any other value.
+std::optional<bool> truth_of(const Json& value);
+// The text of a field that asks, and on new lines any `input` and `context` of the row.
+std::string request_of(const Json& fields, const std::string& field);
 // A string as it is, or the digits of a whole number.
 std::string text_of(const Json& value, std::string_view field);
 

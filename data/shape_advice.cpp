@@ -20,8 +20,8 @@ Json advise_renames(const std::vector<std::string>& columns, const std::vector<s
   }
   const auto question = first_of({"prompt", "instruction", "question", "query", "request",
                                   "problem", "input", "user", "human"});
-  const auto answer = first_of({"completion", "output", "answer", "response", "reply", "solution",
-                                "target", "chosen", "assistant"});
+  const auto answer = first_of(
+      {"completion", "output", "answer", "response", "reply", "solution", "target", "assistant"});
   const auto text = first_of({"body", "content", "document", "article", "sentence", "story"});
   if (text && !question && !answer) return {{columns[*text], text_field}};
 

@@ -32,10 +32,17 @@ std::string column_name(const std::string& cell) {
   return plain_name(absl::StrReplaceAll(cell, {{"\ufeff", ""}}));
 }
 
+bool has_space_after_each(const Cells& cells) {
+  return !cells.front().starts_with(' ') &&
+         std::all_of(cells.begin() + 1, cells.end(),
+                     [](const std::string& cell) { return cell.empty() || cell.starts_with(' '); });
+}
+
 struct Candidate {
   std::int64_t line;
   char separator;
   Cells cells;
+  bool is_spaced;
   // The line of the next row that is not empty.
   std::int64_t next_line = 0;
 };
@@ -50,8 +57,12 @@ std::vector<Candidate> sample(const RecordSource& source, char usual) {
         [&](std::int64_t line, std::string_view record) {
           Cells cells = cells_of(record);
           if (filled(cells).empty()) return true;
+          const bool is_spaced = filled(cells).size() > 1 && has_space_after_each(cells);
+          for (std::string& cell : cells) {
+            if (is_spaced) cell = absl::StrReplaceAll(std::string(stripped(cell)), {{"\"", ""}});
+          }
           if (rows.size() > first) rows.back().next_line = line;
-          rows.push_back({line, separator, std::move(cells)});
+          rows.push_back({line, separator, std::move(cells), is_spaced});
           return rows.size() - first < kSampleRows;
         },
         separator);
@@ -141,6 +152,7 @@ Table::Table(const RecordSource& source, char usual, const RowForm& form) {
   separator_ = header->cells.size() > 1 ? header->separator : '\0';
   header_line_ = header->line;
   header_ = header->cells;
+  is_spaced_ = header->is_spaced;
   while (stripped(header_.back()).empty()) header_.pop_back();
 }
 

@@ -5,7 +5,7 @@
 #include "common/json.h"
 #include "common/model_folder.h"
 #include "data/chat_template.h"
-#include "data/tokenizer_files.h"
+#include "data/tokenizer.h"
 
 namespace hone::data {
 namespace {
@@ -51,17 +51,40 @@ void edit_json(const fs::path& file, const Json& patch) {
   write_json(file, json);
 }
 
-void set_template(const fs::path& folder, const std::optional<std::string>& source) {
+void set_templates(const fs::path& folder, const std::map<std::string, std::string>& templates) {
   for (const char* name : {"tokenizer_config.json", "processor_config.json"}) {
     if (fs::exists(folder / name)) edit_json(folder / name, {{"chat_template", nullptr}});
   }
   for (const char* name : {"chat_template.json", "chat_template.jinja"}) fs::remove(folder / name);
-  if (source) write_file(folder / "chat_template.jinja", *source);
+  fs::remove_all(folder / kTemplatesFolder);
+  for (const auto& [name, source] : templates) {
+    write_file(name == kDefaultTemplate
+                   ? folder / "chat_template.jinja"
+                   : folder / kTemplatesFolder / checked_relative(name + ".jinja"),
+               source);
+  }
+}
+
+void set_end_token(const fs::path& folder, const std::string& token) {
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"})
+    edit_json(folder / name, {{"eos_token", token}});
+}
+
+void end_at_turns(const fs::path& folder, const std::string& model_type, std::int32_t end_of_turn) {
+  const Tokenizer tokenizer(read_tokenizer(folder, model_type));
+  const auto& named = tokenizer.definition().named_tokens;
+  const std::string token = tokenizer.decode({&end_of_turn, 1}, /*keep_special_tokens=*/true);
+  const std::string earlier = named.contains("eos_token") ? named.at("eos_token") : "";
+  if (token == earlier) return;
+  set_end_token(folder, token);
+  auto templates = tokenizer.definition().chat_templates;
+  for (auto& [name, source] : templates) source = with_variable(source, "eos_token", earlier);
+  if (templates != tokenizer.definition().chat_templates) set_templates(folder, templates);
 }
 
 bool write_text_files(const fs::path& from, const fs::path& model, const v1::JobSpec& spec,
                       const std::vector<std::int32_t>& end_tokens, const fs::path& to) {
-  for (const std::string& name : text_file_names()) {
+  for (const std::string& name : text_file_names(from)) {
     // An adapter is often saved with its tokenizer, but not the rest of its processor.
     const bool falls_back = name.find("processor") != std::string::npos && !fs::exists(from / name);
     const fs::path file = (falls_back ? model : from) / name;
@@ -70,14 +93,11 @@ bool write_text_files(const fs::path& from, const fs::path& model, const v1::Job
   // An adapter's folder has no config.json to name it.
   if (const std::string name = tokenizer_class(from); name != tokenizer_class(to))
     edit_json(to / "tokenizer_config.json", {{"tokenizer_class", name}});
-  if (spec.has_chat_template()) {
-    set_template(to, template_source(spec.chat_template()));
-  }
-  if (spec.has_eos_token()) {
-    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-      edit_json(to / name, {{"eos_token", spec.eos_token()}});
-    }
-  }
+  // The code that it names is not taken over.
+  if (read_optional_json(to / "tokenizer_config.json").contains("auto_map"))
+    edit_json(to / "tokenizer_config.json", {{"auto_map", nullptr}});
+  if (spec.has_chat_template()) set_templates(to, chosen_templates(spec.chat_template()));
+  if (spec.has_eos_token()) set_end_token(to, spec.eos_token());
 
   if (!fs::exists(to / kGenerationFile))
     write_json(to / kGenerationFile, generation_settings_of(model));
@@ -92,7 +112,7 @@ bool write_text_files(const fs::path& from, const fs::path& model, const v1::Job
 }
 
 std::vector<std::int32_t> read_stop_tokens(const fs::path& folder) {
-  Fields settings(read_json(folder / kGenerationFile), kGenerationFile);
+  Fields settings(generation_settings_of(folder), kGenerationFile);
   if (settings.get("eos_token_id", Json()).is_number()) {
     return {settings.require<std::int32_t>("eos_token_id")};
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <vector>
 
 #include "common/json.h"
@@ -16,7 +17,13 @@ inline constexpr const char* kGenerationFile = "generation_config.json";
 void edit_json(const std::filesystem::path& file, const Json& patch);
 
 // In place of any that the folder has.
-void set_template(const std::filesystem::path& folder, const std::optional<std::string>& source);
+void set_templates(const std::filesystem::path& folder,
+                   const std::map<std::string, std::string>& templates);
+
+void set_end_token(const std::filesystem::path& folder, const std::string& token);
+// Makes that the tokenizer's end token, and leaves what its templates write as it is.
+void end_at_turns(const std::filesystem::path& folder, const std::string& model_type,
+                  std::int32_t end_of_turn);
 
 // Copies them from `from` to `to` with the job's own template and end token, and takes generation
 // settings from `model`. Generation is made to stop at `end_tokens`; returns whether it did not

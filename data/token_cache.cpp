@@ -36,6 +36,17 @@ v1::JobSpec deciding_keys(const v1::JobSpec& spec) {
   return keys;
 }
 
+// Their hashes by their names.
+std::map<std::string, std::string> files_of(const DataReport& report) {
+  std::map<std::string, std::string> files;
+  for (const DataReport::Part& part : report.parts()) {
+    files[tokens_path("", part.key())] = part.tokens_sha256();
+    if (!part.references_sha256().empty())
+      files[references_path("", part.key())] = part.references_sha256();
+  }
+  return files;
+}
+
 void link_or_copy(const fs::path& from, const fs::path& to) {
   fs::remove(to);
   std::error_code on_another_disk;
@@ -45,17 +56,33 @@ void link_or_copy(const fs::path& from, const fs::path& to) {
 
 }  // namespace
 
-TokenCache::TokenCache(const internal::Task& task, const std::string& model) : task_(task) {
+std::string hash_of_source(const internal::Task& task, const std::string& model) {
+  Sha256 hash;
+  const auto add = [&](std::string_view piece) { hash.add(sha256(piece)); };
+  add(model);
+  v1::JobSpec keys = deciding_keys(task.job().spec());
+  // Where the rows lie does not matter.
+  keys.clear_train_file();
+  keys.clear_validation_file();
+  keys.clear_test_file();
+  keys.clear_dataset_name();
+  add(keys.SerializeAsString());
+  for (const internal::Task::DataFile& file : task.data_files()) {
+    add(file.key());
+    add(file.on_demand() ? task.job().summary().dataset_commit() + file.name() : file.sha256());
+  }
+  return hash.finish();
+}
+
+TokenCache::TokenCache(const internal::Task& task, const std::string& source) : task_(task) {
   if (task.token_cache().empty() || task.token_cache() == "none") return;
   Sha256 key;
   const auto add = [&](std::string_view piece) { key.add(sha256(piece)); };
   add({kSourceHashes, sizeof kSourceHashes});
-  add(model);
+  add(source);
+  // The report names the files.
   add(deciding_keys(task.job().spec()).SerializeAsString());
-  for (internal::Task::DataFile file : task.data_files()) {
-    file.clear_path();
-    add(file.SerializeAsString());
-  }
+  for (const internal::Task::DataFile& file : task.data_files()) add(file.name());
   entry_ = fs::path(task.token_cache()) / key.finish();
 }
 
@@ -65,13 +92,12 @@ std::optional<DataReport> TokenCache::fetch() const try {
   const File in_use = use_entry(entry_);
   DataReport report = read_report(entry_);
   if (report.parts().empty()) return std::nullopt;
-  for (const DataReport::Part& part : report.parts()) {
-    if (sha256_of_file(tokens_path(entry_, part.key())) != part.tokens_sha256())
-      return std::nullopt;
+  const std::map<std::string, std::string> files = files_of(report);
+  for (const auto& [name, hash] : files) {
+    if (sha256_of_file(entry_ / name) != hash) return std::nullopt;
   }
-  for (const DataReport::Part& part : report.parts()) {
-    link_or_copy(tokens_path(entry_, part.key()), tokens_path(task_.output_dir(), part.key()));
-  }
+  for (const auto& [name, hash] : files)
+    link_or_copy(entry_ / name, fs::path(task_.output_dir()) / name);
   report.set_from_cache(true);
   return report;
 } catch (const std::runtime_error& error) {
@@ -83,9 +109,8 @@ void TokenCache::store(const DataReport& report) const try {
   if (entry_.empty()) return;
   const fs::path root = make_private_folder(entry_.parent_path());
   const File in_use = use_entry(entry_);
-  for (const DataReport::Part& part : report.parts()) {
-    link_or_copy(tokens_path(task_.output_dir(), part.key()), tokens_path(entry_, part.key()));
-  }
+  for (const auto& [name, hash] : files_of(report))
+    link_or_copy(fs::path(task_.output_dir()) / name, entry_ / name);
   write_message(report_path(entry_), report);
 
   // The folder may be one that the user has other things in.

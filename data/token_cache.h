@@ -8,12 +8,17 @@
 
 namespace hone::data {
 
+// Of the task's rows and its keys about them. `model` stands for what the encoder takes from the
+// model.
+std::string hash_of_source(const internal::Task& task, const std::string& model);
+
 // The tokens and the report of earlier preparations, by all that decides them. Processes may share
 // it. A cache that cannot be used is no more than a miss.
 class TokenCache {
  public:
-  // `model` stands for what the encoder takes from outside the task, which must outlive the cache.
-  TokenCache(const internal::Task& task, const std::string& model);
+  // `source` is that hash, with anything else that the tokens depend on. The task must outlive the
+  // cache.
+  TokenCache(const internal::Task& task, const std::string& source);
 
   // Puts the tokens in the task's output folder.
   std::optional<DataReport> fetch() const;

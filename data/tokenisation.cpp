@@ -5,7 +5,6 @@
 #include <set>
 
 #include "common/progress.h"
-#include "common/stop.h"
 #include "data/ordered_pool.h"
 #include "data/part_writer.h"
 #include "data/row_file.h"
@@ -82,8 +81,8 @@ class BadRowList {
 class Tokenisation {
  public:
   Tokenisation(const internal::Task& task, const Encoder& encoder, ImagePlacer* images,
-               std::int64_t max_length, const std::stop_token& stop)
-      : task_(task), spec_(task.job().spec()), encoder_(encoder), images_(images), stop_(stop) {
+               std::int64_t max_length, const Fetch& fetch)
+      : task_(task), spec_(task.job().spec()), encoder_(encoder), images_(images), fetch_(fetch) {
     report_.set_max_length(max_length);
   }
 
@@ -102,7 +101,8 @@ class Tokenisation {
       *counts.mutable_files() = files;
       const bool is_list = part.source == spec::DataPart::Source::kFiles &&
                            part.name.find('\n') != std::string::npos;
-      const bool is_split = part.source == spec::DataPart::Source::kDataset && files.size() == 1;
+      const bool is_split = part.source == spec::DataPart::Source::kDataset &&
+                            std::ranges::count(task_.data_files(), part.key, &DataFile::key) == 1;
       counts.set_name(is_split ? files[0].name() : is_list ? part.key : part.name);
     }
     if (const auto chosen = encoder_.chosen_end_token()) end_tokens_.insert(*chosen);
@@ -136,8 +136,12 @@ class Tokenisation {
     }
     PartWriter& held = hold_out ? writers_.at(spec::kValidationKey) : own;
     const Encode encode = [&](const DataReport::File& file, const RowFile& rows, Row row) {
+      std::shared_ptr<EncodedRow> if_held_out;
+      if (hold_out && spec_.has_val_max_target_length())
+        if_held_out = std::make_shared<EncodedRow>(encoder_.encode(row, false, true));
       EncodedRow encoded =
           encoder_.encode(std::move(row), rows.is_running_text(), key != spec::kTrainKey);
+      encoded.if_held_out = std::move(if_held_out);
       if (images_) images_->expand(encoded, file.sha256());
       return encoded;
     };
@@ -145,6 +149,8 @@ class Tokenisation {
       PartWriter& writer = hold_out && hold_out->takes_next() ? held : own;
       if (outcome.fault.empty()) {
         bad_rows_.end_run();
+        if (&writer != &own && outcome.row.if_held_out)
+          outcome.row = EncodedRow(*outcome.row.if_held_out);
         if (outcome.row.end_token) end_tokens_.insert(*outcome.row.end_token);
         used_template_ |= outcome.row.used_template;
         if (images_ && !writer.is_full()) images_->pack(outcome.row);
@@ -174,7 +180,8 @@ class Tokenisation {
       if (source.key() != key || !goes_on) continue;
       DataReport::File& file = *files.Add();
       file.set_name(source.name());
-      file.set_sha256(source.sha256());
+      if (source.on_demand()) fetch_(source);
+      file.set_sha256(source.on_demand() ? sha256_of_file(source.path()) : source.sha256());
       file.set_offset(place);
       try {
         const RowFile rows(source.path(), source.name(), spec_, encoder_.form());
@@ -197,7 +204,6 @@ class Tokenisation {
     bool goes_on = true;
     OrderedPool<std::vector<Outcome>> pool(std::clamp(task_.threads(), 1, kMostThreads),
                                            [&](std::vector<Outcome> outcomes) {
-                                             throw_if_stopped(stop_);
                                              for (Outcome& outcome : outcomes)
                                                goes_on = goes_on && use(outcome);
                                            });
@@ -225,7 +231,6 @@ class Tokenisation {
                                   const std::function<EncodedRow(Row)>& encode) const {
     std::vector<Outcome> outcomes;
     for (const auto& [number, text] : records) {
-      throw_if_stopped(stop_);
       note_progress();
       try {
         if (std::optional<Row> row = file.row(number, text))
@@ -251,7 +256,7 @@ class Tokenisation {
   const v1::JobSpec& spec_;
   const Encoder& encoder_;
   ImagePlacer* images_;
-  const std::stop_token& stop_;
+  const Fetch& fetch_;
   DataReport report_;
   BadRowList bad_rows_{report_};
   std::map<std::string, PartWriter> writers_;
@@ -263,8 +268,8 @@ class Tokenisation {
 }  // namespace
 
 DataReport tokenise_rows(const internal::Task& task, const Encoder& encoder, ImagePlacer* images,
-                         std::int64_t max_length, const std::stop_token& stop) {
-  return Tokenisation(task, encoder, images, max_length, stop).run();
+                         std::int64_t max_length, const Fetch& fetch) {
+  return Tokenisation(task, encoder, images, max_length, fetch).run();
 }
 
 }  // namespace hone::data

@@ -3,6 +3,7 @@
 #include <stop_token>
 
 #include "data/images/placer.h"
+#include "data/prepare.h"
 #include "data/report.h"
 #include "hone/internal/task.pb.h"
 
@@ -12,6 +13,6 @@ namespace hone::data {
 // part's tokens to the task's output folder. Bad rows and files are reported, not thrown.
 // `images` is null for a model that sees none.
 DataReport tokenise_rows(const internal::Task& task, const Encoder& encoder, ImagePlacer* images,
-                         std::int64_t max_length, const std::stop_token& stop);
+                         std::int64_t max_length, const Fetch& fetch);
 
 }  // namespace hone::data

@@ -16,12 +16,16 @@ namespace hone::data {
 struct Span {
   std::size_t begin;
   std::size_t end;
+
+  bool operator==(const Span&) const = default;
 };
 
 struct Token {
   std::int32_t id;
   // Empty for a token that the tokenizer adds.
   Span source;
+
+  bool operator==(const Token&) const = default;
 };
 
 // Hugging Face's tokenizer. Safe to share between threads.
@@ -36,6 +40,8 @@ class Tokenizer {
   const TokenizerDefinition& definition() const { return definition_; }
 
  private:
+  std::vector<Token> encode_part(std::string_view text, Span part, bool add_special_tokens) const;
+
   TokenizerDefinition definition_;
   std::shared_ptr<HoneTokenizer> handle_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/files.h"
+#include "common/model_folder.h"
 #include "data/records.h"
 #include "data/unigram_files.h"
 
@@ -158,8 +159,11 @@ std::string content_of(const Json& token) {
   return token.is_object() ? token.at("content") : token;
 }
 
+// Of the pipeline's added tokens, by their text.
+using Places = std::multimap<std::string, std::size_t>;
+
 // The library gives the token its id: the vocabulary's, or else the next free one.
-void add_token(Pipeline& pipeline, const Json& token, bool replace) {
+void add_token(Pipeline& pipeline, Places& places, const Json& token, bool replace) {
   Pipeline entry = {
       {"id", 0},         {"content", content_of(token)}, {"single_word", false}, {"lstrip", false},
       {"rstrip", false}, {"normalized", false},          {"special", true}};
@@ -167,13 +171,12 @@ void add_token(Pipeline& pipeline, const Json& token, bool replace) {
     if (token.contains(option)) entry[option] = token[option].get<bool>();
   }
   Pipeline& added = pipeline["added_tokens"];
-  const auto same = std::find_if(added.begin(), added.end(), [&](const Pipeline& other) {
-    return other["content"] == entry["content"];
-  });
-  if (same == added.end()) {
+  for (std::size_t at = places.size(); at < added.size(); ++at)
+    places.emplace(added[at].at("content"), at);
+  if (const auto same = places.find(entry["content"]); same == places.end()) {
     added.push_back(entry);
   } else if (replace) {
-    *same = entry;
+    added[same->second] = entry;
   }
 }
 
@@ -200,40 +203,66 @@ Json with_class_defaults(const Json& config, Class type) {
 
 std::map<std::string, std::string> add_tokens(Pipeline& pipeline, Fields config,
                                               const Json& legacy_ids) {
+  Places places;
   std::map<std::int64_t, Json> by_id;
   for (const auto& [text, id] : legacy_ids.items()) by_id[id] = text;
   const Json described = config.get("added_tokens_decoder", Json::object());
-  for (const auto& [id, token] : described.items()) by_id[Json::parse(id)] = token;
-  for (const auto& [id, token] : by_id) add_token(pipeline, token, token.is_object());
+  for (const auto& [id, token] : described.items())
+    by_id[parse_json(id, "added_tokens_decoder")] = token;
+  for (const auto& [id, token] : by_id) add_token(pipeline, places, token, token.is_object());
 
   std::map<std::string, std::string> named;
   for (const char* role : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
                            "cls_token", "mask_token"}) {
     if (const auto token = config.find<Json>(role)) {
-      add_token(pipeline, *token, false);
+      add_token(pipeline, places, *token, false);
       named[role] = content_of(*token);
     }
   }
   for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
-    for (const Json& token : config.get(key, Json::array())) add_token(pipeline, token, false);
+    for (const Json& token : config.get(key, Json::array()))
+      add_token(pipeline, places, token, false);
   }
   return named;
 }
 
-std::optional<std::string> read_template(const fs::path& folder, Fields& config) {
-  // A processor's goes before its tokenizer's.
-  for (const char* file : {"chat_template.json", "processor_config.json"}) {
-    if (auto text =
-            Fields(read_optional_json(folder / file), file).find<std::string>("chat_template"))
-      return text;
+std::map<std::string, std::string> read_templates(const fs::path& folder, Fields& config,
+                                                  bool has_processor) {
+  std::map<std::string, std::string> templates;
+  const auto add_stored = [&](Fields settings) {
+    const Json stored = settings.get("chat_template", Json::array());
+    if (stored.is_string()) {
+      templates.try_emplace(kDefaultTemplate, stored.get<std::string>());
+      return;
+    }
+    for (const auto& [name, entry] : stored.items()) {
+      templates.try_emplace(stored.is_object() ? name : entry.at("name").get<std::string>(),
+                            (stored.is_object() ? entry : entry.at("template")).get<std::string>());
+    }
+  };
+  const auto add_processors = [&] {
+    for (const char* file : {"chat_template.json", "processor_config.json"})
+      add_stored(Fields(read_optional_json(folder / file), file));
+  };
+  if (has_processor) add_processors();
+  if (fs::exists(folder / "chat_template.jinja"))
+    templates.try_emplace(kDefaultTemplate, read_file(folder / "chat_template.jinja"));
+  for (const fs::path& file : list_folder(folder / kTemplatesFolder)) {
+    if (file.extension() == ".jinja") templates.try_emplace(file.stem(), read_file(file));
   }
-  if (fs::exists(folder / "chat_template.jinja")) return read_file(folder / "chat_template.jinja");
-  const Json stored = config.get("chat_template", Json::array());
-  if (stored.is_string()) return stored.get<std::string>();
-  for (const Json& named : stored) {
-    if (named.at("name") == "default") return named.at("template");
-  }
-  return std::nullopt;
+  if (templates.empty()) add_stored(config);
+  if (templates.empty()) add_processors();
+  return templates;
+}
+
+// Those that change the tokens, without the options that change only offsets.
+Pipeline splitting_of(const Pipeline& pipeline) {
+  Pipeline flat = Pipeline{{"normalizer", pipeline.value("normalizer", Pipeline())},
+                           {"pre_tokenizer", pipeline.value("pre_tokenizer", Pipeline())}}
+                      .flatten();
+  std::erase_if(flat.get_ref<Pipeline::object_t&>(),
+                [](const auto& entry) { return entry.first.ends_with("/trim_offsets"); });
+  return flat;
 }
 
 }  // namespace
@@ -271,8 +300,9 @@ TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& mo
       add_tokens(pipeline, Fields(with_class_defaults(settings, type), config.source()),
                  read_optional_json(folder / "added_tokens.json"));
   if (type == Class::kMbart || type == Class::kMbart50) {
+    Places places;
     for (const std::string& code : mbart_languages(type == Class::kMbart50))
-      add_token(pipeline, code, false);
+      add_token(pipeline, places, code, false);
   }
   definition.cleans_spaces =
       config.get("clean_up_tokenization_spaces", false) && !pipeline["model"].contains("merges");
@@ -280,8 +310,39 @@ TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& mo
     definition.added_tokens.insert(token.at("content").get<std::string>());
   }
   definition.pipeline = pipeline.dump();
-  definition.chat_template = read_template(folder, config);
+  definition.chat_templates = read_templates(folder, config, model_type.starts_with("llava"));
+  definition.splits_special_tokens = config.get("split_special_tokens", false);
   return definition;
+} catch (const Json::exception& error) {
+  refuse("the tokenizer's files are not in the expected form: {}", hone::describe(error));
+}
+
+void settle_tokenizer(const fs::path& folder, const std::string& model_type) try {
+  if (!fs::exists(folder / "tokenizer.json")) return;
+  const std::string name = tokenizer_class(folder);
+  Json settings = read_optional_json(folder / "tokenizer_config.json");
+  Fields config(settings, "tokenizer_config.json");
+  const Class type = class_of(name, model_type);
+  Pipeline pipeline = read_stored(folder, type, config);
+  const Pipeline stored = splitting_of(pipeline);
+  const bool is_as_stored =
+      type == Class::kAsStored || (type == Class::kLlama && !is_sentencepiece(pipeline));
+  rebuild(pipeline, type, config);
+  if (splitting_of(pipeline) != stored) write_file(folder / "tokenizer.json", pipeline.dump());
+
+  // The class that the name stands for by itself.
+  const Class named = class_of(name, "");
+  if (is_as_stored ? named == Class::kAsStored : named == type) return;
+  if (is_as_stored) {
+    // The new class has no tokens of its own.
+    for (const auto& [role, token] : read_tokenizer(folder, model_type).named_tokens) {
+      if (!settings.contains(role)) settings[role] = token;
+    }
+  }
+  settings["tokenizer_class"] = is_as_stored            ? "PreTrainedTokenizerFast"
+                                : type == Class::kQwen2 ? "Qwen2Tokenizer"
+                                                        : "GPT2Tokenizer";
+  write_json(folder / "tokenizer_config.json", settings);
 } catch (const Json::exception& error) {
   refuse("the tokenizer's files are not in the expected form: {}", hone::describe(error));
 }

@@ -1,6 +1,6 @@
 add_library(hone_queue STATIC
   blob_access.cpp dispatcher.cpp fleet.cpp job_change.cpp job_queue.cpp ledger.cpp notifier.cpp
-  placement.cpp preemption.cpp submission.cpp sweeper.cpp tokens.cpp
+  placement.cpp preemption.cpp secret_key.cpp submission.cpp sweeper.cpp tokens.cpp
   admin/audit.cpp admin/backup.cpp admin/certificate.cpp admin/first_credentials.cpp
   storage/blob_store.cpp storage/database.cpp storage/hold_table.cpp storage/job_table.cpp
   storage/schema.cpp storage/store.cpp)

@@ -1,7 +1,5 @@
 #include "server/blob_access.h"
 
-#include <spdlog/spdlog.h>
-
 #include "common/error.h"
 #include "common/hash.h"
 #include "common/rpc/transfer.h"
@@ -51,9 +49,16 @@ void BlobAccess::hold(const std::string& sha256, std::int64_t size) const {
 // A job's holds change only by its own worker's calls. A user's may go with a job that is deleted,
 // so one is added that lasts until the submission.
 std::optional<std::int64_t> BlobAccess::keep_if_ours(const std::string& sha256) const {
+  const auto recorded = ledger_.store.read([&](Tables& tables) {
+    return reaches(tables, sha256) ? tables.holds.size_of(sha256) : std::nullopt;
+  });
+  if (!recorded) return std::nullopt;
+  // The sender has the file, so this is the moment to mend it. A large one would take too long to
+  // read.
+  constexpr std::int64_t kMostRead = 64 << 20;
+  if (ledger_.blobs.size_of(sha256) != recorded || (lease_id_.empty() && *recorded <= kMostRead))
+    ledger_.blobs.set_aside_if_damaged(sha256);
   const auto size = ledger_.blobs.size_of(sha256);
-  if (!ledger_.store.read([&](Tables& tables) { return reaches(tables, sha256); }))
-    return std::nullopt;
   if (size && lease_id_.empty()) hold(sha256, *size);
   return size;
 }
@@ -81,10 +86,9 @@ v1::Blob BlobAccess::write(const std::string& sha256, std::int64_t size, std::in
     if (tables.holds.has({holder.user}, sha256)) return ledger_.blobs.require_room(missing);
     ledger_.require_room(tables, holder.user, missing);
   });
-  if (!ledger_.blobs.write(upload, size, offset, bytes)) {
+  if (!ledger_.blobs.write(upload, size, offset, bytes, [&] { hold(sha256, size); })) {
     return describe(sha256, ledger_.blobs.received_bytes(upload), false);
   }
-  hold(sha256, size);
   return describe(sha256, size, true);
 }
 
@@ -110,9 +114,7 @@ void BlobAccess::read(const std::string& sha256, std::int64_t offset,
   if (offset > 0 || hash.finish() == sha256) return;
 
   lock.lock();
-  if (const auto aside = ledger_.blobs.set_aside_if_damaged(sha256)) {
-    spdlog::error("{} is damaged, and has been moved to {}", path.string(), aside->string());
-  }
+  ledger_.blobs.set_aside_if_damaged(sha256);
   fail(Code::kDataLoss, "the server's copy is damaged ({})", path.string());
 }
 

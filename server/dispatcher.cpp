@@ -52,17 +52,19 @@ void make_room(Ledger& ledger) {
   const std::map<JobId, Holding> holdings = ledger.fleet.holdings();
   std::int64_t lowest = INT64_MAX;
   for (const auto& [id, holding] : holdings) {
-    if (!holding.is_preparation()) lowest = std::min(lowest, holding.priority);
+    if (!holding.is_preparation()) lowest = std::min(lowest, holding.shared_priority);
   }
   if (lowest == INT64_MAX) return;
 
   const std::vector<v1::Worker> workers = ledger.fleet.workers();
   int devices = 0;
   for (const v1::Worker& worker : workers) devices += worker.devices_size();
+  const auto can_run = [&](const v1::Job& job) { return find_obstacle(job, workers).empty(); };
   const std::vector<JobRecord> waiting = ledger.store.read([&](Tables& tables) {
-    return tables.jobs.waiting(v1::Job::QUEUED, lowest + 1, devices, [&](const v1::Job& job) {
-      return find_obstacle(job, workers).empty();
-    });
+    const bool is_urgent = !tables.jobs.waiting(v1::Job::QUEUED, lowest + 1, 1, can_run).empty();
+    // The jobs before an urgent one would get the device that it cleared.
+    return is_urgent ? tables.jobs.waiting(v1::Job::QUEUED, INT64_MIN, devices, can_run)
+                     : std::vector<JobRecord>();
   });
   for (const auto& [id, other] : plan_preemptions(waiting, workers, holdings)) {
     change_held(ledger, id, holdings.at(id),
@@ -124,6 +126,10 @@ std::optional<JobRecord> Dispatcher::find_next(Tables& tables, const v1::ClaimJo
   // A job that can never have enough devices holds none.
   const auto suits = [&](const v1::Job& job) {
     if (!request.has_device()) return !why_not(job, worker);
+    if (is_cpu(request.device()) && job.spec().backend() == "auto" &&
+        !ledger_.fleet.gpu_workers().empty() &&
+        (ledger_.fleet.awaits_gpu_worker() || waits_for_gpu(job, ledger_.fleet.workers())))
+      return false;
     const std::int64_t ranks = job.spec().num_processes();
     return !why_not(job, worker, request.device()) &&
            (ranks == 1 || count_by_pool(job, ledger_.fleet.workers())[pool] >= ranks);
@@ -158,12 +164,17 @@ v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const
     std::optional<JobRecord> record = find_granted(tables, request.request_id());
     if (!record) record = find_next(tables, request, seats);
     const auto checkpoint =
-        record ? resume_point(tables.jobs, job_id(record->job().name())) : std::nullopt;
+        record ? tables.jobs.resume_point(job_id(record->job().name())) : std::nullopt;
     if (checkpoint) *response.mutable_checkpoint() = *checkpoint;
     return record;
   };
   const auto record = ledger_.change(find, [&](JobChange& change) {
-    if (change.record().lease_id().empty()) change.start_lease(seats);
+    if (!change.record().lease_id().empty()) return;
+    change.start_lease(seats);
+    if (!ledger_.secret_key.decrypt(change.record().encrypted_hub_token()))
+      change.warn(
+          "the job runs without its hub_token, as the server no longer has the secret key that "
+          "encrypted it");
   });
   const std::optional<int> rank =
       record ? rank_of_claim(*record, request.request_id()) : std::nullopt;
@@ -175,7 +186,7 @@ v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const
   response.set_lease_seconds(ledger_.options.lease.count());
   *response.mutable_job() = record->job();
   *response.mutable_prepared() = record->prepared();
-  response.set_hub_token(record->hub_token());
+  response.set_hub_token(ledger_.secret_key.decrypt(record->encrypted_hub_token()).value_or(""));
   return response;
 }
 

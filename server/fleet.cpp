@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include "server/placement.h"
+
 namespace hone::server {
 
 void Fleet::greet(const v1::Worker& worker, bool replace) {
@@ -10,18 +12,57 @@ void Fleet::greet(const v1::Worker& worker, bool replace) {
   if (is_new) spdlog::info("{} is connected", worker.name());
   if (is_new || replace) entry->second.worker = worker;
   entry->second.last_seen = clock_();
+  awaited_.erase(worker.name());
 }
 
 void Fleet::forget(const std::string& worker) {
   const std::lock_guard lock(mutex_);
   std::erase_if(offers_, [&](const auto& entry) { return entry.second.seat.worker() == worker; });
+  awaited_.erase(worker);
+  if (draining_.contains(worker)) draining_[worker] = Seconds::min();
   if (workers_.erase(worker) > 0) spdlog::info("{} has left", worker);
 }
 
 void Fleet::set_draining(const std::string& worker, bool draining) {
   const std::lock_guard lock(mutex_);
   draining_.erase(worker);
-  if (draining) draining_.insert(worker);
+  if (draining) draining_[worker] = clock_();
+}
+
+std::vector<std::string> Fleet::take_gone_drained() {
+  constexpr int kLeasesAway = 10;
+  const std::lock_guard lock(mutex_);
+  std::vector<std::string> gone;
+  for (auto& [name, last_seen] : draining_) {
+    if (workers_.contains(name)) last_seen = workers_.at(name).last_seen;
+    if (last_seen < clock_() - kLeasesAway * patience_) gone.push_back(name);
+  }
+  for (const std::string& name : gone) draining_.erase(name);
+  return gone;
+}
+
+void Fleet::await_gpu_worker(const std::string& worker) {
+  const std::lock_guard lock(mutex_);
+  awaited_[worker] = clock_();
+}
+
+bool Fleet::awaits_gpu_worker() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(awaited_, [&](const auto& entry) { return entry.second < clock_() - patience_; });
+  return !awaited_.empty();
+}
+
+std::vector<std::string> Fleet::gpu_workers() {
+  awaits_gpu_worker();
+  const std::lock_guard lock(mutex_);
+  std::set<std::string> names;
+  for (const auto& [name, since] : awaited_) names.insert(name);
+  for (const auto& [name, presence] : workers_) {
+    if (presence.last_seen >= clock_() - patience_ &&
+        !std::ranges::all_of(presence.worker.devices(), is_cpu))
+      names.insert(name);
+  }
+  return {names.begin(), names.end()};
 }
 
 bool Fleet::is_draining(const std::string& worker) {
@@ -66,6 +107,7 @@ void Fleet::track(const JobRecord& record) {
                    .ranks = std::move(ranks),
                    .owner = job.owner(),
                    .priority = job.spec().priority(),
+                   .shared_priority = shared_priority(job),
                    .step = job.step(),
                    .total_steps = job.summary().total_steps(),
                    .is_stopping = job.stopping() != v1::Interruption::CAUSE_UNSPECIFIED};

@@ -33,6 +33,7 @@ struct Holding {
   std::vector<Rank> ranks;
   std::string owner;
   std::int64_t priority;
+  std::int64_t shared_priority;
   std::int64_t step;
   std::int64_t total_steps;
   bool is_stopping;
@@ -54,6 +55,15 @@ class Fleet {
   void forget(const std::string& worker);
   void set_draining(const std::string& worker, bool draining);
   bool is_draining(const std::string& worker);
+  // Forgets the drained workers that have left, or have not been heard from for ten leases.
+  std::vector<std::string> take_gone_drained();
+
+  // After a restart, a worker with a GPU is waited for as if it had just been heard from.
+  void await_gpu_worker(const std::string& worker);
+  bool awaits_gpu_worker();
+  // Those and the connected ones, by name.
+  std::vector<std::string> gpu_workers();
+
   // By name, each with its jobs.
   std::vector<v1::Worker> workers();
 
@@ -102,7 +112,9 @@ class Fleet {
   Seconds patience_;
   std::mutex mutex_;
   std::map<std::string, Presence> workers_;
-  std::set<std::string> draining_;
+  // Each with when it was last heard from.
+  std::map<std::string, Seconds> draining_;
+  std::map<std::string, Seconds> awaited_;
   std::map<JobId, Lease> leases_;
   // By the id of their claims.
   std::map<std::string, Offer> offers_;

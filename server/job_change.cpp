@@ -5,6 +5,7 @@
 #include "common/error.h"
 #include "common/hash.h"
 #include "common/limits.h"
+#include "server/placement.h"
 
 namespace hone::server {
 namespace {
@@ -29,12 +30,6 @@ bool is_at_rest(Job::State state) { return state == Job::PAUSED || is_final(stat
 
 }  // namespace
 
-std::optional<v1::Checkpoint> resume_point(JobTable& jobs, JobId id) {
-  std::vector<v1::Checkpoint> all = jobs.checkpoints(id);
-  std::erase_if(all, std::mem_fn(&v1::Checkpoint::model_only));
-  return all.empty() ? std::nullopt : std::optional(all.back());
-}
-
 void JobChange::enter(Job::State state, const std::string& reason, Interruption::Cause cause) {
   if (!may_follow(job().state(), state)) {
     fail(Code::kFailedPrecondition, "job {} cannot become {}: it is {}", id(),
@@ -51,7 +46,7 @@ void JobChange::enter(Job::State state, const std::string& reason, Interruption:
     record_.clear_device();
     record_.clear_replicas();
     record_.clear_meeting_place();
-    let_go(tables_.holds.drop(holder(), part::kUploaded));
+    tables_.holds.drop(holder(), part::kUploaded);
   }
 
   v1::Event event;
@@ -89,7 +84,7 @@ void JobChange::keep(const std::string& part, const Files& files,
            file.path());
     }
   }
-  let_go(tables_.holds.drop(holder(), part));
+  tables_.holds.drop(holder(), part);
   tables_.holds.add(holder(), part, files);
 }
 
@@ -97,13 +92,10 @@ void JobChange::keep_uploaded(const std::string& part, const Files& files) {
   keep(part, files, [&](const std::string& hash) { return tables_.holds.has(holder(), hash); });
 }
 
-void JobChange::let_go(const std::vector<std::string>& hashes) {
-  effects_.released.insert(effects_.released.end(), hashes.begin(), hashes.end());
-}
-
 void JobChange::create(const Caller& caller, const std::string& request_id,
                        const std::vector<std::string>& notices) {
   job().set_owner(caller.user());
+  if (caller.role() == v1::Token::USER) job().set_max_priority(caller.max_priority());
   *job().mutable_create_time() = timestamp_now();
   tables_.jobs.insert(record_, request_id);
   keep(part::kInputs, job().inputs(),
@@ -111,12 +103,16 @@ void JobChange::create(const Caller& caller, const std::string& request_id,
   for (const v1::File& file : job().inputs())
     tables_.holds.drop_upload(caller.user(), file.sha256());
   enter(Job::PREPARING, "");
-  for (const std::string& notice : notices)
-    append(message_event(v1::Event::Message::WARNING, notice));
+  for (const std::string& notice : notices) warn(notice);
+  if (shared_priority(job()) == job().spec().priority()) return;
+  warn(
+      fmt::format("priority {} orders your own jobs; against other users' it counts as {}, your "
+                  "token's max_priority",
+                  job().spec().priority(), shared_priority(job())));
 }
 
 void JobChange::cancel() {
-  if (job().state() == Job::CANCELLED) return;
+  if (job().state() == Job::CANCELLED || record_.damaged()) return;
   stop_as(Job::CANCELLED, interruption(Interruption::CANCELLED, "it was cancelled"));
 }
 
@@ -127,13 +123,14 @@ void JobChange::pause() {
 }
 
 void JobChange::resume() {
+  if (record_.damaged()) fail(Code::kDataLoss, "{}", job().state_reason());
   if (job().stopping() == Interruption::PAUSED) job().clear_stopping();
   if (!is_at_rest(job().state())) return;
   if (job().state() == Job::SUCCEEDED) {
     fail(Code::kFailedPrecondition, "job {} has succeeded, so there is nothing to resume", id());
   }
   job().set_crashes(0);
-  job().set_step(resume_point(tables_.jobs, id()).value_or(v1::Checkpoint()).step());
+  job().set_step(tables_.jobs.resume_point(id()).value_or(v1::Checkpoint()).step());
   enter(waiting_state(), "resumed");
 }
 
@@ -142,9 +139,16 @@ void JobChange::remove() {
     fail(Code::kFailedPrecondition, "job {} is {}; cancel it before deleting it", id(),
          Job::State_Name(job().state()));
   }
-  let_go(tables_.holds.drop_job(id()));
+  tables_.holds.drop_job(id());
   tables_.jobs.remove(id());
   effects_.deleted = true;
+}
+
+void JobChange::remove_checkpoint(std::int64_t step) {
+  const auto last = tables_.jobs.resume_point(id());
+  if (last && last->step() == step && job().state() != Job::SUCCEEDED)
+    fail(Code::kFailedPrecondition, "job {} would resume from checkpoint-{}", id(), step);
+  drop_checkpoint(step);
 }
 
 void JobChange::start_lease(const std::vector<Seat>& seats) {
@@ -205,18 +209,24 @@ void JobChange::publish(v1::Checkpoint& checkpoint) {
   if (job().state() != Job::RUNNING) refuse("a preparation has no checkpoints");
   checkpoint.set_name(job().name() + "/" + part::checkpoint(checkpoint.step()));
   keep_uploaded(part::checkpoint(checkpoint.step()), checkpoint.files());
+  // Without a limit only interim ones go, and none is left from before the last resume point.
+  const std::int64_t limit = job().spec().save_total_limit();
+  const std::int64_t settled =
+      limit > 0 ? -1
+                : std::min(tables_.jobs.resume_point(id()).value_or(checkpoint).step(),
+                           checkpoint.step()) -
+                      1;
   tables_.jobs.put_checkpoint(id(), checkpoint);
-  for (const std::int64_t step :
-       checkpoints_to_drop(tables_.jobs.checkpoints(id()), job().spec().save_total_limit(),
-                           checkpoint.best_step())) {
+  for (const std::int64_t step : checkpoints_to_drop(tables_.jobs.checkpoints(id(), settled), limit,
+                                                     checkpoint.best_step())) {
     drop_checkpoint(step);
   }
-  let_go(tables_.holds.drop(holder(), part::kUploaded));
+  tables_.holds.drop(holder(), part::kUploaded);
 }
 
 void JobChange::drop_checkpoint(std::int64_t step) {
   tables_.jobs.remove_checkpoint(id(), step);
-  let_go(tables_.holds.drop(holder(), part::checkpoint(step)));
+  tables_.holds.drop(holder(), part::checkpoint(step));
 }
 
 void JobChange::finish(const v1::FinishLeaseRequest& request, int most_crashes) {
@@ -244,23 +254,25 @@ void JobChange::succeed(const Files& files, const v1::Summary& summary) {
   enter(Job::SUCCEEDED, "");
 }
 
+void JobChange::forget_preparation() {
+  record_.clear_prepared();
+  tables_.holds.drop(holder(), part::kPrepared);
+}
+
 // Returns whether any were lost that the job can make again. Files that a preparation wrote are
 // also in every checkpoint, so it is given the chance to mend those first.
 bool JobChange::forget_lost_files() {
   const auto is_lost = [&](const v1::File& file) { return !blobs_.size_of(file.sha256()); };
-  const auto warn = [&](const std::string& text) {
-    append(message_event(v1::Event::Message::WARNING, text));
-  };
+
   if (std::ranges::any_of(record_.prepared(), is_lost)) {
     warn("a prepared file is damaged, so the job is prepared again");
-    record_.clear_prepared();
-    let_go(tables_.holds.drop(holder(), part::kPrepared));
+    forget_preparation();
     return true;
   }
-  const auto last = resume_point(tables_.jobs, id());
+  const auto last = tables_.jobs.resume_point(id());
   if (!last || std::ranges::none_of(last->files(), is_lost)) return false;
   drop_checkpoint(last->step());
-  const auto whole = resume_point(tables_.jobs, id());
+  const auto whole = tables_.jobs.resume_point(id());
   warn(fmt::format("checkpoint-{} is damaged, so the job goes back to {}", last->step(),
                    whole ? fmt::format("checkpoint-{}", whole->step()) : "its start"));
   return true;
@@ -273,6 +285,9 @@ void JobChange::interrupt(Interruption interruption, int most_crashes) {
       return stop_as(Job::FAILED, interruption);
     case Interruption::OUT_OF_MEMORY:
       job().set_memory_retries(job().memory_retries() + 1);
+      break;
+    case Interruption::OUTDATED:
+      forget_preparation();
       break;
     case Interruption::WORKER_STOPPED:
     case Interruption::PREEMPTED:
@@ -292,7 +307,7 @@ void JobChange::interrupt(Interruption interruption, int most_crashes) {
     default:
       refuse("the interruption has no cause that a worker can give");
   }
-  job().set_step(resume_point(tables_.jobs, id()).value_or(v1::Checkpoint()).step());
+  job().set_step(tables_.jobs.resume_point(id()).value_or(v1::Checkpoint()).step());
   stop_as(job().stopping() == Interruption::PAUSED ? Job::PAUSED : waiting_state(), interruption);
 }
 

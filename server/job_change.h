@@ -11,17 +11,13 @@
 
 namespace hone::server {
 
-// The checkpoint that a job's next attempt starts from.
-std::optional<v1::Checkpoint> resume_point(JobTable& jobs, JobId id);
-
 // The rules of a job's life, applied to one record within one transaction. Every change of state
 // goes through `enter`. Ledger makes one for each write, and acts on its effects after the commit.
 class JobChange {
  public:
   struct Effects {
     std::vector<v1::Event> events;
-    // Blobs that may no longer be needed.
-    std::vector<std::string> released;
+
     bool deleted = false;
   };
 
@@ -38,12 +34,14 @@ class JobChange {
   void pause();
   void resume();
   void remove();
+  void remove_checkpoint(std::int64_t step);
 
   // A preparation if the job is PREPARING, and an attempt if it is QUEUED.
   void start_lease(const std::vector<Seat>& seats);
   // Drops the events that were received before.
   void receive(const v1::ReportProgressRequest& report);
   void preempt_for(JobId other);
+  void warn(const std::string& text) { append(message_event(v1::Event::Message::WARNING, text)); }
 
   // The ways in which a lease ends. After a cause that counts, the job waits again unless that was
   // its `most_crashes`th.
@@ -63,13 +61,13 @@ class JobChange {
   void succeed(const Files& files, const v1::Summary& summary);
   void publish(v1::Checkpoint& checkpoint);
   void drop_checkpoint(std::int64_t step);
+  void forget_preparation();
   bool forget_lost_files();
 
   // Makes the files that part of the job. `is_ours` says whether the sender had each.
   void keep(const std::string& part, const Files& files,
             const std::function<bool(const std::string&)>& is_ours);
   void keep_uploaded(const std::string& part, const Files& files);
-  void let_go(const std::vector<std::string>& hashes);
 
   Tables& tables_;
   const BlobStore& blobs_;

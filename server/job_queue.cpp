@@ -52,28 +52,38 @@ v1::Job JobQueue::with_obstacle(v1::Job job) const {
   return job;
 }
 
+std::optional<JobRecord> JobQueue::find_source(const v1::Job& job) const {
+  const std::string& name = spec::source_job(job);
+  if (name.empty()) return std::nullopt;
+  JobRecord source = ledger_.store.read([&](Tables& tables) { return find(tables, job_id(name)); });
+  if (source.job().owner() != caller_.user()) source.clear_encrypted_hub_token();
+  return source;
+}
+
 v1::Job JobQueue::submit(const v1::SubmitJobRequest& request) const {
   const std::string fingerprint = sha256(request.job().SerializeAsString());
   std::optional<JobRecord> earlier;
-  std::vector<std::string> notices;
-  const auto make = [&](Tables& tables) -> std::optional<JobRecord> {
+  const auto is_repeated = [&](Tables& tables) {
     earlier = tables.jobs.find_by_request(caller_.user(), request.request_id());
-    if (earlier) return std::nullopt;
-    std::optional<JobRecord> source;
-    if (const std::string& name = spec::source_job(request.job()); !name.empty()) {
-      source = find(tables, job_id(name));
-      if (source->job().owner() != caller_.user()) source->clear_hub_token();
-    }
-    Submission submission = check_submission(request.job(), source);
-    submission.record.set_request_sha256(fingerprint);
-    ledger_.require_room(tables, caller_.user(),
-                         static_cast<std::int64_t>(submission.record.ByteSizeLong()));
-    notices = submission.notices;
-    return submission.record;
+    return earlier.has_value();
   };
-  const auto created = ledger_.change(
-      make, [&](JobChange& change) { change.create(caller_, request.request_id(), notices); });
-  if (earlier && earlier->request_sha256() != fingerprint) {
+  std::optional<JobRecord> created;
+  if (!ledger_.store.read(is_repeated)) {
+    // The user's text is checked outside the store's lock.
+    Submission submission =
+        check_submission(request.job(), find_source(request.job()), ledger_.secret_key);
+    submission.record.set_request_sha256(fingerprint);
+    const auto make = [&](Tables& tables) -> std::optional<JobRecord> {
+      if (is_repeated(tables)) return std::nullopt;
+      ledger_.require_room(tables, caller_.user(),
+                           static_cast<std::int64_t>(submission.record.ByteSizeLong()));
+      return submission.record;
+    };
+    created = ledger_.change(make, [&](JobChange& change) {
+      change.create(caller_, request.request_id(), submission.notices);
+    });
+  }
+  if (earlier && !earlier->damaged() && earlier->request_sha256() != fingerprint) {
     fail(Code::kAlreadyExists, "the request id '{}' belongs to another job, {}",
          request.request_id(), earlier->job().name());
   }
@@ -99,7 +109,7 @@ std::vector<v1::Job> JobQueue::list(JobId before, int limit) const {
   return jobs;
 }
 
-v1::Job JobQueue::act(JobId id, void (JobChange::*action)()) const {
+v1::Job JobQueue::act(JobId id, const std::function<void(JobChange&)>& action) const {
   return with_obstacle(
       ledger_.change([&](Tables& tables) { return find(tables, id); }, action)->job());
 }
@@ -146,7 +156,8 @@ std::vector<v1::Worker> JobQueue::workers() const {
 v1::Worker JobQueue::drain(const std::string& worker, bool draining) const {
   const std::vector<v1::Worker> all = workers();
   const auto found = std::ranges::find(all, worker, &v1::Worker::name);
-  if (found == all.end()) fail(Code::kNotFound, "{} is not connected", worker);
+  if (found == all.end() && (draining || !ledger_.fleet.is_draining(worker)))
+    fail(Code::kNotFound, "{} is not connected", worker);
   ledger_.store.write(
       [&](Tables& tables) {
         tables.database.run(draining ? "INSERT OR IGNORE INTO drained_workers VALUES (?)"
@@ -155,7 +166,8 @@ v1::Worker JobQueue::drain(const std::string& worker, bool draining) const {
       },
       [&] { ledger_.fleet.set_draining(worker, draining); });
   ledger_.notifier.notify(Ledger::kWaitingJobs);
-  v1::Worker changed = *found;
+  v1::Worker changed = found == all.end() ? v1::Worker() : *found;
+  changed.set_name(worker);
   changed.set_draining(draining);
   return changed;
 }

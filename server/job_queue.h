@@ -17,7 +17,7 @@ class JobQueue {
   v1::Job get(JobId id) const;
   std::vector<v1::Job> list(JobId before, int limit) const;
   // `action` is one of those that JobChange has for users.
-  v1::Job act(JobId id, void (JobChange::*action)()) const;
+  v1::Job act(JobId id, const std::function<void(JobChange&)>& action) const;
 
   struct Log {
     // The job and some of its events, as they were at one moment.
@@ -32,6 +32,7 @@ class JobQueue {
 
  private:
   JobRecord find(Tables& tables, JobId id) const;
+  std::optional<JobRecord> find_source(const v1::Job& job) const;
   void add_obstacles(std::span<v1::Job> jobs) const;
   v1::Job with_obstacle(v1::Job job) const;
 

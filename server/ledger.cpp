@@ -2,20 +2,32 @@
 
 #include "common/error.h"
 #include "common/text.h"
+#include "server/storage/schema.h"
 
 namespace hone::server {
 
+namespace {
+
+fs::path checked_folder(const fs::path& folder) {
+  require_database_for_blobs(folder);
+  return folder;
+}
+
+}  // namespace
+
 Ledger::Ledger(const fs::path& folder, Options given)
     : options(std::move(given)),
-      blobs(folder),
-      store(folder / kDatabaseFile),
+      blobs(checked_folder(folder)),
+      secret_key(options.secret_key_file.value_or(folder / kSecretKeyFile)),
+      store(folder / kDatabaseFile, secret_key),
       fleet(options.clock, options.lease) {
   store.read([&](Tables& tables) {
     for (const JobRecord& record : tables.jobs.leased()) fleet.track(record);
     for (const std::string& name :
-         tables.database.query("SELECT name FROM drained_workers").all_text()) {
+         tables.database.query("SELECT name FROM drained_workers").all_text())
       fleet.set_draining(name, true);
-    }
+    for (const std::string& name : tables.database.query("SELECT name FROM gpu_workers").all_text())
+      fleet.await_gpu_worker(name);
   });
 }
 
@@ -49,7 +61,6 @@ void Ledger::announce(const JobRecord& before, const JobChange& change) {
   // The devices that were held for it are waiting for their seats.
   const bool has_gathered = before.replicas().empty() && !change.record().replicas().empty();
   if (has_gathered || (waits && change.record().lease_id().empty())) notifier.notify(kWaitingJobs);
-  release(change.effects().released);
 }
 
 void Ledger::require_room(Tables& tables, const std::string& user, std::int64_t more) const {
@@ -62,16 +73,6 @@ void Ledger::require_room(Tables& tables, const std::string& user, std::int64_t 
         format_bytes(options.most_bytes_a_user), format_bytes(used), format_bytes(more));
   }
   blobs.require_room(more);
-}
-
-void Ledger::release(const std::vector<std::string>& hashes) {
-  const std::lock_guard lock(mutex_);
-  released_.insert(released_.end(), hashes.begin(), hashes.end());
-}
-
-std::vector<std::string> Ledger::take_released() {
-  const std::lock_guard lock(mutex_);
-  return std::exchange(released_, {});
 }
 
 }  // namespace hone::server

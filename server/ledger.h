@@ -24,6 +24,8 @@ struct Options {
   // A job fails when this many of its interruptions have counted.
   int most_crashes = 5;
   std::int64_t most_bytes_a_user = INT64_MAX;
+  // Unset, it is in the data folder.
+  std::optional<fs::path> secret_key_file;
   // Only this clock ends leases. It may count from any moment.
   std::function<Seconds()> clock = [] {
     return Seconds(std::chrono::steady_clock::now().time_since_epoch());
@@ -49,21 +51,15 @@ class Ledger {
   // more.
   void require_room(Tables& tables, const std::string& user, std::int64_t more) const;
 
-  // Notes blobs that have lost a hold, for the sweeper to take.
-  void release(const std::vector<std::string>& hashes);
-  std::vector<std::string> take_released();
-
   const Options options;
   BlobStore blobs;
+  const SecretKey secret_key;
   Store store;
   Fleet fleet;
   Notifier notifier;
 
  private:
   void announce(const JobRecord& before, const JobChange& change);
-
-  std::mutex mutex_;
-  std::vector<std::string> released_;
 };
 
 }  // namespace hone::server

@@ -19,7 +19,10 @@ void add_serving_flags(CLI::App& app, Flags& flags) {
   app.add_flag("--mutual_tls", flags.mutual_tls,
                "Also demand a certificate that ca.crt has signed");
   app.add_flag("--insecure", flags.insecure,
-               "Listen beyond this machine even without TLS or tokens");
+               "Admit everyone without tokens, and listen beyond this machine even without TLS");
+  app.add_option(
+      "--secret_key_file", flags.secret_key_file,
+      "The key that encrypts jobs' Hub tokens; unset, the server makes secret.key in --data_dir");
   app.add_option("--lease_seconds", flags.lease_seconds,
                  "A worker that is silent this long loses its job")
       ->check(CLI::Range(1.0, 1e9));

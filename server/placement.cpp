@@ -70,6 +70,20 @@ std::map<std::string, std::int64_t> count_by_pool(const v1::Job& job,
   return counts;
 }
 
+bool is_cpu(const v1::Device& device) { return kind_of(device) == "cpu"; }
+
+bool waits_for_gpu(const v1::Job& job, const std::vector<v1::Worker>& workers) {
+  return job.spec().backend() == "auto" &&
+         std::ranges::any_of(count_by_pool(job, workers), [&](const auto& pool) {
+           return !pool.first.starts_with("cpu ") && pool.second >= job.spec().num_processes();
+         });
+}
+
+std::int64_t shared_priority(const v1::Job& job) {
+  return job.has_max_priority() ? std::min(job.spec().priority(), job.max_priority())
+                                : job.spec().priority();
+}
+
 std::string needs_of(const v1::Job& job) {
   // It is stored, so it must stay the same for the jobs of an earlier version.
   std::string needs = fmt::format("{} {}", job.spec().backend(), job.summary().min_device_bytes());

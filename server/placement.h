@@ -22,6 +22,13 @@ std::string pool_of(const v1::Worker& worker, const v1::Device& device);
 std::map<std::string, std::int64_t> count_by_pool(const v1::Job& job,
                                                   const std::vector<v1::Worker>& workers);
 
+bool is_cpu(const v1::Device& device);
+// Whether the job may take any kind of device, and leaves the CPUs alone as a GPU could run it.
+bool waits_for_gpu(const v1::Job& job, const std::vector<v1::Worker>& workers);
+
+// What its priority counts for against other users' jobs.
+std::int64_t shared_priority(const v1::Job& job);
+
 // The same for two jobs only if the answers above are. It is never empty.
 std::string needs_of(const v1::Job& job);
 

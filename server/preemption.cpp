@@ -17,7 +17,18 @@ struct Slot {
   bool must_be_cleared() const { return holding && !holding->is_stopping; }
   // The lowest is taken first.
   auto cost() const {
-    return std::tuple(must_be_cleared(), must_be_cleared() ? holding->priority : 0, -job);
+    if (!must_be_cleared()) return std::tuple(false, std::int64_t{0}, std::int64_t{0}, -job);
+    return std::tuple(true, holding->shared_priority, holding->priority, -job);
+  }
+
+  bool yields_to(const v1::Job& other) const {
+    if (holding->total_steps == 0) return false;
+    return holding->owner == other.owner() ? holding->priority < other.spec().priority()
+                                           : holding->shared_priority < shared_priority(other);
+  }
+
+  bool suits(const v1::Job& other, bool wants_gpu) const {
+    return !why_not(other, *worker, *device) && !(wants_gpu && is_cpu(*device));
   }
 };
 
@@ -42,13 +53,10 @@ std::vector<Slot> find_slots(const std::vector<v1::Worker>& workers,
 }
 
 // The first of the slots that are enough for the job; none if there are too few.
-std::vector<Slot*> choose_slots(const v1::Job& job, std::vector<Slot>& slots) {
+std::vector<Slot*> choose_slots(const v1::Job& job, bool wants_gpu, std::vector<Slot>& slots) {
   std::map<std::string, std::vector<Slot*>> pools;
   for (Slot& slot : slots) {
-    const bool available =
-        !slot.must_be_cleared() ||
-        (slot.holding->total_steps > 0 && slot.holding->priority < job.spec().priority());
-    if (!available || why_not(job, *slot.worker, *slot.device)) continue;
+    if ((slot.must_be_cleared() && !slot.yields_to(job)) || !slot.suits(job, wants_gpu)) continue;
     std::vector<Slot*>& pool = pools[pool_of(*slot.worker, *slot.device)];
     pool.push_back(&slot);
     if (std::ssize(pool) == job.spec().num_processes()) return pool;
@@ -60,8 +68,9 @@ std::vector<Slot*> choose_slots(const v1::Job& job, std::vector<Slot>& slots) {
 void drop_held_for(const v1::Job& job, const std::vector<v1::Worker>& workers,
                    std::vector<Slot>& slots) {
   std::map<std::string, std::int64_t> counts = count_by_pool(job, workers);
+  const bool wants_gpu = waits_for_gpu(job, workers);
   std::erase_if(slots, [&](const Slot& slot) {
-    return !why_not(job, *slot.worker, *slot.device) &&
+    return slot.suits(job, wants_gpu) &&
            counts[pool_of(*slot.worker, *slot.device)] >= job.spec().num_processes();
   });
 }
@@ -75,7 +84,8 @@ std::map<JobId, JobId> plan_preemptions(const std::vector<JobRecord>& waiting,
   std::map<JobId, JobId> plan;
   for (const JobRecord& record : waiting) {
     std::ranges::stable_sort(slots, {}, &Slot::cost);
-    const std::vector<Slot*> chosen = choose_slots(record.job(), slots);
+    const std::vector<Slot*> chosen =
+        choose_slots(record.job(), waits_for_gpu(record.job(), workers), slots);
     for (Slot* slot : chosen) {
       if (slot->must_be_cleared()) plan[slot->job] = job_id(record.job().name());
       slot->device = nullptr;

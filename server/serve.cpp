@@ -1,9 +1,11 @@
 #include "server/serve.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <prometheus/exposer.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <thread>
 
@@ -47,13 +49,16 @@ std::string check_protection(const Flags& flags, bool has_tls, bool has_tokens) 
   }
   const char* tls = flags.mutual_tls ? "with mutual TLS" : "with TLS";
   return fmt::format("{} and {}", has_tls ? tls : "without encryption",
-                     has_tokens ? "only to those with a token" : "open to whoever reaches it");
+                     has_tokens       ? "only to those with a token"
+                     : flags.insecure ? "open to whoever reaches it"
+                                      : "only to this account");
 }
 
 std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
                                          const std::shared_ptr<grpc::ServerCredentials>& security,
                                          const std::string& protection,
-                                         std::span<const std::unique_ptr<grpc::Service>> services) {
+                                         std::span<const std::unique_ptr<grpc::Service>> services,
+                                         Gate& gate) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -73,6 +78,7 @@ std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
   if (!server) {
     refuse("cannot listen on {}: is it taken, or not an address of this machine?", address);
   }
+  gate.listen_at(host_of(address), port);
   spdlog::info(
       "listening on {}, {}",
       address.starts_with("unix:") ? address : fmt::format("{}:{}", host_of(address), port),
@@ -134,8 +140,21 @@ void watch_leases(Ledger& ledger, const Pulse& pulse, const std::stop_token& sto
     // It was the server that was away, as when its process was suspended.
     if (std::exchange(since_look, {}).seconds() > ledger.options.lease.count() / 2)
       ledger.fleet.renew_all();
-    pulse.beat();
+    // A server whose store is stuck must not look healthy.
+    ledger.store.read([&](Tables&) { pulse.beat(); });
     supervise_leases(ledger);
+  });
+}
+
+// gRPC's health service says what `hone-server health` does.
+void report_health(grpc::Server& server, const fs::path& folder, const std::stop_token& stop) {
+  repeat(1s, stop, [&] {
+    bool is_healthy = false;
+    const absl::Cleanup report = [&] {
+      server.GetHealthCheckService()->SetServingStatus(is_healthy);
+    };
+    Pulse::check(folder);
+    is_healthy = true;
   });
 }
 
@@ -143,6 +162,8 @@ void watch_leases(Ledger& ledger, const Pulse& pulse, const std::stop_token& sto
 
 void serve(const Flags& flags) {
   const std::stop_token stop = stop_on_signal();
+  // All that was acknowledged is on disk, so SIGALRM may end a server that is stuck.
+  const std::stop_callback last_resort(stop, [] { ::alarm(20); });
   const rpc::Credentials credentials = rpc::Credentials::read(flags.credentials);
   if (!credentials.certificate.empty()) check_key_pair(credentials);
   const auto security = choose_security(flags, credentials);
@@ -157,25 +178,32 @@ void serve(const Flags& flags) {
                          .stall = Seconds(stall_seconds),
                          .most_crashes = flags.max_attempts,
                          .most_bytes_a_user = flags.max_user_storage,
+                         .secret_key_file = flags.secret_key_file,
                          .observer = [&](const JobNews& news) {
                            metrics.observe(news);
                            log_state_changes(news);
                          }});
+  warn_of_unknown_blobs(ledger.blobs, [&] {
+    return ledger.store.read([](Tables& tables) { return tables.holds.all_known(); });
+  });
   Tokens tokens(ledger.store);
   for (const v1::CreateTokenRequest& first : read_first_tokens(flags.credentials))
     tokens.create(first);
   const std::string protection =
       check_protection(flags, !credentials.certificate.empty(), !tokens.is_open());
 
-  Gate gate(tokens, metrics, flags.max_user_streams);
+  // The file of a Unix socket is closed to other accounts.
+  Gate gate(tokens, metrics, flags.max_user_streams,
+            tokens.is_open() && !flags.insecure && !flags.listen.starts_with("unix:"));
   const auto collectable = metrics.collectable(ledger);
   const auto exposer = start_metrics(flags.metrics_listen, collectable);
   const std::array services = {make_job_service(gate, ledger), make_worker_service(gate, ledger),
                                make_blob_service(gate, ledger), make_access_service(gate, tokens)};
-  const auto server = start_grpc(flags.listen, security, protection, services);
-
+  const auto server = start_grpc(flags.listen, security, protection, services, gate);
+  const Pulse pulse(folder);
+  const std::jthread health([&] { report_health(*server, folder, stop); });
   const std::jthread sweeper([&] { keep_tidy(ledger, flags.keep_days, stop); });
-  watch_leases(ledger, Pulse(folder), stop);
+  watch_leases(ledger, pulse, stop);
   spdlog::info("stopping");
   ledger.notifier.close();
   server->Shutdown(std::chrono::system_clock::now() + 1s);

@@ -13,6 +13,7 @@ struct Flags {
   std::string listen = rpc::kDefaultAddress;
   std::string metrics_listen = "127.0.0.1:7374";
   std::string credentials;
+  std::optional<std::string> secret_key_file;
   bool mutual_tls = false;
   bool insecure = false;
   double lease_seconds = 60;

@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "common/files.h"
+#include "common/limits.h"
 #include "common/spec/resolve.h"
 
 namespace hone::server {
@@ -14,7 +15,13 @@ namespace {
 // Gives a job the model that `source` made, and the settings that it was trained under.
 void take_model_from(const v1::Job& source, v1::Job& job) {
   v1::JobSpec& spec = *job.mutable_spec();
-  if (source.state() != v1::Job::SUCCEEDED || !spec::trains(source.spec())) {
+  if (source.state() == v1::Job::SUCCEEDED && !spec::trains(source.spec())) {
+    fail(Code::kFailedPrecondition, "{} has not trained a model: it is {}", source.name(),
+         source.kind() == v1::Job::GENERATE ? "a generation"
+         : source.kind() == v1::Job::EXPORT ? "an export"
+                                            : "an evaluation");
+  }
+  if (source.state() != v1::Job::SUCCEEDED) {
     fail(Code::kFailedPrecondition, "{} has not trained a model: it is {}", source.name(),
          v1::Job::State_Name(source.state()));
   }
@@ -36,12 +43,11 @@ void take_model_from(const v1::Job& source, v1::Job& job) {
     }
   }
   if (spec.worker_labels().empty()) *spec.mutable_worker_labels() = source.spec().worker_labels();
-  const bool generates = job.kind() == v1::Job::GENERATE;
-  if (generates && !spec.has_load_in_4bit()) spec.set_load_in_4bit(source.spec().load_in_4bit());
+  if (!spec.has_load_in_4bit()) spec.set_load_in_4bit(source.spec().load_in_4bit());
   if (spec.load_in_4bit() && !spec.has_use_bnb_nested_quant() &&
       source.spec().has_use_bnb_nested_quant())
     spec.set_use_bnb_nested_quant(source.spec().use_bnb_nested_quant());
-  if (!generates) return;
+  if (job.kind() != v1::Job::GENERATE) return;
   if (!spec.has_chat_template_kwargs()) {
     spec.set_chat_template_kwargs(source.spec().chat_template_kwargs());
   }
@@ -82,7 +88,9 @@ void check_inputs(const v1::Job& job) {
 
 }  // namespace
 
-Submission check_submission(const v1::Job& given, const std::optional<JobRecord>& source) {
+Submission check_submission(const v1::Job& given, const std::optional<JobRecord>& source,
+                            const SecretKey& key) {
+  if (given.inputs_size() > limits::kFiles) refuse("there are more than {} files", limits::kFiles);
   JobRecord record;
   v1::Job& job = *record.mutable_job();
   job.set_kind(given.kind());
@@ -107,8 +115,9 @@ Submission check_submission(const v1::Job& given, const std::optional<JobRecord>
   check_inputs(job);
 
   if (job.spec().hub_token() == "true") refuse("hub_token must be the token itself");
-  record.set_hub_token(source && !job.spec().has_hub_token() ? source->hub_token()
-                                                             : job.spec().hub_token());
+  record.set_encrypted_hub_token(source && !job.spec().has_hub_token()
+                                     ? source->encrypted_hub_token()
+                                     : key.encrypt(job.spec().hub_token()));
   job.mutable_spec()->clear_hub_token();
   return {record, notices};
 }

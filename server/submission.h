@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "server/secret_key.h"
 #include "server/storage/job_table.h"
 
 namespace hone::server {
@@ -16,6 +17,7 @@ struct Submission {
 
 // Makes a job from what a client may set of `given`, and refuses it unless its settings and the
 // names of its inputs hold. `source` is the job that a generation names, if it does.
-Submission check_submission(const v1::Job& given, const std::optional<JobRecord>& source);
+Submission check_submission(const v1::Job& given, const std::optional<JobRecord>& source,
+                            const SecretKey& key);
 
 }  // namespace hone::server

@@ -1,5 +1,5 @@
-// Deletes what is no longer needed. No blob goes that anything holds, and none during a backup. For
-// one thread at a time.
+// Deletes what is no longer needed. A blob goes only when the database says that it has lost its
+// last hold, and none during a backup. For one thread at a time.
 #pragma once
 
 #include <chrono>
@@ -9,12 +9,16 @@
 
 namespace hone::server {
 
-// The blobs that have lost their last hold since the last call, and the uploads of ended leases.
+// Those blobs, and the uploads of ended leases. It also takes damaged jobs out of the queue, and
+// keeps the stored names of workers up to date.
 void sweep_released(Ledger& ledger);
 
-// Also what a crash left behind, uploads that have gone unused for a day, and the jobs that ended
-// more than `keep_jobs` ago. It looks at every blob.
+// Also uploads that have gone unused for a day, and the jobs that ended
+// more than `keep_jobs` ago.
 void sweep_all(Ledger& ledger, std::chrono::system_clock::time_point now,
                std::optional<Seconds> keep_jobs);
+
+// Logs the blobs that are not among the `known`, which it asks for once. Not beside a sweep.
+void warn_of_unknown_blobs(const BlobStore& blobs, const std::function<HoldTable::Hashes()>& known);
 
 }  // namespace hone::server

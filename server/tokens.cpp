@@ -1,6 +1,7 @@
 #include "server/tokens.h"
 
 #include <absl/strings/numbers.h>
+#include <spdlog/spdlog.h>
 
 #include <regex>
 
@@ -23,6 +24,8 @@ void check_request(const v1::CreateTokenRequest& request) {
   if (token.role() == v1::Token::ROLE_UNSPECIFIED || !v1::Token::Role_IsValid(token.role())) {
     refuse("the token's role is missing");
   }
+  if (token.max_priority() != 0 && token.role() != v1::Token::USER)
+    refuse("max_priority is for the role user; an admin's priorities have no bound");
   if (!is_sha256(request.secret_sha256()) || request.secret_sha256() == sha256("")) {
     refuse("secret_sha256 is not the SHA-256 of a secret, in lower-case hexadecimal");
   }
@@ -41,7 +44,17 @@ std::int64_t token_id(const std::string& name) {
 Tokens::Tokens(Store& store) : store_(store) {
   store_.read([&](Tables& tables) {
     Rows rows = tables.database.query("SELECT secret_sha256, token FROM tokens ORDER BY id");
-    while (rows.next()) remember(rows.bytes(0), rows.message<v1::Token>(1));
+    while (rows.next()) {
+      const std::string name = fmt::format("tokens/{}", tokens_.size() + 1);
+      v1::Token token = rows.message<v1::Token>(1).value_or(v1::Token());
+      if (token.name() != name || token.role() == v1::Token::ROLE_UNSPECIFIED) {
+        spdlog::error("the record of {} is damaged, so it counts as revoked", name);
+        token.Clear();
+        token.set_name(name);
+        *token.mutable_revoke_time() = timestamp_now();
+      }
+      remember(rows.bytes(0), token);
+    }
   });
 }
 
@@ -94,6 +107,7 @@ v1::Token Tokens::create(const v1::CreateTokenRequest& request) {
   token.set_name(fmt::format("tokens/{}", id));
   token.set_user(request.token().user());
   token.set_role(request.token().role());
+  token.set_max_priority(request.token().max_priority());
   *token.mutable_create_time() = timestamp_now();
   store_.write([&](Tables& tables) {
     tables.database.run("INSERT INTO tokens VALUES (?, ?, ?)", id, request.secret_sha256(), token);

@@ -3,10 +3,12 @@
 #include <absl/strings/str_replace.h>
 
 #include <cmath>
-#include <regex>
 #include <set>
 
+#include "common/pattern.h"
 #include "common/spec/resolve.h"
+#include "common/text.h"
+#include "shapes/inventory.h"
 
 namespace hone::shapes {
 namespace {
@@ -32,6 +34,20 @@ void refuse_other_features(const Json& json) {
 
 bool ends_with_any(const std::string& path, const std::vector<std::string>& ends) {
   return std::ranges::any_of(ends, [&](const auto& end) { return path_ends_with(path, end); });
+}
+
+void refuse_unmatched(const char* key, const std::vector<std::string>& wanted,
+                      const std::vector<std::string>& paths,
+                      bool (*matches)(const std::string&, const std::string&)) {
+  std::set<std::string> names;
+  for (const std::string& path : paths) names.insert(path.substr(path.rfind('.') + 1));
+  for (const std::string& end : wanted) {
+    if (end == "all-linear" ||
+        std::ranges::any_of(paths, [&](const auto& path) { return matches(path, end); }))
+      continue;
+    refuse("{}: '{}' matches none of the modules {}{}", key, end, fmt::join(names, ", "),
+           suggestion(end, {names.begin(), names.end()}));
+  }
 }
 
 // PEFT would also find these ends in the tower, so it is given whole paths.
@@ -97,8 +113,7 @@ LoraConfig LoraConfig::from_peft(const Json& json) {
     refuse("adapter_config.json: peft_type is {}, but Hone knows only LORA", type);
   }
   refuse_other_features(json);
-
-  LoraConfig config;
+  LoraConfig config{.is_from_peft = true};
   config.rank = fields.require<std::int64_t>("r");
   config.alpha = fields.get("lora_alpha", 8.0);
   config.dropout = fields.get("lora_dropout", 0.0);
@@ -139,15 +154,41 @@ Json LoraConfig::to_peft(const std::string& base, const std::string& commit,
           {"inference_mode", true}};
 }
 
-bool LoraConfig::adapts(const std::string& module, bool in_block) const try {
+bool LoraConfig::adapts(const std::string& module, bool in_block) const {
   if (saves(module)) return false;
-  if (pattern) return std::regex_match(module, std::regex(*pattern));
+  if (pattern) return Pattern(*pattern, "adapter_config.json: target_modules").matches(module);
   if (only_in_language_model && module != kHeadModule && !module.starts_with(kLanguageModule))
     return false;
   return ends_with_any(module, targets) ||
          (in_block && std::ranges::count(targets, "all-linear") > 0);
-} catch (const std::regex_error& error) {
-  refuse("adapter_config.json: target_modules '{}': {}", *pattern, error.what());
+}
+
+void LoraConfig::check_modules(const ModelConfig& model) const {
+  using enum ModuleShape::Role;
+  std::vector<std::string> linears;
+  std::vector<std::string> all;
+  bool trains = false;
+  const std::vector<ModuleShape> modules = modules_of(model);
+  for (std::size_t at = 0; at < modules.size(); ++at) {
+    const ModuleShape& module = modules[at];
+    if (module.is_idle) continue;
+    all.push_back(module.path);
+    if (module.input == ModuleShape::Input::kAsTheLast &&
+        saves(module.path) != saves(modules[at - 1].path))
+      refuse("modules_to_save: {} is fused with its neighbours, so name all of them or none",
+             module.path);
+    const bool is_language = module.component == Component::kLanguage;
+    const bool is_linear = (module.role == kLinear || module.role == kHead) &&
+                           (is_language || !only_in_language_model);
+    if (is_linear) linears.push_back(module.path);
+    trains |=
+        saves(module.path) || (is_linear && adapts(module.path, is_language && module.block > 0));
+  }
+  if (!is_from_peft) {
+    refuse_unmatched("modules_to_save", modules_to_save, all, is_saved_as);
+    refuse_unmatched("lora_target_modules", targets, linears, path_ends_with);
+  }
+  if (!trains) refuse("the adapter's target_modules match nothing");
 }
 
 bool LoraConfig::saves(const std::string& module) const {

@@ -24,6 +24,8 @@ struct LoraConfig {
   std::vector<std::string> modules_to_save;
   // The targets name no module of a tower or a projector.
   bool only_in_language_model = false;
+  // A recipe for several families names modules that this one lacks, and PEFT passes over those.
+  bool is_from_peft = false;
 
   // A job's: that of the adapter in the folder if it has one, else its own if it uses LoRA.
   static std::optional<LoraConfig> of_job(const v1::JobSpec& spec, const ModelConfig& model,
@@ -33,6 +35,9 @@ struct LoraConfig {
   static LoraConfig from_peft(const Json& json);
   // `commit` is empty unless the base is on the Hub.
   Json to_peft(const std::string& base, const std::string& commit, const ModelConfig& model) const;
+
+  // Refuses a job's name that matches no module, and an adapter that would train nothing.
+  void check_modules(const ModelConfig& model) const;
 
   double scale() const;
   // Of a module's path. `all-linear` takes those in the blocks.

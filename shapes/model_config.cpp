@@ -1,9 +1,13 @@
 #include "shapes/model_config.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <cmath>
 #include <map>
 #include <ranges>
 
+#include "common/model_folder.h"
+#include "common/tensor_files.h"
 #include "shapes/config_fields.h"
 
 namespace hone::shapes {
@@ -189,9 +193,33 @@ ModelConfig parse_model_config(const Json& json) {
   return config;
 }
 
-ModelConfig read_model_config(const std::filesystem::path& folder) {
+std::optional<std::string> vocabulary_tensor(const std::string& name_in_adapter) {
+  const std::string name =
+      absl::StrReplaceAll(name_in_adapter, {{"base_model.model.", ""}, {".base_layer.", "."}});
+  for (const char* module : {"embed_tokens", "wte", kHeadModule}) {
+    if (("." + name).ends_with(fmt::format(".{}.weight", module))) return name;
+  }
+  return std::nullopt;
+}
+
+ModelConfig read_model_config(const std::filesystem::path& folder,
+                              const std::optional<std::filesystem::path>& adapter) {
   if (!std::filesystem::exists(folder / "config.json")) refuse("the model has no config.json");
-  return parse_model_config(read_json(folder / "config.json"));
+  ModelConfig config = parse_model_config(read_json(folder / "config.json"));
+  if (!adapter) return config;
+  const TensorFiles files(*adapter, kAdapterStem);
+  for (const auto& [name, tensor] : files.tensors()) {
+    if (!vocabulary_tensor(name) || tensor.shape.size() != 2 ||
+        tensor.shape[0] == config.vocab_size)
+      continue;
+    if (config.encoder || tensor.shape[0] < 1)
+      refuse(
+          "the adapter has embeddings for {} tokens, and its base for {}; resize the base's, and "
+          "save it",
+          tensor.shape[0], config.vocab_size);
+    config.vocab_size = tensor.shape[0];
+  }
+  return config;
 }
 
 }  // namespace hone::shapes

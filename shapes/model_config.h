@@ -112,6 +112,12 @@ std::vector<std::string> model_types();
 // Takes configs as transformers 4 and 5 write them. Refuses an unknown architecture, and by name
 // any setting whose mathematics Hone lacks.
 ModelConfig parse_model_config(const Json& json);
-ModelConfig read_model_config(const std::filesystem::path& folder);
+// An adapter that holds resized embeddings decides the size of the vocabulary.
+ModelConfig read_model_config(const std::filesystem::path& folder,
+                              const std::optional<std::filesystem::path>& adapter = {});
+
+// For a tensor of an adapter's file that is the whole of the embeddings or of the head, as PEFT
+// saves them once they are resized: its name in the model. Otherwise nothing.
+std::optional<std::string> vocabulary_tensor(const std::string& name_in_adapter);
 
 }  // namespace hone::shapes

@@ -22,7 +22,7 @@ from support.programs import (
 )
 
 RULES = {
-    "admin user": "SubmitJob CancelJob PauseJob ResumeJob DeleteJob",
+    "admin user": "SubmitJob CancelJob PauseJob ResumeJob DeleteJob DeleteCheckpoint",
     "admin user viewer": "GetJob ListJobs WatchJob GetCheckpoint ListCheckpoints ListWorkers",
     "admin user worker": "GetBlob WriteBlob ReadBlob",
     "worker": "AnnounceWorker ClaimJob ReportProgress FinishLease",

@@ -5,12 +5,15 @@ import socket
 import ssl
 import subprocess
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 from huggingface_hub import scan_cache_dir, snapshot_download
 
 from support import oracle
-from support.hub import COMMIT, REPOSITORY, Hub
-from support.models import make_model
+from support.chats import Check
+from support.hub import COMMIT, DATASET, REPOSITORY, Hub
+from support.models import counting_rows, make_model
 from support.programs import hone, refusal
 
 
@@ -141,3 +144,58 @@ def test_a_private_certificate_is_trusted_only_when_named(tmp_path, job, keys):
     assert "certificate" in refusal("check", **check, env=keys(**variables)["env"])
     hone("check", **check, env=keys(**variables | {"SSL_CERT_FILE": str(certificate)})["env"])
     secure.shutdown()
+
+
+@pytest.mark.parametrize("headers", [{"ratelimit": '"api";r=0;t=0'}, {"retry_after": 0}])
+def test_a_rate_limit_is_waited_out(hub, keys, headers):
+    hub.limited, hub.limit_headers = 5, headers
+    assert hone("run", **keys()).stderr.count("limits the rate of requests; waiting 1 s") == 5
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_cached_file_that_has_lost_its_hash_is_never_used(tmp_path, hub, keys, name):
+    hone("run", **keys())
+    (file,) = (tmp_path / "home").rglob(f"snapshots/*/{name}")
+    file.write_bytes(file.read_bytes()[:-1] + b" ")
+    assert f"cached {name} of {REPOSITORY} is damaged" in refusal("run", **keys(HF_HUB_OFFLINE="1"))
+    assert "is damaged, so it is fetched again" in hone("run", **keys()).stderr
+    assert file.read_bytes() == hub.files[name]
+
+
+@pytest.fixture
+def shards(tmp_path, job):
+    """A data set of 40 files with 3 rows each, and the keys that check it."""
+    (tmp_path / "rows" / "data").mkdir(parents=True)
+    for index in range(40):
+        table = pyarrow.Table.from_pylist(counting_rows(3, seed=index))
+        pyarrow.parquet.write_table(
+            table, tmp_path / "rows" / "data" / f"train-{index:05}-of-00040.parquet"
+        )
+    server = Hub(tmp_path / "rows", is_dataset=True)
+    env = dict(
+        HF_ENDPOINT=server.url, HF_HOME=str(tmp_path / "home"), HF_HUB_CACHE="", no_proxy="*"
+    )
+    yield server, dict(model=job["model"], dataset_name=DATASET, env=env)
+    server.shutdown()
+
+
+def test_a_data_set_is_listed_page_by_page_and_fetched_as_far_as_it_is_read(shards):
+    hub, keys = shards
+    hub.page_size = 25
+    assert Check(**keys, max_train_samples=4).train["rows"] == 4
+    assert len(hub.downloads) == 2
+    assert Check(**keys).train["rows"] == 120
+
+
+def test_a_data_set_beyond_the_workers_limit_is_refused_before_it_is_fetched(cluster, shards):
+    hub, keys = shards
+    cluster.start_worker(env=keys.pop("env"), max_dataset_size="10kB")
+    assert "--max_dataset_size" in cluster.refusal("wait", cluster.submit(**keys))
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize("line", ['filters: [["lang", "==", "en"]]', "sample_by: document"])
+def test_a_cards_keys_for_the_reader_are_refused_by_name(shards, line):
+    hub, keys = shards
+    hub.files["README.md"] = f"---\nconfigs:\n- config_name: default\n  {line}\n---\n".encode()
+    assert f"sets '{line.split(':')[0]}'" in refusal("check", **keys)

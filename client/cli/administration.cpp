@@ -35,7 +35,8 @@ void create_token(const Options& options) {
   }
 
   const std::string secret = make_secret();
-  const v1::Token token = connect(options).create_token(options.name, role, secret);
+  const v1::Token token =
+      connect(options).create_token(options.name, role, secret, options.max_priority);
   Json json = to_json(token);
   if (to_folder) {
     rpc::Credentials{.authority = endpoint_of(options).credentials.authority,

@@ -135,10 +135,10 @@ void check_flags(const Options& options, const Task& task) {
   if ((!options.dump_file.empty() || options.show > 0) && !spec::trains(task.job().spec())) {
     refuse("--dump and --show need rows to train on");
   }
-  for (const Task::DataFile& file : task.data_files()) {
+  for (const Task::DataFile& file : task.uploads()) {
     std::error_code not_there;
     if (fs::equivalent(file.path(), options.dump_file, not_there))
-      refuse("--dump would overwrite {}", file.key());
+      refuse("--dump would overwrite {}", file.name().substr(0, file.name().find('/')));
   }
 }
 

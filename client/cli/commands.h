@@ -24,6 +24,7 @@ struct Options {
 
   // As hone-worker's `--device` takes it; empty to choose by the job.
   std::string device;
+  int threads = 0;
 
   std::string request_id;
   std::string dump_file;
@@ -43,6 +44,7 @@ struct Options {
   // A worker, a token or a user.
   std::string name;
   std::string role = "user";
+  std::int64_t max_priority = 0;
   bool wait = false;
   bool undo = false;
 
@@ -59,6 +61,8 @@ struct Options {
 void run(const Options& options);
 void check(const Options& options);
 void init(const Options& options);
+// The child process of those two.
+void serve_dry_runs(const Options& options);
 void generate(const Options& options);
 void export_model(const Options& options);
 

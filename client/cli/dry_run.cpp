@@ -2,84 +2,75 @@
 
 #include <spdlog/spdlog.h>
 
+#include <csignal>
+
+#include "client/cli/commands.h"
 #include "client/cli/present.h"
 #include "client/local_inputs.h"
-#include "common/hub/data_files.h"
+#include "common/channel.h"
 #include "common/machine.h"
-#include "common/model_folder.h"
+#include "common/process.h"
 #include "common/spec/resolve.h"
-#include "common/text.h"
-#include "data/prepare.h"
+#include "common/stop.h"
+#include "data/staging/preparation.h"
 #include "data/token_cache.h"
 
 namespace hone::cli {
-namespace {
-
-class WarningPrinter final : public Reporter {
- public:
-  void event(const v1::Event& event) override {
-    if (event.message().level() == v1::Event::Message::WARNING)
-      spdlog::warn("{}", without_controls(describe(event)));
-  }
-  void step_finished(std::int64_t /*step*/) override {}
-  void checkpoint(const fs::path& /*folder*/, const v1::Checkpoint& /*checkpoint*/) override {}
-  bool must_yield() const override { return false; }
-};
-
-void announce(const std::string& name, std::int64_t size) {
-  if (size > 1 << 20) spdlog::info("downloading {} ({})", name, format_bytes(size));
-}
-
-// A folder with all of a model but its weights.
-fs::path find_description(const std::string& name, const std::string& revision,
-                          const hub::Settings& settings, const std::stop_token& stop) {
-  if (name.starts_with('/')) return name;
-  hub::Repository repository(settings, hub::Kind::kModel, name, revision, stop);
-  repository.fetch(description_file_names(), announce);
-  return repository.folder();
-}
-
-}  // namespace
 
 DryRun::DryRun(v1::Job job, const std::stop_token& stop) : stop_(stop) {
-  hub::LocalFiles local;
   auto& inputs = *task_.mutable_inputs();
   inputs_ = find_local_inputs(job, client::Models::kReadInPlace);
   for (const client::LocalInput& input : inputs_) {
-    local.emplace_back(input.path, input.source);
+    Task::DataFile& upload = *task_.add_uploads();
+    upload.set_name(input.path);
+    upload.set_path(input.source);
     if (input.holder) inputs[spec::kImagesKey] = input.source.parent_path();
   }
   for (const std::string& notice : spec::resolve(job)) spdlog::warn("warning: {}", notice);
   *job.mutable_create_time() = timestamp_now();
+  job.set_state(v1::Job::PREPARING);
+  // A check is for its warnings.
+  job.mutable_spec()->clear_log_level();
   *task_.mutable_job() = job;
   task_.set_output_dir(prepared_.path());
-  task_.set_threads(usable_cores());
+  task_.set_threads(threads_for(1));
   task_.set_token_cache(data::default_token_cache());
 
   const v1::JobSpec& spec = job.spec();
-  hub::Settings hub = hub::Settings::from_environment();
-  if (spec.has_hub_token()) hub.token = spec.hub_token();
-  inputs[spec::kModelKey] =
-      find_description(spec.model_name_or_path(), spec.model_revision(), hub, stop);
-  if (spec.has_adapter_name_or_path()) {
-    inputs[spec::kAdapterKey] = find_description(spec.adapter_name_or_path(), "main", hub, stop);
-  }
-  if (spec.has_vision_tower())
-    inputs[spec::kTowerKey] = find_description(spec.vision_tower(), "main", hub, stop);
+  const hub::Settings hub = hub::Settings::from_environment();
+  task_.mutable_access()->set_hub_token(spec.has_hub_token() ? spec.hub_token() : hub.token);
+  task_.mutable_access()->set_hub_cache(hub.cache);
+  task_.mutable_access()->set_model_root("/");
   if (spec.has_resume_from_checkpoint())
     inputs[spec::kResumeKey] = expand_home(spec.resume_from_checkpoint());
-  hub::find_data_files(task_, local, hub, announce, stop);
 }
 
 void DryRun::prepare() {
-  WarningPrinter printer;
-  try {
-    task_.mutable_job()->mutable_summary()->MergeFrom(data::prepare(task_, printer, stop_));
-  } catch (const Error&) {
+  auto [ours, theirs] = Channel::make_pair();
+  Process child("/proc/self/exe", {"prepare"}, std::move(theirs));
+  const std::stop_callback on_stop(stop_, [&] { child.signal(SIGKILL); });
+  Channel channel(std::move(ours));
+  internal::TaskCommand start;
+  *start.mutable_task() = task_;
+  channel.send(start);
+  for (internal::TaskUpdate update; channel.receive(update);) {
+    const v1::Event::Message& message = update.event().message();
+    if (message.level() == v1::Event::Message::WARNING ||
+        message.text().starts_with("downloading "))
+      spdlog::info("{}", describe(update.event()));
+    if (update.has_located()) task_ = update.located();
+    if (!update.has_done() && !update.has_failure()) continue;
     report_ = data::read_report(prepared_.path());
-    throw;
+    if (update.has_failure())
+      throw Error(static_cast<Code>(update.failure().code()), update.failure().message());
+    return task_.mutable_job()->mutable_summary()->MergeFrom(update.done());
   }
-  report_ = data::read_report(prepared_.path());
+  throw_if_stopped(stop_);
+  data::fail_for_preparation(child.wait());
+}
+
+void serve_dry_runs(const Options& /*options*/) {
+  data::serve_preparations(data::Weights::kLeaveOnTheHub);
 }
 
 }  // namespace hone::cli

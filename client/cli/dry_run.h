@@ -8,7 +8,8 @@
 
 namespace hone::cli {
 
-// A job's preparation on this machine, without a server or weights. It prints its warnings.
+// A job's preparation on this machine, in a child process as on a worker, but without a server or
+// the Hub's weights. It prints its warnings.
 class DryRun {
  public:
   // Refuses a job whose keys are wrong, or whose files cannot be found.
@@ -16,6 +17,8 @@ class DryRun {
 
   // The job is resolved, and has its summary once it is prepared.
   const Task& task() const { return task_; }
+  // Whether its models and its data set were found.
+  bool is_located() const { return !task_.has_access(); }
   // Empty if no rows were read.
   const data::DataReport& report() const { return report_; }
 

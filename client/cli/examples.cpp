@@ -126,7 +126,7 @@ void print_examples(const Json& shown) {
         text += piece["learnt"] == true ? fmt::format("⟦{}⟧", words) : words;
       }
     }
-    fmt::print("{}\n", without_controls(text));
+    fmt::print("{}\n", without_controls(text, "\n"));
   }
 }
 

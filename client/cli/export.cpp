@@ -29,7 +29,7 @@ void export_folder(const Options& options, const v1::Job& job) {
   const absl::Cleanup tidy = [&] { output.drop_unfinished_downloads(); };
   v1::JobSpec spec = job.spec();
   if (const fs::path model = expand_home(spec.model_name_or_path());
-      !spec.model_name_or_path().empty() && is_adapter(model))
+      !spec.model_name_or_path().empty() && has_adapter(model) && !spec.has_adapter_name_or_path())
     use_base_of_adapter(model, spec);
   for (const std::string& input : {spec.model_name_or_path(), spec.adapter_name_or_path()}) {
     if (std::error_code not_there;

@@ -1,10 +1,12 @@
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <map>
 
 #include "client/cli/commands.h"
 #include "client/cli/model_job.h"
 #include "client/cli/present.h"
+#include "common/text.h"
 #include "data/records.h"
 
 namespace hone::cli {
@@ -65,7 +67,9 @@ void generate(const Options& options) {
       print_json(to_json(answer));
       continue;
     }
-    fmt::print("{}{}\n", row > 0 ? "\n" : "", answer.text());
+    // A program that reads the answer gets it as it is.
+    fmt::print("{}{}\n", row > 0 ? "\n" : "",
+               ::isatty(STDOUT_FILENO) ? without_controls(answer.text(), "\n\t") : answer.text());
     std::fflush(stdout);
     if (!answer.stopped()) spdlog::info("(answer {} was cut off at its limit of tokens)", row + 1);
   }

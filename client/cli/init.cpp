@@ -47,10 +47,14 @@ JobSpec first_choices(const JobSpec& given, const JobSpec& resolved,
   return spec;
 }
 
-std::string job_file(const JobSpec& spec, const data::DataReport::Part& rows) {
+std::string job_file(const JobSpec& spec, const data::DataReport::Part& rows,
+                     std::int64_t bad_rows) {
   std::string text =
       "# A job for Hone. `hone keys` describes every key, and flags win over this file.\n";
-  if (rows.rows() > 0) {
+  if (bad_rows > 0) {
+    text += fmt::format("# The data has {}, which `hone check` lists, and {} to train on.\n",
+                        counted(bad_rows, "bad row"), counted(rows.rows(), "good one"));
+  } else if (rows.rows() > 0) {
     text += fmt::format(
         "# The data has {} of {}. Half have at most {} tokens, and the longest has {}.\n",
         counted(rows.rows(), "row"), data::describe_shapes(rows), rows.lengths().p50(),
@@ -78,9 +82,10 @@ void init(const Options& options) {
   try {
     run.prepare();
   } catch (const Error& error) {
-    if (error.code() != Code::kInvalidArgument && error.code() != Code::kFailedPrecondition) throw;
-    spdlog::warn("warning: the job will be refused as it stands: {}",
-                 without_controls(error.what()));
+    const bool is_refused =
+        error.code() == Code::kInvalidArgument || error.code() == Code::kFailedPrecondition;
+    if (!is_refused || !run.is_located()) throw;
+    spdlog::warn("warning: the job will be refused as it stands: {}", error.what());
   }
 
   const data::DataReport::Part& rows = data::find_part(run.report(), spec::kTrainKey);
@@ -88,7 +93,7 @@ void init(const Options& options) {
   JobSpec spec = spec::trains(resolved) ? first_choices(job.spec(), resolved, rows) : JobSpec();
   spec.MergeFrom(job.spec());
   if (resolved.has_hub_token()) spec.set_hub_token("true");
-  write_file(path, job_file(spec, rows));
+  write_file(path, job_file(spec, rows, run.report().bad_row_count()));
   spdlog::info("wrote {0}; try `hone check {0} --show 3`, and then `hone run {0}`",
                options.job_file);
 }

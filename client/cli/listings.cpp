@@ -77,11 +77,14 @@ void list_checkpoints(const Options& options) {
 
 void list_tokens(const Options& options) {
   print_list(options, connect(options).tokens(), to_json,
-             {"ID", "USER", "ROLE", "CREATED", "REVOKED"}, [](const v1::Token& token) -> Row {
-               return {short_name(token.name()), token.user(),
+             {"ID", "USER", "ROLE", "CREATED", "REVOKED", "MAX PRIORITY"},
+             [](const v1::Token& token) -> Row {
+               return {short_name(token.name()),
+                       token.user(),
                        absl::AsciiStrToLower(v1::Token::Role_Name(token.role())),
                        format_time(token.create_time()),
-                       token.has_revoke_time() ? format_time(token.revoke_time()) : ""};
+                       token.has_revoke_time() ? format_time(token.revoke_time()) : "",
+                       token.role() == v1::Token::USER ? std::to_string(token.max_priority()) : ""};
              });
 }
 

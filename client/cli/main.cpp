@@ -1,6 +1,7 @@
 #include <spdlog/spdlog.h>
 
 #include "client/cli/commands.h"
+#include "common/log.h"
 #include "common/program.h"
 #include "common/rpc/connection.h"
 #include "common/spec/reference.h"
@@ -22,11 +23,12 @@ class CommandLine {
     add_administration();
     add("keys", "Print the reference of job keys, in Markdown",
         [](const Options&) { fmt::print("{}", spec::reference_page()); });
+    add("prepare", "", serve_dry_runs)->group("");
   }
 
   int run(int argc, char** argv) {
     return run_program(app_, argc, argv, [&] {
-      spdlog::set_pattern("%v");
+      log_messages_alone();
       options_.stop = stop_on_signal();
       rpc::set_up_grpc();
       const CLI::App* chosen = &app_;
@@ -73,6 +75,9 @@ class CommandLine {
   void add_device_flag(CLI::App* sub) {
     sub->add_option("--device", options_.device,
                     "Where to run here: a list of cpu, cuda:N and standin, one for each rank");
+    sub->add_option("--threads", options_.threads,
+                    "For each rank here (OMP_NUM_THREADS, or a share of the cores)")
+        ->check(CLI::PositiveNumber);
   }
 
   void add_training_commands() {
@@ -152,6 +157,10 @@ class CommandLine {
     created->add_option("USER", options_.name, "Whose it is")->required();
     created->add_option("--role", options_.role, "What it may do")
         ->check(CLI::IsMember({"admin", "user", "viewer", "worker"}))
+        ->capture_default_str();
+    created
+        ->add_option("--max_priority", options_.max_priority,
+                     "The most that a user's priority counts for against other users' jobs")
         ->capture_default_str();
     created->add_option("--output_dir", options_.output_dir,
                         "Write a --credentials folder instead of printing the secret");

@@ -2,12 +2,33 @@
 
 #include <spdlog/spdlog.h>
 
+#include <thread>
+
 #include "client/cli/present.h"
 #include "client/cli/private_service.h"
 #include "client/cli/progress.h"
+#include "common/stop.h"
 #include "common/text.h"
 
 namespace hone::cli {
+
+namespace {
+
+// Says why the job waits, when that is for others; a stream of events says nothing of it.
+void explain_waits(const Options& options, const std::string& name,
+                   const std::stop_token& done) try {
+  const client::Client client(endpoint_of(options), done);
+  for (std::string said; sleep_for(std::chrono::seconds(2), done);) {
+    const v1::Job job = client.get(name);
+    const std::string& reason = job.waiting_reason();
+    if (!reason.empty() && job.obstacle().empty() && std::exchange(said, reason) != reason)
+      spdlog::info("waiting: {}", reason);
+  }
+} catch (const Error& error) {
+  spdlog::debug("{}", error.what());
+}
+
+}  // namespace
 
 void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
                    const std::function<void(const v1::Event&)>& on_event,
@@ -33,12 +54,15 @@ void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
         client::find_local_inputs(job, client::Models::kReadInPlace, options.messages_file);
     return run_privately(job, inputs, scratch, options, on_news, on_end);
   }
-  if (!options.device.empty())
-    spdlog::warn("warning: --device has no effect: with --job, a worker runs the model");
+  if (!options.device.empty() || options.threads > 0)
+    spdlog::warn(
+        "warning: --device and --threads have no effect: with --job, a worker runs the model");
   const auto inputs =
       client::find_local_inputs(job, client::Models::kUpload, options.messages_file);
   const client::Client client = connect(options);
   const std::string name = client.submit(job, inputs).name();
+  const std::jthread herald(
+      [&](const std::stop_token& done) { explain_waits(options, name, done); });
   v1::Job ended;
   try {
     ended = client.watch(name, true, std::bind_front(on_news, std::cref(client)));

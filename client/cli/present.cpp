@@ -80,7 +80,9 @@ std::string describe(v1::Interruption::Cause cause) {
 }
 
 void print_table(Table rows) {
-  for (auto& row : rows) std::ranges::transform(row, row.begin(), without_controls);
+  for (auto& row : rows) {
+    for (std::string& cell : row) cell = without_controls(cell);
+  }
   std::map<std::size_t, std::size_t> widths;
   for (const auto& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
@@ -94,7 +96,7 @@ void print_table(Table rows) {
 }
 
 void print_json(const Json& json) {
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  fmt::print("{}\n", without_controls(json.dump(-1, ' ', false, Json::error_handler_t::replace)));
 }
 
 }  // namespace hone::cli

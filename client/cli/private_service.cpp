@@ -75,10 +75,12 @@ void run_privately(
                   "--max_attempts", "3", "--data_dir", files.path() / "server", "--lease_seconds",
                   "1e8", "--log_level", "error"});
   while (!fs::exists(socket) && server.running()) std::this_thread::sleep_for(2ms);
-  Process worker(sibling_program("hone-worker"),
-                 {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/",
-                  "--device", options.device.empty() ? devices_for(spec) : options.device,
-                  "--log_level", "warning", "--token_cache", data::default_token_cache()});
+  Process worker(
+      sibling_program("hone-worker"),
+      {"--server", address, "--work_dir", files.path() / "worker", "--model_root", "/", "--device",
+       options.device.empty() ? devices_for(spec) : options.device, "--share_hub_login",
+       "--max_dataset_size", "0", "--threads", std::to_string(options.threads), "--log_level",
+       "warning", "--token_cache", data::default_token_cache()});
 
   const std::stop_source calls;
   std::optional<std::stop_callback<std::function<void()>>> on_stop;

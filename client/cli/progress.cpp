@@ -26,8 +26,8 @@ void Progress::erase_bar() {
 
 void Progress::print(std::FILE* stream, const std::string& line) {
   erase_bar();
-  fmt::print(stream, "{}\n", line);
-  if (std::fflush(stream) != 0) fail(Code::kCancelled, "the output was closed");
+  fmt::print(stream, "{}\n", as_log_entry(line));
+  if (std::fflush(stream) != 0) fail_with_errno("cannot write the output");
 }
 
 void Progress::print_events(const v1::WatchJobResponse& news) {

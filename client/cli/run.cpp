@@ -65,8 +65,9 @@ void claim_folder(v1::Job job, OutputFolder& output, bool chose_checkpoint) {
   output.replace_after(resumed_step);
 }
 
+// `on_server` has the steps of those that the folder has, and the server too.
 void keep_checkpoints(const client::Client& client, const v1::WatchJobResponse& news,
-                      OutputFolder& output) {
+                      OutputFolder& output, std::vector<std::int64_t>& on_server) {
   for (const v1::Event& event : news.events()) {
     if (!event.has_checkpoint()) continue;
     try {
@@ -80,6 +81,17 @@ void keep_checkpoints(const client::Client& client, const v1::WatchJobResponse& 
     }
     output.drop_old_checkpoints(news.job().spec().save_total_limit(),
                                 event.checkpoint().best_step());
+    on_server.push_back(event.checkpoint().step());
+    // The server shares this disk. It keeps the one that the job would go on from after a crash.
+    std::erase_if(on_server, [&](std::int64_t step) {
+      try {
+        client.remove_checkpoint(news.job().name(), step);
+        return true;
+      } catch (const Error& error) {
+        if (error.code() != Code::kFailedPrecondition) throw;
+        return false;
+      }
+    });
   }
 }
 
@@ -97,8 +109,9 @@ void run(const Options& options) {
 
   Progress progress;
   std::optional<client::EventFile> board;
+  std::vector<std::int64_t> on_server;
   const auto on_news = [&](const client::Client& client, const v1::WatchJobResponse& news) {
-    keep_checkpoints(client, news, output);
+    keep_checkpoints(client, news, output, on_server);
     for (const v1::Event& event : news.events()) {
       const v1::JobSpec& spec = news.job().spec();
       if (!board && spec::reports_to_tensorboard(spec) &&

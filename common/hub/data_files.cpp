@@ -5,98 +5,107 @@
 #include "common/data_format.h"
 #include "common/hub/splits.h"
 #include "common/spec/data_parts.h"
+#include "common/text.h"
 
 namespace hone::hub {
 namespace {
 
 using Source = spec::DataPart::Source;
 
+// Each name, and where that file is on this disk.
+using LocalFiles = std::vector<std::pair<std::string, fs::path>>;
+
 // By their paths under the key.
-LocalFiles files_under(const LocalFiles& local, const std::string& key) {
+LocalFiles files_under(const internal::Task& task, const std::string& key) {
   LocalFiles found;
-  for (const auto& [name, path] : local) {
-    if (name.starts_with(key + "/")) found.emplace_back(name.substr(key.size() + 1), path);
+  for (const internal::Task::DataFile& file : task.uploads()) {
+    if (file.name().starts_with(key + "/"))
+      found.emplace_back(file.name().substr(key.size() + 1), file.path());
   }
   return found;
 }
 
-class Dataset {
- public:
-  Dataset(internal::Task& task, const LocalFiles& local, const Settings& settings,
-          const Repository::Announce& announce, const std::stop_token& stop)
-      : spec_(task.job().spec()), announce_(announce) {
-    for (const auto& file : files_under(local, spec::kDatasetKey)) paths_.insert(file);
-    if (paths_.empty()) {
-      repository_.emplace(settings, Kind::kDataset, spec_.dataset_name(), spec_.dataset_revision(),
-                          stop);
-      task.mutable_job()->mutable_summary()->set_dataset_commit(repository_->commit());
-      for (const std::string& name : repository_->files())
-        paths_[name] = repository_->folder() / name;
-    }
-    std::vector<std::string> names;
-    names.reserve(paths_.size());
-    for (const auto& [name, path] : paths_) names.push_back(name);
-    const std::string card = paths_.contains(kDatasetCard) ? read_file(fetch(kDatasetCard)) : "";
-    try {
-      splits_ = find_splits(names, card, spec_.dataset_config_name());
-    } catch (const Error& error) {
-      refuse("{}: {}", spec_.dataset_name(), error.what());
-    }
-  }
+// As `datasets` would choose it.
 
-  LocalFiles files_of(const std::string& key) {
-    LocalFiles files;
-    for (const std::string& name : split_for(key)) files.emplace_back(name, fetch(name));
-    return files;
+const std::vector<std::string>& split_for(const std::string& key, const v1::JobSpec& spec,
+                                          const Splits& splits) {
+  std::string split = "test";
+  std::string remedy = "give a test_file";
+  if (key == spec::kTrainKey) {
+    split = spec.dataset_train_split();
+    remedy = "set dataset_train_split";
+  } else if (key == spec::kValidationKey) {
+    if (splits.contains("validation")) split = "validation";
+    if (spec.has_dataset_test_split()) split = spec.dataset_test_split();
+    remedy = "set dataset_test_split or validation_split_percentage";
   }
-
- private:
-  fs::path fetch(const std::string& name) {
-    if (repository_) repository_->fetch({name}, announce_);
-    return paths_.at(name);
-  }
-
-  const std::vector<std::string>& split_for(const std::string& key) const {
-    std::string split = "test";
-    std::string remedy = "give a test_file";
-    if (key == spec::kTrainKey) {
-      split = spec_.dataset_train_split();
-      remedy = "set dataset_train_split";
-    } else if (key == spec::kValidationKey) {
-      if (splits_.contains("validation")) split = "validation";
-      if (spec_.has_dataset_test_split()) split = spec_.dataset_test_split();
-      remedy = "set dataset_test_split or validation_split_percentage";
-    }
-    if (splits_.contains(split)) return splits_.at(split);
-    refuse("{} has no split '{}', only {}; {}", spec_.dataset_name(), split,
-           fmt::join(std::views::keys(splits_), ", "), remedy);
-  }
-
-  const v1::JobSpec& spec_;
-  const Repository::Announce& announce_;
-  std::optional<Repository> repository_;
-  std::map<std::string, fs::path> paths_;
-  Splits splits_;
-};
+  if (splits.contains(split)) return splits.at(split);
+  refuse("{} has no split '{}', only {}; {}", spec.dataset_name(), split,
+         fmt::join(std::views::keys(splits), ", "), remedy);
+}
 
 }  // namespace
 
-void find_data_files(internal::Task& task, const LocalFiles& local, const Settings& settings,
-                     const Repository::Announce& announce, const std::stop_token& stop) {
-  std::optional<Dataset> dataset;
-  for (const spec::DataPart& part : spec::data_parts(task.job().spec())) {
-    if (part.source == Source::kDataset && !dataset)
-      dataset.emplace(task, local, settings, announce, stop);
-    const LocalFiles files = part.source == Source::kDataset ? dataset->files_of(part.key)
-                                                             : files_under(local, part.key);
+DataFiles::DataFiles(internal::Task& task, const Settings& settings)
+    : most_bytes_(task.access().dataset_bytes()) {
+  const v1::JobSpec& spec = task.job().spec();
+  for (const spec::DataPart& part : spec::data_parts(spec)) {
+    const bool is_split = part.source == Source::kDataset;
+    if (is_split && splits_.empty()) open_dataset(task, settings);
+    LocalFiles files;
+    if (!is_split) files = files_under(task, part.key);
+    for (const std::string& name :
+         is_split ? split_for(part.key, spec, splits_) : std::vector<std::string>())
+      files.emplace_back(name, paths_.at(name));
+    const bool is_remote = is_split && repository_;
     for (const auto& [name, path] : files) {
       internal::Task::DataFile& file = *task.add_data_files();
-      const bool is_as_typed = files.size() == 1 && part.name.ends_with("/" + name);
+      const bool is_as_typed = files.size() == 1 && part.name.ends_with("/" + name) && !is_remote;
       file.set_key(part.key);
       file.set_name(is_as_typed ? part.name : name);
       file.set_path(path);
+      file.set_on_demand(is_remote && part.max_rows > 0);
+      if (is_remote && !file.on_demand()) count(name);
     }
   }
+  if (repository_) repository_->fetch({counted_.begin(), counted_.end()});
+}
+
+void DataFiles::open_dataset(internal::Task& task, const Settings& settings) {
+  const v1::JobSpec& spec = task.job().spec();
+  for (const auto& file : files_under(task, spec::kDatasetKey)) paths_.insert(file);
+  if (paths_.empty()) {
+    const std::string pinned = task.job().summary().dataset_commit();
+    repository_.emplace(settings, Kind::kDataset, spec.dataset_name(),
+                        pinned.empty() ? spec.dataset_revision() : pinned, std::stop_token());
+    task.mutable_job()->mutable_summary()->set_dataset_commit(repository_->commit());
+    for (const auto& [name, size] : repository_->files())
+      paths_[name] = repository_->folder() / name;
+    repository_->fetch({kDatasetCard});
+  }
+  std::vector<std::string> names;
+  names.reserve(paths_.size());
+  for (const auto& [name, path] : paths_) names.push_back(name);
+  const std::string card = paths_.contains(kDatasetCard) ? read_file(paths_.at(kDatasetCard)) : "";
+  try {
+    splits_ = find_splits(names, card, spec.dataset_config_name());
+  } catch (const Error& error) {
+    refuse("{}: {}", spec.dataset_name(), error.what());
+  }
+}
+
+void DataFiles::count(const std::string& name) {
+  if (counted_.insert(name).second) bytes_ += repository_->files().at(name);
+  if (most_bytes_ == 0 || bytes_ <= most_bytes_) return;
+  fail(Code::kFailedPrecondition,
+       "the job needs more than {} of its data set, which is the worker's --max_dataset_size; "
+       "max_train_samples fetches only the first files",
+       format_bytes(most_bytes_));
+}
+
+void DataFiles::fetch(const internal::Task::DataFile& file) {
+  count(file.name());
+  repository_->fetch({file.name()});
 }
 
 }  // namespace hone::hub

@@ -1,18 +1,34 @@
 #pragma once
 
-#include <utility>
+#include <set>
 
 #include "common/hub/repository.h"
+#include "common/hub/splits.h"
 #include "hone/internal/task.pb.h"
 
 namespace hone::hub {
 
-// Each path in a job's `inputs`, and where that file is on this disk.
-using LocalFiles = std::vector<std::pair<std::string, fs::path>>;
+// The files that a job's rows come from: its uploads, or a data set on the Hub.
+class DataFiles {
+ public:
+  // Lists them in the task, and pins the data set in its summary. It fetches the splits that the
+  // job reads whole, and marks the files of the others as `on_demand`.
+  DataFiles(internal::Task& task, const Settings& settings);
 
-// Lists in the task the files that its rows come from. A data set that is not among `local` is
-// fetched from the Hub, as far as the job uses it, and pinned in the task's summary.
-void find_data_files(internal::Task& task, const LocalFiles& local, const Settings& settings,
-                     const Repository::Announce& announce, const std::stop_token& stop);
+  // For such a file.
+  void fetch(const internal::Task::DataFile& file);
+
+ private:
+  void open_dataset(internal::Task& task, const Settings& settings);
+  // Refuses a file of the Hub that takes the job past its limit.
+  void count(const std::string& name);
+
+  std::optional<Repository> repository_;
+  std::map<std::string, fs::path> paths_;
+  Splits splits_;
+  std::int64_t most_bytes_;
+  std::int64_t bytes_ = 0;
+  std::set<std::string> counted_;
+};
 
 }  // namespace hone::hub

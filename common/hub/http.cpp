@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "common/error.h"
+#include "common/progress.h"
 #include "common/stop.h"
 #include "common/text.h"
 #include "hone/build_settings.h"
@@ -42,7 +43,10 @@ std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, Transfer*
     if (transfer->request.sink && status / 100 == 2) {
       transfer->request.sink(status, {data, size});
     } else {
-      transfer->response.body.append(data, size);
+      constexpr std::size_t kLongestBody = 256 << 20;
+      if (transfer->response.body.append(data, size).size() > kLongestBody)
+        refuse("the answer of {} is longer than {}", transfer->request.url,
+               format_bytes(kLongestBody));
     }
     return size;
   } catch (...) {
@@ -52,6 +56,8 @@ std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, Transfer*
 }
 
 int on_progress(Transfer* transfer, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  // A transfer that stands still ends by its own timeout.
+  note_progress();
   return transfer->stop.stop_requested() ? 1 : 0;
 }
 

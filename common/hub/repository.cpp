@@ -1,15 +1,19 @@
 #include "common/hub/repository.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 #include <spdlog/spdlog.h>
 
 #include <regex>
 
 #include "common/hash.h"
+#include "common/hash_cache.h"
 #include "common/json.h"
 #include "common/model_folder.h"
+#include "common/progress.h"
 #include "common/stop.h"
 #include "common/text.h"
 
@@ -19,6 +23,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kTries = 4;
+constexpr const char* kWaysToAToken =
+    "set hub_token; `true` takes your HF_TOKEN or your login. A server's worker lends its own only "
+    "under --share_hub_login";
 constexpr std::size_t kCommitDigits = 40;
 
 std::optional<std::string> first_set(std::initializer_list<const char*> names) {
@@ -63,6 +70,28 @@ void with_retries(const std::stop_token& stop, const std::function<void()>& work
 
 void with_retries(const std::stop_token& stop, const std::function<void()>& work) {
   with_retries(stop, work, [] { return 0; });
+}
+
+// By `RateLimit: "api";r=0;t=55`, or else by `Retry-After`.
+std::optional<int> seconds_to_wait(const Response& response) {
+  int seconds = 0;
+  const std::string limit = response.header("ratelimit");
+  for (const auto part : absl::StrSplit(limit, absl::ByAnyChar(";, "))) {
+    if (absl::StartsWith(part, "t=") && absl::SimpleAtoi(part.substr(2), &seconds)) return seconds;
+  }
+  return absl::SimpleAtoi(response.header("retry-after"), &seconds) ? std::optional(seconds)
+                                                                    : std::nullopt;
+}
+
+// The query of the page that the `Link` header calls the next. A mirror may name the Hub's host
+// there.
+std::optional<std::string> next_query(const Response& response) {
+  const std::string links = response.header("link");
+  const std::size_t end = links.rfind('>', links.find(R"(rel="next")"));
+  if (links.find(R"(rel="next")") == std::string::npos || end == std::string::npos)
+    return std::nullopt;
+  const std::size_t start = links.find('?', links.rfind('<', end));
+  return start < end ? std::optional(links.substr(start, end - start)) : std::nullopt;
 }
 
 }  // namespace
@@ -110,6 +139,10 @@ Repository::Repository(Settings settings, Kind kind, std::string id, const std::
     fail(Code::kNotFound, "{} at {} is not in the cache {}, and HF_HUB_OFFLINE is set", id_,
          revision, settings_.cache.string());
   }
+  // What a commit holds never changes.
+  commit_ = revision;
+  online_ = is_hex(commit_, kCommitDigits) && read_listing(/*only_whole=*/true);
+  if (online_) return;
   try {
     with_retries(stop_, [&] { pin_online(revision); });
   } catch (const Error& error) {
@@ -122,7 +155,19 @@ Repository::Repository(Settings settings, Kind kind, std::string id, const std::
 Response Repository::send(Request request) const {
   request.token = settings_.token;
   request.login = settings_.login;
-  return hub::send(request, stop_);
+  // The Hub counts requests in windows of five minutes.
+  constexpr int kWindow = 300;
+  for (int waited = 0;;) {
+    Response response = hub::send(request, stop_);
+    if (response.status != 429 || waited >= 12 * kWindow) return response;
+    const int seconds =
+        std::clamp(seconds_to_wait(response).value_or(std::min(waited, 60)), 0, kWindow) + 1;
+    settings_.warn(
+        fmt::format("{} limits the rate of requests; waiting {} s", settings_.endpoint, seconds));
+    waited += seconds;
+    for (int left = seconds; left > 0 && sleep_for(1s, stop_); --left) note_progress();
+    throw_if_stopped(stop_);
+  }
 }
 
 void Repository::pin_online(const std::string& revision) {
@@ -144,12 +189,20 @@ void Repository::pin_online(const std::string& revision) {
   commit_ = info.require<std::string>("sha");
   if (!is_hex(commit_, kCommitDigits)) refuse("{}: '{}' is not a commit", url, commit_);
   if (is_commit && commit_ != revision) missing();
-  for (const Json& file : info.require<std::vector<Json>>("siblings")) {
-    files_.insert(Fields(file, url).require<std::string>("rfilename"));
+  if (!read_listing(/*only_whole=*/true)) {
+    // The Hub may cut this list in a large repository, but some mirrors have no other.
+    const bool is_whole = list_tree();
+    for (const Json& file :
+         is_whole ? std::vector<Json>() : info.require<std::vector<Json>>("siblings"))
+      files_[Fields(file, url).require<std::string>("rfilename")] = 0;
+    // Without it, the shards that happen to be cached would pass for a whole split.
+    nlohmann::json names;
+    for (const auto& [name, size] : files_) names.push_back(name);
+    write_file(listing(), nlohmann::json{{is_whole ? "tree" : "files",
+                                          is_whole ? nlohmann::json(files_) : names}}
+                              .dump());
   }
   online_ = true;
-  // Without it, the shards that happen to be cached would pass for a whole split.
-  if (kind_ == Kind::kDataset && !fs::exists(listing())) write_json(listing(), {{"files", files_}});
   const fs::path reference = root_ / "refs" / revision;
   const bool known = fs::exists(reference) && read_trimmed(reference) == commit_;
   if (revision != commit_ && !known) write_file(reference, commit_);
@@ -159,18 +212,69 @@ bool Repository::pin_from_cache(const std::string& revision) {
   const fs::path reference = root_ / "refs" / revision;
   commit_ = fs::exists(reference) ? read_trimmed(reference) : revision;
   if (!is_hex(commit_, kCommitDigits) || !fs::exists(folder())) return false;
-  if (kind_ == Kind::kModel) return true;
-  files_ = Fields(read_optional_json(listing()), listing()).get<std::set<std::string>>("files", {});
-  return !files_.empty();
+  return read_listing(/*only_whole=*/false) || kind_ == Kind::kModel;
 }
 
-void Repository::fetch(const std::vector<std::string>& names, const Announce& announce) {
+bool Repository::list_tree() {
+  const std::string url =
+      fmt::format("{}/api/{}/{}/tree/{}", settings_.endpoint, plural(kind_), id_, commit_);
+  files_.clear();
+  for (std::optional<std::string> query = "?recursive=true&expand=false"; query;) {
+    const Response page = send({.url = url + *query});
+    if (files_.empty() && page.status / 100 == 4 && page.status != 429) return false;
+    check(page);
+    for (const Json& item : parse_json(page.body, url)) {
+      Fields entry(item, url);
+      if (entry.require<std::string>("type") == "file")
+        files_[entry.require<std::string>("path")] = entry.get<std::int64_t>("size", 0);
+    }
+    if (std::exchange(query, next_query(page)) == query) refuse("{}: its pages do not end", url);
+  }
+  return true;
+}
+
+bool Repository::read_listing(bool only_whole) try {
+  files_.clear();
+  const auto stored = parse_object<nlohmann::json>(read_file(listing()), "");
+  if (stored.contains("tree")) {
+    stored["tree"].get_to(files_);
+  } else if (!only_whole) {
+    for (const std::string name : stored.at("files")) files_[name] = 0;
+  }
+  return !files_.empty();
+} catch (const std::exception&) {
+  return false;
+}
+
+// The cache names a large file by its SHA-256, and a small one by a SHA-1: Git's, or some mirrors'
+// own.
+bool Repository::is_damaged(const fs::path& link) const {
+  const std::string tag = fs::canonical(link).filename();
+  if (is_sha256(tag)) return HashCache(settings_.hash_cache).sha256_of(link, stop_) != tag;
+  if (!is_hex(tag, kCommitDigits)) return false;
+  const std::string content = read_file(link);
+  return sha1(fmt::format("blob {}{}{}", content.size(), '\0', content)) != tag &&
+         sha1(content) != tag;
+}
+
+void Repository::fetch(const std::vector<std::string>& names) const {
   for (const std::string& name : names) {
-    if (!files_.contains(name) || fs::exists(folder() / checked_relative(name))) continue;
+    const fs::path link = folder() / checked_relative(name);
+    if (fs::exists(link)) {
+      if (!is_damaged(link)) continue;
+      if (!online_)
+        fail(outage_.empty() ? Code::kFailedPrecondition : Code::kUnavailable,
+             "the cached {} of {} is damaged, and the Hub is out of reach: {}", name, id_,
+             link.string());
+      settings_.warn(
+          fmt::format("the cached {} of {} is damaged, so it is fetched again", name, id_));
+      fs::remove(fs::canonical(link));
+    }
+    if (!files_.contains(name)) continue;
     require_if_unreachable({name});
     if (!online_)
       fail(Code::kNotFound, "{} of {} is not in the cache, and HF_HUB_OFFLINE is set", name, id_);
-    fetch_file(name, announce);
+    fetch_file(name);
   }
 }
 
@@ -180,7 +284,7 @@ void Repository::require_if_unreachable(const std::vector<std::string>& names) c
   }
 }
 
-void Repository::fetch_file(const std::string& name, const Announce& announce) {
+void Repository::fetch_file(const std::string& name) const {
   const std::string url =
       fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, page_of(kind_, id_), commit_,
                   absl::StrReplaceAll(url_escape(name), {{"%2F", "/"}}));
@@ -205,8 +309,11 @@ void Repository::fetch_file(const std::string& name, const Announce& announce) {
                                       (checked_relative(tag) + ".lock"));
   lock.lock(stop_);
   const fs::path blob = root_ / "blobs" / tag;
+  // Another commit may have brought it.
+  if (fs::exists(blob) && is_damaged(blob)) fs::remove(blob);
   if (!fs::exists(blob)) {
-    announce(name, size);
+    if (size > 1 << 20)
+      settings_.inform(fmt::format("downloading {} ({})", name, format_bytes(size)));
     download(url, tag, size);
   }
   const fs::path link = folder() / name;
@@ -217,6 +324,7 @@ void Repository::fetch_file(const std::string& name, const Announce& announce) {
 
 void Repository::download(const std::string& url, const std::string& tag, std::int64_t size) const {
   const File partial = File::for_writing(root_ / "blobs" / (tag + ".incomplete"));
+  require_room_on_disk(root_, size - partial.size());
   const auto fetch_rest = [&] {
     std::int64_t offset = partial.size();
     if (offset >= size) return;
@@ -242,16 +350,13 @@ void Repository::check(const Response& response) const {
   const long status = response.status;
   if (status / 100 == 2) return;
   if (response.header("x-error-code") == "GatedRepo") {
-    fail(Code::kPermissionDenied,
-         "{0} is gated: ask for access at {1}/{2}, and set hub_token, or HF_TOKEN where the worker "
-         "runs",
-         id_, settings_.endpoint, page_of(kind_, id_));
+    fail(Code::kPermissionDenied, "{0} is gated: ask for access at {1}/{2}, and {3}", id_,
+         settings_.endpoint, page_of(kind_, id_), kWaysToAToken);
   }
   if (status == 401 || status == 403 || status == 404) {
     fail(Code::kNotFound,
-         "'{}' is not a folder, and {} does not offer it (HTTP {}); if it is private or gated, set "
-         "hub_token, or HF_TOKEN where the worker runs",
-         id_, settings_.endpoint, status);
+         "'{}' is not a folder, and {} does not offer it (HTTP {}); if it is private or gated, {}",
+         id_, settings_.endpoint, status, kWaysToAToken);
   }
   fail(Code::kUnavailable, "{} answered HTTP {} for {}", settings_.endpoint, status, id_);
 }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
-#include <set>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -20,6 +20,11 @@ struct Settings {
   std::string token;
   fs::path cache;
   bool offline = false;
+  // As HashCache takes it.
+  fs::path hash_cache;
+  // Told of each large download, and of each wait or damaged file.
+  std::function<void(const std::string&)> inform = [](const std::string&) {};
+  std::function<void(const std::string&)> warn = [](const std::string&) {};
 
   // From the variables and the token file that huggingface_hub reads.
   static Settings from_environment();
@@ -31,9 +36,8 @@ enum class Kind { kModel, kDataset };
 // Other processes, Python's too, may use that cache at the same time.
 class Repository {
  public:
-  using Announce = std::function<void(const std::string& file, std::int64_t size)>;
-
   // Pins `revision` to a commit. Offline, or when the Hub cannot be reached, it takes the cache's.
+  // Every request waits out the Hub's rate limit.
   Repository(Settings settings, Kind kind, std::string id, const std::string& revision,
              std::stop_token stop);
 
@@ -42,12 +46,14 @@ class Repository {
 
   const std::string& commit() const { return commit_; }
   fs::path folder() const { return root_ / "snapshots" / commit_; }
-  // All that the commit has. Of a model, none are known while only the cache is used.
-  const std::set<std::string>& files() const { return files_; }
+  // All that the commit has, each with its size or 0. None are known of a model that only Python
+  // has
+  // cached, while the Hub is not used.
+  const std::map<std::string, std::int64_t>& files() const { return files_; }
 
   // Puts in `folder()` those of the files that the commit has. A broken download goes on from where
-  // it stopped. `announce` is told of each download.
-  void fetch(const std::vector<std::string>& names, const Announce& announce);
+  // it stopped, and a cached file that has lost its hash is fetched again.
+  void fetch(const std::vector<std::string>& names) const;
   // Throws Code::kUnavailable if the Hub could not be reached, and the cache lacks one of the
   // files.
   void require_if_unreachable(const std::vector<std::string>& names) const;
@@ -56,7 +62,10 @@ class Repository {
   Response send(Request request) const;
   void pin_online(const std::string& revision);
   bool pin_from_cache(const std::string& revision);
-  void fetch_file(const std::string& name, const Announce& announce);
+  bool list_tree();
+  bool read_listing(bool only_whole);
+  bool is_damaged(const fs::path& link) const;
+  void fetch_file(const std::string& name) const;
   void download(const std::string& url, const std::string& tag, std::int64_t size) const;
   void check(const Response& response) const;
   fs::path listing() const { return root_ / "listings" / commit_; }
@@ -67,7 +76,7 @@ class Repository {
   std::stop_token stop_;
   fs::path root_;
   std::string commit_;
-  std::set<std::string> files_;
+  std::map<std::string, std::int64_t> files_;
   bool online_ = false;
   // Why the Hub could not be reached, if that is so.
   std::string outage_;

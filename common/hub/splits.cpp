@@ -4,11 +4,12 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
-#include <regex>
+#include <set>
 
 #include "common/data_format.h"
 #include "common/error.h"
 #include "common/files.h"
+#include "common/pattern.h"
 #include "common/text.h"
 
 namespace hone::hub {
@@ -36,8 +37,9 @@ bool matches(const fs::path& pattern, const fs::path& name) {
 }
 
 void add_matches(const fs::path& pattern, const Names& files, Names& split) {
+  const std::set<std::string> earlier(split.begin(), split.end());
   for (const std::string& file : files) {
-    if (matches(pattern, file) && std::ranges::count(split, file) == 0) split.push_back(file);
+    if (!earlier.contains(file) && matches(pattern, file)) split.push_back(file);
   }
 }
 
@@ -75,10 +77,11 @@ Splits by_keywords(const Names& files, const Names& patterns) {
 }
 
 Splits by_names(const Names& files) {
-  static const std::regex kShard(R"(data/(\w+(\.\w+)*)-\d{5}-of-\d{5}[^/]*)");
+  static const Pattern kShard(R"(data/\w++(\.\w++)*+-\d{5}-of-\d{5}[^/]*+)", "a shard's name");
   Splits splits;
   for (const std::string& file : files) {
-    if (std::smatch match; std::regex_match(file, match, kShard)) splits[match[1]].push_back(file);
+    if (kShard.matches(file))
+      splits[fs::path(file.substr(0, file.find('-'))).filename()].push_back(file);
   }
   if (splits.empty())
     splits = by_keywords(
@@ -119,6 +122,24 @@ YAML::Node configs_in(const std::string& card) {
   return head.IsMap() && head["configs"] ? head["configs"] : YAML::Node();
 }
 
+// `datasets` gives a config's other keys to the reader of its files, where they change the rows.
+void refuse_reader_keys(const YAML::Node& config) {
+  static const std::set<std::string> kUnderstood = {
+      "config_name", "data_dir", "data_files", "default", "description", "features", "version"};
+  for (const auto& entry : config) {
+    const std::string& key = entry.first.Scalar();
+    const std::string& value = entry.second.Scalar();
+    const bool is_found_anyway = (key == "sep" || key == "delimiter") && value.size() == 1 &&
+                                 value.find_first_of(",\t;|") == 0;
+    const bool is_usual = entry.second.IsNull() || (key == "sample_by" && value == "line");
+    if (!kUnderstood.contains(key) && !is_found_anyway && !is_usual)
+      refuse(
+          "its {} sets '{}' for this config, which Hone does not apply; save the rows with "
+          "`datasets`, and give them as train_file",
+          kDatasetCard, key);
+  }
+}
+
 // Without configs in the card, a folder may stand for one.
 YAML::Node choose_config(const YAML::Node& configs, const std::string& wanted) {
   YAML::Node implied(YAML::NodeType::Map);
@@ -141,6 +162,7 @@ YAML::Node choose_config(const YAML::Node& configs, const std::string& wanted) {
 
 Splits find_splits(const Names& files, const std::string& card, const std::string& config) try {
   const YAML::Node chosen = choose_config(configs_in(card), config);
+  refuse_reader_keys(chosen);
   const fs::path folder = fs::path(chosen["data_dir"].as<std::string>(".")).lexically_normal();
   // A pattern may match files that Hone cannot read, which must not go missing in silence.
   const bool has_patterns = chosen["data_files"].IsDefined();

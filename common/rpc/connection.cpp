@@ -25,6 +25,8 @@ Connection::Connection(std::string address, const Credentials& credentials,
       uses_tls_(!credentials.authority.empty() || !credentials.certificate.empty() ||
                 (!token_.empty() && !is_local(address_))),
       patience_(patience) {
+  if (address_.starts_with("http://") || address_.starts_with("https://"))
+    refuse("a server's address is HOST:PORT, not the URL {}", address_);
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);

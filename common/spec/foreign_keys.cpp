@@ -1,5 +1,12 @@
 #include "common/spec/foreign_keys.h"
 
+#include <fmt/format.h>
+
+#include <map>
+
+#include "common/spec/keys.h"
+#include "common/text.h"
+
 namespace hone::spec {
 namespace {
 
@@ -18,7 +25,7 @@ std::vector<ForeignKeys> inert_keys() {
         "hub_revision", "push_to_hub_model_id", "push_to_hub_organization", "push_to_hub_token"},
        "nothing is sent to the Hub; upload the result folder with `hf upload`"},
       {kInert, {"cache_dir"}, "the worker takes the Hub's cache from HF_HOME"},
-      {kInert, {"trust_remote_code"}, "no code from a model's repository ever runs"},
+
       {kInert,
        {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers",
         "dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order",
@@ -94,6 +101,63 @@ std::vector<ForeignKeys> refused_keys() {
 }
 
 }  // namespace
+
+std::string advice_for_key(const std::string& key) {
+  static const std::map<std::string, std::string> kSameMeaning = {
+      {"base_model", "model_name_or_path"},
+      {"model_name", "model_name_or_path"},
+      {"revision_of_model", "model_revision"},
+      {"hf_hub_token", "hub_token"},
+      {"sequence_len", "max_length"},
+      {"cutoff_len", "max_length"},
+      {"sample_packing", "packing"},
+      {"neat_packing", "packing"},
+      {"eval_sample_packing", "eval_packing"},
+      {"max_samples", "max_train_samples"},
+      {"batch_size", "per_device_train_batch_size"},
+      {"micro_batch_size", "per_device_train_batch_size"},
+      {"train_batch_size", "per_device_train_batch_size"},
+      {"num_epochs", "num_train_epochs"},
+      {"epochs", "num_train_epochs"},
+      {"n_epochs", "num_train_epochs"},
+      {"lr", "learning_rate"},
+      {"lr_scheduler", "lr_scheduler_type"},
+      {"optimizer", "optim"},
+      {"lora_rank", "lora_r"},
+      {"lora_target", "lora_target_modules"},
+      {"target_modules", "lora_target_modules"},
+      {"additional_target", "modules_to_save"},
+      {"peft_use_rslora", "use_rslora"},
+      {"lora_model_dir", "adapter_name_or_path"},
+      {"template", "chat_template"},
+      {"chat_template_jinja", "chat_template"},
+      {"eval_file", "validation_file"}};
+  static const std::map<std::string, std::string> kInstead = {
+      {"adapter", "set lora_r for LoRA, and also load_in_4bit for QLoRA"},
+      {"finetuning_type", "set lora_r for LoRA; without it, every weight is trained"},
+      {"quantization_bit", "set load_in_4bit"},
+      {"val_set_size", "validation_split_percentage takes the share in percent"},
+      {"val_size", "validation_split_percentage takes the share in percent"},
+      {"dataset", "give a train_file or a dataset_name"},
+      {"train_on_inputs",
+       "set assistant_only_loss and completion_only_loss to false to learn prompts"},
+      {"train_on_prompt",
+       "set assistant_only_loss and completion_only_loss to false to learn prompts"},
+      {"lora_target_linear", "every linear layer is adapted unless lora_target_modules names some"},
+      {"flash_attention", "Hone chooses its own kernels"},
+      {"flash_attn", "Hone chooses its own kernels"},
+      {"beta", "preference tuning, such as DPO, is not supported"},
+      {"num_labels", "classifiers are not supported"}};
+  if (kSameMeaning.contains(key)) return fmt::format("; did you mean '{}'?", kSameMeaning.at(key));
+  if (kInstead.contains(key)) return "; " + kInstead.at(key);
+  static const std::vector<std::string> kKnown = [] {
+    std::vector<std::string> names = all_names();
+    for (const ForeignKeys& keys : foreign_keys())
+      names.insert(names.end(), keys.names.begin(), keys.names.end());
+    return names;
+  }();
+  return suggestion(key, kKnown);
+}
 
 const std::vector<ForeignKeys>& foreign_keys() {
   static const std::vector<ForeignKeys> kKeys = [] {

@@ -18,4 +18,8 @@ struct ForeignKeys {
 
 const std::vector<ForeignKeys>& foreign_keys();
 
+// For a key that is in neither: "; " and what Hone calls it or has instead, if that is sure, as for
+// a typo or a key of Axolotl or LLaMA-Factory. Otherwise nothing.
+std::string advice_for_key(const std::string& key);
+
 }  // namespace hone::spec

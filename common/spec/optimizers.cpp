@@ -6,8 +6,8 @@
 
 #include <cmath>
 #include <ranges>
-#include <regex>
 
+#include "common/pattern.h"
 #include "common/text.h"
 
 namespace hone::spec {
@@ -17,6 +17,7 @@ using Names = std::vector<std::string>;
 using enum OptimizerKind::State;
 
 constexpr std::size_t kLongestTarget = 500;
+constexpr int kMostTargets = 1000;
 
 OptimizerKind find_kind(const std::string& name) {
   const std::map<std::string, OptimizerArgument> of_galore = {
@@ -55,7 +56,7 @@ std::string assign(OptimizerArgument& argument, const std::string& text) {
   return "";
 }
 
-void check(const v1::JobSpec& spec, std::vector<std::string>& notices) {
+void check(v1::JobSpec& spec, std::vector<std::string>& notices) {
   const OptimizerChoice choice(spec);
   const OptimizerKind& kind = choice.kind();
   if (spec.optim().starts_with("paged_"))
@@ -68,7 +69,19 @@ void check(const v1::JobSpec& spec, std::vector<std::string>& notices) {
     refuse("{} needs optim_target_modules, such as `attn, mlp`", spec.optim());
   if (!choice.projects() && !spec.optim_target_modules().empty())
     notices.emplace_back("optim_target_modules has no effect: it is for GaLore");
+  if (spec.optim_target_modules_size() > kMostTargets)
+    refuse("optim_target_modules may have {} names", kMostTargets);
   for (const std::string& target : spec.optim_target_modules()) names_module(target, "");
+  // Its averaging takes the place of a decay.
+  if (kind.id.starts_with("schedule_free") && !spec.has_lr_scheduler_type()) {
+    const bool needs_warm_up =
+        kind.id == "schedule_free_adamw" && spec.warmup_steps() > 0 && spec.warmup_steps() < 1;
+    spec.set_lr_scheduler_type(needs_warm_up ? "constant_with_warmup" : "constant");
+  }
+  if (spec.learning_rate() > 1)
+    notices.push_back(
+        fmt::format("learning_rate is {:g}, which ruins a model; usual rates are from 1e-5 to 1e-3",
+                    spec.learning_rate()));
   if (kind.id.starts_with("schedule_free") && spec.adam_beta1() == 0)
     refuse("{} needs an adam_beta1 above 0", spec.optim());
   if (kind.arguments.contains("nesterov") && choice.get<bool>("nesterov") &&
@@ -79,13 +92,12 @@ void check(const v1::JobSpec& spec, std::vector<std::string>& notices) {
 
 }  // namespace
 
-bool names_module(const std::string& target, const std::string& module) try {
+bool names_module(const std::string& target, const std::string& module) {
   if (target.size() > kLongestTarget)
     refuse("optim_target_modules: a name may have {} bytes", kLongestTarget);
   return target == "all-linear" || target == "all_linear" ||
-         module.find(target) != std::string::npos || std::regex_match(module, std::regex(target));
-} catch (const std::regex_error& error) {
-  refuse("optim_target_modules: '{}': {}", target, error.what());
+         module.find(target) != std::string::npos ||
+         Pattern(target, "optim_target_modules").matches(module);
 }
 
 OptimizerChoice::OptimizerChoice(const v1::JobSpec& spec)

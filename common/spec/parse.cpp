@@ -1,12 +1,14 @@
 #include "common/spec/parse.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 
 #include "common/json.h"
@@ -99,6 +101,8 @@ std::vector<Setting> read_flags(std::span<const std::string> words) {
 }
 
 std::optional<bool> to_bool(const std::string& text) {
+  if (absl::EqualsIgnoreCase(text, "on")) return true;
+  if (absl::EqualsIgnoreCase(text, "off")) return false;
   bool value = false;
   return absl::SimpleAtob(text, &value) ? std::optional(value) : std::nullopt;
 }
@@ -131,23 +135,25 @@ std::vector<std::string> to_list(const YAML::Node& value) {
   return absl::StrSplit(joined, absl::ByAnyChar(", "), absl::SkipEmpty());
 }
 
-Json to_json(const YAML::Node& node) {
-  if (node.IsNull()) return nullptr;
+// Words that are not in quotes mean what they do to PyYAML, for which `no` is false.
+std::string to_json_text(const YAML::Node& node) {
+  if (node.IsNull()) return "null";
   if (node.IsScalar()) {
-    std::string text = scalar(node);
-    if (const bool quoted = node.Tag() == "!"; quoted) return text;
-    const Json literal = Json::parse(absl::AsciiStrToLower(text), nullptr, false);
-    return literal.is_boolean() || literal.is_number() ? literal : Json(text);
+    const std::string text = scalar(node);
+    const bool is_quoted = node.Tag() == "!";
+    if (const auto on = to_bool(text); on && text.size() > 1 && !is_quoted)
+      return *on ? "true" : "false";
+    const bool is_number =
+        !is_quoted && text.find_first_not_of("0123456789+-.eE") == std::string::npos;
+    return is_number && Json::accept(text) ? text : Json(text).dump();
   }
-  Json json = node.IsMap() ? Json::object() : Json::array();
+  std::vector<std::string> items;
   for (const auto& item : node) {
-    if (node.IsMap()) {
-      json[scalar(item.first)] = to_json(item.second);
-    } else {
-      json.push_back(to_json(item));
-    }
+    items.push_back(node.IsMap() ? Json(scalar(item.first)).dump() + ":" + to_json_text(item.second)
+                                 : to_json_text(item));
   }
-  return json;
+  const std::string joined = fmt::to_string(fmt::join(items, ","));
+  return node.IsMap() ? "{" + joined + "}" : "[" + joined + "]";
 }
 
 // A string key that takes `true`, as gradient_checkpointing does, takes it in every spelling.
@@ -159,7 +165,7 @@ bool takes_boolean(const Field& field) {
 }
 
 std::string to_text(const Field& field, const YAML::Node& value) {
-  if (key_of(field).json() && value.IsMap()) return to_json(value).dump();
+  if (key_of(field).json() && value.IsMap()) return parse_json(to_json_text(value), "").dump();
   if (key_of(field).paths() && value.IsSequence()) {
     std::vector<std::string> paths;
     for (const YAML::Node& item : value) paths.push_back(scalar(item));
@@ -206,7 +212,7 @@ bool is_harmless(const ForeignKeys& keys, const YAML::Node& value) {
          std::ranges::count(keys.harmless, text) > 0;
 }
 
-void apply(const Setting& setting, Parsed& parsed) {
+void apply(const Setting& setting, Parsed& parsed, bool advises) {
   if (const Field* field = find_field(setting.key)) {
     try {
       assign(parsed.spec, *field, setting);
@@ -215,9 +221,7 @@ void apply(const Setting& setting, Parsed& parsed) {
     }
     return;
   }
-  std::vector<std::string> known = all_names();
   for (const ForeignKeys& keys : foreign_keys()) {
-    known.insert(known.end(), keys.names.begin(), keys.names.end());
     if (std::ranges::count(keys.names, setting.key) == 0) continue;
     if (keys.refused && !is_harmless(keys, setting.value)) {
       refuse("{}{} is not supported: {}", setting.place, setting.key, keys.reason);
@@ -227,7 +231,8 @@ void apply(const Setting& setting, Parsed& parsed) {
     }
     return;
   }
-  refuse("{}unknown key '{}'{}", setting.place, setting.key, suggestion(setting.key, known));
+  refuse("{}unknown key '{}'{}", setting.place, setting.key,
+         advises ? advice_for_key(setting.key) : "");
 }
 
 std::string identity(const Setting& setting) {
@@ -247,10 +252,11 @@ Parsed parse(const std::vector<std::string>& arguments, ReadText read) {
 
   Parsed parsed;
   Problems problems;
-  for (auto setting = settings.begin(); setting != settings.end(); ++setting) {
-    const bool overridden =
-        std::ranges::count(setting + 1, settings.end(), identity(*setting), identity) > 0;
-    if (!overridden) problems.collect([&] { apply(*setting, parsed); });
+  std::map<std::string, const Setting*> last;
+  for (const Setting& setting : settings) last[identity(setting)] = &setting;
+  for (const Setting& setting : settings) {
+    if (last[identity(setting)] != &setting) continue;
+    problems.collect([&] { apply(setting, parsed, problems.count() < Problems::kMostShown); });
   }
   problems.refuse_if_any();
   return parsed;

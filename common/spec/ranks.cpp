@@ -117,8 +117,11 @@ struct Mapper {
 
   void map_zero(const Json& zero, std::vector<std::string>& idle) {
     static const std::set<std::string> kIdle = {
-        "allgather_partitions", "allgather_bucket_size", "overlap_comm",          "reduce_scatter",
-        "reduce_bucket_size",   "contiguous_gradients",  "round_robin_gradients", "sub_group_size"};
+        "allgather_partitions", "allgather_bucket_size", "overlap_comm", "reduce_scatter",
+        "reduce_bucket_size", "contiguous_gradients", "round_robin_gradients", "sub_group_size",
+        // DeepSpeed takes these with or without `stage3_`.
+        "gather_16bit_weights_on_model_save", "max_live_parameters", "max_reuse_distance",
+        "prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"};
     const auto stage = Fields(zero, "deepspeed: zero_optimization").get<std::int64_t>("stage", 0);
     if (stage < 0 || stage > 3) refuse("deepspeed: there is no stage {}", stage);
     set_stage(stage, "deepspeed");

@@ -25,15 +25,16 @@ class Resolver {
 
   std::vector<std::string> run() {
     if (job_.kind() == v1::Job::KIND_UNSPECIFIED) job_.set_kind(v1::Job::TRAIN);
+    if (std::cmp_greater(spec_.ByteSizeLong(), limits::kSpecBytes)) {
+      refuse("the job's settings, with their chat template, may have {}",
+             format_bytes(limits::kSpecBytes));
+    }
     for (const Field* field : all_fields()) check_value(*field);
     if (spec_.model_name_or_path().empty()) problems_.add("model_name_or_path is missing");
     if (spec_.model_name_or_path().starts_with('/') && spec_.model_revision() != "main") {
       notices_.emplace_back("model_revision has no effect: the model is a folder");
     }
-    if (std::cmp_greater(spec_.ByteSizeLong(), limits::kSpecBytes)) {
-      refuse("the job's settings, with their chat template, may have {}",
-             format_bytes(limits::kSpecBytes));
-    }
+
     check_hub_token();
     resolve_device();
     if (job_.kind() == v1::Job::TRAIN) {
@@ -248,12 +249,13 @@ class Resolver {
     if (!s.has_eval_on_start()) s.set_eval_on_start(s.eval_strategy() != "no");
     if (s.save_strategy() == "steps" && s.save_steps() == 0) s.set_save_strategy("no");
 
-    for (const std::string& name : s.report_to()) {
-      if (name == "tensorboard" || name == "all" || name == "none") continue;
+    std::set<std::string> others(s.report_to().begin(), s.report_to().end());
+    for (const char* known : {"tensorboard", "all", "none"}) others.erase(known);
+    if (!others.empty()) {
       notices_.push_back(fmt::format(
           "report_to has no effect for {}: Hone reports to the job's log, trainer_state.json, "
           "Prometheus and TensorBoard",
-          name));
+          fmt::join(others, ", ")));
     }
     if (s.profile() && !trains(s))
       notices_.emplace_back("profile has no effect: nothing is trained");
@@ -278,7 +280,9 @@ class Resolver {
   void check_schedule() {
     // The number of steps is not known yet, and no setting's validity depends on it.
     const Schedule schedule(spec_, /*total_steps=*/1);
-    if (spec_.warmup_steps() > 0 && !schedule.warms_up()) {
+    // A schedule-free optimizer warms up by itself.
+    if (spec_.warmup_steps() > 0 && !schedule.warms_up() &&
+        !(OptimizerChoice(spec_).kind().id == "schedule_free_adamw" && spec_.warmup_steps() >= 1)) {
       notices_.push_back(fmt::format("warmup_steps has no effect: the {} schedule has no warm-up",
                                      spec_.lr_scheduler_type()));
     }

@@ -70,6 +70,7 @@ std::vector<std::string> keys_of(v1::Job::Kind kind) {
   std::vector<std::string> keys = {"model_name_or_path",
                                    "model_revision",
                                    "hub_token",
+                                   "trust_remote_code",
                                    "adapter_name_or_path",
                                    "load_in_4bit",
                                    "use_bnb_nested_quant",

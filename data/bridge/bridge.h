@@ -23,7 +23,11 @@ struct HoneBuffer {
 void hone_buffer_free(HoneBuffer* buffer);
 
 struct HoneTokenizer;
-HoneTokenizer* hone_tokenizer_new(HoneSlice tokenizer_json, HoneBuffer* out);
+// With `splits_special_tokens`, those in a text are tokenised as any other words.
+HoneTokenizer* hone_tokenizer_new(HoneSlice tokenizer_json, bool splits_special_tokens,
+                                  HoneBuffer* out);
+// -1 for text that is no token.
+std::int64_t hone_tokenizer_id(const HoneTokenizer* tokenizer, HoneSlice token);
 void hone_tokenizer_free(HoneTokenizer* tokenizer);
 // Three uint32 a token: its id, and the bytes of `text` where it begins and ends.
 bool hone_tokenizer_encode(const HoneTokenizer* tokenizer, HoneSlice text, bool add_special_tokens,
@@ -33,11 +37,13 @@ bool hone_tokenizer_decode(const HoneTokenizer* tokenizer, HoneSlice ids, bool k
                            HoneBuffer* out);
 
 struct HoneTemplate;
-// `now` is what strftime_now sees, in seconds since 1970.
-HoneTemplate* hone_template_new(HoneSlice source, std::int64_t now, HoneBuffer* out);
+// Every render sees the variables of a JSON object. `now` is what strftime_now sees, in seconds
+// since 1970.
+HoneTemplate* hone_template_new(HoneSlice source, HoneSlice variables_json, std::int64_t now,
+                                HoneBuffer* out);
 void hone_template_free(HoneTemplate* chat_template);
 
-// The `messages` and the other variables of a JSON object.
+// A JSON object with `messages`, and `variables` that win over the template's.
 struct HoneChat;
 HoneChat* hone_chat_new(HoneSlice variables_json, HoneBuffer* out);
 void hone_chat_free(HoneChat* chat);
@@ -49,7 +55,8 @@ bool hone_template_render(const HoneTemplate* chat_template, const HoneChat* cha
 enum class HoneFraming : std::uint8_t {
   // Each line, with its line feed.
   kLines,
-  // The items of an array, the objects of a file that indents them, or else the lines.
+  // The items of an array, the objects of a file that indents them, or else the lines. Python's NaN
+  // comes as null.
   kJson,
   // A row as the file has it, and then each of its cells after a NUL.
   kTable,
@@ -61,13 +68,15 @@ struct HoneSource {
   HoneSlice path;
   // For text without a byte-order mark.
   HoneSlice encoding;
-  bool gzip;
+  // For a table: whether the spaces after a separator belong to it.
+  bool skips_spaces;
   HoneFraming framing;
   char separator;
 };
 
-// Calls `visit` with each record and the line where it begins, until that returns false. Text comes
-// as UTF-8 with line feeds, and with the byte 0xff in place of NUL and of what does not decode.
+// Unpacks gzip. Calls `visit` with each record and the line where it begins, until that returns
+// false. Text comes as UTF-8 with line feeds, and with the byte 0xff in place of NUL and of what
+// does not decode.
 bool hone_read(const HoneSource* source,
                bool (*visit)(void* context, std::size_t line, HoneSlice record), void* context,
                HoneBuffer* out);

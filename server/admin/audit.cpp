@@ -6,6 +6,7 @@
 #include "server/placement.h"
 #include "server/storage/blob_store.h"
 #include "server/storage/schema.h"
+#include "server/sweeper.h"
 
 namespace hone::server {
 namespace {
@@ -23,8 +24,9 @@ class Audit {
     tables_.database.transaction([&] {
       check_tables();
       check_jobs();
-      held = tables_.holds.all_held();
+      held = tables_.holds.all_in_use();
     });
+    warn_of_unknown_blobs(blobs_, [&] { return tables_.holds.all_known(); });
     for (const std::string& hash : held) {
       const fs::path path = blobs_.path_of(hash);
       if (!fs::exists(path) || sha256_of_file(path) != hash)
@@ -59,6 +61,10 @@ class Audit {
   void check_jobs() {
     for (const JobId id : tables_.jobs.ids()) {
       const JobRecord record = *tables_.jobs.find(id);
+      if (record.damaged()) {
+        note("job {}: its record is damaged", id);
+        continue;
+      }
       check_state(id, record);
       check_log(id, record.job());
       check_files(id, record);
@@ -83,6 +89,8 @@ class Audit {
     std::vector<v1::Event> events;
     v1::Job::State state = v1::Job::STATE_UNSPECIFIED;
     tables_.jobs.read_events(id, 0, [&](v1::Event event) {
+      if (event.message().text() == kDamagedEvent)
+        note("job {}: entry {} of its log is damaged", id, event.sequence());
       if (event.has_state_change()) state = event.state_change().state();
       events.push_back(std::move(event));
       return true;
@@ -102,6 +110,9 @@ class Audit {
   }
 
   void check_files(JobId id, const JobRecord& record) {
+    if (tables_.database.integer("SELECT count(*) FROM checkpoints WHERE job = ?", id) !=
+        std::ssize(tables_.jobs.checkpoints(id)))
+      note("job {}: the record of a checkpoint is damaged", id);
     std::set<std::string> needed;
     const auto add = [&](const std::string& part, const Files& files) {
       for (const v1::File& file : files) needed.insert(part + " " + file.sha256());

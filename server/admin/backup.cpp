@@ -2,6 +2,7 @@
 #include "common/hash.h"
 #include "server/admin/admin.h"
 #include "server/ledger.h"
+#include "server/storage/schema.h"
 
 namespace hone::server {
 namespace {
@@ -27,6 +28,7 @@ void require_new_or_empty(const fs::path& folder) {
 }
 
 fs::path find_database(const fs::path& data_folder) {
+  if (fs::is_directory(data_folder / "blobs")) require_database_for_blobs(data_folder);
   fs::path database = data_folder / kDatabaseFile;
   if (!fs::exists(database))
     refuse("{} is not a server's data folder; see --data_dir", data_folder.string());
@@ -47,8 +49,9 @@ void back_up(const fs::path& data_folder, const fs::path& copy) {
   {
     Ledger ledger(draft.path(), {});
     end_leases(ledger);
+    ledger.store.write([](Tables& tables) { tables.holds.drop_uploads_before(INT64_MAX); });
     for (const std::string& hash :
-         ledger.store.read([](Tables& tables) { return tables.holds.all_held(); })) {
+         ledger.store.read([](Tables& tables) { return tables.holds.all_in_use(); })) {
       const fs::path target = ledger.blobs.path_of(hash);
       if (blobs.size_of(hash)) fs::copy_file(blobs.path_of(hash), target);
       if (fs::exists(target) && sha256_of_file(target) == hash) {

@@ -2,11 +2,14 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <set>
 
 #include "common/error.h"
+#include "common/socket_owner.h"
 #include "common/stopwatch.h"
 
 namespace hone::server {
@@ -33,6 +36,7 @@ const std::map<std::string, Rule>& rules() {
         {"PauseJob", {owners}},
         {"ResumeJob", {owners}},
         {"DeleteJob", {owners}},
+        {"DeleteCheckpoint", {owners}},
         {"GetJob", {readers}},
         {"ListJobs", {readers}},
         {"WatchJob", {readers, true}},
@@ -88,9 +92,38 @@ class Gate::Stream {
   const std::string& user_;
 };
 
-Gate::Gate(const Tokens& tokens, Metrics& metrics, int most_streams_a_user)
-    : tokens_(tokens), metrics_(metrics), most_streams_(most_streams_a_user) {
+Gate::Gate(const Tokens& tokens, Metrics& metrics, int most_streams_a_user, bool own_account_only)
+    : tokens_(tokens),
+      metrics_(metrics),
+      most_streams_(most_streams_a_user),
+      own_account_only_(own_account_only) {
   for (const auto& [method, rule] : rules()) metrics.declare_call(method);
+}
+
+void Gate::listen_at(const std::string& host, int port) {
+  const std::lock_guard lock(mutex_);
+  host_ = host;
+  port_ = port;
+}
+
+// gRPC writes a peer as `ipv4:HOST:PORT` or `ipv6:%5BHOST%5D:PORT`.
+void Gate::require_own_account(const std::string& peer) {
+  std::unique_lock lock(mutex_);
+  if (port_ == 0) fail(Code::kUnavailable, "the server is starting");
+  lock.unlock();
+  const auto bare = [](const std::string& host) {
+    return absl::StrReplaceAll(host, {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}});
+  };
+  const std::size_t start = peer.find(':') + 1;
+  const std::size_t colon = peer.rfind(':');
+  const auto theirs =
+      SocketAddress::of(bare(peer.substr(start, colon - start)), std::stoi(peer.substr(colon + 1)));
+  const char* localhost = theirs && theirs->is_ipv4() ? "127.0.0.1" : "::1";
+  const auto ours = SocketAddress::of(host_ == "localhost" ? localhost : bare(host_), port_);
+  if (theirs && ours && socket_owner(*theirs, *ours) == ::geteuid()) return;
+  fail(Code::kPermissionDenied,
+       "this server has no tokens, so it admits only the account that runs it; to let others in, "
+       "give it the credentials that `hone-server init` makes");
 }
 
 grpc::Status Gate::serve(grpc::ServerContext* context, const std::string& method,
@@ -99,6 +132,7 @@ grpc::Status Gate::serve(grpc::ServerContext* context, const std::string& method
   grpc::Status status;
   try {
     const Rule& rule = rules().at(method);
+    if (own_account_only_) require_own_account(context->peer());
     const Caller caller = tokens_.authenticate(secret_of(*context));
     if (caller.role() != Token::ROLE_UNSPECIFIED && !rule.roles.contains(caller.role())) {
       fail(Code::kPermissionDenied, "a token of the role {} may not call {}",

@@ -15,7 +15,10 @@ namespace hone::server {
 // role against one table, bounds their streams and times the call. Its arguments must outlive it.
 class Gate {
  public:
-  Gate(const Tokens& tokens, Metrics& metrics, int most_streams_a_user);
+  // With `own_account_only`, it admits only the sockets of this process's account, and none until
+  // it is told the loopback address that the server listens at.
+  Gate(const Tokens& tokens, Metrics& metrics, int most_streams_a_user, bool own_account_only);
+  void listen_at(const std::string& host, int port);
 
   // `method` is the RPC's name, which is the handler's `__func__`.
   grpc::Status serve(grpc::ServerContext* context, const std::string& method,
@@ -27,10 +30,15 @@ class Gate {
  private:
   class Stream;
 
+  void require_own_account(const std::string& peer);
+
   const Tokens& tokens_;
   Metrics& metrics_;
   int most_streams_;
+  bool own_account_only_;
   std::mutex mutex_;
+  std::string host_;
+  int port_ = 0;
   std::map<std::string, int> streams_;
 };
 

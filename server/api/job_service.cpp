@@ -1,3 +1,6 @@
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
 #include "hone/v1/job_service.grpc.pb.h"
 #include "server/api/page.h"
 #include "server/api/services.h"
@@ -15,6 +18,14 @@ constexpr std::chrono::seconds kQuietLook{1};
 void drop_bulk(v1::Job& job) {
   job.clear_inputs();
   job.clear_generation();
+}
+
+// The job and the step, which is -1 if the name has none.
+std::pair<JobId, std::int64_t> parse_checkpoint_name(const std::string& name) {
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(name, absl::MaxSplits("/checkpoints/", 1));
+  std::int64_t step = 0;
+  return {job_id(parts.first), absl::SimpleAtoi(parts.second, &step) ? step : -1};
 }
 
 class JobService final : public v1::JobService::Service {
@@ -116,17 +127,28 @@ class JobService final : public v1::JobService::Service {
   Status GetCheckpoint(ServerContext* context, const v1::GetCheckpointRequest* request,
                        v1::Checkpoint* checkpoint) override {
     return gate_.serve(context, __func__, [&](const Caller& caller) {
-      const std::string& name = request->name();
-      const JobId id = job_id(name.substr(0, name.find("/checkpoints/")));
-      std::vector<std::int64_t> steps;
-      for (const v1::Checkpoint& kept : JobQueue(ledger_, caller).checkpoints(id, -1, -1)) {
-        if (kept.name() == name) *checkpoint = kept;
-        steps.push_back(kept.step());
-      }
-      if (checkpoint->name().empty()) {
-        fail(Code::kNotFound, "there is no {}; the job has the steps [{}]", name,
+      const auto [id, step] = parse_checkpoint_name(request->name());
+      const JobQueue queue(ledger_, caller);
+      const std::vector<v1::Checkpoint> next =
+          queue.checkpoints(id, std::max<std::int64_t>(step, 0) - 1, 1);
+      if (next.empty() || next.front().step() != step) {
+        std::vector<std::int64_t> steps;
+        for (const v1::Checkpoint& kept : queue.checkpoints(id, -1, -1))
+          steps.push_back(kept.step());
+        fail(Code::kNotFound, "there is no {}; the job has the steps [{}]", request->name(),
              fmt::join(steps, ", "));
       }
+      *checkpoint = next.front();
+    });
+  }
+
+  Status DeleteCheckpoint(ServerContext* context, const v1::DeleteCheckpointRequest* request,
+                          google::protobuf::Empty*) override {
+    return gate_.serve(context, __func__, [&](const Caller& caller) {
+      const auto [id, step] = parse_checkpoint_name(request->name());
+      JobQueue(ledger_, caller).act(id, [step = step](JobChange& change) {
+        change.remove_checkpoint(step);
+      });
     });
   }
 

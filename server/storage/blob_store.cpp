@@ -1,8 +1,9 @@
 #include "server/storage/blob_store.h"
 
+#include <spdlog/spdlog.h>
+
 #include "common/error.h"
 #include "common/hash.h"
-#include "common/text.h"
 
 namespace hone::server {
 namespace {
@@ -55,19 +56,8 @@ std::int64_t BlobStore::received_bytes(const std::string& user) const {
   return size_on_disk(folder_of(user));
 }
 
-void BlobStore::require_room(std::int64_t bytes) const {
-  const fs::space_info disk = fs::space(root_);
-  const auto reserve =
-      static_cast<std::int64_t>(std::min<std::uintmax_t>(disk.capacity / 20, 256 << 20));
-  const std::int64_t room =
-      std::max<std::int64_t>(static_cast<std::int64_t>(disk.available) - reserve, 0);
-  if (bytes <= room) return;
-  fail(Code::kResourceExhausted, "the disk of {} is full: it has room for {}, and this needs {}",
-       root_.string(), format_bytes(room), format_bytes(bytes));
-}
-
 bool BlobStore::write(const Upload& upload, std::int64_t size, std::int64_t offset,
-                      std::string_view bytes) {
+                      std::string_view bytes, const std::function<void()>& on_verified) {
   const File partial = File::for_writing(path_of(upload));
   if (offset > partial.size()) {
     fail(Code::kFailedPrecondition, "a chunk starts at {}, but only {} bytes have been received",
@@ -80,17 +70,19 @@ bool BlobStore::write(const Upload& upload, std::int64_t size, std::int64_t offs
     fs::remove(partial.path());
     fail(Code::kDataLoss, "the uploaded bytes do not have the hash {}", upload.sha256);
   }
+  on_verified();
   rename_durably(partial.path(), path_of(upload.sha256));
   return true;
 }
 
 void BlobStore::remove(const std::string& sha256) { fs::remove(path_of(sha256)); }
 
-std::optional<fs::path> BlobStore::set_aside_if_damaged(const std::string& sha256) {
-  if (!size_of(sha256) || sha256_of_file(path_of(sha256)) == sha256) return std::nullopt;
-  fs::path aside = root_ / "damaged" / sha256;
+void BlobStore::set_aside_if_damaged(const std::string& sha256) {
+  if (!size_of(sha256) || sha256_of_file(path_of(sha256)) == sha256) return;
+  const fs::path aside = root_ / "damaged" / sha256;
   rename_durably(path_of(sha256), aside);
-  return aside;
+  spdlog::error("{} is damaged, and has been moved to {}", path_of(sha256).string(),
+                aside.string());
 }
 
 void BlobStore::drop_uploads(fs::file_time_type before,

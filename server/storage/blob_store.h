@@ -41,16 +41,18 @@ class BlobStore {
   // Of all the user's unfinished uploads.
   std::int64_t received_bytes(const std::string& user) const;
   // Throws Code::kResourceExhausted if that many more bytes would leave the database no room.
-  void require_room(std::int64_t bytes) const;
+  void require_room(std::int64_t bytes) const { require_room_on_disk(root_, bytes); }
 
   // These need the blob's lock.
   //
   // `offset` may repeat what has been received, but not leave a gap. Returns true for the chunk
-  // that completes the blob, or throws Code::kDataLoss and discards the upload.
-  bool write(const Upload& upload, std::int64_t size, std::int64_t offset, std::string_view bytes);
+  // that completes the blob, or throws Code::kDataLoss and discards the upload. `on_verified` runs
+  // just before the blob appears, so that none appears unrecorded.
+  bool write(const Upload& upload, std::int64_t size, std::int64_t offset, std::string_view bytes,
+             const std::function<void()>& on_verified);
   void remove(const std::string& sha256);
-  // Moves the blob out of the store if it has lost its hash, and returns where to.
-  std::optional<fs::path> set_aside_if_damaged(const std::string& sha256);
+  // Moves the blob out of the store if it has lost its hash, and logs that.
+  void set_aside_if_damaged(const std::string& sha256);
 
   // Removes the uploads that have not grown since then, or whose lease is over.
   void drop_uploads(fs::file_time_type before,

@@ -36,13 +36,6 @@ std::vector<std::int64_t> Rows::all_integers() {
   return integers;
 }
 
-void Rows::parse(int column, google::protobuf::Message& message) const {
-  if (!message.ParseFromString(bytes(column))) {
-    fail(Code::kDataLoss, "{} holds a damaged {}", database_->path_.string(),
-         message.GetTypeName());
-  }
-}
-
 void Rows::bind(int index, std::int64_t value) {
   database_->check(sqlite3_bind_int64(statement_.get(), index, value));
 }

@@ -28,23 +28,22 @@ class Rows {
   bool next();
   std::int64_t integer(int column) const;
   std::string bytes(int column) const;
+  // Nothing if it is damaged.
   template <class Message>
-  Message message(int column) const {
+  std::optional<Message> message(int column) const {
     Message message;
-    parse(column, message);
-    return message;
+    return message.ParseFromString(bytes(column)) ? std::optional(std::move(message))
+                                                  : std::nullopt;
   }
 
-  // The messages in the first column of the rows that are left.
+  // The messages in the first column of the rows that are left, without any that is damaged.
   template <class Message>
   std::vector<Message> all() {
     std::vector<Message> messages;
-    while (next()) messages.push_back(message<Message>(0));
+    while (next()) {
+      if (auto whole = message<Message>(0)) messages.push_back(*std::move(whole));
+    }
     return messages;
-  }
-  template <class Message>
-  std::optional<Message> first() {
-    return next() ? std::optional(message<Message>(0)) : std::nullopt;
   }
   std::vector<std::string> all_text();
   std::vector<std::int64_t> all_integers();
@@ -54,7 +53,6 @@ class Rows {
   void bind(int index, std::int64_t value);
   void bind(int index, const std::string& value);
   void bind(int index, const google::protobuf::Message& value);
-  void parse(int column, google::protobuf::Message& message) const;
 
   const Database* database_;
   std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)> statement_;

@@ -12,26 +12,29 @@ void HoldTable::add(const Holder& holder, const std::string& part, const Files& 
   for (const v1::File& file : files) add(holder, part, file);
 }
 
-HoldTable::Hashes HoldTable::drop(const Holder& holder, const std::string& part) {
-  return database_
-      .query("DELETE FROM holds WHERE job = ? AND part = ? AND user = ? RETURNING sha256",
-             holder.job, part, holder.user)
-      .all_text();
+void HoldTable::drop(const Holder& holder, const std::string& part) {
+  database_.run("DELETE FROM holds WHERE job = ? AND part = ? AND user = ?", holder.job, part,
+                holder.user);
 }
 
-HoldTable::Hashes HoldTable::drop_job(JobId job) {
-  return database_.query("DELETE FROM holds WHERE job = ? RETURNING sha256", job).all_text();
-}
+void HoldTable::drop_job(JobId job) { database_.run("DELETE FROM holds WHERE job = ?", job); }
 
 void HoldTable::drop_upload(const std::string& user, const std::string& sha256) {
   database_.run("DELETE FROM holds WHERE job = 0 AND part = ? AND user = ? AND sha256 = ?",
                 part::kUploaded, user, sha256);
 }
 
-HoldTable::Hashes HoldTable::drop_uploads_before(std::int64_t seconds_since_1970) {
-  return database_
-      .query("DELETE FROM holds WHERE job = 0 AND time < ? RETURNING sha256", seconds_since_1970)
-      .all_text();
+void HoldTable::drop_uploads_before(std::int64_t seconds_since_1970) {
+  database_.run("DELETE FROM holds WHERE job = 0 AND time < ?", seconds_since_1970);
+}
+
+HoldTable::Released HoldTable::released() {
+  return {database_.query("SELECT DISTINCT sha256 FROM released").all_text(),
+          database_.integer("SELECT max(id) FROM released").value_or(0)};
+}
+
+void HoldTable::forget(const Released& released) {
+  database_.run("DELETE FROM released WHERE id <= ?", released.last);
 }
 
 bool HoldTable::has(const Holder& holder, const std::string& sha256) {
@@ -45,8 +48,18 @@ bool HoldTable::is_held(const std::string& sha256) {
   return database_.integer("SELECT 1 FROM holds WHERE sha256 = ?", sha256).has_value();
 }
 
-HoldTable::Hashes HoldTable::all_held() {
-  return database_.query("SELECT DISTINCT sha256 FROM holds").all_text();
+std::optional<std::int64_t> HoldTable::size_of(const std::string& sha256) {
+  return database_.integer("SELECT size FROM holds WHERE sha256 = ?", sha256);
+}
+
+HoldTable::Hashes HoldTable::all_in_use() {
+  return database_.query("SELECT DISTINCT sha256 FROM holds WHERE part != ?", part::kUploaded)
+      .all_text();
+}
+
+HoldTable::Hashes HoldTable::all_known() {
+  return database_.query("SELECT sha256 FROM holds UNION SELECT sha256 FROM released ORDER BY 1")
+      .all_text();
 }
 
 std::int64_t HoldTable::bytes_of(const std::string& user) {

@@ -5,19 +5,44 @@
 #include <algorithm>
 
 #include "common/error.h"
+#include "common/text.h"
 #include "server/placement.h"
 
 namespace hone::server {
 namespace {
+
+using namespace std::string_literals;
 
 // Each user has request ids of their own. No user's name holds a space.
 std::string request_key(const std::string& owner, const std::string& request_id) {
   return request_id.empty() ? "" : owner + " " + request_id;
 }
 
+constexpr const char* kSelectJobs = "SELECT record, id, state, owner FROM jobs ";
+
+// Of two owners' jobs.
 bool goes_before(const JobRecord& one, const JobRecord& other) {
-  return std::pair(other.job().spec().priority(), job_id(one.job().name())) <
-         std::pair(one.job().spec().priority(), job_id(other.job().name()));
+  return std::pair(shared_priority(other.job()), job_id(one.job().name())) <
+         std::pair(shared_priority(one.job()), job_id(other.job().name()));
+}
+
+// Each owner's jobs go in the order of their own priorities, and the first of each compete.
+std::vector<JobRecord> in_turns(std::map<std::string, std::vector<JobRecord>> by_owner, int limit) {
+  for (auto& [owner, records] : by_owner) {
+    std::ranges::sort(records, {}, [](const JobRecord& record) {
+      return std::pair(record.job().spec().priority(), -job_id(record.job().name()));
+    });
+  }
+  std::vector<JobRecord> line;
+  while (!by_owner.empty() && std::ssize(line) != limit) {
+    const auto next = std::ranges::min_element(
+        by_owner, goes_before,
+        [](const auto& entry) -> const JobRecord& { return entry.second.back(); });
+    line.push_back(std::move(next->second.back()));
+    next->second.pop_back();
+    if (next->second.empty()) by_owner.erase(next);
+  }
+  return line;
 }
 
 }  // namespace
@@ -27,7 +52,8 @@ std::string job_name(JobId id) { return fmt::format("jobs/{}", id); }
 JobId job_id(const std::string& name) {
   JobId id = 0;
   if (!name.starts_with("jobs/") || !absl::SimpleAtoi(name.substr(5), &id)) {
-    refuse("'{}' is not the name of a job, which is like jobs/12", name);
+    refuse("'{}' is not a job's id, which is a number; `hone jobs` lists them",
+           name.starts_with("jobs/") ? name.substr(5) : name);
   }
   return id;
 }
@@ -35,10 +61,11 @@ JobId job_id(const std::string& name) {
 void JobTable::insert(JobRecord& record, const std::string& request_id) {
   const v1::Job& job = record.job();
   database_.run(
-      "INSERT INTO jobs (request_id, state, priority, record, owner, submitted_bytes) "
-      "VALUES (NULLIF(?, ''), 0, ?, x'', ?, ?)",
-      request_key(job.owner(), request_id), job.spec().priority(), job.owner(),
-      record.ByteSizeLong());
+      "INSERT INTO jobs (request_id, state, priority, shared_priority, record, owner, "
+      "submitted_bytes) "
+      "VALUES (NULLIF(?, ''), 0, ?, ?, x'', ?, ?)",
+      request_key(job.owner(), request_id), job.spec().priority(), shared_priority(job),
+      job.owner(), record.ByteSizeLong());
   record.mutable_job()->set_name(
       job_name(database_.integer("SELECT last_insert_rowid()").value_or(0)));
 }
@@ -62,37 +89,63 @@ void JobTable::remove(JobId id) {
   database_.run("DELETE FROM jobs WHERE id = ?", id);
 }
 
+std::optional<JobRecord> JobTable::next_record(Rows& rows) {
+  if (!rows.next()) return std::nullopt;
+  const JobId id = rows.integer(1);
+  std::optional<JobRecord> record = rows.message<JobRecord>(0);
+  if (record && record->job().name() == job_name(id) && record->job().state() == rows.integer(2) &&
+      record->job().owner() == rows.bytes(3))
+    return record;
+  if (rows.integer(2) != v1::Job::FAILED) damaged_.insert(id);
+  record.emplace().set_damaged(true);
+  v1::Job& job = *record->mutable_job();
+  job.set_name(job_name(id));
+  job.set_owner(as_valid_utf8(rows.bytes(3)));
+  job.set_state(v1::Job::FAILED);
+  job.set_state_reason(fmt::format(
+      "the server's record of job {} is damaged; its log and its checkpoints can still be fetched",
+      id));
+  return record;
+}
+
+void JobTable::take_out_of_line(JobId id) {
+  database_.run("UPDATE jobs SET (state, lease_id, claim_id) = (?, NULL, NULL) WHERE id = ?",
+                v1::Job::FAILED, id);
+}
+
 std::optional<JobRecord> JobTable::find(JobId id) {
-  return database_.query("SELECT record FROM jobs WHERE id = ?", id).first<JobRecord>();
+  Rows rows = database_.query(kSelectJobs + "WHERE id = ?"s, id);
+  return next_record(rows);
+}
+
+std::optional<JobRecord> JobTable::find_by(const char* column, const std::string& value) {
+  Rows rows = database_.query(fmt::format("{}WHERE {} = ?", kSelectJobs, column), value);
+  return next_record(rows);
 }
 
 std::optional<JobRecord> JobTable::find_by_request(const std::string& owner,
                                                    const std::string& request_id) {
-  return database_
-      .query("SELECT record FROM jobs WHERE request_id = ?", request_key(owner, request_id))
-      .first<JobRecord>();
+  return find_by("request_id", request_key(owner, request_id));
 }
 
 std::optional<JobRecord> JobTable::find_by_claim(const std::string& claim_id) {
-  return database_.query("SELECT record FROM jobs WHERE claim_id = ?", claim_id).first<JobRecord>();
+  return find_by("claim_id", claim_id);
 }
 
 std::optional<JobRecord> JobTable::find_by_lease(const std::string& lease_id) {
-  return database_.query("SELECT record FROM jobs WHERE lease_id = ?", lease_id).first<JobRecord>();
+  return find_by("lease_id", lease_id);
 }
 
 std::vector<v1::Job> JobTable::list(const std::optional<std::string>& owner, JobId before,
                                     int limit) {
   const auto sql = [](const char* filter) {
-    return fmt::format("SELECT record FROM jobs WHERE id < ?1 {} ORDER BY id DESC LIMIT ?2",
-                       filter);
+    return fmt::format("{}WHERE id < ?1 {} ORDER BY id DESC LIMIT ?2", kSelectJobs, filter);
   };
   Rows rows = owner ? database_.query(sql("AND owner = ?3"), before, limit, *owner)
                     : database_.query(sql(""), before, limit);
   std::vector<v1::Job> jobs;
-  while (rows.next()) {
-    auto record = rows.message<JobRecord>(0);
-    v1::Job& job = *record.mutable_job();
+  while (std::optional<JobRecord> record = next_record(rows)) {
+    v1::Job& job = *record->mutable_job();
     job.clear_generation();
     job.clear_result();
     // One input for each key is enough for `why_not`. A copy leaves behind the room of what was
@@ -113,7 +166,10 @@ std::vector<v1::Job> JobTable::list(const std::optional<std::string>& owner, Job
 std::vector<JobId> JobTable::ids() { return database_.query("SELECT id FROM jobs").all_integers(); }
 
 std::vector<JobRecord> JobTable::leased() {
-  return database_.query("SELECT record FROM jobs WHERE lease_id IS NOT NULL").all<JobRecord>();
+  Rows rows = database_.query(kSelectJobs + "WHERE lease_id IS NOT NULL"s);
+  std::vector<JobRecord> records;
+  while (std::optional<JobRecord> record = next_record(rows)) records.push_back(*std::move(record));
+  return records;
 }
 
 std::vector<JobId> JobTable::ended_before(std::int64_t seconds_since_1970) {
@@ -130,37 +186,52 @@ std::map<v1::Job::State, std::int64_t> JobTable::count_by_state() {
 
 std::vector<JobRecord> JobTable::waiting(v1::Job::State state, std::int64_t min_priority, int limit,
                                          const std::function<bool(const v1::Job&)>& accept) {
-  const std::string in_line =
-      "FROM jobs INDEXED BY jobs_in_line WHERE lease_id IS NULL AND state = ?";
-  std::vector<JobRecord> found;
-  for (std::string needs;;) {
-    const auto next =
-        database_
-            .query("SELECT needs " + in_line + " AND needs > ? ORDER BY needs LIMIT 1", state,
-                   needs)
-            .all_text();
-    if (next.empty()) break;
-    needs = next.front();
-    Rows alike =
-        database_.query("SELECT record " + in_line +
-                            " AND needs = ? AND priority >= ? ORDER BY priority DESC, id LIMIT ?",
-                        state, needs, min_priority, limit);
-    const auto head = alike.first<JobRecord>();
-    if (!head || !accept(head->job())) continue;
-    found.push_back(*head);
-    for (JobRecord& record : alike.all<JobRecord>()) found.push_back(std::move(record));
+  const std::string in_line = "INDEXED BY jobs_in_line WHERE lease_id IS NULL AND state = ? ";
+  const auto first_text = [](Rows rows) {
+    return rows.next() ? std::optional(rows.bytes(0)) : std::nullopt;
+  };
+  const auto needs_after = [&](const std::string& needs) {
+    return first_text(database_.query(
+        "SELECT needs FROM jobs " + in_line + "AND needs > ? ORDER BY needs LIMIT 1", state,
+        needs));
+  };
+  const auto owner_from = [&](const std::string& needs, const std::string& least) {
+    return first_text(database_.query(
+        "SELECT owner FROM jobs " + in_line + "AND needs = ? AND owner >= ? ORDER BY owner LIMIT 1",
+        state, needs, least));
+  };
+  std::map<std::string, std::vector<JobRecord>> by_owner;
+  for (auto needs = needs_after(""); needs; needs = needs_after(*needs)) {
+    std::optional<bool> suits;
+    // A space comes before every letter of a name.
+    for (auto owner = owner_from(*needs, ""); owner && suits != false;
+         owner = owner_from(*needs, *owner + " ")) {
+      Rows alike = database_.query(
+          kSelectJobs + in_line +
+              "AND needs = ? AND owner = ? AND priority >= ? ORDER BY priority DESC, id",
+          state, *needs, *owner, min_priority);
+      for (int taken = 0; taken != limit;) {
+        std::optional<JobRecord> record = next_record(alike);
+        if (!record) break;
+        if (record->damaged()) continue;
+        if (!suits) suits = accept(record->job());
+        if (!*suits) break;
+        by_owner[*owner].push_back(*std::move(record));
+        ++taken;
+      }
+    }
   }
-  std::ranges::sort(found, goes_before);
-  if (limit >= 0 && std::ssize(found) > limit) found.resize(limit);
-  return found;
+  return in_turns(std::move(by_owner), limit);
 }
 
 std::int64_t JobTable::count_ahead_of(const v1::Job& job) {
   return database_
       .integer(
           "SELECT count(*) FROM jobs INDEXED BY jobs_in_line WHERE lease_id IS NULL AND state = ?1 "
-          "AND needs = ?2 AND priority >= ?3 AND (priority > ?3 OR id < ?4)",
-          job.state(), needs_of(job), job.spec().priority(), job_id(job.name()))
+          "AND needs = ?2 AND iif(owner = ?3, (priority, -id) > (?4, -?6), (shared_priority, -id) "
+          "> (?5, -?6))",
+          job.state(), needs_of(job), job.owner(), job.spec().priority(), shared_priority(job),
+          job_id(job.name()))
       .value_or(0);
 }
 
@@ -173,11 +244,16 @@ void JobTable::append(JobId id, v1::Event& event) {
 
 void JobTable::read_events(JobId id, std::int64_t after_sequence,
                            const std::function<bool(v1::Event)>& visit) {
-  Rows rows =
-      database_.query("SELECT event FROM events WHERE job = ? AND sequence > ? ORDER BY sequence",
-                      id, after_sequence);
+  Rows rows = database_.query(
+      "SELECT event, sequence FROM events WHERE job = ? AND sequence > ? ORDER BY sequence", id,
+      after_sequence);
   while (rows.next()) {
-    if (!visit(rows.message<v1::Event>(0))) return;
+    std::optional<v1::Event> event = rows.message<v1::Event>(0);
+    if (!event || event->sequence() != rows.integer(1)) {
+      event = message_event(v1::Event::Message::WARNING, kDamagedEvent);
+      event->set_sequence(rows.integer(1));
+    }
+    if (!visit(*std::move(event))) return;
   }
 }
 
@@ -187,6 +263,16 @@ void JobTable::put_checkpoint(JobId id, const v1::Checkpoint& checkpoint) {
 
 void JobTable::remove_checkpoint(JobId id, std::int64_t step) {
   database_.run("DELETE FROM checkpoints WHERE job = ? AND step = ?", id, step);
+}
+
+std::optional<v1::Checkpoint> JobTable::resume_point(JobId id) {
+  Rows rows =
+      database_.query("SELECT checkpoint FROM checkpoints WHERE job = ? ORDER BY step DESC", id);
+  while (rows.next()) {
+    std::optional<v1::Checkpoint> checkpoint = rows.message<v1::Checkpoint>(0);
+    if (checkpoint && !checkpoint->files().empty() && !checkpoint->model_only()) return checkpoint;
+  }
+  return std::nullopt;
 }
 
 std::vector<v1::Checkpoint> JobTable::checkpoints(JobId id, std::int64_t after_step, int limit) {

@@ -3,7 +3,9 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/jobs.h"
@@ -15,12 +17,16 @@ namespace hone::server {
 using internal::JobRecord;
 using JobId = std::int64_t;
 
+// Stands in the log for an event that cannot be read.
+inline constexpr const char* kDamagedEvent = "this entry of the log is damaged";
+
 std::string job_name(JobId id);
 // Refuses anything but `jobs/{number}`.
 JobId job_id(const std::string& name);
 
 // Jobs, their events and their checkpoints. It keeps no rules: those are JobChange's. A negative
-// limit is none.
+// limit is none. A record that cannot be read is given as a job that has failed, and marked as
+// damaged.
 class JobTable {
  public:
   explicit JobTable(Database& database) : database_(database) {}
@@ -41,7 +47,11 @@ class JobTable {
   std::vector<JobId> ended_before(std::int64_t seconds_since_1970);
   std::map<v1::Job::State, std::int64_t> count_by_state();
 
-  // The first jobs without a lease that `accept` takes, by priority and then by age, of those from
+  // The jobs that reading has found damaged since the last call, and that still count as alive.
+  std::set<JobId> take_damaged() { return std::exchange(damaged_, {}); }
+  void take_out_of_line(JobId id);
+
+  // The first jobs without a lease that `accept` takes, in the order of the queue, of those from
   // `min_priority` up. It asks once for all the jobs that need the same of a worker, so that no
   // number of jobs which it turns down makes it slow.
   std::vector<JobRecord> waiting(v1::Job::State state, std::int64_t min_priority, int limit,
@@ -59,9 +69,15 @@ class JobTable {
   void remove_checkpoint(JobId id, std::int64_t step);
   // Oldest first.
   std::vector<v1::Checkpoint> checkpoints(JobId id, std::int64_t after_step = -1, int limit = -1);
+  // The checkpoint that a job's next attempt starts from.
+  std::optional<v1::Checkpoint> resume_point(JobId id);
 
  private:
+  std::optional<JobRecord> next_record(Rows& rows);
+  std::optional<JobRecord> find_by(const char* column, const std::string& value);
+
   Database& database_;
+  std::set<JobId> damaged_;
 };
 
 }  // namespace hone::server

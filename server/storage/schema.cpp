@@ -2,12 +2,17 @@
 
 #include <spdlog/spdlog.h>
 
+#include <set>
+
 #include "common/error.h"
+#include "common/text.h"
+#include "server/placement.h"
+#include "server/storage/blob_store.h"
 
 namespace hone::server {
 namespace {
 
-constexpr std::int64_t kFormatVersion = 2;
+constexpr std::int64_t kFormatVersion = 3;
 
 // A job's columns repeat those fields of its record that queries need.
 constexpr const char* kJobs = R"(
@@ -101,6 +106,50 @@ constexpr const char* kRest = R"(
   CREATE TABLE drained_workers (name TEXT PRIMARY KEY) WITHOUT ROWID;
 )";
 
+// Only a blob that is listed in `released` is ever deleted, so a database that has lost its records
+// takes no file with it.
+constexpr const char* kFromFormat2 = R"(
+  ALTER TABLE jobs ADD shared_priority INTEGER NOT NULL DEFAULT 0;
+  DROP INDEX jobs_in_line;
+  CREATE INDEX jobs_in_line ON jobs (state, needs, owner, priority DESC, id, shared_priority)
+    WHERE lease_id IS NULL;
+
+  CREATE TABLE released (id INTEGER PRIMARY KEY AUTOINCREMENT, sha256 TEXT NOT NULL);
+  CREATE TRIGGER release_blob AFTER DELETE ON holds
+  WHEN NOT EXISTS (SELECT 1 FROM holds WHERE sha256 = OLD.sha256)
+  BEGIN
+    INSERT INTO released (sha256) VALUES (OLD.sha256);
+  END;
+
+  CREATE TABLE gpu_workers (name TEXT PRIMARY KEY) WITHOUT ROWID;
+)";
+
+void fill_from_format_2(Tables& tables, const SecretKey& key) {
+  std::set<std::string> unbounded = {""};
+  for (const v1::Token& token :
+       tables.database.query("SELECT token FROM tokens").all<v1::Token>()) {
+    if (token.role() == v1::Token::ADMIN) unbounded.insert(token.user());
+  }
+  for (const JobId id : tables.jobs.ids()) {
+    JobRecord record = *tables.jobs.find(id);
+    if (record.damaged()) continue;
+    record.set_encrypted_hub_token(key.encrypt(record.hub_token()));
+    record.clear_hub_token();
+    if (!unbounded.contains(record.job().owner())) record.mutable_job()->set_max_priority(0);
+    tables.jobs.update(record);
+    tables.database.run("UPDATE jobs SET shared_priority = ? WHERE id = ?",
+                        shared_priority(record.job()), id);
+  }
+}
+
+// Free pages and the log still have what was overwritten.
+void erase_old_pages(Database& database) try {
+  database.run_script("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)");
+} catch (const Error& error) {
+  spdlog::warn("Hub tokens may remain in the clear until the database is vacuumed: {}",
+               error.what());
+}
+
 void fill_from_format_1(Tables& tables) {
   for (const JobId id : tables.jobs.ids()) {
     const JobRecord record = *tables.jobs.find(id);
@@ -128,18 +177,39 @@ std::int64_t known_version(Database& database) {
 
 }  // namespace
 
-void upgrade_format(Tables& tables) {
+void require_database_for_blobs(const fs::path& folder) {
+  const fs::path file = folder / kDatabaseFile;
+  const std::size_t blobs = BlobStore(folder).list().size();
+  if (blobs == 0) return;
+  // A connection that can write would discard a log that it cannot read.
+  if (size_on_disk(file) > 0) {
+    Database database(file, Database::Access::kReadOnly);
+    if (known_version(database) > 0) return;
+  }
+  fail(Code::kDataLoss,
+       "{0} is missing or empty, but {1} holds {2}. Restore it and any {0}-wal, or a backup; to "
+       "start anew, move the blobs away",
+       file.string(), (folder / "blobs").string(),
+       counted(static_cast<std::int64_t>(blobs), "file"));
+}
+
+void upgrade_format(Tables& tables, const SecretKey& key) {
   Database& database = tables.database;
   const std::int64_t version = known_version(database);
   if (version == kFormatVersion) return;
   database.transaction([&] {
-    database.run_script(version == 0 ? kJobs : kJobsFromFormat1);
-    database.run_script(kRest);
+    if (version < 2) {
+      database.run_script(version == 0 ? kJobs : kJobsFromFormat1);
+      database.run_script(kRest);
+    }
+    database.run_script(kFromFormat2);
     if (version == 1) fill_from_format_1(tables);
+    fill_from_format_2(tables, key);
     database.run_script(fmt::format("PRAGMA user_version = {}", kFormatVersion));
   });
-  if (version > 0)
-    spdlog::info("upgraded {} to format {}", database.path().string(), kFormatVersion);
+  if (version == 0) return;
+  erase_old_pages(database);
+  spdlog::info("upgraded {} to format {}", database.path().string(), kFormatVersion);
 }
 
 void require_present_format(Database& database) {

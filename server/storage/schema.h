@@ -5,8 +5,11 @@
 
 namespace hone::server {
 
+// Refuses a data folder that has blobs and has lost its database, before anything is written to it.
+void require_database_for_blobs(const fs::path& folder);
+
 // Creates the tables, or brings them up to date in one transaction. Refuses a newer format.
-void upgrade_format(Tables& tables);
+void upgrade_format(Tables& tables, const SecretKey& key);
 // Refuses any format but the present one.
 void require_present_format(Database& database);
 

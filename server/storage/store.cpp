@@ -5,8 +5,9 @@
 
 namespace hone::server {
 
-Store::Store(const std::filesystem::path& file) : tables_{{file, Database::Access::kReadWrite}} {
-  upgrade_format(tables_);
+Store::Store(const std::filesystem::path& file, const SecretKey& key)
+    : tables_{{file, Database::Access::kReadWrite}} {
+  upgrade_format(tables_, key);
 }
 
 void Store::write(const std::function<void(Tables&)>& body,

@@ -6,6 +6,7 @@
 #include <functional>
 #include <mutex>
 
+#include "server/secret_key.h"
 #include "server/storage/hold_table.h"
 
 namespace hone::server {
@@ -23,7 +24,7 @@ struct Tables {
 class Store {
  public:
   // Creates or upgrades the file.
-  explicit Store(const std::filesystem::path& file);
+  Store(const std::filesystem::path& file, const SecretKey& key);
 
   // `body` sees only what is on disk, and no write in between.
   template <class Body>

@@ -4,11 +4,15 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 REPOSITORY = "owner/model"
 DATASET = "owner/rows"
 COMMIT = "c0ffee" + "0" * 34
+
+
+def git_hash(content):
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
@@ -26,6 +30,11 @@ class Hub(ThreadingHTTPServer):
         self.is_down = False
         self.lists_commits = True
         self.downloads = []
+        # The most files in `siblings`, and in a page of the tree.
+        self.page_size = 1000
+        # So many requests get HTTP 429, with these headers.
+        self.limited = 0
+        self.limit_headers = {"ratelimit": '"api";r=0;t=0'}
         # Weights wait while this is clear.
         self.flowing = threading.Event()
         self.flowing.set()
@@ -52,13 +61,18 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlparse(self.path).path)
         if hub.is_down:
             return self.reply(503)
+        if hub.limited:
+            hub.limited -= 1
+            return self.reply(429, **hub.limit_headers)
+        if path == f"{hub.api}/tree/{COMMIT}" and hub.lists_commits:
+            return self.send_tree()
         if path.startswith(f"{hub.api}/revision/"):
             revision = path.rsplit("/", 1)[-1]
             if revision != "main" and not hub.lists_commits:
                 return self.reply(404)
             if revision not in ("main", COMMIT):
                 return self.reply(404, x_error_code="RevisionNotFound")
-            siblings = [{"rfilename": file} for file in hub.files]
+            siblings = [{"rfilename": file} for file in hub.files][: hub.page_size]
             return self.reply(200, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
         if path.startswith("/store/"):
             return self.send_weights(path.removeprefix("/store/"))
@@ -69,11 +83,23 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, x_error_code="GatedRepo")
         content = hub.files[name]
         if not name.endswith((".safetensors", ".parquet")):
-            return self.reply(200, content, etag=f'W/"{hashlib.sha1(content).hexdigest()}"')
+            return self.reply(200, content, etag=f'W/"{git_hash(content)}"')
         tag = f'"{hashlib.sha256(content).hexdigest()}"'
         return self.reply(
             302, location=f"/store/{name}", x_linked_etag=tag, x_linked_size=len(content)
         )
+
+    def send_tree(self):
+        hub, url = self.server, urlparse(self.path)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        end = start + hub.page_size
+        files = [
+            {"type": "file", "path": name, "size": len(data)} for name, data in hub.files.items()
+        ]
+        link = (
+            {"link": f'<{hub.url}{url.path}?cursor={end}>; rel="next"'} if end < len(files) else {}
+        )
+        return self.reply(200, json.dumps(files[start:end]).encode(), **link)
 
     def send_weights(self, name):
         hub = self.server

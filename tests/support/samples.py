@@ -3,12 +3,14 @@
 After a change of either format, add its sample: `python -m support.samples NAME`, in `tests`.
 """
 
+import json
 import shutil
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
+from support.api import describe
 from support.models import counting_rows, make_model
 from support.programs import ROOT, Cluster, write_rows
 
@@ -21,6 +23,16 @@ def unpack(name, folder):
     the first has succeeded, and the second was cancelled before it was prepared."""
     shutil.unpack_archive(SAMPLES / f"{name}.tar.gz", folder)
     return dict(KEYS, model=folder / "model", train_file=folder / "train.jsonl")
+
+
+def reseal(checkpoint):
+    """Makes the manifest agree with the files, after a test has edited one."""
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    files = [
+        describe(file["path"], (checkpoint / file["path"]).read_bytes())
+        for file in manifest["files"]
+    ]
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest | {"files": files}))
 
 
 def make(name, folder):

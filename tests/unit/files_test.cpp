@@ -127,14 +127,14 @@ TEST(Addresses, OnlyLoopbackIsLocal) {
 TEST(BlobStore, AnUploadGoesOnAfterARestartAndMayRepeatItself) {
   const TemporaryFolder folder;
   const server::BlobStore::Upload upload{.sha256 = sha256("abcdef")};
-  EXPECT_FALSE(server::BlobStore(folder.path()).write(upload, 6, 0, "abc"));
+  EXPECT_FALSE(server::BlobStore(folder.path()).write(upload, 6, 0, "abc", [] {}));
 
   server::BlobStore blobs(folder.path());
   EXPECT_EQ(blobs.received_bytes(upload), 3);
   EXPECT_FALSE(blobs.size_of(upload.sha256));
-  EXPECT_THAT([&] { blobs.write(upload, 6, 4, "ef"); },
+  EXPECT_THAT([&] { blobs.write(upload, 6, 4, "ef", [] {}); },
               Throws(Code::kFailedPrecondition, "only 3"));
-  EXPECT_TRUE(blobs.write(upload, 6, 2, "cdef"));
+  EXPECT_TRUE(blobs.write(upload, 6, 2, "cdef", [] {}));
   EXPECT_EQ(read_file(blobs.path_of(upload.sha256)), "abcdef");
 }
 
@@ -142,7 +142,7 @@ TEST(BlobStore, WrongBytesAreForgotten) {
   const TemporaryFolder folder;
   server::BlobStore blobs(folder.path());
   const server::BlobStore::Upload upload{.sha256 = sha256("right")};
-  EXPECT_THAT([&] { blobs.write(upload, 5, 0, "wrong"); }, Throws(Code::kDataLoss));
+  EXPECT_THAT([&] { blobs.write(upload, 5, 0, "wrong", [] {}); }, Throws(Code::kDataLoss));
   EXPECT_EQ(blobs.received_bytes(upload), 0);
   EXPECT_THAT([&] { blobs.size_of("../hone.db"); }, Refuses("not a SHA-256"));
 }

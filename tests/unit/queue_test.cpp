@@ -188,6 +188,54 @@ TEST_F(Queue, AReportWithAMissingFileRecordsNothingAndDropsNothing) {
   EXPECT_THAT(checkpoint_steps(id), ElementsAre(1));
 }
 
+TEST_F(Queue, AJobForAnyDeviceTakesACpuOnlyIfNoGpuCouldRunIt) {
+  EXPECT_FALSE(claim("cuda:0", "workers/gpu").has_job());
+  const JobId any = enqueue();
+  const JobId on_cpu = enqueue([](auto& spec) { spec.set_backend("cpu"); });
+  EXPECT_EQ(claim().job().name(), job_name(on_cpu));
+  EXPECT_FALSE(claim().has_job());
+
+  sweep_released(*ledger_);
+  restart();
+  EXPECT_FALSE(claim().has_job());
+  now_ += Seconds(kLease + 1);
+  EXPECT_EQ(claim().job().name(), job_name(any));
+}
+
+TEST_F(Queue, AUsersPriorityDisplacesTheirOwnJobAndNoOtherUsers) {
+  const auto as_user = [&](const char* name) {
+    anyone_.set_role(v1::Token::USER);
+    anyone_.set_user(name);
+  };
+  const auto enqueue_as = [&](const char* name, std::int64_t priority) {
+    as_user(name);
+    queue().submit(request([&](auto& spec) { spec.set_priority(priority); }));
+    anyone_.Clear();
+    succeed(claim(""));
+  };
+  enqueue_as("ada", 0);
+  const Claim running = claim();
+  enqueue_as("bob", 100);
+  pass(1);
+  EXPECT_EQ(report(running), Interruption::CAUSE_UNSPECIFIED);
+  queue().act(2, &JobChange::cancel);
+  enqueue_as("ada", 1);
+  pass(1);
+  EXPECT_EQ(report(running), Interruption::PREEMPTED);
+}
+
+TEST_F(Queue, ACheckpointCanBeDeletedUnlessTheJobWouldResumeFromIt) {
+  const JobId id = enqueue();
+  const Claim running = claim();
+  report(running, 0, {checkpoint(running, 1)});
+  report(running, 1, {checkpoint(running, 2)});
+  const auto remove = [&](std::int64_t step) { queue().act(id, [&](JobChange& change) { change.remove_checkpoint(step); }); };
+  remove(1);
+  EXPECT_THROW(remove(2), Error);
+  EXPECT_THAT(checkpoint_steps(id), ElementsAre(2));
+  EXPECT_FALSE(holds(weights(job_name(id), 1)));
+}
+
 TEST_F(Queue, TheSweeperTakesWhatIsUnusedButNothingDuringABackup) {
   const JobId id = enqueue();
   upload("unused", "unused");
@@ -197,10 +245,10 @@ TEST_F(Queue, TheSweeperTakesWhatIsUnusedButNothingDuringABackup) {
   const auto now = std::chrono::system_clock::now();
 
   sweep_all(*ledger_, now + 23h, {});
-  EXPECT_TRUE(holds("unused") && !holds("orphan"));
+  EXPECT_TRUE(holds("unused") && holds("orphan"));
   EXPECT_EQ(blobs.status(sha256("half of it")).received_bytes(), 4);
   sweep_all(*ledger_, now + 25h, Seconds(1));
-  EXPECT_TRUE(holds("rows") && !holds("unused"));
+  EXPECT_TRUE(holds("rows") && holds("orphan") && !holds("unused"));
   EXPECT_EQ(blobs.status(sha256("half of it")).received_bytes(), 0);
 
   queue().act(id, &JobChange::cancel);

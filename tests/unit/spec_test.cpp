@@ -69,7 +69,7 @@ TEST(Parse, TextStaysText) {
                         .spec;
   EXPECT_EQ(spec.run_name(), "007");
   EXPECT_EQ(spec.logging_strategy(), "no");
-  EXPECT_EQ(spec.chat_template_kwargs(), R"({"think":false,"n":2,"quoted":"2","word":"no"})");
+  EXPECT_EQ(spec.chat_template_kwargs(), R"({"think":false,"n":2,"quoted":"2","word":false})");
 }
 
 TEST(Parse, ReadsFilesAsWindowsSavesThem) {

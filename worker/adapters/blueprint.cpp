@@ -1,5 +1,6 @@
 #include "worker/adapters/blueprint.h"
 
+#include "common/model_folder.h"
 #include "common/spec/resolve.h"
 #include "worker/ops/dispatch.h"
 
@@ -40,12 +41,14 @@ void choose_packed(models::Model& model, const models::BaseWeights& base, const 
 Blueprint::Blueprint(const Task& task)
     : folder(model_description(task)), adapter_folder(find_input(task, spec::kAdapterKey)) {
   const v1::JobSpec& spec = task.job().spec();
-  shapes::ModelConfig config = shapes::read_model_config(folder);
+  shapes::ModelConfig config = shapes::read_model_config(folder, adapter_folder);
   std::optional<models::BaseWeights::NewLlava> fresh;
   if (const auto tower = find_input(task, spec::kTowerKey))
     fresh = {*tower, static_cast<std::uint64_t>(spec.seed())};
   base = std::make_unique<models::BaseWeights>(task.inputs().at(spec::kModelKey), config, fresh);
   lora = LoraConfig::of_job(spec, config, adapter_folder);
+  if (adapter_folder && config.vocab_size != shapes::read_model_config(folder).vocab_size)
+    base->take_vocabulary_from(*adapter_folder);
   config.tied_embeddings =
       config.tied_embeddings && !base->has_own_head() && !(lora && lora->unties_embeddings());
   model = std::make_unique<models::Model>(config);
@@ -63,7 +66,26 @@ Blueprint::Blueprint(const Task& task)
 // PEFT wants every tensor of a module that it saves.
 bool Blueprint::carries(const models::Parameter& parameter) const {
   if (parameter.trained) return false;
-  return !lora || (parameter.idle && lora->saves(parameter.parts.front().name));
+  const std::string& name = parameter.parts.front().name;
+  return !lora || (parameter.idle && lora->saves(name)) || base->replaced().contains(name);
+}
+
+std::set<std::string> Blueprint::extra_in_adapter() const {
+  // With an adapter on the head, PEFT also saves the head's own weight.
+  std::set names = {fmt::format("{}{}.base_layer.weight", kPeftPrefix, shapes::kHeadModule)};
+  for (const std::string& name : base->replaced()) names.insert(kPeftPrefix + name);
+  return names;
+}
+
+void Blueprint::check_base(const Task& task, const std::function<std::string()>& whole_hash,
+                           Reporter& reporter) const {
+  const auto trained_on = adapter_folder ? read_training_base(*adapter_folder) : std::nullopt;
+  if (!trained_on || trained_on->weights_sha256() == whole_hash()) return;
+  const v1::JobSpec& spec = task.job().spec();
+  const std::string fault = fmt::format(
+      "the weights of {} are not those that the adapter was trained on", spec.model_name_or_path());
+  if (spec::trains(spec)) return reporter.warn("{}", fault);
+  refuse("{}; to apply it to them all the same, delete its {}", fault, kTrainingBaseFile);
 }
 
 Json Blueprint::config_for(at::ScalarType dtype, bool tied) const {
@@ -72,6 +94,11 @@ Json Blueprint::config_for(at::ScalarType dtype, bool tied) const {
   config["dtype"] = c10::getDtypeNames(dtype).first;
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
   config.erase("quantization_config");
+  // The code that it names is not taken over.
+  config.erase("auto_map");
+  config.erase("transformers_weights");
+  if (!base->replaced().empty())
+    (shape.vision ? config["text_config"] : config)["vocab_size"] = shape.vocab_size;
   // Untied, BART would look for three tables. transformers leaves a head alone that differs from
   // them.
   if (shape.assembly != shapes::Assembly::kBart) config["tie_word_embeddings"] = tied;

@@ -13,6 +13,11 @@ struct Blueprint {
 
   // Whether a result has the parameter although it is not trained, as the base has it.
   bool carries(const models::Parameter& parameter) const;
+  // The tensors that the adapter's file may hold although they are not trained.
+  std::set<std::string> extra_in_adapter() const;
+  // If the adapter records another base than this one, refuses the job, or warns if it trains on.
+  void check_base(const Task& task, const std::function<std::string()>& whole_hash,
+                  Reporter& reporter) const;
   // The base's config.json, for a folder with all of this model's weights in `dtype`.
   Json config_for(at::ScalarType dtype, bool tied) const;
 

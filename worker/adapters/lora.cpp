@@ -3,7 +3,6 @@
 #include <map>
 #include <set>
 
-#include "common/text.h"
 #include "shapes/kernel_choice.h"
 #include "worker/ops/random.h"
 
@@ -19,47 +18,27 @@ std::string module_of(const Parameter::Part& tensor) {
   return tensor.name.substr(0, tensor.name.rfind('.'));
 }
 
-void refuse_unmatched(const char* key, const std::vector<std::string>& wanted,
-                      const std::vector<std::string>& paths,
-                      bool (*matches)(const std::string&, const std::string&)) {
-  std::set<std::string> names;
-  for (const std::string& path : paths) names.insert(last_part(path));
-  for (const std::string& end : wanted) {
-    if (std::ranges::any_of(paths, [&](const auto& path) { return matches(path, end); })) {
-      continue;
-    }
-    refuse("{}: '{}' matches none of the modules {}{}", key, end, fmt::join(names, ", "),
-           suggestion(end, {names.begin(), names.end()}));
-  }
-}
-
 void train_saved_modules(models::Parameters& parameters, const LoraConfig& config) {
-  std::vector<std::string> paths;
   for (Parameter& parameter : parameters.all()) {
     std::size_t wanted = 0;
     for (const Parameter::Part& part : parameter.parts) {
-      if (!parameter.constant && !parameter.idle &&
-          config.saves(paths.emplace_back(module_of(part))))
-        ++wanted;
+      if (!parameter.constant && !parameter.idle && config.saves(module_of(part))) ++wanted;
     }
     parameter.trained = wanted > 0;
     if (parameter.trained && wanted < parameter.parts.size()) {
       refuse("modules_to_save: {} is fused with its neighbours, so name all of them or none",
-             paths.back());
+             module_of(parameter.parts.back()));
     }
   }
-  refuse_unmatched("modules_to_save", config.modules_to_save, paths, shapes::is_saved_as);
 }
 
 std::vector<std::string> expand_targets(models::Model& model, const LoraConfig& config) {
   std::vector<std::string> targets = config.targets;
   const bool all_linear = std::erase(targets, "all-linear") > 0;
-  std::vector<std::string> paths;
   for (const models::Linear& linear : model.linears()) {
     if (config.only_in_language_model && linear.weight->component != shapes::Component::kLanguage)
       continue;
     for (const Parameter::Part& module : linear.modules) {
-      paths.push_back(module.name);
       const bool in_block = linear.weight->in_language_block();
       const auto names_it = [&](const std::string& end) {
         return path_ends_with(module.name, end);
@@ -69,7 +48,7 @@ std::vector<std::string> expand_targets(models::Model& model, const LoraConfig& 
       }
     }
   }
-  refuse_unmatched("lora_target_modules", targets, paths, path_ends_with);
+
   return targets;
 }
 
@@ -106,7 +85,7 @@ LoraConfig attach_lora(models::Model& model, LoraConfig config) {
   train_saved_modules(model.parameters(), config);
   config.targets = expand_targets(model, config);
   for (models::Linear& linear : model.linears()) adapt(linear, model.parameters(), config);
-  if (model.parameters().count(true) == 0) refuse("the adapter's target_modules match nothing");
+
   return config;
 }
 

@@ -1,7 +1,7 @@
 add_executable(hone-worker
   assignment.cpp cache.cpp child.cpp lease_keeper.cpp main.cpp proven_devices.cpp
   shift.cpp staging.cpp standby.cpp)
-target_link_libraries(hone-worker PRIVATE hone_data hone_hub hone_rpc)
+target_link_libraries(hone-worker PRIVATE hone_rpc hone_staging)
 target_precompile_headers(hone-worker REUSE_FROM hone_rpc)
 hone_unity(hone-worker)
 hone_light_optimisation(hone-worker)

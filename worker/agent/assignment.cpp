@@ -7,6 +7,7 @@
 #include "common/checkpoint_folder.h"
 #include "common/stop.h"
 #include "common/task.h"
+#include "data/report.h"
 #include "worker/agent/child.h"
 #include "worker/agent/staging.h"
 
@@ -104,29 +105,41 @@ class Assignment {
 
   Outcome work() {
     const TemporaryFolder folder(context_.work_dir / "jobs");
-    const auto say = [&](const std::string& text) {
-      keeper_.post(message_event(v1::Event::Message::INFO, text), stop_);
+    const auto warn = [&](const std::string& text) {
+      keeper_.post(message_event(v1::Event::Message::WARNING, text), stop_);
     };
-    Staged staged = stage(context_, claim_, transfers_, folder.path(), say, stop_);
+    Staged staged = stage(context_, claim_, transfers_, folder.path(), warn, stop_);
     internal::Task& task = staged.task;
-    if (slot_) {
-      *task.mutable_device() = slot_->device;
-      *task.mutable_verdict() = slot_->verdict;
+    task.set_rank(claim_.lease().rank());
+    Outcome outcome;
+    if (slot_ && task.job().kind() == v1::Job::TRAIN && data::is_outdated(task.prepared_dir())) {
+      *outcome.mutable_interruption() =
+          interruption(Interruption::OUTDATED, "an earlier version of Hone tokenised its rows");
+      return outcome;
     }
 
-    auto child =
-        slot_ ? slot_->standby.take() : std::make_unique<ChildProcess>("/proc/self/exe", "prepare");
-    task.set_rank(claim_.lease().rank());
-    task.set_rank_address(context_.identity.rank_address());
-    if (task.rank() > 0) task.set_meeting_place(keeper_.meeting_place(stop_));
-    const auto done = run_child(*child, task,
-                                {.keeper = keeper_,
-                                 .stop = stop_,
-                                 .leave = leave_.get_token(),
-                                 .on_step = [&] { has_stepped_ = true; },
-                                 .publish = std::bind_front(&Assignment::publish, this),
-                                 .upload_share = std::bind_front(&Assignment::upload_share, this)});
-    Outcome outcome;
+    const auto on_located = [&](const internal::Task& located) {
+      task = located;
+      for (const std::string& repository : task.repositories())
+        staged.in_use.push_back(context_.cache.use(repository));
+    };
+    const Supervision supervision{.keeper = keeper_,
+                                  .stop = stop_,
+                                  .leave = leave_.get_token(),
+                                  .on_step = [&] { has_stepped_ = true; },
+                                  .on_located = on_located,
+                                  .publish = std::bind_front(&Assignment::publish, this),
+                                  .upload_share = std::bind_front(&Assignment::upload_share, this)};
+    auto child = std::make_unique<ChildProcess>("/proc/self/exe", "prepare");
+    std::optional<Done> done = run_child(*child, internal::Task(task), supervision);
+    if (slot_ && done) {
+      *task.mutable_device() = slot_->device;
+      *task.mutable_verdict() = slot_->verdict;
+      child = slot_->standby.take();
+      task.set_rank_address(context_.identity.rank_address());
+      if (task.rank() > 0) task.set_meeting_place(keeper_.meeting_place(stop_));
+      done = run_child(*child, task, supervision);
+    }
     if (!done) {
       *outcome.mutable_interruption() = departure();
       return outcome;

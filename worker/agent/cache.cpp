@@ -5,6 +5,7 @@
 #include "common/cache_entries.h"
 #include "common/error.h"
 #include "common/hash.h"
+#include "common/hash_cache.h"
 #include "common/text.h"
 
 namespace hone::agent {
@@ -26,6 +27,7 @@ std::optional<File> Cache::use(const fs::path& entry) {
 
 void Cache::trim(std::int64_t most_bytes) {
   const std::lock_guard lock(mutex_);
+  HashCache(hash_cache()).drop_expired();
   std::vector<fs::path> entries = list_folder(root_ / "blobs");
   for (const fs::path& hub_cache : list_folder(root_ / "hub")) {
     for (const fs::path& entry : list_folder(hub_cache)) {

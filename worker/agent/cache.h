@@ -15,7 +15,8 @@ class Cache {
 
   fs::path blob_entry(const std::string& sha256) const;
   fs::path token_cache() const { return root_ / "tokens"; }
-  // A Hub cache for the jobs that bring this token, and no others.
+  fs::path hash_cache() const { return root_ / "hashes"; }
+  // A Hub cache for the jobs that bring this token, which may be empty, and no others.
   fs::path hub_cache_for(const std::string& token) const;
 
   // Creates the entry if it is missing, and keeps it for as long as the result lives. One that lies

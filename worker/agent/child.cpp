@@ -3,10 +3,9 @@
 #include <csignal>
 #include <future>
 
-#include "common/limits.h"
 #include "common/stop.h"
 #include "common/task.h"
-#include "common/text.h"
+#include "data/staging/preparation.h"
 
 namespace hone::agent {
 namespace {
@@ -45,16 +44,10 @@ class Child {
     if (last.has_failure())
       throw Error(static_cast<Code>(last.failure().code()), last.failure().message());
     const std::string end = process_.wait();
-    // That is how Rust meets an allocation that fails.
-    if (!task_.has_device() && end.ends_with("SIGABRT")) {
-      refuse(
-          "the preparation {}, as it is past its {} of memory; is a row or the chat template at "
-          "fault?",
-          end, format_bytes(limits::kPreparationBytes));
-    }
-    if (task_.job().spec().num_processes() > 1 && task_.has_device())
+    if (!task_.has_device()) data::fail_for_preparation(end);
+    if (task_.job().spec().num_processes() > 1)
       fail(Code::kInternal, "the trainer of rank {} {}", task_.rank(), end);
-    fail(Code::kInternal, "the {} {}", task_.has_device() ? "trainer" : "preparation", end);
+    fail(Code::kInternal, "the trainer {}", end);
   }
 
  private:
@@ -69,6 +62,7 @@ class Child {
         keeper_.set_step(update.step());
       }
       if (update.has_meeting_place()) keeper_.set_meeting_place(update.meeting_place());
+      if (update.has_located()) supervision_.on_located(update.located());
       if (update.has_adopted()) adopted_ = update.adopted().files();
       if (update.has_checkpoint() || update.has_share()) {
         if (publishing_.valid()) publishing_.get();

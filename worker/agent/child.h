@@ -18,6 +18,8 @@ struct Supervision {
   std::stop_token leave;
   // Told of each finished step.
   std::function<void()> on_step;
+  // Given the task once a preparation has found its models.
+  std::function<void(const internal::Task&)> on_located;
   // These return once the files are on the server. They run beside the child, one at a time.
   // `adopted` are the other ranks' files of the checkpoint, and a share is this rank's of one.
   std::function<void(const internal::TaskUpdate::CheckpointWritten&, const Files& adopted)> publish;

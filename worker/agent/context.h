@@ -27,7 +27,9 @@ struct Context {
   std::int64_t cache_bytes;
   // Unset for a place in `cache`.
   std::optional<fs::path> token_cache;
-  hub::Settings hub;
+  // The operator's token and cache, if jobs may use them.
+  std::optional<hub::Settings> shared_login;
+  std::int64_t dataset_bytes;
   // It waits for the server for as long as it takes.
   rpc::Connection connection;
   std::unique_ptr<Stub> stub = v1::WorkerService::NewStub(connection.channel());

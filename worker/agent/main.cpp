@@ -1,18 +1,14 @@
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/hash.h"
-#include "common/limits.h"
 #include "common/listener.h"
 #include "common/machine.h"
 #include "common/program.h"
 #include "common/pulse.h"
-#include "common/spec/resolve.h"
 #include "common/stop.h"
-#include "common/tensor_files.h"
 #include "common/text.h"
-#include "data/prepare.h"
+#include "data/staging/preparation.h"
 #include "worker/agent/shift.h"
 
 namespace hone::agent {
@@ -29,6 +25,8 @@ struct Flags {
   std::int64_t max_device_memory = 0;
   int threads = 0;
   std::int64_t cache_size = std::int64_t{100} << 30;
+  std::int64_t max_dataset_size = std::int64_t{100} << 30;
+  bool share_hub_login = false;
   std::optional<std::string> token_cache;
   std::optional<std::int64_t> feature_cache;
   double stop_seconds = 300;
@@ -60,25 +58,24 @@ std::vector<ProvenDevice> devices_to_offer(const Flags& flags, const std::stop_t
   return devices;
 }
 
-// Runs in a child process, so that no file of a job can bring the worker down.
-v1::Summary prepare(const Task& task, Reporter& reporter) try {
-  // The sanitizers' shadow memory alone is past any such limit.
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-  const rlimit memory{limits::kPreparationBytes, limits::kPreparationBytes};
-  ::setrlimit(RLIMIT_DATA, &memory);
-#endif
-  for (const auto& [key, stem] :
-       {std::pair(spec::kModelKey, "model"), std::pair(spec::kTowerKey, "model"),
-        std::pair(spec::kAdapterKey, "adapter_model")}) {
-    if (const auto folder = find_input(task, key)) const TensorFiles is_whole(*folder, stem);
-  }
-  return data::prepare(task, reporter);
-} catch (const std::bad_alloc&) {
-  refuse("the preparation needs more than its {} of memory",
-         format_bytes(limits::kPreparationBytes));
+std::optional<hub::Settings> login_to_share(const Flags& flags) {
+  hub::Settings own = hub::Settings::from_environment();
+  if (flags.share_hub_login) return own;
+  if (!own.token.empty() || own.offline)
+    spdlog::info(
+        "jobs get neither this account's Hub token nor its cache {} without --share_hub_login",
+        own.cache.string());
+  return std::nullopt;
+}
+
+// A thread that has finished its share spins until the others have. OpenMP's usual wait is so long
+// that it keeps them from a core that another program leaves.
+void shorten_openmp_waits() {
+  if (!environment("OMP_WAIT_POLICY")) ::setenv("GOMP_SPINCOUNT", "1000", /*overwrite=*/0);
 }
 
 void work(const Flags& flags) {
+  shorten_openmp_waits();
   const std::stop_token stop = stop_on_signal();
   rpc::set_up_grpc();
   // Without it, every job that this worker took would fail.
@@ -99,14 +96,15 @@ void work(const Flags& flags) {
       .identity = identity,
       .devices = devices,
       .work_dir = folder,
-      .threads = flags.threads > 0 ? flags.threads : std::max(usable_cores() / slots, 1),
+      .threads = flags.threads > 0 ? flags.threads : threads_for(slots),
       .snapshot_bytes = usable_memory() / slots / 4,
       .feature_cache_bytes = flags.feature_cache.value_or(usable_memory() / slots / 8),
       .stop_seconds = flags.stop_seconds,
       .idle_seconds = flags.idle_seconds,
       .cache_bytes = flags.cache_size,
       .token_cache = flags.token_cache,
-      .hub = hub::Settings::from_environment(),
+      .shared_login = login_to_share(flags),
+      .dataset_bytes = flags.max_dataset_size,
       .connection =
           rpc::Connection(flags.server, rpc::Credentials::read(flags.credentials), std::nullopt)};
   context.cache.trim(context.cache_bytes);
@@ -133,13 +131,20 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--max_device_memory", flags.max_device_memory,
                  "The most that a job's tensors may take of a device, such as 20GiB")
       ->transform(as_bytes());
-  app.add_option("--threads", flags.threads,
-                 "For each job; 0 shares the usable cores among the devices")
+  app.add_option(
+         "--threads", flags.threads,
+         "For each job; 0 takes OMP_NUM_THREADS, or shares the usable cores among the devices")
       ->check(CLI::NonNegativeNumber);
   app.add_option("--cache_size", flags.cache_size,
                  "The most to keep of models, data sets and tokens that no job is using")
       ->transform(as_bytes())
       ->default_str("100GiB");
+  app.add_option("--max_dataset_size", flags.max_dataset_size,
+                 "The most that one job may fetch of a data set; 0 for any amount")
+      ->transform(as_bytes())
+      ->default_str("100GiB");
+  app.add_flag("--share_hub_login", flags.share_hub_login,
+               "Let every job use this account's Hub token, and the Hub cache that Python shares");
   app.add_option("--token_cache", flags.token_cache,
                  "Keep tokenised rows here and not in --work_dir; `none` keeps none");
   app.add_option("--feature_cache", flags.feature_cache,
@@ -175,7 +180,7 @@ int main(int argc, char** argv) {
 
   return hone::run_program(app, argc, argv, [&] {
     if (child->parsed()) {
-      hone::serve_tasks(hone::agent::prepare);
+      hone::data::serve_preparations(hone::data::Weights::kFetch);
     } else if (health->parsed()) {
       hone::Pulse::check(flags.work_dir);
     } else {

@@ -9,15 +9,14 @@ namespace hone::agent {
 
 struct Staged {
   internal::Task task;
-  // They keep its models and its data set in the cache.
+  // They keep its models in the cache.
   std::vector<std::optional<File>> in_use;
 };
 
-// Brings all that a job reads to the local disk, from the server, the Hub or the model root, and
-// describes it as a Task. Hub models are pinned in the task's summary, if they were not yet. `say`
-// is given lines for the job's log.
+// Brings the files that a job has on the server to the local disk, and describes it as a Task. It
+// reads none of them: a child process finds the rest. `warn` is given lines for the job's log.
 Staged stage(const Context& context, const v1::ClaimJobResponse& claim,
              const rpc::Transfers& transfers, const fs::path& folder,
-             const std::function<void(const std::string&)>& say, const std::stop_token& stop);
+             const std::function<void(const std::string&)>& warn, const std::stop_token& stop);
 
 }  // namespace hone::agent

@@ -31,6 +31,8 @@ void run_export(const Task& task, Reporter& reporter) {
   const at::NoGradGuard no_gradients;
   const v1::Conversion& conversion = task.job().conversion();
   const MergedWeights weights(task);
+  weights.blueprint().check_base(
+      task, [&] { return weights.blueprint().base->whole_hash(); }, reporter);
   const fs::path text = data::text_files_path(task.prepared_dir());
   if (conversion.format() == "gguf") {
     write_gguf(weights, text, conversion.type(), fs::path(task.output_dir()) / "model.gguf",
@@ -40,7 +42,7 @@ void run_export(const Task& task, Reporter& reporter) {
                  conversion.type().empty() ? weights.blueprint().base->dtype()
                                            : dtype_named(conversion.type()),
                  task.output_dir());
-    fs::copy(text, task.output_dir());
+    fs::copy(text, task.output_dir(), fs::copy_options::recursive);
   }
   reporter.info("wrote {} in {}", counted(std::ssize(weights.entries()), "tensor"),
                 format_bytes(size_on_disk(task.output_dir())));

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "data/chat_template.h"
 #include "data/text_files.h"
 #include "data/tokenizer.h"
 
@@ -119,8 +120,12 @@ class Vocabulary {
     const auto is_added = [](const data::Token& token) {
       return token.source.end == token.source.begin;
     };
-    file.set_switch("tokenizer.ggml.add_bos_token", is_added(framed.front()));
-    file.set_switch("tokenizer.ggml.add_eos_token", is_added(framed.back()));
+    // llama.cpp adds these to a chat too, which is trained with only what its template writes.
+    const std::optional<std::string> opening = opening_of_chats();
+    file.set_switch(
+        "tokenizer.ggml.add_bos_token",
+        is_added(framed.front()) && (!opening || opening->starts_with(named("bos_token"))));
+    file.set_switch("tokenizer.ggml.add_eos_token", is_added(framed.back()) && !opening);
 
     // It stops at three tokens. The first is also the template's eos_token, and the last were
     // learnt last.
@@ -139,11 +144,29 @@ class Vocabulary {
       reporter.warn("GGUF names three stop tokens, which leaves out {}", tokens_[id]);
   }
 
-  const std::optional<std::string>& chat_template() const {
-    return tokenizer_.definition().chat_template;
+  void describe_templates(GgufFile& file) const {
+    std::vector<std::string> others;
+    for (auto [name, source] : tokenizer_.definition().chat_templates) {
+      // llama.cpp would take the token of id 11 for it.
+      if (named("bos_token").empty()) source = data::with_variable(source, "bos_token", "");
+      const bool is_default = name == data::kDefaultTemplate;
+      file.set_text("tokenizer.chat_template" + (is_default ? "" : "." + name), source);
+      if (!is_default) others.push_back(name);
+    }
+    if (!others.empty()) file.set_list("tokenizer.chat_templates", others);
   }
 
  private:
+  // Nothing without a template that Hone can render.
+  std::optional<std::string> opening_of_chats() const try {
+    const data::TokenizerDefinition& definition = tokenizer_.definition();
+    const auto source = definition.chat_templates.find(data::kDefaultTemplate);
+    if (source == definition.chat_templates.end()) return std::nullopt;
+    return data::ChatTemplate(source->second, definition.named_tokens, 0, false).prompt_prefix();
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+
   // A token without a row in the embeddings is left out.
   void set(std::size_t id, const std::string& text, TokenType type) {
     if (id >= tokens_.size()) return;
@@ -179,8 +202,7 @@ void describe_vocabulary(const fs::path& folder, const shapes::ModelConfig& conf
   const Vocabulary vocabulary(folder, config);
   vocabulary.describe_tokens(file);
   vocabulary.describe_roles(data::read_stop_tokens(folder), file, reporter);
-  if (vocabulary.chat_template())
-    file.set_text("tokenizer.chat_template", *vocabulary.chat_template());
+  vocabulary.describe_templates(file);
 }
 
 }  // namespace hone::exports

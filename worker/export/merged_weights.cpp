@@ -16,7 +16,8 @@ MergedWeights::MergedWeights(const Task& task)
   for (const models::Parameter& parameter : model.parameters().all()) {
     for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
       const std::string& name = parameter.parts[part].name;
-      if (parameter.trained || blueprint_.carries(parameter)) trained.insert(kPeftPrefix + name);
+      if (parameter.trained || (blueprint_.carries(parameter) && parameter.idle))
+        trained.insert(kPeftPrefix + name);
       if (!parameter.added)
         entries_.push_back({name, parameter.stored_shape(part), &parameter, part});
     }
@@ -27,10 +28,7 @@ MergedWeights::MergedWeights(const Task& task)
   const std::string head = shapes::kHeadModule;
   models::Pieces expected;
   for (const std::string& name : trained) expected.push_back({name, {}});
-  // With an adapter on the head, PEFT also saves the head's own weight.
-  if (const StoredTensor* own = find_in_adapter(head + ".base_layer.weight"))
-    expected.push_back({own->name, {}});
-  models::load_tensors(*adapter_, expected);
+  models::load_tensors(*adapter_, expected, blueprint_.extra_in_adapter());
   if (is_tied_ && find_in_adapter(head + kDownSuffix)) {
     entries_.push_back(
         {head + ".weight", model.head().weight->stored_shape(0), model.head().weight, 0});

@@ -1,5 +1,7 @@
 #include "worker/models/base_weights.h"
 
+#include <ATen/Parallel.h>
+
 #include <set>
 
 #include "common/hash.h"
@@ -54,10 +56,26 @@ BaseWeights::BaseWeights(const fs::path& folder, const shapes::ModelConfig& conf
         : config.vision ? path_in_llava(name)
                         : name,
         stored);
-  if (!fresh) return;
-  for (const auto& [name, stored] : files_.emplace_back(fresh->tower, "model").tensors()) {
-    if (const auto path = path_from_tower(name)) add(*path, stored);
+  if (fresh) {
+    for (const auto& [name, stored] : files_.emplace_back(fresh->tower, "model").tensors()) {
+      if (const auto path = path_from_tower(name)) add(*path, stored);
+    }
   }
+  own_ = tensors_;
+}
+
+void BaseWeights::take_vocabulary_from(const fs::path& adapter) {
+  TensorFiles files(adapter, "adapter_model");
+  const std::size_t known = replaced_.size();
+  for (auto [name, stored] : files.tensors()) {
+    const std::optional<std::string> path = shapes::vocabulary_tensor(name);
+    if (!path) continue;
+    // A base that was saved without its head has shorter names.
+    stored.name = own_.contains(short_form(*path)) ? short_form(*path) : *path;
+    tensors_[stored.name] = stored;
+    replaced_.insert(*path);
+  }
+  if (replaced_.size() > known) files_.push_back(std::move(files));
 }
 
 void BaseWeights::release() const {
@@ -65,7 +83,9 @@ void BaseWeights::release() const {
 }
 
 std::string BaseWeights::identity() const {
-  return files_.front().identity() + files_.back().identity() + fingerprint();
+  std::string all;
+  for (const TensorFiles& files : files_) all += files.identity();
+  return all;
 }
 
 bool BaseWeights::is_drawn(const Parameter& parameter) const {
@@ -103,9 +123,27 @@ at::ScalarType BaseWeights::dtype() const {
   return weight_of({{largest.name, largest.dtype, {0}}}, {0}).scalar_type();
 }
 
-std::string BaseWeights::fingerprint() const {
+std::string BaseWeights::whole_hash() const {
+  constexpr std::size_t kPiece = 32 << 20;
+  std::vector<std::string_view> pieces;
+  for (const auto& [name, stored] : own_) {
+    for (std::size_t at = 0; at < stored.bytes.size(); at += kPiece)
+      pieces.push_back(stored.bytes.substr(at, kPiece));
+  }
+  std::vector<std::string> hashes(pieces.size());
+  at::parallel_for(0, std::ssize(pieces), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t index = begin; index < end; ++index) {
+      hashes[index] = sha256(pieces[index]);
+      release();
+      note_progress();
+    }
+  });
+  return sha256(fmt::to_string(fmt::join(hashes, "")));
+}
+
+std::string BaseWeights::hash_of_starts() const {
   std::string starts;
-  for (const auto& [name, stored] : tensors_) starts += stored.bytes.substr(0, 4096);
+  for (const auto& [name, stored] : own_) starts += stored.bytes.substr(0, 4096);
   return sha256(starts);
 }
 

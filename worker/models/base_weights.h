@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "worker/models/model.h"
 #include "worker/models/tensor_io.h"
 
@@ -19,13 +21,20 @@ class BaseWeights {
   BaseWeights(const fs::path& folder, const shapes::ModelConfig& config,
               const std::optional<NewLlava>& fresh);
 
+  // Lets the embeddings and the head that an adapter holds whole take the place of the base's.
+  void take_vocabulary_from(const fs::path& adapter);
+  // The names of those.
+  const std::set<std::string>& replaced() const { return replaced_; }
+
   // Whether they hold a head that differs from the embeddings, whatever the config says.
   bool has_own_head() const;
   // Of the largest tensor; and the least that holds what `read` gives of one.
   at::ScalarType dtype() const;
   at::ScalarType dtype_of(const Model& model, const Parameter& parameter, std::size_t part) const;
-  // A hash of the start of every tensor: enough to tell models apart, without reading them whole.
-  std::string fingerprint() const;
+  // Of every byte of the base's own tensors, however they are sharded. It reads them all.
+  std::string whole_hash() const;
+  // Of their first 4 KiB, which is what a checkpoint of format 2 pins.
+  std::string hash_of_starts() const;
   // The same only for the same files on this machine, unchanged.
   std::string identity() const;
   ops::PackedRows::Format format_of(const std::string& weight) const;
@@ -54,6 +63,9 @@ class BaseWeights {
   std::deque<TensorFiles> files_;
   // By the model's own paths.
   StoredTensors tensors_;
+  // Without an adapter's.
+  StoredTensors own_;
+  std::set<std::string> replaced_;
   std::optional<NewLlava> fresh_;
   bool tied_;
 };

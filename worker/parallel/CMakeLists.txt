@@ -2,6 +2,12 @@ add_library(hone_parallel STATIC group.cpp ranks.cpp sharding.cpp tensor_writer.
 target_link_libraries(hone_parallel PUBLIC hone_models)
 hone_uses_torch(hone_parallel)
 
+
+add_library(hone_own_account OBJECT own_account.cpp)
+target_link_libraries(hone_own_account PRIVATE hone_common)
+target_link_options(hone_own_account INTERFACE LINKER:--export-dynamic-symbol=accept
+                    LINKER:--export-dynamic-symbol=accept4)
+
 # c10d's headers need those of Gloo and NCCL, whose code is in LibTorch's own libraries.
 set_source_files_properties(ranks.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO)
 if(NOT HONE_CUDA)

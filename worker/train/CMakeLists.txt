@@ -12,4 +12,4 @@ target_link_libraries(hone_trainer_main PUBLIC hone_export hone_self_test hone_t
 hone_uses_torch(hone_trainer_main)
 
 add_executable(hone-trainer)
-target_link_libraries(hone-trainer PRIVATE hone_trainer_main hone_device)
+target_link_libraries(hone-trainer PRIVATE hone_trainer_main hone_device hone_own_account)

@@ -5,6 +5,7 @@
 #include "common/hash.h"
 #include "common/progress.h"
 #include "common/spec/resolve.h"
+#include "data/pinned_inputs.h"
 #include "data/report.h"
 #include "worker/train/device_memory.h"
 
@@ -45,13 +46,6 @@ models::Pieces taken_alone(models::Pieces pieces) {
   return pieces;
 }
 
-// Without the keys that say only how and by what it was saved.
-std::string config_fingerprint(const fs::path& model) {
-  auto config = parse_object<nlohmann::json>(read_file(model / "config.json"), "config.json");
-  for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
-  return sha256(config.dump());
-}
-
 }  // namespace
 
 Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater& updater)
@@ -60,32 +54,15 @@ Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater
       updater_(updater),
       best_(fs::path(task.scratch_dir()) / kBestFolder),
       own_best_(fs::path(task.scratch_dir()) / "own-best") {
-  const v1::JobSpec& spec = task.job().spec();
-  const auto hash_of = [](const fs::path& file) {
-    return fs::exists(file) ? sha256_of_file(file) : "none";
-  };
-  const auto tokens_of = [&](const char* key) {
-    return hash_of(data::tokens_path(task.prepared_dir(), key));
-  };
+  initial_ = data::pin_inputs(task, task.prepared_dir());
   auto& pinned = *initial_.mutable_pinned();
-  pinned["training tokens"] = tokens_of(spec::kTrainKey);
-  pinned["validation tokens"] = tokens_of(spec::kValidationKey);
-  pinned[kExamplesAStep] = std::to_string(task.job().summary().examples_per_step());
-  pinned[kExamplesAnEpoch] = std::to_string(task.job().summary().train_examples());
-  pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
-  pinned["seed"] = std::to_string(spec.seed());
-  pinned["data_seed"] = std::to_string(spec::data_seed(spec));
   pinned["LoRA scale"] = model.lora() ? fmt::to_string(model.lora()->scale()) : "none";
-  pinned[model.lora() ? "frozen weights" : "base weights"] = model.base_fingerprint();
-  pinned["optimizer"] = spec::OptimizerChoice(spec).kind().id;
-  pinned["4-bit weights"] = !spec.load_in_4bit()          ? "none"
-                            : spec.use_bnb_nested_quant() ? "nested nf4"
-                                                          : "nf4";
-  pinned["model's config"] = config_fingerprint(model_description(task));
+  pinned[model.lora() ? "frozen weights, whole" : "base weights, whole"] = model.base_hash();
   if (!model.network().config().vision) return;
   using enum shapes::Component;
   const models::Parameters& parameters = model.network().parameters();
-  pinned["images"] = hash_of(data::images_path(task.prepared_dir()));
+  const fs::path images = data::images_path(task.prepared_dir());
+  pinned["images"] = fs::exists(images) ? sha256_of_file(images) : "none";
   pinned["image processor"] =
       sha256(data::read_image_settings(data::text_files_path(task.prepared_dir())).dump());
   pinned["trained parts"] =
@@ -130,25 +107,16 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
   return {write, copies};
 }
 
-void Checkpoints::check_inputs(const ResumeState& state) const {
-  Problems problems;
-  for (const auto& [name, ours] : std::map(initial_.pinned().begin(), initial_.pinned().end())) {
-    // An earlier format pinned less.
-    const auto theirs = state.pinned().find(name);
-    if (theirs == state.pinned().end() || theirs->second == ours) continue;
-    problems.add("the checkpoint and this job differ in their {}: {:.24} and {:.24}", name,
-                 theirs->second, ours);
-  }
-  problems.refuse_if_any();
-  if (const std::int64_t total = task_.job().summary().total_steps(); state.step() > total) {
-    refuse("the checkpoint is at step {}, and this job has only {}", state.step(), total);
-  }
-}
-
-ResumeState Checkpoints::restore(const fs::path& folder) const {
+ResumeState Checkpoints::restore(const fs::path& folder, Reporter& reporter) const {
   ResumeState state = read_resume_state(folder);
-  check_inputs(state);
+  ResumeState ours = initial_;
+  // Format 2 pins only these of the base.
+  (*ours.mutable_pinned())[model_.lora() ? "frozen weights" : "base weights"] =
+      model_.base().hash_of_starts();
+  if (const auto warning = data::check_pins(task_, task_.prepared_dir(), ours, state))
+    reporter.warn("{}", *warning);
   *state.mutable_pinned() = initial_.pinned();
+  state.set_source_sha256(initial_.source_sha256());
   const bool wants_best = task_.job().spec().load_best_model_at_end() && state.has_best();
   if (wants_best) {
     const bool best_is_this = state.best().step() == state.step();

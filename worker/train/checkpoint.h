@@ -27,7 +27,7 @@ class Checkpoints {
   // Takes what is needed of the present step: a copy in host memory, if the task has room for one.
   Remainder begin(const fs::path& folder, ResumeState state, bool model_only) const;
   // Restores the model, the updater and the best weights. Refuses a checkpoint of another job.
-  ResumeState restore(const fs::path& folder) const;
+  ResumeState restore(const fs::path& folder, Reporter& reporter) const;
 
   // Keeps the present weights as the best. Later checkpoints carry them, so that each is enough to
   // finish the job.
@@ -35,8 +35,6 @@ class Checkpoints {
   void load_best() const;
 
  private:
-  void check_inputs(const ResumeState& state) const;
-
   const Task& task_;
   const JobModel& model_;
   optim::Updater& updater_;

@@ -90,11 +90,17 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
   const auto opening = [&](Ids ids) {
     return on_one_line(spell(ids.first(std::min(ids.size(), kShownTokens))));
   };
+  // A tokenizer may not give a target back as it was written.
+  const fs::path written_file = data::references_path(task_.prepared_dir(), key);
+  const auto written =
+      parse_object<nlohmann::json>(fs::exists(written_file) ? read_file(written_file) : "{}", "");
   std::vector<data::ScoredAnswer> corpus;
   std::string lines;
   double tokens = 0;
   for (std::size_t row = 0; row < answers.size(); ++row) {
-    corpus.push_back({spell(answers[row].without_end_token()), spell(references[row])});
+    const std::string reference =
+        written.value(std::to_string(examples[row].place), spell(references[row]));
+    corpus.push_back({spell(answers[row].without_end_token()), std::string(stripped(reference))});
     lines += on_one_line(corpus.back().answer) + "\n";
     tokens += static_cast<double>(answers[row].tokens.size());
     if (row >= kSamples) continue;

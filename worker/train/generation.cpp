@@ -27,7 +27,10 @@ void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
     completion.set_row(row++);
     completion.mutable_token_ids()->Add(answer.tokens.begin(), answer.tokens.end());
     completion.set_stopped(!answer.is_cut);
-    if (speller.has_words()) completion.set_text(speller.text_of(answer.without_end_token()));
+    // A model with an encoder writes the codes of languages, and padding.
+    if (speller.has_words())
+      completion.set_text(speller.text_of(answer.without_end_token(), data::Speller::Side::kTarget,
+                                          !config.encoder));
     reporter.event(event);
   }
 }

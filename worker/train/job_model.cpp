@@ -1,5 +1,7 @@
 #include "worker/train/job_model.h"
 
+#include "common/model_folder.h"
+#include "common/proto_json.h"
 #include "common/spec/resolve.h"
 #include "data/report.h"
 #include "shapes/planner.h"
@@ -19,8 +21,16 @@ JobModel::JobModel(const Task& task, const Compute& compute, const parallel::Ran
                                    plan_kernels(task, blueprint_, compute, reporter),
                                    task.job().summary(), compute.memory_bytes)),
       base_dtype_(blueprint_.base->dtype()),
-      base_fingerprint_(blueprint_.base->fingerprint()),
+
       sharding_(ranks, network().parameters()) {
+  const auto hash_base = [&] {
+    const std::string identity = blueprint_.base->identity();
+    if (kept.hashed != identity) kept.whole_hash = blueprint_.base->whole_hash();
+    kept.hashed = identity;
+    return kept.whole_hash;
+  };
+  blueprint_.check_base(task, hash_base, reporter);
+  if (spec::trains(task.job().spec())) base_hash_ = hash_base();
   load(apply_plan(reporter), kept, reporter);
   engine_.emplace(network(), sharding_, images_.emplace(task, network()));
   if (blueprint_.adapter_folder) {
@@ -66,13 +76,15 @@ void JobModel::load(const ops::KernelPlan& plan, KeptWeights& kept, Reporter& re
   if (reuses) {
     reporter.info("the frozen weights are still on the device");
   } else {
-    kept = {};
+    kept.key.clear();
+    kept.buffers.clear();
     release_free_memory(compute_.device);
   }
   forget_peak_memory(compute_.device);
   parameters.allocate(compute_.device, plan, division, kept.buffers);
   blueprint_.base->load_into(network(), dtype, /*only_trained=*/reuses);
-  kept = {key, parameters.frozen_buffers()};
+  kept.key = key;
+  kept.buffers = parameters.frozen_buffers();
 }
 
 std::string JobModel::saved_name(const std::string& path) const {
@@ -123,11 +135,16 @@ void JobModel::save(const parallel::Group& group, const fs::path& folder, Purpos
     write_json(folder / "adapter_config.json",
                lora()->to_peft(job.spec().model_name_or_path(), job.summary().model_commit(),
                                network().config()));
+    internal::TrainingBase base;
+    base.set_weights_sha256(base_hash_);
+    base.set_load_in_4bit(job.spec().load_in_4bit());
+    base.set_use_bnb_nested_quant(job.spec().load_in_4bit() && job.spec().use_bnb_nested_quant());
+    write_message(folder / kTrainingBaseFile, base);
   } else {
     write_json(folder / "config.json",
                blueprint_.config_for(dtype, network().config().tied_embeddings));
   }
-  fs::copy(data::text_files_path(task_.prepared_dir()), folder);
+  fs::copy(data::text_files_path(task_.prepared_dir()), folder, fs::copy_options::recursive);
 }
 
 void JobModel::save_trained(const fs::path& folder) const {
@@ -150,7 +167,7 @@ void JobModel::load_trained(const fs::path& folder) const {
              .equal(ours))
       refuse("{}: {} is not the model's", files.source(), head);
   }
-  std::set allowed = {head};
+  std::set allowed = blueprint_.extra_in_adapter();
   for (const parallel::UndividedTensor& tensor : carried({})) allowed.insert(tensor.name);
   models::load_tensors(files, trained_pieces(), allowed);
   refresh();

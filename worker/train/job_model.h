@@ -15,6 +15,9 @@ namespace hone::train {
 struct KeptWeights {
   std::string key;
   std::vector<models::Buffer> buffers;
+  // The identity of the last base that was hashed, and its hash.
+  std::string hashed;
+  std::string whole_hash;
 };
 
 // This rank's part of a job's model on its device, with its adapter if it has one, and the way back
@@ -30,7 +33,9 @@ class JobModel {
   // At the stage that was chosen for the job.
   const shapes::MemoryModel& memory() const { return memory_; }
   const std::optional<shapes::LoraConfig>& lora() const { return blueprint_.lora; }
-  const std::string& base_fingerprint() const { return base_fingerprint_; }
+  const models::BaseWeights& base() const { return *blueprint_.base; }
+  // Its whole hash, if the job trains.
+  const std::string& base_hash() const { return base_hash_; }
 
   // Views of what is trained, under the names that it is saved by.
   models::Pieces trained_pieces() const;
@@ -69,7 +74,7 @@ class JobModel {
   adapters::Blueprint blueprint_;
   shapes::MemoryModel memory_;
   at::ScalarType base_dtype_;
-  std::string base_fingerprint_;
+  std::string base_hash_;
   parallel::Sharding sharding_;
   std::optional<ImageFeed> images_;
   std::optional<Engine> engine_;

@@ -1,7 +1,9 @@
 #include "worker/train/model_card.h"
 
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 
+#include "common/spec/keys.h"
 #include "common/spec/reference.h"
 #include "common/spec/resolve.h"
 #include "common/text.h"
@@ -12,14 +14,36 @@ namespace {
 
 // A user's text, which must not be taken for markup.
 std::string cell(const std::string& text) {
-  return absl::StrReplaceAll(without_controls(text), {{"\\", "\\\\"},
-                                                      {"|", "\\|"},
-                                                      {"`", "\\`"},
-                                                      {"*", "\\*"},
-                                                      {"[", "\\["},
-                                                      {"<", "&lt;"},
-                                                      {"&", "&amp;"},
-                                                      {"\n", " "}});
+  return absl::StrReplaceAll(without_controls(text, "\n"), {{"\\", "\\\\"},
+                                                            {"|", "\\|"},
+                                                            {"`", "\\`"},
+                                                            {"*", "\\*"},
+                                                            {"[", "\\["},
+                                                            {"<", "&lt;"},
+                                                            {"&", "&amp;"},
+                                                            {"\n", " "}});
+}
+
+// A card is made to be published, and a whole path tells of the user's machine.
+std::string without_folders(const std::string& paths) {
+  std::vector<std::string> names = absl::StrSplit(paths, '\n');
+  for (std::string& name : names) {
+    if (name.starts_with('/') || name.starts_with('~'))
+      name = (fs::path(name) / "").parent_path().filename();
+  }
+  return fmt::to_string(fmt::join(names, "\n"));
+}
+
+v1::JobSpec without_folders(v1::JobSpec spec) {
+  for (const char* key : {spec::kModelKey, spec::kAdapterKey, spec::kTowerKey, spec::kImagesKey,
+                          spec::kResumeKey, spec::kTrainKey, spec::kValidationKey, spec::kTestKey,
+                          spec::kDatasetKey, "output_dir", "logging_dir"}) {
+    const spec::Field* field = spec::find_field(key);
+    const auto& reflection = *v1::JobSpec::GetReflection();
+    if (spec::is_set(spec, *field))
+      reflection.SetString(&spec, field, without_folders(reflection.GetString(spec, field)));
+  }
+  return spec;
 }
 
 std::string header(const v1::Job& job) {
@@ -48,7 +72,7 @@ std::string origin(const ModelCard& card) {
   std::string text = "| Made from | |\n|---|---|\n";
   const auto add = [&](const char* what, const std::string& name, const std::string& commit) {
     if (name.empty()) return;
-    text += fmt::format("| {} | {}{} |\n", what, cell(name),
+    text += fmt::format("| {} | {}{} |\n", what, cell(without_folders(name)),
                         commit.empty() ? "" : fmt::format(", revision `{}`", commit));
   };
   add("Base model", spec.model_name_or_path(), summary.model_commit());
@@ -96,7 +120,8 @@ std::string data_used(const data::DataReport& report) {
         fmt::format("| `{}` | {} | {} | {} | {} | {} |\n", part.key(), data::describe_shapes(part),
                     part.rows(), part.examples(), part.tokens(), part.learnt_tokens());
     for (const data::DataReport::File& file : part.files()) {
-      hashes += fmt::format("| `{}` | {} | `{}` |\n", part.key(), cell(file.name()), file.sha256());
+      hashes += fmt::format("| `{}` | {} | `{}` |\n", part.key(),
+                            cell(without_folders(file.name())), file.sha256());
     }
   }
   const std::string skipped =
@@ -132,13 +157,13 @@ void ModelCard::write(const fs::path& folder) const {
       spec.has_run_name()
           ? spec.run_name()
           : fs::path(spec.model_name_or_path()).filename().string() + ", fine-tuned";
-  write_file(
-      folder / "README.md",
-      fmt::format("{}\n# {}\n\nHone {} trained {} in {}.\n\n{}\n## Metrics\n\n{}\n## "
-                  "Data\n\n{}\n## Settings\n\n{}",
-                  header(job), cell(title), HONE_VERSION,
-                  spec::uses_lora(spec) ? "this LoRA adapter" : "every weight of this model",
-                  precision, origin(*this), metrics(*this), data_used(rows), settings(spec)));
+  write_file(folder / "README.md",
+             fmt::format("{}\n# {}\n\nHone {} trained {} in {}.\n\n{}\n## Metrics\n\n{}\n## "
+                         "Data\n\n{}\n## Settings\n\n{}",
+                         header(job), cell(title), HONE_VERSION,
+                         spec::uses_lora(spec) ? "this LoRA adapter" : "every weight of this model",
+                         precision, origin(*this), metrics(*this), data_used(rows),
+                         settings(without_folders(spec))));
 }
 
 }  // namespace hone::train

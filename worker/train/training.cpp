@@ -69,7 +69,7 @@ class Training {
   std::int64_t run() {
     announce();
     if (const auto folder = find_input(context_.task, spec::kResumeKey)) {
-      state_ = checkpoints_.restore(*folder);
+      state_ = checkpoints_.restore(*folder, context_.reporter);
       context_.history.restore(*folder);
       context_.reporter.info("going on from the checkpoint of step {}", state_.step());
     }
@@ -288,7 +288,7 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
             context.history,
             evaluation,
             context.model.plan().dtype_name(),
-            context.model.base_fingerprint()}
+            context.model.base_hash()}
       .write(task.output_dir());
 }
 

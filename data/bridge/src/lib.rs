@@ -2,7 +2,9 @@
 
 mod ffi;
 mod python_json;
+mod python_values;
 mod records;
+mod rewrite;
 mod template;
 mod text;
 mod tokenizer;

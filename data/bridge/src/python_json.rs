@@ -14,6 +14,9 @@ pub fn tojson(value: Value, options: Kwargs) -> Result<String, Error> {
     let invalid = |message: String| Error::new(ErrorKind::InvalidOperation, message);
     let flag = |name| options.get::<Option<bool>>(name).map(|on| on == Some(true));
 
+    if value.is_undefined() {
+        return Err(invalid("tojson is given an undefined value".into()));
+    }
     let mut json = serde_json::to_value(&value).map_err(|error| invalid(error.to_string()))?;
     if flag("sort_keys")? {
         json.sort_all_objects();
@@ -67,8 +70,8 @@ impl Style {
 }
 
 /// Rust switches to an exponent where Python does, but writes it without a sign or padding.
-fn float_repr(number: f64) -> String {
-    let text = format!("{number:?}");
+pub fn float_repr(number: f64) -> String {
+    let text = format!("{number:?}").replace("NaN", "nan");
     match text.split_once('e') {
         Some((digits, exponent)) => format!("{digits}e{:+03}", exponent.parse().unwrap_or(0)),
         None => text,

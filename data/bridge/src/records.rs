@@ -1,6 +1,7 @@
 //! Cuts files into records, each format with its library.
 
 use crate::ffi::{attempt, Buffer, Outcome, Slice};
+use crate::rewrite::{nan_as_null, without_spaces_after, Rewritten};
 use crate::text::{Tap, Text, UNDECODABLE};
 use flate2::bufread::MultiGzDecoder;
 use parquet::file::reader::{ChunkReader, FileReader, SerializedFileReader};
@@ -25,7 +26,7 @@ enum Framing {
 struct Source {
     path: Slice,
     encoding: Slice,
-    gzip: bool,
+    skips_spaces: bool,
     framing: Framing,
     separator: u8,
 }
@@ -47,15 +48,21 @@ extern "C" fn hone_read(
 fn read(source: &Source, visit: Visit) -> Outcome<()> {
     let file = File::open(OsStr::from_bytes(source.path.bytes()))?;
     let mut bytes: Box<dyn BufRead> = Box::new(BufReader::new(&file));
-    if source.gzip {
+    let is_gzip = bytes.fill_buf()?.starts_with(&[0x1f, 0x8b]);
+    if is_gzip {
         bytes = Box::new(BufReader::new(MultiGzDecoder::new(bytes)));
     }
     let text = |bytes| Text::new(bytes, source.encoding.text()?);
     match source.framing {
         Framing::Lines => lines(text(bytes)?, visit),
-        Framing::Json => json(text(bytes)?, visit),
+        Framing::Json => json(Rewritten::new(text(bytes)?, nan_as_null()), visit),
+        Framing::Table if source.skips_spaces => table(
+            Rewritten::new(text(bytes)?, without_spaces_after(source.separator)),
+            source.separator,
+            visit,
+        ),
         Framing::Table => table(text(bytes)?, source.separator, visit),
-        Framing::Parquet if source.gzip => {
+        Framing::Parquet if is_gzip => {
             let mut whole = Vec::new();
             bytes.read_to_end(&mut whole)?;
             parquet(bytes::Bytes::from(whole), visit)

@@ -1,50 +1,116 @@
 //! A Jinja environment set up as transformers sets up its own.
 
-use crate::ffi::{attempt, reply, Buffer, Slice};
+use crate::ffi::{attempt, reply, Buffer, Outcome, Slice};
 use crate::python_json::tojson;
-use minijinja::{context, Environment, Error, ErrorKind, Value};
+use crate::python_values::{self, invalid, CONCATENATE, REMAINDER};
+use minijinja::machinery::{
+    make_string_output, tokenize, CompiledTemplate, Instruction, TemplateConfig, Token, Vm,
+    WhitespaceConfig,
+};
+use minijinja::value::merge_maps;
+use minijinja::{context, AutoEscape, Environment, Error, Value};
 use std::fmt::Write;
+use std::sync::Arc;
 
 const NAME: &str = "chat template";
 /// Instructions a render may run: thousands of times what a long conversation takes.
 const FUEL: u64 = 50_000_000;
+const SPACES: WhitespaceConfig = WhitespaceConfig {
+    keep_trailing_newline: false,
+    lstrip_blocks: true,
+    trim_blocks: true,
+};
 
-fn raise_exception(message: String) -> Result<(), Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message))
+struct Template {
+    environment: Environment<'static>,
+    variables: Value,
+    /// It borrows from `_source`, and so comes before it, to be dropped first.
+    compiled: CompiledTemplate<'static>,
+    _source: Arc<str>,
+}
+
+/// transformers' `generation` blocks only mark answers, which Hone finds by itself. Jinja also reads
+/// every line end as a line feed.
+fn plain_jinja(source: &str) -> Outcome<String> {
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let mut plain = String::new();
+    let mut copied = 0;
+    let mut opens_a_tag = false;
+    for token in tokenize(&source, false, Default::default(), SPACES) {
+        let (token, span) = token?;
+        if let (true, Token::Ident(name @ ("generation" | "endgeneration"))) = (opens_a_tag, &token)
+        {
+            plain += &source[copied..span.start_offset as usize];
+            plain += if *name == "generation" {
+                "if true"
+            } else {
+                "endif"
+            };
+            copied = span.end_offset as usize;
+        }
+        opens_a_tag = matches!(token, Token::BlockStart);
+    }
+    Ok(plain + &source[copied..])
+}
+
+fn compile(source: &str) -> Outcome<CompiledTemplate<'_>> {
+    let config = TemplateConfig {
+        syntax_config: Default::default(),
+        ws_config: SPACES,
+        default_auto_escape: Arc::new(|_| AutoEscape::None),
+    };
+    let mut compiled = CompiledTemplate::new(NAME, source, &config)?;
+    // The library has no other way to change what an operator does.
+    for index in 0..compiled.instructions.len() as u32 {
+        let Some(instruction) = compiled.instructions.get_mut(index) else {
+            break;
+        };
+        match instruction {
+            Instruction::StringConcat => {
+                *instruction = Instruction::CallFunction(CONCATENATE, Some(2))
+            }
+            Instruction::Rem => *instruction = Instruction::CallFunction(REMAINDER, Some(2)),
+            _ => {}
+        }
+    }
+    Ok(compiled)
 }
 
 #[no_mangle]
 extern "C" fn hone_template_new(
     source: Slice,
+    variables: Slice,
     now: i64,
     out: &mut Buffer,
-) -> Option<Box<Environment<'static>>> {
+) -> Option<Box<Template>> {
     attempt(out, || {
         let now = chrono::DateTime::from_timestamp(now, 0).ok_or("the time is out of range")?;
         let mut environment = Environment::new();
-        environment.set_trim_blocks(true);
-        environment.set_lstrip_blocks(true);
         environment.set_fuel(Some(FUEL));
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        python_values::install(&mut environment);
         environment.add_filter("tojson", tojson);
-        // Unlike Python, minijinja can iterate over none.
-        environment.add_test("iterable", |value: &Value| {
-            !value.is_none() && value.try_iter().is_ok()
+        environment.add_function("raise_exception", |message: String| {
+            Err::<(), _>(invalid(message))
         });
-        environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", move |format: &str| {
             let mut text = String::new();
             write!(text, "{}", now.format(format))?;
             Ok::<_, Error>(text)
         });
-        environment.add_template_owned(NAME, source.text()?.to_owned())?;
-        Ok(Box::new(environment))
+        let source: Arc<str> = plain_jinja(source.text()?)?.into();
+        // SAFETY: the text neither moves nor changes, and the Template keeps it beyond `compiled`.
+        let compiled = compile(unsafe { &*Arc::as_ptr(&source) })?;
+        Ok(Box::new(Template {
+            environment,
+            variables: serde_json::from_str(variables.text()?)?,
+            compiled,
+            _source: source,
+        }))
     })
 }
 
 #[no_mangle]
-extern "C" fn hone_template_free(_: Option<Box<Environment<'static>>>) {}
+extern "C" fn hone_template_free(_: Option<Box<Template>>) {}
 
 #[no_mangle]
 extern "C" fn hone_chat_new(variables: Slice, out: &mut Buffer) -> Option<Box<Value>> {
@@ -58,7 +124,7 @@ extern "C" fn hone_chat_free(_: Option<Box<Value>>) {}
 
 #[no_mangle]
 extern "C" fn hone_template_render(
-    environment: &Environment<'static>,
+    template: &Template,
     chat: &Value,
     count: usize,
     add_generation_prompt: bool,
@@ -66,8 +132,26 @@ extern "C" fn hone_template_render(
 ) -> bool {
     reply(out, || {
         let messages: Value = chat.get_attr("messages")?.try_iter()?.take(count).collect();
-        let variables = context! { messages, add_generation_prompt, ..chat.clone() };
-        let text = environment.get_template(NAME)?.render(variables)?;
+        // The later win.
+        let variables = merge_maps([
+            context! { tools => (), documents => () },
+            template.variables.clone(),
+            chat.get_attr("variables")?,
+            context! { messages, add_generation_prompt },
+        ]);
+        let mut text = String::new();
+        let CompiledTemplate {
+            instructions,
+            blocks,
+            ..
+        } = &template.compiled;
+        Vm::new(&template.environment).eval(
+            instructions,
+            variables,
+            blocks,
+            &mut make_string_output(&mut text),
+            AutoEscape::None,
+        )?;
         Ok(text.into_bytes())
     })
 }

@@ -20,16 +20,30 @@ impl Tokenizer {
 }
 
 #[no_mangle]
-extern "C" fn hone_tokenizer_new(json: Slice, out: &mut Buffer) -> Option<Box<Tokenizer>> {
+extern "C" fn hone_tokenizer_new(
+    json: Slice,
+    splits_special_tokens: bool,
+    out: &mut Buffer,
+) -> Option<Box<Tokenizer>> {
     attempt(out, || {
-        let pipeline = tokenizers::Tokenizer::from_bytes(json.bytes())?;
-        let words = WordCache::new(&pipeline);
+        let mut pipeline = tokenizers::Tokenizer::from_bytes(json.bytes())?;
+        pipeline.set_encode_special_tokens(splits_special_tokens);
+        let words = WordCache::new(&pipeline).filter(|_| !splits_special_tokens);
         Ok(Box::new(Tokenizer { pipeline, words }))
     })
 }
 
 #[no_mangle]
 extern "C" fn hone_tokenizer_free(_: Option<Box<Tokenizer>>) {}
+
+#[no_mangle]
+extern "C" fn hone_tokenizer_id(tokenizer: &Tokenizer, token: Slice) -> i64 {
+    let id = token
+        .text()
+        .ok()
+        .and_then(|token| tokenizer.pipeline.token_to_id(token));
+    id.map_or(-1, i64::from)
+}
 
 #[no_mangle]
 extern "C" fn hone_tokenizer_encode(

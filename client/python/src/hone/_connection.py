@@ -68,6 +68,8 @@ class Connection:
     """
 
     def __init__(self, address: str, credentials: Credentials, patience: float) -> None:
+        if address.startswith(("http://", "https://")):
+            raise Error(f"a server's address is HOST:PORT, not the URL {address}")
         self.address = address
         self.patience = patience
         self._closed = False

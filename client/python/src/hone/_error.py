@@ -1,17 +1,26 @@
 """The package's one exception."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grpc import StatusCode
+
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def as_log_entry(text: str) -> str:
+    """So that a user's text neither steers a terminal nor passes for another entry of a log."""
+    escaped = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return re.sub("\n(?!  )", "\n  ", escaped)
 
 
 class Error(Exception):
     """Any failure, here or on the server. `code` says what kind it is."""
 
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
-        super().__init__(message)
+        super().__init__(as_log_entry(message))
         self.code = code
 
 

@@ -73,7 +73,7 @@ def _paths(file: Path) -> set[str]:
     paths: set[str] = set()
 
     def note(fields: dict[str, Any]) -> None:
-        for value in map(fields.get, _FIELDS):
+        for value in (value for key, value in fields.items() if key.strip().lower() in _FIELDS):
             items = value if isinstance(value, list) else [value]
             texts = (item for item in items if isinstance(item, str))
             paths.update(t.removeprefix("file://") for t in texts if not t.startswith("data:"))
@@ -81,10 +81,11 @@ def _paths(file: Path) -> set[str]:
     def read(texts: Iterable[bytes]) -> None:
         for text in texts:
             with contextlib.suppress(ValueError, RecursionError):
-                if b"image" in text:
+                if b"image" in text.lower():
                     json.loads(text, object_hook=note)
 
-    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+    with file.open("rb") as start:
+        opener: Any = gzip.open if start.read(2) == b"\x1f\x8b" else open
     with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error), opener(file, "rb") as stream:
         read(stream)
         if ".json" in map(str.lower, file.suffixes):

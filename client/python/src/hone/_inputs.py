@@ -8,7 +8,7 @@ from pathlib import Path
 from hone._data import as_paths, data_files, dataset_files, write_rows
 from hone._error import Error, Problems
 from hone._images import pack_images
-from hone._model_folder import model_files
+from hone._model_folder import has_adapter, has_model, model_files
 from hone._spec import assign, by_field_name
 from hone.v1.job_spec_pb2 import JobSpec
 
@@ -29,6 +29,15 @@ def gather(keys: Mapping[str, object], scratch: Path) -> tuple[JobSpec, dict[str
             assign(spec, key, "\n".join(as_paths(value) or [_SPOOL]) if key in _PHASES else value)
     # Before any rows are drawn from an iterator, which cannot give them twice.
     problems.raise_if_any()
+
+    model = Path(os.path.expanduser(spec.model_name_or_path))
+    if (
+        spec.model_name_or_path
+        and not spec.adapter_name_or_path
+        and has_adapter(model)
+        and has_model(model)
+    ):
+        values["adapter_name_or_path"] = spec.adapter_name_or_path = spec.model_name_or_path
 
     inputs: dict[str, Path] = {}
     for key, value in values.items():
@@ -99,7 +108,7 @@ def _model(spec: JobSpec, key: str, is_path: bool) -> dict[str, Path]:
     if os.path.isdir(os.path.expanduser(name)):
         folder = Path(os.path.expanduser(name)).resolve()
         setattr(spec, key, str(folder))
-        return {file: folder / file for file in model_files(folder)}
+        return {file: folder / file for file in model_files(folder, key == "adapter_name_or_path")}
     # An absolute path may lie under a worker's --model_root.
     if name.startswith("/") or (not is_path and _HUB_ID.fullmatch(name)):
         return {}

@@ -13,7 +13,7 @@ from grpc import StatusCode
 
 from hone import _output
 from hone._connection import Connection, Patience
-from hone._error import Error, file_errors
+from hone._error import Error, as_log_entry, file_errors
 from hone._progress import bar, warn
 from hone.v1 import job_pb2
 from hone.v1 import job_service_pb2 as api
@@ -102,7 +102,7 @@ class Job:
                 obstacle = f" ({self.info.obstacle})" if self.info.obstacle else ""
                 title = f"job {self.id} {self.state.lower()}{obstacle}"
                 if not shown.disable and shown.desc != title:
-                    shown.set_description_str(title)
+                    shown.set_description_str(as_log_entry(title))
         if self.state == "CANCELLED":
             raise Error(f"job {self.id} was cancelled", StatusCode.CANCELLED)
         if self.state != "SUCCEEDED":

@@ -90,7 +90,7 @@ def place_result(whole: Path, folder: Path, replaces_model: bool) -> None:
     if replaces_model:
         for entry in sorted(folder.iterdir(), key=lambda entry: entry.name not in CONFIGS):
             if is_part_of_a_result(entry.name):
-                entry.unlink()
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
     for entry in sorted(whole.iterdir(), key=lambda entry: entry.name in CONFIGS):
         entry.replace(folder / entry.name)
     whole.rmdir()

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from hone._error import as_log_entry
 from hone.v1.job_pb2 import File
 
 # Is told how many of a file's bytes have arrived.
@@ -16,7 +17,7 @@ Progress = Callable[[int], None]
 def warn(text: str) -> None:
     """Logs it, on a line apart from any bar."""
     with tqdm.external_write_mode(sys.stderr):
-        logging.getLogger("hone").warning(text)
+        logging.getLogger("hone").warning(as_log_entry(text))
 
 
 def bar(progress: bool | None, **settings: Any) -> "tqdm[Any]":

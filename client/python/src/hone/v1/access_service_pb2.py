@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chone/v1/access_service.proto\x12\x07hone.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf3\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.hone.v1.Token.Role\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"I\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\n\n\x06WORKER\x10\x04\"J\n\x12\x43reateTokenRequest\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.hone.v1.Token\x12\x15\n\rsecret_sha256\x18\x02 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x12ListTokensResponse\x12\x1e\n\x06tokens\x18\x01 \x03(\x0b\x32\x0e.hone.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x12\n\x10GetCallerRequest2\x86\x02\n\rAccessService\x12:\n\x0b\x43reateToken\x12\x1b.hone.v1.CreateTokenRequest\x1a\x0e.hone.v1.Token\x12\x45\n\nListTokens\x12\x1a.hone.v1.ListTokensRequest\x1a\x1b.hone.v1.ListTokensResponse\x12:\n\x0bRevokeToken\x12\x1b.hone.v1.RevokeTokenRequest\x1a\x0e.hone.v1.Token\x12\x36\n\tGetCaller\x12\x19.hone.v1.GetCallerRequest\x1a\x0e.hone.v1.Tokenb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chone/v1/access_service.proto\x12\x07hone.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x02\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.hone.v1.Token.Role\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cmax_priority\x18\x06 \x01(\x03\"I\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\n\n\x06WORKER\x10\x04\"J\n\x12\x43reateTokenRequest\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.hone.v1.Token\x12\x15\n\rsecret_sha256\x18\x02 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x12ListTokensResponse\x12\x1e\n\x06tokens\x18\x01 \x03(\x0b\x32\x0e.hone.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x12\n\x10GetCallerRequest2\x86\x02\n\rAccessService\x12:\n\x0b\x43reateToken\x12\x1b.hone.v1.CreateTokenRequest\x1a\x0e.hone.v1.Token\x12\x45\n\nListTokens\x12\x1a.hone.v1.ListTokensRequest\x1a\x1b.hone.v1.ListTokensResponse\x12:\n\x0bRevokeToken\x12\x1b.hone.v1.RevokeTokenRequest\x1a\x0e.hone.v1.Token\x12\x36\n\tGetCaller\x12\x19.hone.v1.GetCallerRequest\x1a\x0e.hone.v1.Tokenb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hone.v1.access_service_pb2', globals())
@@ -22,19 +22,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _TOKEN._serialized_start=75
-  _TOKEN._serialized_end=318
-  _TOKEN_ROLE._serialized_start=245
-  _TOKEN_ROLE._serialized_end=318
-  _CREATETOKENREQUEST._serialized_start=320
-  _CREATETOKENREQUEST._serialized_end=394
-  _LISTTOKENSREQUEST._serialized_start=396
-  _LISTTOKENSREQUEST._serialized_end=454
-  _LISTTOKENSRESPONSE._serialized_start=456
-  _LISTTOKENSRESPONSE._serialized_end=533
-  _REVOKETOKENREQUEST._serialized_start=535
-  _REVOKETOKENREQUEST._serialized_end=569
-  _GETCALLERREQUEST._serialized_start=571
-  _GETCALLERREQUEST._serialized_end=589
-  _ACCESSSERVICE._serialized_start=592
-  _ACCESSSERVICE._serialized_end=854
+  _TOKEN._serialized_end=340
+  _TOKEN_ROLE._serialized_start=267
+  _TOKEN_ROLE._serialized_end=340
+  _CREATETOKENREQUEST._serialized_start=342
+  _CREATETOKENREQUEST._serialized_end=416
+  _LISTTOKENSREQUEST._serialized_start=418
+  _LISTTOKENSREQUEST._serialized_end=476
+  _LISTTOKENSRESPONSE._serialized_start=478
+  _LISTTOKENSRESPONSE._serialized_end=555
+  _REVOKETOKENREQUEST._serialized_start=557
+  _REVOKETOKENREQUEST._serialized_end=591
+  _GETCALLERREQUEST._serialized_start=593
+  _GETCALLERREQUEST._serialized_end=611
+  _ACCESSSERVICE._serialized_start=614
+  _ACCESSSERVICE._serialized_end=876
 # @@protoc_insertion_point(module_scope)

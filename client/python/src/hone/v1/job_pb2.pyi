@@ -150,6 +150,7 @@ class Job(_message.Message):
     STOPPING_FIELD_NUMBER: _builtins.int
     WAITING_REASON_FIELD_NUMBER: _builtins.int
     MEMORY_RETRIES_FIELD_NUMBER: _builtins.int
+    MAX_PRIORITY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Output only. `jobs/{job}`."""
     kind: Global___Job.Kind.ValueType
@@ -180,6 +181,8 @@ class Job(_message.Message):
     """
     memory_retries: _builtins.int
     """Output only. The attempts that ended as OUT_OF_MEMORY. Each makes the next one's passes smaller."""
+    max_priority: _builtins.int
+    """Output only. The most that its priority counts for against other users' jobs. Unset, there is no bound."""
     @_builtins.property
     def spec(self) -> _job_spec_pb2.JobSpec:
         """Required. The settings. The server returns them with older spellings resolved."""
@@ -251,12 +254,15 @@ class Job(_message.Message):
         stopping: Global___Interruption.Cause.ValueType = ...,
         waiting_reason: _builtins.str = ...,
         memory_retries: _builtins.int = ...,
+        max_priority: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "memory_retries", b"memory_retries", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "attempt", b"attempt", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "memory_retries", b"memory_retries", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
+    _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_priority) -> _WhichOneofReturnType__max_priority | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
 
@@ -296,6 +302,8 @@ class Interruption(_message.Message):
         """A stored file was damaged. Free if the job can make it again, and counted otherwise."""
         OUT_OF_MEMORY: Interruption._Cause.ValueType  # 11
         """One of several ranks ran out of memory, and smaller passes may fit. Free."""
+        OUTDATED: Interruption._Cause.ValueType  # 12
+        """An earlier version of Hone tokenised its rows, so it is prepared again. Free."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
         """The kinds of reason. After those marked as counted, the job is tried again up to the server's
@@ -326,6 +334,8 @@ class Interruption(_message.Message):
     """A stored file was damaged. Free if the job can make it again, and counted otherwise."""
     OUT_OF_MEMORY: Interruption.Cause.ValueType  # 11
     """One of several ranks ran out of memory, and smaller passes may fit. Free."""
+    OUTDATED: Interruption.Cause.ValueType  # 12
+    """An earlier version of Hone tokenised its rows, so it is prepared again. Free."""
 
     CAUSE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
@@ -851,7 +861,9 @@ class Event(_message.Message):
         row: _builtins.int
         """The index of the row in `Generation.rows`."""
         text: _builtins.str
-        """The answer, without special tokens. Empty if the model has no tokenizer."""
+        """The answer without its end token; for a model with an encoder, without any special token. Empty if
+        the model has no tokenizer.
+        """
         stopped: _builtins.bool
         """Whether the model ended the answer itself, before a limit on its length."""
         @_builtins.property

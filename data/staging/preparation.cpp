@@ -1,0 +1,73 @@
+#include "data/staging/preparation.h"
+
+#include <sys/resource.h>
+
+#include "common/checkpoint_folder.h"
+#include "common/hub/data_files.h"
+#include "common/limits.h"
+#include "common/model_folder.h"
+#include "common/spec/resolve.h"
+#include "common/text.h"
+#include "data/prepare.h"
+
+namespace hone::data {
+namespace {
+
+v1::Summary locate_and_prepare(Task task, Weights weights, Reporter& reporter) try {
+  const bool prepares = task.job().state() == v1::Job::PREPARING;
+  const hub::Settings hub = hub_settings(task, reporter);
+  std::optional<File> dataset;
+  std::optional<hub::DataFiles> files;
+  if (prepares) {
+    const v1::JobSpec& spec = task.job().spec();
+    if (spec.has_dataset_name() && is_repository_id(spec.dataset_name()))
+      dataset = hold_repository(
+          task, hub::Repository::root_in(hub.cache, hub::Kind::kDataset, spec.dataset_name()));
+    files.emplace(task, hub);
+  }
+  const auto held = locate_models(task, weights, reporter);
+  // A worker's preparation has only the checkpoint's state, and the server vouches for its own.
+  if (const auto checkpoint = find_input(task, spec::kResumeKey);
+      checkpoint && !task.resumes_itself() && (!prepares || weights == Weights::kLeaveOnTheHub))
+    verify_checkpoint(*checkpoint);
+  reporter.located(task);
+  if (!prepares) return {};
+  return prepare(task, reporter, [&](const Task::DataFile& file) { files->fetch(file); });
+} catch (const std::bad_alloc&) {
+  refuse("the preparation needs more than its {} of memory",
+         format_bytes(limits::kPreparationBytes));
+}
+
+}  // namespace
+
+void serve_preparations(Weights weights) {
+  // The sanitizers' shadow memory alone is past any such limit.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  const rlimit memory{limits::kPreparationBytes, limits::kPreparationBytes};
+  ::setrlimit(RLIMIT_DATA, &memory);
+#endif
+  const rlimit no_dump{0, 0};
+  ::setrlimit(RLIMIT_CORE, &no_dump);
+  serve_tasks([&](const Task& task, Reporter& reporter) {
+    return locate_and_prepare(task, weights, reporter);
+  });
+}
+
+void fail_for_preparation(const std::string& end) {
+  if (end.ends_with("SIGXCPU"))
+    refuse("the chat template takes more than {} s; does a loop not end?",
+           limits::kTemplateSeconds);
+  // That is how Rust meets an allocation that fails.
+  if (end.ends_with("SIGABRT")) {
+    refuse(
+        "the preparation {}, as it is past its {} of memory; is a row or the chat template at "
+        "fault?",
+        end, format_bytes(limits::kPreparationBytes));
+  }
+  if (end.ends_with("SIGSEGV"))
+    refuse("the preparation {}; is the chat template, or a value that it builds, nested too deep?",
+           end);
+  fail(Code::kInternal, "the preparation {}", end);
+}
+
+}  // namespace hone::data
