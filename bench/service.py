@@ -119,7 +119,7 @@ def start_service(options: argparse.Namespace, environment: dict[str, str]) -> I
         with (
             service.running([str(programs / "hone-server"), *flags(server)]),
             service.running(
-                [str(programs / "hone-worker"), f"--work_dir={folder}/worker"]
+                [str(programs / "hone-worker"), f"--work_dir={folder}/worker", "--share_hub_login"]
             ) as worker,
         ):
             while not json.loads(service.hone("workers", "--json")):

@@ -64,13 +64,21 @@ std::optional<std::string_view> after_last(std::string_view text, std::string_vi
 ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer,
                        const std::optional<std::string>& end_token)
     : template_(std::move(chat_template)), atoms_(tokenizer.definition().added_tokens) {
-  for (const std::string_view atom : atoms_.of(template_.answer_suffix())) {
+  const std::string& suffix = template_.answer_suffix();
+  std::size_t reached = 0;
+  for (const std::string_view atom : atoms_.of(suffix)) {
     if (atoms_.added_token_at(atom).empty()) continue;
-    // A token that closes the answer's text may stand just before the one that ends the turn.
-    const bool follows =
-        atom == end_token && template_.answer_suffix().starts_with(end_of_turn_ + *end_token);
-    if (!template_ends_turns_ || follows) end_of_turn_ = atom;
+    // Tokens that close the answer's parts may come before the one that ends the turn. What comes
+    // after that is set apart by a space, ends only the whole text, or is a header that is always
+    // written.
+    const std::size_t at = atom.data() - suffix.data();
+    const bool goes_on = suffix.find_first_of(" \n", reached) >= at &&
+                         !template_.generation_prompt().empty() &&
+                         template_.between_turns().find(atom) != kNowhere;
+    if (template_ends_turns_ && !goes_on) break;
+    end_of_turn_ = atom;
     template_ends_turns_ = true;
+    reached = at;
   }
   if (template_ends_turns_) return;
   if (!end_token)
@@ -141,8 +149,10 @@ void ChatFormat::check_answer(const Json& message, std::size_t index,
   const std::string_view header = stripped(template_.generation_prompt());
   const bool has_own_marks =
       message["content"].get_ref<const std::string&>().find(before) != kNowhere;
-  if (!has_own_marks && (before.find(end_of_turn_) != kNowhere ||
-                         (!header.empty() && before.find(header) != kNowhere)))
+  // Some close an answer's empty text before its call, and the model opens the call's part itself.
+  const std::size_t header_at = header.empty() ? kNowhere : stripped(before).find(header);
+  const bool has_header = message.contains("tool_calls") ? header_at == 0 : header_at != kNowhere;
+  if (!has_own_marks && (has_header || before.find(end_of_turn_) != kNowhere))
     reject("takes in the end of a turn or a header");
 }
 

@@ -114,11 +114,13 @@ ChatTemplate::ChatTemplate(const std::string& source, const Json& variables, std
 void ChatTemplate::study_turns() {
   const Conversation plain{.messages = {{{"role", "user"}, {"content", kSampleQuestion}},
                                         {{"role", "assistant"}, {"content", kSampleAnswer}}}};
-  // A template for tools may fail without them.
+  // A template may fail without tools, or without reasoning.
   const Conversation with_tools{.messages = plain.messages,
                                 .variables = sample_with_tool({}, {}).variables};
+  Conversation with_reasoning = plain;
+  with_reasoning.messages.back()["reasoning_content"] = "";
   std::string reason;
-  for (const Conversation* sample : {&plain, &with_tools}) {
+  for (const Conversation* sample : {&plain, &with_tools, &std::as_const(with_reasoning)}) {
     for (const bool parts : {false, true}) {
       wants_parts_ = parts;
       try {
@@ -135,6 +137,11 @@ void ChatTemplate::study_turns() {
             prompt.substr(std::min(asked + std::strlen(kSampleQuestion), prompt.size()));
         const std::string history = chat.render(1, false);
         if (prompt.starts_with(history)) generation_prompt_ = prompt.substr(history.size());
+        Conversation longer = *sample;
+        longer.messages.push_back(longer.messages.front());
+        const std::string later = Chat(*this, longer).render(3, false);
+        const std::size_t answered = std::min(later.rfind(kSampleAnswer), later.size());
+        between_turns_ = later.substr(answered, later.rfind(kSampleQuestion) - answered);
         return;
       } catch (const Error& error) {
         if (error.code() != Code::kInvalidArgument) throw;

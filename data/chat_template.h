@@ -52,6 +52,8 @@ class ChatTemplate {
   const std::string& generation_prompt() const { return generation_prompt_; }
   // What it writes after the text of a conversation's last answer.
   const std::string& answer_suffix() const { return answer_suffix_; }
+  // What it writes from an earlier answer up to the next question.
+  const std::string& between_turns() const { return between_turns_; }
 
  private:
   enum class Arguments { kObject, kText, kAsGiven };
@@ -73,6 +75,7 @@ class ChatTemplate {
   std::string prompt_suffix_;
   std::string generation_prompt_;
   std::string answer_suffix_;
+  std::string between_turns_;
 };
 
 }  // namespace hone::data

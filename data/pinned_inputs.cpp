@@ -32,7 +32,8 @@ bool may_have_same_rows(const DataReport& report, const ResumeState& ours,
 
 }  // namespace
 
-ResumeState pin_inputs(const Task& task, const fs::path& prepared) {
+ResumeState pin_inputs(const Task& task, const fs::path& prepared,
+                       const std::optional<shapes::LoraConfig>& lora) {
   const v1::JobSpec& spec = task.job().spec();
   const DataReport report = read_report(prepared);
   const auto tokens_of = [&](const char* key) {
@@ -49,6 +50,7 @@ ResumeState pin_inputs(const Task& task, const fs::path& prepared) {
   pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
   pinned["seed"] = std::to_string(spec.seed());
   pinned["data_seed"] = std::to_string(spec::data_seed(spec));
+  pinned["LoRA scale"] = lora ? fmt::to_string(lora->scale()) : "none";
   pinned["optimizer"] = spec::OptimizerChoice(spec).kind().id;
   pinned["4-bit weights"] = !spec.load_in_4bit()          ? "none"
                             : spec.use_bnb_nested_quant() ? "nested nf4"

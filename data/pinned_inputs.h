@@ -4,12 +4,14 @@
 
 #include "common/checkpoint_folder.h"
 #include "common/task.h"
+#include "shapes/lora_config.h"
 
 namespace hone::data {
 
 // The state before the first step, without the pins that need the weights. `prepared` is the folder
 // that the preparation writes, and the task's summary has the steps.
-ResumeState pin_inputs(const Task& task, const fs::path& prepared);
+ResumeState pin_inputs(const Task& task, const fs::path& prepared,
+                       const std::optional<shapes::LoraConfig>& lora);
 
 // Refuses a checkpoint whose pins differ from those of `ours`. Returns a warning if its rows are
 // the same and their tokens are not, as after a correction to Hone.

@@ -59,7 +59,7 @@ class Preparation {
       shapes::summarise_memory(model_, spec_, lora, summary_);
       if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora, reporter_);
     }
-    check_checkpoint();
+    check_checkpoint(lora);
     return summary_;
   }
 
@@ -77,12 +77,12 @@ class Preparation {
   }
 
   // The trainer checks it again, with the weights, and is the one to warn.
-  void check_checkpoint() const {
+  void check_checkpoint(const std::optional<shapes::LoraConfig>& lora) const {
     const auto folder = find_input(task_, spec::kResumeKey);
     if (!folder || !spec::trains(spec_) || task_.job().attempt() > 0) return;
     Task planned = task_;
     planned.mutable_job()->mutable_summary()->MergeFrom(summary_);
-    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir()),
+    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir(), lora),
                read_resume_state(*folder));
   }
 

@@ -60,7 +60,7 @@ std::string describe_places(const DataReport::Part& part, const std::vector<std:
 }
 
 std::vector<std::string> describe_bad_rows(const DataReport& report) {
-  constexpr std::size_t kMostPlaces = 100;
+  constexpr std::size_t kPlacesALine = 40;
   using Group = std::vector<const DataReport::BadRows*>;
   std::vector<Group> groups;
   std::map<std::pair<std::string, std::string>, std::size_t> by_fault;
@@ -82,15 +82,21 @@ std::vector<std::string> describe_bad_rows(const DataReport& report) {
       count += rows->count();
     }
     std::vector<std::string> places;
-    for (const auto& [first, last] : std::span(runs).first(std::min(runs.size(), kMostPlaces)))
+    places.reserve(runs.size());
+    for (const auto& [first, last] : runs)
       places.push_back(first == last ? std::to_string(first)
                                      : fmt::format("{} to {}", first, last));
-    if (runs.size() > kMostPlaces) places.emplace_back("...");
     const DataReport::BadRows& first = *group.front();
-    lines.push_back(without_controls(fmt::format("{}, {}{} {}{}: {}", first.file(), first.unit(),
-                                                 count > 1 ? "s" : "", fmt::join(places, ", "),
-                                                 count > 1 ? fmt::format(" ({} rows)", count) : "",
-                                                 first.reason())));
+    for (std::size_t at = 0; at < places.size(); at += kPlacesALine) {
+      const auto some = std::span(places).subspan(at, std::min(kPlacesALine, places.size() - at));
+      const std::string total =
+          count > 1 && at == 0
+              ? fmt::format(" ({} rows{})", count, places.size() > kPlacesALine ? " in all" : "")
+              : "";
+      lines.push_back(without_controls(fmt::format("{}, {}{} {}{}: {}", first.file(), first.unit(),
+                                                   count > 1 ? "s" : "", fmt::join(some, ", "),
+                                                   total, at == 0 ? first.reason() : "the same")));
+    }
   }
   if (unlisted > 0) lines.push_back(fmt::format("and {} more", unlisted));
   return lines;

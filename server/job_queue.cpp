@@ -4,6 +4,7 @@
 #include "common/hash.h"
 #include "common/rpc/connection.h"
 #include "common/spec/uses.h"
+#include "common/text.h"
 #include "server/placement.h"
 #include "server/submission.h"
 
@@ -21,8 +22,9 @@ std::string describe_place(const JobRecord& record, JobTable& jobs) {
   const std::string devices = ranks > 1 ? fmt::format("{} free devices", ranks) : "a free device";
   const std::string wanted = job.state() == v1::Job::QUEUED ? devices : "a worker to prepare it";
   const std::int64_t ahead = jobs.count_ahead_of(job);
-  if (ahead == 0) return fmt::format("it is the next of its kind for {}", wanted);
-  return fmt::format("it waits for {}, behind {} of its kind", wanted, ahead);
+  if (ahead == 0) return fmt::format("it is next in line for {}", wanted);
+  return fmt::format("it waits for {}, behind {} with the same needs", wanted,
+                     counted(ahead, "job"));
 }
 
 }  // namespace

@@ -203,10 +203,10 @@ def test_beyond_loopback_it_needs_both_tls_and_tokens(tmp_path, removed, words):
     assert refused.returncode == 1 and words in refused.stderr
 
 
-def test_an_unconfigured_server_says_that_it_is_open(tmp_path, start_cluster):
+def test_an_unconfigured_server_says_whom_it_admits(tmp_path, start_cluster):
     (tmp_path / "server").mkdir(mode=0o755)
     cluster = start_cluster()
-    assert "without encryption and open to whoever reaches it" in cluster.log()
+    assert "without encryption and only to this account" in cluster.log()
     assert "hone-server init" in cluster.refusal("tokens", "create", "ada")
     assert all(path.stat().st_mode & 0o077 == 0 for path in cluster.data_dir.iterdir())
 
@@ -292,6 +292,7 @@ def test_no_link_or_name_in_a_model_leads_out_of_the_root(tmp_path, cluster, job
     linked = shutil.copytree(job["model"], root / "linked")
     (linked / "tokenizer_config.json").symlink_to(tmp_path / "private.json")
     indexed = shutil.copytree(job["model"], root / "indexed")
+    (indexed / "model.safetensors").unlink()
     (indexed / "model.safetensors.index.json").write_text(
         '{"weight_map": {"a": "../../private.json"}}'
     )

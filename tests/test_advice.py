@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import subprocess
 
 import pyarrow
@@ -9,7 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from support.chats import CHAT, Check
-from support.programs import BIN, flags, hone, refusal, write_rows
+from support.models import edit_json
+from support.programs import BIN, eventually, flags, hone, refusal, write_rows
 
 
 @pytest.mark.parametrize(
@@ -121,3 +123,22 @@ def test_the_threads_of_a_run_can_be_limited(tmp_path, job):
 
     env = {"OMP_NUM_THREADS": "3"}
     assert (threads("a", env=env), threads("b", env=env, threads=2)) == (3, 2)
+
+
+def test_a_token_that_only_the_tokenizer_has_is_the_models_fault(tmp_path, chat_model):
+    model = shutil.copytree(chat_model, tmp_path / "model")
+    edit_json(model / "config.json", vocab_size=49152)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "So <think> first."}] * 2)
+    message = refusal("check", model=model, train_file=rows)
+    assert "resize_token_embeddings" in message and "bad row" not in message
+
+
+def test_a_run_keeps_no_second_copy_of_its_checkpoints(tmp_path, job):
+    keys = job | dict(max_steps=10**6, save_steps=50, backend="cpu", output_dir=tmp_path)
+    with subprocess.Popen([BIN / "hone", "run", *flags(**keys)], stderr=subprocess.DEVNULL) as run:
+        try:
+            eventually((tmp_path / "checkpoint-600").exists)
+            # Each checkpoint has five files of its own.
+            assert len(list(tmp_path.glob(".hone/*/server/blobs/*"))) < 40
+        finally:
+            run.terminate()

@@ -97,6 +97,9 @@ def test_a_template_that_drops_calls_names_one_that_keeps_them(fault):
         "tools[0].function | string",
         "'a' ~ [1e-7, 1e22, 2.0, none, true, \"it's\", 'é\u200b\\n\\\\', {'k': []}] ~ none",
         "[1.5, ['integer', 'null']] | join('+')",
+        "'<a>' | safe + \"it's <b>\"",
+        "'{\\n\\nb\\n' | indent(2, first=true), 'a' | safe | length, 1 + 2, 0.5 + 1, [1] + [2], 0",
+        "{'items': 1}.items is mapping, {}['items'] is defined, {'items': 1}['items'], namespace(items=2).items, 0",
         "'text' is sequence, {} is sequence, none is iterable, true is number, 0",
         "nothing | length, nothing | trim, nothing | items | list, 'x' | int, 0",
         "'a.b.c'.rsplit('.', 1), ' a b  c '.rsplit(none, 1), 'éa'.index('a'), [4, 5].index(5), 0",
@@ -224,3 +227,19 @@ def test_a_very_long_chat_gives_no_example_beyond_max_length(tmp_path, chat_mode
     assert len(Check(**keys).examples) == 1
     rewritten = Check(**keys, chat_template=own("last_thought"))
     assert 5 < len(rewritten.examples) < 20 and rewritten.train["cut"]["count"] == 1
+
+
+@pytest.mark.parametrize(
+    ("closing", "last", "wanted"),
+    [
+        ("</think><|eot_id|>", "", "</think><|eot_id|>"),
+        ("<|end|>", "<|im_end|>", "<|end|>"),
+        ("<|end|>\n<|eom_id|>", "", "<|end|>"),
+    ],
+)
+def test_an_answer_ends_with_the_token_that_ends_its_turn(answers, closing, last, wanted):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}" + closing + "{% endfor %}"
+        "{{ '<|im_start|>assistant:' if add_generation_prompt else '" + last + "' }}"
+    )
+    assert answers({"messages": CHAT[:2]}, chat_template=template) == ["First answer." + wanted]

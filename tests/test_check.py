@@ -80,7 +80,8 @@ def test_every_bad_row_is_listed_whether_it_refuses_the_job_or_is_skipped(tmp_pa
     assert (len(skipped.examples), skipped.report["bad_row_count"]) == (150, 150)
     assert "150 bad rows skipped" in skipped.log
     for log in (refused.stderr, skipped.log):
-        assert all(f"a.jsonl, line {line}: input_ids gives" in log for line in range(2, 301, 2))
+        listed = ", ".join(re.findall(r"a.jsonl, lines ([\d, ]+\d)", log))
+        assert listed == ", ".join(map(str, range(2, 301, 2))) and log.count("input_ids gives") == 1
 
 
 def test_a_long_run_of_one_fault_is_one_line(tmp_path, job):
@@ -203,6 +204,8 @@ def test_a_model_card_says_how_to_make_the_result_again(tmp_path, job, validatio
     given, defaults = re.findall(r"```yaml\n(.*?)```", card.text, re.DOTALL)
     assert yaml.safe_load(defaults)["adam_beta2"] == 0.999
     (tmp_path / "job.yaml").write_text(given)
-    hone("run", tmp_path / "job.yaml", output_dir=tmp_path / "again")
+    assert yaml.safe_load(given)["train_file"] == "train.jsonl"
+    paths = dict(model=job["model"], train_file=job["train_file"], validation_file=validation_file)
+    hone("run", tmp_path / "job.yaml", **paths, output_dir=tmp_path / "again")
     first, second = (tmp_path / name / "adapter_model.safetensors" for name in ("out", "again"))
     assert first.read_bytes() == second.read_bytes()

@@ -83,7 +83,8 @@ def test_a_damaged_record_harms_only_its_job(cluster, bytes_left):
     assert api.claim().job.name == other
     assert [job["state"] for job in cluster.ask("jobs")] == ["PREPARING", "FAILED"]
     assert (
-        "job 1: its record is damaged" in server_command("audit", data_dir=cluster.data_dir).stdout
+        "job 1: its columns differ from its record, or that is damaged"
+        in server_command("audit", data_dir=cluster.data_dir).stdout
     )
     eventually(lambda: "record of job 1 is damaged" in cluster.log())
     assert "record of job 1 is damaged" in cluster.refusal("resume", spoilt)

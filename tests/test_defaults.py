@@ -14,7 +14,7 @@ import pytest
 from support import samples
 from support.api import Api
 from support.hub import REPOSITORY, Hub
-from support.programs import BIN, ENDLESS, children, eventually, hone, server_command, write_rows
+from support.programs import BIN, ENDLESS, children, hone, server_command, write_rows
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another account")

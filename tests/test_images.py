@@ -323,10 +323,10 @@ def test_pythons_rows_may_hold_paths_bytes_and_pillows_images(service, models, p
     ]
     losses = set()
     with package.Client(service.address, credentials=service.credentials("admin")) as client:
-        for image in images:
+        for field in [*({"image": image} for image in images), {"Image": picture}]:
             job = client.submit(
                 model=models["clip"],
-                train_file=[asking("<image>", image=image)],
+                train_file=[asking("<image>", **field)],
                 max_steps=1,
                 logging_steps=1,
             ).wait()

@@ -182,9 +182,7 @@ def test_a_drained_worker_finishes_its_job_and_takes_no_more(cluster, job):
     worker = cluster.start_worker()
     running = cluster.submit(**job | dict(max_steps=400))
     waiting = cluster.submit(**job)
-    cluster.wait_for(
-        waiting, state="QUEUED", waiting_reason="it is the next of its kind for a free device"
-    )
+    cluster.wait_for(waiting, state="QUEUED", waiting_reason="it is next in line for a free device")
     assert cluster.ask("workers", "drain", worker.name, "--wait")["jobs"] == []
     assert cluster.ask("status", running)["state"] == "SUCCEEDED"
 

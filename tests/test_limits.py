@@ -46,11 +46,7 @@ def test_a_row_and_a_config(tmp_path, job):
             "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
             "takes too many steps",
         ),
-        (
-            "{% set n = namespace(s='x' * 50000000) %}"
-            "{% for i in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-            "4.0 GiB of memory",
-        ),
+        ("{{ 'x' | indent(5000000000, true) }}", "4.0 GiB of memory"),
     ],
     ids=["steps", "memory"],
 )

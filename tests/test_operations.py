@@ -356,12 +356,12 @@ def test_a_newer_database_is_refused_and_left_alone(tmp_path):
     samples.unpack("format-2", tmp_path)
     file = tmp_path / "server" / "hone.db"
     with closing(sqlite3.connect(file)) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     before = file.read_bytes()
     for command in (["--listen=127.0.0.1:0", "--metrics_listen=none"], ["audit"]):
         refused = server_command(*command, data_dir=file.parent)
         assert refused.returncode == 1
-        assert "hone.db has format 3, and this Hone reads up to 2" in refused.stderr
+        assert "hone.db has format 4, and this Hone reads up to 3" in refused.stderr
     assert file.read_bytes() == before
 
 

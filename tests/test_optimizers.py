@@ -26,6 +26,8 @@ WIDE = dict(hidden_size=64, intermediate_size=65 * 2, attention_bias=False, mlp_
 def compare_with(tmp_path, model=None, **settings):
     as_flag = {"optim_target_modules": ",".join(settings.get("optim_target_modules", [])) or None}
     model = model or make_model(tmp_path / "model", "mistral")
+    # Trainer's default, also for a schedule-free optimizer.
+    settings = {"lr_scheduler_type": "linear"} | settings
     compare(tmp_path, model, only_hone=as_flag | settings.pop("only_hone", {}), **settings)
 
 

@@ -169,3 +169,29 @@ def test_what_is_no_pair_is_refused(tmp_path, marian, job):
     assert "such as ro_RO; got 'ro'" in check(good, mbart, source_lang="en_XX", target_lang="ro")
     edit_json(mbart / "tokenizer_config.json", tokenizer_class="BarthezTokenizer")
     assert "'BarthezTokenizer' only from a tokenizer.json" in check(good, mbart, **LANGUAGES)
+
+
+def test_characters_that_the_tokenizer_lacks_are_listed(tmp_path):
+    rows = [
+        {"source": "Is it on?", "target": target} for target in ("Yes.", '{"lamp": "on"}', "x < 3")
+    ]
+    found = Check(model=T5_SMALL, train_file=write_rows(tmp_path / "rows.jsonl", rows))
+    assert "2 rows with characters that the tokenizer lacks" in found.log
+    assert found.train["unknown_characters"]["places"] == [2, 3]
+
+
+def test_a_reference_is_scored_as_it_was_written(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"source": "Is it on?", "target": "{Lampă} ☃"}])
+    model = make_translator(tmp_path / "model", "Marian")
+    keys = dict(validation_file=rows, predict_with_generate=True, generation_max_length=3)
+    assert (
+        "expected: {Lampă} ☃"
+        in hone("run", model=model, **keys, output_dir=tmp_path / "out").stderr
+    )
+
+
+def test_held_out_rows_keep_their_own_limit(tmp_path):
+    rows = [{"source": f"Row {at}", "target": 40 * "long "} for at in range(8)]
+    limits = dict(max_target_length=8, val_max_target_length=32, validation_split_percentage=25)
+    found = Check(model=T5_SMALL, train_file=write_rows(tmp_path / "rows.jsonl", rows), **limits)
+    assert [part["longest_target"] for part in found.report["parts"]] == [8, 32]

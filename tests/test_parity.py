@@ -107,7 +107,7 @@ def test_pretrained_weights(tmp_path, method):
     hone("check", model=tokenizer, chat_template=template, train_file=chats, dump=dump)
     rows = json_lines(dump.read_text())
     settings = dict(per_device_train_batch_size=1, learning_rate=1e-4 if adapter else 2e-5)
-    compare(tmp_path, model, adapter, rows[:20], rows[20:], fp64_norm=True, **settings)
+    compare(tmp_path, model, adapter, rows[:20], rows[20:], fp64_sums=True, **settings)
 
 
 ROPES = {

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from support.hub import Hub
+from support.models import with_stray_tensor
 from support.programs import BIN, eventually, hone, json_lines, server_command
 
 
@@ -47,7 +48,7 @@ def test_variables_set_flags_and_flags_win(tmp_path, start_cluster, job):
     assert listed["labels"] == ["a", "b"]
     assert [device["memory_bytes"] for device in listed["devices"]] == [2**30] * 2
 
-    name = cluster.submit(**job, lora_r=2, lora_target_modules='a"b')
+    name = cluster.submit(**job | dict(model=with_stray_tensor(cluster.folder / "model", 'a"b')))
     cluster.refusal("wait", name)
     assert (
         hone(

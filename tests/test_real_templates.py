@@ -13,6 +13,8 @@ from support.chats import TEMPLATES
 from support.template_trial import CHATS, MARKER, Trial
 
 IN_CI = {"qwen3", "qwen3_coder", "gptoss", "llama3_1", "deepseekv3", "glm4moe", "gemma3"}
+# After the served prompt, these write a header or the end of a turn before a call or an answer.
+HEADER_IN_THE_ANSWER = ("diffusion_gemma", "GigaChat3-")
 MORE = sorted(Path(os.environ.get("TEMPLATE_CORPUS", "/nonexistent")).glob("*.jinja"))
 FILES = [
     pytest.param(file, id=file.stem, marks=[] if file.stem in IN_CI else pytest.mark.long)
@@ -26,12 +28,14 @@ def is_rightly_refused(trial, chat, reason):
     renders = [trial.jinja(chat, at + 1) for at in counts] + [
         trial.jinja(chat, at, True) for at in counts
     ]
+    if "takes in the end of a turn or a header" in reason:
+        return any(name in trial.name for name in HEADER_IN_THE_ANSWER)
     return None in renders or "leaves out" in reason
 
 
 @pytest.mark.parametrize("file", FILES)
 def test_the_text_is_jinjas(tmp_path, file):
-    trial = Trial(tmp_path, file.read_text())
+    trial = Trial(tmp_path, file)
     for name, examples in trial.hone(assistant_only_loss=False).items():
         chat = CHATS[name]
         if isinstance(examples, str):
@@ -46,7 +50,7 @@ def test_the_text_is_jinjas(tmp_path, file):
 
 @pytest.mark.parametrize("file", FILES)
 def test_each_answer_is_learnt_alone_after_its_served_prompt(tmp_path, file):
-    trial = Trial(tmp_path, file.read_text())
+    trial = Trial(tmp_path, file)
     for name, examples in trial.hone().items():
         chat = CHATS[name]
         if isinstance(examples, str):

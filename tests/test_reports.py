@@ -11,6 +11,7 @@ from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support.api import Api
+from support.models import with_stray_tensor
 from support.programs import (
     Cluster,
     children,
@@ -37,7 +38,9 @@ def service(tmp_path_factory, job, validation_file):
     cluster.submit(
         **keys | dict(max_steps=600, lora_r=4, lr_scheduler_type="cosine", warmup_steps=50)
     )
-    cluster.submit(**job, lora_r=2, lora_target_modules="<i>none</i>")
+    cluster.submit(
+        **job | dict(model=with_stray_tensor(cluster.folder / "model", "<i>none</i>")), lora_r=2
+    )
     cluster.refusal("wait", 3)
     cluster.hone("wait", 2)
     cluster.hone("download", 1, output_dir=cluster.folder / "first")

@@ -84,7 +84,9 @@ def test_an_adapter_that_is_taught_a_template_stops_everywhere(tmp_path):
     model = with_tokenizer(
         tmp_path / "model", chat_template=None, eos_token="<|endoftext|>", bos_token=None
     )
-    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT[:2]}])
+    # The answer opens with a special token.
+    chat = [CHAT[0], CHAT[1] | {"content": "<repo_name>Hi."}]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": chat}])
     keys = dict(model=model, train_file=rows, chat_template="chatml", lora_r=4)
     out = tmp_path / "out"
     train(
@@ -100,9 +102,9 @@ def test_an_adapter_that_is_taught_a_template_stops_everywhere(tmp_path):
     ]
     assert (
         tokenizer.decode(ids[prompt["input_ids"].size(1) :])
-        == "First answer.<|im_end|><|endoftext|>"
+        == "<repo_name>Hi.<|im_end|><|endoftext|>"
     )
-    assert hone("generate", model=out, prompt=CHAT[0]["content"]).stdout == "First answer.\n"
+    assert hone("generate", model=out, prompt=CHAT[0]["content"]).stdout == "<repo_name>Hi.\n"
 
 
 def test_gguf_has_the_start_token_and_the_templates_of_training(tmp_path):
@@ -114,7 +116,7 @@ def test_gguf_has_the_start_token_and_the_templates_of_training(tmp_path):
             if "token_type" not in key and "merges" not in key and "tokens" not in key
         }
 
-    model = with_tokenizer(tmp_path / "model", bos_token=None)
+    model = with_tokenizer(tmp_path / "model", "qwen2", bos_token=None)
     found = fields(model, "a.gguf", chat_template="alpaca")
     assert found["tokenizer.chat_template"].startswith('{%- set bos_token = "" %}')
 

@@ -93,7 +93,7 @@ def test_columns_and_roles_can_be_renamed(chat_model, examples_of):
     "row",
     [
         {"id": 1, "query": Q1, "reply": A1},
-        {"instruction": Q1, "response": A1},
+        {"instruction": Q1, "reply": A1},
         {"input": Q1, "output": A1},
     ],
 )
@@ -112,8 +112,7 @@ def test_an_unknown_shape_is_refused_with_a_key_that_maps_it(
 @pytest.mark.parametrize(
     ("fields", "advice"),
     [
-        ("instruction context response category", {"context": "input", "response": "output"}),
-        ("prompt chosen rejected", {"chosen": "completion"}),
+        ("instruction context reply category", {"context": "input", "reply": "output"}),
         ("id question title", {"question": "prompt", "YOUR_ANSWER": "completion"}),
         ("id dialog", {"dialog": "messages"}),
         ("id Body", {"Body": "text"}),

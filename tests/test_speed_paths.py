@@ -11,7 +11,7 @@ from pytest import approx
 
 from support import samples
 from support.api import Api
-from support.models import counting_rows, make_model
+from support.models import counting_rows, make_model, with_stray_tensor
 from support.programs import (
     children,
     column,
@@ -109,7 +109,10 @@ def test_a_trainer_that_died_waiting_or_failed_costs_the_next_job_nothing(cluste
     select.select([ended], [], [])
     assert cluster.ask("wait", cluster.submit(**job))["attempt"] == 1
 
-    cluster.refusal("wait", cluster.submit(**job, lora_r=4, lora_target_modules="nothing"))
+    cluster.refusal(
+        "wait",
+        cluster.submit(**job | dict(model=with_stray_tensor(cluster.folder / "model", "stray"))),
+    )
     assert children(worker) == []
 
 

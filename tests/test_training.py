@@ -176,7 +176,6 @@ def test_a_checkpoint_of_something_else_is_refused(tmp_path, job, validation_fil
         "a step: 4 and 8",
         "scale: 2 and 32",
         "seed: 42 and 7",
-        "frozen weights",
         "model's config",
         "validation tokens",
     ):

@@ -133,10 +133,7 @@ def assert_scored_as_in_python(out, prefix="", **settings):
         out, [prefix + source for source in sources], **settings
     )
     assert (out / "generated_predictions.txt").read_text().splitlines() == answers
-    tokenizer = AutoTokenizer.from_pretrained(out)
-    references = tokenizer.batch_decode(
-        tokenizer(text_target=targets).input_ids, skip_special_tokens=True
-    )
+    references = list(targets)
     results = json.loads((out / "predict_results.json").read_text())
     assert results["predict_bleu"] == approx(
         sacrebleu.corpus_bleu(answers, [references]).score, rel=1e-9

@@ -19,7 +19,7 @@ class Audit {
   std::vector<std::string> run() {
     const File keeps_blobs = blobs_.open_root();
     keeps_blobs.lock({}, File::Lock::kShared);
-    require_present_format(tables_.database);
+    require_readable_format(tables_.database);
     std::vector<std::string> held;
     tables_.database.transaction([&] {
       check_tables();
@@ -62,7 +62,7 @@ class Audit {
     for (const JobId id : tables_.jobs.ids()) {
       const JobRecord record = *tables_.jobs.find(id);
       if (record.damaged()) {
-        note("job {}: its record is damaged", id);
+        note("job {}: its columns differ from its record, or that is damaged", id);
         continue;
       }
       check_state(id, record);

@@ -212,8 +212,11 @@ void upgrade_format(Tables& tables, const SecretKey& key) {
   spdlog::info("upgraded {} to format {}", database.path().string(), kFormatVersion);
 }
 
-void require_present_format(Database& database) {
-  if (const std::int64_t version = known_version(database); version < kFormatVersion) {
+void require_readable_format(Database& database) {
+  const std::int64_t version = known_version(database);
+  // That is all that a reader misses in format 2, so a backup of that time can be audited as it is.
+  if (version == 2) return database.run_script("CREATE TEMP TABLE released (id, sha256)");
+  if (version < kFormatVersion) {
     fail(Code::kFailedPrecondition, "{} has format {}; starting the server upgrades it to {}",
          database.path().string(), version, kFormatVersion);
   }

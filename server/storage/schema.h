@@ -10,7 +10,7 @@ void require_database_for_blobs(const fs::path& folder);
 
 // Creates the tables, or brings them up to date in one transaction. Refuses a newer format.
 void upgrade_format(Tables& tables, const SecretKey& key);
-// Refuses any format but the present one.
-void require_present_format(Database& database);
+// For a connection that only reads. Refuses a format that it cannot read without an upgrade.
+void require_readable_format(Database& database);
 
 }  // namespace hone::server

@@ -8,6 +8,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     const auto [config, adapter] = hone::split_in_two(bytes);
     const auto model = hone::shapes::parse_model_config(hone::parse_object(config, "config.json"));
     hone::shapes::parameter_count(model);
-    hone::shapes::LoraConfig::from_peft(hone::parse_object(adapter, "adapter_config.json")).check_modules(model);
+    hone::shapes::LoraConfig::from_peft(hone::parse_object(adapter, "adapter_config.json"))
+        .check_modules(model);
   });
 }

@@ -19,7 +19,8 @@ inline fs::path put_file(const std::string& name, std::string_view bytes) {
 // What comes before the first zero byte, and what after it.
 inline std::pair<std::string, std::string> split_in_two(std::string_view bytes) {
   const std::size_t zero = std::min(bytes.find('\0'), bytes.size());
-  return {std::string(bytes.substr(0, zero)), std::string(bytes.substr(std::min(zero + 1, bytes.size())))};
+  return {std::string(bytes.substr(0, zero)),
+          std::string(bytes.substr(std::min(zero + 1, bytes.size())))};
 }
 
 template <class Parse>

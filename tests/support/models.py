@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download, model_info
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,6 +63,13 @@ def make_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def with_stray_tensor(folder, name):
+    """A model that passes its preparation, and that the trainer then refuses by that name."""
+    file = make_model(folder) / "model.safetensors"
+    save_file(load_file(file) | {name: torch.zeros(1)}, file)
     return folder
 
 

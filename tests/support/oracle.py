@@ -81,6 +81,13 @@ def clip_in_fp64(parameters, max_norm):
     return norm
 
 
+def loss_in_fp64(outputs, labels, num_items_in_batch):
+    """On a CPU, torch's softmax loses the smallest of 50,000 terms when it sums them in fp32."""
+    logits = outputs.logits[:, :-1].flatten(0, 1).double()
+    total = torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum")
+    return (total / (num_items_in_batch or (labels[:, 1:] != -100).sum())).float()
+
+
 def give_rates(trainer, rates):
     """Moves each parameter with a key of `rates` in its name to a group with that rate."""
     optimizer = trainer.create_optimizer()
@@ -92,7 +99,7 @@ def give_rates(trainer, rates):
             optimizer.add_param_group(group | {"params": moved, "lr": rate})
 
 
-def train(model, rows, eval_rows=None, callbacks=None, rates=None, fp64_norm=False, **arguments):
+def train(model, rows, eval_rows=None, callbacks=None, rates=None, fp64_sums=False, **arguments):
     """Trains `model` in place, each step as one batch, and returns its TrainerState."""
     with tempfile.TemporaryDirectory() as folder:
         defaults = dict(
@@ -108,8 +115,9 @@ def train(model, rows, eval_rows=None, callbacks=None, rates=None, fp64_norm=Fal
             eval_dataset=eval_rows,
             data_collator=lambda rows: collate(rows, model),
             callbacks=callbacks,
+            compute_loss_func=loss_in_fp64 if fp64_sums else None,
         )
-        if fp64_norm:
+        if fp64_sums:
             trainer.accelerator.clip_grad_norm_ = clip_in_fp64
         if rates:
             give_rates(trainer, rates)

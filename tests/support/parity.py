@@ -74,7 +74,7 @@ def compare(
     rows=ROWS,
     held_out=HELD_OUT,
     only_hone=None,
-    fp64_norm=False,
+    fp64_sums=False,
     **changes,
 ):
     """Trains both, and checks the logs, the change in the weights and the result's logits."""
@@ -83,7 +83,7 @@ def compare(
     reference = freeze(oracle.load(model, adapter), only_hone)
     start, start_logits = oracle.trained_weights(reference), oracle.logits(reference, held_out)
     rates = {part: only_hone[key] for part, key in RATES.items() if key in only_hone}
-    theirs = oracle.train(reference, rows, held_out, rates=rates, fp64_norm=fp64_norm, **settings)
+    theirs = oracle.train(reference, rows, held_out, rates=rates, fp64_sums=fp64_sums, **settings)
 
     result = folder / "result"
     files = dict(

@@ -48,6 +48,7 @@ def make(name, folder):
     cluster.server.terminate()
     cluster.server.wait()
     cluster.close()
+    (folder / "server" / "secret.key").unlink()
     with tarfile.open(SAMPLES / f"{name}.tar.gz", "w:gz") as archive:
         for part in ("model", "train.jsonl", "checkpoint-4", "result", "server"):
             archive.add(folder / part, part)

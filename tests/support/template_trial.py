@@ -84,9 +84,9 @@ def write_model(folder, source):
 
 
 class Trial:
-    def __init__(self, folder, source):
-        write_model(folder, source)
-        self.source = source
+    def __init__(self, folder, file):
+        self.name, self.source = file.stem, file.read_text()
+        write_model(folder, self.source)
         rows = write_rows(folder / "rows.jsonl", CHATS.values())
         self.keys = dict(model=folder, train_file=rows, max_length=100_000, skip_invalid_rows=True)
 

@@ -1,12 +1,16 @@
 #include "common/files.h"
 
+#include <unistd.h>
+
 #include <csignal>
 
 #include "common/hash.h"
 #include "common/jobs.h"
 #include "common/json.h"
+#include "common/listener.h"
 #include "common/process.h"
 #include "common/rpc/credentials.h"
+#include "common/socket_owner.h"
 #include "common/tensor_files.h"
 #include "server/storage/blob_store.h"
 #include "tests/unit/expect_error.h"
@@ -122,6 +126,24 @@ TEST(Addresses, OnlyLoopbackIsLocal) {
        {"127.999.0.1:1", "127.0.0.01:1", "127.0.0.1.example:1", "0.0.0.0:1", "[::]:1"}) {
     EXPECT_FALSE(rpc::is_local(address)) << address;
   }
+}
+
+TEST(SocketOwner, IsKnownOnlyWhileTheSocketIsOpen) {
+  const Listener listener("127.0.0.1");
+  const SocketAddress server = *SocketAddress::of("127.0.0.1", listener.port());
+  sockaddr_in address{AF_INET, htons(server.port), {htonl(INADDR_LOOPBACK)}};
+  auto* plain = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  std::optional<Descriptor> client(::socket(AF_INET, SOCK_STREAM, 0));
+  ASSERT_EQ(::connect(client->get(), plain, size), 0);
+  ASSERT_EQ(::getsockname(client->get(), plain, &size), 0);
+  const SocketAddress peer = *SocketAddress::of(plain);
+
+  for (const auto ask : {socket_owner, socket_owner_in_proc})
+    EXPECT_EQ(ask(peer, server), ::geteuid());
+  client.reset();
+  for (const auto ask : {socket_owner, socket_owner_in_proc})
+    EXPECT_EQ(ask(peer, server), std::nullopt);
 }
 
 TEST(BlobStore, AnUploadGoesOnAfterARestartAndMayRepeatItself) {

@@ -229,7 +229,9 @@ TEST_F(Queue, ACheckpointCanBeDeletedUnlessTheJobWouldResumeFromIt) {
   const Claim running = claim();
   report(running, 0, {checkpoint(running, 1)});
   report(running, 1, {checkpoint(running, 2)});
-  const auto remove = [&](std::int64_t step) { queue().act(id, [&](JobChange& change) { change.remove_checkpoint(step); }); };
+  const auto remove = [&](std::int64_t step) {
+    queue().act(id, [&](JobChange& change) { change.remove_checkpoint(step); });
+  };
   remove(1);
   EXPECT_THROW(remove(2), Error);
   EXPECT_THAT(checkpoint_steps(id), ElementsAre(2));

@@ -73,7 +73,11 @@ bool Blueprint::carries(const models::Parameter& parameter) const {
 std::set<std::string> Blueprint::extra_in_adapter() const {
   // With an adapter on the head, PEFT also saves the head's own weight.
   std::set names = {fmt::format("{}{}.base_layer.weight", kPeftPrefix, shapes::kHeadModule)};
-  for (const std::string& name : base->replaced()) names.insert(kPeftPrefix + name);
+  for (const std::string& name : base->replaced()) {
+    const std::string module = kPeftPrefix + name.substr(0, name.rfind('.'));
+    for (const char* copy : {"", ".modules_to_save", ".original_module"})
+      names.insert(module + copy + ".weight");
+  }
   return names;
 }
 

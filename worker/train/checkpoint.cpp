@@ -54,9 +54,9 @@ Checkpoints::Checkpoints(const Task& task, const JobModel& model, optim::Updater
       updater_(updater),
       best_(fs::path(task.scratch_dir()) / kBestFolder),
       own_best_(fs::path(task.scratch_dir()) / "own-best") {
-  initial_ = data::pin_inputs(task, task.prepared_dir());
+  initial_ = data::pin_inputs(task, task.prepared_dir(), model.lora());
   auto& pinned = *initial_.mutable_pinned();
-  pinned["LoRA scale"] = model.lora() ? fmt::to_string(model.lora()->scale()) : "none";
+
   pinned[model.lora() ? "frozen weights, whole" : "base weights, whole"] = model.base_hash();
   if (!model.network().config().vision) return;
   using enum shapes::Component;

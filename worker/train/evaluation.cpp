@@ -109,7 +109,9 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     const Ids asked = Ids(words).last(std::min(words.size(), kShownTokens));
     reporter_.info_at(step, "sample {}: {}\n  answer:   {}\n  expected: {}", row + 1,
                       on_one_line(speller_->text_of(asked, data::Speller::Side::kSource)),
-                      opening(answers[row].without_end_token()), opening(references[row]));
+                      opening(answers[row].without_end_token()),
+                      references[row].size() > kShownTokens ? opening(references[row])
+                                                            : on_one_line(corpus.back().reference));
   }
   if (key == spec::kTestKey)
     write_file(fs::path(task_.output_dir()) / "generated_predictions.txt", lines);

@@ -2,6 +2,7 @@
 
 mod ffi;
 mod python_json;
+mod python_operators;
 mod python_values;
 mod records;
 mod rewrite;

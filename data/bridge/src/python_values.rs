@@ -1,17 +1,13 @@
 //! Where Jinja2 behaves as Python does, and minijinja does not: how values print, and the filters,
-//! tests, operators and methods that depend on that or are missing.
+//! tests and methods that depend on that or are missing.
 
 use crate::python_json::float_repr;
 use minijinja::value::{from_args, Kwargs, Rest, ValueKind};
 use minijinja::{filters, format_filter, Environment, Error, ErrorKind, FormatStyle, State, Value};
 
-/// The names of the functions that take the place of two operators. No template can spell them.
-pub const CONCATENATE: &str = "~";
-pub const REMAINDER: &str = "%";
-
 const DEEPEST: usize = 200;
 
-type Rendered<T = Value> = Result<T, Error>;
+pub type Rendered<T = Value> = Result<T, Error>;
 
 pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
@@ -23,13 +19,11 @@ pub fn install(environment: &mut Environment) {
         None => Ok(out.write_str(&to_str(value)?)?),
     });
     environment.set_unknown_method_callback(call_method);
-    environment.add_function(CONCATENATE, |left: &Value, right: &Value| {
-        Ok::<_, Error>(to_str(left)? + &to_str(right)?)
-    });
-    environment.add_function(REMAINDER, remainder);
 
     environment.add_filter("string", to_str);
-    environment.add_filter("safe", to_str);
+    environment.add_filter("safe", |value: &Value| {
+        to_str(value).map(Value::from_safe_string)
+    });
     environment.add_filter("lower", |value: &Value| {
         to_str(value).map(|text| text.to_lowercase())
     });
@@ -39,6 +33,7 @@ pub fn install(environment: &mut Environment) {
     environment.add_filter("trim", trim);
     environment.add_filter("replace", replace);
     environment.add_filter("join", join);
+    environment.add_filter("indent", indent);
     environment.add_filter("length", length);
     environment.add_filter("count", length);
     environment.add_filter("int", int);
@@ -59,7 +54,7 @@ pub fn install(environment: &mut Environment) {
 }
 
 /// Python's `str`.
-fn to_str(value: &Value) -> Rendered<String> {
+pub fn to_str(value: &Value) -> Rendered<String> {
     let mut text = String::new();
     match value.as_str() {
         Some(own) => text += own,
@@ -126,31 +121,10 @@ fn is_space(letter: char) -> bool {
 }
 
 /// For a format, which would print these in its own way.
-fn formattable(value: Value) -> Rendered {
+pub fn formattable(value: Value) -> Rendered {
     match value.kind() {
         ValueKind::Number | ValueKind::String => Ok(value),
         _ => to_str(&value).map(Value::from),
-    }
-}
-
-fn remainder(left: Value, right: Value) -> Rendered {
-    if let Some(format) = left.as_str() {
-        let values = match right.kind() {
-            ValueKind::Seq => right
-                .try_iter()?
-                .map(formattable)
-                .collect::<Rendered<_>>()?,
-            ValueKind::Map if format.contains("%(") => vec![right],
-            _ => vec![formattable(right)?],
-        };
-        return format_filter(FormatStyle::Printf, format, &values).map(Value::from);
-    }
-    let is_whole = left.is_integer() && right.is_integer();
-    let (left, right) = (f64::try_from(left)?, f64::try_from(right)?);
-    match left - right * (left / right).floor() {
-        _ if right == 0.0 => Err(invalid("modulo by zero")),
-        rest if is_whole => Ok(Value::from(rest as i64)),
-        rest => Ok(Value::from(rest)),
     }
 }
 
@@ -173,6 +147,38 @@ fn join(value: &Value, separator: Option<&str>, options: Kwargs) -> Rendered<Str
     };
     let texts: Vec<String> = value.try_iter()?.map(text_of).collect::<Rendered<_>>()?;
     Ok(texts.join(separator))
+}
+
+fn indent(
+    value: &Value,
+    width: Option<Value>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    options: Kwargs,
+) -> Rendered<String> {
+    let width = width.or(options.get("width")?).unwrap_or(Value::from(4));
+    let first = first.or(options.get("first")?) == Some(true);
+    let blank = blank.or(options.get("blank")?) == Some(true);
+    options.assert_all_used()?;
+    let margin = match width.as_str() {
+        Some(text) => text.to_owned(),
+        None => " ".repeat(width.try_into()?),
+    };
+    let text = to_str(value)? + "\n";
+    let indented = |(at, line): (usize, &str)| match if at == 0 {
+        first
+    } else {
+        blank || !line.is_empty()
+    } {
+        true => format!("{margin}{line}"),
+        false => line.to_owned(),
+    };
+    Ok(text
+        .lines()
+        .enumerate()
+        .map(indented)
+        .collect::<Vec<_>>()
+        .join("\n"))
 }
 
 fn length(value: &Value) -> Rendered<usize> {

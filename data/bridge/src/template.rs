@@ -2,10 +2,10 @@
 
 use crate::ffi::{attempt, reply, Buffer, Outcome, Slice};
 use crate::python_json::tojson;
-use crate::python_values::{self, invalid, CONCATENATE, REMAINDER};
+use crate::python_operators;
+use crate::python_values::{self, invalid};
 use minijinja::machinery::{
-    make_string_output, tokenize, CompiledTemplate, Instruction, TemplateConfig, Token, Vm,
-    WhitespaceConfig,
+    make_string_output, tokenize, CompiledTemplate, TemplateConfig, Token, Vm, WhitespaceConfig,
 };
 use minijinja::value::merge_maps;
 use minijinja::{context, AutoEscape, Environment, Error, Value};
@@ -60,19 +60,7 @@ fn compile(source: &str) -> Outcome<CompiledTemplate<'_>> {
         default_auto_escape: Arc::new(|_| AutoEscape::None),
     };
     let mut compiled = CompiledTemplate::new(NAME, source, &config)?;
-    // The library has no other way to change what an operator does.
-    for index in 0..compiled.instructions.len() as u32 {
-        let Some(instruction) = compiled.instructions.get_mut(index) else {
-            break;
-        };
-        match instruction {
-            Instruction::StringConcat => {
-                *instruction = Instruction::CallFunction(CONCATENATE, Some(2))
-            }
-            Instruction::Rem => *instruction = Instruction::CallFunction(REMAINDER, Some(2)),
-            _ => {}
-        }
-    }
+    python_operators::replace_in(&mut compiled.instructions);
     Ok(compiled)
 }
 
@@ -88,6 +76,7 @@ extern "C" fn hone_template_new(
         let mut environment = Environment::new();
         environment.set_fuel(Some(FUEL));
         python_values::install(&mut environment);
+        python_operators::install(&mut environment);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", |message: String| {
             Err::<(), _>(invalid(message))

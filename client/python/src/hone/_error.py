@@ -10,17 +10,21 @@ from grpc import StatusCode
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
+def without_controls(text: str) -> str:
+    """So that a user's text does not steer a terminal. Line feeds stay."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def as_log_entry(text: str) -> str:
-    """So that a user's text neither steers a terminal nor passes for another entry of a log."""
-    escaped = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-    return re.sub("\n(?!  )", "\n  ", escaped)
+    """The same with its later lines indented, so that none passes for another entry."""
+    return re.sub("\n(?!  )", "\n  ", without_controls(text))
 
 
 class Error(Exception):
     """Any failure, here or on the server. `code` says what kind it is."""
 
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
-        super().__init__(as_log_entry(message))
+        super().__init__(without_controls(message))
         self.code = code
 
 
