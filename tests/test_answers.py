@@ -99,7 +99,8 @@ def test_a_template_that_drops_calls_names_one_that_keeps_them(fault):
         "[1.5, ['integer', 'null']] | join('+')",
         "'<a>' | safe + \"it's <b>\"",
         "'{\\n\\nb\\n' | indent(2, first=true), 'a' | safe | length, 1 + 2, 0.5 + 1, [1] + [2], 0",
-        "{'items': 1}.items is mapping, {}['items'] is defined, {'items': 1}['items'], namespace(items=2).items, 0",
+        "{'items': 1}.items is mapping, {}['items'] is defined, {'items': 1}['items'], "
+        "namespace(items=2).items, 0",
         "'text' is sequence, {} is sequence, none is iterable, true is number, 0",
         "nothing | length, nothing | trim, nothing | items | list, 'x' | int, 0",
         "'a.b.c'.rsplit('.', 1), ' a b  c '.rsplit(none, 1), 'éa'.index('a'), [4, 5].index(5), 0",
