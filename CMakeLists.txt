@@ -46,7 +46,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 
 add_subdirectory(proto)
 add_subdirectory(common)
-add_subdirectory(shapes)
+add_subdirectory(arch)
 add_subdirectory(data)
 add_subdirectory(server)
 add_subdirectory(worker)

@@ -4,8 +4,8 @@
 #include <fmt/format.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "common/program.h"
-#include "common/stopwatch.h"
+#include "common/base/program.h"
+#include "common/base/stopwatch.h"
 #include "worker/ops/adamw.h"
 #include "worker/ops/cross_entropy.h"
 #include "worker/ops/dispatch.h"
@@ -33,8 +33,8 @@ class Bench {
  public:
   explicit Bench(std::int64_t rows)
       : rows_(rows), device_(at::hasCUDA() ? at::Device(at::kCUDA, 0) : at::Device(at::kCPU)) {
-    plan_.kernels = self_test::abilities_of(device_).usable -
-                    shapes::KernelSet{Kernel::kWideLora, Kernel::kFp8};
+    plan_.kernels =
+        self_test::abilities_of(device_).usable - arch::KernelSet{Kernel::kWideLora, Kernel::kFp8};
     const Tensor from = matrix(kInner).detach();
     const Tensor to = at::empty_like(from);
     copy_speed_ = 2.0 * from.nbytes() / seconds_of([&](int) { to.copy_(from); });
@@ -153,7 +153,7 @@ class Bench {
 
   std::int64_t rows_;
   at::Device device_;
-  KernelPlan plan_{.is_cpu = device_.is_cpu(), .dtype = shapes::Dtype::kBf16};
+  KernelPlan plan_{.is_cpu = device_.is_cpu(), .dtype = arch::Dtype::kBf16};
   double copy_speed_ = 0;
 };
 

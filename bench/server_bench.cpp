@@ -5,11 +5,11 @@
 #include <thread>
 
 #include "client/client.h"
-#include "common/hash.h"
-#include "common/machine.h"
-#include "common/process.h"
-#include "common/program.h"
-#include "common/stopwatch.h"
+#include "common/base/hash.h"
+#include "common/base/machine.h"
+#include "common/base/process.h"
+#include "common/base/program.h"
+#include "common/base/stopwatch.h"
 #include "hone/v1/worker_service.grpc.pb.h"
 
 namespace hone::bench {

@@ -2,9 +2,9 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/hash.h"
-#include "common/limits.h"
-#include "common/text.h"
+#include "common/base/hash.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 
 namespace hone::client {
 

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "common/jobs.h"
+#include "common/base/jobs.h"
 #include "common/rpc/transfer.h"
 #include "hone/v1/access_service.grpc.pb.h"
 #include "hone/v1/job_service.grpc.pb.h"

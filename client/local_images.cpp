@@ -4,13 +4,13 @@
 
 #include <ranges>
 
-#include "common/data_format.h"
-#include "common/hash.h"
+#include "common/base/hash.h"
+#include "common/base/zip.h"
+#include "common/formats/data_format.h"
 #include "common/spec/resolve.h"
-#include "common/zip.h"
+#include "data/files/row_file.h"
 #include "data/images/decode.h"
-#include "data/images/references.h"
-#include "data/row_file.h"
+#include "data/rows/image_references.h"
 
 namespace hone::client {
 namespace {

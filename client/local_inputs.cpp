@@ -5,12 +5,12 @@
 #include <set>
 
 #include "client/local_images.h"
-#include "common/data_format.h"
+#include "common/base/text.h"
+#include "common/formats/data_format.h"
+#include "common/formats/model_folder.h"
 #include "common/hub/repository.h"
-#include "common/model_folder.h"
 #include "common/spec/resolve.h"
-#include "common/text.h"
-#include "data/records.h"
+#include "data/files/records.h"
 
 namespace hone::client {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <regex>
 
-#include "common/checkpoint_folder.h"
-#include "common/hash.h"
-#include "common/model_folder.h"
-#include "common/text.h"
+#include "common/base/hash.h"
+#include "common/base/text.h"
+#include "common/formats/checkpoint_folder.h"
+#include "common/formats/model_folder.h"
 
 namespace hone::client {
 namespace {

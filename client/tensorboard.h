@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/files.h"
+#include "common/base/files.h"
 #include "hone/internal/tensorboard.pb.h"
 #include "hone/v1/job.pb.h"
 

@@ -22,7 +22,7 @@ if(HONE_TRAINER)
     include(\"${CMAKE_CURRENT_LIST_DIR}/InstallTorch.cmake\")" COMPONENT libtorch)
 endif()
 
-set(libraries client common data hub messages rpc services shapes)
+set(libraries arch client common data hub messages rpc services)
 foreach(name IN LISTS libraries)
   set_target_properties(hone_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(hone_${name} INTERFACE cxx_std_20)

@@ -1,16 +1,18 @@
 add_library(hone_common STATIC
-  cache_entries.cpp channel.cpp checkpoint_folder.cpp data_format.cpp devices.cpp error.cpp files.cpp hash.cpp
-  hash_cache.cpp pattern.cpp socket_owner.cpp
-  jobs.cpp json.cpp listener.cpp log.cpp machine.cpp model_folder.cpp nvml.cpp pickle.cpp process.cpp program.cpp
-  proto_json.cpp pulse.cpp safetensors.cpp self_test.cpp
-  stop.cpp task.cpp tensor_files.cpp text.cpp torch_file.cpp
-  zip.cpp spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/optimizers.cpp spec/parse.cpp
-  spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/schedule.cpp spec/uses.cpp)
+  base/cache_entries.cpp base/channel.cpp base/error.cpp base/files.cpp base/hash.cpp
+  base/hash_cache.cpp base/health_file.cpp base/jobs.cpp base/json.cpp base/listener.cpp
+  base/log.cpp base/machine.cpp base/nvml.cpp base/pattern.cpp base/process.cpp base/program.cpp
+  base/proto_json.cpp base/socket_owner.cpp base/stop.cpp base/text.cpp base/zip.cpp
+  formats/checkpoint_folder.cpp formats/data_format.cpp formats/model_folder.cpp formats/pickle.cpp
+  formats/safetensors.cpp formats/tensor_files.cpp formats/torch_file.cpp
+  spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/optimizers.cpp spec/parse.cpp
+  spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/schedule.cpp spec/uses.cpp
+  tasks/devices.cpp tasks/self_test.cpp tasks/task.cpp)
 target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"
          nlohmann_json::nlohmann_json spdlog::spdlog
   PRIVATE OpenSSL::Crypto PkgConfig::minizip PkgConfig::pcre2 PkgConfig::yaml ${CMAKE_DL_LIBS})
-set_source_files_properties(nvml.cpp PROPERTIES COMPILE_OPTIONS "-isystem${HONE_NVML_INCLUDE_DIR}")
+set_source_files_properties(base/nvml.cpp PROPERTIES COMPILE_OPTIONS "-isystem${HONE_NVML_INCLUDE_DIR}")
 hone_unity(hone_common)
 
 # Libraries' headers take most of each file's time, so the targets without LibTorch reuse one of two

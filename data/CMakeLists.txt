@@ -16,9 +16,10 @@ add_custom_command(
 add_custom_target(hone_bridge DEPENDS "${bridge}")
 
 # The token cache is keyed by the code that makes tokens.
-file(GLOB deciding_sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS *.cpp *.h bridge/src/*.rs
-     bridge/Cargo.lock ../common/data_format.cpp ../common/spec/data_parts.cpp ../common/text.cpp
-     ../proto/hone/v1/job_spec.proto)
+file(GLOB_RECURSE deciding_sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS *.cpp *.h
+     bridge/src/*.rs bridge/Cargo.lock ../arch/families/*)
+list(APPEND deciding_sources common/base/text.cpp common/formats/data_format.cpp common/spec/data_parts.cpp
+     proto/hone/v1/job_spec.proto)
 list(TRANSFORM deciding_sources PREPEND "${PROJECT_SOURCE_DIR}/" OUTPUT_VARIABLE deciding_paths)
 set(hashes "${CMAKE_CURRENT_BINARY_DIR}/source_hashes")
 add_custom_command(
@@ -27,24 +28,32 @@ add_custom_command(
   COMMAND "${CMAKE_COMMAND}" "-DFILE=${hashes}" -P cmake/Embed.cmake
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   DEPENDS ${deciding_paths})
-set_source_files_properties(token_cache.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
+set_source_files_properties(prepare/token_cache.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
 
 add_library(hone_data STATIC
-  answer_start.cpp built_in_templates.cpp chat_format.cpp chat_template.cpp conversation.cpp decoding.cpp encoder.cpp
-  forecast.cpp marian_tokenizer.cpp model_keys.cpp packer.cpp pair_format.cpp pair_rows.cpp
-  part_writer.cpp piece_model.cpp pinned_inputs.cpp prepare.cpp records.cpp report.cpp row_file.cpp row_form.cpp
-  sampler.cpp scores.cpp shape_advice.cpp speller.cpp steps.cpp table.cpp text_files.cpp token_cache.cpp
-  token_file.cpp tokenisation.cpp tokenizer.cpp tokenizer_files.cpp unigram_files.cpp source_hashes.inc
-  images/decode.cpp images/new_llava.cpp images/pack.cpp images/placer.cpp images/processor.cpp
-  images/references.cpp images/resample.cpp)
+  files/records.cpp files/row_file.cpp files/table.cpp
+  rows/conversation.cpp rows/image_references.cpp rows/pair_rows.cpp rows/row_form.cpp
+  rows/shape_advice.cpp
+  tokenizers/any_tokenizer.cpp tokenizers/marian_tokenizer.cpp tokenizers/sentencepiece_model.cpp
+  tokenizers/tokenizer.cpp tokenizers/tokenizer_files.cpp tokenizers/unigram_files.cpp
+  chat/answer_start.cpp chat/built_in_templates.cpp chat/chat_format.cpp chat/chat_template.cpp
+  chat/text_files.cpp
+  examples/packer.cpp examples/pair_format.cpp examples/row_tokenizer.cpp examples/sampler.cpp
+  examples/token_file.cpp
+  images/decode.cpp images/pack.cpp images/processor.cpp images/resample.cpp
+  generation/decoding.cpp generation/scores.cpp
+  prepare/forecast.cpp prepare/image_placer.cpp prepare/model_keys.cpp prepare/new_llava.cpp
+  prepare/part_writer.cpp prepare/pinned_inputs.cpp prepare/prepare.cpp prepare/report.cpp
+  prepare/steps.cpp prepare/token_cache.cpp prepare/tokenisation.cpp
+  source_hashes.inc)
 add_dependencies(hone_data hone_bridge)
-target_link_libraries(hone_data PUBLIC hone_shapes
+target_link_libraries(hone_data PUBLIC hone_arch
                       PRIVATE "$<BUILD_INTERFACE:${bridge}>"
                               "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/hone/libhone_bridge.a>"
                               PkgConfig::images Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(hone_data REUSE_FROM hone_common)
 # SentencePiece's header declares an absl::string_view of its own.
-hone_unity(hone_data APART piece_model.cpp)
+hone_unity(hone_data APART tokenizers/sentencepiece_model.cpp)
 
 add_library(hone_staging STATIC staging/models.cpp staging/preparation.cpp)
 target_link_libraries(hone_staging PUBLIC hone_data hone_hub)

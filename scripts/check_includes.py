@@ -6,54 +6,87 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-BASE = {"common", "shapes"}
-MODEL = BASE | {"worker/ops", "worker/models", "torch"}
 
 # These may include anything, and so may the folders in them.
 UNRESTRICTED = ("bench/", "examples/", "tests/")
-# What each folder may include, beside itself. "torch" and "grpc" stand for those libraries. A rule
-# also holds for the folders inside, unless they have their own.
-ALLOWED: dict[str, set[str]] = {
-    "common": set(),
-    "common/hub": {"common"},
-    "common/rpc": {"common", "grpc"},
-    "shapes": {"common"},
-    "data": BASE,
-    "data/staging": BASE | {"common/hub", "data"},
-    "server": {"common", "common/rpc", "grpc"},
-    "client": BASE | {"common/hub", "common/rpc", "data", "data/staging", "grpc"},
-    "worker/agent": BASE | {"common/hub", "common/rpc", "data", "data/staging", "grpc"},
+# A folder may include itself, what its row names, and whatever those may include. "torch" and
+# "grpc" stand for those libraries.
+RULES: dict[str, set[str]] = {
+    "common/base": set(),
+    "common/formats": {"common/base"},
+    "common/spec": {"common/formats"},
+    "common/tasks": {"common/spec"},
+    "common/hub": {"common/spec"},
+    "common/rpc": {"common/base", "grpc"},
+    "arch/kernels": set(),
+    "arch/layers": {"arch/kernels", "common/spec"},
+    "arch": {"arch/layers"},
+    "arch/families": {"arch"},
+    "arch/plan": {"arch"},
+    "data/bridge": {"common/base"},
+    "data/rows": {"common/tasks"},
+    "data/files": {"data/bridge", "data/rows"},
+    "data/tokenizers": {"arch", "data/files"},
+    "data/chat": {"data/tokenizers"},
+    "data/examples": {"data/chat"},
+    "data/images": {"data/examples"},
+    "data/generation": {"data/examples"},
+    "data/prepare": {"arch/families", "arch/plan", "data/generation", "data/images"},
+    "data/staging": {"common/hub", "data/prepare"},
+    "server": {"common/rpc", "common/tasks"},
+    "client": {"common/rpc", "data/staging"},
+    "client/report": {"client"},
+    "client/cli": {"client/report"},
+    "worker/agent": {"common/rpc", "data/staging"},
     "worker/kernels": set(),
-    "worker/ops": {"shapes", "worker/kernels", "torch"},
-    "worker/self_test": BASE | {"worker/kernels", "worker/ops", "torch"},
-    "worker/models": MODEL,
-    "worker/adapters": MODEL,
-    "worker/optim": MODEL,
-    "worker/parallel": MODEL,
-    "worker/export": MODEL | {"data", "worker/adapters"},
-    "worker/train": MODEL
-    | {"data", "worker/adapters", "worker/export", "worker/optim", "worker/parallel"}
-    | {"worker/self_test"},
+    "worker/ops": {"arch/kernels", "worker/kernels", "torch"},
+    "worker/self_test": {"arch/plan", "common/tasks", "worker/ops"},
+    "worker/model/weights": {"arch", "worker/ops"},
+    "worker/model/layers": {"worker/model/weights"},
+    "worker/model": {"arch/plan", "worker/model/layers"},
+    "worker/adapters": {"arch/families", "common/tasks", "worker/model"},
+    "worker/optim": {"worker/model/weights"},
+    "worker/optim/rules": {"worker/optim"},
+    "worker/parallel": {"common/tasks", "worker/model"},
+    "worker/export": {"data/prepare", "worker/adapters"},
+    "worker/engine": {"data/prepare", "worker/adapters", "worker/parallel"},
+    "worker/generate": {"worker/engine"},
+    "worker/objectives": {"worker/generate"},
+    "worker/train/report": {"worker/engine", "worker/optim"},
+    "worker/train/checkpoint": {"worker/train/report"},
+    "worker/train": {
+        "worker/export",
+        "worker/objectives",
+        "worker/self_test",
+        "worker/train/checkpoint",
+    },
 }
 
 
+def allowed_in(folder: str) -> set[str]:
+    """Ends only because the rules have no cycle."""
+    return {folder}.union(*map(allowed_in, RULES.get(folder, ())))
+
+
 def owner(path: str) -> str | None:
-    """The folder or library that a path belongs to, if it is one that has rules."""
+    """The folder or library that an included path belongs to, if it is one that has rules."""
     if path.startswith(("ATen/", "c10/", "torch/")):
         return "torch"
     if path.startswith("grpc") or path.endswith(".grpc.pb.h"):
         return "grpc"
-    return max((name for name in ALLOWED if path.startswith(name + "/")), key=len, default=None)
+    # The server's folders share one rule.
+    folder = "server" if path.startswith("server/") else str(Path(path).parent)
+    return folder if folder in RULES else None
 
 
 def violations(name: str, text: str) -> list[str]:
     if name.startswith(UNRESTRICTED):
         return []
     home = owner(name)
-    if home not in ALLOWED:
-        return [f"{name}: its folder has no rule; add one to ALLOWED in scripts/check_includes.py"]
+    if home not in RULES:
+        return [f"{name}: its folder has no rule; add one to RULES in scripts/check_includes.py"]
     included = re.findall(r'^#include [<"](.+)[>"]', text, re.MULTILINE)
-    allowed = ALLOWED[home] | {home, None}
+    allowed = allowed_in(home) | {None}
     return [
         f"{name}: {home} may not include {path}" for path in included if owner(path) not in allowed
     ]

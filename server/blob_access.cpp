@@ -1,7 +1,7 @@
 #include "server/blob_access.h"
 
-#include "common/error.h"
-#include "common/hash.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
 #include "common/rpc/transfer.h"
 #include "server/dispatcher.h"
 
@@ -18,8 +18,8 @@ v1::Blob describe(const std::string& sha256, std::int64_t received_bytes, bool c
 
 }  // namespace
 
-BlobAccess::BlobAccess(Ledger& ledger, const Caller& caller, std::string lease_id)
-    : ledger_(ledger), caller_(caller), lease_id_(std::move(lease_id)) {
+BlobAccess::BlobAccess(ServerState& server, const Caller& caller, std::string lease_id)
+    : server_(server), caller_(caller), lease_id_(std::move(lease_id)) {
   const bool is_worker = caller.role() == v1::Token::WORKER;
   if (caller.role() != v1::Token::ROLE_UNSPECIFIED && is_worker == lease_id_.empty()) {
     fail(Code::kPermissionDenied,
@@ -27,47 +27,47 @@ BlobAccess::BlobAccess(Ledger& ledger, const Caller& caller, std::string lease_i
   }
 }
 
-Holder BlobAccess::find_holder(Tables& tables) const {
+BlobOwner BlobAccess::find_owner(Tables& tables) const {
   if (lease_id_.empty()) return {caller_.user()};
   const JobRecord record = require_lease(tables.jobs.find_by_lease(lease_id_), lease_id_, caller_);
   return {record.job().owner(), job_id(record.job().name())};
 }
 
 bool BlobAccess::reaches(Tables& tables, const std::string& sha256) const {
-  if (lease_id_.empty()) return may_use(caller_, sha256, tables.holds);
-  return tables.holds.has(find_holder(tables), sha256);
+  if (lease_id_.empty()) return may_use(caller_, sha256, tables.references);
+  return tables.references.has(find_owner(tables), sha256);
 }
 
-void BlobAccess::hold(const std::string& sha256, std::int64_t size) const {
+void BlobAccess::add_reference(const std::string& sha256, std::int64_t size) const {
   v1::File file;
   file.set_sha256(sha256);
   file.set_size_bytes(size);
-  ledger_.store.write(
-      [&](Tables& tables) { tables.holds.add(find_holder(tables), part::kUploaded, file); });
+  server_.store.write(
+      [&](Tables& tables) { tables.references.add(find_owner(tables), part::kUploaded, file); });
 }
 
-// A job's holds change only by its own worker's calls. A user's may go with a job that is deleted,
-// so one is added that lasts until the submission.
+// A job's references change only by its own worker's calls. A user's may go with a job that is
+// deleted, so one is added that lasts until the submission.
 std::optional<std::int64_t> BlobAccess::keep_if_ours(const std::string& sha256) const {
-  const auto recorded = ledger_.store.read([&](Tables& tables) {
-    return reaches(tables, sha256) ? tables.holds.size_of(sha256) : std::nullopt;
+  const auto recorded = server_.store.read([&](Tables& tables) {
+    return reaches(tables, sha256) ? tables.references.size_of(sha256) : std::nullopt;
   });
   if (!recorded) return std::nullopt;
   // The sender has the file, so this is the moment to mend it. A large one would take too long to
   // read.
   constexpr std::int64_t kMostRead = 64 << 20;
-  if (ledger_.blobs.size_of(sha256) != recorded || (lease_id_.empty() && *recorded <= kMostRead))
-    ledger_.blobs.set_aside_if_damaged(sha256);
-  const auto size = ledger_.blobs.size_of(sha256);
-  if (size && lease_id_.empty()) hold(sha256, *size);
+  if (server_.blobs.size_of(sha256) != recorded || (lease_id_.empty() && *recorded <= kMostRead))
+    server_.blobs.set_aside_if_damaged(sha256);
+  const auto size = server_.blobs.size_of(sha256);
+  if (size && lease_id_.empty()) add_reference(sha256, *size);
   return size;
 }
 
 v1::Blob BlobAccess::status(const std::string& sha256) const {
-  const auto lock = ledger_.blobs.lock(sha256);
+  const auto lock = server_.blobs.lock(sha256);
   if (const auto size = keep_if_ours(sha256)) return describe(sha256, *size, true);
-  const Holder holder = ledger_.store.read([&](Tables& tables) { return find_holder(tables); });
-  return describe(sha256, ledger_.blobs.received_bytes({holder.user, lease_id_, sha256}), false);
+  const BlobOwner owner = server_.store.read([&](Tables& tables) { return find_owner(tables); });
+  return describe(sha256, server_.blobs.received_bytes({owner.user, lease_id_, sha256}), false);
 }
 
 v1::Blob BlobAccess::write(const std::string& sha256, std::int64_t size, std::int64_t offset,
@@ -75,19 +75,19 @@ v1::Blob BlobAccess::write(const std::string& sha256, std::int64_t size, std::in
   if (offset < 0 || size < 0 || offset > size - std::ssize(bytes)) {
     refuse("{} bytes at {} do not lie within a blob of {}", bytes.size(), offset, size);
   }
-  const auto lock = ledger_.blobs.lock(sha256);
+  const auto lock = server_.blobs.lock(sha256);
   if (const auto whole = keep_if_ours(sha256)) return describe(sha256, *whole, true);
 
-  const Holder holder = ledger_.store.read([&](Tables& tables) { return find_holder(tables); });
-  const BlobStore::Upload upload{holder.user, lease_id_, sha256};
-  const std::int64_t missing = size - ledger_.blobs.received_bytes(upload);
-  ledger_.store.read([&](Tables& tables) {
+  const BlobOwner owner = server_.store.read([&](Tables& tables) { return find_owner(tables); });
+  const BlobStore::Upload upload{owner.user, lease_id_, sha256};
+  const std::int64_t missing = size - server_.blobs.received_bytes(upload);
+  server_.store.read([&](Tables& tables) {
     // A blob that the user has already will count only once.
-    if (tables.holds.has({holder.user}, sha256)) return ledger_.blobs.require_room(missing);
-    ledger_.require_room(tables, holder.user, missing);
+    if (tables.references.has({owner.user}, sha256)) return server_.blobs.require_room(missing);
+    server_.require_room(tables, owner.user, missing);
   });
-  if (!ledger_.blobs.write(upload, size, offset, bytes, [&] { hold(sha256, size); })) {
-    return describe(sha256, ledger_.blobs.received_bytes(upload), false);
+  if (!server_.blobs.write(upload, size, offset, bytes, [&] { add_reference(sha256, size); })) {
+    return describe(sha256, server_.blobs.received_bytes(upload), false);
   }
   return describe(sha256, size, true);
 }
@@ -95,9 +95,9 @@ v1::Blob BlobAccess::write(const std::string& sha256, std::int64_t size, std::in
 void BlobAccess::read(const std::string& sha256, std::int64_t offset,
                       const std::function<void(std::string)>& send) const {
   if (offset < 0) refuse("the offset cannot be negative");
-  const fs::path path = ledger_.blobs.path_of(sha256);
-  auto lock = ledger_.blobs.lock(sha256);
-  if (!ledger_.store.read([&](Tables& tables) { return reaches(tables, sha256); })) {
+  const fs::path path = server_.blobs.path_of(sha256);
+  auto lock = server_.blobs.lock(sha256);
+  if (!server_.store.read([&](Tables& tables) { return reaches(tables, sha256); })) {
     fail(Code::kNotFound, "there is no blob {}", sha256);
   }
   if (!fs::exists(path))
@@ -114,7 +114,7 @@ void BlobAccess::read(const std::string& sha256, std::int64_t offset,
   if (offset > 0 || hash.finish() == sha256) return;
 
   lock.lock();
-  ledger_.blobs.set_aside_if_damaged(sha256);
+  server_.blobs.set_aside_if_damaged(sha256);
   fail(Code::kDataLoss, "the server's copy is damaged ({})", path.string());
 }
 

@@ -3,16 +3,17 @@
 #include <functional>
 
 #include "hone/v1/blob_service.pb.h"
-#include "server/ledger.h"
+#include "server/server_state.h"
 
 namespace hone::server {
 
-// What one caller may do with blobs. One that it does not hold is as if it were not there, even if
-// someone else does: the way to get a hold is to send every byte. Its arguments must outlive it.
+// What one caller may do with blobs. A blob to which the caller has no reference looks missing,
+// even if someone else has stored it: the only way to get a reference is to upload every byte. The
+// constructor's arguments must outlive it.
 class BlobAccess {
  public:
   // Under a lease, the caller has what that job has.
-  BlobAccess(Ledger& ledger, const Caller& caller, std::string lease_id);
+  BlobAccess(ServerState& server, const Caller& caller, std::string lease_id);
 
   v1::Blob status(const std::string& sha256) const;
   // Throws Code::kResourceExhausted if the disk or the user's share cannot take the whole blob.
@@ -23,13 +24,13 @@ class BlobAccess {
             const std::function<void(std::string)>& send) const;
 
  private:
-  Holder find_holder(Tables& tables) const;
+  BlobOwner find_owner(Tables& tables) const;
   bool reaches(Tables& tables, const std::string& sha256) const;
   // These need the blob's lock. The first gives its size, if the caller has it.
   std::optional<std::int64_t> keep_if_ours(const std::string& sha256) const;
-  void hold(const std::string& sha256, std::int64_t size) const;
+  void add_reference(const std::string& sha256, std::int64_t size) const;
 
-  Ledger& ledger_;
+  ServerState& server_;
   const Caller& caller_;
   std::string lease_id_;
 };

@@ -15,8 +15,9 @@ inline bool may_see(const Caller& caller, const std::string& owner) {
 }
 
 // Whether a caller that names no lease may read the blob, and give it to a job.
-inline bool may_use(const Caller& caller, const std::string& sha256, HoldTable& holds) {
-  return sees_every_job(caller) ? holds.is_held(sha256) : holds.has({caller.user()}, sha256);
+inline bool may_use(const Caller& caller, const std::string& sha256, BlobReferences& references) {
+  return sees_every_job(caller) ? references.is_referenced(sha256)
+                                : references.has({caller.user()}, sha256);
 }
 
 }  // namespace hone::server

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/ledger.h"
+#include "server/server_state.h"
 
 namespace hone::server {
 
@@ -8,7 +8,7 @@ namespace hone::server {
 // it.
 class Dispatcher {
  public:
-  Dispatcher(Ledger& ledger, const Caller& caller) : ledger_(ledger), caller_(caller) {}
+  Dispatcher(ServerState& server, const Caller& caller) : server_(server), caller_(caller) {}
 
   void announce(const v1::AnnounceWorkerRequest& request) const;
   // Does not wait; the response is empty if no job suits. If the first that does has several ranks,
@@ -18,23 +18,23 @@ class Dispatcher {
   void finish(const v1::FinishLeaseRequest& request) const;
 
  private:
-  // The job that an earlier call with this id got a seat in.
+  // The job that an earlier call with this id was assigned a rank of.
   std::optional<JobRecord> find_granted(Tables& tables, const std::string& claim_id) const;
-  // The job that is to start now, and its seats.
+  // The job that is to start now, and who runs each of its ranks.
   std::optional<JobRecord> find_next(Tables& tables, const v1::ClaimJobRequest& request,
-                                     std::vector<Seat>& seats) const;
+                                     std::vector<RankAssignment>& assignments) const;
 
-  Ledger& ledger_;
+  ServerState& server_;
   const Caller& caller_;
 };
 
-// Throws Code::kAborted unless the job is there, and under that lease with the caller in the seat
+// Throws Code::kAborted unless the job is there, and under that lease with the caller as the worker
 // of `rank`, or in any. Every write of a worker passes this in its own transaction.
 JobRecord require_lease(std::optional<JobRecord> record, const std::string& lease_id,
                         const Caller& caller, std::optional<int> rank = {});
 
 // Takes back the jobs of silent workers and those that stand still, and asks jobs to make room for
 // higher ones. To be called several times a second.
-void supervise_leases(Ledger& ledger);
+void supervise_leases(ServerState& server);
 
 }  // namespace hone::server

@@ -17,7 +17,8 @@ void Fleet::greet(const v1::Worker& worker, bool replace) {
 
 void Fleet::forget(const std::string& worker) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(offers_, [&](const auto& entry) { return entry.second.seat.worker() == worker; });
+  std::erase_if(offers_,
+                [&](const auto& entry) { return entry.second.assigned.worker() == worker; });
   awaited_.erase(worker);
   if (draining_.contains(worker)) draining_[worker] = Seconds::min();
   if (workers_.erase(worker) > 0) spdlog::info("{} has left", worker);
@@ -77,7 +78,7 @@ std::vector<v1::Worker> Fleet::workers() {
   });
   std::map<std::string_view, std::set<JobId>> jobs;
   for (const auto& [id, lease] : leases_) {
-    for (const Holding::Rank& rank : lease.holding.ranks) jobs[rank.seat.worker()].insert(id);
+    for (const Holding::Rank& rank : lease.holding.ranks) jobs[rank.assigned.worker()].insert(id);
   }
 
   std::vector<v1::Worker> workers;
@@ -100,12 +101,12 @@ void Fleet::track(const JobRecord& record) {
   }
   Lease& lease = leases_[id];
   std::vector<Holding::Rank> ranks;
-  for (const Seat& seat : seats_of(record)) ranks.push_back({seat});
+  for (const RankAssignment& assigned : rank_assignments_of(record)) ranks.push_back({assigned});
   if (lease.holding.lease_id != record.lease_id())
     lease.times.assign(ranks.size(), {clock_(), clock_()});
   lease.holding = {.lease_id = record.lease_id(),
                    .ranks = std::move(ranks),
-                   .owner = job.owner(),
+                   .holder = job.holder(),
                    .priority = job.spec().priority(),
                    .shared_priority = shared_priority(job),
                    .step = job.step(),
@@ -126,7 +127,7 @@ void Fleet::renew(const v1::ReportProgressRequest& report) {
   times.heard = clock_();
   if (!report.idle()) times.progressed = clock_();
   times.has_stepped |= report.has_step();
-  const auto holder = workers_.find(found->second.holding.ranks[rank].seat.worker());
+  const auto holder = workers_.find(found->second.holding.ranks[rank].assigned.worker());
   if (holder != workers_.end()) holder->second.last_seen = clock_();
 }
 
@@ -144,30 +145,32 @@ Holding Fleet::with_times(const Lease& lease) const {
   for (std::size_t rank = 0; const Times& times : lease.times) {
     Holding::Rank& own = holding.ranks[rank++];
     own.silence = clock_() - times.heard;
-    if (!own.seat.done()) standstills.push_back(times.heard - times.progressed);
+    if (!own.assigned.done()) standstills.push_back(times.heard - times.progressed);
     holding.has_stepped |= times.has_stepped;
   }
   if (!standstills.empty()) holding.standstill = std::ranges::min(standstills);
   return holding;
 }
 
-std::vector<Seat> Fleet::offer(const Seat& seat, const v1::Job& job, const std::string& pool) {
+std::vector<RankAssignment> Fleet::offer(const RankAssignment& assigned, const v1::Job& job,
+                                         const std::string& pool) {
   const JobId id = job_id(job.name());
   const std::lock_guard lock(mutex_);
   // A device that is still free has asked again by then.
   std::erase_if(offers_, [oldest = clock_() - patience_ / 2](const auto& entry) {
     return entry.second.made < oldest;
   });
-  offers_[seat.claim_id()] = {seat, id, job.attempt(), pool, clock_()};
-  std::vector<Seat> seats;
+  offers_[assigned.claim_id()] = {assigned, id, job.attempt(), pool, clock_()};
+  std::vector<RankAssignment> assignments;
   for (const auto& [claim, other] : offers_) {
     if (other.job == id && other.attempt == job.attempt() && other.pool == pool &&
-        !draining_.contains(other.seat.worker()))
-      seats.push_back(other.seat);
+        !draining_.contains(other.assigned.worker()))
+      assignments.push_back(other.assigned);
   }
-  std::ranges::sort(seats, {},
-                    [](const Seat& one) { return std::pair(one.worker(), one.device()); });
-  return seats;
+  std::ranges::sort(assignments, {}, [](const RankAssignment& one) {
+    return std::pair(one.worker(), one.device());
+  });
+  return assignments;
 }
 
 void Fleet::withdraw(const std::string& claim_id) {
@@ -181,7 +184,7 @@ std::optional<JobId> Fleet::job_of_claim(const std::string& claim_id) {
   if (const auto offer = offers_.find(claim_id); offer != offers_.end()) return offer->second.job;
   for (const auto& [id, lease] : leases_) {
     for (const Holding::Rank& rank : lease.holding.ranks) {
-      if (rank.seat.claim_id() == claim_id) return id;
+      if (rank.assigned.claim_id() == claim_id) return id;
     }
   }
   return std::nullopt;

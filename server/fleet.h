@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "hone/v1/worker_service.pb.h"
-#include "server/seats.h"
+#include "server/rank_assignment.h"
 #include "server/storage/job_table.h"
 
 namespace hone::server {
@@ -19,7 +19,7 @@ using Seconds = std::chrono::duration<double>;
 // A job that workers hold.
 struct Holding {
   struct Rank {
-    Seat seat;
+    RankAssignment assigned;
     // How long ago it was heard from.
     Seconds silence{0};
   };
@@ -38,7 +38,7 @@ struct Holding {
   std::int64_t total_steps;
   bool is_stopping;
 
-  bool is_preparation() const { return ranks.front().seat.device().empty(); }
+  bool is_preparation() const { return ranks.front().assigned.device().empty(); }
 };
 
 // Who is connected, and when each lease was last heard of. None of it is stored: after a restart
@@ -77,9 +77,10 @@ class Fleet {
 
   // Notes that a free device waits for the job's next attempt, in place of whatever it waited for.
   // Returns all of its pool that do, worker by worker. `withdraw` is for one that no longer does.
-  std::vector<Seat> offer(const Seat& seat, const v1::Job& job, const std::string& pool);
+  std::vector<RankAssignment> offer(const RankAssignment& assigned, const v1::Job& job,
+                                    const std::string& pool);
   void withdraw(const std::string& claim_id);
-  // The job in which that claim may have been given a seat.
+  // The job of which that claim may have been assigned a rank.
   std::optional<JobId> job_of_claim(const std::string& claim_id);
 
  private:
@@ -98,7 +99,7 @@ class Fleet {
     std::vector<Times> times;
   };
   struct Offer {
-    Seat seat;
+    RankAssignment assigned;
     JobId job;
     // Of the job when it was made. It counts for no later one.
     int attempt;

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "common/error.h"
-#include "common/hash.h"
-#include "common/limits.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
+#include "common/base/limits.h"
 #include "server/placement.h"
 
 namespace hone::server {
@@ -46,7 +46,7 @@ void JobChange::enter(Job::State state, const std::string& reason, Interruption:
     record_.clear_device();
     record_.clear_replicas();
     record_.clear_meeting_place();
-    tables_.holds.drop(holder(), part::kUploaded);
+    tables_.references.drop(owner(), part::kUploaded);
   }
 
   v1::Event event;
@@ -84,12 +84,12 @@ void JobChange::keep(const std::string& part, const Files& files,
            file.path());
     }
   }
-  tables_.holds.drop(holder(), part);
-  tables_.holds.add(holder(), part, files);
+  tables_.references.drop(owner(), part);
+  tables_.references.add(owner(), part, files);
 }
 
 void JobChange::keep_uploaded(const std::string& part, const Files& files) {
-  keep(part, files, [&](const std::string& hash) { return tables_.holds.has(holder(), hash); });
+  keep(part, files, [&](const std::string& hash) { return tables_.references.has(owner(), hash); });
 }
 
 void JobChange::create(const Caller& caller, const std::string& request_id,
@@ -99,9 +99,9 @@ void JobChange::create(const Caller& caller, const std::string& request_id,
   *job().mutable_create_time() = timestamp_now();
   tables_.jobs.insert(record_, request_id);
   keep(part::kInputs, job().inputs(),
-       [&](const std::string& hash) { return may_use(caller, hash, tables_.holds); });
+       [&](const std::string& hash) { return may_use(caller, hash, tables_.references); });
   for (const v1::File& file : job().inputs())
-    tables_.holds.drop_upload(caller.user(), file.sha256());
+    tables_.references.drop_upload(caller.user(), file.sha256());
   enter(Job::PREPARING, "");
   for (const std::string& notice : notices) warn(notice);
   if (shared_priority(job()) == job().spec().priority()) return;
@@ -139,7 +139,7 @@ void JobChange::remove() {
     fail(Code::kFailedPrecondition, "job {} is {}; cancel it before deleting it", id(),
          Job::State_Name(job().state()));
   }
-  tables_.holds.drop_job(id());
+  tables_.references.drop_job(id());
   tables_.jobs.remove(id());
   effects_.deleted = true;
 }
@@ -151,21 +151,22 @@ void JobChange::remove_checkpoint(std::int64_t step) {
   drop_checkpoint(step);
 }
 
-void JobChange::start_lease(const std::vector<Seat>& seats) {
-  const Seat& first = seats.front();
+void JobChange::start_lease(const std::vector<RankAssignment>& assignments) {
+  const RankAssignment& first = assignments.front();
   record_.set_lease_id(random_id());
   record_.set_claim_id(first.claim_id());
   record_.set_lease_holder(first.lease_holder());
   record_.set_lease_events(0);
   record_.set_device(first.device());
-  record_.mutable_replicas()->Add(seats.begin() + 1, seats.end());
+  record_.mutable_replicas()->Add(assignments.begin() + 1, assignments.end());
   job().set_worker(first.worker());
   if (job().state() == Job::PREPARING) return;
 
   job().set_attempt(job().attempt() + 1);
   if (!job().has_start_time()) *job().mutable_start_time() = timestamp_now();
   std::map<std::string, std::vector<std::string>> devices;
-  for (const Seat& seat : seats) devices[seat.worker()].push_back(seat.device());
+  for (const RankAssignment& assigned : assignments)
+    devices[assigned.worker()].push_back(assigned.device());
   std::vector<std::string> places;
   places.reserve(devices.size());
   for (const auto& [worker, ids] : devices)
@@ -179,7 +180,7 @@ void JobChange::start_lease(const std::vector<Seat>& seats) {
 
 void JobChange::receive(const v1::ReportProgressRequest& report) {
   const int rank = report.lease().rank();
-  const std::int64_t received = seats_of(record_).at(rank).lease_events();
+  const std::int64_t received = rank_assignments_of(record_).at(rank).lease_events();
   if (report.first_index() < 0 || report.first_index() > received)
     refuse("the events start at {}, but {} have been received", report.first_index(), received);
   for (std::int64_t index = report.first_index(); v1::Event event : report.events()) {
@@ -221,12 +222,12 @@ void JobChange::publish(v1::Checkpoint& checkpoint) {
                                                      checkpoint.best_step())) {
     drop_checkpoint(step);
   }
-  tables_.holds.drop(holder(), part::kUploaded);
+  tables_.references.drop(owner(), part::kUploaded);
 }
 
 void JobChange::drop_checkpoint(std::int64_t step) {
   tables_.jobs.remove_checkpoint(id(), step);
-  tables_.holds.drop(holder(), part::checkpoint(step));
+  tables_.references.drop(owner(), part::checkpoint(step));
 }
 
 void JobChange::finish(const v1::FinishLeaseRequest& request, int most_crashes) {
@@ -256,7 +257,7 @@ void JobChange::succeed(const Files& files, const v1::Summary& summary) {
 
 void JobChange::forget_preparation() {
   record_.clear_prepared();
-  tables_.holds.drop(holder(), part::kPrepared);
+  tables_.references.drop(owner(), part::kPrepared);
 }
 
 // Returns whether any were lost that the job can make again. Files that a preparation wrote are

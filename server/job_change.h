@@ -6,13 +6,14 @@
 
 #include "hone/v1/worker_service.pb.h"
 #include "server/caller.h"
-#include "server/seats.h"
+#include "server/rank_assignment.h"
 #include "server/storage/blob_store.h"
 
 namespace hone::server {
 
 // The rules of a job's life, applied to one record within one transaction. Every change of state
-// goes through `enter`. Ledger makes one for each write, and acts on its effects after the commit.
+// goes through `enter`. ServerState makes one for each write, and acts on its effects after the
+// commit.
 class JobChange {
  public:
   struct Effects {
@@ -37,7 +38,7 @@ class JobChange {
   void remove_checkpoint(std::int64_t step);
 
   // A preparation if the job is PREPARING, and an attempt if it is QUEUED.
-  void start_lease(const std::vector<Seat>& seats);
+  void start_lease(const std::vector<RankAssignment>& assignments);
   // Drops the events that were received before.
   void receive(const v1::ReportProgressRequest& report);
   void preempt_for(JobId other);
@@ -51,7 +52,7 @@ class JobChange {
  private:
   v1::Job& job() { return *record_.mutable_job(); }
   JobId id() const { return job_id(record_.job().name()); }
-  Holder holder() const { return {record_.job().owner(), id()}; }
+  BlobOwner owner() const { return {record_.job().owner(), id()}; }
 
   void enter(v1::Job::State state, const std::string& reason,
              v1::Interruption::Cause cause = v1::Interruption::CAUSE_UNSPECIFIED);

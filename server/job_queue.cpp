@@ -1,10 +1,10 @@
 #include "server/job_queue.h"
 
-#include "common/error.h"
-#include "common/hash.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
+#include "common/base/text.h"
 #include "common/rpc/connection.h"
 #include "common/spec/uses.h"
-#include "common/text.h"
 #include "server/placement.h"
 #include "server/submission.h"
 
@@ -37,11 +37,11 @@ JobRecord JobQueue::find(Tables& tables, JobId id) const {
 }
 
 void JobQueue::add_obstacles(std::span<v1::Job> jobs) const {
-  const std::string of_the_server = ledger_.store.obstacle();
+  const std::string of_the_server = server_.store.obstacle();
   std::optional<std::vector<v1::Worker>> workers;
   for (v1::Job& job : jobs) {
     if (waits(job)) {
-      if (!workers) workers = ledger_.fleet.workers();
+      if (!workers) workers = server_.fleet.workers();
       job.set_obstacle(find_obstacle(job, *workers));
     }
     const bool is_live = waits(job) || job.state() == v1::Job::RUNNING;
@@ -57,7 +57,7 @@ v1::Job JobQueue::with_obstacle(v1::Job job) const {
 std::optional<JobRecord> JobQueue::find_source(const v1::Job& job) const {
   const std::string& name = spec::source_job(job);
   if (name.empty()) return std::nullopt;
-  JobRecord source = ledger_.store.read([&](Tables& tables) { return find(tables, job_id(name)); });
+  JobRecord source = server_.store.read([&](Tables& tables) { return find(tables, job_id(name)); });
   if (source.job().owner() != caller_.user()) source.clear_encrypted_hub_token();
   return source;
 }
@@ -70,18 +70,18 @@ v1::Job JobQueue::submit(const v1::SubmitJobRequest& request) const {
     return earlier.has_value();
   };
   std::optional<JobRecord> created;
-  if (!ledger_.store.read(is_repeated)) {
+  if (!server_.store.read(is_repeated)) {
     // The user's text is checked outside the store's lock.
     Submission submission =
-        check_submission(request.job(), find_source(request.job()), ledger_.secret_key);
+        check_submission(request.job(), find_source(request.job()), server_.secret_key);
     submission.record.set_request_sha256(fingerprint);
     const auto make = [&](Tables& tables) -> std::optional<JobRecord> {
       if (is_repeated(tables)) return std::nullopt;
-      ledger_.require_room(tables, caller_.user(),
+      server_.require_room(tables, caller_.user(),
                            static_cast<std::int64_t>(submission.record.ByteSizeLong()));
       return submission.record;
     };
-    created = ledger_.change(make, [&](JobChange& change) {
+    created = server_.change(make, [&](JobChange& change) {
       change.create(caller_, request.request_id(), submission.notices);
     });
   }
@@ -93,7 +93,7 @@ v1::Job JobQueue::submit(const v1::SubmitJobRequest& request) const {
 }
 
 v1::Job JobQueue::get(JobId id) const {
-  v1::Job job = with_obstacle(ledger_.store.read([&](Tables& tables) {
+  v1::Job job = with_obstacle(server_.store.read([&](Tables& tables) {
     JobRecord record = find(tables, id);
     if (waits(record.job()))
       record.mutable_job()->set_waiting_reason(describe_place(record, tables.jobs));
@@ -106,21 +106,21 @@ v1::Job JobQueue::get(JobId id) const {
 std::vector<v1::Job> JobQueue::list(JobId before, int limit) const {
   const auto owner = sees_every_job(caller_) ? std::nullopt : std::optional(caller_.user());
   auto jobs =
-      ledger_.store.read([&](Tables& tables) { return tables.jobs.list(owner, before, limit); });
+      server_.store.read([&](Tables& tables) { return tables.jobs.list(owner, before, limit); });
   add_obstacles(jobs);
   return jobs;
 }
 
 v1::Job JobQueue::act(JobId id, const std::function<void(JobChange&)>& action) const {
   return with_obstacle(
-      ledger_.change([&](Tables& tables) { return find(tables, id); }, action)->job());
+      server_.change([&](Tables& tables) { return find(tables, id); }, action)->job());
 }
 
 JobQueue::Log JobQueue::read_log(JobId id, std::int64_t after_sequence) const {
   // Few enough that a long replay does not keep writers from the store.
   constexpr int kMostEvents = 256;
   Log log;
-  ledger_.store.read([&](Tables& tables) {
+  server_.store.read([&](Tables& tables) {
     *log.response.mutable_job() = std::move(*find(tables, id).mutable_job());
     std::size_t bytes = 0;
     tables.jobs.read_events(id, after_sequence, [&](v1::Event event) {
@@ -136,18 +136,18 @@ JobQueue::Log JobQueue::read_log(JobId id, std::int64_t after_sequence) const {
 
 std::vector<v1::Checkpoint> JobQueue::checkpoints(JobId id, std::int64_t after_step,
                                                   int limit) const {
-  return ledger_.store.read([&](Tables& tables) {
+  return server_.store.read([&](Tables& tables) {
     find(tables, id);
     return tables.jobs.checkpoints(id, after_step, limit);
   });
 }
 
 std::vector<v1::Worker> JobQueue::workers() const {
-  std::vector<v1::Worker> workers = ledger_.fleet.workers();
+  std::vector<v1::Worker> workers = server_.fleet.workers();
   for (v1::Worker& worker : workers) {
     auto& jobs = *worker.mutable_jobs();
     const auto is_hidden = [&](const std::string& name) {
-      const auto holding = ledger_.fleet.holding(job_id(name));
+      const auto holding = server_.fleet.holding(job_id(name));
       return !holding || !may_see(caller_, holding->owner);
     };
     jobs.erase(std::remove_if(jobs.begin(), jobs.end(), is_hidden), jobs.end());
@@ -158,16 +158,16 @@ std::vector<v1::Worker> JobQueue::workers() const {
 v1::Worker JobQueue::drain(const std::string& worker, bool draining) const {
   const std::vector<v1::Worker> all = workers();
   const auto found = std::ranges::find(all, worker, &v1::Worker::name);
-  if (found == all.end() && (draining || !ledger_.fleet.is_draining(worker)))
+  if (found == all.end() && (draining || !server_.fleet.is_draining(worker)))
     fail(Code::kNotFound, "{} is not connected", worker);
-  ledger_.store.write(
+  server_.store.write(
       [&](Tables& tables) {
         tables.database.run(draining ? "INSERT OR IGNORE INTO drained_workers VALUES (?)"
                                      : "DELETE FROM drained_workers WHERE name = ?",
                             worker);
       },
-      [&] { ledger_.fleet.set_draining(worker, draining); });
-  ledger_.notifier.notify(Ledger::kWaitingJobs);
+      [&] { server_.fleet.set_draining(worker, draining); });
+  server_.notifier.notify(ServerState::kWaitingJobs);
   v1::Worker changed = found == all.end() ? v1::Worker() : *found;
   changed.set_name(worker);
   changed.set_draining(draining);

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "hone/v1/job_service.pb.h"
-#include "server/ledger.h"
+#include "server/server_state.h"
 
 namespace hone::server {
 
@@ -11,7 +11,7 @@ namespace hone::server {
 // not there. Its arguments must outlive it.
 class JobQueue {
  public:
-  JobQueue(Ledger& ledger, const Caller& caller) : ledger_(ledger), caller_(caller) {}
+  JobQueue(ServerState& server, const Caller& caller) : server_(server), caller_(caller) {}
 
   v1::Job submit(const v1::SubmitJobRequest& request) const;
   v1::Job get(JobId id) const;
@@ -36,7 +36,7 @@ class JobQueue {
   void add_obstacles(std::span<v1::Job> jobs) const;
   v1::Job with_obstacle(v1::Job job) const;
 
-  Ledger& ledger_;
+  ServerState& server_;
   const Caller& caller_;
 };
 

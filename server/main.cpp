@@ -1,8 +1,8 @@
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
-#include "common/program.h"
-#include "common/pulse.h"
+#include "common/base/health_file.h"
+#include "common/base/program.h"
 #include "server/admin/admin.h"
 #include "server/serve.h"
 
@@ -91,7 +91,7 @@ int run(int argc, char** argv) {
       spdlog::info("{} is a copy of {}; to restore it, serve it as --data_dir", output_dir,
                    flags.data_dir);
     } else if (health->parsed()) {
-      Pulse::check(flags.data_dir);
+      HealthFile::check(flags.data_dir);
     } else {
       serve(flags);
     }

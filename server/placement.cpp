@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "common/error.h"
-#include "common/files.h"
-#include "common/jobs.h"
+#include "common/base/error.h"
+#include "common/base/files.h"
+#include "common/base/jobs.h"
 #include "common/spec/resolve.h"
 
 namespace hone::server {

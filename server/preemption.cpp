@@ -43,8 +43,8 @@ std::vector<Slot> find_slots(const std::vector<v1::Worker>& workers,
   for (const auto& [id, holding] : holdings) {
     for (const Holding::Rank& rank : holding.ranks) {
       const auto slot = std::ranges::find_if(slots, [&](const Slot& other) {
-        return !other.holding && other.worker->name() == rank.seat.worker() &&
-               other.device->id() == rank.seat.device();
+        return !other.holding && other.worker->name() == rank.assigned.worker() &&
+               other.device->id() == rank.assigned.device();
       });
       if (slot != slots.end()) *slot = {slot->worker, slot->device, id, &holding};
     }

@@ -5,9 +5,9 @@
 
 #include <memory>
 
-#include "common/error.h"
-#include "common/hash.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
+#include "common/base/text.h"
 
 namespace hone::server {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace hone::server {
 

@@ -9,9 +9,9 @@
 
 #include <thread>
 
-#include "common/limits.h"
-#include "common/pulse.h"
-#include "common/stop.h"
+#include "common/base/health_file.h"
+#include "common/base/limits.h"
+#include "common/base/stop.h"
 #include "server/admin/admin.h"
 #include "server/api/services.h"
 #include "server/dispatcher.h"
@@ -58,7 +58,7 @@ std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
                                          const std::shared_ptr<grpc::ServerCredentials>& security,
                                          const std::string& protection,
                                          std::span<const std::unique_ptr<grpc::Service>> services,
-                                         Gate& gate) {
+                                         Authorizer& authorizer) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -78,7 +78,7 @@ std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
   if (!server) {
     refuse("cannot listen on {}: is it taken, or not an address of this machine?", address);
   }
-  gate.listen_at(host_of(address), port);
+  authorizer.listen_at(host_of(address), port);
   spdlog::info(
       "listening on {}, {}",
       address.starts_with("unix:") ? address : fmt::format("{}:{}", host_of(address), port),
@@ -123,26 +123,26 @@ void repeat(Seconds pause, const std::stop_token& stop, const std::function<void
   } while (sleep_for(pause, stop));
 }
 
-void keep_tidy(Ledger& ledger, double keep_days, const std::stop_token& stop) {
+void keep_tidy(ServerState& server, double keep_days, const std::stop_token& stop) {
   const auto keep_jobs = keep_days > 0 ? std::optional<Seconds>(keep_days * 24h) : std::nullopt;
   const double interval = std::min(keep_jobs.value_or(1h), Seconds(1h)).count();
   std::optional<Stopwatch> since_thorough;
   repeat(250ms, stop, [&] {
-    if (since_thorough && since_thorough->seconds() < interval) return sweep_released(ledger);
+    if (since_thorough && since_thorough->seconds() < interval) return sweep_released(server);
     since_thorough.emplace();
-    sweep_all(ledger, std::chrono::system_clock::now(), keep_jobs);
+    sweep_all(server, std::chrono::system_clock::now(), keep_jobs);
   });
 }
 
-void watch_leases(Ledger& ledger, const Pulse& pulse, const std::stop_token& stop) {
+void watch_leases(ServerState& server, const HealthFile& health_file, const std::stop_token& stop) {
   Stopwatch since_look;
   repeat(100ms, stop, [&] {
     // It was the server that was away, as when its process was suspended.
-    if (std::exchange(since_look, {}).seconds() > ledger.options.lease.count() / 2)
-      ledger.fleet.renew_all();
+    if (std::exchange(since_look, {}).seconds() > server.options.lease.count() / 2)
+      server.fleet.renew_all();
     // A server whose store is stuck must not look healthy.
-    ledger.store.read([&](Tables&) { pulse.beat(); });
-    supervise_leases(ledger);
+    server.store.read([&](Tables&) { health_file.beat(); });
+    supervise_leases(server);
   });
 }
 
@@ -153,7 +153,7 @@ void report_health(grpc::Server& server, const fs::path& folder, const std::stop
     const absl::Cleanup report = [&] {
       server.GetHealthCheckService()->SetServingStatus(is_healthy);
     };
-    Pulse::check(folder);
+    HealthFile::check(folder);
     is_healthy = true;
   });
 }
@@ -174,39 +174,40 @@ void serve(const Flags& flags) {
   Metrics metrics;
   const double stall_seconds =
       flags.stall_seconds > 0 ? flags.stall_seconds : 10 * flags.lease_seconds;
-  Ledger ledger(folder, {.lease = Seconds(flags.lease_seconds),
-                         .stall = Seconds(stall_seconds),
-                         .most_crashes = flags.max_attempts,
-                         .most_bytes_a_user = flags.max_user_storage,
-                         .secret_key_file = flags.secret_key_file,
-                         .observer = [&](const JobNews& news) {
-                           metrics.observe(news);
-                           log_state_changes(news);
-                         }});
-  warn_of_unknown_blobs(ledger.blobs, [&] {
-    return ledger.store.read([](Tables& tables) { return tables.holds.all_known(); });
+  ServerState server(folder, {.lease = Seconds(flags.lease_seconds),
+                              .stall = Seconds(stall_seconds),
+                              .most_crashes = flags.max_attempts,
+                              .most_bytes_a_user = flags.max_user_storage,
+                              .secret_key_file = flags.secret_key_file,
+                              .observer = [&](const JobNews& news) {
+                                metrics.observe(news);
+                                log_state_changes(news);
+                              }});
+  warn_of_unknown_blobs(server.blobs, [&] {
+    return server.store.read([](Tables& tables) { return tables.references.all_known(); });
   });
-  Tokens tokens(ledger.store);
+  Tokens tokens(server.store);
   for (const v1::CreateTokenRequest& first : read_first_tokens(flags.credentials))
     tokens.create(first);
   const std::string protection =
       check_protection(flags, !credentials.certificate.empty(), !tokens.is_open());
 
   // The file of a Unix socket is closed to other accounts.
-  Gate gate(tokens, metrics, flags.max_user_streams,
-            tokens.is_open() && !flags.insecure && !flags.listen.starts_with("unix:"));
-  const auto collectable = metrics.collectable(ledger);
+  Authorizer authorizer(tokens, metrics, flags.max_user_streams,
+                        tokens.is_open() && !flags.insecure && !flags.listen.starts_with("unix:"));
+  const auto collectable = metrics.collectable(server);
   const auto exposer = start_metrics(flags.metrics_listen, collectable);
-  const std::array services = {make_job_service(gate, ledger), make_worker_service(gate, ledger),
-                               make_blob_service(gate, ledger), make_access_service(gate, tokens)};
-  const auto server = start_grpc(flags.listen, security, protection, services, gate);
-  const Pulse pulse(folder);
-  const std::jthread health([&] { report_health(*server, folder, stop); });
-  const std::jthread sweeper([&] { keep_tidy(ledger, flags.keep_days, stop); });
-  watch_leases(ledger, pulse, stop);
+  const std::array services = {
+      make_job_service(authorizer, server), make_worker_service(authorizer, server),
+      make_blob_service(authorizer, server), make_access_service(authorizer, tokens)};
+  const auto rpc_server = start_grpc(flags.listen, security, protection, services, authorizer);
+  const HealthFile health_file(folder);
+  const std::jthread health([&] { report_health(*rpc_server, folder, stop); });
+  const std::jthread sweeper([&] { keep_tidy(server, flags.keep_days, stop); });
+  watch_leases(server, health_file, stop);
   spdlog::info("stopping");
-  ledger.notifier.close();
-  server->Shutdown(std::chrono::system_clock::now() + 1s);
+  server.notifier.close();
+  rpc_server->Shutdown(std::chrono::system_clock::now() + 1s);
 }
 
 }  // namespace hone::server

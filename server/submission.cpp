@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "common/error.h"
-#include "common/files.h"
-#include "common/limits.h"
+#include "common/base/error.h"
+#include "common/base/files.h"
+#include "common/base/limits.h"
 #include "common/spec/resolve.h"
 
 namespace hone::server {

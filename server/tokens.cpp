@@ -5,8 +5,8 @@
 
 #include <regex>
 
-#include "common/error.h"
-#include "common/hash.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
 
 namespace hone::server {
 namespace {

@@ -6,16 +6,16 @@ import pytest
 from support.programs import tool
 
 
-@pytest.mark.parametrize("name", ["arch/llama.cpp", "worker/engine/loop.h", "worker/main.cpp"])
+@pytest.mark.parametrize("name", ["common/loose.cpp", "data/audio/decode.h", "worker/main.cpp"])
 def test_a_source_folder_without_a_rule_fails_the_include_check(name):
     [complaint] = check_includes.violations(name, "")
     assert complaint.startswith(f"{name}: its folder has no rule")
 
 
 def test_an_include_against_the_rules_is_named():
-    text = '#include "common/error.h"\n#include <ATen/ATen.h>\n'
+    text = '#include "common/base/error.h"\n#include <ATen/ATen.h>\n'
     assert check_includes.violations("data/images/pack.cpp", text) == [
-        "data/images/pack.cpp: data may not include ATen/ATen.h"
+        "data/images/pack.cpp: data/images may not include ATen/ATen.h"
     ]
 
 

@@ -4,8 +4,8 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
-#include "common/hash.h"
-#include "common/stop.h"
+#include "common/base/hash.h"
+#include "common/base/stop.h"
 
 namespace hone::cli {
 

@@ -3,10 +3,10 @@
 #include "client/cli/commands.h"
 #include "client/cli/examples.h"
 #include "client/cli/present.h"
-#include "common/machine.h"
+#include "common/base/machine.h"
+#include "common/base/text.h"
 #include "common/spec/resolve.h"
-#include "common/text.h"
-#include "data/forecast.h"
+#include "data/prepare/forecast.h"
 
 namespace hone::cli {
 namespace {

@@ -8,10 +8,10 @@
 #include "client/local_inputs.h"
 #include "client/output_folder.h"
 #include "client/tensorboard.h"
+#include "common/base/stop.h"
 #include "common/spec/parse.h"
 #include "common/spec/resolve.h"
-#include "common/stop.h"
-#include "data/records.h"
+#include "data/files/records.h"
 
 namespace hone::cli {
 namespace {

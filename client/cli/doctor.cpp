@@ -3,11 +3,11 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
-#include "common/devices.h"
+#include "common/base/machine.h"
+#include "common/base/nvml.h"
+#include "common/base/text.h"
 #include "common/hub/repository.h"
-#include "common/machine.h"
-#include "common/nvml.h"
-#include "common/text.h"
+#include "common/tasks/devices.h"
 
 namespace hone::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
-#include "common/self_test.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/tasks/self_test.h"
 
 namespace hone::cli {
 namespace {

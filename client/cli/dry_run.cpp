@@ -7,13 +7,13 @@
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
 #include "client/local_inputs.h"
-#include "common/channel.h"
-#include "common/machine.h"
-#include "common/process.h"
+#include "common/base/channel.h"
+#include "common/base/machine.h"
+#include "common/base/process.h"
+#include "common/base/stop.h"
 #include "common/spec/resolve.h"
-#include "common/stop.h"
+#include "data/prepare/token_cache.h"
 #include "data/staging/preparation.h"
-#include "data/token_cache.h"
 
 namespace hone::cli {
 

@@ -3,8 +3,8 @@
 #include <stop_token>
 
 #include "client/client.h"
-#include "common/task.h"
-#include "data/report.h"
+#include "common/tasks/task.h"
+#include "data/prepare/report.h"
 
 namespace hone::cli {
 

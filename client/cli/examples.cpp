@@ -2,33 +2,33 @@
 
 #include <fstream>
 
+#include "arch/architecture.h"
+#include "common/base/text.h"
 #include "common/spec/resolve.h"
-#include "common/text.h"
-#include "data/speller.h"
-#include "data/token_file.h"
-#include "shapes/model_config.h"
+#include "data/examples/token_file.h"
+#include "data/tokenizers/any_tokenizer.h"
 
 namespace hone::cli {
 namespace {
 
-using data::ExampleView;
-using Side = data::Speller::Side;
+using data::Example;
+using Side = data::AnyTokenizer::Side;
 
 fs::path training_tokens(const DryRun& run) {
   return data::tokens_path(run.task().output_dir(), spec::kTrainKey);
 }
 
-shapes::ModelConfig model_of(const DryRun& run) {
-  return shapes::read_model_config(model_description(run.task()));
+arch::ModelConfig model_of(const DryRun& run) {
+  return arch::read_model_config(model_description(run.task()));
 }
 
-std::int32_t image_token_of(const shapes::ModelConfig& model) {
+std::int32_t image_token_of(const arch::ModelConfig& model) {
   return model.vision ? model.vision->image_token : 0;
 }
 
 // With one token for each image, whose many would hide the text.
-data::Example abridged(const ExampleView& sequence, std::int32_t image_token) {
-  data::Example example;
+data::TokenizedRow abridged(const Example& sequence, std::int32_t image_token) {
+  data::TokenizedRow example;
   for (std::size_t at = 0; at < sequence.ids.size(); ++at) {
     const std::int32_t id = sequence.ids[at];
     if (data::is_image_id(id) && at > 0 && sequence.ids[at - 1] == id) continue;
@@ -39,15 +39,15 @@ data::Example abridged(const ExampleView& sequence, std::int32_t image_token) {
 }
 
 // A token's text depends on its neighbours, so each piece is cut from the text of the whole.
-Json pieces_of(const ExampleView& sequence, const data::Speller& speller) {
+Json pieces_of(const Example& sequence, const data::AnyTokenizer& tokenizer) {
   if (const std::size_t source = sequence.source_size(); source > 0) {
-    return {{{"text", speller.text_of(sequence.ids.first(source), Side::kSource, true) + "\n"},
+    return {{{"text", tokenizer.text_of(sequence.ids.first(source), Side::kSource, true) + "\n"},
              {"learnt", false}},
-            {{"text", speller.text_of(sequence.ids.subspan(source + 1), Side::kTarget, true)},
+            {{"text", tokenizer.text_of(sequence.ids.subspan(source + 1), Side::kTarget, true)},
              {"learnt", true}}};
   }
   const auto spell = [&](std::span<const std::int32_t> ids) {
-    return speller.text_of(ids, Side::kTarget, true);
+    return tokenizer.text_of(ids, Side::kTarget, true);
   };
   const auto is_learnt = [&](std::size_t at) { return at > 0 && sequence.labels[at] >= 0; };
   const std::string whole = spell(sequence.ids);
@@ -73,7 +73,7 @@ void dump_examples(const DryRun& run, const std::string& path) {
   const data::TokenFile file(training_tokens(run));
   const std::int32_t image_token = image_token_of(model_of(run));
   std::ofstream out(path);
-  for (const ExampleView& example : file.examples()) {
+  for (const Example& example : file.examples()) {
     // As transformers takes a pair: the source, and the labels without the decoder's start.
     const std::size_t source = example.source_size();
     const auto ids =
@@ -82,7 +82,7 @@ void dump_examples(const DryRun& run, const std::string& path) {
                                      example.labels.end());
     std::ranges::replace(labels, data::kNewSequence, data::kNoLabel);
     std::vector<std::int64_t> lengths;
-    for (const ExampleView& sequence : data::sequences_of({&example, 1}))
+    for (const Example& sequence : data::sequences_of({&example, 1}))
       lengths.push_back(sequence.size());
     out << fmt::format(R"({{"input_ids": [{}], "labels": [{}]{}}})", fmt::join(ids, ", "),
                        fmt::join(labels, ", "),
@@ -96,14 +96,15 @@ void dump_examples(const DryRun& run, const std::string& path) {
 
 Json shown_examples(const DryRun& run, std::size_t count) {
   const data::TokenFile file(training_tokens(run), count);
-  const shapes::ModelConfig model = model_of(run);
-  const data::Speller speller(data::text_files_path(run.task().output_dir()), model.model_type);
+  const arch::ModelConfig model = model_of(run);
+  const data::AnyTokenizer tokenizer(data::text_files_path(run.task().output_dir()),
+                                     model.model_type);
   Json shown = Json::array();
-  for (const ExampleView& example : file.examples()) {
+  for (const Example& example : file.examples()) {
     Json sequences = Json::array();
-    for (const ExampleView& sequence : data::sequences_of({&example, 1})) {
-      const data::Example tokens = abridged(sequence, image_token_of(model));
-      sequences.push_back(pieces_of({sequence.place, tokens.ids, tokens.labels}, speller));
+    for (const Example& sequence : data::sequences_of({&example, 1})) {
+      const data::TokenizedRow tokens = abridged(sequence, image_token_of(model));
+      sequences.push_back(pieces_of({sequence.place, tokens.ids, tokens.labels}, tokenizer));
     }
     shown.push_back({{"place", data::describe_places(data::find_part(run.report(), spec::kTrainKey),
                                                      {example.place})},

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "client/cli/dry_run.h"
-#include "common/json.h"
+#include "common/base/json.h"
 
 namespace hone::cli {
 

@@ -4,7 +4,7 @@
 #include "client/cli/model_job.h"
 #include "client/cli/present.h"
 #include "client/output_folder.h"
-#include "common/model_folder.h"
+#include "common/formats/model_folder.h"
 
 namespace hone::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include "client/cli/commands.h"
 #include "client/cli/model_job.h"
 #include "client/cli/present.h"
-#include "common/text.h"
-#include "data/records.h"
+#include "common/base/text.h"
+#include "data/files/records.h"
 
 namespace hone::cli {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/dry_run.h"
+#include "common/base/text.h"
 #include "common/spec/reference.h"
 #include "common/spec/resolve.h"
-#include "common/text.h"
 
 namespace hone::cli {
 namespace {

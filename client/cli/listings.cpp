@@ -3,7 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace hone::cli {
 namespace {

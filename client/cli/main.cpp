@@ -1,12 +1,12 @@
 #include <spdlog/spdlog.h>
 
 #include "client/cli/commands.h"
-#include "common/log.h"
-#include "common/program.h"
+#include "common/base/log.h"
+#include "common/base/program.h"
+#include "common/base/stop.h"
 #include "common/rpc/connection.h"
 #include "common/spec/reference.h"
 #include "common/spec/resolve.h"
-#include "common/stop.h"
 
 namespace hone::cli {
 namespace {

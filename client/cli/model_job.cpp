@@ -7,8 +7,8 @@
 #include "client/cli/present.h"
 #include "client/cli/private_service.h"
 #include "client/cli/progress.h"
-#include "common/stop.h"
-#include "common/text.h"
+#include "common/base/stop.h"
+#include "common/base/text.h"
 
 namespace hone::cli {
 

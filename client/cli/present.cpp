@@ -7,7 +7,7 @@
 #include <map>
 
 #include "client/client.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace hone::cli {
 namespace {

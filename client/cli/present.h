@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/proto_json.h"
+#include "common/base/proto_json.h"
 #include "hone/v1/job.pb.h"
 
 namespace hone::cli {

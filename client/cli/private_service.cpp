@@ -6,11 +6,11 @@
 #include <cstdlib>
 #include <thread>
 
-#include "common/devices.h"
-#include "common/process.h"
+#include "common/base/process.h"
+#include "common/base/stop.h"
 #include "common/spec/resolve.h"
-#include "common/stop.h"
-#include "data/token_cache.h"
+#include "common/tasks/devices.h"
+#include "data/prepare/token_cache.h"
 
 namespace hone::cli {
 namespace {

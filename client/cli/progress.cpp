@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "client/cli/present.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace hone::cli {
 namespace {

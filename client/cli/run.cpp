@@ -7,7 +7,7 @@
 #include "client/cli/progress.h"
 #include "client/output_folder.h"
 #include "client/tensorboard.h"
-#include "common/checkpoint_folder.h"
+#include "common/formats/checkpoint_folder.h"
 #include "common/spec/resolve.h"
 
 namespace hone::cli {

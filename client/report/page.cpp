@@ -10,8 +10,8 @@
 
 #include "client/client.h"
 #include "client/report/chart.h"
+#include "common/base/text.h"
 #include "common/spec/keys.h"
-#include "common/text.h"
 
 namespace hone::client {
 namespace {

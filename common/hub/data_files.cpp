@@ -2,10 +2,10 @@
 
 #include <ranges>
 
-#include "common/data_format.h"
+#include "common/base/text.h"
+#include "common/formats/data_format.h"
 #include "common/hub/splits.h"
 #include "common/spec/data_parts.h"
-#include "common/text.h"
 
 namespace hone::hub {
 namespace {

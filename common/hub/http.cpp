@@ -8,10 +8,10 @@
 #include <exception>
 #include <memory>
 
-#include "common/error.h"
-#include "common/progress.h"
-#include "common/stop.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/progress.h"
+#include "common/base/stop.h"
+#include "common/base/text.h"
 #include "hone/build_settings.h"
 
 namespace hone::hub {

@@ -9,13 +9,13 @@
 
 #include <regex>
 
-#include "common/hash.h"
-#include "common/hash_cache.h"
-#include "common/json.h"
-#include "common/model_folder.h"
-#include "common/progress.h"
-#include "common/stop.h"
-#include "common/text.h"
+#include "common/base/hash.h"
+#include "common/base/hash_cache.h"
+#include "common/base/json.h"
+#include "common/base/progress.h"
+#include "common/base/stop.h"
+#include "common/base/text.h"
+#include "common/formats/model_folder.h"
 
 namespace hone::hub {
 namespace {

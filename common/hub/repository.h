@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "common/files.h"
+#include "common/base/files.h"
 #include "common/hub/http.h"
 
 namespace hone::hub {

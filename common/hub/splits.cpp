@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <set>
 
-#include "common/data_format.h"
-#include "common/error.h"
-#include "common/files.h"
-#include "common/pattern.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/files.h"
+#include "common/base/pattern.h"
+#include "common/base/text.h"
+#include "common/formats/data_format.h"
 
 namespace hone::hub {
 namespace {

@@ -4,7 +4,7 @@
 #include <grpc/support/log.h>
 #include <spdlog/spdlog.h>
 
-#include "common/stop.h"
+#include "common/base/stop.h"
 
 namespace hone::rpc {
 

@@ -9,7 +9,7 @@
 #include <stop_token>
 #include <string>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "common/rpc/credentials.h"
 
 namespace hone::rpc {

@@ -5,8 +5,8 @@
 #include <array>
 #include <regex>
 
-#include "common/error.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/text.h"
 
 namespace hone::rpc {
 namespace {

@@ -1,6 +1,6 @@
 #include "common/rpc/transfer.h"
 
-#include "common/hash.h"
+#include "common/base/hash.h"
 
 namespace hone::rpc {
 

@@ -3,7 +3,7 @@
 #include <stop_token>
 #include <string>
 
-#include "common/files.h"
+#include "common/base/files.h"
 #include "common/rpc/connection.h"
 #include "hone/v1/blob_service.grpc.pb.h"
 #include "hone/v1/job.pb.h"

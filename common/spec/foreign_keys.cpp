@@ -4,8 +4,8 @@
 
 #include <map>
 
+#include "common/base/text.h"
 #include "common/spec/keys.h"
-#include "common/text.h"
 
 namespace hone::spec {
 namespace {

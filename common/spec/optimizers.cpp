@@ -7,8 +7,8 @@
 #include <cmath>
 #include <ranges>
 
-#include "common/pattern.h"
-#include "common/text.h"
+#include "common/base/pattern.h"
+#include "common/base/text.h"
 
 namespace hone::spec {
 namespace {

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "hone/v1/job_spec.pb.h"
 
 namespace hone::spec {

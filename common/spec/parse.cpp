@@ -11,11 +11,11 @@
 #include <map>
 #include <set>
 
-#include "common/json.h"
-#include "common/limits.h"
+#include "common/base/json.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 #include "common/spec/foreign_keys.h"
 #include "common/spec/keys.h"
-#include "common/text.h"
 
 namespace hone::spec {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "common/files.h"
+#include "common/base/files.h"
 #include "hone/v1/job_spec.pb.h"
 
 namespace hone::spec {

@@ -6,7 +6,7 @@
 #include <ranges>
 #include <set>
 
-#include "common/json.h"
+#include "common/base/json.h"
 #include "common/spec/data_parts.h"
 #include "common/spec/optimizers.h"
 

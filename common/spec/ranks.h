@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "hone/v1/job_spec.pb.h"
 
 namespace hone::spec {

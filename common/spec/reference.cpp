@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "common/proto_json.h"
+#include "common/base/proto_json.h"
 #include "common/spec/foreign_keys.h"
 
 namespace hone::spec {

@@ -5,14 +5,14 @@
 #include <map>
 #include <utility>
 
-#include "common/hash.h"
-#include "common/json.h"
-#include "common/limits.h"
+#include "common/base/hash.h"
+#include "common/base/json.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
 #include "common/spec/keys.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/ranks.h"
 #include "common/spec/schedule.h"
-#include "common/text.h"
 
 namespace hone::spec {
 namespace {

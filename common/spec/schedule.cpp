@@ -5,7 +5,7 @@
 #include <map>
 #include <numbers>
 
-#include "common/json.h"
+#include "common/base/json.h"
 #include "common/spec/resolve.h"
 
 namespace hone::spec {

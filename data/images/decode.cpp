@@ -14,8 +14,8 @@
 #include <memory>
 #include <mutex>
 
-#include "common/error.h"
-#include "common/limits.h"
+#include "common/base/error.h"
+#include "common/base/limits.h"
 
 namespace hone::data {
 namespace {

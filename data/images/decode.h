@@ -5,11 +5,11 @@
 #include <string_view>
 #include <vector>
 
-#include "shapes/vision.h"
+#include "arch/layers/vision.h"
 
 namespace hone::data {
 
-using shapes::ImageSize;
+using arch::ImageSize;
 
 struct Image {
   // Black. Refuses more pixels than the limit.

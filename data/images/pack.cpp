@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "common/error.h"
+#include "common/base/error.h"
 
 namespace hone::data {
 namespace {
@@ -48,7 +48,7 @@ ImagePack::ImagePack(const fs::path& path) {
 }
 
 std::vector<std::int32_t> ImagePack::images_in(std::span<const std::int32_t> ids,
-                                               const shapes::Vision& vision) const {
+                                               const arch::Vision& vision) const {
   std::vector<std::int32_t> numbers;
   for (std::size_t next = 0; next < ids.size();) {
     if (is_image_id(ids[next])) numbers.push_back(image_of(ids[next]));
@@ -58,10 +58,10 @@ std::vector<std::int32_t> ImagePack::images_in(std::span<const std::int32_t> ids
 }
 
 std::int64_t ImagePack::count_tiles(Examples examples,
-                                    const std::optional<shapes::Vision>& vision) const {
+                                    const std::optional<arch::Vision>& vision) const {
   if (!file_) return 0;
   std::int64_t tiles = 0;
-  for (const ExampleView& example : examples) {
+  for (const Example& example : examples) {
     for (const std::int32_t number : images_in(example.ids, *vision))
       tiles += vision->tiles_of(at(number).size);
   }

@@ -8,15 +8,15 @@
 #include <optional>
 #include <vector>
 
-#include "common/files.h"
-#include "data/token_file.h"
-#include "shapes/vision.h"
+#include "arch/layers/vision.h"
+#include "common/base/files.h"
+#include "data/examples/token_file.h"
 
 namespace hone::data {
 
 struct PackedImage {
   std::string_view bytes;
-  shapes::ImageSize size;
+  arch::ImageSize size;
 };
 
 inline fs::path images_path(const fs::path& prepared) { return prepared / "images.pack"; }
@@ -45,9 +45,9 @@ class ImagePack {
   const PackedImage& at(std::int32_t number) const { return images_.at(number); }
   // The numbers of the images among some tokens, in their order.
   std::vector<std::int32_t> images_in(std::span<const std::int32_t> ids,
-                                      const shapes::Vision& vision) const;
+                                      const arch::Vision& vision) const;
   // What the tower reads of the examples.
-  std::int64_t count_tiles(Examples examples, const std::optional<shapes::Vision>& vision) const;
+  std::int64_t count_tiles(Examples examples, const std::optional<arch::Vision>& vision) const;
 
  private:
   std::optional<MappedFile> file_;

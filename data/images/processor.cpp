@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 
 namespace hone::data {
 namespace {
@@ -62,7 +62,7 @@ Image centred(const Image& image, ImageSize size, const std::array<std::uint8_t,
 
 }  // namespace
 
-ImageProcessor::ImageProcessor(const Json& settings, shapes::Vision vision)
+ImageProcessor::ImageProcessor(const Json& settings, arch::Vision vision)
     : vision_(std::move(vision)), tile_{vision_.tower.tile_size, vision_.tower.tile_size} {
   if (settings.empty()) refuse("the model has no {}, so it cannot be given images", kOwnFile);
   Fields fields(settings, "the image processor");
@@ -176,7 +176,7 @@ void write_image_settings(const fs::path& folder, const Json& settings) {
 }
 
 // Only LLaVA's own class pads, so it takes over what the others have as their defaults.
-Json with_aspect_ratio(Json settings, const std::string& ratio, const shapes::Vision& vision) {
+Json with_aspect_ratio(Json settings, const std::string& ratio, const arch::Vision& vision) {
   if (!ratio.empty() && (ratio == "anyres") == vision.canvases.empty())
     refuse("image_aspect_ratio: LLaVA-NeXT is always anyres, and LLaVA pad or square; got {}",
            ratio);

@@ -3,8 +3,8 @@
 #include <array>
 #include <optional>
 
-#include "common/files.h"
-#include "common/json.h"
+#include "common/base/files.h"
+#include "common/base/json.h"
 #include "data/images/resample.h"
 
 namespace hone::data {
@@ -13,7 +13,7 @@ namespace hone::data {
 class ImageProcessor {
  public:
   // Refuses settings that Hone lacks, or that do not give the tower's tiles.
-  ImageProcessor(const Json& settings, shapes::Vision vision);
+  ImageProcessor(const Json& settings, arch::Vision vision);
 
   // Refuses an image that `tiles_of` would.
   void check(ImageSize size) const;
@@ -29,7 +29,7 @@ class ImageProcessor {
   void read_sizes(Fields& fields, bool is_siglip);
   std::vector<std::uint8_t> tiles_of_canvas(const Image& image) const;
 
-  shapes::Vision vision_;
+  arch::Vision vision_;
   ImageSize tile_;
   Filter filter_;
   // The one length if the image keeps its shape, and else both.
@@ -45,6 +45,6 @@ class ImageProcessor {
 Json read_image_settings(const fs::path& folder);
 void write_image_settings(const fs::path& folder, const Json& settings);
 // Under a job's image_aspect_ratio, which may be empty.
-Json with_aspect_ratio(Json settings, const std::string& ratio, const shapes::Vision& vision);
+Json with_aspect_ratio(Json settings, const std::string& ratio, const arch::Vision& vision);
 
 }  // namespace hone::data

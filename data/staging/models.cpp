@@ -1,10 +1,10 @@
 #include "data/staging/models.h"
 
-#include "common/cache_entries.h"
-#include "common/model_folder.h"
+#include "arch/architecture.h"
+#include "common/base/cache_entries.h"
+#include "common/formats/model_folder.h"
+#include "common/formats/tensor_files.h"
 #include "common/spec/resolve.h"
-#include "common/tensor_files.h"
-#include "shapes/model_config.h"
 
 namespace hone::data {
 namespace {
@@ -50,7 +50,7 @@ class ModelFinder {
     }
 
     // An unknown architecture is refused before its weights are downloaded.
-    shapes::read_model_config(model.folder);
+    arch::read_model_config(model.folder);
     summary_.set_model_commit(take(spec::kModelKey, model, kModelStem));
     if (spec_.has_vision_tower()) {
       const Located tower =

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/hub/repository.h"
-#include "common/task.h"
+#include "common/tasks/task.h"
 
 namespace hone::data {
 

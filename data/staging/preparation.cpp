@@ -2,13 +2,13 @@
 
 #include <sys/resource.h>
 
-#include "common/checkpoint_folder.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/formats/checkpoint_folder.h"
+#include "common/formats/model_folder.h"
 #include "common/hub/data_files.h"
-#include "common/limits.h"
-#include "common/model_folder.h"
 #include "common/spec/resolve.h"
-#include "common/text.h"
-#include "data/prepare.h"
+#include "data/prepare/prepare.h"
 
 namespace hone::data {
 namespace {

@@ -1,7 +1,7 @@
 #include <set>
 
-#include "common/error.h"
-#include "common/hash.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
 #include "server/admin/admin.h"
 #include "server/placement.h"
 #include "server/storage/blob_store.h"
@@ -24,9 +24,9 @@ class Audit {
     tables_.database.transaction([&] {
       check_tables();
       check_jobs();
-      held = tables_.holds.all_in_use();
+      held = tables_.references.all_in_use();
     });
-    warn_of_unknown_blobs(blobs_, [&] { return tables_.holds.all_known(); });
+    warn_of_unknown_blobs(blobs_, [&] { return tables_.references.all_known(); });
     for (const std::string& hash : held) {
       const fs::path path = blobs_.path_of(hash);
       if (!fs::exists(path) || sha256_of_file(path) != hash)

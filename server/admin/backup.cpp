@@ -1,14 +1,14 @@
-#include "common/error.h"
-#include "common/hash.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
 #include "server/admin/admin.h"
-#include "server/ledger.h"
+#include "server/server_state.h"
 #include "server/storage/schema.h"
 
 namespace hone::server {
 namespace {
 
 // No worker can go on under one: it would be ahead of the copy.
-void end_leases(Ledger& copy) {
+void end_leases(ServerState& copy) {
   for (const auto& [id, holding] : copy.fleet.holdings()) {
     copy.change([id = id](Tables& tables) { return tables.jobs.find(id); },
                 [&](JobChange& change) {
@@ -47,12 +47,12 @@ void back_up(const fs::path& data_folder, const fs::path& copy) {
   original.run("VACUUM INTO ?", (draft.path() / kDatabaseFile).string());
   std::vector<std::string> damaged;
   {
-    Ledger ledger(draft.path(), {});
-    end_leases(ledger);
-    ledger.store.write([](Tables& tables) { tables.holds.drop_uploads_before(INT64_MAX); });
+    ServerState server(draft.path(), {});
+    end_leases(server);
+    server.store.write([](Tables& tables) { tables.references.drop_uploads_before(INT64_MAX); });
     for (const std::string& hash :
-         ledger.store.read([](Tables& tables) { return tables.holds.all_in_use(); })) {
-      const fs::path target = ledger.blobs.path_of(hash);
+         server.store.read([](Tables& tables) { return tables.references.all_in_use(); })) {
+      const fs::path target = server.blobs.path_of(hash);
       if (blobs.size_of(hash)) fs::copy_file(blobs.path_of(hash), target);
       if (fs::exists(target) && sha256_of_file(target) == hash) {
         File::for_reading(target).sync();

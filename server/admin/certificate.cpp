@@ -8,8 +8,8 @@
 #include <memory>
 #include <regex>
 
-#include "common/error.h"
-#include "common/hash.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
 #include "server/admin/admin.h"
 
 namespace hone::server {

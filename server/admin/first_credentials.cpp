@@ -1,5 +1,5 @@
-#include "common/hash.h"
-#include "common/json.h"
+#include "common/base/hash.h"
+#include "common/base/json.h"
 #include "server/admin/admin.h"
 #include "server/admin/certificate.h"
 

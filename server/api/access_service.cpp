@@ -10,11 +10,12 @@ using grpc::Status;
 
 class AccessService final : public v1::AccessService::Service {
  public:
-  AccessService(Gate& gate, Tokens& tokens) : gate_(gate), tokens_(tokens) {}
+  AccessService(Authorizer& authorizer, Tokens& tokens)
+      : authorizer_(authorizer), tokens_(tokens) {}
 
   Status CreateToken(ServerContext* context, const v1::CreateTokenRequest* request,
                      v1::Token* token) override {
-    return gate_.serve(context, __func__, [&](const Caller&) {
+    return authorizer_.serve(context, __func__, [&](const Caller&) {
       if (tokens_.is_open()) {
         fail(Code::kFailedPrecondition,
              "this server is open; `hone-server init` makes its first tokens");
@@ -25,7 +26,7 @@ class AccessService final : public v1::AccessService::Service {
 
   Status ListTokens(ServerContext* context, const v1::ListTokensRequest* request,
                     v1::ListTokensResponse* response) override {
-    return gate_.serve(context, __func__, [&](const Caller&) {
+    return authorizer_.serve(context, __func__, [&](const Caller&) {
       const Page page(*request);
       const auto id_of = [](const v1::Token& token) { return token_id(token.name()); };
       std::vector<v1::Token> tokens = tokens_.list();
@@ -37,23 +38,23 @@ class AccessService final : public v1::AccessService::Service {
 
   Status RevokeToken(ServerContext* context, const v1::RevokeTokenRequest* request,
                      v1::Token* token) override {
-    return gate_.serve(context, __func__,
-                       [&](const Caller&) { *token = tokens_.revoke(request->name()); });
+    return authorizer_.serve(context, __func__,
+                             [&](const Caller&) { *token = tokens_.revoke(request->name()); });
   }
 
   Status GetCaller(ServerContext* context, const v1::GetCallerRequest*, v1::Token* token) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) { *token = caller; });
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) { *token = caller; });
   }
 
  private:
-  Gate& gate_;
+  Authorizer& authorizer_;
   Tokens& tokens_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_access_service(Gate& gate, Tokens& tokens) {
-  return std::make_unique<AccessService>(gate, tokens);
+std::unique_ptr<grpc::Service> make_access_service(Authorizer& authorizer, Tokens& tokens) {
+  return std::make_unique<AccessService>(authorizer, tokens);
 }
 
 }  // namespace hone::server

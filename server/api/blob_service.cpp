@@ -1,4 +1,4 @@
-#include "common/error.h"
+#include "common/base/error.h"
 #include "hone/v1/blob_service.grpc.pb.h"
 #include "server/api/services.h"
 #include "server/blob_access.h"
@@ -17,21 +17,22 @@ std::string hash_in(const std::string& name) {
 
 class BlobService final : public v1::BlobService::Service {
  public:
-  BlobService(Gate& gate, Ledger& ledger) : gate_(gate), ledger_(ledger) {}
+  BlobService(Authorizer& authorizer, ServerState& server)
+      : authorizer_(authorizer), server_(server) {}
 
   Status GetBlob(ServerContext* context, const v1::GetBlobRequest* request,
                  v1::Blob* blob) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *blob = BlobAccess(ledger_, caller, request->lease_id()).status(hash_in(request->name()));
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *blob = BlobAccess(server_, caller, request->lease_id()).status(hash_in(request->name()));
     });
   }
 
   Status WriteBlob(ServerContext* context, grpc::ServerReader<v1::WriteBlobRequest>* stream,
                    v1::Blob* blob) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       for (v1::WriteBlobRequest chunk; !blob->complete() && stream->Read(&chunk);) {
-        gate_.require_present(context, caller);
-        *blob = BlobAccess(ledger_, caller, chunk.lease_id())
+        authorizer_.require_present(context, caller);
+        *blob = BlobAccess(server_, caller, chunk.lease_id())
                     .write(hash_in(chunk.name()), chunk.size_bytes(), chunk.offset(), chunk.data());
       }
     });
@@ -39,27 +40,27 @@ class BlobService final : public v1::BlobService::Service {
 
   Status ReadBlob(ServerContext* context, const v1::ReadBlobRequest* request,
                   grpc::ServerWriter<v1::ReadBlobResponse>* stream) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const auto send = [&](std::string bytes) {
-        gate_.require_present(context, caller);
+        authorizer_.require_present(context, caller);
         v1::ReadBlobResponse chunk;
         chunk.set_data(std::move(bytes));
         if (!stream->Write(chunk)) fail(Code::kCancelled, "the stream was closed");
       };
-      BlobAccess(ledger_, caller, request->lease_id())
+      BlobAccess(server_, caller, request->lease_id())
           .read(hash_in(request->name()), request->offset(), send);
     });
   }
 
  private:
-  Gate& gate_;
-  Ledger& ledger_;
+  Authorizer& authorizer_;
+  ServerState& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_blob_service(Gate& gate, Ledger& ledger) {
-  return std::make_unique<BlobService>(gate, ledger);
+std::unique_ptr<grpc::Service> make_blob_service(Authorizer& authorizer, ServerState& server) {
+  return std::make_unique<BlobService>(authorizer, server);
 }
 
 }  // namespace hone::server

@@ -39,10 +39,10 @@ void show_gauge(prometheus::Registry& registry, const std::string& name, const s
   prometheus::BuildGauge().Name(name).Help(help).Register(registry).Add(labels).Set(value);
 }
 
-void show_queue(Ledger& ledger, prometheus::Registry& registry) {
+void show_queue(ServerState& server, prometheus::Registry& registry) {
   show_gauge(registry, "hone_build_info", "Always 1; its label is the server's version.",
              {{"version", HONE_VERSION}}, 1);
-  auto counts = ledger.store.read([](Tables& tables) { return tables.jobs.count_by_state(); });
+  auto counts = server.store.read([](Tables& tables) { return tables.jobs.count_by_state(); });
   for (int number = v1::Job::STATE_UNSPECIFIED + 1; number <= v1::Job::State_MAX; ++number) {
     const auto state = static_cast<v1::Job::State>(number);
     show_gauge(registry, "hone_jobs", "Jobs, by state.", {{"state", v1::Job::State_Name(state)}},
@@ -50,14 +50,14 @@ void show_queue(Ledger& ledger, prometheus::Registry& registry) {
   }
 }
 
-void show_workers(Ledger& ledger, prometheus::Registry& registry) {
+void show_workers(ServerState& server, prometheus::Registry& registry) {
   std::map<std::string, int> busy;
   int preparations = 0;
-  for (const auto& [id, holding] : ledger.fleet.holdings()) {
+  for (const auto& [id, holding] : server.fleet.holdings()) {
     for (const Holding::Rank& rank : holding.ranks)
-      ++(holding.is_preparation() ? preparations : busy[rank.seat.worker()]);
+      ++(holding.is_preparation() ? preparations : busy[rank.assigned.worker()]);
   }
-  const std::vector<v1::Worker> workers = ledger.fleet.workers();
+  const std::vector<v1::Worker> workers = server.fleet.workers();
   std::map<std::string, int> devices = {{"busy", 0}, {"free", 0}, {"drained", 0}};
   for (const v1::Worker& worker : workers) {
     devices["busy"] += busy[worker.name()];
@@ -79,8 +79,8 @@ void show_workers(Ledger& ledger, prometheus::Registry& registry) {
   }
 }
 
-void show_storage(Ledger& ledger, prometheus::Registry& registry) {
-  const fs::path& blobs = ledger.blobs.root();
+void show_storage(ServerState& server, prometheus::Registry& registry) {
+  const fs::path& blobs = server.blobs.root();
   const fs::space_info disk = fs::space(blobs);
   const fs::path database = blobs.parent_path() / kDatabaseFile;
   const auto show = [&](const char* name, const char* help, double value) {
@@ -90,7 +90,7 @@ void show_storage(Ledger& ledger, prometheus::Registry& registry) {
   show("hone_storage_size_bytes", "The size of the server's disk.", disk.capacity);
   show("hone_storage_blob_bytes",
        "Stored files and submitted jobs; a file that several users have counts for each.",
-       ledger.store.read([](Tables& tables) { return tables.holds.total_bytes(); }));
+       server.store.read([](Tables& tables) { return tables.references.total_bytes(); }));
   show("hone_storage_database_bytes", "The database, with its write-ahead log.",
        size_on_disk(database) + size_on_disk(database.string() + "-wal"));
 }

@@ -3,15 +3,15 @@
 
 #include <prometheus/registry.h>
 
-#include "server/ledger.h"
+#include "server/server_state.h"
 
 namespace hone::server {
 
 void show_gauge(prometheus::Registry& registry, const std::string& name, const std::string& help,
                 const std::map<std::string, std::string>& labels, double value);
 
-void show_queue(Ledger& ledger, prometheus::Registry& registry);
-void show_workers(Ledger& ledger, prometheus::Registry& registry);
-void show_storage(Ledger& ledger, prometheus::Registry& registry);
+void show_queue(ServerState& server, prometheus::Registry& registry);
+void show_workers(ServerState& server, prometheus::Registry& registry);
+void show_storage(ServerState& server, prometheus::Registry& registry);
 
 }  // namespace hone::server

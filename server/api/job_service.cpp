@@ -30,47 +30,48 @@ std::pair<JobId, std::int64_t> parse_checkpoint_name(const std::string& name) {
 
 class JobService final : public v1::JobService::Service {
  public:
-  JobService(Gate& gate, Ledger& ledger) : gate_(gate), ledger_(ledger) {}
+  JobService(Authorizer& authorizer, ServerState& server)
+      : authorizer_(authorizer), server_(server) {}
 
   Status SubmitJob(ServerContext* context, const v1::SubmitJobRequest* request,
                    v1::Job* job) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(ledger_, caller).submit(*request);
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(server_, caller).submit(*request);
     });
   }
 
   Status GetJob(ServerContext* context, const v1::GetJobRequest* request, v1::Job* job) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(ledger_, caller).get(job_id(request->name()));
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(server_, caller).get(job_id(request->name()));
     });
   }
 
   Status CancelJob(ServerContext* context, const v1::CancelJobRequest* request,
                    v1::Job* job) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::cancel);
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(server_, caller).act(job_id(request->name()), &JobChange::cancel);
     });
   }
 
   Status PauseJob(ServerContext* context, const v1::PauseJobRequest* request,
                   v1::Job* job) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::pause);
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(server_, caller).act(job_id(request->name()), &JobChange::pause);
     });
   }
 
   Status ResumeJob(ServerContext* context, const v1::ResumeJobRequest* request,
                    v1::Job* job) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::resume);
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *job = JobQueue(server_, caller).act(job_id(request->name()), &JobChange::resume);
     });
   }
 
   Status DeleteJob(ServerContext* context, const v1::DeleteJobRequest* request,
                    google::protobuf::Empty*) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       try {
-        JobQueue(ledger_, caller).act(job_id(request->name()), &JobChange::remove);
+        JobQueue(server_, caller).act(job_id(request->name()), &JobChange::remove);
       } catch (const Error& error) {
         if (error.code() != Code::kNotFound || !request->allow_missing()) throw;
       }
@@ -79,10 +80,10 @@ class JobService final : public v1::JobService::Service {
 
   Status ListJobs(ServerContext* context, const v1::ListJobsRequest* request,
                   v1::ListJobsResponse* response) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const Page page(*request);
       std::vector<v1::Job> jobs =
-          JobQueue(ledger_, caller).list(page.after_number(INT64_MAX), page.to_fetch());
+          JobQueue(server_, caller).list(page.after_number(INT64_MAX), page.to_fetch());
       std::ranges::for_each(jobs, drop_bulk);
       response->set_next_page_token(page.fill(
           *response->mutable_jobs(), jobs, [](const v1::Job& job) { return job_id(job.name()); }));
@@ -92,12 +93,12 @@ class JobService final : public v1::JobService::Service {
   // A watcher reads the store at its own pace, so a slow one holds up nothing but itself.
   Status WatchJob(ServerContext* context, const v1::WatchJobRequest* request,
                   grpc::ServerWriter<v1::WatchJobResponse>* stream) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const JobId id = job_id(request->name());
-      Notifier::Subscription news(ledger_.notifier, id);
+      Notifier::Subscription news(server_.notifier, id);
       std::int64_t cursor = request->after_sequence();
-      for (std::string last_sent;; gate_.require_present(context, caller)) {
-        auto [response, is_complete] = JobQueue(ledger_, caller).read_log(id, cursor);
+      for (std::string last_sent;; authorizer_.require_present(context, caller)) {
+        auto [response, is_complete] = JobQueue(server_, caller).read_log(id, cursor);
         drop_bulk(*response.mutable_job());
         const std::string job = response.job().SerializeAsString();
         const bool changed = std::exchange(last_sent, job) != job;
@@ -114,10 +115,10 @@ class JobService final : public v1::JobService::Service {
 
   Status ListCheckpoints(ServerContext* context, const v1::ListCheckpointsRequest* request,
                          v1::ListCheckpointsResponse* response) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const Page page(*request);
       const auto checkpoints =
-          JobQueue(ledger_, caller)
+          JobQueue(server_, caller)
               .checkpoints(job_id(request->parent()), page.after_number(-1), page.to_fetch());
       response->set_next_page_token(
           page.fill(*response->mutable_checkpoints(), checkpoints, &v1::Checkpoint::step));
@@ -126,9 +127,9 @@ class JobService final : public v1::JobService::Service {
 
   Status GetCheckpoint(ServerContext* context, const v1::GetCheckpointRequest* request,
                        v1::Checkpoint* checkpoint) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const auto [id, step] = parse_checkpoint_name(request->name());
-      const JobQueue queue(ledger_, caller);
+      const JobQueue queue(server_, caller);
       const std::vector<v1::Checkpoint> next =
           queue.checkpoints(id, std::max<std::int64_t>(step, 0) - 1, 1);
       if (next.empty() || next.front().step() != step) {
@@ -144,9 +145,9 @@ class JobService final : public v1::JobService::Service {
 
   Status DeleteCheckpoint(ServerContext* context, const v1::DeleteCheckpointRequest* request,
                           google::protobuf::Empty*) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const auto [id, step] = parse_checkpoint_name(request->name());
-      JobQueue(ledger_, caller).act(id, [step = step](JobChange& change) {
+      JobQueue(server_, caller).act(id, [step = step](JobChange& change) {
         change.remove_checkpoint(step);
       });
     });
@@ -154,9 +155,9 @@ class JobService final : public v1::JobService::Service {
 
   Status ListWorkers(ServerContext* context, const v1::ListWorkersRequest* request,
                      v1::ListWorkersResponse* response) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const Page page(*request);
-      std::vector<v1::Worker> workers = JobQueue(ledger_, caller).workers();
+      std::vector<v1::Worker> workers = JobQueue(server_, caller).workers();
       std::erase_if(workers,
                     [&](const v1::Worker& worker) { return worker.name() <= page.after(); });
       response->set_next_page_token(
@@ -166,20 +167,20 @@ class JobService final : public v1::JobService::Service {
 
   Status DrainWorker(ServerContext* context, const v1::DrainWorkerRequest* request,
                      v1::Worker* worker) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *worker = JobQueue(ledger_, caller).drain(request->name(), !request->undo());
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *worker = JobQueue(server_, caller).drain(request->name(), !request->undo());
     });
   }
 
  private:
-  Gate& gate_;
-  Ledger& ledger_;
+  Authorizer& authorizer_;
+  ServerState& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_job_service(Gate& gate, Ledger& ledger) {
-  return std::make_unique<JobService>(gate, ledger);
+std::unique_ptr<grpc::Service> make_job_service(Authorizer& authorizer, ServerState& server) {
+  return std::make_unique<JobService>(authorizer, server);
 }
 
 }  // namespace hone::server

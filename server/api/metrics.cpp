@@ -158,8 +158,8 @@ void Metrics::observe_work(const v1::Event& event, Attempt& attempt) {
   }
 }
 
-void Metrics::show_running_jobs(Ledger& ledger, Registry& registry) {
-  const std::map<JobId, Holding> holdings = ledger.fleet.holdings();
+void Metrics::show_running_jobs(ServerState& server, Registry& registry) {
+  const std::map<JobId, Holding> holdings = server.fleet.holdings();
   const std::lock_guard lock(mutex_);
   for (const auto& [id, holding] : holdings) {
     if (holding.is_preparation()) continue;
@@ -193,13 +193,13 @@ void Metrics::show_running_jobs(Ledger& ledger, Registry& registry) {
   }
 }
 
-std::shared_ptr<prometheus::Collectable> Metrics::collectable(Ledger& ledger) {
-  return std::make_shared<OnScrape>([this, &ledger] {
+std::shared_ptr<prometheus::Collectable> Metrics::collectable(ServerState& server) {
+  return std::make_shared<OnScrape>([this, &server] {
     Registry present;
-    show_queue(ledger, present);
-    show_workers(ledger, present);
-    show_storage(ledger, present);
-    show_running_jobs(ledger, present);
+    show_queue(server, present);
+    show_workers(server, present);
+    show_storage(server, present);
+    show_running_jobs(server, present);
     Families families = present.Collect();
     for (auto& family : registry_.Collect()) families.push_back(std::move(family));
     return families;

@@ -9,8 +9,8 @@
 #include <memory>
 #include <mutex>
 
-#include "common/stopwatch.h"
-#include "server/ledger.h"
+#include "common/base/stopwatch.h"
+#include "server/server_state.h"
 
 namespace hone::server {
 
@@ -25,8 +25,8 @@ class Metrics {
   void observe_call(const std::string& method, grpc::StatusCode code, double seconds);
   void observe(const JobNews& news);
 
-  // Reads the ledger at each scrape. Both this and the ledger must outlive its use.
-  std::shared_ptr<prometheus::Collectable> collectable(Ledger& ledger);
+  // Reads the server's state at each scrape. Both this and that state must outlive its use.
+  std::shared_ptr<prometheus::Collectable> collectable(ServerState& server);
 
  private:
   struct Attempt {
@@ -38,7 +38,7 @@ class Metrics {
 
   void observe_states(const JobNews& news);
   void observe_work(const v1::Event& event, Attempt& attempt);
-  void show_running_jobs(Ledger& ledger, prometheus::Registry& registry);
+  void show_running_jobs(ServerState& server, prometheus::Registry& registry);
 
   prometheus::Registry registry_;
   prometheus::Counter& attempts_started_;

@@ -5,14 +5,14 @@
 
 #include <memory>
 
-#include "server/api/gate.h"
-#include "server/ledger.h"
+#include "server/api/authorizer.h"
+#include "server/server_state.h"
 
 namespace hone::server {
 
-std::unique_ptr<grpc::Service> make_job_service(Gate& gate, Ledger& ledger);
-std::unique_ptr<grpc::Service> make_worker_service(Gate& gate, Ledger& ledger);
-std::unique_ptr<grpc::Service> make_blob_service(Gate& gate, Ledger& ledger);
-std::unique_ptr<grpc::Service> make_access_service(Gate& gate, Tokens& tokens);
+std::unique_ptr<grpc::Service> make_job_service(Authorizer& authorizer, ServerState& server);
+std::unique_ptr<grpc::Service> make_worker_service(Authorizer& authorizer, ServerState& server);
+std::unique_ptr<grpc::Service> make_blob_service(Authorizer& authorizer, ServerState& server);
+std::unique_ptr<grpc::Service> make_access_service(Authorizer& authorizer, Tokens& tokens);
 
 }  // namespace hone::server

@@ -10,51 +10,53 @@ using grpc::Status;
 
 class WorkerService final : public v1::WorkerService::Service {
  public:
-  WorkerService(Gate& gate, Ledger& ledger) : gate_(gate), ledger_(ledger) {}
+  WorkerService(Authorizer& authorizer, ServerState& server)
+      : authorizer_(authorizer), server_(server) {}
 
   Status AnnounceWorker(ServerContext* context, const v1::AnnounceWorkerRequest* request,
                         v1::AnnounceWorkerResponse* response) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      Dispatcher(ledger_, caller).announce(*request);
-      response->set_lease_seconds(ledger_.options.lease.count());
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      Dispatcher(server_, caller).announce(*request);
+      response->set_lease_seconds(server_.options.lease.count());
     });
   }
 
   Status ClaimJob(ServerContext* context, const v1::ClaimJobRequest* request,
                   v1::ClaimJobResponse* response) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      const Dispatcher dispatcher(ledger_, caller);
-      Notifier::Subscription news(ledger_.notifier, Ledger::kWaitingJobs);
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      const Dispatcher dispatcher(server_, caller);
+      Notifier::Subscription news(server_.notifier, ServerState::kWaitingJobs);
       *response = dispatcher.claim(*request);
-      if (response->has_job() || !news.wait_for(std::min(ledger_.options.lease / 3, Seconds(10))))
+      if (response->has_job() || !news.wait_for(std::min(server_.options.lease / 3, Seconds(10))))
         return;
-      gate_.require_present(context, caller);
+      authorizer_.require_present(context, caller);
       *response = dispatcher.claim(*request);
     });
   }
 
   Status ReportProgress(ServerContext* context, const v1::ReportProgressRequest* request,
                         v1::ReportProgressResponse* response) override {
-    return gate_.serve(context, __func__, [&](const Caller& caller) {
-      *response = Dispatcher(ledger_, caller).report(*request);
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      *response = Dispatcher(server_, caller).report(*request);
     });
   }
 
   Status FinishLease(ServerContext* context, const v1::FinishLeaseRequest* request,
                      v1::FinishLeaseResponse*) override {
-    return gate_.serve(context, __func__,
-                       [&](const Caller& caller) { Dispatcher(ledger_, caller).finish(*request); });
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      Dispatcher(server_, caller).finish(*request);
+    });
   }
 
  private:
-  Gate& gate_;
-  Ledger& ledger_;
+  Authorizer& authorizer_;
+  ServerState& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_worker_service(Gate& gate, Ledger& ledger) {
-  return std::make_unique<WorkerService>(gate, ledger);
+std::unique_ptr<grpc::Service> make_worker_service(Authorizer& authorizer, ServerState& server) {
+  return std::make_unique<WorkerService>(authorizer, server);
 }
 
 }  // namespace hone::server

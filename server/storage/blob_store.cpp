@@ -2,8 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/error.h"
-#include "common/hash.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
 
 namespace hone::server {
 namespace {

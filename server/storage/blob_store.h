@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace hone::server {
 

@@ -2,7 +2,7 @@
 
 #include <sqlite3.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 
 namespace hone::server {
 

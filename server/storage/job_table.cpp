@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "common/error.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/text.h"
 #include "server/placement.h"
 
 namespace hone::server {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/jobs.h"
+#include "common/base/jobs.h"
 #include "hone/internal/record.pb.h"
 #include "server/storage/database.h"
 

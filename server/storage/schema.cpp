@@ -4,8 +4,8 @@
 
 #include <set>
 
-#include "common/error.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/text.h"
 #include "server/placement.h"
 #include "server/storage/blob_store.h"
 
@@ -153,15 +153,15 @@ void erase_old_pages(Database& database) try {
 void fill_from_format_1(Tables& tables) {
   for (const JobId id : tables.jobs.ids()) {
     const JobRecord record = *tables.jobs.find(id);
-    const Holder holder{.job = id};
+    const BlobOwner owner{.job = id};
     tables.jobs.update(record);
-    tables.holds.add(holder, part::kInputs, record.job().inputs());
-    tables.holds.add(holder, part::kPrepared, record.prepared());
-    tables.holds.add(holder, part::kResult, record.job().result());
-    for (v1::Checkpoint checkpoint : tables.jobs.checkpoints(holder.job)) {
+    tables.references.add(owner, part::kInputs, record.job().inputs());
+    tables.references.add(owner, part::kPrepared, record.prepared());
+    tables.references.add(owner, part::kResult, record.job().result());
+    for (v1::Checkpoint checkpoint : tables.jobs.checkpoints(owner.job)) {
       checkpoint.set_model_only(record.job().spec().save_only_model());
-      tables.jobs.put_checkpoint(holder.job, checkpoint);
-      tables.holds.add(holder, part::checkpoint(checkpoint.step()), checkpoint.files());
+      tables.jobs.put_checkpoint(owner.job, checkpoint);
+      tables.references.add(owner, part::checkpoint(checkpoint.step()), checkpoint.files());
     }
   }
 }

@@ -1,6 +1,6 @@
 #include "server/storage/store.h"
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "server/storage/schema.h"
 
 namespace hone::server {

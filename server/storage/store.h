@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "server/secret_key.h"
-#include "server/storage/hold_table.h"
+#include "server/storage/blob_references.h"
 
 namespace hone::server {
 
@@ -16,7 +16,7 @@ inline constexpr const char* kDatabaseFile = "hone.db";
 struct Tables {
   Database database;
   JobTable jobs{database};
-  HoldTable holds{database};
+  BlobReferences references{database};
 };
 
 // The database, for many threads. Writes that arrive while one is being synced share the next

@@ -1,5 +1,5 @@
 // The input is resume_state.json, a zero byte and manifest.json.
-#include "common/checkpoint_folder.h"
+#include "common/formats/checkpoint_folder.h"
 #include "tests/fuzz/fuzzer.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <fstream>
 
-#include "common/error.h"
-#include "common/files.h"
+#include "common/base/error.h"
+#include "common/base/files.h"
 
 namespace hone {
 

@@ -1,5 +1,5 @@
 // The input is an image, or an archive of images.
-#include "common/zip.h"
+#include "common/base/zip.h"
 #include "data/images/decode.h"
 #include "tests/fuzz/fuzzer.h"
 

@@ -1,6 +1,6 @@
 // The input is a chat template, and after a zero byte a file of rows, which is read in each format.
-#include "data/encoder.h"
-#include "data/row_file.h"
+#include "data/examples/row_tokenizer.h"
+#include "data/files/row_file.h"
 #include "tests/fuzz/fuzzer.h"
 
 namespace hone {
@@ -12,7 +12,7 @@ constexpr const char* kTokenizer =
   "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}],
   "pre_tokenizer": {"type": "Whitespace"}, "model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}})";
 
-void encode_rows(const data::Encoder& encoder, const v1::JobSpec& spec, const fs::path& file,
+void encode_rows(const data::RowTokenizer& encoder, const v1::JobSpec& spec, const fs::path& file,
                  const char* name) {
   const data::RowFile rows(file, name, spec, encoder.form());
   rows.read([&](std::int64_t number, std::string_view record) {
@@ -32,9 +32,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     hone::v1::JobSpec spec;
     spec.set_chat_template(hone::checked_utf8(source, "chat_template"));
     spec.set_eos_token("<|im_end|>");
-    hone::shapes::ModelConfig model;
+    hone::arch::ModelConfig model;
     model.vocab_size = 2;
-    const hone::data::Encoder encoder(kModel, model, spec, {});
+    const hone::data::RowTokenizer encoder(kModel, model, spec, {});
     const hone::fs::path file = hone::put_file("rows", rows);
     for (const char* name : {"rows.jsonl", "rows.csv", "rows.parquet"})
       hone::fuzz(data, size,

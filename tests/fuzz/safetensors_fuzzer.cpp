@@ -1,5 +1,5 @@
-#include "common/hash.h"
-#include "common/tensor_files.h"
+#include "common/base/hash.h"
+#include "common/formats/tensor_files.h"
 #include "tests/fuzz/fuzzer.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

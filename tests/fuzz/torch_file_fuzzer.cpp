@@ -1,5 +1,5 @@
-#include "common/hash.h"
-#include "common/torch_file.h"
+#include "common/base/hash.h"
+#include "common/formats/torch_file.h"
 #include "tests/fuzz/fuzzer.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -1,14 +1,14 @@
 // tiles MODEL IMAGE: writes the bytes of the tiles that the model's tower gets of the image.
 #include <iostream>
 
+#include "arch/architecture.h"
 #include "data/images/processor.h"
-#include "shapes/model_config.h"
 
 int main(int count, char** words) try {
   using namespace hone;
   if (count != 3) refuse("usage: tiles MODEL IMAGE");
   const data::ImageProcessor processor(data::read_image_settings(words[1]),
-                                       *shapes::read_model_config(words[1]).vision);
+                                       *arch::read_model_config(words[1]).vision);
   const std::vector<std::uint8_t> tiles =
       processor.tiles_of(data::decode_image(read_file(words[2])));
   std::cout << bytes_of(std::span(tiles));

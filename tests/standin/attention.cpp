@@ -1,6 +1,6 @@
 // The three fused attentions, by the checks of LibTorch 2.11's flash_api.cpp, attention.cu and
 // attention_backward.cu. Dropout and biases are refused, as Hone never passes them.
-#include "common/jobs.h"
+#include "common/base/jobs.h"
 #include "tests/standin/twins.h"
 
 namespace hone::standin {

@@ -1,6 +1,6 @@
 #include "tests/standin/launch.h"
 
-#include "common/jobs.h"
+#include "common/base/jobs.h"
 #include "tests/standin/machine.h"
 #include "tests/standin/memory.h"
 

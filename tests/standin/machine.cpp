@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "worker/kernels/kernels.h"
 
 namespace hone::standin {

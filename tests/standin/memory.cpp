@@ -10,7 +10,7 @@
 
 #include <map>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/standin/machine.h"
 
 namespace hone::standin {

@@ -1,5 +1,5 @@
 // cuBLAS's products, by the checks of LibTorch 2.11's Blas.cpp and ScaledBlas.cpp.
-#include "common/jobs.h"
+#include "common/base/jobs.h"
 #include "tests/standin/streams.h"
 #include "tests/standin/twins.h"
 

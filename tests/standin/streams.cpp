@@ -7,8 +7,8 @@
 #include <list>
 #include <map>
 
-#include "common/json.h"
-#include "common/text.h"
+#include "common/base/json.h"
+#include "common/base/text.h"
 #include "tests/standin/machine.h"
 
 namespace hone::standin {

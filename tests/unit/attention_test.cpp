@@ -39,7 +39,7 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
 
 // Keys that come by their rows take the path that pads.
 void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows = false,
-                        shapes::KernelSet variants = {}) {
+                        arch::KernelSet variants = {}) {
   Sequences sequences = sequences_of(lengths);
   sequences.key_rows.resize(by_rows ? std::reduce(lengths.begin(), lengths.end()) : 0);
   std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);

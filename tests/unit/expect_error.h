@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 
 namespace hone {
 

@@ -1,17 +1,17 @@
-#include "common/files.h"
+#include "common/base/files.h"
 
 #include <unistd.h>
 
 #include <csignal>
 
-#include "common/hash.h"
-#include "common/jobs.h"
-#include "common/json.h"
-#include "common/listener.h"
-#include "common/process.h"
+#include "common/base/hash.h"
+#include "common/base/jobs.h"
+#include "common/base/json.h"
+#include "common/base/listener.h"
+#include "common/base/process.h"
+#include "common/base/socket_owner.h"
+#include "common/formats/tensor_files.h"
 #include "common/rpc/credentials.h"
-#include "common/socket_owner.h"
-#include "common/tensor_files.h"
 #include "server/storage/blob_store.h"
 #include "tests/unit/expect_error.h"
 

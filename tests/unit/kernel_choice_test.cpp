@@ -1,8 +1,8 @@
-#include "shapes/kernel_choice.h"
+#include "arch/plan/kernel_choice.h"
 
 #include <gmock/gmock.h>
 
-namespace hone::shapes {
+namespace hone::arch {
 namespace {
 
 using enum Kernel;
@@ -124,4 +124,4 @@ TEST(KernelChoice, AResumeTakesItsKernelsOverOrSaysWhyNot) {
 }
 
 }  // namespace
-}  // namespace hone::shapes
+}  // namespace hone::arch

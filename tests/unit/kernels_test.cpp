@@ -38,19 +38,19 @@ Tensor keys_for(std::int64_t rows) {
 // The self-test's own cases, at sizes drawn by a seed and with the tests' narrow tolerances.
 class EachKernel : public testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(, EachKernel,
-                         testing::ValuesIn(std::vector<std::string>(shapes::kKernelNames.begin(),
-                                                                    shapes::kKernelNames.end())),
+                         testing::ValuesIn(std::vector<std::string>(arch::kKernelNames.begin(),
+                                                                    arch::kKernelNames.end())),
                          [](const auto& test) { return test.param; });
 
 TEST_P(EachKernel, FollowsItsTwinOnTheHost) {
-  const Kernel kernel = shapes::find_kernel(GetParam()).value();
-  const shapes::Abilities device = test_abilities();
+  const Kernel kernel = arch::find_kernel(GetParam()).value();
+  const arch::Abilities device = test_abilities();
   // ATen has bf16 products on any CPU, if slow ones.
   if (!device.usable.has(kernel) && !(device.is_cpu && kernel == Kernel::kNativeBf16))
     GTEST_SKIP() << "the device lacks it";
   const self_test::Case tried = self_test::case_of(kernel);
   std::mt19937 draw(static_cast<int>(kernel));  // NOLINT(bugprone-random-generator-seed)
-  for (const shapes::Dtype dtype : self_test::dtypes_for(kernel, device)) {
+  for (const arch::Dtype dtype : self_test::dtypes_for(kernel, device)) {
     const KernelPlan plan = self_test::plan_to_try(kernel, dtype, device, device.usable);
     for (int round = 0; round < 3 * tried.forms; ++round) {
       const self_test::Size size{round < tried.forms ? 1 : static_cast<int>(1 + draw() % 70),

@@ -1,18 +1,18 @@
 // A step's mathematics must not depend on its layout.
-#include "worker/train/objective.h"
+#include "worker/objectives/objective.h"
 
-#include "data/sampler.h"
+#include "data/examples/sampler.h"
 #include "tests/unit/expect_error.h"
 #include "tests/unit/tensors.h"
 #include "worker/adapters/lora.h"
-#include "worker/train/token_choice.h"
+#include "worker/generate/token_choice.h"
 
 namespace hone::train {
 namespace {
 
 using data::kNoLabel;
 
-constexpr shapes::Layout kWhole{1000, 1000};
+constexpr arch::Layout kWhole{1000, 1000};
 
 Json tiny_keys(const std::string& type) {
   return {{"model_type", type},
@@ -43,13 +43,13 @@ Json tiny_keys(const std::string& type) {
           {"decoder_start_token_id", 0}};
 }
 
-shapes::ModelConfig tiny(const std::string& type, const Json& more = Json::object()) {
+arch::ModelConfig tiny(const std::string& type, const Json& more = Json::object()) {
   Json config = tiny_keys(type);
   config.update(more);
-  return shapes::parse_model_config(config);
+  return arch::parse_model_config(config);
 }
 
-shapes::LoraConfig lora(double dropout) {
+arch::LoraConfig lora(double dropout) {
   return {.rank = 4, .alpha = 8, .dropout = dropout, .targets = {"all-linear", "lm_head"}};
 }
 
@@ -60,8 +60,8 @@ struct Model {
   mutable ImageFeed images{network};
   Engine engine{network, sharding, images};
 
-  explicit Model(const shapes::ModelConfig& config,
-                 const std::optional<shapes::LoraConfig>& adapter = {},
+  explicit Model(const arch::ModelConfig& config,
+                 const std::optional<arch::LoraConfig>& adapter = {},
                  KernelPlan plan = tuned_plan())
       : network(config) {
     models::Parameters& parameters = network.parameters();
@@ -78,7 +78,7 @@ struct Model {
   }
 
   // The loss, and all gradients.
-  Tensors step(Examples examples, const shapes::Layout& layout, std::uint64_t key = 1) const {
+  Tensors step(Examples examples, const arch::Layout& layout, std::uint64_t key = 1) const {
     const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
     const Tensor loss = Objective(engine, layout, 0).forward_backward(examples, one, key);
     Tensors gradients;
@@ -98,9 +98,9 @@ struct Model {
   }
 };
 
-std::vector<data::ExampleView> views(std::initializer_list<int> rows) {
+std::vector<data::Example> views(std::initializer_list<int> rows) {
   // With 1, 9 and 3 labels; and then three pairs.
-  static const std::vector<data::Example> kRows = {
+  static const std::vector<data::TokenizedRow> kRows = {
       {{5, 6, 7}, {kNoLabel, kNoLabel, 7}},
       {{1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10}},
       {{30, 31, 32, 33, 34}, {kNoLabel, 31, kNoLabel, 33, 34}},
@@ -109,12 +109,12 @@ std::vector<data::ExampleView> views(std::initializer_list<int> rows) {
        {kNoLabel, kNoLabel, kNoLabel, kNoLabel, kNoLabel, data::kTargetStart, 7, 8, 9, 10}},
       {{30, 31, 32, 33, 0, 34, 35, 36, 37},
        {kNoLabel, kNoLabel, kNoLabel, kNoLabel, data::kTargetStart, 34, kNoLabel, 36, 37}}};
-  std::vector<data::ExampleView> examples;
+  std::vector<data::Example> examples;
   for (const int row : rows) examples.push_back({row + 1, kRows[row].ids, kRows[row].labels});
   return examples;
 }
 
-std::vector<data::ExampleView> rows_for(const Model& model) {
+std::vector<data::Example> rows_for(const Model& model) {
   return model.network.config().encoder ? views({3, 4, 5}) : views({0, 1, 2});
 }
 
@@ -149,7 +149,7 @@ TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
   for (const Model& model : models) {
     SCOPED_TRACE(model.network.config().model_type);
     const Tensors wanted = model.step(rows_for(model), kWhole);
-    for (const shapes::Layout& layout : std::vector<shapes::Layout>{
+    for (const arch::Layout& layout : std::vector<arch::Layout>{
              {11, 4}, {1000, 1000, 1}, {1000, 1000, 3}, {1000, 1000, 9, true}})
       expect_all_close(model.step(rows_for(model), layout), wanted, 1e-5);
     EXPECT_FALSE(is_close(model.step(rows_for(model), kWhole, 2)[1], wanted[1], 1e-2))
@@ -160,12 +160,12 @@ TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
 TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
   // The last three have heads that are not whole packs.
   const Json odd = {{"vocab_size", 43}, {"feed_forward_proj", "gated-gelu"}};
-  for (const shapes::ModelConfig& config :
+  for (const arch::ModelConfig& config :
        {tiny("qwen2"), tiny("qwen3"), tiny("gpt2"), tiny("t5"), tiny("mbart"), tiny("gpt2", odd),
         tiny("t5", odd), tiny("bart", odd)}) {
     for (const at::ScalarType dtype : test_dtypes()) {
       SCOPED_TRACE(testing::PrintToString(std::tuple(config.model_type, config.vocab_size, dtype)));
-      for (const auto& adapter : {std::optional<shapes::LoraConfig>(), std::optional(lora(0))}) {
+      for (const auto& adapter : {std::optional<arch::LoraConfig>(), std::optional(lora(0))}) {
         const auto step = [&](const KernelPlan& plan) {
           const Model model(config, adapter, plan);
           return model.step(Examples(rows_for(model)).last(2), kWhole);
@@ -178,13 +178,13 @@ TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
 }
 
 TEST(Objective, WideLoraChangesOnlyRounding) {
-  shapes::LoraConfig some = lora(0);
+  arch::LoraConfig some = lora(0);
   some.targets = {"q_proj", "v_proj", "up_proj"};
-  const std::vector<std::pair<const char*, shapes::LoraConfig>> cases = {{"qwen2", lora(0)},
-                                                                         {"qwen3", lora(0)},
-                                                                         {"gpt2", lora(0)},
-                                                                         {"llama", some},
-                                                                         {"bart", lora(0)}};
+  const std::vector<std::pair<const char*, arch::LoraConfig>> cases = {{"qwen2", lora(0)},
+                                                                       {"qwen3", lora(0)},
+                                                                       {"gpt2", lora(0)},
+                                                                       {"llama", some},
+                                                                       {"bart", lora(0)}};
   for (const auto& [type, adapter] : cases) {
     for (const at::ScalarType dtype : test_dtypes()) {
       SCOPED_TRACE(testing::PrintToString(std::pair(type, dtype)));
@@ -205,9 +205,9 @@ TEST(Objective, WideLoraChangesOnlyRounding) {
 }
 
 TEST(Objective, APassMayHaveNoLabel) {
-  static const data::Example kUnlabelled = {{5, 6, 7}, {kNoLabel, kNoLabel, kNoLabel}};
-  const std::vector<data::ExampleView> examples = {{1, kUnlabelled.ids, kUnlabelled.labels},
-                                                   views({0}).front()};
+  static const data::TokenizedRow kUnlabelled = {{5, 6, 7}, {kNoLabel, kNoLabel, kNoLabel}};
+  const std::vector<data::Example> examples = {{1, kUnlabelled.ids, kUnlabelled.labels},
+                                               views({0}).front()};
   const Model model(tiny("llama"));
   expect_all_close(model.step(examples, {3, 1000}), model.step(views({0}), kWhole), 1e-6);
 }
@@ -234,13 +234,12 @@ TEST(Objective, PassesAreFewAndEven) {
 }
 
 // Each tensor's number of values, and where it runs.
-using Inventory = std::map<std::string, std::tuple<std::int64_t, shapes::Component, bool>>;
+using Inventory = std::map<std::string, std::tuple<std::int64_t, arch::Component, bool>>;
 
-Inventory listed_for(const shapes::ModelConfig& config,
-                     std::map<std::string, std::size_t>& blocks) {
+Inventory listed_for(const arch::ModelConfig& config, std::map<std::string, std::size_t>& blocks) {
   Inventory listed;
-  for (const shapes::ModuleShape& module : shapes::modules_of(config)) {
-    if (module.path == shapes::kHeadModule && config.tied_embeddings) continue;
+  for (const arch::ModuleShape& module : arch::modules_of(config)) {
+    if (module.path == arch::kHeadModule && config.tied_embeddings) continue;
     auto& [count, component, is_idle] = listed[module.path];
     count += module.rows * (std::max(module.columns, 1L) + (module.has_bias ? 1 : 0));
     std::tie(component, is_idle) = std::pair(module.component, module.is_idle);
@@ -250,7 +249,7 @@ Inventory listed_for(const shapes::ModelConfig& config,
 }
 
 TEST(Model, HasTheWeightsThatItsShapeLists) {
-  for (const std::string& type : shapes::model_types()) {
+  for (const std::string& type : arch::model_types()) {
     for (const bool other : {false, true}) {
       const Json tower = {{"model_type", other ? "siglip_vision_model" : "clip_vision_model"},
                           {"hidden_size", 16},
@@ -275,7 +274,7 @@ TEST(Model, HasTheWeightsThatItsShapeLists) {
       const models::Model model(config);
       Inventory declared;
       // Units run on through the components, and blocks start anew in each.
-      std::map<std::pair<shapes::Component, std::size_t>, std::size_t> units;
+      std::map<std::pair<arch::Component, std::size_t>, std::size_t> units;
       for (const models::Parameter& parameter : model.parameters().all()) {
         for (const auto& [name, rows] : parameter.parts) {
           if (parameter.constant) continue;
@@ -290,13 +289,13 @@ TEST(Model, HasTheWeightsThatItsShapeLists) {
         }
       }
       EXPECT_EQ(listed, declared) << type;
-      EXPECT_EQ(model.parameters().count(false), shapes::parameter_count(config)) << type;
+      EXPECT_EQ(model.parameters().count(false), arch::parameter_count(config)) << type;
     }
   }
 }
 
 TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
-  shapes::LoraConfig config = lora(0);
+  arch::LoraConfig config = lora(0);
   config.targets = {"q_proj", "c_attn"};
   EXPECT_THAT(
       [&] { Model(tiny("llama"), config); },
@@ -305,13 +304,13 @@ TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
 
 TEST(Deal, GivesTheRanksLikeNumbersOfTokens) {
   const std::vector<std::int32_t> ids(9);
-  std::vector<data::ExampleView> sequences;
+  std::vector<data::Example> sequences;
   for (const std::size_t size : {2, 9, 3, 4, 5, 4})
     sequences.push_back({.ids = std::span(ids).first(size)});
   std::vector<std::int64_t> tokens;
   for (const data::Hand& hand : data::deal(sequences, 3)) {
     std::int64_t& sum = tokens.emplace_back();
-    for (const data::ExampleView& sequence : hand.sequences) sum += sequence.size();
+    for (const data::Example& sequence : hand.sequences) sum += sequence.size();
   }
   EXPECT_THAT(tokens, testing::ElementsAre(9, 10, 8));
 }

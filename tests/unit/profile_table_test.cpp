@@ -1,4 +1,4 @@
-#include "worker/train/profile_table.h"
+#include "worker/train/report/profile_table.h"
 
 #include <gtest/gtest.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/hash.h"
+#include "common/base/hash.h"
 #include "server/admin/admin.h"
 #include "server/blob_access.h"
 #include "server/dispatcher.h"
@@ -26,31 +26,31 @@ class Queue : public testing::Test {
   void TearDown() override { EXPECT_THAT(audit(folder_.path()), testing::IsEmpty()); }
 
   void restart() {
-    ledger_.emplace(folder_.path(), Options{.lease = Seconds(kLease),
+    server_.emplace(folder_.path(), Options{.lease = Seconds(kLease),
                                             .stall = Seconds(kStall),
                                             .most_crashes = kMostCrashes,
                                             .clock = [this] { return now_; }});
   }
   void pass(double seconds) {
     now_ += Seconds(seconds);
-    supervise_leases(*ledger_);
+    supervise_leases(*server_);
   }
 
-  JobQueue queue() { return {*ledger_, anyone_}; }
-  Dispatcher dispatcher() { return {*ledger_, anyone_}; }
+  JobQueue queue() { return {*server_, anyone_}; }
+  Dispatcher dispatcher() { return {*server_, anyone_}; }
 
   v1::File upload(const std::string& path, const std::string& content, const Claim& under = {}) {
     v1::File file;
     file.set_path(path);
     file.set_sha256(sha256(content));
     file.set_size_bytes(std::ssize(content));
-    BlobAccess(*ledger_, anyone_, under.lease().id())
+    BlobAccess(*server_, anyone_, under.lease().id())
         .write(file.sha256(), file.size_bytes(), 0, content);
     return file;
   }
   bool holds(const std::string& content) {
-    sweep_released(*ledger_);
-    return ledger_->blobs.size_of(sha256(content)).has_value();
+    sweep_released(*server_);
+    return server_->blobs.size_of(sha256(content)).has_value();
   }
 
   v1::SubmitJobRequest request(const Edit& edit = [](auto&) {}) {
@@ -152,7 +152,7 @@ class Queue : public testing::Test {
   TemporaryFolder folder_;
   Caller anyone_;
   Seconds now_{0};
-  std::optional<Ledger> ledger_;
+  std::optional<ServerState> server_;
 };
 
 }  // namespace hone::server

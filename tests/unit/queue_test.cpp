@@ -195,7 +195,7 @@ TEST_F(Queue, AJobForAnyDeviceTakesACpuOnlyIfNoGpuCouldRunIt) {
   EXPECT_EQ(claim().job().name(), job_name(on_cpu));
   EXPECT_FALSE(claim().has_job());
 
-  sweep_released(*ledger_);
+  sweep_released(*server_);
   restart();
   EXPECT_FALSE(claim().has_job());
   now_ += Seconds(kLease + 1);
@@ -241,23 +241,23 @@ TEST_F(Queue, ACheckpointCanBeDeletedUnlessTheJobWouldResumeFromIt) {
 TEST_F(Queue, TheSweeperTakesWhatIsUnusedButNothingDuringABackup) {
   const JobId id = enqueue();
   upload("unused", "unused");
-  write_file(ledger_->blobs.path_of(sha256("orphan")), "orphan");
-  const BlobAccess blobs(*ledger_, anyone_, "");
+  write_file(server_->blobs.path_of(sha256("orphan")), "orphan");
+  const BlobAccess blobs(*server_, anyone_, "");
   blobs.write(sha256("half of it"), 10, 0, "half");
   const auto now = std::chrono::system_clock::now();
 
-  sweep_all(*ledger_, now + 23h, {});
+  sweep_all(*server_, now + 23h, {});
   EXPECT_TRUE(holds("unused") && holds("orphan"));
   EXPECT_EQ(blobs.status(sha256("half of it")).received_bytes(), 4);
-  sweep_all(*ledger_, now + 25h, Seconds(1));
+  sweep_all(*server_, now + 25h, Seconds(1));
   EXPECT_TRUE(holds("rows") && holds("orphan") && !holds("unused"));
   EXPECT_EQ(blobs.status(sha256("half of it")).received_bytes(), 0);
 
   queue().act(id, &JobChange::cancel);
   {
-    const File backup = ledger_->blobs.open_root();
+    const File backup = server_->blobs.open_root();
     backup.lock({}, File::Lock::kShared);
-    sweep_all(*ledger_, now + 25h, Seconds(1));
+    sweep_all(*server_, now + 25h, Seconds(1));
     EXPECT_TRUE(queue().list(INT64_MAX, 10).empty());
     EXPECT_TRUE(holds("rows"));
   }

@@ -1,4 +1,4 @@
-#include "common/files.h"
+#include "common/base/files.h"
 #include "common/spec/foreign_keys.h"
 #include "common/spec/keys.h"
 #include "common/spec/parse.h"

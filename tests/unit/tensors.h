@@ -4,12 +4,12 @@
 #include <ATen/DeviceAccelerator.h>
 #include <gtest/gtest.h>
 
-#include "common/jobs.h"
-#include "common/text.h"
+#include "common/base/jobs.h"
+#include "common/base/text.h"
+#include "worker/engine/device.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/random.h"
 #include "worker/self_test/checks.h"
-#include "worker/train/compute.h"
 
 namespace hone {
 
@@ -29,7 +29,7 @@ inline at::Device test_device() {
   return kDevice;
 }
 
-inline shapes::Abilities test_abilities() { return self_test::abilities_of(test_device()); }
+inline arch::Abilities test_abilities() { return self_test::abilities_of(test_device()); }
 
 // Those of the three that the device has.
 inline std::vector<at::ScalarType> test_dtypes() {
@@ -38,7 +38,7 @@ inline std::vector<at::ScalarType> test_dtypes() {
 }
 
 inline KernelPlan plain_plan(at::ScalarType dtype = at::kFloat) {
-  using enum shapes::Dtype;
+  using enum arch::Dtype;
   return {.is_cpu = test_device().is_cpu(),
           .dtype = dtype == at::kFloat  ? kFp32
                    : dtype == at::kHalf ? kFp16
@@ -46,10 +46,10 @@ inline KernelPlan plain_plan(at::ScalarType dtype = at::kFloat) {
 }
 
 // All that the device has but the variants, which `more` may add.
-inline KernelPlan tuned_plan(at::ScalarType dtype = at::kFloat, shapes::KernelSet more = {}) {
+inline KernelPlan tuned_plan(at::ScalarType dtype = at::kFloat, arch::KernelSet more = {}) {
   KernelPlan plan = plain_plan(dtype);
   plan.kernels =
-      (test_abilities().usable - (shapes::variants() - more)) & shapes::kernels_for(plan.dtype);
+      (test_abilities().usable - (arch::variants() - more)) & arch::kernels_for(plan.dtype);
   return plan;
 }
 

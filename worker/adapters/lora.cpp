@@ -3,14 +3,14 @@
 #include <map>
 #include <set>
 
-#include "shapes/kernel_choice.h"
+#include "arch/plan/kernel_choice.h"
 #include "worker/ops/random.h"
 
 namespace hone::adapters {
 namespace {
 
+using arch::path_ends_with;
 using models::Parameter;
-using shapes::path_ends_with;
 
 std::string last_part(const std::string& path) { return path.substr(path.rfind('.') + 1); }
 
@@ -36,7 +36,7 @@ std::vector<std::string> expand_targets(models::Model& model, const LoraConfig& 
   std::vector<std::string> targets = config.targets;
   const bool all_linear = std::erase(targets, "all-linear") > 0;
   for (const models::Linear& linear : model.linears()) {
-    if (config.only_in_language_model && linear.weight->component != shapes::Component::kLanguage)
+    if (config.only_in_language_model && linear.weight->component != arch::Component::kLanguage)
       continue;
     for (const Parameter::Part& module : linear.modules) {
       const bool in_block = linear.weight->in_language_block();
@@ -90,7 +90,7 @@ LoraConfig attach_lora(models::Model& model, LoraConfig config) {
 }
 
 std::int64_t widen_for_lora(models::Model& model) {
-  constexpr std::int64_t kMultiple = shapes::kMarginStep;
+  constexpr std::int64_t kMultiple = arch::kMarginStep;
   std::map<const ops::Weight*, Parameter*> owners;
   for (Parameter& parameter : model.parameters().all()) owners[&parameter.weight] = &parameter;
 

@@ -1,12 +1,12 @@
 // LoRA, applied to a model from outside.
 #pragma once
 
-#include "shapes/lora_config.h"
-#include "worker/models/model.h"
+#include "arch/lora_config.h"
+#include "worker/model/model.h"
 
 namespace hone::adapters {
 
-using shapes::LoraConfig;
+using arch::LoraConfig;
 
 // PEFT puts this before the name of every tensor in an adapter's file.
 inline constexpr const char* kPeftPrefix = "base_model.model.";

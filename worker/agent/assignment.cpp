@@ -4,10 +4,10 @@
 
 #include <atomic>
 
-#include "common/checkpoint_folder.h"
-#include "common/stop.h"
-#include "common/task.h"
-#include "data/report.h"
+#include "common/base/stop.h"
+#include "common/formats/checkpoint_folder.h"
+#include "common/tasks/task.h"
+#include "data/prepare/report.h"
 #include "worker/agent/child.h"
 #include "worker/agent/staging.h"
 
@@ -135,7 +135,7 @@ class Assignment {
     if (slot_ && done) {
       *task.mutable_device() = slot_->device;
       *task.mutable_verdict() = slot_->verdict;
-      child = slot_->standby.take();
+      child = slot_->idle_trainer.take();
       task.set_rank_address(context_.identity.rank_address());
       if (task.rank() > 0) task.set_meeting_place(keeper_.meeting_place(stop_));
       done = run_child(*child, task, supervision);
@@ -150,7 +150,7 @@ class Assignment {
     const v1::JobSpec& spec = task.job().spec();
     const bool is_fit = !stop_.stop_requested() && !spec.profile() && spec.num_processes() == 1 &&
                         spec.zero_stage() == 0;
-    if (slot_ && is_fit) slot_->standby.keep(std::move(child));
+    if (slot_ && is_fit) slot_->idle_trainer.keep(std::move(child));
     *outcome.mutable_summary() = task.job().summary();
     outcome.mutable_summary()->MergeFrom(done->summary);
     *outcome.mutable_files() = describe_folder(task.output_dir(), stop_);

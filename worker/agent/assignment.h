@@ -1,18 +1,20 @@
 #pragma once
 
 #include "worker/agent/context.h"
-#include "worker/agent/standby.h"
+#include "worker/agent/idle_trainer.h"
 
 namespace hone::agent {
 
 // Where one job at a time is run.
 struct Slot {
   Slot(const ProvenDevice& proven, double idle_seconds)
-      : device(proven.offered), verdict(proven.verdict), standby(proven.trainer, idle_seconds) {}
+      : device(proven.offered),
+        verdict(proven.verdict),
+        idle_trainer(proven.trainer, idle_seconds) {}
 
   v1::Device device;
   Verdict verdict;
-  Standby standby;
+  IdleTrainer idle_trainer;
 };
 
 // Does the work of one lease in a child process, and tells the server how it ended: an attempt in

@@ -2,11 +2,11 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/cache_entries.h"
-#include "common/error.h"
-#include "common/hash.h"
-#include "common/hash_cache.h"
-#include "common/text.h"
+#include "common/base/cache_entries.h"
+#include "common/base/error.h"
+#include "common/base/hash.h"
+#include "common/base/hash_cache.h"
+#include "common/base/text.h"
 
 namespace hone::agent {
 

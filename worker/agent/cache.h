@@ -3,7 +3,7 @@
 #include <mutex>
 #include <optional>
 
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace hone::agent {
 

@@ -3,8 +3,8 @@
 #include <csignal>
 #include <future>
 
-#include "common/stop.h"
-#include "common/task.h"
+#include "common/base/stop.h"
+#include "common/tasks/task.h"
 #include "data/staging/preparation.h"
 
 namespace hone::agent {

@@ -2,10 +2,10 @@
 
 #include <functional>
 
-#include "common/jobs.h"
+#include "common/base/jobs.h"
 #include "hone/internal/task.pb.h"
+#include "worker/agent/idle_trainer.h"
 #include "worker/agent/lease_keeper.h"
-#include "worker/agent/standby.h"
 
 namespace hone::agent {
 

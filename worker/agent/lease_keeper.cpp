@@ -2,8 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/stop.h"
-#include "common/text.h"
+#include "common/base/stop.h"
+#include "common/base/text.h"
 
 namespace hone::agent {
 namespace {

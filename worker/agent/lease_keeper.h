@@ -6,7 +6,7 @@
 #include <optional>
 #include <thread>
 
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
 #include "worker/agent/context.h"
 
 namespace hone::agent {

@@ -1,15 +1,15 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include "common/hash.h"
-#include "common/listener.h"
-#include "common/machine.h"
-#include "common/program.h"
-#include "common/pulse.h"
-#include "common/stop.h"
-#include "common/text.h"
+#include "common/base/hash.h"
+#include "common/base/health_file.h"
+#include "common/base/listener.h"
+#include "common/base/machine.h"
+#include "common/base/program.h"
+#include "common/base/stop.h"
+#include "common/base/text.h"
 #include "data/staging/preparation.h"
-#include "worker/agent/shift.h"
+#include "worker/agent/claim_loop.h"
 
 namespace hone::agent {
 namespace {
@@ -111,7 +111,7 @@ void work(const Flags& flags) {
   for (const v1::Device& device : identity.devices()) {
     spdlog::info("{} offers {} to {}", identity.name(), device.id(), flags.server);
   }
-  work_shift(context, flags.exit_when_idle, stop);
+  run_claim_loop(context, flags.exit_when_idle, stop);
 }
 
 void add_flags(CLI::App& app, Flags& flags) {
@@ -182,7 +182,7 @@ int main(int argc, char** argv) {
     if (child->parsed()) {
       hone::data::serve_preparations(hone::data::Weights::kFetch);
     } else if (health->parsed()) {
-      hone::Pulse::check(flags.work_dir);
+      hone::HealthFile::check(flags.work_dir);
     } else {
       hone::agent::work(flags);
     }

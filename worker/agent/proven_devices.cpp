@@ -5,8 +5,8 @@
 #include <future>
 #include <map>
 
-#include "common/error.h"
-#include "common/stopwatch.h"
+#include "common/base/error.h"
+#include "common/base/stopwatch.h"
 
 namespace hone::agent {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/self_test.h"
+#include "common/tasks/self_test.h"
 
 namespace hone::agent {
 

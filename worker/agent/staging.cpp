@@ -1,7 +1,7 @@
 #include "worker/agent/staging.h"
 
-#include "common/checkpoint_folder.h"
-#include "common/hash_cache.h"
+#include "common/base/hash_cache.h"
+#include "common/formats/checkpoint_folder.h"
 #include "common/spec/resolve.h"
 
 namespace hone::agent {

@@ -1,9 +1,9 @@
 #include "worker/export/export.h"
 
-#include "common/text.h"
-#include "data/report.h"
+#include "common/base/text.h"
+#include "data/prepare/report.h"
 #include "worker/export/gguf_model.h"
-#include "worker/models/llava_names.h"
+#include "worker/model/weights/llava_names.h"
 
 namespace hone::exports {
 namespace {
@@ -14,7 +14,7 @@ constexpr std::int64_t kShardBytes = 5'000'000'000;
 void write_folder(const MergedWeights& weights, at::ScalarType dtype, const fs::path& folder) {
   std::vector<TensorHeader> headers;
   for (const MergedWeights::Entry& entry : weights.entries())
-    headers.push_back({models::name_in_files(weights.blueprint().model->config(), entry.name),
+    headers.push_back({models::name_in_files(weights.model_plan().model->config(), entry.name),
                        models::stored_name(dtype), entry.shape});
   at::Tensor held;
   write_tensors(folder, "model", headers, kShardBytes, [&](std::size_t index) {
@@ -22,7 +22,7 @@ void write_folder(const MergedWeights& weights, at::ScalarType dtype, const fs::
     held = rounded(weights.read(weights.entries()[index]), dtype, headers[index].name);
     return models::bytes_in(held);
   });
-  write_json(folder / "config.json", weights.blueprint().config_for(dtype, weights.is_tied()));
+  write_json(folder / "config.json", weights.model_plan().config_for(dtype, weights.is_tied()));
 }
 
 }  // namespace
@@ -31,15 +31,15 @@ void run_export(const Task& task, Reporter& reporter) {
   const at::NoGradGuard no_gradients;
   const v1::Conversion& conversion = task.job().conversion();
   const MergedWeights weights(task);
-  weights.blueprint().check_base(
-      task, [&] { return weights.blueprint().base->whole_hash(); }, reporter);
+  weights.model_plan().check_base(
+      task, [&] { return weights.model_plan().base->whole_hash(); }, reporter);
   const fs::path text = data::text_files_path(task.prepared_dir());
   if (conversion.format() == "gguf") {
     write_gguf(weights, text, conversion.type(), fs::path(task.output_dir()) / "model.gguf",
                reporter);
   } else {
     write_folder(weights,
-                 conversion.type().empty() ? weights.blueprint().base->dtype()
+                 conversion.type().empty() ? weights.model_plan().base->dtype()
                                            : dtype_named(conversion.type()),
                  task.output_dir());
     fs::copy(text, task.output_dir(), fs::copy_options::recursive);

@@ -1,6 +1,6 @@
 #include "worker/export/gguf_file.h"
 
-#include "common/progress.h"
+#include "common/base/progress.h"
 #include "worker/export/merged_weights.h"
 
 namespace hone::exports {

@@ -12,13 +12,13 @@ namespace {
 using at::Tensor;
 using Type = GgufFile::Type;
 
-std::string architecture_of(const shapes::ModelConfig& config) {
-  if (config.assembly != shapes::Assembly::kLlama)
+std::string architecture_of(const arch::ModelConfig& config) {
+  if (config.assembly != arch::Assembly::kLlama)
     refuse(
         "GGUF is for the Llama, Mistral and Qwen families, and this model is {}; export it as "
         "merged",
         config.model_type);
-  if (config.activation != shapes::Activation::kSilu)
+  if (config.activation != arch::Activation::kSilu)
     refuse("llama.cpp runs this family only with the activation silu");
   if (config.model_type == "qwen3" && config.qkv_bias)
     refuse("llama.cpp runs Qwen3 only without attention_bias");
@@ -29,9 +29,9 @@ std::string architecture_of(const shapes::ModelConfig& config) {
 
 // llama.cpp has no window for these families, so it is given no more positions than the window
 // spans.
-std::int64_t context_of(const shapes::ModelConfig& config, Reporter& reporter) {
+std::int64_t context_of(const arch::ModelConfig& config, Reporter& reporter) {
   std::int64_t context = config.context;
-  for (const shapes::ModelConfig::Block& block : config.blocks) {
+  for (const arch::ModelConfig::Block& block : config.blocks) {
     if (block.window > 0) context = std::min(context, block.window);
   }
   if (context < config.context)
@@ -41,8 +41,8 @@ std::int64_t context_of(const shapes::ModelConfig& config, Reporter& reporter) {
   return context;
 }
 
-void describe_rope(const shapes::ModelConfig& config, const std::string& prefix, GgufFile& file) {
-  const shapes::Rope& rope = *config.rope;
+void describe_rope(const arch::ModelConfig& config, const std::string& prefix, GgufFile& file) {
+  const arch::Rope& rope = *config.rope;
   const std::string type = rope.scaling["rope_type"];
   file.set_count(prefix + "rope.dimension_count", config.head_dim);
   file.set_number(prefix + "rope.freq_base", rope.theta);
@@ -70,7 +70,7 @@ void describe_rope(const shapes::ModelConfig& config, const std::string& prefix,
                    static_cast<std::int64_t>(original));
 }
 
-void describe_shape(const shapes::ModelConfig& config, const std::string& prefix, GgufFile& file,
+void describe_shape(const arch::ModelConfig& config, const std::string& prefix, GgufFile& file,
                     Reporter& reporter) {
   for (const auto& [key, count] : std::initializer_list<std::pair<const char*, std::int64_t>>{
            {"context_length", context_of(config, reporter)},
@@ -116,7 +116,7 @@ void write_gguf(const MergedWeights& weights, const fs::path& text, const std::s
                                                                      {"f16", {Type::kF16, 1}},
                                                                      {"q8_0", {Type::kQ8, 7}},
                                                                      {"bf16", {Type::kBf16, 32}}};
-  const shapes::ModelConfig& config = weights.blueprint().model->config();
+  const arch::ModelConfig& config = weights.model_plan().model->config();
   const std::string architecture = architecture_of(config);
   GgufFile file;
   file.set_text("general.architecture", architecture);

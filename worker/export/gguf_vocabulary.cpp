@@ -4,9 +4,9 @@
 
 #include <map>
 
-#include "data/chat_template.h"
-#include "data/text_files.h"
-#include "data/tokenizer.h"
+#include "data/chat/chat_template.h"
+#include "data/chat/text_files.h"
+#include "data/tokenizers/tokenizer.h"
 
 namespace hone::exports {
 namespace {
@@ -67,7 +67,7 @@ std::vector<std::string> merges_of(const Pipeline& pipeline) {
 
 class Vocabulary {
  public:
-  Vocabulary(const fs::path& folder, const shapes::ModelConfig& config)
+  Vocabulary(const fs::path& folder, const arch::ModelConfig& config)
       : tokenizer_(data::read_tokenizer(folder, config.model_type)),
         pipeline_(Pipeline::parse(tokenizer_.definition().pipeline)),
         types_(config.vocab_size, kUnused) {
@@ -195,7 +195,7 @@ class Vocabulary {
 
 }  // namespace
 
-void describe_vocabulary(const fs::path& folder, const shapes::ModelConfig& config, GgufFile& file,
+void describe_vocabulary(const fs::path& folder, const arch::ModelConfig& config, GgufFile& file,
                          Reporter& reporter) {
   if (!data::has_tokenizer(folder))
     refuse("GGUF needs the model's tokenizer, and it has no tokenizer.json");

@@ -10,25 +10,25 @@ using adapters::kUpSuffix;
 using at::Tensor;
 
 MergedWeights::MergedWeights(const Task& task)
-    : blueprint_(task), is_tied_(blueprint_.model->config().tied_embeddings) {
-  const models::Model& model = *blueprint_.model;
+    : model_plan_(task), is_tied_(model_plan_.model->config().tied_embeddings) {
+  const models::Model& model = *model_plan_.model;
   std::set<std::string> trained;
   for (const models::Parameter& parameter : model.parameters().all()) {
     for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
       const std::string& name = parameter.parts[part].name;
-      if (parameter.trained || (blueprint_.carries(parameter) && parameter.idle))
+      if (parameter.trained || (model_plan_.carries(parameter) && parameter.idle))
         trained.insert(kPeftPrefix + name);
       if (!parameter.added)
         entries_.push_back({name, parameter.stored_shape(part), &parameter, part});
     }
   }
-  if (!blueprint_.adapter_folder) return;
+  if (!model_plan_.adapter_folder) return;
 
-  adapter_.emplace(*blueprint_.adapter_folder, "adapter_model");
-  const std::string head = shapes::kHeadModule;
-  models::Pieces expected;
+  adapter_.emplace(*model_plan_.adapter_folder, "adapter_model");
+  const std::string head = arch::kHeadModule;
+  models::TensorShards expected;
   for (const std::string& name : trained) expected.push_back({name, {}});
-  models::load_tensors(*adapter_, expected, blueprint_.extra_in_adapter());
+  models::load_tensors(*adapter_, expected, model_plan_.extra_in_adapter());
   if (is_tied_ && find_in_adapter(head + kDownSuffix)) {
     entries_.push_back(
         {head + ".weight", model.head().weight->stored_shape(0), model.head().weight, 0});
@@ -50,17 +50,17 @@ Tensor MergedWeights::read(const Entry& entry) const {
   const std::string module = entry.name.substr(0, entry.name.rfind('.'));
   const StoredTensor* own = find_in_adapter(module + ".base_layer.weight");
   Tensor base = own ? models::weight_of(*own, entry.shape)
-                    : blueprint_.base->read(*blueprint_.model, parameter, entry.part, at::kFloat);
+                    : model_plan_.base->read(*model_plan_.model, parameter, entry.part, at::kFloat);
   const StoredTensor* down = find_in_adapter(module + kDownSuffix);
   if (!down || parameter.columns == 0) return base;
 
-  const std::int64_t rank = blueprint_.lora->rank;
+  const std::int64_t rank = model_plan_.lora->rank;
   const Tensor a = models::weight_of(*down, {rank, parameter.columns}).to(at::kFloat);
   const Tensor b = models::weight_of(*find_in_adapter(module + kUpSuffix),
                                      {parameter.parts[entry.part].rows, rank})
                        .to(at::kFloat);
   Tensor sum = base.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-  (parameter.transposed ? sum.t() : sum).addmm_(b, a, 1, blueprint_.lora->scale());
+  (parameter.transposed ? sum.t() : sum).addmm_(b, a, 1, model_plan_.lora->scale());
   return sum;
 }
 

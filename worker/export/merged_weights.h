@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/adapters/blueprint.h"
+#include "worker/adapters/model_plan.h"
 
 namespace hone::exports {
 
@@ -17,7 +17,7 @@ class MergedWeights {
 
   explicit MergedWeights(const Task& task);
 
-  const adapters::Blueprint& blueprint() const { return blueprint_; }
+  const adapters::ModelPlan& model_plan() const { return model_plan_; }
   const std::vector<Entry>& entries() const { return entries_; }
   // Whether the head is still the embeddings, and so has no entry.
   bool is_tied() const { return is_tied_; }
@@ -28,7 +28,7 @@ class MergedWeights {
  private:
   const StoredTensor* find_in_adapter(const std::string& name) const;
 
-  adapters::Blueprint blueprint_;
+  adapters::ModelPlan model_plan_;
   std::optional<TensorFiles> adapter_;
   std::vector<Entry> entries_;
   bool is_tied_;

@@ -1,5 +1,5 @@
 add_library(hone_host_kernels STATIC host.cpp host_attention.cpp)
-# shapes/kernel_choice.cpp plans these only for a processor that has the instructions.
+# arch/plan/kernel_choice.cpp plans these only for a processor that has the instructions.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   target_compile_options(hone_host_kernels PRIVATE -mavx2 -mfma -mf16c)
 endif()

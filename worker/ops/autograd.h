@@ -11,19 +11,19 @@
 #include <memory>
 #include <vector>
 
-#include "shapes/kernel_plan.h"
+#include "arch/kernels/kernel_plan.h"
 
 namespace hone::ops {
 
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
-using shapes::Kernel;
-using shapes::KernelPlan;
+using arch::Kernel;
+using arch::KernelPlan;
 
 // The compute dtype, which activations and working copies have.
 inline at::ScalarType dtype_of(const KernelPlan& plan) {
-  if (plan.dtype == shapes::Dtype::kFp32) return at::kFloat;
-  return plan.dtype == shapes::Dtype::kFp16 ? at::kHalf : at::kBFloat16;
+  if (plan.dtype == arch::Dtype::kFp32) return at::kFloat;
+  return plan.dtype == arch::Dtype::kFp16 ? at::kHalf : at::kBFloat16;
 }
 // For long sums and the optimizer's scalars.
 inline at::ScalarType sum_dtype(const KernelPlan& plan) {

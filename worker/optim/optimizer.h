@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "common/spec/optimizers.h"
-#include "worker/models/parameters.h"
+#include "worker/model/weights/parameters.h"
 
 namespace hone::optim {
 
@@ -31,7 +31,7 @@ class Optimizer {
   // Updates a unit's masters and working copies unless told to skip, and clears its gradients.
   virtual void update(std::size_t unit, const Step& step) = 0;
   // Views of all its state, by names that do not depend on the buffers' layout.
-  virtual models::Pieces state() const = 0;
+  virtual models::TensorShards state() const = 0;
 };
 
 // The parameters must outlive the optimizer.
@@ -40,7 +40,7 @@ struct Setup {
   const v1::JobSpec& spec;
   spec::OptimizerChoice choice{spec};
   // For where the masters lie.
-  ops::KernelPlan plan = parameters.division().offloads ? ops::KernelPlan() : parameters.plan();
+  ops::KernelPlan plan = parameters.shard_config().offloads ? ops::KernelPlan() : parameters.plan();
 
   ops::AdamWSettings adam(double weight_decay) const {
     return {spec.adam_beta1(), spec.adam_beta2(), spec.adam_epsilon(), weight_decay};

@@ -1,28 +1,28 @@
 #include "worker/optim/rule.h"
 
-#include "common/progress.h"
+#include "common/base/progress.h"
 #include "worker/ops/dispatch.h"
 
 namespace hone::optim {
 namespace {
 
 // `of` is the same rank's part of the tensor, with its shape as a rule would see all of it.
-models::Piece piece_of(const State& state, const models::Piece& of) {
+models::TensorShard shard_of(const State& state, const models::TensorShard& of) {
   using enum State::Form;
   constexpr std::int64_t kGroup = kernels::kCodeGroup;
-  models::Piece piece = models::Piece::whole(of.name + "." + state.name, state.tensor);
-  if (state.form == kWhole || of.values.numel() == of.whole_count()) return piece;
+  models::TensorShard shard = models::TensorShard::whole(of.name + "." + state.name, state.tensor);
+  if (state.form == kWhole || of.values.numel() == of.whole_count()) return shard;
   if (state.form != kLikeTheTensor && of.begin % kGroup != 0)
     refuse(
         "8-bit state cannot be divided within {}, which does not begin at a multiple of {} values; "
         "use zero_stage 0",
         of.name, kGroup);
   const std::int64_t groups = (of.whole_count() + kGroup - 1) / kGroup;
-  piece.shape = state.form == kCodes    ? std::vector{groups, kGroup}
+  shard.shape = state.form == kCodes    ? std::vector{groups, kGroup}
                 : state.form == kScales ? std::vector{groups}
                                         : of.shape;
-  piece.begin = state.form == kScales ? of.begin / kGroup : of.begin;
-  return piece;
+  shard.begin = state.form == kScales ? of.begin / kGroup : of.begin;
+  return shard;
 }
 
 class ByTensor final : public Optimizer {
@@ -31,10 +31,10 @@ class ByTensor final : public Optimizer {
     for (const models::View& view : setup.parameters.trained_views()) {
       const models::Parameter& parameter = *view.parameter;
       const ops::Trained& own = setup.parameters.units()[parameter.unit].own;
-      models::Piece master = setup.parameters.master_of(view);
+      models::TensorShard master = setup.parameters.master_of(view);
       if (std::exchange(master.transposed, false)) std::ranges::reverse(master.shape);
       const auto in = [&](const Tensor& buffer) {
-        const Tensor values = setup.parameters.piece_of(view, buffer).values;
+        const Tensor values = setup.parameters.shard_of(view, buffer).values;
         return values.numel() == master.whole_count() ? master.shaped(values) : values;
       };
       const ops::Trained tensor{in(own.master), in(own.working), in(own.gradient)};
@@ -71,18 +71,18 @@ class ByTensor final : public Optimizer {
     }
   }
 
-  models::Pieces state() const override {
-    models::Pieces pieces;
+  models::TensorShards state() const override {
+    models::TensorShards shards;
     for (const Entry& entry : entries_) {
       for (const State& state : entry.rule->state())
-        pieces.push_back(piece_of(state, entry.master));
+        shards.push_back(shard_of(state, entry.master));
     }
-    return pieces;
+    return shards;
   }
 
  private:
   struct Entry {
-    models::Piece master;
+    models::TensorShard master;
     std::size_t unit;
     ops::Trained tensor;
     std::unique_ptr<Rule> rule;

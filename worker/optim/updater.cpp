@@ -1,6 +1,6 @@
 #include "worker/optim/updater.h"
 
-#include "common/progress.h"
+#include "common/base/progress.h"
 #include "worker/ops/off_device.h"
 #include "worker/ops/transfer.h"
 
@@ -26,7 +26,7 @@ Updater::Updater(const models::Parameters& parameters, const v1::JobSpec& spec,
       dynamic_scale_(parameters.units().front().working.whole.scalar_type() == at::kHalf),
       schedule_(spec, total_steps),
       plateau_{.rate = spec.learning_rate()} {
-  using enum shapes::Component;
+  using enum arch::Component;
   const auto share_of = [&](bool is_set, double rate) {
     return is_set ? rate / spec.learning_rate() : 1;
   };
@@ -45,13 +45,13 @@ Updater::Updater(const models::Parameters& parameters, const v1::JobSpec& spec,
   steps_at_scale_ = at::zeros_like(updates_);
   image_updates_ = at::zeros_like(updates_);
   std::optional<ops::OffDevice> on_the_host;
-  if (parameters.division().offloads) on_the_host.emplace();
+  if (parameters.shard_config().offloads) on_the_host.emplace();
   optimizer_ = make_optimizer({parameters, spec});
 }
 
 bool Updater::begin_step() {
   const bool has_moved = optimizer_->begin_step();
-  if (has_moved && parameters_.division().offloads) parameters_.refresh_working_copies();
+  if (has_moved && parameters_.shard_config().offloads) parameters_.refresh_working_copies();
   return has_moved;
 }
 
@@ -65,7 +65,7 @@ void Updater::read_on_host(Steps& steps) const {
   for (std::int64_t row = 0; auto& [component, step] : steps) {
     const ops::Tensors values = rows[row++].unbind();
     const ops::UpdateScalars own{values[0], values[1], values[2], values[3]};
-    step = {parameters_.division().offloads ? own : step.on_device, own.rate.item<double>(),
+    step = {parameters_.shard_config().offloads ? own : step.on_device, own.rate.item<double>(),
             own.number.item<std::int64_t>(), own.skip.item<float>() != 0};
   }
 }
@@ -73,7 +73,7 @@ void Updater::read_on_host(Steps& steps) const {
 // With the optimizer on the host, all the gradients set out at once. The host updates each unit as
 // its own arrives, and sends its weights back while it works on the next.
 void Updater::update(Steps steps) {
-  const bool offloads = parameters_.division().offloads;
+  const bool offloads = parameters_.shard_config().offloads;
   std::optional<ops::OffDevice> on_the_host;
   if (offloads) on_the_host.emplace();
   if (offloads || optimizer_->reads_step()) read_on_host(steps);
@@ -107,7 +107,7 @@ Tensor Updater::step(const Tensor& loss, const Tensor& squares, bool has_images)
       max_norm_ > 0 ? loss_scale_ * ((norm + 1e-6) / max_norm_).clamp_min(1) : loss_scale_;
   Steps steps;
   for (const auto& [component, share] : rate_shares_) {
-    const bool sees_text = component == shapes::Component::kLanguage;
+    const bool sees_text = component == arch::Component::kLanguage;
     steps[component].on_device = {
         .rate = (rate * share).to(at::kFloat),
         .divisor = divisor.to(at::kFloat),

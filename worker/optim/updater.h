@@ -50,19 +50,19 @@ class Updater {
   // These wait for the device.
   internal::UpdaterState state() const;
   void restore(const internal::UpdaterState& state);
-  models::Pieces optimizer_state() const { return optimizer_->state(); }
+  models::TensorShards optimizer_state() const { return optimizer_->state(); }
 
  private:
   void adjust_loss_scale(const Tensor& skipped);
 
-  using Steps = std::map<shapes::Component, Step>;
+  using Steps = std::map<arch::Component, Step>;
   void read_on_host(Steps& steps) const;
   void update(Steps steps);
 
   const models::Parameters& parameters_;
   std::unique_ptr<Optimizer> optimizer_;
   // Of the components that are trained, as shares of the schedule's.
-  std::map<shapes::Component, double> rate_shares_;
+  std::map<arch::Component, double> rate_shares_;
   double max_norm_;
   bool dynamic_scale_;
   spec::Schedule schedule_;

@@ -1,5 +1,5 @@
 add_library(hone_parallel STATIC group.cpp ranks.cpp sharding.cpp tensor_writer.cpp)
-target_link_libraries(hone_parallel PUBLIC hone_models)
+target_link_libraries(hone_parallel PUBLIC hone_model)
 hone_uses_torch(hone_parallel)
 
 

@@ -3,7 +3,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "common/error.h"
+#include "common/base/error.h"
 
 namespace hone::parallel {
 namespace {

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "common/socket_owner.h"
+#include "common/base/socket_owner.h"
 
 namespace {
 

@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "common/listener.h"
+#include "common/base/listener.h"
 #include "hone/build_settings.h"
 #include "worker/parallel/nccl.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/task.h"
+#include "common/tasks/task.h"
 #include "worker/parallel/group.h"
 
 namespace hone::parallel {

@@ -14,13 +14,14 @@ std::array<const Buffer*, 3> weights_of(const Unit& unit) {
 
 void Sharding::begin_pass(Pass pass) {
   end_pass();
-  if (pass == Pass::kWithoutGradients && parameters_.division().stage == 3) ranks_.host.any(true);
+  if (pass == Pass::kWithoutGradients && parameters_.shard_config().stage == 3)
+    ranks_.host.any(true);
   open(pass);
 }
 
 void Sharding::serve_the_others() {
   end_pass();
-  while (parameters_.division().stage == 3 && ranks_.host.any(false)) {
+  while (parameters_.shard_config().stage == 3 && ranks_.host.any(false)) {
     open(Pass::kWithoutGradients);
     end_pass();
   }
@@ -28,7 +29,7 @@ void Sharding::serve_the_others() {
 
 void Sharding::open(Pass pass) {
   pass_ = pass;
-  trains_tower_ = parameters_.trains(shapes::Component::kTower);
+  trains_tower_ = parameters_.trains(arch::Component::kTower);
   visit_ = 0;
   enter(0);
 }
@@ -54,7 +55,7 @@ void Sharding::drop_gradients() {
 
 bool Sharding::makes(std::size_t visit) const {
   if (visit < unit_count() || unit_at(visit) == 0) return true;
-  const bool in_tower = parameters_.units()[unit_at(visit)].component == shapes::Component::kTower;
+  const bool in_tower = parameters_.units()[unit_at(visit)].component == arch::Component::kTower;
   return pass_ != Pass::kWithoutGradients && (trains_tower_ || !in_tower);
 }
 
@@ -111,7 +112,7 @@ void Sharding::begin_summing(std::size_t unit) {
   const Buffer& gradient = parameters_.units()[unit].gradient;
   if (gradient.whole.numel() == 0 || (!gradient.is_divided && pass_ != Pass::kLast)) return;
   finish_summing();
-  if (parameters_.division().stage == 0) {
+  if (parameters_.shard_config().stage == 0) {
     summing_ = ranks_.device.sum(gradient.whole);
     return;
   }
@@ -130,11 +131,12 @@ void Sharding::finish_summing() {
 
 // Even where all ranks have all gradients, each sums only its range, so that none rounds otherwise.
 Tensor Sharding::sum_of_squares() const {
-  const models::Division& division = parameters_.division();
+  const models::ShardConfig& shard_config = parameters_.shard_config();
   ops::Tensors ranges;
   for (const Unit& unit : parameters_.units()) {
     const Tensor& share = unit.gradient.share;
-    if (share.numel() > 0) ranges.push_back(division.stage > 0 ? share : division.share_of(share));
+    if (share.numel() > 0)
+      ranges.push_back(shard_config.stage > 0 ? share : shard_config.share_of(share));
   }
   Tensor sum = ops::sum_of_squares(parameters_.plan(), ranges);
   ranks_.device.sum(sum.view(1))();
@@ -143,7 +145,7 @@ Tensor Sharding::sum_of_squares() const {
 
 void Sharding::spread_weights() const {
   parameters_.forget_fp8_casts();
-  const int stage = parameters_.division().stage;
+  const int stage = parameters_.shard_config().stage;
   for (const Unit& unit : parameters_.units()) {
     if ((stage == 1 || stage == 2) && unit.working.whole.numel() > 0)
       ranks_.device.gather(unit.working.whole, unit.working.share)();

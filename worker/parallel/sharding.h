@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "worker/models/block_runner.h"
+#include "worker/model/block_runner.h"
 #include "worker/parallel/ranks.h"
 
 namespace hone::parallel {
@@ -13,7 +13,7 @@ namespace hone::parallel {
 // Every rank takes part in the exchange of every unit, in one order. What its own pass skips, for
 // lack of an image or of any row, it goes through when it reaches the next unit or the pass's end.
 // Its arguments must outlive it.
-class Sharding final : public models::UnitKeeper {
+class Sharding final : public models::BlockHooks {
  public:
   // Ranks make the same number of passes with gradients, and may differ in the others.
   enum class Pass { kWithoutGradients, kBeforeTheLast, kLast };

@@ -2,21 +2,21 @@
 
 #include <numeric>
 
-#include "common/json.h"
+#include "common/base/json.h"
 #include "worker/ops/off_device.h"
 
 namespace hone::parallel {
 namespace {
 
 // In each round, a rank gets at most one tensor.
-struct Deal {
+struct Writers {
   std::vector<int> ranks;
   std::size_t per_round;
 };
 
 // A round's largest tensors go to the ranks that have had the least.
-Deal deal(const std::vector<TensorHeader>& headers, int writers) {
-  Deal result{std::vector<int>(headers.size()), static_cast<std::size_t>(writers)};
+Writers assign_writers(const std::vector<TensorHeader>& headers, int writers) {
+  Writers result{std::vector<int>(headers.size()), static_cast<std::size_t>(writers)};
   std::vector<std::int64_t> bytes(writers);
   std::vector<int> ranks(writers);
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -36,35 +36,35 @@ Deal deal(const std::vector<TensorHeader>& headers, int writers) {
 
 class Collector {
  public:
-  Collector(const Group& group, const models::Pieces& pieces, const Deal& deal)
-      : group_(group), pieces_(pieces), deal_(deal) {
+  Collector(const Group& group, const models::TensorShards& shards, const Writers& writers)
+      : group_(group), shards_(shards), writers_(writers) {
     Json own = Json::array();
-    for (const models::Piece& piece : pieces) own.push_back(piece.values.nbytes());
+    for (const models::TensorShard& shard : shards) own.push_back(shard.values.nbytes());
     for (const std::string& text : group.exchange(own.dump())) sizes_.push_back(Json::parse(text));
   }
 
   // Of this rank's own tensors, in their order.
   Tensor whole(std::size_t index) {
-    const models::Piece& piece = pieces_[index];
-    if (group_.size() == 1) return piece.shaped(piece.values.cpu());
+    const models::TensorShard& shard = shards_[index];
+    if (group_.size() == 1) return shard.shaped(shard.values.cpu());
     Tensor bytes;
     while (next_ <= index) bytes = run_round();
     // Where every rank has all of it, the first's counts.
-    return piece.shaped(bytes.view(piece.values.scalar_type()).narrow(0, 0, piece.whole_count()));
+    return shard.shaped(bytes.view(shard.values.scalar_type()).narrow(0, 0, shard.whole_count()));
   }
 
   void serve_the_others() {
-    while (group_.size() > 1 && next_ < pieces_.size()) run_round();
+    while (group_.size() > 1 && next_ < shards_.size()) run_round();
   }
 
  private:
   Tensor run_round() {
     ops::Tensors to_each(group_.size(), at::empty({0}, at::kByte));
     std::vector<std::int64_t> from_each(group_.size());
-    for (const std::size_t end = std::min(next_ + deal_.per_round, pieces_.size()); next_ < end;
+    for (const std::size_t end = std::min(next_ + writers_.per_round, shards_.size()); next_ < end;
          ++next_) {
-      const int rank = deal_.ranks[next_];
-      to_each[rank] = pieces_[next_].values.cpu().view(at::kByte);
+      const int rank = writers_.ranks[next_];
+      to_each[rank] = shards_[next_].values.cpu().view(at::kByte);
       for (int other = 0; rank == group_.rank() && other < group_.size(); ++other)
         from_each[other] = sizes_[other][next_];
     }
@@ -72,8 +72,8 @@ class Collector {
   }
 
   const Group& group_;
-  const models::Pieces& pieces_;
-  const Deal& deal_;
+  const models::TensorShards& shards_;
+  const Writers& writers_;
   // The bytes that each rank has of each tensor.
   std::vector<std::vector<std::int64_t>> sizes_;
   std::size_t next_ = 0;
@@ -90,20 +90,20 @@ void write_together(const Group& group, const fs::path& folder, const TensorSet&
     headers.push_back({name, models::stored_name(dtype), shape});
     dtypes.push_back(dtype);
   };
-  for (const models::Piece& piece : tensors.pieces)
-    add(piece.name, piece.shape, tensors.dtype.value_or(piece.values.scalar_type()));
+  for (const models::TensorShard& shard : tensors.shards)
+    add(shard.name, shard.shape, tensors.dtype.value_or(shard.values.scalar_type()));
   for (const UndividedTensor& tensor : tensors.undivided)
     add(tensor.name, tensor.shape, tensor.dtype);
 
-  const Deal dealt = deal(headers, tensors.max_shard_bytes ? group.size() : 1);
-  Collector collector(group, tensors.pieces, dealt);
+  const Writers writers = assign_writers(headers, tensors.max_shard_bytes ? group.size() : 1);
+  Collector collector(group, tensors.shards, writers);
   Tensor held;
   const auto bytes_at = [&](std::size_t index) {
     held.reset();
-    const bool is_piece = index < tensors.pieces.size();
-    if (!is_piece) collector.serve_the_others();
+    const bool is_shard = index < tensors.shards.size();
+    if (!is_shard) collector.serve_the_others();
     held =
-        is_piece ? collector.whole(index) : tensors.undivided[index - tensors.pieces.size()].read();
+        is_shard ? collector.whole(index) : tensors.undivided[index - tensors.shards.size()].read();
     held = held.to(dtypes[index]).contiguous();
     if (!models::is_finite(held))
       fail(Code::kFailedPrecondition, "training has diverged: {} is not finite",
@@ -111,7 +111,7 @@ void write_together(const Group& group, const fs::path& folder, const TensorSet&
     return models::bytes_in(held);
   };
   write_tensors(folder, tensors.stem, headers, tensors.max_shard_bytes.value_or(INT64_MAX),
-                bytes_at, {dealt.ranks, group.rank()});
+                bytes_at, {writers.ranks, group.rank()});
   collector.serve_the_others();
 }
 

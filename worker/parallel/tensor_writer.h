@@ -1,7 +1,7 @@
 // Writes tensors that may be divided among the ranks as ordinary safetensors.
 #pragma once
 
-#include "worker/models/tensor_io.h"
+#include "worker/model/weights/tensor_io.h"
 #include "worker/parallel/group.h"
 
 namespace hone::parallel {
@@ -17,9 +17,9 @@ struct UndividedTensor {
 struct TensorSet {
   std::string stem;
   // The same tensors on every rank, in the same order.
-  models::Pieces pieces;
+  models::TensorShards shards;
   std::vector<UndividedTensor> undivided;
-  // Of the pieces. Without one, each keeps its own.
+  // Of the shards. Without one, each keeps its own.
   std::optional<at::ScalarType> dtype;
   // Without it, the first rank writes one file.
   std::optional<std::int64_t> max_shard_bytes;

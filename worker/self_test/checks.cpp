@@ -4,17 +4,17 @@
 
 #include <bit>
 
-#include "common/jobs.h"
-#include "common/stopwatch.h"
+#include "common/base/jobs.h"
+#include "common/base/stopwatch.h"
 #include "worker/kernels/kernels.h"
 
 namespace hone::self_test {
 namespace {
 
 using Check = Verdict::Check;
-using shapes::Abilities;
-using shapes::Dtype;
-using shapes::KernelSet;
+using arch::Abilities;
+using arch::Dtype;
+using arch::KernelSet;
 
 // A device's rounding is a few times smaller, and a wrong index or a lost term gives far more. The
 // unit tests allow less, but here a false alarm would slow every job.
@@ -99,7 +99,7 @@ class Checker {
       const double tolerance = std::max(tolerance_for(dtype), tried.least_tolerance);
       for (const Size size : sizes_for(tried)) {
         const std::string where =
-            fmt::format("{} in {}, at {} by {} in form {}", shapes::name_of(kernel),
+            fmt::format("{} in {}, at {} by {} in form {}", arch::name_of(kernel),
                         plan.dtype_name(), size.rows, size.width, size.form);
         check.set_detail(where);
         // JSON has no infinity.
@@ -121,7 +121,7 @@ class Checker {
 
   // The best of some rounds, after one in which the libraries make their plans.
   double time_under(const KernelPlan& plan, Kernel kernel) const {
-    const int calls = shapes::variants().has(kernel) ? 4 : 1;
+    const int calls = arch::variants().has(kernel) ? 4 : 1;
     Trial trial(plan, device_, Trial::Purpose::kTiming);
     const Operation operation = case_of(kernel).prepare(trial, size_to_time(device_));
     operation();
@@ -141,9 +141,9 @@ class Checker {
         plan_to_try(kernel, dtypes_for(kernel, abilities_).front(), abilities_, passed());
     check.set_seconds(time_under(plan, kernel));
     check.set_twin_seconds(time_under(plain(plan), kernel));
-    if (!shapes::variants().has(kernel)) return;
+    if (!arch::variants().has(kernel)) return;
     KernelPlan rival = plain(plan);
-    rival.kernels = (passed() & shapes::kernels_for(plan.dtype)) - shapes::variants();
+    rival.kernels = (passed() & arch::kernels_for(plan.dtype)) - arch::variants();
     check.set_rival_seconds(time_under(rival, kernel));
   } catch (const c10::OutOfMemoryError&) {
     check.clear_rival_seconds();
@@ -186,7 +186,7 @@ std::vector<Dtype> dtypes_for(Kernel kernel, const Abilities& device) {
   std::vector dtypes =
       device.is_cpu ? std::vector{kFp32, kBf16, kFp16} : std::vector{kBf16, kFp16, kFp32};
   std::erase_if(dtypes, [&](Dtype dtype) {
-    return !shapes::kernels_for(dtype).has(kernel) ||
+    return !arch::kernels_for(dtype).has(kernel) ||
            (dtype == kBf16 && is_before_ampere(device.compute_capability));
   });
   return dtypes;
@@ -194,13 +194,13 @@ std::vector<Dtype> dtypes_for(Kernel kernel, const Abilities& device) {
 
 KernelPlan plan_to_try(Kernel kernel, Dtype dtype, const Abilities& device, KernelSet others) {
   const KernelSet rivals =
-      shapes::variants() |
+      arch::variants() |
       KernelSet{Kernel::kCpuAttention, Kernel::kEfficientAttention, Kernel::kFlashAttention};
   return {.is_cpu = device.is_cpu,
           .has_fp64 = device.has_fp64(),
           .dtype = dtype,
-          .kernels = ((others - rivals) & shapes::kernels_for(dtype)) | KernelSet{kernel},
-          .margin = kernel == Kernel::kWideLora ? shapes::kMarginStep : 0};
+          .kernels = ((others - rivals) & arch::kernels_for(dtype)) | KernelSet{kernel},
+          .margin = kernel == Kernel::kWideLora ? arch::kMarginStep : 0};
 }
 
 double compare_with_twin(const Case& tried, Size size, const KernelPlan& plan, at::Device device) {
@@ -238,8 +238,7 @@ void run_checks(at::Device device, Verdict verdict, const std::function<void()>&
   if (!works) return;
   const KernelSet kernels = abilities_of(device).usable;
   for (const Kernel kernel : kernels.members()) {
-    if (!passes(shapes::name_of(kernel),
-                [&](Check& check) { checker.check_kernel(kernel, check); }))
+    if (!passes(arch::name_of(kernel), [&](Check& check) { checker.check_kernel(kernel, check); }))
       return;
   }
   if (checker.passed() != kernels &&

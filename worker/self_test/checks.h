@@ -1,20 +1,20 @@
-// The trainer's side of a device's self-test. common/self_test.h has the side that starts it.
+// The trainer's side of a device's self-test. common/tasks/self_test.h has the side that starts it.
 #pragma once
 
-#include "common/self_test.h"
-#include "shapes/kernel_choice.h"
+#include "arch/plan/kernel_choice.h"
+#include "common/tasks/self_test.h"
 #include "worker/self_test/cases.h"
 
 namespace hone::self_test {
 
 // Before any verdict.
-shapes::Abilities abilities_of(at::Device device);
+arch::Abilities abilities_of(at::Device device);
 // Those that the device has, and in which the kernel does anything.
-std::vector<shapes::Dtype> dtypes_for(Kernel kernel, const shapes::Abilities& device);
+std::vector<arch::Dtype> dtypes_for(Kernel kernel, const arch::Abilities& device);
 
 // A plan under which the kernel's case reaches it. It has `others` too, except its rivals.
-KernelPlan plan_to_try(Kernel kernel, shapes::Dtype dtype, const shapes::Abilities& device,
-                       shapes::KernelSet others);
+KernelPlan plan_to_try(Kernel kernel, arch::Dtype dtype, const arch::Abilities& device,
+                       arch::KernelSet others);
 
 // Runs a case under the plan on the device, and plainly on the host, and returns the `difference`
 // of the result that is furthest off. Throws if a write went past a tensor's end.

@@ -1,9 +1,9 @@
 add_library(hone_train STATIC
-  arithmetic.cpp batch_builder.cpp cadence.cpp checkpoint.cpp compute.cpp device_memory.cpp
-  evaluation.cpp generation.cpp history.cpp image_feed.cpp job_model.cpp kernel_planning.cpp
-  model_card.cpp objective.cpp
-  profile_table.cpp profiler.cpp saver.cpp search.cpp step_monitor.cpp token_choice.cpp training.cpp)
-target_link_libraries(hone_train PUBLIC hone_adapters hone_data hone_optim hone_parallel)
+  cadence.cpp evaluation.cpp train_loop.cpp
+  checkpoint/checkpoint.cpp checkpoint/saver.cpp
+  report/history.cpp report/model_card.cpp report/profile_table.cpp report/profiler.cpp
+  report/step_monitor.cpp)
+target_link_libraries(hone_train PUBLIC hone_engine hone_optim)
 hone_uses_torch(hone_train)
 
 # The whole program but its device. tests/standin links it once more.

@@ -2,13 +2,13 @@
 
 #include <absl/strings/str_replace.h>
 
+#include "common/base/stopwatch.h"
+#include "common/base/text.h"
 #include "common/spec/resolve.h"
-#include "common/stopwatch.h"
-#include "common/text.h"
-#include "data/report.h"
-#include "data/scores.h"
-#include "worker/train/objective.h"
-#include "worker/train/search.h"
+#include "data/generation/scores.h"
+#include "data/prepare/report.h"
+#include "worker/generate/search.h"
+#include "worker/objectives/objective.h"
 
 namespace hone::train {
 namespace {
@@ -19,7 +19,7 @@ constexpr std::size_t kShownTokens = 100;
 
 // What an example asks, and the answer that it expects: a target, or else its last run of learnt
 // tokens.
-std::pair<Ids, Ids> split(const data::ExampleView& example) {
+std::pair<Ids, Ids> split(const data::Example& example) {
   if (const std::size_t source = example.source_size(); source > 0)
     return {example.ids.first(source), example.ids.subspan(source + 1)};
   std::size_t end = example.labels.size();
@@ -35,13 +35,13 @@ std::string on_one_line(std::string_view text) {
 
 }  // namespace
 
-Evaluator::Evaluator(const Task& task, const Engine& engine, const Fitter& fitter,
+Evaluator::Evaluator(const Task& task, const Engine& engine, const LayoutChooser& layouts,
                      Reporter& reporter)
-    : task_(task), engine_(engine), fitter_(fitter), reporter_(reporter) {
+    : task_(task), engine_(engine), layouts_(layouts), reporter_(reporter) {
   if (!task.job().spec().predict_with_generate()) return;
   const fs::path text = data::text_files_path(task.prepared_dir());
   decoding_ = data::read_decoding(text, engine.model.config(), task.job());
-  speller_.emplace(text, engine.model.config().model_type);
+  tokenizer_.emplace(text, engine.model.config().model_type);
 }
 
 Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
@@ -49,15 +49,15 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
   const data::TokenFile file(data::tokens_path(task_.prepared_dir(), key));
   const Examples examples = file.examples();
   const auto loss =
-      fitter_
+      layouts_
           .fit_evaluation(step, examples,
-                          [&](const shapes::Layout& layout) {
+                          [&](const arch::Layout& layout) {
                             return Objective(engine_, layout,
                                              task_.job().spec().label_smoothing_factor())
                                 .evaluate(examples);
                           })
           .item<double>();
-  if (!std::isfinite(loss) && fitter_.arithmetic().dtype() == "fp16")
+  if (!std::isfinite(loss) && layouts_.arithmetic().dtype() == "fp16")
     fail(Code::kFailedPrecondition,
          "the model overflows fp16, and its loss is not finite; use bf16 or fp32");
 
@@ -75,7 +75,7 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
                                  std::int64_t step) const {
   std::vector<Ids> prompts;
   std::vector<Ids> references;
-  for (const data::ExampleView& example : examples) {
+  for (const data::Example& example : examples) {
     auto [prompt, reference] = split(example);
     if (std::ranges::count(decoding_->end_tokens, reference.back()) > 0)
       reference = reference.first(reference.size() - 1);
@@ -83,10 +83,10 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     references.push_back(reference);
   }
   const std::vector<Answer> answers =
-      search(engine_, prompts, *decoding_, fitter_.layout().tokens_per_pass,
-             fitter_.arithmetic().memory_retries());
+      search(engine_, prompts, *decoding_, layouts_.layout().tokens_per_pass,
+             layouts_.arithmetic().memory_retries());
 
-  const auto spell = [&](Ids ids) { return std::string(stripped(speller_->text_of(ids))); };
+  const auto spell = [&](Ids ids) { return std::string(stripped(tokenizer_->text_of(ids))); };
   const auto opening = [&](Ids ids) {
     return on_one_line(spell(ids.first(std::min(ids.size(), kShownTokens))));
   };
@@ -108,7 +108,7 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     std::ranges::remove_copy_if(prompts[row], std::back_inserter(words), data::is_image_id);
     const Ids asked = Ids(words).last(std::min(words.size(), kShownTokens));
     reporter_.info_at(step, "sample {}: {}\n  answer:   {}\n  expected: {}", row + 1,
-                      on_one_line(speller_->text_of(asked, data::Speller::Side::kSource)),
+                      on_one_line(tokenizer_->text_of(asked, data::AnyTokenizer::Side::kSource)),
                       opening(answers[row].without_end_token()),
                       references[row].size() > kShownTokens ? opening(references[row])
                                                             : on_one_line(corpus.back().reference));

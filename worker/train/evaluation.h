@@ -1,16 +1,17 @@
 #pragma once
 
-#include "data/decoding.h"
-#include "data/speller.h"
-#include "worker/train/arithmetic.h"
-#include "worker/train/history.h"
+#include "data/generation/decoding.h"
+#include "data/tokenizers/any_tokenizer.h"
+#include "worker/engine/layout_chooser.h"
+#include "worker/train/report/history.h"
 
 namespace hone::train {
 
 // Measures a model on a job's validation or test rows. Its arguments must outlive it.
 class Evaluator {
  public:
-  Evaluator(const Task& task, const Engine& engine, const Fitter& fitter, Reporter& reporter);
+  Evaluator(const Task& task, const Engine& engine, const LayoutChooser& layouts,
+            Reporter& reporter);
 
   // The names begin with `eval_` or `predict_`. Under predict_with_generate, a few answers go into
   // the log, and all of the test rows' into the result.
@@ -21,11 +22,11 @@ class Evaluator {
 
   const Task& task_;
   Engine engine_;
-  const Fitter& fitter_;
+  const LayoutChooser& layouts_;
   Reporter& reporter_;
   // Only under predict_with_generate.
   std::optional<data::Decoding> decoding_;
-  std::optional<data::Speller> speller_;
+  std::optional<data::AnyTokenizer> tokenizer_;
 };
 
 }  // namespace hone::train

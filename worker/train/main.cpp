@@ -2,16 +2,16 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include "common/channel.h"
-#include "common/process.h"
-#include "common/program.h"
-#include "common/text.h"
+#include "common/base/channel.h"
+#include "common/base/process.h"
+#include "common/base/program.h"
+#include "common/base/text.h"
+#include "worker/engine/device.h"
+#include "worker/engine/device_memory.h"
 #include "worker/export/export.h"
+#include "worker/generate/generation.h"
 #include "worker/self_test/checks.h"
-#include "worker/train/compute.h"
-#include "worker/train/device_memory.h"
-#include "worker/train/generation.h"
-#include "worker/train/training.h"
+#include "worker/train/train_loop.h"
 
 namespace hone::train {
 namespace {

@@ -28,15 +28,15 @@ class AdamW final : public Optimizer {
     update_range(index, decayed, count, without_decay, step);
   }
 
-  models::Pieces state() const override {
-    models::Pieces pieces;
+  models::TensorShards state() const override {
+    models::TensorShards shards;
     for (const models::View& view : parameters_.trained_views()) {
       for (const auto& [ending, buffers] :
            {std::pair(".exp_avg", &means_), std::pair(".exp_avg_sq", &mean_squares_)})
-        pieces.emplace_back(parameters_.piece_of(view, buffers->at(view.parameter->unit))).name +=
+        shards.emplace_back(parameters_.shard_of(view, buffers->at(view.parameter->unit))).name +=
             ending;
     }
-    return pieces;
+    return shards;
   }
 
  private:

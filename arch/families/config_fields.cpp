@@ -1,0 +1,38 @@
+#include "arch/families/config_fields.h"
+
+#include <map>
+
+namespace hone::arch {
+
+std::int64_t read_size(Fields& fields, const std::string& key, std::optional<std::int64_t> fallback,
+                       std::int64_t most) {
+  const auto size = fallback ? fields.get(key, *fallback) : fields.require<std::int64_t>(key);
+  if (size < 1 || size > most) refuse("config.json: {} cannot be {}", key, size);
+  return size;
+}
+
+double read_dropout(Fields& fields, const std::string& key, double fallback) {
+  const double probability = fields.get(key, fallback);
+  if (probability < 0 || probability >= 1) refuse("config.json: {} cannot be {}", key, probability);
+  return probability;
+}
+
+Activation read_activation(Fields& fields, const std::string& key, const std::string& fallback) {
+  return activation_named(fields.get(key, fallback), key);
+}
+
+Activation activation_named(const std::string& name, const std::string& key) {
+  static const std::map<std::string, Activation> kActivations = {
+      {"silu", Activation::kSilu},
+      {"swish", Activation::kSilu},
+      {"gelu", Activation::kGelu},
+      {"gelu_new", Activation::kGeluTanh},
+      {"gelu_fast", Activation::kGeluTanh},
+      {"gelu_pytorch_tanh", Activation::kGeluTanh},
+      {"quick_gelu", Activation::kQuickGelu},
+      {"relu", Activation::kRelu}};
+  if (!kActivations.contains(name)) refuse("config.json: {} '{}' is not supported", key, name);
+  return kActivations.at(name);
+}
+
+}  // namespace hone::arch

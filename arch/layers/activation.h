@@ -1,0 +1,7 @@
+#pragma once
+
+namespace hone::arch {
+
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu };
+
+}  // namespace hone::arch

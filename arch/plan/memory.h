@@ -1,0 +1,108 @@
+// What a job's tensors take of a device, worked out from the model's shape. It follows what the
+// operations of worker/ops keep for the backward pass, and tests/test_memory.py holds it to that.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "arch/plan/resident.h"
+
+namespace hone::arch {
+
+// How a step is cut into passes. It changes speed, memory and rounding, never the mathematics.
+struct Layout {
+  // A longer example is a pass of its own.
+  std::int64_t tokens_per_pass;
+  // Labelled tokens whose logits exist at one time.
+  std::int64_t rows_per_head_chunk;
+  // The first so many keep only their input for the backward pass. If any do, so do all of a
+  // tower's.
+  std::int64_t recomputed_blocks = 0;
+  // Those inputs wait in the host's memory.
+  bool inputs_on_host = false;
+};
+
+// The size of one pass.
+struct Pass {
+  // The encoder's tokens and the decoder's, and the decoder's with a label.
+  double source_tokens = 0;
+  double tokens = 0;
+  double labels = 0;
+  // Of a query and a key: within the encoder, within the decoder, and between them.
+  double source_pairs = 0;
+  double pairs = 0;
+  double cross_pairs = 0;
+  // What a vision tower reads.
+  double tiles = 0;
+
+  void add(std::int64_t source_length, std::int64_t length, std::int64_t labelled,
+           double times = 1);
+};
+
+// In bytes, for one rank at its peak.
+struct MemoryUse {
+  std::int64_t frozen_weights = 0;
+  // Their fp32 masters and their copies in the compute dtype.
+  std::int64_t trained_weights = 0;
+  std::int64_t gradients = 0;
+  std::int64_t optimizer = 0;
+  // What waits for the backward pass.
+  std::int64_t activations = 0;
+  // The most that passes: logits, a block's gradients, or the optimizer's temporaries.
+  std::int64_t workspace = 0;
+  // Not on the device: the recomputed blocks' inputs and the optimizer, where they are on the host.
+  std::int64_t on_host = 0;
+
+  std::int64_t resident() const { return frozen_weights + trained_weights + gradients + optimizer; }
+  std::int64_t total() const { return resident() + activations + workspace; }
+};
+
+class MemoryModel {
+ public:
+  // The spec has been resolved.
+  MemoryModel(ModelConfig config, const v1::JobSpec& spec, const std::optional<LoraConfig>& lora,
+              const KernelPlan& plan, int zero_stage = 0);
+
+  MemoryUse use(const Layout& layout, const Pass& pass) const;
+
+  const ModelConfig& config() const { return config_; }
+  // Without wide LoRA at stage 3, which divides the weights that it writes to.
+  const KernelPlan& plan() const { return plan_; }
+  int zero_stage() const { return zero_stage_; }
+  // What a labelled token takes while its chunk goes through the head.
+  double bytes_per_logit_row() const;
+
+ private:
+  // What a block's linear layers and norms keep of each of its own tokens, and of each source
+  // token.
+  struct Block {
+    double per_token = 0;
+    double per_source_token = 0;
+  };
+
+  void count_kept(const std::vector<ModuleShape>& modules, const std::optional<LoraConfig>& lora);
+  double norm_bytes() const;
+  double attention_bytes(double queries, double keys, double pairs, std::int64_t heads,
+                         bool crosses, std::int64_t window = 0) const;
+  double mlp_bytes(std::int64_t width) const;
+  double kept_by(std::size_t block, const Pass& pass) const;
+  double passing_in(std::size_t block, const Pass& pass) const;
+  // What stays of reading a pass's images, and the most that passes meanwhile.
+  std::pair<double, double> of_images(const Layout& layout, const Pass& pass) const;
+  double passing_in_head(const Layout& layout, const Pass& pass) const;
+  bool encodes(std::size_t block) const {
+    return config_.encoder && block < config_.encoder->blocks;
+  }
+
+  ModelConfig config_;
+  KernelPlan plan_;
+  bool trains_;
+  bool trains_all_;
+  bool drops_inputs_;
+  int zero_stage_;
+  Resident resident_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace hone::arch

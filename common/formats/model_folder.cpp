@@ -1,0 +1,79 @@
+#include "common/formats/model_folder.h"
+
+#include <regex>
+
+#include "common/base/json.h"
+#include "common/base/proto_json.h"
+#include "common/formats/tensor_files.h"
+
+namespace hone {
+
+std::vector<std::string> text_file_names(const fs::path& folder) {
+  std::vector<std::string> names = {"tokenizer.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "added_tokens.json",
+                                    "vocab.json",
+                                    "merges.txt",
+                                    "tokenizer.model",
+                                    "spiece.model",
+                                    "sentencepiece.bpe.model",
+                                    "source.spm",
+                                    "target.spm",
+                                    "target_vocab.json",
+                                    "chat_template.jinja",
+                                    "chat_template.json",
+                                    "preprocessor_config.json",
+                                    "processor_config.json",
+                                    "generation_config.json"};
+  for (const fs::path& file : list_folder(folder / kTemplatesFolder)) {
+    if (file.extension() == ".jinja") names.push_back(kTemplatesFolder / file.filename());
+  }
+  return names;
+}
+
+std::vector<std::string> description_file_names(const fs::path& folder) {
+  std::vector<std::string> names = text_file_names(folder);
+  names.insert(names.end(), {"config.json", "adapter_config.json", kTrainingBaseFile});
+  return names;
+}
+
+std::vector<std::string> weight_file_names(const fs::path& folder, const std::string& stem) {
+  std::vector<std::string> names = shard_names(folder, stem);
+  for (const std::string& entry : weight_entry_names(folder, stem)) {
+    if (!fs::exists(folder / entry)) continue;
+    if (entry != names.front()) names.push_back(entry);
+    break;
+  }
+  return names;
+}
+
+bool has_adapter(const fs::path& folder) { return fs::exists(folder / "adapter_config.json"); }
+
+bool has_model(const fs::path& folder) {
+  return fs::exists(folder / "config.json") &&
+         std::ranges::any_of(weight_entry_names(folder, kModelStem),
+                             [&](const std::string& name) { return fs::exists(folder / name); });
+}
+
+std::optional<internal::TrainingBase> read_training_base(const fs::path& adapter) {
+  if (!fs::exists(adapter / kTrainingBaseFile)) return std::nullopt;
+  internal::TrainingBase base;
+  read_message(adapter / kTrainingBaseFile, base);
+  return base;
+}
+
+void use_base_of_adapter(const fs::path& folder, v1::JobSpec& spec) {
+  Fields config(read_json(folder / "adapter_config.json"), "adapter_config.json");
+  spec.set_adapter_name_or_path(spec.model_name_or_path());
+  if (has_model(folder)) return;
+  spec.set_model_name_or_path(config.require<std::string>("base_model_name_or_path"));
+  spec.set_model_revision(config.get<std::string>("revision", "main"));
+}
+
+bool is_repository_id(const std::string& text) {
+  static const std::regex kForm(R"((\w[\w.-]*/)?\w[\w.-]*)");
+  return text.size() < 200 && text.find("--") == std::string::npos && std::regex_match(text, kForm);
+}
+
+}  // namespace hone

@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <future>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "arch/architecture.h"
+#include "data/chat/chat_format.h"
+#include "data/examples/pair_format.h"
+#include "data/examples/token_file.h"
+#include "data/rows/image_references.h"
+#include "data/tokenizers/tokenizer.h"
+#include "hone/v1/job_spec.pb.h"
+
+namespace hone::data {
+
+inline constexpr const char* kIdleTemplateKeys =
+    "chat_template_kwargs has no effect: no row goes through a chat template";
+
+// The encoder gives it only its reference, and an ImagePlacer the rest.
+struct RowImage {
+  ImageReference reference;
+  std::string_view uploaded;
+  std::string sha256;
+  arch::ImageSize size;
+  std::int64_t tokens;
+  std::int64_t tiles;
+  // In the pack.
+  std::int32_t number;
+
+  std::string_view bytes() const { return reference.path.empty() ? reference.bytes : uploaded; }
+};
+
+struct EncodedRow {
+  const Shape* shape;
+  std::vector<std::string> unused_fields;
+  // Not yet cut to length; usually one.
+  std::vector<TokenizedRow> examples;
+  // The examples have one token for each, until an ImagePlacer expands them.
+  std::vector<RowImage> images;
+  // The token that Hone or the template ended it with.
+  std::optional<std::int32_t> end_token;
+  // A line of running text, and no row in its own right.
+  bool is_fragment = false;
+  bool used_template = false;
+  bool has_empty_answer = false;
+  bool has_empty_prompt = false;
+  bool has_unknown_characters = false;
+  bool lost_reasoning = false;
+  bool lost_tools = false;
+  // Of a pair for a model with an encoder, which comes cut to length.
+  bool is_cut = false;
+  bool source_is_cut = false;
+  // Its target as it was written.
+  std::optional<std::string> reference;
+  // The same row with a held-out row's limits, where those differ and it may yet be held out.
+  std::shared_ptr<EncodedRow> if_held_out;
+};
+
+// Turns rows into tokens for one model and one job. What is wrong with a row is thrown as an Error
+// that does not say where the row is. Safe to share between threads.
+class RowTokenizer {
+ public:
+  struct Settings {
+    // The time that templates see.
+    std::int64_t now = 0;
+    // Turns of a chat that begin beyond it need no example of their own.
+    std::int64_t max_length = INT64_MAX;
+    // For an adapter, the tokens at which its base ends an answer.
+    std::vector<std::int32_t> stops_of_base;
+  };
+
+  // `folder` may lack a tokenizer, which rows of token ids do not need. The spec must outlive the
+  // encoder.
+  RowTokenizer(const std::filesystem::path& folder, const arch::ModelConfig& model,
+               const v1::JobSpec& spec, Settings settings);
+
+  const RowForm& form() const { return form_; }
+
+  // A line of `running_text` gets no start token and no end token. A `held_out` row is not trained
+  // on.
+  EncodedRow encode(Row row, bool running_text = false, bool held_out = false) const;
+  // Its one example has the tokens that the row asks the model to continue.
+  EncodedRow prompt(Row row) const;
+  // The job's `eos_token`, if it has one.
+  std::optional<std::int32_t> chosen_end_token() const;
+
+ private:
+  const Tokenizer& tokenizer() const;
+  void add_pair(const Row& row, bool held_out, EncodedRow& encoded) const;
+  std::vector<std::int32_t> source_of(const Row& row, bool& is_cut) const;
+  // The row's shape, its unused fields and its images, which it then no longer has.
+  EncodedRow begin(Row& row) const;
+  bool adds_start_to_chat(const std::string& text) const;
+  ChatFormat make_chat_format(const char* name) const;
+  const ChatFormat& format_for(const Conversation& conversation) const;
+  void teach_base_stop(std::int32_t end_of_turn, TokenizedRow& example) const;
+  bool is_chat(const Row& row) const;
+  void add_chat(Conversation conversation, bool answers_only, EncodedRow& encoded) const;
+  void add_text(const std::string& prompt, const std::string& completion,
+                EncodedRow& encoded) const;
+  TokenizedRow from_ids(const Json& row) const;
+  TokenizedRow tokenise(const MarkedText& marked, bool add_special_tokens) const;
+  std::int32_t checked_id(std::int64_t id, const char* source) const;
+
+  const v1::JobSpec& spec_;
+  Settings settings_;
+  RowForm form_;
+  std::int64_t vocab_size_;
+
+  bool sees_images_;
+  std::optional<Tokenizer> tokenizer_;
+  // For a model with an encoder, in place of the tokenizer.
+  std::optional<PairFormat> pairs_;
+  std::optional<std::string> end_token_;
+  std::map<std::string, std::string> templates_;
+  bool job_has_tools_ = false;
+  // Made for the first row that needs it.
+  std::shared_future<ChatFormat> chat_format_;
+  std::shared_future<ChatFormat> tool_format_;
+};
+
+}  // namespace hone::data

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "data/examples/token_file.h"
+#include "hone/v1/job.pb.h"
+
+namespace hone::data {
+
+// Cuts examples, in order, into the fewest passes of at most `limit` tokens, as evenly as that
+// allows.
+std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit);
+
+// One rank's share of some sequences, in their order.
+struct Hand {
+  std::vector<Example> sequences;
+  // Of each, among all of them.
+  std::vector<std::size_t> indices;
+};
+
+// The ranks get about as many tokens each, and the first gets the longest sequence.
+std::vector<Hand> deal(Examples sequences, std::size_t ranks);
+
+// Decides which examples each step takes, from the seed and the step alone. For a given seed the
+// random order is Trainer's. Its arguments must outlive it.
+class Sampler {
+ public:
+  Sampler(Examples examples, const v1::Job& job) : examples_(examples), job_(job) {}
+
+  // `step` counts from 1. The result is valid until the next call.
+  Examples examples_of(std::int64_t step);
+
+ private:
+  void arrange(std::int64_t epoch);
+
+  Examples examples_;
+  const v1::Job& job_;
+  std::int64_t epoch_ = -1;
+  std::vector<Example> order_;
+};
+
+}  // namespace hone::data

@@ -1,0 +1,85 @@
+// The training, validation or test examples, as a preparation leaves them for every attempt.
+//
+// After the eight bytes "HONETOK1" come little-endian int32 values: for each example the place of
+// its first row (see DataReport), its length n, n ids and n labels.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/base/files.h"
+#include "common/base/hash.h"
+
+namespace hone::data {
+
+inline constexpr std::int32_t kNoLabel = -100;
+// In a packed example, the label of a token that opens another sequence.
+inline constexpr std::int32_t kNewSequence = -101;
+// For a model with an encoder, the label of the decoder's start token. The source comes before it.
+inline constexpr std::int32_t kTargetStart = -102;
+
+// Each token of an image has, in place of an id, one that gives the image's number.
+constexpr bool is_image_id(std::int32_t id) { return id < 0; }
+constexpr std::int32_t id_for_image(std::int32_t number) { return -1 - number; }
+constexpr std::int32_t image_of(std::int32_t id) { return -1 - id; }
+
+// Labels are not shifted: labels[i] is predicted from the ids before i, so labels[0] is never used.
+struct TokenizedRow {
+  std::vector<std::int32_t> ids;
+  std::vector<std::int32_t> labels;
+};
+
+struct Example {
+  std::int32_t place;
+  std::span<const std::int32_t> ids;
+  std::span<const std::int32_t> labels;
+
+  std::int64_t size() const { return std::ssize(ids); }
+  // 0 for a model without an encoder.
+  std::int64_t source_size() const;
+  // What follows the source.
+  Example target() const;
+  // The tokens that the decoder reads. After a source, a target's last is only a label.
+  std::int64_t decoder_size() const;
+};
+using Examples = std::span<const Example>;
+
+// The ids as a tokenizer has them.
+std::vector<std::int32_t> without_images(std::span<const std::int32_t> ids,
+                                         std::int32_t image_token);
+
+// The labels that give a loss.
+std::int64_t count_learnt(std::span<const std::int32_t> labels);
+
+// The sequences that are packed into the examples, none of which may see another.
+std::vector<Example> sequences_of(Examples examples);
+
+class TokenWriter {
+ public:
+  explicit TokenWriter(const fs::path& path);
+  void add(std::int64_t place, const TokenizedRow& example);
+  // Must be called after the last example. Returns the file's SHA-256.
+  std::string finish();
+
+ private:
+  void flush();
+
+  Sha256 hash_;
+  File file_;
+  std::string buffer_;
+};
+
+// Maps the file; its views are valid while it lives.
+class TokenFile {
+ public:
+  explicit TokenFile(const fs::path& path, std::size_t most_examples = SIZE_MAX);
+  Examples examples() const { return examples_; }
+
+ private:
+  MappedFile file_;
+  std::vector<Example> examples_;
+};
+
+}  // namespace hone::data

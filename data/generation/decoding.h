@@ -1,0 +1,47 @@
+// How answers are searched for: a model's generation config, under the job's own settings.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "arch/architecture.h"
+#include "common/base/files.h"
+#include "hone/v1/job.pb.h"
+
+namespace hone::data {
+
+// The names and meanings are those of transformers' GenerationConfig.
+struct Decoding {
+  using Ids = std::vector<std::int32_t>;
+  enum class EarlyStopping { kNo, kYes, kNever };
+
+  std::int64_t num_beams = 1;
+  double length_penalty = 1;
+  EarlyStopping early_stopping = EarlyStopping::kNo;
+  bool renormalize_logits = false;
+
+  // An answer keeps within both.
+  std::int64_t max_new_tokens = 0;
+  std::int64_t max_length = 0;
+  std::int64_t min_new_tokens = 0;
+  std::int64_t min_length = 0;
+
+  std::int32_t decoder_start_token = 0;
+  Ids end_tokens;
+  Ids forced_bos_token;
+  Ids forced_eos_tokens;
+  std::vector<Ids> bad_words;
+  Ids suppress_tokens;
+  Ids begin_suppress_tokens;
+  std::int64_t no_repeat_ngram_size = 0;
+  double repetition_penalty = 1;
+
+  // Only the job can ask for sampling, by its temperature.
+  v1::Generation sampling;
+  std::uint64_t seed = 0;
+};
+
+// `folder` has the job's text files. Refuses, by name, a setting that Hone lacks.
+Decoding read_decoding(const fs::path& folder, const arch::ModelConfig& model, const v1::Job& job);
+
+}  // namespace hone::data

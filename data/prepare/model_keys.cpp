@@ -1,0 +1,91 @@
+#include "data/prepare/model_keys.h"
+
+#include <algorithm>
+#include <set>
+
+#include "arch/modules.h"
+#include "common/spec/optimizers.h"
+#include "common/spec/resolve.h"
+
+namespace hone::data {
+namespace {
+
+// Trainer passes over a name that matches nothing, and lists are often written for several
+// families.
+void check_projected(const v1::JobSpec& spec, const arch::ModelConfig& model, Reporter& reporter) {
+  using enum arch::ModuleShape::Role;
+  const std::vector<arch::ModuleShape> modules = arch::modules_of(model);
+  for (const std::string& target : spec.optim_target_modules()) {
+    const auto is_named = [&](const arch::ModuleShape& module) {
+      return (module.role == kLinear || module.role == kHead) &&
+             spec::names_module(target, module.path);
+    };
+    if (std::ranges::none_of(modules, is_named))
+      reporter.warn("optim_target_modules: '{}' matches no linear layer", target);
+  }
+}
+
+}  // namespace
+
+void check_keys_against_model(const v1::JobSpec& spec, const arch::ModelConfig& model,
+                              Reporter& reporter) {
+  if (spec::OptimizerChoice(spec).projects() && !spec::uses_lora(spec))
+    check_projected(spec, model, reporter);
+  if (model.limits_positions() && spec.max_length() > model.context)
+    refuse("max_length is {}, but the model has only {} positions", spec.max_length(),
+           model.context);
+  if (model.stored_in_4_bits && spec::trains(spec) && !spec::uses_lora(spec))
+    refuse("the model is stored in 4 bits, so training needs an adapter: set lora_r");
+  if (model.stored_in_4_bits && spec.dtype() == "fp8")
+    refuse("a model in 4 bits does not go with dtype: fp8");
+  if (model.stored_in_4_bits && spec.has_use_bnb_nested_quant() &&
+      spec.use_bnb_nested_quant() != model.stored_in_4_bits->nested)
+    reporter.warn("use_bnb_nested_quant has no effect: the model is already in 4 bits");
+  const bool has_image_keys = spec.has_image_folder() || spec.has_image_aspect_ratio() ||
+                              spec.freeze_language_model() || !spec.freeze_vision_tower() ||
+                              spec.has_mm_projector_lr() || spec.has_vision_tower_lr();
+  if (has_image_keys && !model.vision) {
+    refuse(
+        "image_folder, image_aspect_ratio and the keys of a tower and a projector are for a model "
+        "that sees images; vision_tower makes this one such a model");
+  }
+  if (!model.encoder) {
+    if (spec.has_max_source_length() || spec.has_max_target_length() ||
+        spec.has_val_max_target_length() || spec.has_forced_bos_token())
+      refuse(
+          "max_source_length, max_target_length, val_max_target_length and forced_bos_token are "
+          "for a model with an encoder; use max_length");
+  } else if (spec.packing() || spec.eval_packing() || spec.has_chat_template() ||
+             spec.has_chat_template_kwargs() || spec.has_eos_token()) {
+    refuse(
+        "packing, chat_template, chat_template_kwargs and eos_token are not for a model with an "
+        "encoder");
+  }
+}
+
+void check_image_parts(const v1::JobSpec& spec, const arch::ModelConfig& model,
+                       const std::optional<arch::LoraConfig>& lora, Reporter& reporter) {
+  using enum arch::Component;
+  if (!lora) return;
+  std::set<arch::Component> trained;
+  bool expands = false;
+  for (const arch::ModuleShape& module : arch::modules_of(model)) {
+    if (module.component == kLanguage) continue;
+    const bool is_linear = module.role == arch::ModuleShape::Role::kLinear;
+    const bool is_saved = lora->saves(module.path);
+    if (is_saved || (is_linear && lora->adapts(module.path, module.component == kTower)))
+      trained.insert(module.component);
+    expands |= is_saved && is_linear && model.stored_in_4_bits && model.quantises(module.path);
+  }
+  if (spec.has_mm_projector_lr() && !trained.contains(kProjector))
+    reporter.warn("mm_projector_lr has no effect: the adapter does not train the projector");
+  if (spec.has_vision_tower_lr() && !trained.contains(kTower) && spec.has_adapter_name_or_path())
+    reporter.warn("vision_tower_lr has no effect: the adapter does not train the tower");
+  if (expands) {
+    reporter.warn(
+        "this base stores in 4 bits a part that the adapter trains whole, so PEFT cannot load the "
+        "adapter onto it; hone export --format merged gives a model that transformers loads");
+  }
+}
+
+}  // namespace hone::data

@@ -1,0 +1,86 @@
+#include "data/prepare/new_llava.h"
+
+#include "arch/architecture.h"
+#include "data/chat/text_files.h"
+#include "data/images/processor.h"
+#include "data/rows/image_references.h"
+#include "data/tokenizers/tokenizer.h"
+
+namespace hone::data {
+namespace {
+
+constexpr const char* kProcessorClass = "LlavaProcessor";
+// Rows are added up to a multiple that suits the matrix units.
+constexpr std::int64_t kRowMultiple = 64;
+
+Json read_tower_config(const fs::path& folder) {
+  const Json whole = read_json(folder / "config.json");
+  const auto type = Fields(whole, "vision_tower: config.json").require<std::string>("model_type");
+  const std::string family = type.substr(0, type.find("_vision_model"));
+  if (family != "clip" && family != "siglip")
+    refuse("vision_tower must be a CLIP or SigLIP model, and this one is {}", type);
+  Json config = type == family ? whole.value("vision_config", Json::object()) : whole;
+  config["model_type"] = family + "_vision_model";
+  if (family == "siglip") config["vision_use_head"] = false;
+  return config;
+}
+
+// transformers takes a LLaVA's tokenizer as it is stored, so what the language model's class makes
+// of its files is written out. Returns the image's token.
+std::int32_t write_tokenizer(const fs::path& folder, const std::string& language_type) {
+  if (!has_tokenizer(folder)) refuse("vision_tower needs a language model that has a tokenizer");
+  const std::string mark(kImageMark);
+  const fs::path settings = folder / "tokenizer_config.json";
+  Json extra = read_optional_json(settings).value("extra_special_tokens", Json());
+  (extra.is_array() ? extra.emplace_back() : extra["image_token"]) = mark;
+  edit_json(settings, {{"extra_special_tokens", extra}, {"processor_class", kProcessorClass}});
+
+  const Tokenizer tokenizer(read_tokenizer(folder, language_type));
+  auto pipeline = nlohmann::json::parse(tokenizer.definition().pipeline);
+  for (auto& token : pipeline["added_tokens"]) token["id"] = tokenizer.id_of(token["content"]);
+  write_file(folder / "tokenizer.json", pipeline.dump());
+  for (const auto& [role, text] : tokenizer.definition().named_tokens)
+    edit_json(settings, {{role, text}});
+  return tokenizer.id_of(mark);
+}
+
+}  // namespace
+
+void describe_new_llava(const fs::path& language_model, const fs::path& tower, const fs::path& to) {
+  const arch::ModelConfig language = arch::read_model_config(language_model);
+  if (language.vision) refuse("vision_tower starts a new LLaVA, and the model is one already");
+  write_text_files(language_model, language_model, {}, {}, to);
+  const std::int32_t token = write_tokenizer(to, language.model_type);
+  Json text = read_json(language_model / "config.json");
+  if (token >= language.vocab_size) text["vocab_size"] = (token / kRowMultiple + 1) * kRowMultiple;
+
+  const Json vision = read_tower_config(tower);
+  const bool is_clip = vision["model_type"] == "clip_vision_model";
+  const char* strategy = is_clip ? "default" : "full";
+  Json config = {{"architectures", {"LlavaForConditionalGeneration"}},
+                 {"model_type", "llava"},
+                 {"image_token_index", token},
+                 {"vision_feature_layer", -2},
+                 {"vision_feature_select_strategy", strategy},
+                 {"projector_hidden_act", "gelu"},
+                 {"tie_word_embeddings", language.tied_embeddings},
+                 {"text_config", text},
+                 {"vision_config", vision}};
+  const arch::Vision shape = *arch::parse_model_config(config).vision;
+  config["image_seq_length"] = shape.features_a_tile();
+  write_json(to / "config.json", config);
+
+  write_json(to / "processor_config.json", {{"processor_class", kProcessorClass},
+                                            {"image_token", kImageMark},
+                                            {"patch_size", shape.tower.patch_size},
+                                            {"num_additional_image_tokens", is_clip ? 1 : 0},
+                                            {"vision_feature_select_strategy", strategy}});
+  Json settings = read_image_settings(tower);
+  if (settings.empty()) refuse("vision_tower has no preprocessor_config.json");
+  settings.erase("feature_extractor_type");
+  settings["image_processor_type"] = is_clip ? "CLIPImageProcessor" : "SiglipImageProcessor";
+  settings["processor_class"] = kProcessorClass;
+  write_image_settings(to, settings);
+}
+
+}  // namespace hone::data

@@ -1,0 +1,160 @@
+#include "data/prepare/part_writer.h"
+
+#include <algorithm>
+#include <set>
+
+namespace hone::data {
+namespace {
+
+constexpr int kMostListed = 20;
+
+void note(DataReport::Rows* rows, std::int64_t place) {
+  rows->set_count(rows->count() + 1);
+  if (rows->places_size() < kMostListed) rows->add_places(place);
+}
+
+DataReport::Lengths percentiles(const std::map<std::int64_t, std::int64_t>& rows_by_length,
+                                std::int64_t rows) {
+  const auto at = [&](std::int64_t percent) {
+    std::int64_t passed = 0;
+    for (const auto& [length, count] : rows_by_length) {
+      passed += count;
+      if (100 * passed >= percent * rows) return length;
+    }
+    return std::int64_t{0};
+  };
+  DataReport::Lengths lengths;
+  lengths.set_min(at(0));
+  lengths.set_p50(at(50));
+  lengths.set_p90(at(90));
+  lengths.set_p99(at(99));
+  lengths.set_max(at(100));
+  return lengths;
+}
+
+}  // namespace
+
+PartWriter::PartWriter(const spec::DataPart& part, std::int64_t max_length, const fs::path& file,
+                       const PartWriter* training)
+    : part_(part),
+      max_length_(max_length),
+      training_(training),
+      writer_(file),
+      references_file_(references_path(file.parent_path(), part.key)) {
+  report_.set_key(part.key);
+  // So that a count of 0 shows in JSON.
+  const auto& type = *DataReport::Part::descriptor();
+  for (int index = 0; index < type.field_count(); ++index) {
+    if (type.field(index)->message_type() == DataReport::Rows::descriptor()) {
+      DataReport::Part::GetReflection()->MutableMessage(&report_, type.field(index));
+    }
+  }
+  if (part.packed) packer_.emplace(max_length, std::bind_front(&PartWriter::write, this));
+}
+
+bool PartWriter::is_full() const {
+  return part_.max_rows > 0 && (packer_ ? report_.examples() : report_.rows()) >= part_.max_rows;
+}
+
+void PartWriter::add(std::int64_t place, EncodedRow row) {
+  if (is_full()) return;
+  count(place, row);
+  if (row.reference && part_.key != spec::kTrainKey)
+    references_[std::to_string(place)] = *row.reference;
+  if (packer_ && row.shape->kind == Shape::Kind::kText && row.images.empty()) {
+    packer_->add_text(place, row.examples.front().ids);
+  } else {
+    cut_and_write(place, row);
+  }
+}
+
+void PartWriter::count(std::int64_t place, const EncodedRow& row) {
+  report_.set_rows(report_.rows() + 1);
+  ++(*report_.mutable_shapes())[row.shape->name];
+  for (const std::string& field : row.unused_fields) {
+    const auto& listed = report_.unused_fields();
+    if (listed.size() < kMostListed && std::count(listed.begin(), listed.end(), field) == 0)
+      report_.add_unused_fields(field);
+  }
+  if (row.examples.size() > 1) note(report_.mutable_split(), place);
+  if (row.has_empty_answer) note(report_.mutable_empty_answers(), place);
+  if (row.has_empty_prompt) note(report_.mutable_empty_prompts(), place);
+  if (row.has_unknown_characters) note(report_.mutable_unknown_characters(), place);
+  if (row.lost_reasoning) note(report_.mutable_lost_reasoning(), place);
+  if (row.is_cut) note(report_.mutable_cut(), place);
+  if (row.source_is_cut) note(report_.mutable_cut_sources(), place);
+  if (row.lost_tools) note(report_.mutable_lost_tools(), place);
+
+  std::int64_t length = 0;
+  std::uint64_t hash = 0;
+  for (const TokenizedRow& example : row.examples) {
+    length = std::max(length, std::ssize(example.ids));
+    hash = 31 * hash + std::hash<std::string_view>()(bytes_of(std::span(example.ids)));
+  }
+  ++rows_by_length_[length];
+  if (!row.is_fragment && !seen_.emplace(hash, place).second)
+    note(report_.mutable_duplicates(), place);
+}
+
+void PartWriter::cut_and_write(std::int64_t place, EncodedRow& row) {
+  std::int64_t whole = 0;
+  std::int64_t kept = 0;
+  for (TokenizedRow& example : row.examples) {
+    whole += count_learnt(example.labels);
+    example.ids.resize(std::min(std::ssize(example.ids), max_length_));
+    example.labels.resize(example.ids.size());
+    const std::int64_t learnt = count_learnt(example.labels);
+    kept += learnt;
+    if (learnt == 0) continue;
+    count_images(example, row.images);
+    packer_ ? packer_->add_whole(place, example) : write(place, example);
+  }
+  if (kept < whole || kept == 0)
+    note(kept == 0 ? report_.mutable_dropped() : report_.mutable_cut(), place);
+}
+
+// An example has the first of its row's images, each whole.
+void PartWriter::count_images(const TokenizedRow& example, const std::vector<RowImage>& images) {
+  const std::int64_t tokens = std::ranges::count_if(example.ids, is_image_id);
+  double tiles = 0;
+  for (std::int64_t left = tokens; const RowImage& image : images) {
+    left -= image.tokens;
+    if (left < 0) break;
+    tiles += static_cast<double>(image.tiles);
+    report_.set_images(report_.images() + 1);
+  }
+  report_.set_image_tokens(report_.image_tokens() + tokens);
+  report_.set_tiles_per_token(std::max(report_.tiles_per_token(), tiles / std::ssize(example.ids)));
+}
+
+void PartWriter::write(std::int64_t place, const TokenizedRow& example) {
+  if (packer_ && is_full()) return;
+  writer_.add(place, example);
+  report_.set_examples(report_.examples() + 1);
+  report_.set_tokens(report_.tokens() + std::ssize(example.ids));
+  report_.set_learnt_tokens(report_.learnt_tokens() + count_learnt(example.labels));
+  report_.set_longest_example(std::max(report_.longest_example(), std::ssize(example.ids)));
+  const Example view{0, example.ids, example.labels};
+  if (view.source_size() == 0) return;
+  report_.set_longest_source(std::max(report_.longest_source(), view.source_size()));
+  report_.set_longest_target(std::max(report_.longest_target(), view.decoder_size()));
+}
+
+DataReport::Part PartWriter::finish() {
+  if (packer_) packer_->flush();
+  report_.set_tokens_sha256(writer_.finish());
+  if (!references_.empty()) {
+    const std::string text = references_.dump();
+    write_file(references_file_, text);
+    report_.set_references_sha256(sha256(text));
+  }
+  *report_.mutable_lengths() = percentiles(rows_by_length_, report_.rows());
+  std::set<std::int64_t> shared;
+  for (const auto& [hash, place] : seen_) {
+    if (training_ && training_->seen_.contains(hash)) shared.insert(place);
+  }
+  for (const std::int64_t place : shared) note(report_.mutable_overlap(), place);
+  return report_;
+}
+
+}  // namespace hone::data

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <unordered_map>
+
+#include "common/spec/data_parts.h"
+#include "data/examples/packer.h"
+#include "data/examples/row_tokenizer.h"
+#include "data/prepare/report.h"
+
+namespace hone::data {
+
+// Cuts or packs the rows of one part, writes their tokens, and counts what became of them.
+class PartWriter {
+ public:
+  // `training` is the writer whose rows these should not repeat, if any. It must outlive this one.
+  PartWriter(const spec::DataPart& part, std::int64_t max_length, const fs::path& file,
+             const PartWriter* training);
+  PartWriter(const PartWriter&) = delete;
+  PartWriter& operator=(const PartWriter&) = delete;
+
+  // Whether it has all that the job takes.
+  bool is_full() const;
+  void add(std::int64_t place, EncodedRow row);
+  // The report lacks the files.
+  DataReport::Part finish();
+
+ private:
+  void count(std::int64_t place, const EncodedRow& row);
+  void cut_and_write(std::int64_t place, EncodedRow& row);
+  void count_images(const TokenizedRow& example, const std::vector<RowImage>& images);
+  void write(std::int64_t place, const TokenizedRow& example);
+
+  spec::DataPart part_;
+  std::int64_t max_length_;
+  const PartWriter* training_;
+  TokenWriter writer_;
+  fs::path references_file_;
+  nlohmann::json references_;
+  std::optional<Packer> packer_;
+  DataReport::Part report_;
+  std::map<std::int64_t, std::int64_t> rows_by_length_;
+  // The place of the first row with each hash of tokens.
+  std::unordered_map<std::uint64_t, std::int64_t> seen_;
+};
+
+}  // namespace hone::data

@@ -1,0 +1,99 @@
+#include "data/prepare/pinned_inputs.h"
+
+#include "common/base/hash.h"
+#include "common/base/json.h"
+#include "common/spec/optimizers.h"
+#include "common/spec/resolve.h"
+#include "data/prepare/report.h"
+
+namespace hone::data {
+namespace {
+
+constexpr const char* kTrainingTokens = "training tokens";
+constexpr const char* kValidationTokens = "validation tokens";
+
+// Without the keys that say only how and by what it was saved.
+std::string config_fingerprint(const fs::path& model) {
+  auto config = parse_object<nlohmann::json>(read_file(model / "config.json"), "config.json");
+  for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
+  return sha256(config.dump());
+}
+
+// Format 2 pins the tokens, and not the rows. No correction changes rows of token ids, or changes
+// the number of examples without splitting a chat.
+bool may_have_same_rows(const DataReport& report, const ResumeState& ours,
+                        const ResumeState& saved) {
+  const DataReport::Part& rows = find_part(report, spec::kTrainKey);
+  const auto examples = saved.pinned().find(kExamplesAnEpoch);
+  const bool are_as_many =
+      examples == saved.pinned().end() || examples->second == ours.pinned().at(kExamplesAnEpoch);
+  return !rows.shapes().contains("token ids") && (are_as_many || rows.split().count() > 0);
+}
+
+}  // namespace
+
+ResumeState pin_inputs(const Task& task, const fs::path& prepared,
+                       const std::optional<arch::LoraConfig>& lora) {
+  const v1::JobSpec& spec = task.job().spec();
+  const DataReport report = read_report(prepared);
+  const auto tokens_of = [&](const char* key) {
+    const std::string& hash = find_part(report, key).tokens_sha256();
+    return hash.empty() ? "none" : hash;
+  };
+  ResumeState state;
+  state.set_source_sha256(report.source_sha256());
+  auto& pinned = *state.mutable_pinned();
+  pinned[kTrainingTokens] = tokens_of(spec::kTrainKey);
+  pinned[kValidationTokens] = tokens_of(spec::kValidationKey);
+  pinned[kExamplesAStep] = std::to_string(task.job().summary().examples_per_step());
+  pinned[kExamplesAnEpoch] = std::to_string(task.job().summary().train_examples());
+  pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
+  pinned["seed"] = std::to_string(spec.seed());
+  pinned["data_seed"] = std::to_string(spec::data_seed(spec));
+  pinned["LoRA scale"] = lora ? fmt::to_string(lora->scale()) : "none";
+  pinned["optimizer"] = spec::OptimizerChoice(spec).kind().id;
+  pinned["4-bit weights"] = !spec.load_in_4bit()          ? "none"
+                            : spec.use_bnb_nested_quant() ? "nested nf4"
+                                                          : "nf4";
+  pinned["model's config"] = config_fingerprint(model_description(task));
+  return state;
+}
+
+std::optional<std::string> check_pins(const Task& task, const fs::path& prepared,
+                                      const ResumeState& ours, const ResumeState& saved) {
+  std::map<std::string, std::string> changed;
+  for (const auto& [name, value] : ours.pinned()) {
+    // An earlier format pinned less.
+    const auto theirs = saved.pinned().find(name);
+    if (theirs != saved.pinned().end() && theirs->second != value) changed[name] = theirs->second;
+  }
+  const bool is_known = task.resumes_itself() || !saved.source_sha256().empty();
+  const bool has_same_rows =
+      is_known ? task.resumes_itself() || saved.source_sha256() == ours.source_sha256()
+               : may_have_same_rows(read_report(prepared), ours, saved);
+  const bool is_retokenised =
+      has_same_rows && changed.erase(kTrainingTokens) + changed.erase(kValidationTokens) > 0;
+  if (is_retokenised) changed.erase(kExamplesAnEpoch);
+
+  Problems problems;
+  for (const auto& [name, theirs] : changed) {
+    const std::string& value = ours.pinned().at(name);
+    problems.add("the checkpoint and this job differ in their {}{}", name,
+                 is_sha256(theirs) && is_sha256(value)
+                     ? ""
+                     : fmt::format(": {:.24} and {:.24}", theirs, value));
+  }
+  problems.refuse_if_any(
+      fmt::format("A resume goes on with the same job. To start a new one from these weights, give "
+                  "the checkpoint as {}.",
+                  spec::uses_lora(task.job().spec()) ? spec::kAdapterKey : spec::kModelKey));
+  if (const std::int64_t total = task.job().summary().total_steps(); saved.step() > total)
+    refuse("the checkpoint is at step {}, and this job has only {}", saved.step(), total);
+  if (!is_retokenised) return std::nullopt;
+  return fmt::format(
+      "{} now give other tokens than when the checkpoint was saved; the job goes on with the "
+      "corrected tokens",
+      is_known ? "the same rows" : "the rows, which a checkpoint of this format does not record,");
+}
+
+}  // namespace hone::data

@@ -1,0 +1,319 @@
+#include "data/prepare/prepare.h"
+
+#include <algorithm>
+
+#include "arch/plan/planner.h"
+#include "common/base/proto_json.h"
+#include "common/base/text.h"
+#include "common/formats/model_folder.h"
+#include "common/spec/resolve.h"
+#include "data/chat/text_files.h"
+#include "data/generation/decoding.h"
+#include "data/prepare/model_keys.h"
+#include "data/prepare/new_llava.h"
+#include "data/prepare/pinned_inputs.h"
+#include "data/prepare/steps.h"
+#include "data/prepare/token_cache.h"
+#include "data/prepare/tokenisation.h"
+#include "data/tokenizers/any_tokenizer.h"
+
+namespace hone::data {
+namespace {
+
+constexpr std::int64_t kPackedLength = 1024;
+constexpr std::int64_t kDay = 86'400;
+
+class Preparation {
+ public:
+  Preparation(const Task& task, Reporter& reporter, const Fetch& fetch)
+      : task_(task),
+        spec_(task.job().spec()),
+        reporter_(reporter),
+        fetch_(fetch),
+        model_folder_(model_description(task)),
+        model_(arch::read_model_config(model_folder_, find_input(task, spec::kAdapterKey))),
+        text_folder_(text_folder()) {}
+
+  v1::Summary run() {
+    check_keys_against_model(spec_, model_, reporter_);
+    check_remote_code();
+    const auto lora = arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
+    if (lora) lora->check_modules(model_);
+    const v1::Job::Kind kind = task_.job().kind();
+    if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
+    std::vector<std::int32_t> end_tokens;
+    if (kind == v1::Job::GENERATE) end_tokens = write_prompts();
+    if (kind == v1::Job::TRAIN) end_tokens = write_examples();
+    if (kind == v1::Job::EXPORT && spec_.has_eos_token())
+      end_tokens = {*make_encoder().chosen_end_token()};
+    problems_.refuse_if_any();
+    if (images_) images_->finish();
+    if (spec_.has_image_folder() && images_ && !images_->has_read_a_path())
+      reporter_.warn("image_folder has no effect: no row gives the path of an image");
+    write_text(end_tokens);
+    if (kind == v1::Job::GENERATE || spec_.predict_with_generate())
+      read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
+    summary_.set_parameter_count(arch::parameter_count(model_));
+    if (kind != v1::Job::EXPORT) {
+      arch::summarise_memory(model_, spec_, lora, summary_);
+      if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora, reporter_);
+    }
+    check_checkpoint(lora);
+    return summary_;
+  }
+
+ private:
+  void check_remote_code() const {
+    if (!spec_.trust_remote_code()) return;
+    for (const char* file : {"config.json", "tokenizer_config.json"}) {
+      if (!read_optional_json(model_folder_ / file).contains("auto_map")) continue;
+      refuse(
+          "trust_remote_code asks for the code that the auto_map of {} names, and Hone runs none; "
+          "without the key, the model is read as transformers' own {}",
+          file, model_.model_type);
+    }
+    reporter_.warn("trust_remote_code has no effect: no code from a model's repository ever runs");
+  }
+
+  // The trainer checks it again, with the weights, and is the one to warn.
+  void check_checkpoint(const std::optional<arch::LoraConfig>& lora) const {
+    const auto folder = find_input(task_, spec::kResumeKey);
+    if (!folder || !spec::trains(spec_) || task_.job().attempt() > 0) return;
+    Task planned = task_;
+    planned.mutable_job()->mutable_summary()->MergeFrom(summary_);
+    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir(), lora),
+               read_resume_state(*folder));
+  }
+
+  // An adapter that was saved with a tokenizer was trained with it.
+  fs::path text_folder() const {
+    const auto adapter = find_input(task_, spec::kAdapterKey);
+    return adapter && AnyTokenizer::can_spell(*adapter) ? *adapter : model_folder_;
+  }
+
+  Json image_settings() const {
+    const Json own = read_image_settings(text_folder_);
+    return with_aspect_ratio(own.empty() ? read_image_settings(model_folder_) : own,
+                             spec_.image_aspect_ratio(), *model_.vision);
+  }
+
+  std::int64_t max_length() const {
+    if (model_.encoder) return PairLimits(model_, spec_).whole();
+    if (spec_.has_max_length()) return spec_.max_length();
+    return spec_.packing() || spec_.eval_packing() ? std::min(model_.context, kPackedLength)
+                                                   : model_.context;
+  }
+
+  // A template that asks for the time sees the start of the day, so that its tokens can be cached.
+  std::int64_t today() const { return task_.job().create_time().seconds() / kDay * kDay; }
+
+  std::vector<std::int32_t> stops_of_base() const {
+    return spec::uses_lora(spec_) && spec::trains(spec_) ? read_stop_tokens(model_folder_)
+                                                         : std::vector<std::int32_t>();
+  }
+
+  RowTokenizer make_encoder() const {
+    return {text_folder_, model_, spec_, {today(), max_length(), stops_of_base()}};
+  }
+
+  // All that the encoder takes from the model, and whether it also asks for the time.
+  std::pair<std::string, bool> describe_encoder() const {
+    const auto asks_for_time = [](const std::string& text) {
+      return text.find("strftime_now") != std::string::npos;
+    };
+    std::string description =
+        fmt::format("{} {} {} {}", max_length(), sha256(read_file(model_folder_ / "config.json")),
+                    model_.vocab_size, fmt::join(stops_of_base(), ","));
+    bool is_dated = asks_for_time(spec_.chat_template());
+    for (const std::string& name : text_file_names(text_folder_)) {
+      if (!fs::exists(text_folder_ / name)) continue;
+      const std::string content = read_file(text_folder_ / name);
+      description += fmt::format(" {} {}", name, sha256(content));
+      is_dated |= asks_for_time(content);
+    }
+    return {description, is_dated};
+  }
+
+  void place_images(EncodedRow& prompt) {
+    images_->expand(prompt, "");
+    images_->pack(prompt);
+    double tiles = 0;
+    for (const RowImage& image : prompt.images) tiles += static_cast<double>(image.tiles);
+    const double tokens = std::max<double>(prompt.examples.front().ids.size(), 1);
+    summary_.set_tiles_per_token(std::max(summary_.tiles_per_token(), tiles / tokens));
+  }
+
+  std::vector<std::int32_t> write_prompts() {
+    const RowTokenizer encoder = make_encoder();
+    TokenWriter writer(tokens_path(task_.output_dir(), kPrompts));
+    std::vector<std::int32_t> end_tokens;
+    for (std::int64_t number = 1; const std::string& text : task_.job().generation().rows()) {
+      try {
+        const Json typed = parse_object(text, "");
+        EncodedRow row =
+            encoder.prompt(encoder.form().read_prompt(typed.get_ref<const TypedRow&>()));
+        if (images_) place_images(row);
+        if (!images_ && (typed.contains("image") || typed.contains("images")))
+          refuse("this model reads only text, not images");
+        const TokenizedRow& prompt = row.examples.front();
+        if (prompt.ids.empty()) refuse("it is empty");
+        if (std::ssize(prompt.ids) >= max_length()) {
+          refuse("its {} tokens leave no room for an answer within {}", prompt.ids.size(),
+                 max_length());
+        }
+        summary_.set_longest_example(std::max(summary_.longest_example(), std::ssize(prompt.ids)));
+        if (row.source_is_cut)
+          reporter_.warn("prompt {} is cut to its first {} tokens", number, prompt.ids.size());
+        writer.add(number, prompt);
+        if (row.end_token) end_tokens = {*row.end_token};
+      } catch (const Error& error) {
+        if (error.code() != Code::kInvalidArgument) throw;
+        problems_.add("prompt {}: {}", number, error.what());
+      }
+      ++number;
+    }
+    writer.finish();
+    if (model_.encoder) summary_.set_longest_source(summary_.longest_example());
+    if (spec_.has_chat_template_kwargs() && end_tokens.empty())
+      reporter_.warn("{}", kIdleTemplateKeys);
+    if (const auto chosen = encoder.chosen_end_token()) end_tokens.push_back(*chosen);
+    return end_tokens;
+  }
+
+  std::vector<std::int32_t> write_examples() {
+    // It would have to hold a second copy of the images.
+    const auto [encoder, is_dated] = describe_encoder();
+    const std::string source = hash_of_source(task_, encoder);
+    const TokenCache cache(task_, is_dated ? fmt::format("{} {}", source, today()) : source);
+    const std::optional<DataReport> cached = images_ ? std::nullopt : cache.fetch();
+    DataReport report = cached ? *cached
+                               : tokenise_rows(task_, make_encoder(), images_ ? &*images_ : nullptr,
+                                               max_length(), fetch_);
+    report.set_source_sha256(source);
+    write_message(report_path(task_.output_dir()), report);
+    judge_faults(report);
+    for (const DataReport::Part& part : report.parts()) judge(part);
+    problems_.refuse_if_any();
+    if (cached) reporter_.info("the tokens come from the cache");
+    for (const std::string& warning : warnings_of(report)) reporter_.warn("{}", warning);
+    if (!cached && !images_) cache.store(report);
+    return {report.end_tokens().begin(), report.end_tokens().end()};
+  }
+
+  // An error has room for the first few, and the log for all.
+  void judge_faults(const DataReport& report) {
+    const std::vector<std::string> lines = describe_bad_rows(report);
+    const bool skips = spec_.skip_invalid_rows();
+    if (skips || lines.size() > Problems::kMostShown) {
+      constexpr std::size_t kLinesAtOnce = 50;
+      std::string heading = fmt::format("{} {}", counted(report.bad_row_count(), "bad row"),
+                                        skips ? "skipped" : "found, beside those of the error");
+      for (std::size_t first = skips ? 0 : Problems::kMostShown; first < lines.size();
+           first += kLinesAtOnce) {
+        reporter_.warn(
+            "{}:\n  {}", std::exchange(heading, "more bad rows"),
+            fmt::join(std::span(lines).subspan(first, std::min(kLinesAtOnce, lines.size() - first)),
+                      "\n  "));
+      }
+    }
+    for (const std::string& fault : report.bad_files()) problems_.add("{}", fault);
+    if (skips || lines.empty()) return problems_.refuse_if_any();
+    for (const std::string& line : lines) problems_.add("{}", line);
+    problems_.refuse_if_any(fmt::format(
+        "Correct the {}, or set skip_invalid_rows to train on the rest.",
+        report.bad_row_count() == 1 ? "bad row" : counted(report.bad_row_count(), "bad row")));
+  }
+
+  void judge(const DataReport::Part& part) {
+    if (part.rows() == 0) return problems_.add("{}: there are no rows", part.name());
+    if (part.examples() == 0) {
+      return problems_.add("{}: no row has a token to learn within its first {} (max_length)",
+                           part.name(), max_length());
+    }
+    reporter_.info("{}: {} of {}; {}, {}, {} of them learnt; the longest has {}", part.name(),
+                   counted(part.rows(), "row"), describe_shapes(part),
+                   counted(part.examples(), "example"), counted(part.tokens(), "token"),
+                   part.learnt_tokens(), part.longest_example());
+    if (!part.unused_fields().empty())
+      reporter_.info("{}: these fields are ignored: {}", part.name(),
+                     without_controls(fmt::to_string(fmt::join(part.unused_fields(), ", "))));
+    if (part.images() > 0)
+      reporter_.info("{}: {} of those tokens are of {}", part.name(), part.image_tokens(),
+                     counted(part.images(), "image"));
+    if (part.split().count() > 0) {
+      reporter_.info("{}: {} became several examples, as the template rewrites earlier turns",
+                     part.name(), counted(part.split().count(), "row"));
+    }
+    summary_.set_longest_example(std::max(summary_.longest_example(), part.longest_example()));
+    summary_.set_longest_source(std::max(summary_.longest_source(), part.longest_source()));
+    summary_.set_longest_target(std::max(summary_.longest_target(), part.longest_target()));
+    summary_.set_tiles_per_token(std::max(summary_.tiles_per_token(), part.tiles_per_token()));
+    if (part.key() != spec::kTrainKey) return;
+    if (spec_.freeze_language_model() && part.images() == 0)
+      problems_.add("freeze_language_model leaves nothing to train: no row has an image");
+    if ((spec_.has_mm_projector_lr() || spec_.has_vision_tower_lr()) && part.images() == 0)
+      reporter_.warn("mm_projector_lr and vision_tower_lr have no effect: no row has an image");
+    problems_.collect([&] { plan_steps(task_, part.examples(), reporter_, summary_); });
+  }
+
+  // A result's processor gives its model what training gave it.
+  void write_processor(const fs::path& folder) const {
+    if (spec_.has_image_aspect_ratio()) write_image_settings(folder, image_settings());
+    if (!has_tokenizer(folder)) return;
+    // Beside an adapter, no config.json tells transformers to take it as it is stored.
+    edit_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"}});
+    auto templates = read_tokenizer(folder, model_.model_type).chat_templates;
+    for (auto& [name, source] : templates) source = taking_image_parts(source);
+    if (!templates.empty()) set_templates(folder, templates);
+  }
+
+  void write_text(const std::vector<std::int32_t>& end_tokens) {
+    const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens,
+                                           text_files_path(task_.output_dir()));
+    if (model_.vision) write_processor(text_files_path(task_.output_dir()));
+    if (!model_.vision && !model_.encoder && task_.job().kind() != v1::Job::GENERATE)
+      settle_tokenizer(text_files_path(task_.output_dir()), model_.model_type);
+    // Programs that serve a model stop at its tokenizer's end token.
+    if (new_stop && spec::trains(spec_) && !spec_.has_eos_token()) {
+      end_at_turns(text_files_path(task_.output_dir()), model_.model_type,
+                   read_stop_tokens(text_files_path(task_.output_dir())).back());
+    }
+    if (model_.encoder && task_.job().kind() != v1::Job::EXPORT)
+      PairFormat(text_folder_, model_, spec_).note_languages(text_files_path(task_.output_dir()));
+    if (spec_.predict_with_generate() && !AnyTokenizer::can_spell(text_folder_))
+      reporter_.warn("the model has no tokenizer, so answers are scored as their token ids");
+    const auto& saved = spec_.modules_to_save();
+    const bool head_is_frozen = spec::uses_lora(spec_) && !spec_.has_adapter_name_or_path() &&
+                                std::count(saved.begin(), saved.end(), "lm_head") == 0;
+    if (new_stop && head_is_frozen && spec::trains(spec_)) {
+      reporter_.warn(
+          "answers end with a token that this model does not stop at, and its embeddings are "
+          "frozen; "
+          "if it was never trained, add lm_head and the embeddings to modules_to_save");
+    }
+  }
+
+  const Task& task_;
+  const v1::JobSpec& spec_;
+  Reporter& reporter_;
+  const Fetch& fetch_;
+  fs::path model_folder_;
+  arch::ModelConfig model_;
+  fs::path text_folder_;
+  std::optional<ImagePlacer> images_;
+  Problems problems_;
+  v1::Summary summary_;
+};
+
+}  // namespace
+
+v1::Summary prepare(Task task, Reporter& reporter, const Fetch& fetch) {
+  for (Task::DataFile& file : *task.mutable_data_files()) {
+    if (!file.on_demand()) file.set_sha256(sha256_of_file(file.path()));
+  }
+  if (const auto tower = find_input(task, spec::kTowerKey))
+    describe_new_llava(task.inputs().at(spec::kModelKey), *tower, model_description(task));
+  return Preparation(task, reporter, fetch).run();
+}
+
+}  // namespace hone::data

@@ -1,0 +1,41 @@
+// What a preparation found in a job's rows, and how that is put into words.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/base/files.h"
+#include "hone/internal/data_report.pb.h"
+
+namespace hone::data {
+
+using internal::DataReport;
+
+// Where things lie in a prepared folder.
+inline fs::path tokens_path(const fs::path& prepared, const std::string& key) {
+  return prepared / (key + ".tokens");
+}
+// The targets of held-out pairs as they were written: a JSON object by the places of their rows.
+inline fs::path references_path(const fs::path& prepared, const std::string& key) {
+  return prepared / (key + ".references.json");
+}
+inline fs::path text_files_path(const fs::path& prepared) { return prepared / "text"; }
+inline fs::path report_path(const fs::path& prepared) { return prepared / "data_report.json"; }
+
+// Empty if the folder has none.
+DataReport read_report(const fs::path& prepared);
+// Whether its tokens are those of a version that did not record their source.
+bool is_outdated(const fs::path& prepared);
+// Empty if the report has none with this key.
+const DataReport::Part& find_part(const DataReport& report, const std::string& key);
+
+// "lines 3, 7", with the files' names where the part has several.
+std::string describe_places(const DataReport::Part& part, const std::vector<std::int64_t>& places);
+// One for each fault of each file: "a.jsonl, lines 3, 7 to 120 (115 rows): the reason".
+std::vector<std::string> describe_bad_rows(const DataReport& report);
+// "messages", or "messages (3), text (2)"
+std::string describe_shapes(const DataReport::Part& part);
+// About what may not be learnt as the user expects.
+std::vector<std::string> warnings_of(const DataReport& report);
+
+}  // namespace hone::data

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <stop_token>
+
+#include "data/prepare/image_placer.h"
+#include "data/prepare/prepare.h"
+#include "data/prepare/report.h"
+#include "hone/internal/task.pb.h"
+
+namespace hone::data {
+
+// Reads every row of the task's data files, on several threads and in flat memory, and writes each
+// part's tokens to the task's output folder. Bad rows and files are reported, not thrown.
+// `images` is null for a model that sees none.
+DataReport tokenise_rows(const internal::Task& task, const RowTokenizer& encoder,
+                         ImagePlacer* images, std::int64_t max_length, const Fetch& fetch);
+
+}  // namespace hone::data

@@ -1,0 +1,374 @@
+#include "data/rows/row_form.h"
+
+#include <algorithm>
+
+#include "common/base/text.h"
+#include "data/rows/shape_advice.h"
+
+namespace hone::data {
+namespace {
+
+using Kind = Shape::Kind;
+using Names = std::vector<std::string>;
+
+const Names& message_fields() {
+  static const Names kFields = {"role", "content", "reasoning_content", "tool_calls", "weight"};
+  return kFields;
+}
+
+const Names& known_roles() {
+  static const Names kRoles = {"system", "developer", "user",     "assistant",
+                               "tool",   "ipython",   "function", "function_call"};
+  return kRoles;
+}
+
+bool is_in(const Names& names, const std::string& name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool reads(const Shape& shape, const std::string& name) {
+  return is_in(shape.required, name) || is_in(shape.optional, name);
+}
+
+bool is_blank(const Json& value) {
+  return value.is_null() ||
+         (value.is_string() && stripped(value.get_ref<const std::string&>()).empty());
+}
+
+void refuse_python_messages(const Json& value, std::string_view field) {
+  if (!value.is_string()) return;
+  const std::string_view text = stripped(value.get_ref<const std::string&>());
+  const auto has = [&](const char* key) { return text.find(key) != std::string_view::npos; };
+  if (!text.starts_with("[{'") ||
+      !((has("'role':") && has("'content':")) || (has("'from':") && has("'value':"))))
+    return;
+  refuse(
+      "{} holds messages in Python's single quotes, as DataFrame.to_csv writes them; save the rows "
+      "with to_json(orient='records', lines=True)",
+      field);
+}
+
+void refuse_preferences(const Names& names) {
+  for (const char* rejected : {"rejected", "rejected_response", "non_preferred_output"}) {
+    if (!is_in(names, rejected)) continue;
+    refuse(
+        "it is a preference pair, as for DPO, which Hone does not do; to learn one side alone, map "
+        "'{}' to null in rename_columns",
+        rejected);
+  }
+}
+
+// For a field that the shape does not read, and that may say what the row is for.
+void refuse_verdict(const Shape& shape, const std::string& name, const Json& value) {
+  if ((name != "label" && name != "kto_tag") || shape.kind == Kind::kTokenIds) return;
+  if (shape.kind == Kind::kText) {
+    refuse(
+        "a text with a label is for a classifier, which Hone does not train; to learn the text "
+        "itself, set dataset_text_field");
+  }
+  if (truth_of(value) != false) return;
+  refuse(
+      "its {0} marks a bad answer, as for KTO, which Hone does not do; if it means something else, "
+      "map '{0}' to null in rename_columns",
+      name);
+}
+
+std::vector<Shape> all_shapes(const std::string& text_field, bool text_is_named) {
+  const Names of_chats = {"system",    "system_prompt", "tools",
+                          "functions", "documents",     "chat_template_kwargs"};
+  Names of_questions = of_chats;
+  of_questions.emplace_back("context");
+  Names of_alpaca = of_questions;
+  of_alpaca.insert(of_alpaca.end(), {"input", "history"});
+  std::vector<Shape> shapes = {
+      {Kind::kTokenIds,
+       "token ids",
+       {"input_ids"},
+       {"labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths"}},
+      {Kind::kMessages, "messages", {"messages"}, of_chats},
+      {Kind::kShareGpt, "ShareGPT", {"conversations"}, of_chats},
+      {Kind::kCompletion, "prompt and completion", {"prompt", "completion"}, of_questions},
+      {Kind::kAlpaca, "Alpaca", {"instruction", "output"}, of_alpaca},
+      {Kind::kQuestion, "question and answer", {"question", "answer"}, of_questions},
+      {Kind::kAlpaca, "Dolly", {"instruction", "response"}, of_alpaca},
+      {Kind::kQuestion, "OpenOrca", {"question", "response"}, of_questions}};
+  // A field that the job names goes before the shapes that TRL does not read.
+  shapes.insert(
+      text_is_named ? std::ranges::find(shapes, Kind::kAlpaca, &Shape::kind) : shapes.end(),
+      {Kind::kText, "text", {text_field}, {}});
+  return shapes;
+}
+
+// Those that the job names go before all others.
+void add_pairs(const v1::JobSpec& spec, std::vector<Shape>& shapes) {
+  shapes.insert(shapes.end() - 1, {{Kind::kTranslation, "translation", {"translation"}, {}},
+                                   {Kind::kPair, "source and target", {"source", "target"}, {}}});
+  if (spec.has_source_lang() && spec.has_target_lang()) {
+    const Names sources = names_of_language(spec.source_lang());
+    const Names targets = names_of_language(spec.target_lang());
+    for (const Names& pair :
+         {Names{sources.back(), targets.back()}, {sources.front(), targets.front()}}) {
+      if (pair.front() != pair.back())
+        shapes.insert(shapes.begin(), {Kind::kPair, "translation", pair, {}});
+    }
+  }
+  if (spec.has_text_column()) {
+    shapes.insert(shapes.begin(),
+                  {Kind::kPair,
+                   "text and summary",
+                   {plain_name(spec.text_column()), plain_name(spec.summary_column())},
+                   {}});
+  }
+}
+
+}  // namespace
+
+RowForm::RowForm(const v1::JobSpec& spec, bool reads_images)
+    : text_field_(plain_name(spec.dataset_text_field())),
+      text_is_named_(spec.has_dataset_text_field()),
+      shapes_(all_shapes(text_field_, text_is_named_)) {
+  for (Shape& shape : shapes_) {
+    if (reads_images) shape.optional.insert(shape.optional.end(), {"image", "images"});
+  }
+  add_pairs(spec, shapes_);
+  for (const auto member : {&Shape::required, &Shape::optional}) {
+    for (const Shape& shape : shapes_) {
+      std::ranges::copy_if(shape.*member, std::back_inserter(known_fields_),
+                           [&](const auto& name) { return !is_in(known_fields_, name); });
+    }
+  }
+  Names targets = known_fields_;
+  targets.insert(targets.end(), message_fields().begin(), message_fields().end());
+  columns_ = parse_renames(spec.rename_columns(), "rename_columns", targets);
+  roles_ = parse_renames(spec.rename_roles(), "rename_roles", known_roles());
+
+  // Whoever renames a column means the shape that needs it.
+  std::ranges::stable_partition(shapes_, [&](const Shape& shape) {
+    return std::ranges::any_of(
+        columns_, [&](const auto& rename) { return is_in(shape.required, rename.second.to); });
+  });
+}
+
+RowForm::Renames RowForm::parse_renames(const std::string& json, const std::string& key,
+                                        const Names& known) {
+  Renames renames;
+  const Json given = json.empty() ? Json::object() : parse_object(json, key);
+  for (const auto& [from, value] : given.items()) {
+    if (value.is_null() && key == "rename_columns") {
+      renames[plain_name(from)];
+      continue;
+    }
+    const std::string to = plain_name(text_of(value, key));
+    if (!is_in(known, to)) {
+      refuse("{}: '{}' is not one of {}; your name goes first, and Hone's second", key, to,
+             fmt::join(known, ", "));
+    }
+    renames[plain_name(from)].to = to;
+  }
+  return renames;
+}
+
+const std::string* RowForm::find_rename(const std::string& name, bool in_message) const {
+  const auto found = columns_.find(name);
+  if (found == columns_.end()) return nullptr;
+  const bool is_ignored = found->second.to.empty();
+  if (!is_ignored && !is_in(in_message ? message_fields() : known_fields_, found->second.to))
+    return nullptr;
+  found->second.used = true;
+  return &found->second.to;
+}
+
+// A column gives way to one that is renamed to its name, and is then left without a name.
+Names RowForm::names_of(const Names& columns) const {
+  Names names;
+  Names taken;
+  for (const std::string& column : columns) {
+    const std::string* to = find_rename(names.emplace_back(plain_name(column)), false);
+    if (to && !is_in(taken, *to)) taken.push_back(*to);
+  }
+  for (std::string& name : names) {
+    if (const std::string* to = find_rename(name, false)) {
+      name = *to;
+    } else if (is_in(taken, name)) {
+      name.clear();
+    }
+  }
+  return names;
+}
+
+const Shape* RowForm::find_shape(const Names& names, const Names& filled, bool needs_answer) const {
+  const auto found = std::ranges::find_if(shapes_, [&](const Shape& shape) {
+    const std::string& first = shape.required.front();
+    const std::string& last = shape.required.back();
+    return is_in(names, first) && (!needs_answer || is_in(names, last)) &&
+           (is_in(filled, first) || is_in(filled, last));
+  });
+  return found == shapes_.end() ? nullptr : &*found;
+}
+
+const Shape* RowForm::shape_of(const Names& columns) const {
+  const Names names = names_of(columns);
+  return find_shape(names, names, true);
+}
+
+void RowForm::refuse_shape(const Names& columns) const {
+  const Names names = names_of(columns);
+  refuse_preferences(names);
+  const std::optional<std::string> missing = missing_half(names);
+  refuse("it has the fields [{}], and no {}; map yours with rename_columns, as in '{}'",
+         fmt::join(columns, ", "), missing.value_or("known shape"),
+         advise_renames(columns, names, text_field_).dump());
+}
+
+std::optional<std::string> RowForm::missing_half(const Names& names) const {
+  for (const Shape& shape : shapes_) {
+    // Many texts have a field that says where they are from.
+    if (shape.required.front() == "source" || shape.required.back() == "response") continue;
+    const bool asks = is_in(names, shape.required.front());
+    if (asks != is_in(names, shape.required.back()))
+      return asks ? shape.required.back() : shape.required.front();
+  }
+  return std::nullopt;
+}
+
+std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
+  if (std::ranges::all_of(typed, is_blank, &TypedRow::value_type::second)) return std::nullopt;
+  Names columns;
+  std::vector<Json*> values;
+  for (auto& [column, value] : typed) {
+    if (value.is_null()) continue;
+    columns.push_back(column);
+    values.push_back(&value);
+  }
+  const Names names = names_of(columns);
+  // In a table of several shapes, each row has the others' columns too.
+  Names filled;
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    if (!is_blank(*values[index])) filled.push_back(names[index]);
+  }
+  Row row{find_shape(names, filled, needs_answer), Json::object(), {}};
+  if (!row.shape) row.shape = find_shape(names, names, needs_answer);
+  if (!row.shape) refuse_shape(columns);
+  if (row.shape->kind == Kind::kText) {
+    has_text_ = true;
+    if (missing_half(filled)) has_half_a_shape_ = true;
+  }
+
+  if (needs_answer) refuse_preferences(filled);
+  bool is_empty = true;
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    const std::string& name = names[index];
+    if (!reads(*row.shape, name)) {
+      const bool is_meant = row.shape->kind == Kind::kText && text_is_named_;
+      if (needs_answer && !is_meant && !is_blank(*values[index]))
+        refuse_verdict(*row.shape, name, *values[index]);
+      row.unused.push_back(columns[index]);
+      continue;
+    }
+    if (row.shape->kind != Kind::kText) refuse_python_messages(*values[index], name);
+    if (row.fields.contains(name)) refuse("two fields stand for {}; keep one", name);
+    const bool blank = is_blank(*values[index]);
+    is_empty = is_empty && blank;
+    if (!blank || is_in(row.shape->required, name)) row.fields[name] = std::move(*values[index]);
+  }
+  if (is_empty) return std::nullopt;
+  return row;
+}
+
+std::optional<Row> RowForm::read(TypedRow typed) const { return read(typed, true); }
+
+Row RowForm::read_prompt(TypedRow typed) const {
+  std::optional<Row> row = read(typed, false);
+  if (!row) refuse("it is empty");
+  return std::move(*row);
+}
+
+Row RowForm::text_row(std::string_view text) const {
+  if (text.starts_with("{\"") && Json::accept(text)) has_json_as_text_ = true;
+  return {&*std::ranges::find(shapes_, Kind::kText, &Shape::kind), {{text_field_, text}}, {}};
+}
+
+std::string RowForm::name_in_message(std::string_view typed) const {
+  static const std::map<std::string, std::string> kAliases = {{"from", "role"},
+                                                              {"value", "content"},
+                                                              {"reasoning", "reasoning_content"},
+                                                              {"thinking", "reasoning_content"},
+                                                              {"function_call", "tool_calls"}};
+  const std::string name = plain_name(typed);
+  if (const std::string* to = find_rename(name, true)) return *to;
+  return kAliases.contains(name) ? kAliases.at(name) : name;
+}
+
+std::string RowForm::role(std::string_view typed) const {
+  static const std::map<std::string, std::string> kAliases = {
+      {"human", "user"},       {"gpt", "assistant"},         {"chatgpt", "assistant"},
+      {"model", "assistant"},  {"bot", "assistant"},         {"ai", "assistant"},
+      {"observation", "tool"}, {"function_response", "tool"}};
+  std::string name = plain_name(typed);
+  if (const auto found = roles_.find(name); found != roles_.end()) {
+    found->second.used = true;
+    return found->second.to;
+  }
+  if (is_in(known_roles(), name)) return name;
+  if (kAliases.contains(name)) return kAliases.at(name);
+  refuse(
+      "the role '{}' is not system, user, assistant or tool; map it with rename_roles, as in '{}'",
+      typed, Json{{std::string(typed), "user"}}.dump());
+}
+
+Names RowForm::notices() const {
+  Names notices;
+  for (const auto& [key, renames] :
+       {std::pair("rename_columns", &columns_), std::pair("rename_roles", &roles_)}) {
+    for (const auto& [from, rename] : *renames) {
+      if (!rename.used) notices.push_back(fmt::format("{}: no row has '{}'", key, from));
+    }
+  }
+  if (text_is_named_ && !has_text_)
+    notices.push_back(fmt::format("dataset_text_field: no row is read from '{}'", text_field_));
+  if (!text_is_named_ && has_half_a_shape_) {
+    notices.emplace_back(
+        "rows with a question or an answer, but not both, are learnt from their field 'text'; map "
+        "the other with rename_columns, or set dataset_text_field if that is meant");
+  }
+  if (has_json_as_text_)
+    notices.emplace_back(
+        "lines of a text file are JSON, and are learnt as they stand; if they are rows, end its "
+        "name in .jsonl");
+  return notices;
+}
+
+Names names_of_language(const std::string& language) {
+  const std::string name = plain_name(language);
+  return {name, name.substr(0, name.find('_'))};
+}
+
+Json unquoted(Json value) {
+  if (!value.is_string() || !Json::accept(value.get_ref<const std::string&>())) return value;
+  Json parsed = parse_json(value.get_ref<const std::string&>(), "a quoted value");
+  return parsed.is_structured() ? parsed : value;
+}
+
+std::optional<bool> truth_of(const Json& value) {
+  const std::string word = plain_name(value.is_string() ? value.get<std::string>() : value.dump());
+  if (word == "true" || word == "1" || word == "1.0") return true;
+  if (word == "false" || word == "0" || word == "0.0") return false;
+  return std::nullopt;
+}
+
+std::string request_of(const Json& fields, const std::string& field) {
+  std::string request = text_of(fields[field], field);
+  for (const char* passage : {"input", "context"}) {
+    if (fields.contains(passage))
+      request += (request.empty() ? "" : "\n") + text_of(fields[passage], passage);
+  }
+  return request;
+}
+
+std::string text_of(const Json& value, std::string_view field) {
+  if (value.is_string()) return value;
+  if (value.is_number_integer()) return value.dump();
+  refuse("{} must be a string, got {}; put it in quotes", field, value.type_name());
+}
+
+}  // namespace hone::data

@@ -1,0 +1,109 @@
+// The shapes that a row can have, and how a user's names become theirs.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/json.h"
+#include "hone/v1/job_spec.pb.h"
+
+namespace hone::data {
+
+struct Shape {
+  enum class Kind {
+    kTokenIds,
+    kMessages,
+    kShareGpt,
+    kCompletion,
+    kAlpaca,
+    kQuestion,
+    kText,
+    kPair,
+    kTranslation
+  };
+
+  Kind kind;
+  std::string name;
+  // What is asked comes first, and any answer last.
+  std::vector<std::string> required;
+  std::vector<std::string> optional;
+};
+
+struct Row {
+  const Shape* shape;
+  // Those that the shape reads, under Hone's names, and none of them null.
+  Json fields;
+  // The others, as typed.
+  std::vector<std::string> unused;
+};
+
+// A row's fields as a file has them, where a name may come twice.
+using TypedRow = Json::object_t;
+
+// Safe to share between threads. It must outlive its rows.
+class RowForm {
+ public:
+  RowForm(const v1::JobSpec& spec, bool reads_images);
+
+  // Nothing for an empty row. Refuses one of no known shape.
+  std::optional<Row> read(TypedRow typed) const;
+  // The same for a row that need not have an answer.
+  Row read_prompt(TypedRow typed) const;
+  Row text_row(std::string_view text) const;
+
+  // Null if these columns give no shape.
+  const Shape* shape_of(const std::vector<std::string>& columns) const;
+  [[noreturn]] void refuse_shape(const std::vector<std::string>& columns) const;
+
+  std::string name_in_message(std::string_view typed) const;
+  // Refuses a role that is not known.
+  std::string role(std::string_view typed) const;
+
+  // About keys that no row has needed so far, and rows that may not be meant as they were read.
+  std::vector<std::string> notices() const;
+
+ private:
+  struct Rename {
+    // Empty for a field that is to be ignored.
+    std::string to;
+    mutable std::atomic<bool> used = false;
+  };
+  using Renames = std::map<std::string, Rename>;
+
+  static Renames parse_renames(const std::string& json, const std::string& key,
+                               const std::vector<std::string>& known);
+  const std::string* find_rename(const std::string& name, bool in_message) const;
+  std::vector<std::string> names_of(const std::vector<std::string>& columns) const;
+  const Shape* find_shape(const std::vector<std::string>& names,
+                          const std::vector<std::string>& filled, bool needs_answer) const;
+  std::optional<std::string> missing_half(const std::vector<std::string>& names) const;
+  std::optional<Row> read(TypedRow& typed, bool needs_answer) const;
+
+  std::string text_field_;
+  bool text_is_named_;
+  // The first that a row fits is its shape.
+  std::vector<Shape> shapes_;
+  std::vector<std::string> known_fields_;
+  Renames columns_;
+  Renames roles_;
+  mutable std::atomic<bool> has_text_ = false;
+  mutable std::atomic<bool> has_half_a_shape_ = false;
+  mutable std::atomic<bool> has_json_as_text_ = false;
+};
+
+// The names that a language may have in a row: `en_XX` is also `en`.
+std::vector<std::string> names_of_language(const std::string& language);
+
+// Many files hold nested JSON as a string. Other values pass through.
+Json unquoted(Json value);
+// True, false, 1 or 0, also as a cell spells it; nothing for any other value.
+std::optional<bool> truth_of(const Json& value);
+// The text of a field that asks, and on new lines any `input` and `context` of the row.
+std::string request_of(const Json& fields, const std::string& field);
+// A string as it is, or the digits of a whole number.
+std::string text_of(const Json& value, std::string_view field);
+
+}  // namespace hone::data

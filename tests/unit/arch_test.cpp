@@ -1,0 +1,113 @@
+#include "arch/plan/flops.h"
+#include "arch/plan/planner.h"
+#include "tests/unit/expect_error.h"
+
+namespace hone::arch {
+namespace {
+
+constexpr std::int64_t kGiB = 1 << 30;
+
+ModelConfig llama_8b(const Json& more = Json::object()) {
+  Json config = {{"model_type", "llama"},   {"vocab_size", 128256},
+                 {"hidden_size", 4096},     {"intermediate_size", 14336},
+                 {"num_hidden_layers", 32}, {"num_attention_heads", 32},
+                 {"num_key_value_heads", 8}};
+  config.update(more);
+  return parse_model_config(config);
+}
+
+TEST(ModelConfig, BothSpellingsOfRopeAgree) {
+  const Json scaling = {{"type", "linear"}, {"factor", 4}};
+  Json parameters = {{"rope_type", "linear"}, {"factor", 4}, {"rope_theta", 5e5}};
+  const auto frequencies =
+      llama_8b({{"rope_theta", 5e5}, {"rope_scaling", scaling}}).rope->frequencies;
+  EXPECT_EQ(frequencies, llama_8b({{"rope_parameters", parameters}}).rope->frequencies);
+  EXPECT_FLOAT_EQ(frequencies[32], 0.25F / std::sqrt(5e5F));
+}
+
+TEST(ModelConfig, WhatIsNotImplementedIsRefusedByName) {
+  const std::vector<std::pair<Json, std::string>> cases = {
+      {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, gpt2, llama, llava"},
+      {{{"rope_scaling", {{"rope_type", "longrope"}}}}, "rope_type 'longrope'"},
+      {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
+      {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
+      {{{"quantization_config", {{"bits", 4}}}}, "quantization_config"},
+      {{{"num_attention_heads", 0}}, "num_attention_heads cannot be 0"},
+      {{{"hidden_size", "large"}}, "hidden_size"}};
+  for (const auto& [change, words] : cases) EXPECT_THAT([&] { llama_8b(change); }, Refuses(words));
+}
+
+TEST(Memory, CountsLlama8bExactly) { EXPECT_EQ(parameter_count(llama_8b()), 8'030'261'248); }
+
+// Llama 3.1 8B under LoRA, on a GPU.
+struct Planned {
+  v1::JobSpec spec;
+  v1::Summary rows;
+  std::optional<MemoryModel> model;
+  std::optional<Planner> planner;
+
+  explicit Planned(std::int64_t longest, bool in_4_bits = false) {
+    spec.set_train_file("rows");
+    spec.set_lora_r(8);
+    spec.set_load_in_4bit(in_4_bits);
+    rows.set_longest_example(longest);
+    const ModelConfig config = llama_8b();
+    const std::optional lora = LoraConfig::from_spec(spec, config);
+    model.emplace(config, spec, lora, choose_kernels({spec, config, lora}, Abilities::of_card(90)));
+    planner.emplace(*model, spec, rows);
+  }
+};
+
+TEST(Planner, RecomputesOnlyTheBlocksThatTheLongestExampleNeeds) {
+  const Planned job(4096);
+  const Layout roomy = job.planner->plan(80 * kGiB);
+  EXPECT_EQ(roomy.recomputed_blocks, 0);
+  EXPECT_GE(roomy.tokens_per_pass, 2 * 4096);
+
+  const Layout tight = job.planner->plan(24 * kGiB);
+  EXPECT_GT(tight.recomputed_blocks, job.planner->plan(30 * kGiB).recomputed_blocks);
+  EXPECT_LT(tight.recomputed_blocks, 32);
+  EXPECT_GE(tight.tokens_per_pass, 4096);
+  EXPECT_FALSE(tight.inputs_on_host);
+}
+
+TEST(Planner, FitsQloraOnSmallCards) {
+  EXPECT_LE(Planned(2048, true).planner->least_device_bytes(), 8 * kGiB);
+  EXPECT_GT(Planned(2048).planner->least_device_bytes(), 16 * kGiB);
+  const Planned long_rows(32768, true);
+  EXPECT_LE(long_rows.planner->least_device_bytes(), 24 * kGiB);
+  EXPECT_TRUE(long_rows.planner->plan(long_rows.planner->least_device_bytes()).inputs_on_host);
+}
+
+TEST(Planner, ShrinksPassesFirstAndComesToAnEnd) {
+  const Planned job(100);
+  std::vector<Layout> tried = {{4096, 4096}};
+  while (const auto next = job.planner->shrink(tried.back(), 800, 100)) tried.push_back(*next);
+  EXPECT_EQ(tried.at(1).tokens_per_pass, 400);
+  EXPECT_EQ(tried.at(3).recomputed_blocks, 0);
+  EXPECT_EQ(tried.back().tokens_per_pass, 100);
+  EXPECT_EQ(tried.back().recomputed_blocks, 32);
+  EXPECT_TRUE(tried.back().inputs_on_host);
+}
+
+TEST(Flops, CountProductsByWeightAndAttentionByVisiblePair) {
+  constexpr double kHead = 4096.0 * 128256;
+  constexpr double kBlocks = 8'030'261'248 - 2 * kHead - 65 * 4096;
+  EXPECT_EQ(flops_of(llama_8b(), 10, 3, true).block_products, 6 * kBlocks * 10);
+  EXPECT_EQ(flops_of(llama_8b(), 10, 3, false).block_products, 4 * kBlocks * 10);
+  EXPECT_EQ(flops_of(llama_8b(), 10, 3, true).head_and_attention,
+            6 * kHead * 3 + 12.0 * 55 * 4096 * 32);
+  const ModelConfig windowed = llama_8b({{"model_type", "mistral"}, {"sliding_window", 2}});
+  EXPECT_EQ(flops_of(windowed, 10, 0, true).head_and_attention, 12.0 * 19 * 4096 * 32);
+}
+
+TEST(Flops, APeakIsKnownOnlyForAWholeKnownCard) {
+  EXPECT_EQ(peak_flops_of("NVIDIA H100 80GB HBM3"), 989e12);
+  EXPECT_EQ(peak_flops_of("NVIDIA H100 PCIe"), 756e12);
+  for (const char* card : {"NVIDIA H100 80GB HBM3 MIG 1g.10gb", "NVIDIA RTX A1000", ""}) {
+    EXPECT_EQ(peak_flops_of(card), std::nullopt) << card;
+  }
+}
+
+}  // namespace
+}  // namespace hone::arch

@@ -1,0 +1,122 @@
+#include "worker/adapters/model_plan.h"
+
+#include "common/formats/model_folder.h"
+#include "common/spec/resolve.h"
+#include "worker/ops/dispatch.h"
+
+namespace hone::adapters {
+namespace {
+
+using Format = ops::PackedRows::Format;
+
+void choose_packed(models::Model& model, const models::BaseWeights& base, const v1::JobSpec& spec) {
+  const arch::ModelConfig& config = model.config();
+  if (!config.stored_in_4_bits && !spec.load_in_4bit()) return;
+  const Format wanted = spec.use_bnb_nested_quant() ? Format::kNested : Format::kNf4;
+  for (const models::Linear& linear : model.linears()) {
+    models::Parameter& weight = *linear.weight;
+    // A tower or a projector that is trained is expanded as it loads.
+    if (weight.trained && weight.component != arch::Component::kLanguage) continue;
+    ops::PackedMatrix packed;
+    for (const auto& [module, rows] : linear.modules) {
+      const bool may_pack =
+          weight.in_language_block() && !weight.trained && config.quantises(module);
+      const Format format = config.stored_in_4_bits ? base.format_of(module + ".weight")
+                            : may_pack              ? wanted
+                                                    : Format::kDense;
+      if (format != Format::kDense && weight.trained)
+        refuse("modules_to_save: {} is stored in 4 bits", module);
+      if (format != Format::kDense && rows * weight.columns % kernels::kNf4Block != 0)
+        refuse("{} cannot be in 4 bits, as {} does not divide its size", module,
+               kernels::kNf4Block);
+      packed.push_back({format, rows, weight.columns});
+    }
+    if (std::ranges::count(packed, Format::kDense, &ops::PackedRows::format) < std::ssize(packed))
+      weight.packed = packed;
+  }
+}
+
+}  // namespace
+
+ModelPlan::ModelPlan(const Task& task)
+    : folder(model_description(task)), adapter_folder(find_input(task, spec::kAdapterKey)) {
+  const v1::JobSpec& spec = task.job().spec();
+  arch::ModelConfig config = arch::read_model_config(folder, adapter_folder);
+  std::optional<models::BaseWeights::NewLlava> fresh;
+  if (const auto tower = find_input(task, spec::kTowerKey))
+    fresh = {*tower, static_cast<std::uint64_t>(spec.seed())};
+  base = std::make_unique<models::BaseWeights>(task.inputs().at(spec::kModelKey), config, fresh);
+  lora = LoraConfig::of_job(spec, config, adapter_folder);
+  if (adapter_folder && config.vocab_size != arch::read_model_config(folder).vocab_size)
+    base->take_vocabulary_from(*adapter_folder);
+  config.tied_embeddings =
+      config.tied_embeddings && !base->has_own_head() && !(lora && lora->unties_embeddings());
+  model = std::make_unique<models::Model>(config);
+  if (lora) {
+    lora = attach_lora(*model, *lora);
+  } else {
+    for (models::Parameter& parameter : model->parameters().all())
+      parameter.trained = arch::is_trained_whole(spec, parameter.component) &&
+                          !parameter.constant && !parameter.idle;
+  }
+  choose_packed(*model, *base, spec);
+  base->check(*model);
+}
+
+// PEFT wants every tensor of a module that it saves.
+bool ModelPlan::carries(const models::Parameter& parameter) const {
+  if (parameter.trained) return false;
+  const std::string& name = parameter.parts.front().name;
+  return !lora || (parameter.idle && lora->saves(name)) || base->replaced().contains(name);
+}
+
+std::set<std::string> ModelPlan::extra_in_adapter() const {
+  // With an adapter on the head, PEFT also saves the head's own weight.
+  std::set names = {fmt::format("{}{}.base_layer.weight", kPeftPrefix, arch::kHeadModule)};
+  for (const std::string& name : base->replaced()) {
+    const std::string module = kPeftPrefix + name.substr(0, name.rfind('.'));
+    for (const char* copy : {"", ".modules_to_save", ".original_module"})
+      names.insert(module + copy + ".weight");
+  }
+  return names;
+}
+
+void ModelPlan::check_base(const Task& task, const std::function<std::string()>& whole_hash,
+                           Reporter& reporter) const {
+  const auto trained_on = adapter_folder ? read_training_base(*adapter_folder) : std::nullopt;
+  if (!trained_on || trained_on->weights_sha256() == whole_hash()) return;
+  const v1::JobSpec& spec = task.job().spec();
+  const std::string fault = fmt::format(
+      "the weights of {} are not those that the adapter was trained on", spec.model_name_or_path());
+  if (spec::trains(spec)) return reporter.warn("{}", fault);
+  refuse("{}; to apply it to them all the same, delete its {}", fault, kTrainingBaseFile);
+}
+
+Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
+  const arch::ModelConfig& shape = model->config();
+  Json config = read_json(folder / "config.json");
+  config["dtype"] = c10::getDtypeNames(dtype).first;
+  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
+  config.erase("quantization_config");
+  // The code that it names is not taken over.
+  config.erase("auto_map");
+  config.erase("transformers_weights");
+  if (!base->replaced().empty())
+    (shape.vision ? config["text_config"] : config)["vocab_size"] = shape.vocab_size;
+  // Untied, BART would look for three tables. transformers leaves a head alone that differs from
+  // them.
+  if (shape.assembly != arch::Assembly::kBart) config["tie_word_embeddings"] = tied;
+  if (shape.assembly == arch::Assembly::kT5)
+    config["scale_decoder_outputs"] = shape.output_scale != 1;
+  if (!shape.vision) return config;
+  for (const char* part : {"text_config", "vision_config"}) {
+    for (const char* key : {"dtype", "torch_dtype", "quantization_config"}) {
+      if (config[part].is_object()) config[part].erase(key);
+    }
+    if (config[part].is_null()) config.erase(part);
+  }
+  if (config.contains("text_config")) config["text_config"]["tie_word_embeddings"] = tied;
+  return config;
+}
+
+}  // namespace hone::adapters

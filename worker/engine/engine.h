@@ -1,0 +1,17 @@
+#pragma once
+
+#include "worker/engine/image_feed.h"
+#include "worker/parallel/sharding.h"
+
+namespace hone::train {
+
+// What it takes to send examples through a model.
+struct Engine {
+  const models::Model& model;
+  parallel::Sharding& sharding;
+  ImageFeed& images;
+
+  const parallel::Ranks& ranks() const { return sharding.ranks(); }
+};
+
+}  // namespace hone::train

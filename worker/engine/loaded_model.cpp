@@ -1,0 +1,182 @@
+#include "worker/engine/loaded_model.h"
+
+#include "arch/plan/planner.h"
+#include "common/base/proto_json.h"
+#include "common/formats/model_folder.h"
+#include "common/spec/resolve.h"
+#include "data/prepare/report.h"
+#include "worker/engine/device_memory.h"
+#include "worker/engine/kernel_planning.h"
+#include "worker/model/weights/llava_names.h"
+#include "worker/ops/dispatch.h"
+
+namespace hone::train {
+
+LoadedModel::LoadedModel(const Task& task, const Device& device, const parallel::Ranks& ranks,
+                         KeptWeights& kept, Reporter& reporter)
+    : task_(task),
+      device_(device),
+      model_plan_(task),
+      memory_(arch::choose_stage({task.job().spec(), network().config(), lora()},
+                                 plan_kernels(task, model_plan_, device, reporter),
+                                 task.job().summary(), device.memory_bytes)),
+      base_dtype_(model_plan_.base->dtype()),
+
+      sharding_(ranks, network().parameters()) {
+  const auto hash_base = [&] {
+    const std::string identity = model_plan_.base->identity();
+    if (kept.hashed != identity) kept.whole_hash = model_plan_.base->whole_hash();
+    kept.hashed = identity;
+    return kept.whole_hash;
+  };
+  model_plan_.check_base(task, hash_base, reporter);
+  if (spec::trains(task.job().spec())) base_hash_ = hash_base();
+  load(apply_plan(reporter), kept, reporter);
+  engine_.emplace(network(), sharding_, images_.emplace(task, network()));
+  if (model_plan_.adapter_folder) {
+    load_trained(*model_plan_.adapter_folder);
+  } else {
+    adapters::initialise_lora(network(), task.job().spec().seed());
+    refresh();
+  }
+}
+
+ops::KernelPlan LoadedModel::apply_plan(Reporter& reporter) {
+  ops::KernelPlan plan = memory_.plan();
+  if (plan.has(ops::Kernel::kWideLora)) {
+    plan.margin = adapters::widen_for_lora(*model_plan_.model);
+    plan.kernels.set(ops::Kernel::kWideLora, plan.margin > 0);
+  }
+  for (const std::string& warning : arch::unmet_experiments(plan, task_.job().spec()))
+    reporter.warn("{}", warning);
+
+  if (plan.dtype != arch::Dtype::kFp8) return plan;
+  if (plan.is_cpu)
+    reporter.warn("a CPU has no FP8: it rounds as a card would, but more slowly than bf16");
+  std::size_t unsuited = 0;
+  for (models::Linear& linear : model_plan_.model->linears()) {
+    if (!linear.weight->in_language_block()) continue;
+    linear.projection.in_fp8 = ops::suits_fp8(linear.weight->rows(), linear.weight->columns);
+    if (!linear.projection.in_fp8) ++unsuited;
+  }
+  if (unsuited > 0)
+    reporter.warn("{} products stay in bf16, as FP8 needs widths that 16 divides", unsuited);
+  return plan;
+}
+
+void LoadedModel::load(const ops::KernelPlan& plan, KeptWeights& kept, Reporter& reporter) {
+  const at::ScalarType dtype = ops::dtype_of(plan);
+  models::Parameters& parameters = model_plan_.model->parameters();
+  const models::ShardConfig shard_config{sharding_.ranks().rank(), sharding_.ranks().size(),
+                                         memory_.zero_stage(),
+                                         task_.job().spec().offload_optimizer()};
+  const std::string key = fmt::format("{} {} {} {} {}\n{}", model_plan_.base->identity(),
+                                      device_.id.str(), c10::toString(dtype), shard_config.ranks,
+                                      shard_config.stage, parameters.frozen_layout());
+  const bool reuses = kept.key == key && parameters.count(false) > 0;
+  if (reuses) {
+    reporter.info("the frozen weights are still on the device");
+  } else {
+    kept.key.clear();
+    kept.buffers.clear();
+    release_free_memory(device_.id);
+  }
+  forget_peak_memory(device_.id);
+  parameters.allocate(device_.id, plan, shard_config, kept.buffers);
+  model_plan_.base->load_into(network(), dtype, /*only_trained=*/reuses);
+  kept.key = key;
+  kept.buffers = parameters.frozen_buffers();
+}
+
+std::string LoadedModel::saved_name(const std::string& path) const {
+  return lora() ? adapters::kPeftPrefix + path : models::name_in_files(network().config(), path);
+}
+
+models::TensorShards LoadedModel::trained_shards() const {
+  models::TensorShards shards;
+  for (const models::View& view : network().parameters().trained_views())
+    shards.emplace_back(network().parameters().master_of(view)).name = saved_name(view.name);
+  return shards;
+}
+
+std::vector<parallel::UndividedTensor> LoadedModel::carried(
+    std::optional<at::ScalarType> dtype) const {
+  const models::BaseWeights& base = *model_plan_.base;
+  std::vector<parallel::UndividedTensor> tensors;
+  for (const models::Parameter& parameter : network().parameters().all()) {
+    for (std::size_t part = 0; part < parameter.parts.size() && model_plan_.carries(parameter);
+         ++part) {
+      tensors.push_back({saved_name(parameter.parts[part].name), parameter.stored_shape(part),
+                         dtype.value_or(base.dtype_of(network(), parameter, part)),
+                         [&, part] { return base.read(network(), parameter, part, at::kFloat); }});
+    }
+  }
+  return tensors;
+}
+
+// At stage 0 the first rank has it all.
+void LoadedModel::write(const parallel::Group& group, const fs::path& folder,
+                        const parallel::TensorSet& tensors) const {
+  if (memory_.zero_stage() > 0) return parallel::write_together(group, folder, tensors);
+  if (group.rank() == 0) parallel::write_together({}, folder, tensors);
+}
+
+void LoadedModel::save(const parallel::Group& group, const fs::path& folder, Purpose purpose,
+                       const models::TensorShards& weights) const {
+  const v1::Job& job = task_.job();
+  const bool exact = lora() || purpose == Purpose::kCheckpoint || network().dtype() == at::kFloat;
+  const at::ScalarType dtype = exact ? at::kFloat : base_dtype_;
+  const bool keeps_stored_types = !lora() && purpose == Purpose::kCheckpoint;
+  // PEFT does not read an adapter in shards.
+  write(group, folder,
+        {stem(), weights, carried(keeps_stored_types ? std::nullopt : std::optional(dtype)), dtype,
+         lora() ? std::nullopt : std::optional(job.spec().max_shard_size())});
+  if (group.rank() > 0) return;
+  if (lora()) {
+    write_json(folder / "adapter_config.json",
+               lora()->to_peft(job.spec().model_name_or_path(), job.summary().model_commit(),
+                               network().config()));
+    internal::TrainingBase base;
+    base.set_weights_sha256(base_hash_);
+    base.set_load_in_4bit(job.spec().load_in_4bit());
+    base.set_use_bnb_nested_quant(job.spec().load_in_4bit() && job.spec().use_bnb_nested_quant());
+    write_message(folder / kTrainingBaseFile, base);
+  } else {
+    write_json(folder / "config.json",
+               model_plan_.config_for(dtype, network().config().tied_embeddings));
+  }
+  fs::copy(data::text_files_path(task_.prepared_dir()), folder, fs::copy_options::recursive);
+}
+
+void LoadedModel::save_trained(const fs::path& folder) const {
+  write(sharding_.ranks().host, folder,
+        {.stem = stem(), .shards = trained_shards(), .max_shard_bytes = INT64_MAX});
+}
+
+void LoadedModel::load_trained(const fs::path& folder) const {
+  const OffDevice on_the_host;
+  const TensorFiles files(folder, stem());
+  // With an adapter on the head, PEFT also saves the head's own weight.
+  const std::string head =
+      fmt::format("{}{}.base_layer.weight", adapters::kPeftPrefix, arch::kHeadModule);
+  if (files.tensors().contains(head)) {
+    const at::Tensor ours =
+        model_plan_.base->read(network(), *network().head().weight, 0, at::kFloat)
+            .to(network().dtype());
+    if (!models::weight_of(files.tensors().at(head), ours.sizes())
+             .to(network().dtype())
+             .equal(ours))
+      refuse("{}: {} is not the model's", files.source(), head);
+  }
+  std::set allowed = model_plan_.extra_in_adapter();
+  for (const parallel::UndividedTensor& tensor : carried({})) allowed.insert(tensor.name);
+  models::load_tensors(files, trained_shards(), allowed);
+  refresh();
+}
+
+void LoadedModel::refresh() const {
+  network().parameters().refresh_working_copies();
+  sharding_.spread_weights();
+}
+
+}  // namespace hone::train

@@ -1,0 +1,191 @@
+#include "worker/model/weights/parameters.h"
+
+#include <fmt/format.h>
+
+#include <map>
+
+#include "worker/ops/dispatch.h"
+
+namespace hone::models {
+namespace {
+
+std::int64_t row_size(const Parameter& parameter) {
+  return std::max<std::int64_t>(parameter.columns, 1) + parameter.margin;
+}
+
+Tensor shaped(const Tensor& buffer, const Parameter& parameter, std::int64_t offset,
+              std::int64_t rows) {
+  const Tensor flat = buffer.narrow(0, offset, rows * row_size(parameter));
+  return parameter.columns > 0 ? flat.view({rows, -1}).narrow(1, 0, parameter.columns) : flat;
+}
+
+}  // namespace
+
+std::int64_t Parameter::rows() const {
+  std::int64_t total = 0;
+  for (const Part& part : parts) total += part.rows;
+  return total;
+}
+
+std::vector<std::int64_t> Parameter::stored_shape(std::size_t part) const {
+  if (!shape.empty()) return shape;
+  std::vector sizes = {parts[part].rows};
+  if (columns > 0) sizes.insert(transposed ? sizes.begin() : sizes.end(), columns);
+  return sizes;
+}
+
+bool Parameter::decays() const {
+  return columns > 0 && parts.front().name.find("bias") == std::string::npos;
+}
+
+std::string Parameters::frozen_layout() const {
+  std::string layout;
+  for (const Parameter& parameter : all_) {
+    if (parameter.trained || parameter.idle) continue;
+    for (const Parameter::Part& part : parameter.parts)
+      layout += fmt::format("{} {} ", part.name, part.rows);
+    for (const ops::PackedRows& part : parameter.packed)
+      layout += fmt::format("packed {} ", static_cast<int>(part.format));
+    layout += fmt::format("{} {}\n", parameter.columns, parameter.margin);
+  }
+  return layout;
+}
+
+void Parameters::allocate(at::Device device, const ops::KernelPlan& plan,
+                          const ShardConfig& shard_config, const std::vector<Buffer>& frozen) {
+  const at::ScalarType dtype = ops::dtype_of(plan);
+  plan_ = plan;
+  shard_config_ = shard_config;
+  for (const Parameter& parameter : all_) {
+    units_.resize(std::max(units_.size(), parameter.unit + 1));
+    units_[parameter.unit].component = parameter.component;
+  }
+  const auto is_dense = [](const Parameter& parameter) {
+    return parameter.packed.empty() && !parameter.idle;
+  };
+  const std::int64_t alignment = shard_config.stage > 0 ? kernels::kCodeGroup : ops::kAlignment;
+  std::vector<Unit::Sizes> sizes(units_.size());
+  std::map<const Parameter*, std::int64_t> offsets;
+  for (const bool decaying : {true, false}) {
+    for (const Parameter& parameter : all_) {
+      if (parameter.decays() != decaying || !is_dense(parameter)) continue;
+      Unit::Sizes& of_unit = sizes[parameter.unit];
+      std::int64_t& size = parameter.trained ? of_unit.trained : of_unit.frozen;
+      offsets[&parameter] = size;
+      size += (parameter.rows() + parameter.margin) * row_size(parameter) + alignment - 1;
+      size -= size % alignment;
+      if (decaying && parameter.trained) units_[parameter.unit].decayed = size;
+    }
+  }
+
+  for (std::size_t i = 0; i < units_.size(); ++i) {
+    sizes[i].packed = place_packed(i, dtype);
+    if (!frozen.empty())
+      std::tie(units_[i].frozen, units_[i].packed) =
+          std::tie(frozen.at(2 * i), frozen.at(2 * i + 1));
+    units_[i].allocate(sizes[i], at::TensorOptions(device).dtype(dtype), shard_config);
+    place_packed(i, dtype);
+  }
+  for (Parameter& parameter : all_) {
+    if (is_dense(parameter)) add_views(parameter, offsets.at(&parameter));
+  }
+}
+
+std::int64_t Parameters::place_packed(std::size_t unit, at::ScalarType dtype) {
+  std::int64_t size = 0;
+  for (Parameter& parameter : all_) {
+    if (parameter.unit != unit || parameter.idle) continue;
+    for (ops::PackedRows& part : parameter.packed)
+      part.place(units_[unit].packed.whole, size, dtype);
+  }
+  return size;
+}
+
+void Parameters::add_views(Parameter& parameter, std::int64_t offset) {
+  const Unit& unit = units_[parameter.unit];
+  const auto whole = [&](const Buffer& buffer) {
+    return shaped(buffer.whole, parameter, offset, parameter.rows());
+  };
+  parameter.weight = parameter.trained ? ops::Weight{whole(unit.working), whole(unit.gradient)}
+                                       : ops::Weight{whole(unit.frozen), {}, parameter.margin};
+  if (parameter.margin > 0) {
+    // An earlier job's adapter may be in it.
+    parameter.weight.with_margin().slice(0, parameter.rows()).zero_();
+    parameter.weight.with_margin().slice(1, parameter.columns).zero_();
+  }
+  for (std::size_t index = 0; const Parameter::Part& part : parameter.parts) {
+    views_.push_back({part.name, &parameter, index++, offset});
+    offset += part.rows * row_size(parameter);
+  }
+}
+
+std::vector<Buffer> Parameters::frozen_buffers() const {
+  std::vector<Buffer> buffers;
+  for (const Unit& unit : units_) buffers.insert(buffers.end(), {unit.frozen, unit.packed});
+  return buffers;
+}
+
+std::vector<View> Parameters::trained_views() const {
+  std::vector<View> trained = views_;
+  std::erase_if(trained, [](const View& view) { return !view.parameter->trained; });
+  return trained;
+}
+
+bool Parameters::trains(arch::Component component) const {
+  return std::ranges::any_of(
+      all_, [&](const Parameter& one) { return one.trained && one.component == component; });
+}
+
+TensorShard Parameters::shard_of(const View& view, const Tensor& own) const {
+  TensorShard shard{.name = view.name,
+                    .shape = view.parameter->stored_shape(view.part),
+                    .transposed = view.parameter->transposed};
+  const std::int64_t start = view.offset - units_[view.parameter->unit].first;
+  const auto within = [&](std::int64_t place) {
+    return std::clamp<std::int64_t>(place, 0, own.numel());
+  };
+  shard.values = own.slice(0, within(start), within(start + shard.whole_count()));
+  if (shard.values.numel() > 0) shard.begin = within(start) - start;
+  return shard;
+}
+
+void Parameters::assign(const View& view, const Tensor& stored) const {
+  const Parameter& parameter = *view.parameter;
+  if (parameter.trained) return master_of(view).assign(stored);
+  const Tensor target = shaped(units_[parameter.unit].frozen.whole, parameter, view.offset,
+                               parameter.parts[view.part].rows);
+  target.copy_(parameter.transposed ? stored.t() : stored.reshape(target.sizes()));
+}
+
+void Parameters::fill_frozen(const Unit& unit, const std::function<void()>& fill) const {
+  if (shard_config_.stage < 3) return fill();
+  for (const Buffer& buffer : {unit.frozen, unit.packed}) {
+    buffer.take_room();
+    buffer.whole.zero_();
+  }
+  fill();
+  for (const Buffer& buffer : {unit.frozen, unit.packed}) {
+    buffer.share.copy_(shard_config_.share_of(buffer.whole));
+    buffer.let_go();
+  }
+}
+
+void Parameters::refresh_working_copies() const {
+  for (const Unit& unit : units_) unit.working.share.copy_(unit.own.master);
+}
+
+void Parameters::forget_fp8_casts() const {
+  for (const Parameter& parameter : all_) {
+    if (parameter.trained) parameter.weight.fp8.reset();
+  }
+}
+
+std::int64_t Parameters::count(bool trained) const {
+  std::int64_t total = 0;
+  for (const Parameter& parameter : all_) {
+    if (parameter.trained == trained && !parameter.constant) total += parameter.count();
+  }
+  return total;
+}
+
+}  // namespace hone::models

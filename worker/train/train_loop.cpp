@@ -1,0 +1,295 @@
+#include "worker/train/train_loop.h"
+
+#include <cmath>
+
+#include "common/base/text.h"
+#include "common/spec/resolve.h"
+#include "data/examples/sampler.h"
+#include "data/prepare/report.h"
+#include "worker/engine/layout_chooser.h"
+#include "worker/ops/random.h"
+#include "worker/train/cadence.h"
+#include "worker/train/checkpoint/saver.h"
+#include "worker/train/evaluation.h"
+#include "worker/train/report/model_card.h"
+#include "worker/train/report/profiler.h"
+#include "worker/train/report/step_monitor.h"
+
+namespace hone::train {
+namespace {
+
+// What training and evaluation share.
+struct Context {
+  const Task& task;
+  Reporter& reporter;
+  KeptWeights& kept;
+  const v1::Job& job = task.job();
+  const v1::JobSpec& spec = job.spec();
+  Device own_device = configure_device(task);
+  parallel::Ranks ranks = parallel::meet(task, reporter);
+  Device device = agree_on(own_device, ranks);
+  LoadedModel model{task, device, ranks, kept, reporter};
+  LayoutChooser layouts{task, model, device, reporter};
+  Evaluator evaluator{task, model.engine(), layouts, reporter};
+  History history{job, reporter};
+  data::DataReport rows = data::read_report(task.prepared_dir());
+
+  // A later rank hands in only its shards, and not what else it leaves in the output folder.
+  fs::path weights_folder() const {
+    return ranks.rank() == 0 ? fs::path(task.output_dir())
+                             : fs::path(task.scratch_dir()) / "result";
+  }
+
+  void write_results(const std::string& name, const Json& results) const {
+    write_json(fs::path(task.output_dir()) / (name + "_results.json"), results);
+  }
+};
+
+class TrainLoop {
+ public:
+  explicit TrainLoop(Context& context)
+      : context_(context),
+        spec_(context.spec),
+        plan_(context.job.summary()),
+        memory_(spec_.skip_memory_metrics() ? std::nullopt
+                                            : std::optional<MemoryMetrics>(context.device.id)),
+        tokens_(data::tokens_path(context.task.prepared_dir(), spec::kTrainKey)),
+        sampler_(tokens_.examples(), context.job),
+        look_ahead_(tokens_.examples(), context.job),
+        updater_(context.model.network().parameters(), spec_, plan_.total_steps()),
+        checkpoints_(context.task, context.model, updater_),
+        state_(checkpoints_.initial_state()),
+        monitor_(state_, context.history, context.reporter, context.model.network(),
+                 data::find_part(context.rows, spec::kTrainKey)),
+        saver_(context.task, context.ranks, checkpoints_, context.history, context.reporter),
+        meter_(context.model, context.task.device()),
+        profiler_(context.task, context.device, context.reporter) {}
+
+  // Returns the last step.
+  std::int64_t run() {
+    announce();
+    if (const auto folder = find_input(context_.task, spec::kResumeKey)) {
+      state_ = checkpoints_.restore(*folder, context_.reporter);
+      context_.history.restore(*folder);
+      context_.reporter.info("going on from the checkpoint of step {}", state_.step());
+    }
+    const double earlier_seconds = state_.whole().seconds();
+    const Stopwatch watch;
+    if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
+    monitor_.restart_clock();
+    expect(state_.step() + 1);
+    for (std::int64_t step = state_.step() + 1; step <= plan_.total_steps(); ++step) {
+      if (state_.stopped_early()) break;
+      take_step(step);
+    }
+    monitor_.catch_up();
+    profiler_.finish();
+    context_.reporter.step_finished(state_.step());
+    saver_.wait();
+    finish(earlier_seconds + watch.seconds());
+    return state_.step();
+  }
+
+  // Of the weights that the model now has; empty unless they have been evaluated.
+  Metrics evaluation() const { return {state_.evaluation().begin(), state_.evaluation().end()}; }
+
+ private:
+  void announce() const {
+    const models::Parameters& parameters = context_.model.network().parameters();
+    const Device& device = context_.device;
+    context_.reporter.info("Running training: {} of {}, {} of {} parameters",
+                           counted(plan_.total_steps(), "step"),
+                           counted(plan_.examples_per_step(), "example"), parameters.count(true),
+                           parameters.count(true) + parameters.count(false));
+    context_.reporter.info("{} on {}, {}", parameters.plan().dtype_name(), device.id.str(),
+                           context_.layouts.describe_layout());
+    const models::ShardConfig& shard_config = parameters.shard_config();
+    if (shard_config.ranks == 1 && !shard_config.offloads) return;
+    context_.reporter.info(
+        "{} at ZeRO stage {}{}; this one holds {} of weights, gradients and optimizer state",
+        counted(shard_config.ranks, "rank"), shard_config.stage,
+        shard_config.offloads ? ", with the optimizer on the host" : "",
+        format_bytes(held_memory_bytes(device.id)));
+  }
+
+  Objective objective(const arch::Layout& layout) const {
+    return {context_.model.engine(), layout, spec_.label_smoothing_factor()};
+  }
+
+  void expect(std::int64_t step) {
+    if (plan_.tiles_per_token() > 0 && step <= plan_.total_steps())
+      objective({}).expect(look_ahead_.examples_of(step));
+  }
+
+  // Returns what Updater::step does.
+  Tensor learn_from(Examples examples, std::int64_t step) {
+    parallel::Sharding& sharding = context_.model.engine().sharding;
+    expect(step + 1);
+    if (updater_.begin_step()) sharding.spread_weights();
+    const Tensor loss = context_.layouts.fit_step(step, examples, [&](const arch::Layout& layout) {
+      return objective(layout).forward_backward(examples, updater_.loss_scale(),
+                                                ops::derive(ops::derive(0, spec_.seed()), step));
+    });
+    const auto has_image = [](const data::Example& example) {
+      return std::ranges::any_of(example.ids, data::is_image_id);
+    };
+    Tensor result =
+        updater_.step(loss, sharding.sum_of_squares(), std::ranges::any_of(examples, has_image));
+    sharding.spread_weights();
+    return result;
+  }
+
+  void take_step(std::int64_t step) {
+    profiler_.before_step(step);
+    const Examples examples = sampler_.examples_of(step);
+    const Tensor result = learn_from(examples, step);
+    const Due due = due_after(step, context_.job);
+    monitor_.add(step, examples, meter_.of(examples), result, due.log);
+    state_.clear_evaluation();
+    // What the clock or a worker asks for, all ranks do at one step.
+    const parallel::Group& all = context_.ranks.host;
+    const bool own_time_is_up = saver_.is_due_by_time();
+    const bool is_asked =
+        all.any(own_time_is_up || context_.reporter.must_yield() || profiler_.has_enough());
+    if (!due.evaluate && !due.save && !is_asked) return;
+    const bool due_by_time = all.any(own_time_is_up);
+
+    // A checkpoint follows its step's evaluation, so that a resume has only whole steps to do.
+    monitor_.catch_up();
+    profiler_.finish();
+    const bool is_best = due.evaluate && judge(evaluate());
+    const bool scheduled = due.save || (is_best && spec_.save_strategy() != "no");
+    const bool yields = all.any(context_.reporter.must_yield());
+    if (monitor_.is_failing()) {
+      if (scheduled)
+        context_.reporter.warn_at(step, "no checkpoint at step {}, which was not finite", step);
+    } else if (scheduled || due_by_time || yields) {
+      *state_.mutable_arithmetic() = context_.layouts.arithmetic();
+      saver_.save(state_, flops(), scheduled, due_by_time || yields);
+      if (yields) leave();
+    }
+    monitor_.restart_clock();
+  }
+
+  [[noreturn]] void leave() {
+    saver_.wait();
+    throw Yielded();
+  }
+
+  double evaluate() {
+    const Metrics metrics = context_.evaluator.measure(spec::kValidationKey, state_.step());
+    state_.mutable_evaluation()->insert(metrics.begin(), metrics.end());
+    context_.history.add_evaluation(state_.step(), metrics);
+    return metrics.at(spec::best_metric(spec_));
+  }
+
+  // Lets an evaluation steer the job. Returns whether it is the best so far.
+  bool judge(double metric) {
+    updater_.observe_evaluation(metric);
+    if (!spec::tracks_best(spec_)) return false;
+    const double sign = spec_.greater_is_better() ? 1 : -1;
+    double gain = state_.has_best() ? sign * (metric - state_.best().metric()) : INFINITY;
+    if (!std::isfinite(metric)) gain = 0;
+
+    const std::int64_t stale =
+        gain > spec_.early_stopping_threshold() ? 0 : state_.evaluations_without_improvement() + 1;
+    state_.set_evaluations_without_improvement(stale);
+    if (spec_.has_early_stopping_patience() && stale >= spec_.early_stopping_patience()) {
+      state_.set_stopped_early(true);
+      context_.reporter.info_at(state_.step(), "stopping early: no improvement in {} evaluations",
+                                stale);
+    }
+    if (gain <= 0) return false;
+    state_.mutable_best()->set_step(state_.step());
+    state_.mutable_best()->set_metric(metric);
+    if (spec_.load_best_model_at_end()) checkpoints_.keep_as_best();
+    return true;
+  }
+
+  void finish(double seconds) {
+    monitor_.check_ending(updater_.state().updates());
+    if (spec_.load_best_model_at_end() && state_.has_best() &&
+        state_.best().step() != state_.step()) {
+      checkpoints_.load_best();
+      state_.clear_evaluation();
+      context_.reporter.info("the result is the model of step {}, the best", state_.best().step());
+    }
+    const Json results = context_.history.add_summary(state_, seconds, flops(),
+                                                      memory_ ? memory_->read() : Json::object());
+    context_.reporter.info("trained {} in {:.1f} s; the mean loss was {:.4f}",
+                           counted(state_.step(), "step"), seconds,
+                           results["train_loss"].get<double>());
+    if (const ImageFeed::Counts& images = context_.model.engine().images.counts(); images.all > 0)
+      context_.reporter.info("of {}, {} were decoded ahead and {} had their features in the cache",
+                             counted(images.all, "image"), images.decoded_ahead, images.cached);
+    context_.model.save(context_.ranks.host, context_.weights_folder(),
+                        LoadedModel::Purpose::kResult, context_.model.trained_shards());
+    context_.history.write(context_.task.output_dir(), state_, flops());
+    context_.write_results("train", results);
+  }
+
+  // Trainer's estimate: six for each token and each parameter outside the embeddings.
+  double flops() const {
+    std::int64_t parameters = 0;
+    for (const models::Parameter& parameter : context_.model.network().parameters().all()) {
+      if (!parameter.is_embedding && !parameter.constant) parameters += parameter.count();
+    }
+    return 6 * static_cast<double>(state_.whole().tokens()) * static_cast<double>(parameters);
+  }
+
+  Context& context_;
+  const v1::JobSpec& spec_;
+  const v1::Summary& plan_;
+  std::optional<MemoryMetrics> memory_;
+  data::TokenFile tokens_;
+  data::Sampler sampler_;
+  data::Sampler look_ahead_;
+  optim::Updater updater_;
+  Checkpoints checkpoints_;
+  ResumeState state_;
+  StepMonitor monitor_;
+  Saver saver_;
+  WorkMeter meter_;
+  Profiler profiler_;
+};
+
+}  // namespace
+
+void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
+  Context context{task, reporter, kept};
+  reporter.info("{}", context.model.plan().describe());
+  std::int64_t step = 0;
+  Metrics evaluation;
+  if (spec::trains(context.spec)) {
+    TrainLoop training(context);
+    step = training.run();
+    evaluation = training.evaluation();
+  }
+
+  if (spec::has_part(context.spec, spec::kValidationKey)) {
+    if (evaluation.empty()) {
+      evaluation = context.evaluator.measure(spec::kValidationKey, step);
+      context.history.announce_result(step, evaluation);
+    }
+    evaluation["epoch"] = context.history.epoch_at(step);
+    evaluation["perplexity"] = std::exp(evaluation.at("eval_loss"));
+    context.write_results("eval", evaluation);
+  }
+  if (spec::has_part(context.spec, spec::kTestKey)) {
+    const Metrics metrics = context.evaluator.measure(spec::kTestKey, step);
+    context.history.announce_result(step, metrics);
+    context.write_results("predict", metrics);
+    evaluation.insert(metrics.begin(), metrics.end());
+  }
+  parallel::hand_in_shares(context.ranks.host, context.weights_folder(), reporter);
+  if (!spec::trains(context.spec)) return;
+  ModelCard{context.job,
+            context.rows,
+            context.history,
+            evaluation,
+            context.model.plan().dtype_name(),
+            context.model.base_hash()}
+      .write(task.output_dir());
+}
+
+}  // namespace hone::train
