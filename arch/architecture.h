@@ -1,123 +1,229 @@
+// The one description of a model: plain values, without LibTorch. A file in families/ makes it from
+// a config.json. The trainer builds its layers from it, and the check, the memory plan and the
+// exports read the same description.
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <optional>
-#include <string>
-#include <vector>
+#include <algorithm>
+#include <variant>
 
-#include "arch/layers/rope.h"
+#include "arch/layers/attention.h"
+#include "arch/layers/mlp.h"
 #include "arch/layers/vision.h"
-#include "common/base/json.h"
 
 namespace hone::arch {
 
-// Which assembly of layers a model is. Several families share one.
-enum class Assembly { kLlama, kGpt2, kBart, kT5, kLlava };
-enum class Positions { kRotary, kLearnt, kSinusoidal, kRelative };
+// The kinds of layer. Each has `list_modules`, `memory_of` and `products_of` in layers/, and a
+// `make_layer` in worker/model/layers/.
+using Op = std::variant<Attention, CrossAttention, Mlp>;
 
-inline constexpr const char* kHeadModule = "lm_head";
+// One step of the residual stream: x = after_sum(x + dropout(after(op(before(x))))).
+struct Sublayer {
+  Op op;
+  std::optional<Norm> before;
+  std::optional<Norm> after;
+  std::optional<Norm> after_sum;
+  Dropout dropout;
+};
 
-// Everything in a config.json that changes a model's mathematics. Sizes are the decoder's.
-struct ModelConfig {
-  struct Block {
-    // A query sees this many keys, its own among them; 0 for all.
-    std::int64_t window = 0;
-    double attention_scale = 1;
+struct Block {
+  std::vector<Sublayer> sublayers;
+
+  // The first sublayer of that kind, which the block must have.
+  template <class Kind>
+  Sublayer& sublayer() {
+    return *std::ranges::find_if(
+        sublayers, [](const Sublayer& one) { return std::holds_alternative<Kind>(one.op); });
+  }
+  template <class Kind>
+  Kind& op() {
+    return std::get<Kind>(sublayer<Kind>().op);
+  }
+};
+
+// How an encoder or a decoder begins: dropout(norm(tokens * scale + positions)).
+struct TokenInput {
+  Embedding tokens;
+  // If several stacks share that table, its path from the model's root.
+  std::optional<std::string> shared_as;
+  double scale = 1;
+  // A learnt table, and its row for position 0.
+  std::optional<Embedding> positions;
+  std::int64_t first_position = 0;
+  // Fixed sines and cosines in place of such a table.
+  bool has_sinusoids = false;
+  std::optional<Norm> norm;
+  Dropout dropout;
+};
+
+// How a vision tower begins: norm([class_token, patches] + positions).
+struct PatchInput {
+  // A convolution whose stride is its size, and so a product with each patch.
+  Linear patches;
+  Embedding positions;
+  std::optional<BareTensor> class_token;
+  std::optional<Norm> norm;
+};
+
+// How a projector begins. It reads the tower's states, and its output stands for an image's tokens.
+struct FeatureInput {
+  // It takes the states after this many of the tower's blocks, side by side.
+  std::vector<std::int64_t> tower_layers;
+  Mlp mlp;
+  // It ends each row of an image that has several tiles. Its path is from the model's root.
+  std::optional<BareTensor> newline;
+};
+
+// T5's positions: a learnt value on the scores, for each head and each range of distances.
+struct RelativeBias {
+  Embedding table;
+  // From this distance on, all share a row.
+  std::int64_t farthest;
+};
+
+// An input, and the blocks that follow it.
+struct Stack {
+  Role role = Role::kDecoder;
+  // From the model's root. Block i is at `path.blocks_path.i`.
+  std::string path;
+  std::string blocks_path;
+  // Its path in the files of a model that is only this stack, from which a new one can be made.
+  std::string path_alone;
+  std::variant<TokenInput, PatchInput, FeatureInput> input;
+  std::optional<RelativeBias> relative_bias;
+  std::vector<Block> blocks;
+  std::optional<Norm> final_norm;
+  Dropout final_dropout;
+  // Files have these, and nothing runs them. The blocks are numbered after `blocks`.
+  std::vector<Block> unused_blocks;
+  std::vector<std::variant<Linear, Norm, BareTensor>> unused_parts;
+
+  std::string block_path(std::size_t index) const;
+
+  // The rest are for a text stack.
+  const TokenInput& text_input() const { return std::get<TokenInput>(input); }
+  TokenInput& text_input() { return std::get<TokenInput>(input); }
+  std::int64_t vocab_size() const { return text_input().tokens.rows; }
+  std::int64_t width() const { return text_input().tokens.width; }
+  // Of its tokens' table, from the model's root.
+  std::string table_path() const;
+};
+
+// From the decoder's last states to a logit for each row of its table of tokens.
+struct Head {
+  std::string path = "lm_head";
+  // Its matrix is that table.
+  bool is_tied = false;
+  // Multiplies the states.
+  double input_scale = 1;
+  // Added to the logits, and never trained.
+  std::optional<BareTensor> bias;
+};
+
+// The tokens that a model with an encoder needs.
+struct Seq2SeqTokens {
+  std::int32_t pad_token;
+  // Unset if the decoder starts from the last token of its target.
+  std::optional<std::int32_t> decoder_start_token;
+};
+
+// How transformers' AutoTokenizer treats a family.
+struct TokenizerRules {
+  // For files that name no class. Empty means that tokenizer.json is taken as it is.
+  std::string default_class;
+  // It takes the default even if the files name another.
+  bool ignores_named_class = false;
+  // The chat template is first looked for in the processor's files.
+  bool has_processor = false;
+};
+
+// Where a family's files differ from its description.
+struct FileRules {
+  struct Rename {
+    std::string in_files;
+    std::string path;
   };
 
-  // Where an encoder differs from the decoder, and the tokens that the two need.
-  struct Encoder {
-    std::size_t blocks;
-    std::int64_t heads;
-    std::int64_t intermediate_size;
-    std::int64_t vocab_size;
-    bool shares_embeddings = true;
-    std::int32_t pad_token;
-    // Unset for mBART, whose decoder starts from a target's last token.
-    std::optional<std::int32_t> decoder_start_token;
-  };
+  // Starts of tensors' names. The first that fits counts, in reading and in writing.
+  std::vector<Rename> renames;
+  // Ends of the names of tensors that hold nothing learnt, and are passed over.
+  std::vector<std::string> leftovers;
+  // The keys of the configs within config.json, with the text model's first.
+  std::vector<std::string> nested_configs;
+  // Whether a saved config says if the head is tied.
+  bool saves_tying = true;
+  // What else a saved config must say.
+  Json config_additions = Json::object();
 
+  std::string path_of(const std::string& name_in_files) const;
+  std::string name_in_files(const std::string& path) const;
+};
+
+// How llama.cpp runs a family.
+struct GgufRules {
+  std::string architecture;
+  // Its RoPE turns neighbouring values, where transformers turns a head's halves.
+  bool turns_neighbours = false;
+  // The types of RoPE that it has, besides `default`.
+  std::vector<std::string> rope_types = {"linear", "yarn"};
+  // Why it cannot run this very model; empty if it can.
+  std::string obstacle;
+};
+
+struct Architecture {
   // bitsandbytes has already put the stored matrices in 4 bits.
   struct Stored4Bits {
     bool nested;
   };
 
   std::string model_type;
-  Assembly assembly = Assembly::kLlama;
-  std::int64_t vocab_size = 0;
-  std::int64_t hidden_size = 0;
-  std::int64_t intermediate_size = 0;
-  std::int64_t heads = 0;
-  std::int64_t kv_heads = 0;
-  std::int64_t head_dim = 0;
+  // In running order, so the decoder is last.
+  std::vector<Stack> stacks;
+  Head head;
+  // The longest sequence that it was made for.
   std::int64_t context = 0;
-  std::vector<Block> blocks;
-  std::optional<Encoder> encoder;
+  // Set if it has an encoder; and if it has a tower.
+  std::optional<Seq2SeqTokens> seq2seq;
   std::optional<Vision> vision;
 
-  Activation activation = Activation::kSilu;
-  double norm_epsilon = 0;
-  bool gated_mlp = false;
-  // A norm follows each sum with the residual, and none ends a stack.
-  bool norms_after = false;
-  Positions positions = Positions::kRotary;
-  std::optional<Rope> rope;
-  // Of T5's relative positions.
-  std::int64_t buckets = 0;
-  std::int64_t farthest_bucket = 0;
-  // They multiply the tokens' embeddings, and the head's input.
-  double embedding_scale = 1;
-  double output_scale = 1;
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool mlp_bias = false;
-  bool qk_norm = false;
-  bool tied_embeddings = false;
+  TokenizerRules tokenizer;
+  FileRules files;
+  std::optional<GgufRules> gguf;
+  // What PEFT adapts when it is given no targets.
+  std::vector<std::string> peft_targets;
   // Its published weights give activations beyond fp16's range.
   bool overflows_fp16 = false;
-  // The embedding row that gets no gradient from the look-up.
-  std::optional<std::int64_t> padding_index;
-
-  double attention_dropout = 0;
-  double embedding_dropout = 0;
-  double residual_dropout = 0;
-  double activation_dropout = 0;
-
   std::optional<Stored4Bits> stored_in_4_bits;
   // The ends of the paths of modules that never go into 4 bits, or the starts.
   std::vector<std::string> unquantised;
 
-  // What PEFT adapts when it is given no targets.
-  std::vector<std::string> peft_targets;
+  Stack& decoder() { return stacks.back(); }
+  const Stack& decoder() const { return stacks.back(); }
+  // Null if it has no such stack.
+  const Stack* find(Role role) const;
 
-  std::int64_t query_width() const { return heads * head_dim; }
-  std::int64_t key_width() const { return kv_heads * head_dim; }
+  std::int64_t vocab_size() const { return decoder().vocab_size(); }
+  // The encoder's and the decoder's.
+  std::int64_t text_block_count() const;
   // Whether positions come from a table, which makes `context` a hard limit.
-  bool limits_positions() const {
-    return positions == Positions::kLearnt || positions == Positions::kSinusoidal;
-  }
-  bool has_layer_norms() const {
-    return assembly == Assembly::kGpt2 || assembly == Assembly::kBart;
-  }
-  // Without a tower's.
-  std::int64_t block_count() const { return std::ssize(blocks) + (encoder ? encoder->blocks : 0); }
+  bool limits_positions() const;
+  // Whether a sequence of this length has other rotary frequencies than a shorter one, so that the
+  // keys in a cache are no longer valid.
+  bool switches_rope_at(std::int64_t length) const;
   // Whether a linear layer of a block may be held in 4 bits.
   bool quantises(const std::string& module) const;
+  // For a tensor of an adapter's file that is the whole of the embeddings or of the head, as PEFT
+  // saves them once they are resized: its name in the model. Otherwise nothing.
+  std::optional<std::string> vocabulary_tensor(const std::string& name_in_adapter) const;
 };
 
-// The values of `model_type` that Hone knows.
-std::vector<std::string> model_types();
-
-// Takes configs as transformers 4 and 5 write them. Refuses an unknown architecture, and by name
-// any setting whose mathematics Hone lacks.
-ModelConfig parse_model_config(const Json& json);
-// An adapter that holds resized embeddings decides the size of the vocabulary.
-ModelConfig read_model_config(const std::filesystem::path& folder,
-                              const std::optional<std::filesystem::path>& adapter = {});
-
-// For a tensor of an adapter's file that is the whole of the embeddings or of the head, as PEFT
-// saves them once they are resized: its name in the model. Otherwise nothing.
-std::optional<std::string> vocabulary_tensor(const std::string& name_in_adapter);
+// Calls `visit` with each of the stack's layers of one kind, in running order.
+template <class Kind, class Visitor>
+void for_each_op(const Stack& stack, const Visitor& visit) {
+  for (const Block& block : stack.blocks) {
+    for (const Sublayer& sublayer : block.sublayers) {
+      if (const Kind* op = std::get_if<Kind>(&sublayer.op)) visit(*op);
+    }
+  }
+}
 
 }  // namespace hone::arch

@@ -23,33 +23,33 @@ struct LoraConfig {
   std::optional<std::string> pattern;
   std::vector<std::string> modules_to_save;
   // The targets name no module of a tower or a projector.
-  bool only_in_language_model = false;
+  bool only_in_text = false;
   // A recipe for several families names modules that this one lacks, and PEFT passes over those.
   bool is_from_peft = false;
 
   // A job's: that of the adapter in the folder if it has one, else its own if it uses LoRA.
-  static std::optional<LoraConfig> of_job(const v1::JobSpec& spec, const ModelConfig& model,
+  static std::optional<LoraConfig> of_job(const v1::JobSpec& spec, const Architecture& model,
                                           const std::optional<std::filesystem::path>& adapter);
-  static LoraConfig from_spec(const v1::JobSpec& spec, const ModelConfig& model);
+  static LoraConfig from_spec(const v1::JobSpec& spec, const Architecture& model);
   // Refuses, by name, any other setting of PEFT's that changes the mathematics.
   static LoraConfig from_peft(const Json& json);
   // `commit` is empty unless the base is on the Hub.
-  Json to_peft(const std::string& base, const std::string& commit, const ModelConfig& model) const;
+  Json to_peft(const std::string& base, const std::string& commit, const Architecture& model) const;
 
   // Refuses a job's name that matches no module, and an adapter that would train nothing.
-  void check_modules(const ModelConfig& model) const;
+  void check_modules(const Architecture& model) const;
+
+  // Replaces `all-linear` with the names of the linear layers in the model's text blocks.
+  void write_out_targets(const Architecture& model);
 
   double scale() const;
-  // Of a module's path. `all-linear` takes those in the blocks.
-  bool adapts(const std::string& module, bool in_block) const;
-  bool saves(const std::string& module) const;
+  // Whether that part of the module gets a low-rank term; and whether any part does.
+  bool adapts(const Module& module, const Module::Part& part) const;
+  bool adapts(const Module& module) const;
+  // Whether `modules_to_save` has it trained whole.
+  bool saves(const Module& module) const;
   // PEFT trains a copy of a saved module, so saving the head or the embeddings unties them.
-  bool unties_embeddings() const;
+  bool unties_embeddings(const Architecture& model) const;
 };
-
-// By whole parts, so that `proj` is no end of `self_attn.q_proj`.
-bool path_ends_with(const std::string& path, const std::string& end);
-// The same, and in a tower or a projector also by a module that holds it.
-bool is_saved_as(const std::string& module, const std::string& name);
 
 }  // namespace hone::arch

@@ -1,223 +1,113 @@
 #include "arch/modules.h"
 
-#include "common/spec/data_parts.h"
-
 namespace hone::arch {
 namespace {
 
-using Role = ModuleShape::Role;
-using Input = ModuleShape::Input;
-using Names = std::vector<std::string>;
-
-struct Lister {
-  const ModelConfig& config;
-  std::vector<ModuleShape> modules;
-  std::size_t block = 0;
-
-  void table(const std::string& path, std::int64_t rows, std::int64_t columns = 0) {
-    modules.push_back({path, Role::kEmbedding, rows, columns > 0 ? columns : config.hidden_size});
+void list_block(const Block& block, const ModuleLister& list) {
+  for (const Sublayer& sublayer : block.sublayers) {
+    const auto list_sublayer = [&]<class Kind>(const Kind& op) {
+      if (sublayer.before) list.add(*sublayer.before, Kind::kGgufNormBefore);
+      if (sublayer.after) list.add(*sublayer.after, Kind::kGgufNormAfter);
+      if (sublayer.after_sum) list.add(*sublayer.after_sum);
+      list_modules(op, list);
+    };
+    std::visit(list_sublayer, sublayer.op);
   }
+}
 
-  void norm(const std::string& path, std::int64_t width = 0) {
-    modules.push_back({path, Role::kNorm, width > 0 ? width : config.hidden_size, 0,
-                       config.has_layer_norms(), Input::kItsOwn, block});
-  }
+class StackLister {
+ public:
+  StackLister(const Architecture& model, const Stack& stack, std::vector<Module>& modules)
+      : model_(model), stack_(stack), modules_(modules) {}
 
-  void linear(const std::string& path, std::int64_t rows, std::int64_t columns, bool bias,
-              Input input = Input::kItsOwn) {
-    modules.push_back({path, Role::kLinear, rows, columns, bias, input, block});
-  }
-
-  // The names are those of the query, the key, the value and the output.
-  void attention(const std::string& path, const Names& names, bool crosses = false) {
-    const Input keys = crosses ? Input::kEncoderOutput : Input::kAsTheLast;
-    linear(path + names[0], config.query_width(), config.hidden_size, config.qkv_bias);
-    linear(path + names[1], config.key_width(), config.hidden_size, config.qkv_bias, keys);
-    linear(path + names[2], config.key_width(), config.hidden_size, config.qkv_bias, keys);
-    linear(path + names[3], config.hidden_size, config.query_width(), config.output_bias);
-  }
-
-  void mlp(const std::string& path, const Names& ups, const std::string& down, std::int64_t width) {
-    for (Input input = Input::kItsOwn; const std::string& up : ups)
-      linear(path + up, width, config.hidden_size, config.mlp_bias,
-             std::exchange(input, Input::kAsTheLast));
-    linear(path + down, config.hidden_size, width, config.mlp_bias);
-  }
-
-  template <class List>
-  void blocks(const std::string& path, std::size_t first, std::size_t count, const List& list) {
-    for (std::size_t index = 0; index < count; ++index) {
-      block = first + index + 1;
-      list(fmt::format("{}.{}.", path, index));
+  void run() const {
+    std::visit([&](const auto& input) { list_input(input); }, stack_.input);
+    if (stack_.relative_bias) own_.add(stack_.relative_bias->table);
+    std::size_t index = 0;
+    for (const Block& block : stack_.blocks) {
+      list_block(block,
+                 {modules_, stack_.block_path(index), stack_.role, units_.first_block + index});
+      ++index;
     }
-    block = 0;
+    if (stack_.final_norm) own_.add(*stack_.final_norm, "output_norm");
+
+    for (const Block& block : stack_.unused_blocks)
+      list_block(block, unused_at(stack_.block_path(index++)));
+    for (const auto& part : stack_.unused_parts)
+      std::visit([&](const auto& one) { unused_at(stack_.path).add(one); }, part);
   }
 
-  void llama() {
-    const std::string model = config.vision ? kLanguageModule : "model";
-    table(model + ".embed_tokens", config.vocab_size);
-    blocks(model + ".layers", 0, config.blocks.size(), [&](const std::string& path) {
-      attention(path + "self_attn.", {"q_proj", "k_proj", "v_proj", "o_proj"});
-      mlp(path + "mlp.", {"gate_proj", "up_proj"}, "down_proj", config.intermediate_size);
-      norm(path + "input_layernorm");
-      norm(path + "post_attention_layernorm");
-      if (!config.qk_norm) return;
-      norm(path + "self_attn.q_norm", config.head_dim);
-      norm(path + "self_attn.k_norm", config.head_dim);
-    });
-    norm(model + ".norm");
+ private:
+  ModuleLister unused_at(const std::string& path) const {
+    return {modules_, path, stack_.role, units_.input, /*is_unused=*/true};
   }
 
-  void gpt2() {
-    table("transformer.wte", config.vocab_size);
-    table("transformer.wpe", config.context);
-    blocks("transformer.h", 0, config.blocks.size(), [&](const std::string& path) {
-      linear(path + "attn.c_attn", 3 * config.hidden_size, config.hidden_size, true);
-      linear(path + "attn.c_proj", config.hidden_size, config.hidden_size, true);
-      mlp(path + "mlp.", {"c_fc"}, "c_proj", config.intermediate_size);
-      norm(path + "ln_1");
-      norm(path + "ln_2");
-    });
-    norm("transformer.ln_f");
+  Module& shared_table(const TokenInput& input) const {
+    const auto listed = std::ranges::find(modules_, *input.shared_as, &Module::path);
+    if (listed != modules_.end()) return *listed;
+    return own_.from_root().add(Embedding{*input.shared_as, input.tokens.rows, input.tokens.width});
   }
 
-  void bart(bool decodes) {
-    const ModelConfig::Encoder& encoder = *config.encoder;
-    const std::string stack = decodes ? "model.decoder." : "model.encoder.";
-    const Names projections = {"q_proj", "k_proj", "v_proj", "out_proj"};
-    if (!encoder.shares_embeddings) {
-      table(stack + "embed_tokens", decodes ? config.vocab_size : encoder.vocab_size);
-    } else if (!decodes) {
-      table("model.shared", config.vocab_size);
+  void list_input(const TokenInput& input) const {
+    if (input.shared_as) {
+      shared_table(input).aliases.push_back(join_path(stack_.path, input.tokens.path));
+    } else {
+      own_.add(input.tokens, "token_embd");
     }
-    if (config.positions == Positions::kLearnt) {
-      table(stack + "embed_positions", config.context + 2);
-      norm(stack + "layernorm_embedding");
-    }
-    blocks(stack + "layers", decodes ? encoder.blocks : 0,
-           decodes ? config.blocks.size() : encoder.blocks, [&](const std::string& path) {
-             attention(path + "self_attn.", projections);
-             mlp(path, {"fc1"}, "fc2",
-                 decodes ? config.intermediate_size : encoder.intermediate_size);
-             norm(path + "self_attn_layer_norm");
-             norm(path + "final_layer_norm");
-             if (!decodes) return;
-             attention(path + "encoder_attn.", projections, true);
-             norm(path + "encoder_attn_layer_norm");
-           });
-    if (!config.norms_after) norm(stack + "layer_norm");
+    if (input.positions) own_.add(*input.positions);
+    if (input.norm) own_.add(*input.norm);
   }
 
-  void t5(bool decodes) {
-    const std::string stack = decodes ? "decoder." : "encoder.";
-    const std::size_t encoder_blocks = config.encoder->blocks;
-    if (!decodes) table("shared", config.vocab_size);
-    table(stack + "block.0.layer.0.SelfAttention.relative_attention_bias", config.buckets,
-          config.heads);
-    blocks(stack + "block", decodes ? encoder_blocks : 0,
-           decodes ? config.blocks.size() : encoder_blocks, [&](const std::string& path) {
-             const std::string last = path + (decodes ? "layer.2." : "layer.1.");
-             attention(path + "layer.0.SelfAttention.", {"q", "k", "v", "o"});
-             mlp(last + "DenseReluDense.", config.gated_mlp ? Names{"wi_0", "wi_1"} : Names{"wi"},
-                 "wo", config.intermediate_size);
-             norm(path + "layer.0.layer_norm");
-             norm(last + "layer_norm");
-             if (!decodes) return;
-             attention(path + "layer.1.EncDecAttention.", {"q", "k", "v", "o"}, true);
-             norm(path + "layer.1.layer_norm");
-           });
-    norm(stack + "final_layer_norm");
+  void list_input(const PatchInput& input) const {
+    Module& patches = own_.add(input.patches);
+    patches.kind = Module::Kind::kConvolution;
+    patches.shape = {input.patches.outputs(), 3, model_.vision->patch_size,
+                     model_.vision->patch_size};
+    own_.add(input.positions);
+    if (input.class_token) own_.add(*input.class_token);
+    if (input.norm) own_.add(*input.norm);
   }
+
+  void list_input(const FeatureInput& input) const {
+    list_modules(input.mlp, own_);
+    if (input.newline) own_.from_root().add(*input.newline);
+  }
+
+  const Architecture& model_;
+  const Stack& stack_;
+  std::vector<Module>& modules_;
+  StackUnits units_ = units_of(model_, stack_);
+  ModuleLister own_{modules_, stack_.path, stack_.role, units_.input};
 };
-
-void list_tower(const Vision& vision, std::vector<ModuleShape>& modules) {
-  const Tower& tower = vision.tower;
-  const std::int64_t width = tower.hidden_size;
-  std::size_t block = 0;
-  bool is_idle = false;
-  const auto add = [&](const std::string& path, Role role, std::int64_t rows, std::int64_t columns,
-                       bool has_bias = true, Input input = Input::kItsOwn) {
-    modules.push_back({fmt::format("{}.{}", kTowerModule, path), role, rows, columns, has_bias,
-                       input, block, Component::kTower, is_idle});
-  };
-  const auto add_mlp = [&](const std::string& path) {
-    add(path + "mlp.fc1", Role::kLinear, tower.intermediate_size, width);
-    add(path + "mlp.fc2", Role::kLinear, width, tower.intermediate_size);
-  };
-  add("embeddings.patch_embedding", Role::kOther, width, tower.patch_values(), !tower.is_clip);
-  add("embeddings.position_embedding", Role::kEmbedding, tower.tokens(), width, false);
-  if (tower.is_clip) {
-    add("embeddings.class_embedding", Role::kOther, width, 0, false);
-    add("pre_layrnorm", Role::kNorm, width, 0);
-  }
-  for (block = 1; std::cmp_less_equal(block, tower.blocks); ++block) {
-    const std::string path = fmt::format("encoder.layers.{}.", block - 1);
-    is_idle = std::cmp_greater(block, vision.used_blocks());
-    for (const char letter : {'q', 'k', 'v'})
-      add(fmt::format("{}self_attn.{}_proj", path, letter), Role::kLinear, width, width, true,
-          letter == 'q' ? Input::kItsOwn : Input::kAsTheLast);
-    add(path + "self_attn.out_proj", Role::kLinear, width, width);
-    add_mlp(path);
-    add(path + "layer_norm1", Role::kNorm, width, 0);
-    add(path + "layer_norm2", Role::kNorm, width, 0);
-  }
-  block = 0;
-  is_idle = true;
-  add("post_layernorm", Role::kNorm, width, 0);
-  if (!tower.has_pooling_head) return;
-  add("head.probe", Role::kOther, width, 0, false);
-  add("head.attention", Role::kOther, 3 * width, width);
-  add("head.attention.out_proj", Role::kLinear, width, width);
-  add("head.layernorm", Role::kNorm, width, 0);
-  add_mlp("head.");
-}
-
-void list_projector(const ModelConfig& config, std::vector<ModuleShape>& modules) {
-  const Vision& vision = *config.vision;
-  for (int number = 1; const std::int64_t inputs : {vision.feature_width(), config.hidden_size}) {
-    modules.push_back({.path = fmt::format("{}.linear_{}", kProjectorModule, number++),
-                       .role = Role::kLinear,
-                       .rows = config.hidden_size,
-                       .columns = inputs,
-                       .has_bias = vision.projector_bias,
-                       .component = Component::kProjector});
-  }
-  if (!vision.canvases.empty())
-    modules.push_back({.path = kNewlineParameter,
-                       .role = Role::kOther,
-                       .rows = config.hidden_size,
-                       .component = Component::kProjector});
-}
 
 }  // namespace
 
-bool is_trained_whole(const v1::JobSpec& spec, Component component) {
-  if (!spec::trains(spec)) return false;
-  if (component == Component::kTower) return !spec.freeze_vision_tower();
-  return component == Component::kProjector || !spec.freeze_language_model();
+std::vector<Module> modules_of(const Architecture& model) {
+  std::vector<Module> modules;
+  for (const Stack& stack : model.stacks) StackLister(model, stack, modules).run();
+
+  const ModuleLister root(modules, "", Role::kDecoder, 0);
+  if (model.head.bias) root.add(*model.head.bias).is_constant = true;
+  Module& head = root.add(Linear{{{model.head.path, model.vocab_size()}}, model.decoder().width()},
+                          {"output"});
+  head.kind = Module::Kind::kHead;
+  head.is_tied = model.head.is_tied;
+  return modules;
 }
 
-std::vector<ModuleShape> modules_of(const ModelConfig& config) {
-  Lister lister{config};
-  if (config.assembly == Assembly::kLlama || config.assembly == Assembly::kLlava) lister.llama();
-  if (config.assembly == Assembly::kGpt2) lister.gpt2();
-  for (const bool decodes : {false, true}) {
-    if (config.assembly == Assembly::kBart) lister.bart(decodes);
-    if (config.assembly == Assembly::kT5) lister.t5(decodes);
-  }
-  lister.modules.push_back({kHeadModule, Role::kHead, config.vocab_size, config.hidden_size});
-  if (config.vision) {
-    list_tower(*config.vision, lister.modules);
-    list_projector(config, lister.modules);
-  }
-  return lister.modules;
+StackUnits units_of(const Architecture& model, const Stack& stack) {
+  std::size_t next = 1;
+  for (const Stack* earlier = model.stacks.data(); earlier != &stack; ++earlier)
+    next += earlier->blocks.size() + (is_text(earlier->role) ? 0 : 1);
+  return is_text(stack.role) ? StackUnits{0, next} : StackUnits{next, next + 1};
 }
 
-std::int64_t parameter_count(const ModelConfig& config) {
+std::int64_t parameter_count(const Architecture& model) {
   std::int64_t count = 0;
-  for (const ModuleShape& module : modules_of(config)) {
-    if (module.role == Role::kHead && config.tied_embeddings) continue;
-    count += module.rows * (std::max<std::int64_t>(module.columns, 1) + (module.has_bias ? 1 : 0));
+  for (const Module& module : modules_of(model)) {
+    if (module.is_tied || module.is_constant) continue;
+    for (const Module::Part& part : module.parts)
+      count += part.rows * (std::max<std::int64_t>(module.columns, 1) + (module.has_bias ? 1 : 0));
   }
   return count;
 }

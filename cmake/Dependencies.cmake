@@ -21,7 +21,6 @@ pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(images REQUIRED IMPORTED_TARGET libexif libjpeg libpng libwebpdemux)
 pkg_check_modules(minizip REQUIRED IMPORTED_TARGET minizip)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
-# Only for its header: see data/tokenizers/sentencepiece_model.cpp.
-pkg_check_modules(sentencepiece REQUIRED sentencepiece)
+pkg_check_modules(sentencepiece REQUIRED IMPORTED_TARGET sentencepiece)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull prometheus-cpp-core)

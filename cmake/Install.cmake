@@ -2,6 +2,10 @@
 
 install(TARGETS hone COMPONENT client)
 install(TARGETS hone-server COMPONENT server)
+foreach(component client worker)
+  install(FILES "$<TARGET_FILE:hone_sentencepiece>" DESTINATION lib/hone/sentencepiece RENAME ${component}.so
+          COMPONENT ${component})
+endforeach()
 
 if(HONE_TRAINER)
   cmake_path(GET HONE_TORCH_DIR PARENT_PATH torch_parent)
@@ -60,6 +64,6 @@ set(CPACK_DEBIAN_LIBTORCH_PACKAGE_SHLIBDEPS OFF)
 set(CPACK_DEBIAN_LIBTORCH_PACKAGE_DEPENDS "libstdc++6, zlib1g")
 set(CPACK_DEBIAN_DEV_PACKAGE_SHLIBDEPS OFF)
 string(JOIN ", " CPACK_DEBIAN_DEV_PACKAGE_DEPENDS libabsl-dev "libcurl4-openssl-dev | libcurl-dev"
-       libexif-dev libgrpc++-dev libjpeg-dev libminizip-dev libpcre2-dev libpng-dev libprotobuf-dev libsentencepiece0
+       libexif-dev libgrpc++-dev libjpeg-dev libminizip-dev libpcre2-dev libpng-dev libprotobuf-dev
        libspdlog-dev libssl-dev libwebp-dev libyaml-cpp-dev nlohmann-json3-dev pkg-config)
 include(CPack)

@@ -52,8 +52,13 @@ target_link_libraries(hone_data PUBLIC hone_arch
                               "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/hone/libhone_bridge.a>"
                               PkgConfig::images Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(hone_data REUSE_FROM hone_common)
-# SentencePiece's header declares an absl::string_view of its own.
-hone_unity(hone_data APART tokenizers/sentencepiece_model.cpp)
+hone_unity(hone_data)
+
+add_library(hone_sentencepiece MODULE tokenizers/sentencepiece_module.cpp)
+target_link_libraries(hone_sentencepiece PRIVATE PkgConfig::sentencepiece)
+set_target_properties(hone_sentencepiece PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/hone/sentencepiece")
+add_dependencies(hone_data hone_sentencepiece)
 
 add_library(hone_staging STATIC staging/models.cpp staging/preparation.cpp)
 target_link_libraries(hone_staging PUBLIC hone_data hone_hub)

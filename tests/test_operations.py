@@ -332,7 +332,7 @@ def assert_same_weights(ours, stored):
     torch.testing.assert_close(ours, stored, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("sample", ["format-1", "format-2", "format-3"])
+@pytest.mark.parametrize("sample", ["format-2", "format-3"])
 def test_each_stored_format_opens_whole(tmp_path, start_cluster, sample):
     keys = samples.unpack(sample, tmp_path)
     train(tmp_path / "resumed", **keys, resume_from_checkpoint=tmp_path / "checkpoint-4")
@@ -361,7 +361,7 @@ def test_a_newer_database_is_refused_and_left_alone(tmp_path):
     for command in (["--listen=127.0.0.1:0", "--metrics_listen=none"], ["audit"]):
         refused = server_command(*command, data_dir=file.parent)
         assert refused.returncode == 1
-        assert "hone.db has format 4, and this Hone reads up to 3" in refused.stderr
+        assert "hone.db has format 4, and this Hone reads 2 to 3" in refused.stderr
     assert file.read_bytes() == before
 
 

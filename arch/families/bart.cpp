@@ -1,4 +1,5 @@
-// The configs of the families that have an encoder.
+// BART, whose norms follow each sum with the residual; mBART, whose norms come first; and Marian,
+// which is BART with sinusoids for positions.
 #include <cmath>
 
 #include "arch/families/config_fields.h"
@@ -6,119 +7,142 @@
 namespace hone::arch {
 namespace {
 
-std::int32_t read_token(Fields& fields, const std::string& key, std::int64_t fallback,
-                        std::int64_t vocab_size) {
-  const std::int64_t token = fields.get(key, fallback);
-  if (token < 0 || token >= vocab_size) refuse("config.json: {} cannot be {}", key, token);
-  return static_cast<std::int32_t>(token);
+// The tables of positions open with two rows that nothing reads.
+constexpr std::int64_t kFirstPosition = 2;
+
+struct BartVariant {
+  std::int64_t vocab_size = 50265;
+  std::int64_t pad_token = 1;
+  bool norms_first = false;
+  bool has_sinusoids = false;
+};
+
+Norm bart_norm(const char* path, std::int64_t width) {
+  return {path, width, 1e-5, /*has_bias=*/true};
 }
 
-ModelConfig read_bart_like(Fields& fields, std::int64_t vocab_size, std::int64_t pad_token) {
-  for (const char* key : {"encoder_layerdrop", "decoder_layerdrop"}) {
-    if (fields.get(key, 0.0) != 0) refuse("config.json: {} is not supported", key);
+Block bart_block(Fields& config, const BartVariant& variant, Role role, std::int64_t width) {
+  const std::string side = name_of(role);
+  const std::int64_t heads = read_size(config, side + "_attention_heads", 16);
+  const std::int64_t wide = read_size(config, side + "_ffn_dim", 4096);
+  if (width % heads != 0) refuse("config.json: the numbers of attention heads must divide d_model");
+  const double scale = 1 / std::sqrt(width / heads);
+  const double attention_dropout = read_dropout(config, "attention_dropout", 0);
+
+  const auto square = [&](std::initializer_list<const char*> paths) {
+    Linear linear{.inputs = width, .has_bias = true};
+    for (const char* path : paths) linear.parts.push_back({path, width});
+    return linear;
+  };
+  Block block;
+  const auto add = [&](Op op, const char* norm, const char* dropout) {
+    Sublayer sublayer{.op = std::move(op),
+                      .dropout = {dropout, read_dropout(config, "dropout", 0.1)}};
+    (variant.norms_first ? sublayer.before : sublayer.after_sum) = bart_norm(norm, width);
+    block.sublayers.push_back(std::move(sublayer));
+  };
+  add(Attention{.qkv = square({"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}),
+                .output = square({"self_attn.out_proj"}),
+                .heads = heads,
+                .kv_heads = heads,
+                .head_dim = width / heads,
+                .scale = scale,
+                .causal = role == Role::kDecoder,
+                .dropout = {"self_attn.dropout", attention_dropout}},
+      "self_attn_layer_norm", "self_attn");
+  if (role == Role::kDecoder) {
+    add(CrossAttention{.query = square({"encoder_attn.q_proj"}),
+                       .key_value = square({"encoder_attn.k_proj", "encoder_attn.v_proj"}),
+                       .output = square({"encoder_attn.out_proj"}),
+                       .heads = heads,
+                       .head_dim = width / heads,
+                       .scale = scale,
+                       .dropout = {"encoder_attn.dropout", attention_dropout}},
+        "encoder_attn_layer_norm", "encoder_attn");
   }
-  if (!fields.get("tie_word_embeddings", true))
+  add(Mlp{.up = {{{"fc1", wide}}, width, /*has_bias=*/true},
+          .down = {{{"fc2", width}}, wide, /*has_bias=*/true},
+          .activation = read_activation(config, "activation_function", "gelu"),
+          .dropout = {"fc1", read_dropout(config, "activation_dropout", 0)}},
+      "final_layer_norm", "fc2");
+  return block;
+}
+
+Stack bart_stack(Fields& config, const BartVariant& variant, Role role, const Embedding& tokens,
+                 std::int64_t context) {
+  const std::string side = name_of(role);
+  if (config.get(side + "_layerdrop", 0.0) != 0)
+    refuse("config.json: {}_layerdrop is not supported", side);
+  const std::int64_t width = tokens.width;
+  TokenInput input{.tokens = tokens,
+                   .shared_as = "model.shared",
+                   .scale = config.get("scale_embedding", false) ? std::sqrt(width) : 1,
+                   .has_sinusoids = variant.has_sinusoids,
+                   .dropout = {"dropout", read_dropout(config, "dropout", 0.1)}};
+  if (!variant.has_sinusoids) {
+    input.positions = {"embed_positions", context + kFirstPosition, width};
+    input.first_position = kFirstPosition;
+    input.norm = bart_norm("layernorm_embedding", width);
+  }
+  Stack stack{.role = role,
+              .path = "model." + side,
+              .blocks_path = "layers",
+              .input = input,
+              .blocks = std::vector(read_size(config, side + "_layers", 12, kMostBlocks),
+                                    bart_block(config, variant, role, width))};
+  if (variant.norms_first) stack.final_norm = bart_norm("layer_norm", width);
+  return stack;
+}
+
+Architecture describe_bart_like(Fields& config, const BartVariant& variant) {
+  if (!config.get("tie_word_embeddings", true))
     refuse("config.json: tie_word_embeddings must be true");
-  ModelConfig config;
-  config.assembly = Assembly::kBart;
-  config.positions = Positions::kLearnt;
-  config.vocab_size = read_size(fields, "vocab_size", vocab_size);
-  config.hidden_size = read_size(fields, "d_model", 1024);
-  config.intermediate_size = read_size(fields, "decoder_ffn_dim", 4096);
-  config.heads = config.kv_heads = read_size(fields, "decoder_attention_heads", 16);
-  config.encoder = {
-      .blocks = static_cast<std::size_t>(read_size(fields, "encoder_layers", 12, kMostBlocks)),
-      .heads = read_size(fields, "encoder_attention_heads", 16),
-      .intermediate_size = read_size(fields, "encoder_ffn_dim", 4096),
-      .vocab_size = config.vocab_size,
-      .pad_token = read_token(fields, "pad_token_id", pad_token, config.vocab_size)};
-  if (config.hidden_size % config.heads != 0 || config.hidden_size % config.encoder->heads != 0)
-    refuse("config.json: the numbers of attention heads must divide d_model");
-  config.head_dim = config.hidden_size / config.heads;
-  config.context = read_size(fields, "max_position_embeddings", 1024);
-  config.blocks.assign(read_size(fields, "decoder_layers", 12, kMostBlocks),
-                       {.attention_scale = 1 / std::sqrt(config.head_dim)});
-  config.activation = read_activation(fields, "activation_function", "gelu");
-  config.norm_epsilon = 1e-5;
-  config.qkv_bias = config.output_bias = config.mlp_bias = config.tied_embeddings = true;
-  config.padding_index = config.encoder->pad_token;
-  if (fields.get("scale_embedding", false)) config.embedding_scale = std::sqrt(config.hidden_size);
-  config.embedding_dropout = config.residual_dropout = read_dropout(fields, "dropout", 0.1);
-  config.attention_dropout = read_dropout(fields, "attention_dropout", 0);
-  config.activation_dropout = read_dropout(fields, "activation_dropout", 0);
-  config.peft_targets = {"q_proj", "v_proj"};
-  return config;
+  const std::int64_t vocab_size = read_size(config, "vocab_size", variant.vocab_size);
+  const std::int32_t pad = read_token(config, "pad_token_id", variant.pad_token, vocab_size);
+  const std::int64_t context = read_size(config, "max_position_embeddings", 1024);
+  const Embedding tokens{"embed_tokens", vocab_size, read_size(config, "d_model", 1024), pad};
+  return {.stacks = {bart_stack(config, variant, Role::kEncoder, tokens, context),
+                     bart_stack(config, variant, Role::kDecoder, tokens, context)},
+          .head = {.is_tied = true, .bias = BareTensor{"final_logits_bias", {1, vocab_size}}},
+          .context = context,
+          .seq2seq = Seq2SeqTokens{pad},
+          // Told that the head is not tied, transformers would look for three tables. It leaves a
+          // head alone that differs from them.
+          .files = {.leftovers = {"coder.version"}, .saves_tying = false},
+          .peft_targets = {"q_proj", "v_proj"}};
 }
 
 }  // namespace
 
-ModelConfig read_mbart(Fields& fields) { return read_bart_like(fields, 50265, 1); }
-
-ModelConfig read_bart(Fields& fields) {
-  ModelConfig config = read_bart_like(fields, 50265, 1);
-  config.norms_after = true;
-  config.encoder->decoder_start_token =
-      read_token(fields, "decoder_start_token_id", 2, config.vocab_size);
-  return config;
+Architecture describe_bart(Fields& config) {
+  Architecture model = describe_bart_like(config, {});
+  model.seq2seq->decoder_start_token =
+      read_token(config, "decoder_start_token_id", 2, model.vocab_size());
+  model.tokenizer = {"BartTokenizer"};
+  return model;
 }
 
-ModelConfig read_marian(Fields& fields) {
-  ModelConfig config = read_bart_like(fields, 58101, 58100);
-  if (config.hidden_size % 2 != 0) refuse("config.json: d_model must be even");
-  config.norms_after = true;
-  config.positions = Positions::kSinusoidal;
-  config.encoder->shares_embeddings = fields.get("share_encoder_decoder_embeddings", true);
-  if (!config.encoder->shares_embeddings)
-    config.vocab_size = read_size(fields, "decoder_vocab_size", config.vocab_size);
-  read_token(fields, "pad_token_id", 58100, config.vocab_size);
-  config.encoder->decoder_start_token =
-      read_token(fields, "decoder_start_token_id", 58100, config.vocab_size);
-  return config;
+Architecture describe_mbart(Fields& config) {
+  Architecture model = describe_bart_like(config, {.norms_first = true});
+  model.tokenizer = {"MBartTokenizer"};
+  return model;
 }
 
-ModelConfig read_t5(Fields& fields) {
-  ModelConfig config;
-  config.assembly = Assembly::kT5;
-  config.overflows_fp16 = true;
-  config.positions = Positions::kRelative;
-  config.vocab_size = read_size(fields, "vocab_size", 32128);
-  config.hidden_size = read_size(fields, "d_model", 512);
-  config.intermediate_size = read_size(fields, "d_ff", 2048);
-  config.heads = config.kv_heads = read_size(fields, "num_heads", 8);
-  config.head_dim = read_size(fields, "d_kv", 64);
-  // Nothing but custom limits T5's lengths.
-  config.context = read_size(fields, "n_positions", 512);
-  const std::int64_t encoder_blocks = read_size(fields, "num_layers", 6, kMostBlocks);
-  config.blocks.resize(read_size(fields, "num_decoder_layers", encoder_blocks, kMostBlocks));
-  const std::int32_t pad = read_token(fields, "pad_token_id", 0, config.vocab_size);
-  config.encoder = {
-      .blocks = static_cast<std::size_t>(encoder_blocks),
-      .heads = config.heads,
-      .intermediate_size = config.intermediate_size,
-      .vocab_size = config.vocab_size,
-      .pad_token = pad,
-      .decoder_start_token = read_token(fields, "decoder_start_token_id", pad, config.vocab_size)};
-  config.buckets = read_size(fields, "relative_attention_num_buckets", 32);
-  config.farthest_bucket = read_size(fields, "relative_attention_max_distance", 128);
-  if (config.buckets < 4 || config.farthest_bucket <= config.buckets / 2)
-    refuse(
-        "config.json: relative_attention_num_buckets must be at least 4, and under twice the "
-        "max_distance");
-
-  const auto form = fields.get<std::string>("feed_forward_proj", "relu");
-  config.gated_mlp = fields.get("is_gated_act", form.starts_with("gated-"));
-  const std::string implied = form == "gated-gelu" ? "gelu_new" : form.substr(form.find('-') + 1);
-  config.activation = activation_named(fields.get("dense_act_fn", implied), "feed_forward_proj");
-  config.norm_epsilon = fields.get("layer_norm_epsilon", 1e-6);
-  config.tied_embeddings = fields.get("tie_word_embeddings", true);
-  if (fields.get("scale_decoder_outputs", config.tied_embeddings))
-    config.output_scale = 1 / std::sqrt(config.hidden_size);
-  config.attention_dropout = config.embedding_dropout = config.residual_dropout =
-      config.activation_dropout = read_dropout(fields, "dropout_rate", 0.1);
-  config.peft_targets = {"q", "v"};
-  // As in transformers.
-  config.unquantised = {"wo"};
-  return config;
+Architecture describe_marian(Fields& config) {
+  constexpr std::int64_t kPad = 58100;
+  Architecture model = describe_bart_like(
+      config, {.vocab_size = kPad + 1, .pad_token = kPad, .has_sinusoids = true});
+  if (model.decoder().width() % 2 != 0) refuse("config.json: d_model must be even");
+  if (!config.get("share_encoder_decoder_embeddings", true)) {
+    for (Stack& stack : model.stacks) stack.text_input().shared_as.reset();
+    const std::int64_t rows = read_size(config, "decoder_vocab_size", model.vocab_size());
+    model.decoder().text_input().tokens.rows = rows;
+    model.head.bias->shape = {1, rows};
+  }
+  model.seq2seq = {read_token(config, "pad_token_id", kPad, model.vocab_size()),
+                   read_token(config, "decoder_start_token_id", kPad, model.vocab_size())};
+  model.files.leftovers.emplace_back("embed_positions.weight");
+  return model;
 }
 
 }  // namespace hone::arch

@@ -4,9 +4,9 @@
 
 namespace hone::arch {
 
-std::int64_t read_size(Fields& fields, const std::string& key, std::optional<std::int64_t> fallback,
+std::int64_t read_size(Fields& fields, const std::string& key, std::int64_t fallback,
                        std::int64_t most) {
-  const auto size = fallback ? fields.get(key, *fallback) : fields.require<std::int64_t>(key);
+  const std::int64_t size = fields.get(key, fallback);
   if (size < 1 || size > most) refuse("config.json: {} cannot be {}", key, size);
   return size;
 }
@@ -15,6 +15,13 @@ double read_dropout(Fields& fields, const std::string& key, double fallback) {
   const double probability = fields.get(key, fallback);
   if (probability < 0 || probability >= 1) refuse("config.json: {} cannot be {}", key, probability);
   return probability;
+}
+
+std::int32_t read_token(Fields& fields, const std::string& key, std::int64_t fallback,
+                        std::int64_t vocab_size) {
+  const std::int64_t token = fields.get(key, fallback);
+  if (token < 0 || token >= vocab_size) refuse("config.json: {} cannot be {}", key, token);
+  return static_cast<std::int32_t>(token);
 }
 
 Activation read_activation(Fields& fields, const std::string& key, const std::string& fallback) {

@@ -9,6 +9,13 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
+// The positions that a pair takes to turn by one radian. It is in fp32, as transformers computes
+// it, since far positions magnify the last bit.
+float wavelength(double theta, std::int64_t pair, std::int64_t width) {
+  return std::pow(static_cast<float>(theta),
+                  static_cast<float>(2 * pair) / static_cast<float>(width));
+}
+
 // Divides a share of the frequency by `factor`.
 void slow_down(float& frequency, double factor, double share) {
   frequency = static_cast<float>(frequency * std::lerp(1, 1 / factor, std::clamp(share, 0., 1.)));
@@ -54,43 +61,68 @@ void apply_yarn(Rope& rope, Fields& options, double theta, double original_conte
   }
 }
 
+// Each pair has a divisor of its own, from one list for short sequences and another for long ones.
+void apply_longrope(Rope& rope, Fields& options, double context) {
+  const auto divided = [&](const std::string& key) {
+    const auto factors = options.require<std::vector<float>>(key);
+    if (factors.size() != rope.frequencies.size() || std::ranges::min(factors) <= 0)
+      refuse("config.json: {} must have {} positive numbers", key, rope.frequencies.size());
+    std::vector<float> frequencies;
+    frequencies.reserve(factors.size());
+    for (std::int64_t pair = 0; const float factor : factors)
+      frequencies.push_back(1 / (factor * wavelength(rope.theta, pair++, rope.rotated_width())));
+    return frequencies;
+  };
+  rope.long_frequencies = divided("long_factor");
+  rope.frequencies = divided("short_factor");
+  const double factor = options.get("factor", context / rope.original_context);
+  rope.amplitude = options.get(
+      "attention_factor",
+      factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(rope.original_context)));
+}
+
 }  // namespace
 
-Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context) {
+Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context,
+               const RopeDialect& dialect) {
   Json parameters = config.get("rope_scaling", Json::object());
   if (parameters.empty()) parameters = config.get("rope_parameters", Json::object());
   Fields options(parameters, "config.json: rope");
   const auto either = [&](const std::string& key, double fallback) {
     return options.get(key, config.get(key, fallback));
   };
-  if (either("partial_rotary_factor", 1) != 1) {
-    refuse("config.json: partial_rotary_factor is not supported");
-  }
-
-  // In fp32, as transformers computes them: far positions magnify the last bit.
-  const double theta = either("rope_theta", 10'000);
-  Rope rope;
-  for (std::int64_t i = 0; i < head_dim; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(head_dim);
-    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
-  }
+  const double share = either("partial_rotary_factor", 1);
+  if (share != 1 && !dialect.may_be_partial)
+    refuse("config.json: partial_rotary_factor is not supported for this family");
+  const auto width = static_cast<std::int64_t>(std::clamp(share, 0., 2.) * head_dim);
+  if (width < 2 || width > head_dim || width % 2 != 0)
+    refuse("config.json: partial_rotary_factor must leave an even part of a head");
 
   const std::string key = "original_max_position_embeddings";
-  const double original_context = config.get(key, options.get(key, static_cast<double>(context)));
-  const auto type = options.get("rope_type", options.get<std::string>("type", "default"));
+  Rope rope{.original_context = config.get(key, dialect.original_context.value_or(options.get(
+                                                    key, static_cast<double>(context)))),
+            .theta = either("rope_theta", 10'000)};
+  for (std::int64_t pair = 0; pair < width / 2; ++pair)
+    rope.frequencies.push_back(1 / wavelength(rope.theta, pair, width));
+
+  auto type = options.get("rope_type", options.get<std::string>("type", "default"));
+  if (dialect.type_aliases.contains(type)) type = dialect.type_aliases.at(type);
   if (type == "linear") {
     for (float& frequency : rope.frequencies) frequency /= options.require<float>("factor");
   } else if (type == "llama3") {
-    apply_llama3(rope, options, original_context);
+    apply_llama3(rope, options, rope.original_context);
   } else if (type == "yarn") {
-    apply_yarn(rope, options, theta, original_context, static_cast<double>(context));
+    apply_yarn(rope, options, rope.theta, rope.original_context, static_cast<double>(context));
+  } else if (type == "longrope") {
+    apply_longrope(rope, options, static_cast<double>(context));
   } else if (type != "default") {
-    refuse("config.json: rope_type '{}' is not supported; Hone knows default, linear, llama3, yarn",
-           type);
+    refuse(
+        "config.json: rope_type '{}' is not supported; Hone knows default, linear, llama3, "
+        "longrope, yarn",
+        type);
   }
-  rope.theta = theta;
   rope.scaling = parameters;
-  rope.scaling.update({{"rope_type", type}, {key, original_context}});
+  rope.scaling.update({{"rope_type", type}, {key, rope.original_context}});
   return rope;
 }
 

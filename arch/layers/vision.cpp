@@ -28,7 +28,7 @@ ImageSize Vision::canvas_for(ImageSize image) const {
 std::int64_t Vision::tiles_of(ImageSize image) const {
   if (canvases.empty()) return 1;
   const ImageSize canvas = canvas_for(image);
-  return 1 + (canvas.height / tower.tile_size) * (canvas.width / tower.tile_size);
+  return 1 + (canvas.height / tile_size) * (canvas.width / tile_size);
 }
 
 std::vector<std::int32_t> Vision::token_rows(ImageSize image) const {
@@ -37,9 +37,9 @@ std::vector<std::int32_t> Vision::token_rows(ImageSize image) const {
   if (canvases.empty()) return rows;
 
   const ImageSize canvas = canvas_for(image);
-  const std::int64_t side = tower.patches_a_side();
-  const std::int64_t across = canvas.width / tower.tile_size;
-  const ImageSize grid{canvas.height / tower.tile_size * side, across * side};
+  const std::int64_t side = patches_a_side();
+  const std::int64_t across = canvas.width / tile_size;
+  const ImageSize grid{canvas.height / tile_size * side, across * side};
   const bool is_wider = image.width * grid.height > grid.width * image.height;
   const double scale = is_wider ? static_cast<double>(grid.width) / image.width
                                 : static_cast<double>(grid.height) / image.height;

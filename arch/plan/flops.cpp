@@ -6,51 +6,52 @@
 namespace hone::arch {
 namespace {
 
-// The pairs of a query and a key that it sees.
-double visible_pairs(std::int64_t tokens, std::int64_t window) {
-  const auto rising = static_cast<double>(window > 0 ? std::min(tokens, window) : tokens);
-  return rising * (rising + 1) / 2 + (static_cast<double>(tokens) - rising) * rising;
+// A multiplication and its addition are two operations. The backward pass makes the gradients of
+// both factors, except that a frozen weight needs none.
+constexpr double kPerTrainedProduct = 6;
+constexpr double kPerFrozenProduct = 4;
+
+LayerProducts products_in(const Stack& stack, std::int64_t tokens, std::int64_t source_tokens) {
+  LayerProducts total;
+  for (const Block& block : stack.blocks) {
+    for (const Sublayer& sublayer : block.sublayers) {
+      const LayerProducts own = std::visit(
+          [&](const auto& op) { return products_of(op, tokens, source_tokens); }, sublayer.op);
+      total.with_weights += own.with_weights;
+      total.between_states += own.between_states;
+    }
+  }
+  return total;
 }
 
 }  // namespace
 
-Flops flops_of(const ModelConfig& config, std::int64_t tokens, std::int64_t labels,
+Flops flops_of(const Architecture& model, std::int64_t tokens, std::int64_t labels,
                bool trains_every_weight, std::int64_t source_tokens) {
-  const double per_weight = trains_every_weight ? 6 : 4;
-  // Two products forward, and four back.
-  const double per_pair = 12.0 * config.query_width();
-  const auto block_weights = [&](std::int64_t intermediate_size) {
-    return config.hidden_size * (2 * config.query_width() + 2 * config.key_width() +
-                                 (config.gated_mlp ? 3 : 2) * intermediate_size);
-  };
-  const auto blocks = static_cast<double>(config.blocks.size());
-  Flops flops{per_weight * block_weights(config.intermediate_size) * blocks * tokens,
-              per_weight * config.hidden_size * config.vocab_size * labels};
-  for (const ModelConfig::Block& block : config.blocks)
-    flops.head_and_attention += per_pair * visible_pairs(tokens, block.window);
-  if (!config.encoder) return flops;
-
-  const auto encoder_blocks = static_cast<double>(config.encoder->blocks);
-  flops.block_products +=
-      per_weight *
-      (block_weights(config.encoder->intermediate_size) * encoder_blocks * source_tokens +
-       2 * config.hidden_size * config.query_width() * blocks * (tokens + source_tokens));
-  flops.head_and_attention +=
-      per_pair * source_tokens * (encoder_blocks * source_tokens + blocks * tokens);
+  const double per_weight = trains_every_weight ? kPerTrainedProduct : kPerFrozenProduct;
+  Flops flops{0, per_weight * model.decoder().width() * model.vocab_size() * labels};
+  for (const Stack& stack : model.stacks) {
+    if (!is_text(stack.role)) continue;
+    const LayerProducts products =
+        products_in(stack, stack.role == Role::kEncoder ? source_tokens : tokens, source_tokens);
+    flops.block_products += per_weight * products.with_weights;
+    flops.head_and_attention += kPerTrainedProduct * products.between_states;
+  }
   return flops;
 }
 
-double flops_of_tile(const ModelConfig& config, bool trains_tower) {
-  const Vision& vision = *config.vision;
-  const Tower& tower = vision.tower;
-  const double per_block =
-      tower.hidden_size *
-      (4.0 * tower.hidden_size + 2.0 * tower.intermediate_size + 2.0 * tower.tokens());
-  const double in_tower =
-      per_block * vision.used_blocks() + tower.hidden_size * tower.patch_values();
-  const double in_projector =
-      static_cast<double>(config.hidden_size) * (vision.feature_width() + config.hidden_size);
-  return tower.tokens() * (6 * ((trains_tower ? in_tower : 0) + in_projector));
+double flops_of_tile(const Architecture& model, bool trains_tower) {
+  const std::int64_t tokens = model.vision->tokens_a_tile();
+  double products =
+      products_of(std::get<FeatureInput>(model.find(Role::kProjector)->input).mlp, tokens, 0)
+          .with_weights;
+  if (trains_tower) {
+    const Stack& tower = *model.find(Role::kTower);
+    const LayerProducts in_blocks = products_in(tower, tokens, 0);
+    products += in_blocks.with_weights + in_blocks.between_states +
+                std::get<PatchInput>(tower.input).patches.size() * tokens;
+  }
+  return kPerTrainedProduct * products;
 }
 
 std::optional<double> peak_flops_of(const std::string& card) {

@@ -33,7 +33,7 @@ Dtype choose_dtype(const JobTraits& job, const Abilities& device) {
   if (named != kDtypeNames.end()) return static_cast<Dtype>(named - kDtypeNames.begin());
   if (device.is_cpu) return Dtype::kFp32;
   if (!is_before_ampere(device.compute_capability)) return Dtype::kBf16;
-  return job.config.overflows_fp16 ? Dtype::kFp32 : Dtype::kFp16;
+  return job.model.overflows_fp16 ? Dtype::kFp32 : Dtype::kFp16;
 }
 
 std::int64_t widest_margin(const JobTraits& job) {
@@ -44,7 +44,7 @@ std::int64_t widest_margin(const JobTraits& job) {
 // The device's kernels that this job can use.
 KernelSet candidates(const JobTraits& job, Dtype dtype, const Abilities& device) {
   if (job.spec.kernels() == "plain") return {};
-  const bool in_4_bits = job.spec.load_in_4bit() || job.config.stored_in_4_bits;
+  const bool in_4_bits = job.spec.load_in_4bit() || job.model.stored_in_4_bits;
   KernelSet kernels = device.usable & kernels_for(dtype);
   const auto only_if = [&](bool suits, KernelSet some) {
     if (!suits) kernels = kernels - some;

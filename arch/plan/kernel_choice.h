@@ -48,7 +48,7 @@ struct Abilities {
 // What a job's plan depends on. Its members must outlive it, and the spec has been resolved.
 struct JobTraits {
   const v1::JobSpec& spec;
-  const ModelConfig& config;
+  const Architecture& model;
   const std::optional<LoraConfig>& lora;
 };
 

@@ -24,7 +24,7 @@ struct Layout {
 };
 
 // The size of one pass.
-struct Pass {
+struct PassSize {
   // The encoder's tokens and the decoder's, and the decoder's with a label.
   double source_tokens = 0;
   double tokens = 0;
@@ -49,7 +49,7 @@ struct MemoryUse {
   std::int64_t optimizer = 0;
   // What waits for the backward pass.
   std::int64_t activations = 0;
-  // The most that passes: logits, a block's gradients, or the optimizer's temporaries.
+  // The peak of short-lived tensors: logits, a block's gradients, or the optimizer's temporaries.
   std::int64_t workspace = 0;
   // Not on the device: the recomputed blocks' inputs and the optimizer, where they are on the host.
   std::int64_t on_host = 0;
@@ -61,48 +61,39 @@ struct MemoryUse {
 class MemoryModel {
  public:
   // The spec has been resolved.
-  MemoryModel(ModelConfig config, const v1::JobSpec& spec, const std::optional<LoraConfig>& lora,
+  MemoryModel(Architecture model, const v1::JobSpec& spec, const std::optional<LoraConfig>& lora,
               const KernelPlan& plan, int zero_stage = 0);
 
-  MemoryUse use(const Layout& layout, const Pass& pass) const;
+  MemoryUse use(const Layout& layout, const PassSize& pass) const;
 
-  const ModelConfig& config() const { return config_; }
+  const Architecture& architecture() const { return model_; }
   // Without wide LoRA at stage 3, which divides the weights that it writes to.
-  const KernelPlan& plan() const { return plan_; }
+  const KernelPlan& plan() const { return mode_.plan; }
   int zero_stage() const { return zero_stage_; }
   // What a labelled token takes while its chunk goes through the head.
   double bytes_per_logit_row() const;
 
  private:
-  // What a block's linear layers and norms keep of each of its own tokens, and of each source
-  // token.
-  struct Block {
+  // What a block's linear layers keep of each of its own tokens, and of each source token.
+  struct KeptInputs {
     double per_token = 0;
     double per_source_token = 0;
   };
 
-  void count_kept(const std::vector<ModuleShape>& modules, const std::optional<LoraConfig>& lora);
-  double norm_bytes() const;
-  double attention_bytes(double queries, double keys, double pairs, std::int64_t heads,
-                         bool crosses, std::int64_t window = 0) const;
-  double mlp_bytes(std::int64_t width) const;
-  double kept_by(std::size_t block, const Pass& pass) const;
-  double passing_in(std::size_t block, const Pass& pass) const;
-  // What stays of reading a pass's images, and the most that passes meanwhile.
-  std::pair<double, double> of_images(const Layout& layout, const Pass& pass) const;
-  double passing_in_head(const Layout& layout, const Pass& pass) const;
-  bool encodes(std::size_t block) const {
-    return config_.encoder && block < config_.encoder->blocks;
-  }
+  void count_inputs(const Module& linear, const std::optional<LoraConfig>& lora);
+  LayerMemory of_block(const Stack& stack, std::size_t index, const StackLoad& load) const;
+  // Of the tower and the projector together.
+  LayerMemory of_images(const Layout& layout, const PassSize& pass) const;
+  double temporary_in_head(const Layout& layout, const PassSize& pass) const;
 
-  ModelConfig config_;
-  KernelPlan plan_;
+  Architecture model_;
+  TrainingMode mode_;
   bool trains_;
-  bool trains_all_;
-  bool drops_inputs_;
+  bool trains_tower_;
   int zero_stage_;
   Resident resident_;
-  std::vector<Block> blocks_;
+  // By Module::unit.
+  std::vector<KeptInputs> inputs_;
 };
 
 }  // namespace hone::arch

@@ -24,8 +24,8 @@ struct Change {
   std::function<void(v1::JobSpec&)> apply;
 };
 
-std::vector<Change> ways_to_save(const ModelConfig& config, const v1::JobSpec& spec) {
-  const bool trains_all = is_trained_whole(spec, Component::kLanguage) && !spec::uses_lora(spec);
+std::vector<Change> ways_to_save(const Architecture& model, const v1::JobSpec& spec) {
+  const bool trains_all = is_trained_whole(spec, Role::kDecoder) && !spec::uses_lora(spec);
   const std::string lora = trains_all ? "lora_r: 16, " : "";
   const auto to_lora = [=](v1::JobSpec& s) {
     if (trains_all) s.set_lora_r(16);
@@ -48,7 +48,7 @@ std::vector<Change> ways_to_save(const ModelConfig& config, const v1::JobSpec& s
     }
     changes.emplace_back("lora_r: 16", to_lora);
   }
-  const bool may_quantise = !spec.load_in_4bit() && !config.stored_in_4_bits &&
+  const bool may_quantise = !spec.load_in_4bit() && !model.stored_in_4_bits &&
                             spec.dtype() != "fp8" && !spec.freeze_language_model();
   const bool may_halve = spec.dtype() == "auto" || spec.dtype() == "fp32";
   for (const auto& [quantises, halves] :
@@ -77,7 +77,7 @@ Planner::Planner(const MemoryModel& model, const v1::JobSpec& spec, const v1::Su
       tiles_per_token_(rows.tiles_per_token()) {}
 
 std::int64_t Planner::peak(const Layout& layout) const {
-  Pass pass;
+  PassSize pass;
   pass.add(source_, target_, target_,
            std::max(static_cast<double>(layout.tokens_per_pass) / longest_, 1.0));
   pass.tiles = pass.tokens * tiles_per_token_;
@@ -87,7 +87,7 @@ std::int64_t Planner::peak(const Layout& layout) const {
 std::int64_t Planner::most_recomputed() const {
   return spec_.gradient_checkpointing() == "false" || !spec::trains(spec_)
              ? 0
-             : model_.config().block_count();
+             : model_.architecture().text_block_count();
 }
 
 Layout Planner::plan(std::int64_t device_bytes) const {
@@ -143,20 +143,20 @@ MemoryModel choose_stage(const JobTraits& job, const KernelPlan& plan, const v1:
                          std::int64_t device_bytes) {
   std::vector<MemoryModel> models;
   for (const int stage : spec::usable_stages(job.spec))
-    models.emplace_back(job.config, job.spec, job.lora, plan, stage);
+    models.emplace_back(job.model, job.spec, job.lora, plan, stage);
   return *std::ranges::min_element(models, {}, [&](const MemoryModel& model) {
     return std::max(Planner(model, job.spec, rows).least_device_bytes(), device_bytes);
   });
 }
 
-void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,
+void summarise_memory(const Architecture& model, const v1::JobSpec& spec,
                       const std::optional<LoraConfig>& lora, v1::Summary& summary) {
   const auto measure = [&](const v1::JobSpec& keys, const v1::Summary& rows, auto& needs) {
-    const auto adapter = lora ? lora : LoraConfig::of_job(keys, config, {});
-    const JobTraits job{keys, config, adapter};
+    const auto adapter = lora ? lora : LoraConfig::of_job(keys, model, {});
+    const JobTraits job{keys, model, adapter};
     const auto least = [&](const Abilities& device) {
-      const MemoryModel model = choose_stage(job, choose_kernels(job, device), rows, 0);
-      return Planner(model, keys, rows).least_device_bytes();
+      const MemoryModel memory = choose_stage(job, choose_kernels(job, device), rows, 0);
+      return Planner(memory, keys, rows).least_device_bytes();
     };
     needs.set_min_device_bytes(least(Abilities::of_card(kAda)));
     needs.set_min_turing_bytes(least(Abilities::of_card(kTuring)));
@@ -171,14 +171,14 @@ void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,
   measure(spec, summary, summary);
 
   std::vector<std::pair<std::string, v1::JobSpec>> bases = {{"", spec}};
-  for (const Change& change : ways_to_save(config, spec)) {
+  for (const Change& change : ways_to_save(model, spec)) {
     v1::JobSpec changed = spec;
     change.apply(changed);
     offer(change.settings, changed, summary);
     bases.resize(1);
     bases.emplace_back(change.settings + ", ", changed);
   }
-  if (config.encoder || config.vision || !spec::trains(spec)) return;
+  if (model.seq2seq || model.vision || !spec::trains(spec)) return;
   // Shorter rows, as the job is and with the last of those changes.
   const std::uint64_t longest = summary.longest_example();
   for (const auto& [settings, keys] : bases) {

@@ -45,7 +45,7 @@ MemoryModel choose_stage(const JobTraits& job, const KernelPlan& plan, const v1:
                          std::int64_t device_bytes);
 
 // Adds what the job needs of a device, as it is and with other settings, to a summary of its rows.
-void summarise_memory(const ModelConfig& config, const v1::JobSpec& spec,
+void summarise_memory(const Architecture& model, const v1::JobSpec& spec,
                       const std::optional<LoraConfig>& lora, v1::Summary& summary);
 
 }  // namespace hone::arch

@@ -7,93 +7,98 @@
 namespace hone::arch {
 namespace {
 
-using Role = ModuleShape::Role;
+using Kind = Module::Kind;
 using State = spec::OptimizerKind::State;
 
-constexpr double kFloat = 4;
-
 // A block of 64 values has half a byte for each, and its scale.
-double bytes_in_4_bits(bool nested) { return 0.5 + (nested ? 1 + kFloat / 256 : kFloat) / 64; }
+double bytes_in_4_bits(bool nested) {
+  return 0.5 + (nested ? 1 + kFloatBytes / 256 : kFloatBytes) / 64;
+}
 
 double state_bytes(const spec::OptimizerChoice& optimizer, double rows, double columns,
                    bool may_be_8_bits) {
   const double values = rows * std::max(columns, 1.0);
   switch (optimizer.kind().state) {
     case State::kFactors:
-      return kFloat * (rows + columns);
+      return kFloatBytes * (rows + columns);
     case State::kMomentum:
-      return optimizer.get<double>("momentum") > 0 ? kFloat * values : 0;
+      return optimizer.get<double>("momentum") > 0 ? kFloatBytes * values : 0;
     case State::kTwoBytes:
-      if (may_be_8_bits && values >= spec::kLeastFor8Bits) return 2 * (1 + kFloat / 256) * values;
+      if (may_be_8_bits && values >= spec::kLeastFor8Bits)
+        return 2 * (1 + kFloatBytes / 256) * values;
       [[fallthrough]];
     default:
-      return 2 * kFloat * values;
+      return 2 * kFloatBytes * values;
   }
 }
 
 struct Counter {
-  // What ranks gather and sum as one: a block, or what a component has outside its blocks.
+  // Of the modules with one Module::unit.
   struct Unit {
     double frozen_bytes = 0;
     double trained_values = 0;
   };
 
-  const ModelConfig& config;
+  const Architecture& model;
   const v1::JobSpec& spec;
   const std::optional<LoraConfig>& lora;
   const KernelPlan& plan;
   spec::OptimizerChoice optimizer{spec};
   double element = plan.element_size();
-  std::map<std::pair<Component, std::size_t>, Unit> units;
+  std::map<std::size_t, Unit> units;
   Resident whole;
 
-  void add(const ModuleShape& module) {
-    Unit& unit = units[{module.component, module.block}];
-    const bool is_linear = module.role == Role::kLinear;
-    const bool in_block = is_linear && module.component == Component::kLanguage;
-    const double trained_before = unit.trained_values;
-    const bool is_adapted =
-        lora && (is_linear || module.role == Role::kHead) && lora->adapts(module.path, in_block);
+  // One tensor, as an optimizer sees it.
+  struct TrainedTensor {
+    std::string path;
+    Kind kind;
+    std::int64_t rows;
+    std::int64_t columns = 0;
+  };
+
+  void add(const Module& module, const Module::Part& part) {
+    Unit& unit = units[module.unit];
+    const bool is_adapted = lora && lora->adapts(module, part);
     if (is_adapted) {
-      add_trained({module.path + ".lora_A", Role::kLinear, lora->rank, module.columns}, unit);
-      add_trained({module.path + ".lora_B", Role::kLinear, module.rows, lora->rank}, unit);
+      add_trained({part.path + ".lora_A", Kind::kLinear, lora->rank, module.columns}, unit);
+      add_trained({part.path + ".lora_B", Kind::kLinear, part.rows, lora->rank}, unit);
     }
-    if (module.is_idle || (module.role == Role::kHead && config.tied_embeddings)) return;
+    if (module.is_unused || module.is_tied || module.is_constant) return;
 
     const double values =
-        static_cast<double>(module.rows) * std::max<std::int64_t>(module.columns, 1);
-    const bool is_trained =
-        lora ? lora->saves(module.path) : is_trained_whole(spec, module.component);
-    const bool in_4_bits = is_linear && !is_trained && config.quantises(module.path) &&
-                           (config.stored_in_4_bits || (spec.load_in_4bit() && in_block));
-    if (is_trained) {
-      add_trained(module, unit);
-      if (module.has_bias) add_trained({module.path, Role::kNorm, module.rows}, unit);
+        static_cast<double>(part.rows) * std::max<std::int64_t>(module.columns, 1);
+    const bool is_linear = module.kind == Kind::kLinear;
+    const bool in_block = is_linear && module.in_text_block();
+    const bool trained = is_trained(module, spec, lora);
+    const bool in_4_bits = is_linear && !trained && model.quantises(part.path) &&
+                           (model.stored_in_4_bits || (spec.load_in_4bit() && in_block));
+    if (trained) {
+      add_trained({part.path, module.kind, part.rows, module.columns}, unit);
+      if (module.has_bias) add_trained({part.path, Kind::kNorm, part.rows}, unit);
     } else {
       const bool nested =
-          config.stored_in_4_bits ? config.stored_in_4_bits->nested : spec.use_bnb_nested_quant();
+          model.stored_in_4_bits ? model.stored_in_4_bits->nested : spec.use_bnb_nested_quant();
       const double size = in_4_bits ? bytes_in_4_bits(nested) : element;
       const double margin = is_adapted && in_block ? plan.margin : 0;
-      unit.frozen_bytes += size * (values + margin * (module.rows + module.columns)) +
-                           (module.has_bias ? element * module.rows : 0);
+      unit.frozen_bytes += size * (values + margin * (part.rows + module.columns)) +
+                           (module.has_bias ? element * part.rows : 0);
     }
     // FP8 keeps two more forms, of a byte each.
     if (in_block && plan.dtype == Dtype::kFp8)
-      (is_trained ? whole.trained_weights : unit.frozen_bytes) += 2 * values;
-    whole.trains_tower |=
-        module.component == Component::kTower && unit.trained_values > trained_before;
-    if (!is_linear) return;
-    // A gate and its neighbour are one matrix.
-    const double copy =
-        (in_4_bits ? element : 0) + (plan.widens_products() && element < kFloat ? kFloat : 0);
-    const double pieces =
-        in_4_bits && !plan.has(Kernel::kNf4) ? 6 * std::min(values, 2.0 * plan.piece_values()) : 0;
-    whole.matrix_copy =
-        std::max(whole.matrix_copy,
-                 pieces + copy * values * (module.input == ModuleShape::Input::kAsTheLast ? 2 : 1));
+      (trained ? whole.trained_weights : unit.frozen_bytes) += 2 * values;
+    // A gate and its neighbour are copied as one matrix.
+    if (is_linear) add_copy(values, &part == &module.parts.front() ? 1 : 2, in_4_bits);
   }
 
-  void add_trained(const ModuleShape& tensor, Unit& unit) {
+  void add_copy(double values, int parts, bool in_4_bits) {
+    const double copy = (in_4_bits ? element : 0) +
+                        (plan.widens_products() && element < kFloatBytes ? kFloatBytes : 0);
+    const double pieces =
+        in_4_bits && !plan.has(Kernel::kNf4) ? 6 * std::min(values, 2.0 * plan.piece_values()) : 0;
+    whole.matrix_copy = std::max(whole.matrix_copy, pieces + copy * values * parts);
+  }
+
+  void add_trained(const TrainedTensor& tensor, Unit& unit) {
     double rows = tensor.rows;
     double columns = tensor.columns;
     const double values = rows * std::max(columns, 1.0);
@@ -105,19 +110,19 @@ struct Counter {
     // The twins for a GPU make a few temporaries, a piece at a time.
     if (temporaries == 0 && !plan.is_cpu && !plan.has(Kernel::kAdamW))
       temporaries = 8 * std::min<double>(values, plan.piece_values());
-    if ((tensor.role == Role::kLinear || tensor.role == Role::kHead) &&
+    if ((tensor.kind == Kind::kLinear || tensor.kind == Kind::kHead) &&
         optimizer.projects(tensor.path)) {
       const double shorter = std::min(rows, columns);
       const double rank = std::min<double>(optimizer.get<int>("rank"), shorter);
       const auto sides = optimizer.projected_sides(tensor.rows, tensor.columns);
-      if (sides.rows) whole.optimizer += kFloat * rank * std::exchange(rows, rank);
-      if (sides.columns) whole.optimizer += kFloat * rank * std::exchange(columns, rank);
+      if (sides.rows) whole.optimizer += kFloatBytes * rank * std::exchange(rows, rank);
+      if (sides.columns) whole.optimizer += kFloatBytes * rank * std::exchange(columns, rank);
       // The singular value decomposition's.
       temporaries = 2 * values + 5 * shorter * shorter;
     }
     whole.optimizer += state_bytes(optimizer, rows, columns,
-                                   tensor.role != Role::kEmbedding || optimizer.projects());
-    whole.update_workspace = std::max(whole.update_workspace, kFloat * temporaries);
+                                   tensor.kind != Kind::kEmbedding || optimizer.projects());
+    whole.update_workspace = std::max(whole.update_workspace, kFloatBytes * temporaries);
   }
 
   // The root unit is whole throughout a pass, and two others are at a time.
@@ -126,10 +131,10 @@ struct Counter {
     double in_other = 0;
     double largest_gradient = 0;
     for (const auto& [key, unit] : units) {
-      const double gradient = kFloat * unit.trained_values;
+      const double gradient = kFloatBytes * unit.trained_values;
       const double bytes = (stage >= 2 ? gradient : 0) +
                            (stage == 3 ? unit.frozen_bytes + element * unit.trained_values : 0);
-      double& most = key == std::pair(Component::kLanguage, std::size_t{0}) ? in_root : in_other;
+      double& most = key == 0 ? in_root : in_other;
       most = std::max(most, bytes);
       largest_gradient = std::max(largest_gradient, gradient);
     }
@@ -147,15 +152,15 @@ struct Counter {
       own.frozen_weights += unit.frozen_bytes * share_from(3);
       values += unit.trained_values;
     }
-    const double masters = kFloat * values * share_from(1);
+    const double masters = kFloatBytes * values * share_from(1);
     own.trained_weights += element * values * share_from(3);
-    own.gradients = kFloat * values * share_from(2);
+    own.gradients = kFloatBytes * values * share_from(2);
     own.optimizer *= share_from(1);
     own.exchanged = exchanged(stage);
     if (spec.offload_optimizer()) {
       own.on_host = 2 * masters + std::exchange(own.optimizer, 0);
       own.update_workspace = 0;
-    } else if (element < kFloat) {
+    } else if (element < kFloatBytes) {
       own.trained_weights += masters;
     }
     return own;
@@ -164,11 +169,13 @@ struct Counter {
 
 }  // namespace
 
-Resident count_resident(const ModelConfig& config, const v1::JobSpec& spec,
+Resident count_resident(const Architecture& model, const v1::JobSpec& spec,
                         const std::optional<LoraConfig>& lora, const KernelPlan& plan,
                         int zero_stage) {
-  Counter counter{config, spec, lora, plan};
-  for (const ModuleShape& module : modules_of(config)) counter.add(module);
+  Counter counter{model, spec, lora, plan};
+  for (const Module& module : modules_of(model)) {
+    for (const Module::Part& part : module.parts) counter.add(module, part);
+  }
   return counter.of_one_rank(zero_stage);
 }
 

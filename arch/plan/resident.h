@@ -7,6 +7,7 @@
 #include "arch/kernels/kernel_plan.h"
 #include "arch/lora_config.h"
 #include "arch/modules.h"
+#include "arch/trained.h"
 #include "common/spec/optimizers.h"
 
 namespace hone::arch {
@@ -25,11 +26,10 @@ struct Resident {
   // The largest copies: of a block's matrix for its product, and in an update.
   double matrix_copy = 0;
   double update_workspace = 0;
-  bool trains_tower = false;
 };
 
 // The spec has been resolved.
-Resident count_resident(const ModelConfig& config, const v1::JobSpec& spec,
+Resident count_resident(const Architecture& model, const v1::JobSpec& spec,
                         const std::optional<LoraConfig>& lora, const KernelPlan& plan,
                         int zero_stage);
 

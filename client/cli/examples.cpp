@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "arch/architecture.h"
+#include "arch/families/families.h"
 #include "common/base/text.h"
 #include "common/spec/resolve.h"
 #include "data/examples/token_file.h"
@@ -18,11 +19,11 @@ fs::path training_tokens(const DryRun& run) {
   return data::tokens_path(run.task().output_dir(), spec::kTrainKey);
 }
 
-arch::ModelConfig model_of(const DryRun& run) {
-  return arch::read_model_config(model_description(run.task()));
+arch::Architecture model_of(const DryRun& run) {
+  return arch::read_architecture(model_description(run.task()));
 }
 
-std::int32_t image_token_of(const arch::ModelConfig& model) {
+std::int32_t image_token_of(const arch::Architecture& model) {
   return model.vision ? model.vision->image_token : 0;
 }
 
@@ -82,8 +83,7 @@ void dump_examples(const DryRun& run, const std::string& path) {
                                      example.labels.end());
     std::ranges::replace(labels, data::kNewSequence, data::kNoLabel);
     std::vector<std::int64_t> lengths;
-    for (const Example& sequence : data::sequences_of({&example, 1}))
-      lengths.push_back(sequence.size());
+    for (const Example& sequence : data::unpack({&example, 1})) lengths.push_back(sequence.size());
     out << fmt::format(R"({{"input_ids": [{}], "labels": [{}]{}}})", fmt::join(ids, ", "),
                        fmt::join(labels, ", "),
                        lengths.size() > 1
@@ -96,13 +96,13 @@ void dump_examples(const DryRun& run, const std::string& path) {
 
 Json shown_examples(const DryRun& run, std::size_t count) {
   const data::TokenFile file(training_tokens(run), count);
-  const arch::ModelConfig model = model_of(run);
+  const arch::Architecture model = model_of(run);
   const data::AnyTokenizer tokenizer(data::text_files_path(run.task().output_dir()),
-                                     model.model_type);
+                                     model.tokenizer);
   Json shown = Json::array();
   for (const Example& example : file.examples()) {
     Json sequences = Json::array();
-    for (const Example& sequence : data::sequences_of({&example, 1})) {
+    for (const Example& sequence : data::unpack({&example, 1})) {
       const data::TokenizedRow tokens = abridged(sequence, image_token_of(model));
       sequences.push_back(pieces_of({sequence.place, tokens.ids, tokens.labels}, tokenizer));
     }

@@ -9,7 +9,7 @@ namespace hone {
 namespace {
 
 constexpr int kFormatVersion = 3;
-constexpr int kFirstWithManifest = 2;
+constexpr int kOldestVersion = 2;
 constexpr const char* kManifestFile = "manifest.json";
 
 // A user may keep other files, such as notes or an export, in a checkpoint's folder.
@@ -17,6 +17,15 @@ bool decides_a_resume(const std::string& name) {
   const bool is_read = name.find('/') == std::string::npos || name.starts_with("best/");
   return is_read && (name.find(".safetensors") != std::string::npos || name == kResumeStateFile ||
                      name == "trainer_state.json");
+}
+
+void upgrade_from_format_2(ResumeState& state) {
+  internal::UpdaterState& updater = *state.mutable_updater();
+  if (updater.image_updates() < 0) refuse("{}: image_updates cannot be negative", kResumeStateFile);
+  for (const char* role : {"tower", "projector"})
+    (*updater.mutable_missed_updates())[role] = updater.updates() - updater.image_updates();
+  updater.clear_image_updates();
+  if (state.has_arithmetic()) state.mutable_arithmetic()->clear_recompute();
 }
 
 internal::Manifest read_manifest(const fs::path& folder) {
@@ -48,20 +57,20 @@ ResumeState read_resume_state(const fs::path& folder) {
   }
   const auto version = Fields(read_json(folder / kResumeStateFile), kResumeStateFile)
                            .require<double>("format_version");
-  if (version > kFormatVersion) {
-    fail(Code::kFailedPrecondition, "the checkpoint has format {:g}, and this Hone reads up to {}",
-         version, kFormatVersion);
+  if (version < kOldestVersion || version > kFormatVersion) {
+    fail(Code::kFailedPrecondition, "the checkpoint has format {:g}, and this Hone reads {} to {}",
+         version, kOldestVersion, kFormatVersion);
   }
   ResumeState state;
   read_message(folder / kResumeStateFile, state);
-  const internal::UpdaterState& updater = state.updater();
-  if (updater.image_updates() < 0 ||
-      updater.image_updates() > std::max<std::int64_t>(updater.updates(), 0))
-    refuse("{}: {} of the updates cannot have had an image", kResumeStateFile,
-           updater.image_updates());
-  if (updater.updates() < 0 || updater.updates() > state.step()) {
-    refuse("{}: {} updates in {} steps cannot be", kResumeStateFile, state.updater().updates(),
-           state.step());
+  const std::int64_t updates = state.updater().updates();
+  if (updates < 0 || updates > state.step())
+    refuse("{}: {} updates in {} steps cannot be", kResumeStateFile, updates, state.step());
+  if (version == 2) upgrade_from_format_2(state);
+  for (const auto& [role, missed] : state.updater().missed_updates()) {
+    if (missed < 0 || missed > updates)
+      refuse("{}: the {} cannot have missed {} of {} updates", kResumeStateFile, role, missed,
+             updates);
   }
   return state;
 }
@@ -85,8 +94,7 @@ bool is_interim_checkpoint(const fs::path& folder) try {
 }
 
 void verify_checkpoint(const fs::path& folder, const std::stop_token& stop) {
-  const bool sealed = read_resume_state(folder).format_version() >= kFirstWithManifest;
-  if (!sealed && !fs::exists(folder / kManifestFile)) return;
+  read_resume_state(folder);
   const internal::Manifest manifest = read_manifest(folder);
   std::set<std::string> listed;
   for (const v1::File& file : manifest.files()) listed.insert(file.path());

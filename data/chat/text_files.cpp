@@ -70,8 +70,9 @@ void set_end_token(const fs::path& folder, const std::string& token) {
     edit_json(folder / name, {{"eos_token", token}});
 }
 
-void end_at_turns(const fs::path& folder, const std::string& model_type, std::int32_t end_of_turn) {
-  const Tokenizer tokenizer(read_tokenizer(folder, model_type));
+void end_at_turns(const fs::path& folder, const arch::TokenizerRules& rules,
+                  std::int32_t end_of_turn) {
+  const Tokenizer tokenizer(read_tokenizer(folder, rules));
   const auto& named = tokenizer.definition().named_tokens;
   const std::string token = tokenizer.decode({&end_of_turn, 1}, /*keep_special_tokens=*/true);
   const std::string earlier = named.contains("eos_token") ? named.at("eos_token") : "";

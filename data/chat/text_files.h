@@ -22,7 +22,7 @@ void set_templates(const std::filesystem::path& folder,
 
 void set_end_token(const std::filesystem::path& folder, const std::string& token);
 // Makes that the tokenizer's end token, and leaves what its templates write as it is.
-void end_at_turns(const std::filesystem::path& folder, const std::string& model_type,
+void end_at_turns(const std::filesystem::path& folder, const arch::TokenizerRules& rules,
                   std::int32_t end_of_turn);
 
 // Copies them from `from` to `to` with the job's own template and end token, and takes generation

@@ -29,7 +29,7 @@ PairFormat::Ids checked(const std::vector<std::int64_t>& ids, std::int64_t limit
 
 }  // namespace
 
-PairLimits::PairLimits(const arch::ModelConfig& model, const v1::JobSpec& spec) {
+PairLimits::PairLimits(const arch::Architecture& model, const v1::JobSpec& spec) {
   const auto limit = [&](const char* key, std::int64_t given, std::int64_t usual) {
     if (given == 0) given = spec.max_length();
     if (!model.limits_positions()) return given > 0 ? given : usual;
@@ -44,11 +44,11 @@ PairLimits::PairLimits(const arch::ModelConfig& model, const v1::JobSpec& spec) 
                         : target;
 }
 
-PairFormat::PairFormat(const fs::path& folder, const arch::ModelConfig& model,
+PairFormat::PairFormat(const fs::path& folder, const arch::Architecture& model,
                        const v1::JobSpec& spec)
     : model_(model),
       limits_(model, spec),
-      tokenizer_(folder, model.model_type),
+      tokenizer_(folder, model.tokenizer),
       forced_token_(spec.forced_bos_token()) {
   if (!tokenizer_.has_words()) {
     if (!forced_token_.empty())
@@ -64,14 +64,15 @@ PairFormat::PairFormat(const fs::path& folder, const arch::ModelConfig& model,
     unknown_[side] = is_unknown ? ids.back() : -1;
   }
   Fields settings(read_optional_json(folder / "tokenizer_config.json"), "tokenizer_config.json");
-  const std::string name = tokenizer_class(folder);
+  const std::string name = tokenizer_class(folder, model.tokenizer);
   const auto is_named = [&](const char* family) { return name.starts_with(family); };
   if (!name.empty() && !MarianTokenizer::is_in(folder) &&
       std::ranges::none_of(std::array{"BartTok", "MBart", "RobertaTok", "T5Tok"}, is_named)) {
     source_frame_ = target_frame_ = stored_frame();
     return;
   }
-  has_languages_ = name.empty() ? model.model_type == "mbart" : is_named("MBart");
+  has_languages_ = is_named("MBart");
+  has_start_token_ = is_named("BartTok") || is_named("RobertaTok");
   is_mbart50_ = name.starts_with("MBart50");
   source_language_ =
       spec.has_source_lang() ? spec.source_lang() : settings.get<std::string>("src_lang", "en_XX");
@@ -93,8 +94,7 @@ PairFormat::Frame PairFormat::stored_frame() const {
 
 PairFormat::Frame PairFormat::frame_for(const std::string& language, const char* key) const {
   const std::int32_t end = tokenizer_.id_of("</s>");
-  if (!has_languages_)
-    return {model_.model_type == "bart" ? Ids{tokenizer_.id_of("<s>")} : Ids(), {end}};
+  if (!has_languages_) return {has_start_token_ ? Ids{tokenizer_.id_of("<s>")} : Ids(), {end}};
   const std::vector<std::string> codes = mbart_languages(is_mbart50_);
   if (std::ranges::count(codes, language) == 0) {
     const auto near = std::ranges::find_if(
@@ -132,21 +132,22 @@ PairFormat::Ids PairFormat::target(const std::string& text, bool held_out, bool&
 }
 
 PairFormat::Ids PairFormat::source(const std::vector<std::int64_t>& ids, bool& is_cut) const {
-  return checked(ids, limits_.source, model_.encoder->vocab_size, false, is_cut);
+  return checked(ids, limits_.source, model_.find(arch::Role::kEncoder)->vocab_size(), false,
+                 is_cut);
 }
 
 PairFormat::Ids PairFormat::target(std::vector<std::int64_t> labels, bool held_out,
                                    bool& is_cut) const {
   while (labels.size() > 1 && labels.back() == kNoLabel) labels.pop_back();
-  return checked(labels, held_out ? limits_.held_out_target : limits_.target, model_.vocab_size,
+  return checked(labels, held_out ? limits_.held_out_target : limits_.target, model_.vocab_size(),
                  true, is_cut);
 }
 
 TokenizedRow PairFormat::join(const Ids& source, const Ids& labels) const {
   Ids read = labels;
-  std::ranges::replace(read, kNoLabel, model_.encoder->pad_token);
+  std::ranges::replace(read, kNoLabel, model_.seq2seq->pad_token);
   TokenizedRow example{source, Ids(source.size(), kNoLabel)};
-  example.ids.push_back(model_.encoder->decoder_start_token.value_or(read.back()));
+  example.ids.push_back(model_.seq2seq->decoder_start_token.value_or(read.back()));
   example.ids.insert(example.ids.end(), read.begin(), read.end());
   example.labels.push_back(kTargetStart);
   example.labels.insert(example.labels.end(), labels.begin(), labels.end());

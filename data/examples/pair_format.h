@@ -14,7 +14,7 @@ struct PairLimits {
   std::int64_t target;
   std::int64_t held_out_target;
 
-  PairLimits(const arch::ModelConfig& model, const v1::JobSpec& spec);
+  PairLimits(const arch::Architecture& model, const v1::JobSpec& spec);
   // Of an example.
   std::int64_t whole() const { return source + 1 + std::max(target, held_out_target); }
 };
@@ -33,7 +33,7 @@ class PairFormat {
   using Ids = std::vector<std::int32_t>;
 
   // `folder` may lack a tokenizer, which token ids do not need.
-  PairFormat(const fs::path& folder, const arch::ModelConfig& model, const v1::JobSpec& spec);
+  PairFormat(const fs::path& folder, const arch::Architecture& model, const v1::JobSpec& spec);
 
   // Each cuts to its limit, and then sets `is_cut`. Text keeps its special tokens.
   Ids source(const std::string& text, bool& is_cut) const;
@@ -60,10 +60,11 @@ class PairFormat {
   std::vector<std::int64_t> framed(const std::string& text, AnyTokenizer::Side side,
                                    std::int64_t limit, bool& is_cut) const;
 
-  arch::ModelConfig model_;
+  arch::Architecture model_;
   PairLimits limits_;
   AnyTokenizer tokenizer_;
   bool has_languages_ = false;
+  bool has_start_token_ = false;
   bool is_mbart50_ = false;
   std::string source_language_;
   std::string target_language_;

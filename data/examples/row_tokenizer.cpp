@@ -111,25 +111,25 @@ Conversation with_marks(Conversation chat, const EncodedRow& row) {
 
 }  // namespace
 
-RowTokenizer::RowTokenizer(const std::filesystem::path& folder, const arch::ModelConfig& model,
+RowTokenizer::RowTokenizer(const std::filesystem::path& folder, const arch::Architecture& model,
                            const v1::JobSpec& spec, Settings settings)
     : spec_(spec),
       settings_(std::move(settings)),
       form_(spec, model.vision.has_value()),
-      vocab_size_(model.vocab_size),
+      vocab_size_(model.vocab_size()),
 
       sees_images_(model.vision),
       chat_format_(std::async(std::launch::deferred, &RowTokenizer::make_chat_format, this,
                               kDefaultTemplate)),
       tool_format_(
           std::async(std::launch::deferred, &RowTokenizer::make_chat_format, this, kToolTemplate)) {
-  if (model.encoder) {
+  if (model.seq2seq) {
     pairs_.emplace(folder, model, spec);
     return;
   }
   if (has_tokenizer(folder)) {
     const auto& definition =
-        tokenizer_.emplace(read_tokenizer(folder, model.model_type)).definition();
+        tokenizer_.emplace(read_tokenizer(folder, model.tokenizer)).definition();
     const auto end = definition.named_tokens.find("eos_token");
     if (end != definition.named_tokens.end()) end_token_ = end->second;
     templates_ = definition.chat_templates;

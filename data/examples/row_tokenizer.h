@@ -75,7 +75,7 @@ class RowTokenizer {
 
   // `folder` may lack a tokenizer, which rows of token ids do not need. The spec must outlive the
   // encoder.
-  RowTokenizer(const std::filesystem::path& folder, const arch::ModelConfig& model,
+  RowTokenizer(const std::filesystem::path& folder, const arch::Architecture& model,
                const v1::JobSpec& spec, Settings settings);
 
   const RowForm& form() const { return form_; }

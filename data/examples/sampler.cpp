@@ -47,23 +47,18 @@ std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit) {
   return fill_greedily(examples, limit);
 }
 
-std::vector<Hand> deal(Examples sequences, std::size_t ranks) {
-  std::vector<std::size_t> longest_first(sequences.size());
-  std::iota(longest_first.begin(), longest_first.end(), 0);
-  std::ranges::stable_sort(longest_first, std::greater(),
-                           [&](std::size_t index) { return sequences[index].size(); });
-  std::vector<Hand> hands(ranks);
+std::vector<RankShare> split_by_rank(Examples examples, std::size_t ranks) {
+  std::vector longest_first(examples.begin(), examples.end());
+  std::ranges::stable_sort(longest_first, std::greater(), &Example::size);
+  std::vector<RankShare> shares(ranks);
   std::vector<std::int64_t> tokens(ranks);
-  for (const std::size_t index : longest_first) {
+  for (const Example& example : longest_first) {
     const auto fewest = std::ranges::min_element(tokens);
-    *fewest += sequences[index].size();
-    hands[fewest - tokens.begin()].indices.push_back(index);
+    *fewest += example.size();
+    shares[fewest - tokens.begin()].push_back(example);
   }
-  for (Hand& hand : hands) {
-    std::ranges::sort(hand.indices);
-    for (const std::size_t index : hand.indices) hand.sequences.push_back(sequences[index]);
-  }
-  return hands;
+  for (RankShare& share : shares) std::ranges::stable_sort(share, {}, &Example::index);
+  return shares;
 }
 
 Examples Sampler::examples_of(std::int64_t step) {

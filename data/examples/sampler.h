@@ -12,15 +12,11 @@ namespace hone::data {
 // allows.
 std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit);
 
-// One rank's share of some sequences, in their order.
-struct Hand {
-  std::vector<Example> sequences;
-  // Of each, among all of them.
-  std::vector<std::size_t> indices;
-};
+// The examples that one rank runs, in their order within the step.
+using RankShare = std::vector<Example>;
 
-// The ranks get about as many tokens each, and the first gets the longest sequence.
-std::vector<Hand> deal(Examples sequences, std::size_t ranks);
+// The ranks get about as many tokens each, and the first gets the longest example.
+std::vector<RankShare> split_by_rank(Examples examples, std::size_t ranks);
 
 // Decides which examples each step takes, from the seed and the step alone. For a given seed the
 // random order is Trainer's. Its arguments must outlive it.

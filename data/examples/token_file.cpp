@@ -39,18 +39,18 @@ std::int64_t count_learnt(std::span<const std::int32_t> labels) {
   return std::ranges::count_if(labels.subspan(1), [](std::int32_t label) { return label >= 0; });
 }
 
-std::vector<Example> sequences_of(Examples examples) {
-  std::vector<Example> sequences;
-  for (auto [place, ids, labels] : examples) {
-    while (!ids.empty()) {
+std::vector<Example> unpack(Examples examples) {
+  std::vector<Example> unpacked;
+  for (Example rest : examples) {
+    while (!rest.ids.empty()) {
       const std::size_t length =
-          std::find(labels.begin() + 1, labels.end(), kNewSequence) - labels.begin();
-      sequences.push_back({place, ids.first(length), labels.first(length)});
-      ids = ids.subspan(length);
-      labels = labels.subspan(length);
+          std::find(rest.labels.begin() + 1, rest.labels.end(), kNewSequence) - rest.labels.begin();
+      unpacked.push_back(
+          {rest.place, rest.ids.first(length), rest.labels.first(length), unpacked.size()});
+      rest = {rest.place, rest.ids.subspan(length), rest.labels.subspan(length)};
     }
   }
-  return sequences;
+  return unpacked;
 }
 
 TokenWriter::TokenWriter(const fs::path& path) : file_(File::for_writing(path)), buffer_(kMagic) {

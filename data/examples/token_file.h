@@ -31,10 +31,15 @@ struct TokenizedRow {
   std::vector<std::int32_t> labels;
 };
 
+// A view of one row's tokens, or of several rows that are packed end to end. It goes under this
+// name from the sampler to the loss.
 struct Example {
+  // Of its first row, as DataReport counts them.
   std::int32_t place;
   std::span<const std::int32_t> ids;
   std::span<const std::int32_t> labels;
+  // Its number within its step, which seeds its dropout. `unpack` sets it.
+  std::size_t index = 0;
 
   std::int64_t size() const { return std::ssize(ids); }
   // 0 for a model without an encoder.
@@ -53,8 +58,8 @@ std::vector<std::int32_t> without_images(std::span<const std::int32_t> ids,
 // The labels that give a loss.
 std::int64_t count_learnt(std::span<const std::int32_t> labels);
 
-// The sequences that are packed into the examples, none of which may see another.
-std::vector<Example> sequences_of(Examples examples);
+// Takes packed examples apart, and numbers the results from 0. None of them may see another.
+std::vector<Example> unpack(Examples examples);
 
 class TokenWriter {
  public:

@@ -44,21 +44,21 @@ Ids read_tokens(Fields& settings, const std::string& key, std::int64_t vocab_siz
   return ids;
 }
 
-void read_lengths(Fields& settings, const arch::ModelConfig& model, const v1::Job& job,
+void read_lengths(Fields& settings, const arch::Architecture& model, const v1::Job& job,
                   Decoding& decoding) {
   const v1::JobSpec& spec = job.spec();
-  const std::int64_t start = model.encoder ? 1 : 0;
+  const std::int64_t start = model.seq2seq ? 1 : 0;
   std::int64_t most =
-      model.encoder ? settings.get("max_length", kUsualNewTokens + 1) - 1 : kUsualNewTokens;
-  if (model.encoder && job.kind() == v1::Job::TRAIN)
+      model.seq2seq ? settings.get("max_length", kUsualNewTokens + 1) - 1 : kUsualNewTokens;
+  if (model.seq2seq && job.kind() == v1::Job::TRAIN)
     most = PairLimits(model, spec).held_out_target - start;
   most = settings.get("max_new_tokens", most);
   if (spec.has_generation_max_length()) most = spec.generation_max_length() - start;
   if (job.generation().has_max_new_tokens()) most = job.generation().max_new_tokens();
   decoding.max_new_tokens = std::clamp<std::int64_t>(most, 1, kLongest);
 
-  decoding.max_length = model.positions == arch::Positions::kRelative ? kLongest : model.context;
-  if (spec.has_max_length() && (!model.encoder || job.kind() == v1::Job::GENERATE))
+  decoding.max_length = model.decoder().relative_bias ? kLongest : model.context;
+  if (spec.has_max_length() && (!model.seq2seq || job.kind() == v1::Job::GENERATE))
     decoding.max_length = spec.max_length();
   decoding.min_new_tokens = settings.get<std::int64_t>("min_new_tokens", 0);
   if (decoding.min_new_tokens == 0)
@@ -67,7 +67,8 @@ void read_lengths(Fields& settings, const arch::ModelConfig& model, const v1::Jo
 
 }  // namespace
 
-Decoding read_decoding(const fs::path& folder, const arch::ModelConfig& model, const v1::Job& job) {
+Decoding read_decoding(const fs::path& folder, const arch::Architecture& model,
+                       const v1::Job& job) {
   Fields settings(read_json(folder / kGenerationFile), kGenerationFile);
   refuse_unknown_searches(settings);
   Decoding decoding{.sampling = job.generation(),
@@ -91,26 +92,26 @@ Decoding read_decoding(const fs::path& folder, const arch::ModelConfig& model, c
   read_lengths(settings, model, job, decoding);
 
   const auto tokens = [&](const std::string& key) {
-    return read_tokens(settings, key, model.vocab_size);
+    return read_tokens(settings, key, model.vocab_size());
   };
   decoding.end_tokens = read_stop_tokens(folder);
   std::erase_if(decoding.end_tokens,
-                [&](std::int32_t id) { return id < 0 || id >= model.vocab_size; });
+                [&](std::int32_t id) { return id < 0 || id >= model.vocab_size(); });
   decoding.forced_bos_token = tokens("forced_bos_token_id");
   decoding.forced_eos_tokens = tokens("forced_eos_token_id");
   decoding.suppress_tokens = tokens("suppress_tokens");
   decoding.begin_suppress_tokens = tokens("begin_suppress_tokens");
   for (const Ids& word : settings.get<std::vector<Ids>>("bad_words_ids", {})) {
-    check_tokens(word, "bad_words_ids", model.vocab_size);
+    check_tokens(word, "bad_words_ids", model.vocab_size());
     const bool is_an_end =
         word.size() == 1 && std::ranges::count(decoding.end_tokens, word.front()) > 0;
     if (!word.empty() && !is_an_end) decoding.bad_words.push_back(word);
   }
-  if (!model.encoder) return decoding;
+  if (!model.seq2seq) return decoding;
 
   Ids start = tokens("decoder_start_token_id");
-  if (start.empty() && model.encoder->decoder_start_token)
-    start = {*model.encoder->decoder_start_token};
+  if (start.empty() && model.seq2seq->decoder_start_token)
+    start = {*model.seq2seq->decoder_start_token};
   if (start.empty()) start = tokens("bos_token_id");
   if (start.empty()) refuse("{} has no decoder_start_token_id", kGenerationFile);
   decoding.decoder_start_token = start.front();

@@ -42,6 +42,6 @@ struct Decoding {
 };
 
 // `folder` has the job's text files. Refuses, by name, a setting that Hone lacks.
-Decoding read_decoding(const fs::path& folder, const arch::ModelConfig& model, const v1::Job& job);
+Decoding read_decoding(const fs::path& folder, const arch::Architecture& model, const v1::Job& job);
 
 }  // namespace hone::data

@@ -63,7 +63,7 @@ Image centred(const Image& image, ImageSize size, const std::array<std::uint8_t,
 }  // namespace
 
 ImageProcessor::ImageProcessor(const Json& settings, arch::Vision vision)
-    : vision_(std::move(vision)), tile_{vision_.tower.tile_size, vision_.tower.tile_size} {
+    : vision_(std::move(vision)), tile_{vision_.tile_size, vision_.tile_size} {
   if (settings.empty()) refuse("the model has no {}, so it cannot be given images", kOwnFile);
   Fields fields(settings, "the image processor");
   const std::string family = family_of(fields);

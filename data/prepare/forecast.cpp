@@ -1,5 +1,6 @@
 #include "data/prepare/forecast.h"
 
+#include "arch/families/families.h"
 #include "common/spec/resolve.h"
 #include "data/examples/sampler.h"
 #include "data/images/pack.h"
@@ -16,7 +17,7 @@ constexpr std::int64_t kMostExamples = 100'000;
 Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& device) {
   v1::Job job = task.job();
   const v1::JobSpec& spec = job.spec();
-  const arch::ModelConfig config = arch::read_model_config(model_description(task));
+  const arch::Architecture config = arch::read_architecture(model_description(task));
   const auto lora = arch::LoraConfig::of_job(spec, config, find_input(task, spec::kAdapterKey));
   const arch::JobTraits traits{spec, config, lora};
   const arch::MemoryModel model =
@@ -28,12 +29,11 @@ Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& 
   const ImagePack images(images_path(prepared));
 
   const auto follow = [&](Examples examples) {
-    const std::vector<Example> sequences =
-        deal(sequences_of(examples), spec.num_processes()).front().sequences;
-    for (const Examples part : split_into_passes(sequences, result.layout.tokens_per_pass)) {
-      arch::Pass pass{.tiles = static_cast<double>(images.count_tiles(part, config.vision))};
-      for (const Example& sequence : part)
-        pass.add(sequence.source_size(), sequence.decoder_size(), count_learnt(sequence.labels));
+    const RankShare share = split_by_rank(unpack(examples), spec.num_processes()).front();
+    for (const Examples part : split_into_passes(share, result.layout.tokens_per_pass)) {
+      arch::PassSize pass{.tiles = static_cast<double>(images.count_tiles(part, config.vision))};
+      for (const Example& example : part)
+        pass.add(example.source_size(), example.decoder_size(), count_learnt(example.labels));
       const arch::MemoryUse use = model.use(result.layout, pass);
       if (use.total() > result.peak.total()) result.peak = use;
     }

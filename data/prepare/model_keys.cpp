@@ -4,6 +4,7 @@
 #include <set>
 
 #include "arch/modules.h"
+#include "arch/trained.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
 
@@ -12,13 +13,13 @@ namespace {
 
 // Trainer passes over a name that matches nothing, and lists are often written for several
 // families.
-void check_projected(const v1::JobSpec& spec, const arch::ModelConfig& model, Reporter& reporter) {
-  using enum arch::ModuleShape::Role;
-  const std::vector<arch::ModuleShape> modules = arch::modules_of(model);
+void check_projected(const v1::JobSpec& spec, const arch::Architecture& model, Reporter& reporter) {
+  const std::vector<arch::Module> modules = arch::modules_of(model);
   for (const std::string& target : spec.optim_target_modules()) {
-    const auto is_named = [&](const arch::ModuleShape& module) {
-      return (module.role == kLinear || module.role == kHead) &&
-             spec::names_module(target, module.path);
+    const auto is_named = [&](const arch::Module& module) {
+      return module.is_product() && std::ranges::any_of(module.parts, [&](const auto& part) {
+               return spec::names_module(target, part.path);
+             });
     };
     if (std::ranges::none_of(modules, is_named))
       reporter.warn("optim_target_modules: '{}' matches no linear layer", target);
@@ -27,7 +28,7 @@ void check_projected(const v1::JobSpec& spec, const arch::ModelConfig& model, Re
 
 }  // namespace
 
-void check_keys_against_model(const v1::JobSpec& spec, const arch::ModelConfig& model,
+void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture& model,
                               Reporter& reporter) {
   if (spec::OptimizerChoice(spec).projects() && !spec::uses_lora(spec))
     check_projected(spec, model, reporter);
@@ -49,7 +50,7 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::ModelConfig& 
         "image_folder, image_aspect_ratio and the keys of a tower and a projector are for a model "
         "that sees images; vision_tower makes this one such a model");
   }
-  if (!model.encoder) {
+  if (!model.seq2seq) {
     if (spec.has_max_source_length() || spec.has_max_target_length() ||
         spec.has_val_max_target_length() || spec.has_forced_bos_token())
       refuse(
@@ -63,20 +64,17 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::ModelConfig& 
   }
 }
 
-void check_image_parts(const v1::JobSpec& spec, const arch::ModelConfig& model,
+void check_image_parts(const v1::JobSpec& spec, const arch::Architecture& model,
                        const std::optional<arch::LoraConfig>& lora, Reporter& reporter) {
-  using enum arch::Component;
+  using enum arch::Role;
   if (!lora) return;
-  std::set<arch::Component> trained;
-  bool expands = false;
-  for (const arch::ModuleShape& module : arch::modules_of(model)) {
-    if (module.component == kLanguage) continue;
-    const bool is_linear = module.role == arch::ModuleShape::Role::kLinear;
-    const bool is_saved = lora->saves(module.path);
-    if (is_saved || (is_linear && lora->adapts(module.path, module.component == kTower)))
-      trained.insert(module.component);
-    expands |= is_saved && is_linear && model.stored_in_4_bits && model.quantises(module.path);
-  }
+  const std::set<arch::Role> trained = arch::trained_roles(model, spec, lora);
+  const bool expands =
+      model.stored_in_4_bits &&
+      std::ranges::any_of(arch::modules_of(model), [&](const arch::Module& module) {
+        return !arch::is_text(module.role) && module.is_product() && lora->saves(module) &&
+               model.quantises(module.path());
+      });
   if (spec.has_mm_projector_lr() && !trained.contains(kProjector))
     reporter.warn("mm_projector_lr has no effect: the adapter does not train the projector");
   if (spec.has_vision_tower_lr() && !trained.contains(kTower) && spec.has_adapter_name_or_path())

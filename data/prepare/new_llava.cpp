@@ -1,6 +1,7 @@
 #include "data/prepare/new_llava.h"
 
 #include "arch/architecture.h"
+#include "arch/families/families.h"
 #include "data/chat/text_files.h"
 #include "data/images/processor.h"
 #include "data/rows/image_references.h"
@@ -27,7 +28,7 @@ Json read_tower_config(const fs::path& folder) {
 
 // transformers takes a LLaVA's tokenizer as it is stored, so what the language model's class makes
 // of its files is written out. Returns the image's token.
-std::int32_t write_tokenizer(const fs::path& folder, const std::string& language_type) {
+std::int32_t write_tokenizer(const fs::path& folder, const arch::TokenizerRules& rules) {
   if (!has_tokenizer(folder)) refuse("vision_tower needs a language model that has a tokenizer");
   const std::string mark(kImageMark);
   const fs::path settings = folder / "tokenizer_config.json";
@@ -35,7 +36,7 @@ std::int32_t write_tokenizer(const fs::path& folder, const std::string& language
   (extra.is_array() ? extra.emplace_back() : extra["image_token"]) = mark;
   edit_json(settings, {{"extra_special_tokens", extra}, {"processor_class", kProcessorClass}});
 
-  const Tokenizer tokenizer(read_tokenizer(folder, language_type));
+  const Tokenizer tokenizer(read_tokenizer(folder, rules));
   auto pipeline = nlohmann::json::parse(tokenizer.definition().pipeline);
   for (auto& token : pipeline["added_tokens"]) token["id"] = tokenizer.id_of(token["content"]);
   write_file(folder / "tokenizer.json", pipeline.dump());
@@ -47,12 +48,13 @@ std::int32_t write_tokenizer(const fs::path& folder, const std::string& language
 }  // namespace
 
 void describe_new_llava(const fs::path& language_model, const fs::path& tower, const fs::path& to) {
-  const arch::ModelConfig language = arch::read_model_config(language_model);
+  const arch::Architecture language = arch::read_architecture(language_model);
   if (language.vision) refuse("vision_tower starts a new LLaVA, and the model is one already");
   write_text_files(language_model, language_model, {}, {}, to);
-  const std::int32_t token = write_tokenizer(to, language.model_type);
+  const std::int32_t token = write_tokenizer(to, language.tokenizer);
   Json text = read_json(language_model / "config.json");
-  if (token >= language.vocab_size) text["vocab_size"] = (token / kRowMultiple + 1) * kRowMultiple;
+  if (token >= language.vocab_size())
+    text["vocab_size"] = (token / kRowMultiple + 1) * kRowMultiple;
 
   const Json vision = read_tower_config(tower);
   const bool is_clip = vision["model_type"] == "clip_vision_model";
@@ -63,16 +65,16 @@ void describe_new_llava(const fs::path& language_model, const fs::path& tower, c
                  {"vision_feature_layer", -2},
                  {"vision_feature_select_strategy", strategy},
                  {"projector_hidden_act", "gelu"},
-                 {"tie_word_embeddings", language.tied_embeddings},
+                 {"tie_word_embeddings", language.head.is_tied},
                  {"text_config", text},
                  {"vision_config", vision}};
-  const arch::Vision shape = *arch::parse_model_config(config).vision;
+  const arch::Vision shape = *arch::parse_architecture(config).vision;
   config["image_seq_length"] = shape.features_a_tile();
   write_json(to / "config.json", config);
 
   write_json(to / "processor_config.json", {{"processor_class", kProcessorClass},
                                             {"image_token", kImageMark},
-                                            {"patch_size", shape.tower.patch_size},
+                                            {"patch_size", shape.patch_size},
                                             {"num_additional_image_tokens", is_clip ? 1 : 0},
                                             {"vision_feature_select_strategy", strategy}});
   Json settings = read_image_settings(tower);

@@ -1,9 +1,11 @@
 #include "data/prepare/pinned_inputs.h"
 
+#include "arch/trained.h"
 #include "common/base/hash.h"
 #include "common/base/json.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
+#include "data/images/processor.h"
 #include "data/prepare/report.h"
 
 namespace hone::data {
@@ -32,7 +34,7 @@ bool may_have_same_rows(const DataReport& report, const ResumeState& ours,
 
 }  // namespace
 
-ResumeState pin_inputs(const Task& task, const fs::path& prepared,
+ResumeState pin_inputs(const Task& task, const fs::path& prepared, const arch::Architecture& model,
                        const std::optional<arch::LoraConfig>& lora) {
   const v1::JobSpec& spec = task.job().spec();
   const DataReport report = read_report(prepared);
@@ -56,6 +58,15 @@ ResumeState pin_inputs(const Task& task, const fs::path& prepared,
                             : spec.use_bnb_nested_quant() ? "nested nf4"
                                                           : "nf4";
   pinned["model's config"] = config_fingerprint(model_description(task));
+  if (!model.vision) return state;
+
+  const fs::path images = images_path(prepared);
+  pinned["images"] = fs::exists(images) ? sha256_of_file(images) : "none";
+  pinned["image processor"] = sha256(read_image_settings(text_files_path(prepared)).dump());
+  const std::set<arch::Role> trained = arch::trained_roles(model, spec, lora);
+  pinned["trained parts"] =
+      fmt::format("{}{}projector", trained.contains(arch::Role::kDecoder) ? "text, " : "",
+                  trained.contains(arch::Role::kTower) ? "tower, " : "");
   return state;
 }
 

@@ -10,7 +10,7 @@ namespace hone::data {
 
 // The state before the first step, without the pins that need the weights. `prepared` is the folder
 // that the preparation writes, and the task's summary has the steps.
-ResumeState pin_inputs(const Task& task, const fs::path& prepared,
+ResumeState pin_inputs(const Task& task, const fs::path& prepared, const arch::Architecture& model,
                        const std::optional<arch::LoraConfig>& lora);
 
 // Refuses a checkpoint whose pins differ from those of `ours`. Returns a warning if its rows are

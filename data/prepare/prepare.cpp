@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "arch/families/families.h"
 #include "arch/plan/planner.h"
 #include "common/base/proto_json.h"
 #include "common/base/text.h"
@@ -31,7 +32,7 @@ class Preparation {
         reporter_(reporter),
         fetch_(fetch),
         model_folder_(model_description(task)),
-        model_(arch::read_model_config(model_folder_, find_input(task, spec::kAdapterKey))),
+        model_(arch::read_architecture(model_folder_, find_input(task, spec::kAdapterKey))),
         text_folder_(text_folder()) {}
 
   v1::Summary run() {
@@ -81,7 +82,7 @@ class Preparation {
     if (!folder || !spec::trains(spec_) || task_.job().attempt() > 0) return;
     Task planned = task_;
     planned.mutable_job()->mutable_summary()->MergeFrom(summary_);
-    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir(), lora),
+    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir(), model_, lora),
                read_resume_state(*folder));
   }
 
@@ -98,7 +99,7 @@ class Preparation {
   }
 
   std::int64_t max_length() const {
-    if (model_.encoder) return PairLimits(model_, spec_).whole();
+    if (model_.seq2seq) return PairLimits(model_, spec_).whole();
     if (spec_.has_max_length()) return spec_.max_length();
     return spec_.packing() || spec_.eval_packing() ? std::min(model_.context, kPackedLength)
                                                    : model_.context;
@@ -123,7 +124,7 @@ class Preparation {
     };
     std::string description =
         fmt::format("{} {} {} {}", max_length(), sha256(read_file(model_folder_ / "config.json")),
-                    model_.vocab_size, fmt::join(stops_of_base(), ","));
+                    model_.vocab_size(), fmt::join(stops_of_base(), ","));
     bool is_dated = asks_for_time(spec_.chat_template());
     for (const std::string& name : text_file_names(text_folder_)) {
       if (!fs::exists(text_folder_ / name)) continue;
@@ -173,7 +174,7 @@ class Preparation {
       ++number;
     }
     writer.finish();
-    if (model_.encoder) summary_.set_longest_source(summary_.longest_example());
+    if (model_.seq2seq) summary_.set_longest_source(summary_.longest_example());
     if (spec_.has_chat_template_kwargs() && end_tokens.empty())
       reporter_.warn("{}", kIdleTemplateKeys);
     if (const auto chosen = encoder.chosen_end_token()) end_tokens.push_back(*chosen);
@@ -262,7 +263,7 @@ class Preparation {
     if (!has_tokenizer(folder)) return;
     // Beside an adapter, no config.json tells transformers to take it as it is stored.
     edit_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"}});
-    auto templates = read_tokenizer(folder, model_.model_type).chat_templates;
+    auto templates = read_tokenizer(folder, model_.tokenizer).chat_templates;
     for (auto& [name, source] : templates) source = taking_image_parts(source);
     if (!templates.empty()) set_templates(folder, templates);
   }
@@ -271,14 +272,14 @@ class Preparation {
     const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens,
                                            text_files_path(task_.output_dir()));
     if (model_.vision) write_processor(text_files_path(task_.output_dir()));
-    if (!model_.vision && !model_.encoder && task_.job().kind() != v1::Job::GENERATE)
-      settle_tokenizer(text_files_path(task_.output_dir()), model_.model_type);
+    if (!model_.vision && !model_.seq2seq && task_.job().kind() != v1::Job::GENERATE)
+      settle_tokenizer(text_files_path(task_.output_dir()), model_.tokenizer);
     // Programs that serve a model stop at its tokenizer's end token.
     if (new_stop && spec::trains(spec_) && !spec_.has_eos_token()) {
-      end_at_turns(text_files_path(task_.output_dir()), model_.model_type,
+      end_at_turns(text_files_path(task_.output_dir()), model_.tokenizer,
                    read_stop_tokens(text_files_path(task_.output_dir())).back());
     }
-    if (model_.encoder && task_.job().kind() != v1::Job::EXPORT)
+    if (model_.seq2seq && task_.job().kind() != v1::Job::EXPORT)
       PairFormat(text_folder_, model_, spec_).note_languages(text_files_path(task_.output_dir()));
     if (spec_.predict_with_generate() && !AnyTokenizer::can_spell(text_folder_))
       reporter_.warn("the model has no tokenizer, so answers are scored as their token ids");
@@ -298,7 +299,7 @@ class Preparation {
   Reporter& reporter_;
   const Fetch& fetch_;
   fs::path model_folder_;
-  arch::ModelConfig model_;
+  arch::Architecture model_;
   fs::path text_folder_;
   std::optional<ImagePlacer> images_;
   Problems problems_;

@@ -1,6 +1,7 @@
 #include "data/staging/models.h"
 
 #include "arch/architecture.h"
+#include "arch/families/families.h"
 #include "common/base/cache_entries.h"
 #include "common/formats/model_folder.h"
 #include "common/formats/tensor_files.h"
@@ -50,7 +51,7 @@ class ModelFinder {
     }
 
     // An unknown architecture is refused before its weights are downloaded.
-    arch::read_model_config(model.folder);
+    arch::read_architecture(model.folder);
     summary_.set_model_commit(take(spec::kModelKey, model, kModelStem));
     if (spec_.has_vision_tower()) {
       const Located tower =

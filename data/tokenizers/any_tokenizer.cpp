@@ -13,11 +13,11 @@ std::string without_spaces_before_marks(std::string text) {
 
 }  // namespace
 
-AnyTokenizer::AnyTokenizer(const fs::path& folder, const std::string& model_type) {
+AnyTokenizer::AnyTokenizer(const fs::path& folder, const arch::TokenizerRules& rules) {
   if (MarianTokenizer::is_in(folder)) {
     marian_.emplace(folder);
   } else if (has_tokenizer(folder)) {
-    tokenizer_.emplace(read_tokenizer(folder, model_type));
+    tokenizer_.emplace(read_tokenizer(folder, rules));
   }
 }
 

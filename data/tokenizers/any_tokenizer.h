@@ -13,7 +13,7 @@ class AnyTokenizer {
   static bool can_spell(const fs::path& folder) {
     return has_tokenizer(folder) || MarianTokenizer::is_in(folder);
   }
-  AnyTokenizer(const fs::path& folder, const std::string& model_type);
+  AnyTokenizer(const fs::path& folder, const arch::TokenizerRules& rules);
 
   bool has_words() const { return tokenizer_ || marian_; }
   // Tokens as text, or as their numbers without a tokenizer. Marian's sources have a tokenizer of

@@ -4,10 +4,6 @@
 #include <string>
 #include <vector>
 
-namespace sentencepiece {
-class SentencePieceProcessor;
-}
-
 namespace hone::data {
 
 // A model of the SentencePiece library. Safe to share between threads.
@@ -18,7 +14,7 @@ class SentencePieceModel {
   std::vector<std::string> split(std::string_view text) const;
 
  private:
-  std::shared_ptr<sentencepiece::SentencePieceProcessor> processor_;
+  std::shared_ptr<void> model_;
 };
 
 }  // namespace hone::data

@@ -15,23 +15,31 @@ using Pipeline = nlohmann::json;
 
 enum class Class { kAsStored, kGpt2, kQwen2, kLlama, kUnigram, kRoberta, kMbart, kMbart50 };
 
-Class class_of(const std::string& name, const std::string& model_type) {
-  if (model_type == "mistral" || model_type.starts_with("llava")) return Class::kAsStored;
-  if (model_type == "qwen2" || name.starts_with("Qwen2Tokenizer")) return Class::kQwen2;
-  if (name.starts_with("GPT2Tokenizer")) return Class::kGpt2;
-  if (name.starts_with("LlamaTokenizer")) return Class::kLlama;
-  if (name.starts_with("T5Tokenizer") || name.starts_with("XLMRobertaTokenizer"))
-    return Class::kUnigram;
-  if (name.starts_with("MBart50Tokenizer")) return Class::kMbart50;
-  if (name.starts_with("MBartTokenizer") || (name.empty() && model_type == "mbart"))
-    return Class::kMbart;
-  if (name.starts_with("BartTokenizer") || name.starts_with("RobertaTokenizer") ||
-      (name.empty() && model_type == "bart"))
-    return Class::kRoberta;
-  if (name.empty() && model_type == "t5") return Class::kUnigram;
-  if (name.empty() && model_type == "gpt2") return Class::kGpt2;
-  if (name.empty() && model_type == "qwen3") return Class::kQwen2;
+Class class_named(const std::string& name) {
+  constexpr std::array<std::pair<const char*, Class>, 9> kStarts = {
+      {{"BartTokenizer", Class::kRoberta},
+       {"GPT2Tokenizer", Class::kGpt2},
+       {"LlamaTokenizer", Class::kLlama},
+       {"MBart50Tokenizer", Class::kMbart50},
+       {"MBartTokenizer", Class::kMbart},
+       {"Qwen2Tokenizer", Class::kQwen2},
+       {"RobertaTokenizer", Class::kRoberta},
+       {"T5Tokenizer", Class::kUnigram},
+       {"XLMRobertaTokenizer", Class::kUnigram}}};
+  for (const auto& [start, type] : kStarts) {
+    if (name.starts_with(start)) return type;
+  }
   return Class::kAsStored;
+}
+
+// As the tokenizer's config has it, or else the model's; empty if neither does.
+std::string class_in_files(const fs::path& folder) {
+  for (const char* file : {"tokenizer_config.json", "config.json"}) {
+    if (const auto name =
+            Fields(read_optional_json(folder / file), file).find<std::string>("tokenizer_class"))
+      return *name;
+  }
+  return "";
 }
 
 Pipeline read_stored(const fs::path& folder, Class type, Fields& config) {
@@ -46,7 +54,7 @@ Pipeline read_stored(const fs::path& folder, Class type, Fields& config) {
     fail(Code::kFailedPrecondition,
          "Hone reads a tokenizer of the class '{}' only from a tokenizer.json; saving it with "
          "transformers writes that file",
-         tokenizer_class(folder));
+         class_in_files(folder));
   }
   Pipeline merges = Pipeline::array();
   for_each_line(folder / "merges.txt", [&](std::int64_t, std::string_view line) {
@@ -273,22 +281,18 @@ bool has_tokenizer(const fs::path& folder) {
          (fs::exists(folder / "vocab.json") && fs::exists(folder / "merges.txt"));
 }
 
-std::string tokenizer_class(const fs::path& folder) {
-  for (const char* file : {"tokenizer_config.json", "config.json"}) {
-    if (const auto name =
-            Fields(read_optional_json(folder / file), file).find<std::string>("tokenizer_class"))
-      return *name;
-  }
-  return "";
+std::string tokenizer_class(const fs::path& folder, const arch::TokenizerRules& rules) {
+  const std::string named = class_in_files(folder);
+  return rules.ignores_named_class || named.empty() ? rules.default_class : named;
 }
 
-TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& model_type) try {
+TokenizerDefinition read_tokenizer(const fs::path& folder, const arch::TokenizerRules& rules) try {
   Json settings = read_optional_json(folder / "tokenizer_config.json");
   if (!settings.contains("added_tokens_decoder")) {
     settings.update(read_optional_json(folder / "special_tokens_map.json"));
   }
   Fields config(settings, "tokenizer_config.json");
-  const Class type = class_of(tokenizer_class(folder), model_type);
+  const Class type = class_named(tokenizer_class(folder, rules));
 
   Pipeline pipeline = read_stored(folder, type, config);
   rebuild(pipeline, type, config);
@@ -310,19 +314,19 @@ TokenizerDefinition read_tokenizer(const fs::path& folder, const std::string& mo
     definition.added_tokens.insert(token.at("content").get<std::string>());
   }
   definition.pipeline = pipeline.dump();
-  definition.chat_templates = read_templates(folder, config, model_type.starts_with("llava"));
+  definition.chat_templates = read_templates(folder, config, rules.has_processor);
   definition.splits_special_tokens = config.get("split_special_tokens", false);
   return definition;
 } catch (const Json::exception& error) {
   refuse("the tokenizer's files are not in the expected form: {}", hone::describe(error));
 }
 
-void settle_tokenizer(const fs::path& folder, const std::string& model_type) try {
+void settle_tokenizer(const fs::path& folder, const arch::TokenizerRules& rules) try {
   if (!fs::exists(folder / "tokenizer.json")) return;
-  const std::string name = tokenizer_class(folder);
+
   Json settings = read_optional_json(folder / "tokenizer_config.json");
   Fields config(settings, "tokenizer_config.json");
-  const Class type = class_of(name, model_type);
+  const Class type = class_named(tokenizer_class(folder, rules));
   Pipeline pipeline = read_stored(folder, type, config);
   const Pipeline stored = splitting_of(pipeline);
   const bool is_as_stored =
@@ -331,11 +335,11 @@ void settle_tokenizer(const fs::path& folder, const std::string& model_type) try
   if (splitting_of(pipeline) != stored) write_file(folder / "tokenizer.json", pipeline.dump());
 
   // The class that the name stands for by itself.
-  const Class named = class_of(name, "");
+  const Class named = class_named(class_in_files(folder));
   if (is_as_stored ? named == Class::kAsStored : named == type) return;
   if (is_as_stored) {
     // The new class has no tokens of its own.
-    for (const auto& [role, token] : read_tokenizer(folder, model_type).named_tokens) {
+    for (const auto& [role, token] : read_tokenizer(folder, rules).named_tokens) {
       if (!settings.contains(role)) settings[role] = token;
     }
   }

@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 
+#include "arch/architecture.h"
 #include "common/base/json.h"
 
 namespace hone::data {
@@ -34,13 +35,13 @@ struct TokenizerDefinition {
 };
 
 bool has_tokenizer(const std::filesystem::path& folder);
-// As the tokenizer's config names it, or else the model's; empty if neither does.
-std::string tokenizer_class(const std::filesystem::path& folder);
+// The class that transformers would take. Empty means that tokenizer.json is taken as it is.
+std::string tokenizer_class(const std::filesystem::path& folder, const arch::TokenizerRules& rules);
 TokenizerDefinition read_tokenizer(const std::filesystem::path& folder,
-                                   const std::string& model_type);
+                                   const arch::TokenizerRules& rules);
 
 // Rewrites a tokenizer's files so that they give those tokens by themselves, in a folder of any
 // name and without a config.json, and to programs that read only tokenizer.json.
-void settle_tokenizer(const std::filesystem::path& folder, const std::string& model_type);
+void settle_tokenizer(const std::filesystem::path& folder, const arch::TokenizerRules& rules);
 
 }  // namespace hone::data

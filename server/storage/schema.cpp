@@ -13,6 +13,7 @@ namespace hone::server {
 namespace {
 
 constexpr std::int64_t kFormatVersion = 3;
+constexpr std::int64_t kOldestVersion = 2;
 
 // A job's columns repeat those fields of its record that queries need.
 constexpr const char* kJobs = R"(
@@ -42,17 +43,6 @@ constexpr const char* kJobs = R"(
     PRIMARY KEY (job, step));
 
   CREATE UNIQUE INDEX jobs_by_lease ON jobs (lease_id) WHERE lease_id IS NOT NULL;
-)";
-
-constexpr const char* kJobsFromFormat1 = R"(
-  ALTER TABLE jobs ADD owner TEXT NOT NULL DEFAULT '';
-  ALTER TABLE jobs ADD needs TEXT NOT NULL DEFAULT '';
-  ALTER TABLE jobs ADD claim_id TEXT;
-  ALTER TABLE jobs ADD end_time INTEGER;
-  ALTER TABLE jobs ADD submitted_bytes INTEGER NOT NULL DEFAULT 0;
-  UPDATE jobs SET request_id = ' ' || request_id;
-  DROP INDEX jobs_in_line;
-  DROP TABLE blob_references;
 )";
 
 // The triggers keep each user's total, of blobs, each counted once, and of jobs as they were
@@ -150,27 +140,12 @@ void erase_old_pages(Database& database) try {
                error.what());
 }
 
-void fill_from_format_1(Tables& tables) {
-  for (const JobId id : tables.jobs.ids()) {
-    const JobRecord record = *tables.jobs.find(id);
-    const BlobOwner owner{.job = id};
-    tables.jobs.update(record);
-    tables.references.add(owner, part::kInputs, record.job().inputs());
-    tables.references.add(owner, part::kPrepared, record.prepared());
-    tables.references.add(owner, part::kResult, record.job().result());
-    for (v1::Checkpoint checkpoint : tables.jobs.checkpoints(owner.job)) {
-      checkpoint.set_model_only(record.job().spec().save_only_model());
-      tables.jobs.put_checkpoint(owner.job, checkpoint);
-      tables.references.add(owner, part::checkpoint(checkpoint.step()), checkpoint.files());
-    }
-  }
-}
-
 std::int64_t known_version(Database& database) {
   const std::int64_t version = database.integer("PRAGMA user_version").value_or(0);
-  if (version > kFormatVersion) {
-    fail(Code::kFailedPrecondition, "{} has format {}, and this Hone reads up to {}",
-         database.path().string(), version, kFormatVersion);
+  // A new database has 0.
+  if (version != 0 && (version < kOldestVersion || version > kFormatVersion)) {
+    fail(Code::kFailedPrecondition, "{} has format {}, and this Hone reads {} to {}",
+         database.path().string(), version, kOldestVersion, kFormatVersion);
   }
   return version;
 }
@@ -198,12 +173,12 @@ void upgrade_format(Tables& tables, const SecretKey& key) {
   const std::int64_t version = known_version(database);
   if (version == kFormatVersion) return;
   database.transaction([&] {
-    if (version < 2) {
-      database.run_script(version == 0 ? kJobs : kJobsFromFormat1);
+    if (version == 0) {
+      database.run_script(kJobs);
       database.run_script(kRest);
     }
     database.run_script(kFromFormat2);
-    if (version == 1) fill_from_format_1(tables);
+
     fill_from_format_2(tables, key);
     database.run_script(fmt::format("PRAGMA user_version = {}", kFormatVersion));
   });
@@ -216,10 +191,7 @@ void require_readable_format(Database& database) {
   const std::int64_t version = known_version(database);
   // That is all that a reader misses in format 2, so a backup of that time can be audited as it is.
   if (version == 2) return database.run_script("CREATE TEMP TABLE released (id, sha256)");
-  if (version < kFormatVersion) {
-    fail(Code::kFailedPrecondition, "{} has format {}; starting the server upgrades it to {}",
-         database.path().string(), version, kFormatVersion);
-  }
+  if (version == 0) fail(Code::kFailedPrecondition, "{} is empty", database.path().string());
 }
 
 }  // namespace hone::server

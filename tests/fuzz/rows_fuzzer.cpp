@@ -1,4 +1,5 @@
 // The input is a chat template, and after a zero byte a file of rows, which is read in each format.
+#include "arch/families/families.h"
 #include "data/examples/row_tokenizer.h"
 #include "data/files/row_file.h"
 #include "tests/fuzz/fuzzer.h"
@@ -32,8 +33,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     hone::v1::JobSpec spec;
     spec.set_chat_template(hone::checked_utf8(source, "chat_template"));
     spec.set_eos_token("<|im_end|>");
-    hone::arch::ModelConfig model;
-    model.vocab_size = 2;
+    static const auto model = hone::arch::parse_architecture(
+        {{"model_type", "llama"}, {"vocab_size", 2}, {"num_hidden_layers", 1}});
     const hone::data::RowTokenizer encoder(kModel, model, spec, {});
     const hone::fs::path file = hone::put_file("rows", rows);
     for (const char* name : {"rows.jsonl", "rows.csv", "rows.parquet"})

@@ -2,13 +2,14 @@
 #include <iostream>
 
 #include "arch/architecture.h"
+#include "arch/families/families.h"
 #include "data/images/processor.h"
 
 int main(int count, char** words) try {
   using namespace hone;
   if (count != 3) refuse("usage: tiles MODEL IMAGE");
   const data::ImageProcessor processor(data::read_image_settings(words[1]),
-                                       *arch::read_model_config(words[1]).vision);
+                                       *arch::read_architecture(words[1]).vision);
   const std::vector<std::uint8_t> tiles =
       processor.tiles_of(data::decode_image(read_file(words[2])));
   std::cout << bytes_of(std::span(tiles));

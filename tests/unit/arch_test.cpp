@@ -1,3 +1,4 @@
+#include "arch/families/families.h"
 #include "arch/plan/flops.h"
 #include "arch/plan/planner.h"
 #include "tests/unit/expect_error.h"
@@ -7,34 +8,78 @@ namespace {
 
 constexpr std::int64_t kGiB = 1 << 30;
 
-ModelConfig llama_8b(const Json& more = Json::object()) {
+Architecture llama_8b(const Json& more = Json::object()) {
   Json config = {{"model_type", "llama"},   {"vocab_size", 128256},
                  {"hidden_size", 4096},     {"intermediate_size", 14336},
                  {"num_hidden_layers", 32}, {"num_attention_heads", 32},
                  {"num_key_value_heads", 8}};
   config.update(more);
-  return parse_model_config(config);
+  return parse_architecture(config);
 }
 
-TEST(ModelConfig, BothSpellingsOfRopeAgree) {
+std::vector<float> frequencies_of(const Json& more) {
+  return llama_8b(more).decoder().blocks.front().op<Attention>().rope->frequencies;
+}
+
+TEST(Architecture, BothSpellingsOfRopeAgree) {
   const Json scaling = {{"type", "linear"}, {"factor", 4}};
   Json parameters = {{"rope_type", "linear"}, {"factor", 4}, {"rope_theta", 5e5}};
-  const auto frequencies =
-      llama_8b({{"rope_theta", 5e5}, {"rope_scaling", scaling}}).rope->frequencies;
-  EXPECT_EQ(frequencies, llama_8b({{"rope_parameters", parameters}}).rope->frequencies);
+  const auto frequencies = frequencies_of({{"rope_theta", 5e5}, {"rope_scaling", scaling}});
+  EXPECT_EQ(frequencies, frequencies_of({{"rope_parameters", parameters}}));
   EXPECT_FLOAT_EQ(frequencies[32], 0.25F / std::sqrt(5e5F));
 }
 
-TEST(ModelConfig, WhatIsNotImplementedIsRefusedByName) {
+TEST(Architecture, WhatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<Json, std::string>> cases = {
       {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, gpt2, llama, llava"},
-      {{{"rope_scaling", {{"rope_type", "longrope"}}}}, "rope_type 'longrope'"},
+      {{{"rope_scaling", {{"rope_type", "dynamic"}}}}, "rope_type 'dynamic'"},
       {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
       {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
       {{{"quantization_config", {{"bits", 4}}}}, "quantization_config"},
       {{{"num_attention_heads", 0}}, "num_attention_heads cannot be 0"},
       {{{"hidden_size", "large"}}, "hidden_size"}};
   for (const auto& [change, words] : cases) EXPECT_THAT([&] { llama_8b(change); }, Refuses(words));
+}
+
+// Each family's published defaults, with one row more for the token of an image.
+Architecture by_default(const std::string& type) {
+  return parse_architecture({{"model_type", type}, {"text_config", {{"vocab_size", 32001}}}});
+}
+
+TEST(Modules, HaveOnePathEachAndUnitsInRunningOrder) {
+  for (const std::string& type : model_types()) {
+    SCOPED_TRACE(type);
+    const Architecture model = by_default(type);
+    std::set<std::string> paths;
+    std::size_t unit = 0;
+    for (const Module& module : modules_of(model)) {
+      for (const Module::Part& part : module.parts) {
+        EXPECT_TRUE(paths.insert(part.path).second) << part.path;
+        EXPECT_EQ(model.files.path_of(model.files.name_in_files(part.path)), part.path);
+        EXPECT_FALSE(model.gguf && part.gguf_name.empty()) << part.path;
+      }
+      if (module.unit == 0 || module.is_unused) continue;
+      EXPECT_THAT(module.unit, testing::AnyOf(unit, unit + 1)) << module.path();
+      unit = module.unit;
+    }
+    EXPECT_EQ(unit + 1,
+              units_of(model, model.decoder()).first_block + model.decoder().blocks.size());
+  }
+}
+
+TEST(Lora, EachFamilyHasItsDefaultTargets) {
+  for (const std::string& type : model_types()) {
+    const Architecture model = by_default(type);
+    EXPECT_NO_THROW((LoraConfig{.rank = 1, .targets = model.peft_targets}.check_modules(model)))
+        << type;
+  }
+}
+
+TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
+  const LoraConfig config{.rank = 1, .targets = {"q_proj", "c_attn"}};
+  EXPECT_THAT(
+      [&] { config.check_modules(llama_8b()); },
+      Refuses("'c_attn' matches none of the modules down_proj, gate_proj, k_proj, lm_head"));
 }
 
 TEST(Memory, CountsLlama8bExactly) { EXPECT_EQ(parameter_count(llama_8b()), 8'030'261'248); }
@@ -51,7 +96,7 @@ struct Planned {
     spec.set_lora_r(8);
     spec.set_load_in_4bit(in_4_bits);
     rows.set_longest_example(longest);
-    const ModelConfig config = llama_8b();
+    const Architecture config = llama_8b();
     const std::optional lora = LoraConfig::from_spec(spec, config);
     model.emplace(config, spec, lora, choose_kernels({spec, config, lora}, Abilities::of_card(90)));
     planner.emplace(*model, spec, rows);
@@ -97,7 +142,7 @@ TEST(Flops, CountProductsByWeightAndAttentionByVisiblePair) {
   EXPECT_EQ(flops_of(llama_8b(), 10, 3, false).block_products, 4 * kBlocks * 10);
   EXPECT_EQ(flops_of(llama_8b(), 10, 3, true).head_and_attention,
             6 * kHead * 3 + 12.0 * 55 * 4096 * 32);
-  const ModelConfig windowed = llama_8b({{"model_type", "mistral"}, {"sliding_window", 2}});
+  const Architecture windowed = llama_8b({{"model_type", "mistral"}, {"sliding_window", 2}});
   EXPECT_EQ(flops_of(windowed, 10, 0, true).head_and_attention, 12.0 * 19 * 4096 * 32);
 }
 

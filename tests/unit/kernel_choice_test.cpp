@@ -11,7 +11,7 @@ using testing::Optional;
 
 struct Job {
   v1::JobSpec spec;
-  ModelConfig config;
+  Architecture config;
   std::optional<LoraConfig> lora = LoraConfig{.rank = 16};
 
   Job() { spec.set_train_file("rows"); }

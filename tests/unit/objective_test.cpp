@@ -1,11 +1,12 @@
 // A step's mathematics must not depend on its layout.
-#include "worker/objectives/objective.h"
+#include <gmock/gmock.h>
 
+#include "arch/families/families.h"
 #include "data/examples/sampler.h"
-#include "tests/unit/expect_error.h"
 #include "tests/unit/tensors.h"
 #include "worker/adapters/lora.h"
 #include "worker/generate/token_choice.h"
+#include "worker/train/passes.h"
 
 namespace hone::train {
 namespace {
@@ -43,10 +44,10 @@ Json tiny_keys(const std::string& type) {
           {"decoder_start_token_id", 0}};
 }
 
-arch::ModelConfig tiny(const std::string& type, const Json& more = Json::object()) {
+arch::Architecture tiny(const std::string& type, const Json& more = Json::object()) {
   Json config = tiny_keys(type);
   config.update(more);
-  return arch::parse_model_config(config);
+  return arch::parse_architecture(config);
 }
 
 arch::LoraConfig lora(double dropout) {
@@ -60,7 +61,7 @@ struct Model {
   mutable ImageFeed images{network};
   Engine engine{network, sharding, images};
 
-  explicit Model(const arch::ModelConfig& config,
+  explicit Model(const arch::Architecture& config,
                  const std::optional<arch::LoraConfig>& adapter = {},
                  KernelPlan plan = tuned_plan())
       : network(config) {
@@ -78,9 +79,11 @@ struct Model {
   }
 
   // The loss, and all gradients.
-  Tensors step(Examples examples, const arch::Layout& layout, std::uint64_t key = 1) const {
+  Tensors step(Examples examples, const arch::Layout& layout, std::uint64_t key = 1,
+               const Objective& objective = *make_objective({})) const {
     const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
-    const Tensor loss = Objective(engine, layout, 0).forward_backward(examples, one, key);
+    const Tensor loss =
+        forward_backward(engine, objective, data::unpack(examples), layout, one, key);
     Tensors gradients;
     for (const models::Unit& unit : network.parameters().units()) {
       gradients.push_back(unit.gradient.whole.clone());
@@ -115,13 +118,13 @@ std::vector<data::Example> views(std::initializer_list<int> rows) {
 }
 
 std::vector<data::Example> rows_for(const Model& model) {
-  return model.network.config().encoder ? views({3, 4, 5}) : views({0, 1, 2});
+  return model.network.architecture().seq2seq ? views({3, 4, 5}) : views({0, 1, 2});
 }
 
 TEST(Objective, WeighsTokensAndNotPasses) {
   const Model model(tiny("llama"));
   const auto evaluate = [&](Examples examples, std::int64_t tokens_per_pass) {
-    return Objective(model.engine, {tokens_per_pass, 1000}, 0).evaluate(examples);
+    return evaluate_loss(model.engine, *make_objective({}), examples, {tokens_per_pass, 1000});
   };
   const Tensor wanted = (evaluate(views({0}), 100) + 9 * evaluate(views({1}), 100)) / 10;
   for (const std::int64_t tokens_per_pass : {1, 100}) {
@@ -147,7 +150,7 @@ TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
   const std::array models = {Model(tiny("gpt2")), Model(llama),      Model(llama, lora(0.2)),
                              Model(bart),         Model(tiny("t5")), Model(tiny("t5"), lora(0.2))};
   for (const Model& model : models) {
-    SCOPED_TRACE(model.network.config().model_type);
+    SCOPED_TRACE(model.network.architecture().model_type);
     const Tensors wanted = model.step(rows_for(model), kWhole);
     for (const arch::Layout& layout : std::vector<arch::Layout>{
              {11, 4}, {1000, 1000, 1}, {1000, 1000, 3}, {1000, 1000, 9, true}})
@@ -160,11 +163,12 @@ TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
 TEST(Objective, TheTunedPathFollowsTheTwinsThroughWholeModels) {
   // The last three have heads that are not whole packs.
   const Json odd = {{"vocab_size", 43}, {"feed_forward_proj", "gated-gelu"}};
-  for (const arch::ModelConfig& config :
+  for (const arch::Architecture& config :
        {tiny("qwen2"), tiny("qwen3"), tiny("gpt2"), tiny("t5"), tiny("mbart"), tiny("gpt2", odd),
         tiny("t5", odd), tiny("bart", odd)}) {
     for (const at::ScalarType dtype : test_dtypes()) {
-      SCOPED_TRACE(testing::PrintToString(std::tuple(config.model_type, config.vocab_size, dtype)));
+      SCOPED_TRACE(
+          testing::PrintToString(std::tuple(config.model_type, config.vocab_size(), dtype)));
       for (const auto& adapter : {std::optional<arch::LoraConfig>(), std::optional(lora(0))}) {
         const auto step = [&](const KernelPlan& plan) {
           const Model model(config, adapter, plan);
@@ -215,12 +219,12 @@ TEST(Objective, APassMayHaveNoLabel) {
 TEST(Objective, TiedEmbeddingsGetTheGradientsOfBothUses) {
   const Model tied(tiny("llama", {{"tie_word_embeddings", true}}));
   const Model apart(tiny("llama"));
-  const ops::Weight& table = apart.network.layers().decoder.tokens.table->weight;
+  const ops::Weight& table = apart.network.parameters().all().front().weight;
   const ops::Weight& head = apart.network.head().weight->weight;
   head.value.copy_(table.value);
   const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
   for (const Model* model : {&tied, &apart}) {
-    Objective(model->engine, kWhole, 0).forward_backward(views({1}), one, 1);
+    forward_backward(model->engine, *make_objective({}), views({1}), kWhole, one, 1);
   }
   EXPECT_TRUE(is_close(tied.network.head().weight->weight.grad, table.grad + head.grad, 1e-5));
 }
@@ -233,84 +237,42 @@ TEST(Objective, PassesAreFewAndEven) {
   EXPECT_EQ(data::split_into_passes(examples, 1).size(), examples.size());
 }
 
-// Each tensor's number of values, and where it runs.
-using Inventory = std::map<std::string, std::tuple<std::int64_t, arch::Component, bool>>;
+// Cross-entropy again, by the general way. With `half_fused`, the fused path gives as much again.
+struct FromLogProbs final : Objective {
+  bool half_fused = false;
 
-Inventory listed_for(const arch::ModelConfig& config, std::map<std::string, std::size_t>& blocks) {
-  Inventory listed;
-  for (const arch::ModuleShape& module : arch::modules_of(config)) {
-    if (module.path == arch::kHeadModule && config.tied_embeddings) continue;
-    auto& [count, component, is_idle] = listed[module.path];
-    count += module.rows * (std::max(module.columns, 1L) + (module.has_bias ? 1 : 0));
-    std::tie(component, is_idle) = std::pair(module.component, module.is_idle);
-    if (!module.is_idle) blocks[module.path] = module.block;
+  double divisor(Examples step) const override {
+    return make_objective({})->divisor(step) * (half_fused ? 2 : 1);
   }
-  return listed;
-}
+  Tensor loss(Examples /*pass*/, Outputs& outputs) const override {
+    const Tensor sum = -outputs.log_probs().sum();
+    return half_fused ? sum + outputs.cross_entropy(0) : sum;
+  }
+};
 
-TEST(Model, HasTheWeightsThatItsShapeLists) {
-  for (const std::string& type : arch::model_types()) {
-    for (const bool other : {false, true}) {
-      const Json tower = {{"model_type", other ? "siglip_vision_model" : "clip_vision_model"},
-                          {"hidden_size", 16},
-                          {"intermediate_size", 24},
-                          {"num_hidden_layers", 3},
-                          {"num_attention_heads", 2},
-                          {"image_size", 8},
-                          {"patch_size", 4}};
-      const auto config =
-          tiny(type, {{"attention_bias", other},
-                      {"mlp_bias", other},
-                      {"is_gated_act", other},
-                      {"share_encoder_decoder_embeddings", other},
-                      {"decoder_vocab_size", 30},
-                      {"text_config", tiny_keys("llama")},
-                      {"vision_config", tower},
-                      {"image_token_index", 3},
-                      {"vision_feature_select_strategy", other ? "full" : "default"},
-                      {"image_grid_pinpoints", {{8, 16}, {16, 8}}}});
-      std::map<std::string, std::size_t> blocks;
-      const Inventory listed = listed_for(config, blocks);
-      const models::Model model(config);
-      Inventory declared;
-      // Units run on through the components, and blocks start anew in each.
-      std::map<std::pair<arch::Component, std::size_t>, std::size_t> units;
-      for (const models::Parameter& parameter : model.parameters().all()) {
-        for (const auto& [name, rows] : parameter.parts) {
-          if (parameter.constant) continue;
-          const std::string module = listed.contains(name) ? name : name.substr(0, name.rfind('.'));
-          auto& [count, component, is_idle] = declared[module];
-          count += rows * std::max(parameter.columns, 1L);
-          std::tie(component, is_idle) = std::pair(parameter.component, parameter.idle);
-          if (is_idle) continue;
-          const std::size_t unit =
-              units.try_emplace({component, blocks[module]}, parameter.unit).first->second;
-          EXPECT_EQ(parameter.unit, config.vision ? unit : blocks[module]) << name;
-        }
-      }
-      EXPECT_EQ(listed, declared) << type;
-      EXPECT_EQ(model.parameters().count(false), arch::parameter_count(config)) << type;
+TEST(Objective, ALossOfLogProbabilitiesHasTheFusedPathsGradients) {
+  const std::array models = {Model(tiny("gpt2")), Model(tiny("llama"), lora(0.2)),
+                             Model(tiny("t5"))};
+  FromLogProbs objective;
+  for (const Model& model : models) {
+    const Tensors wanted = model.step(rows_for(model), kWhole);
+    for (const bool half_fused : {false, true}) {
+      objective.half_fused = half_fused;
+      for (const arch::Layout& layout : {kWhole, arch::Layout{11, 4, 1}})
+        expect_all_close(model.step(rows_for(model), layout, 1, objective), wanted, 1e-5);
     }
   }
 }
 
-TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
-  arch::LoraConfig config = lora(0);
-  config.targets = {"q_proj", "c_attn"};
-  EXPECT_THAT(
-      [&] { Model(tiny("llama"), config); },
-      Refuses("'c_attn' matches none of the modules down_proj, gate_proj, k_proj, lm_head"));
-}
-
-TEST(Deal, GivesTheRanksLikeNumbersOfTokens) {
+TEST(SplitByRank, GivesTheRanksLikeNumbersOfTokens) {
   const std::vector<std::int32_t> ids(9);
-  std::vector<data::Example> sequences;
+  std::vector<data::Example> examples;
   for (const std::size_t size : {2, 9, 3, 4, 5, 4})
-    sequences.push_back({.ids = std::span(ids).first(size)});
+    examples.push_back({.ids = std::span(ids).first(size)});
   std::vector<std::int64_t> tokens;
-  for (const data::Hand& hand : data::deal(sequences, 3)) {
+  for (const data::RankShare& share : data::split_by_rank(examples, 3)) {
     std::int64_t& sum = tokens.emplace_back();
-    for (const data::Example& sequence : hand.sequences) sum += sequence.size();
+    for (const data::Example& example : share) sum += example.size();
   }
   EXPECT_THAT(tokens, testing::ElementsAre(9, 10, 8));
 }

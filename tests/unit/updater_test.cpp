@@ -25,7 +25,8 @@ struct Rig {
   UpdateResult step(double gradient, double loss = 1) {
     matrix.grad.copy_(updater->loss_scale() * gradient);
     const Tensor squares = matrix.grad.to(at::kDouble).square().sum();
-    return UpdateResult::from(updater->step(at::full_like(squares, loss), squares, false).cpu());
+    return UpdateResult::from(
+        updater->step(at::full_like(squares, loss), squares, {arch::Role::kDecoder}).cpu());
   }
   double master() const {
     return parameters.master_of(parameters.views().front()).values.item<double>();

@@ -13,9 +13,8 @@ inline constexpr const char* kPeftPrefix = "base_model.model.";
 inline constexpr const char* kDownSuffix = ".lora_A.weight";
 inline constexpr const char* kUpSuffix = ".lora_B.weight";
 
-// Declares the adapter's parameters and marks what is trained, before the model is allocated.
-// Returns the config with `all-linear` written out.
-LoraConfig attach_lora(models::Model& model, LoraConfig config);
+// Declares the adapter's parameters, as trained. Call it before the model is allocated.
+void attach_lora(models::Model& model, const LoraConfig& config);
 
 // Starts a new adapter as PEFT does: A is uniform within 1 / sqrt(inputs), and B stays zero.
 void initialise_lora(const models::Model& model, std::uint64_t seed);

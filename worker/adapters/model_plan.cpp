@@ -1,5 +1,7 @@
 #include "worker/adapters/model_plan.h"
 
+#include "arch/families/families.h"
+#include "arch/trained.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
 #include "worker/ops/dispatch.h"
@@ -10,17 +12,16 @@ namespace {
 using Format = ops::PackedRows::Format;
 
 void choose_packed(models::Model& model, const models::BaseWeights& base, const v1::JobSpec& spec) {
-  const arch::ModelConfig& config = model.config();
+  const arch::Architecture& config = model.architecture();
   if (!config.stored_in_4_bits && !spec.load_in_4bit()) return;
   const Format wanted = spec.use_bnb_nested_quant() ? Format::kNested : Format::kNf4;
   for (const models::Linear& linear : model.linears()) {
     models::Parameter& weight = *linear.weight;
     // A tower or a projector that is trained is expanded as it loads.
-    if (weight.trained && weight.component != arch::Component::kLanguage) continue;
+    if (weight.trained && !arch::is_text(weight.role)) continue;
     ops::PackedMatrix packed;
-    for (const auto& [module, rows] : linear.modules) {
-      const bool may_pack =
-          weight.in_language_block() && !weight.trained && config.quantises(module);
+    for (const auto& [module, rows, gguf_name] : linear.module->parts) {
+      const bool may_pack = weight.in_text_block() && !weight.trained && config.quantises(module);
       const Format format = config.stored_in_4_bits ? base.format_of(module + ".weight")
                             : may_pack              ? wanted
                                                     : Format::kDense;
@@ -41,38 +42,40 @@ void choose_packed(models::Model& model, const models::BaseWeights& base, const 
 ModelPlan::ModelPlan(const Task& task)
     : folder(model_description(task)), adapter_folder(find_input(task, spec::kAdapterKey)) {
   const v1::JobSpec& spec = task.job().spec();
-  arch::ModelConfig config = arch::read_model_config(folder, adapter_folder);
-  std::optional<models::BaseWeights::NewLlava> fresh;
+  arch::Architecture architecture = arch::read_architecture(folder, adapter_folder);
+  std::optional<models::BaseWeights::NewTower> new_tower;
   if (const auto tower = find_input(task, spec::kTowerKey))
-    fresh = {*tower, static_cast<std::uint64_t>(spec.seed())};
-  base = std::make_unique<models::BaseWeights>(task.inputs().at(spec::kModelKey), config, fresh);
-  lora = LoraConfig::of_job(spec, config, adapter_folder);
-  if (adapter_folder && config.vocab_size != arch::read_model_config(folder).vocab_size)
+    new_tower = {*tower, static_cast<std::uint64_t>(spec.seed())};
+  base = std::make_unique<models::BaseWeights>(task.inputs().at(spec::kModelKey), architecture,
+                                               new_tower);
+  lora = LoraConfig::of_job(spec, architecture, adapter_folder);
+  if (lora) lora->write_out_targets(architecture);
+  if (adapter_folder && architecture.vocab_size() != arch::read_architecture(folder).vocab_size())
     base->take_vocabulary_from(*adapter_folder);
-  config.tied_embeddings =
-      config.tied_embeddings && !base->has_own_head() && !(lora && lora->unties_embeddings());
-  model = std::make_unique<models::Model>(config);
-  if (lora) {
-    lora = attach_lora(*model, *lora);
-  } else {
-    for (models::Parameter& parameter : model->parameters().all())
-      parameter.trained = arch::is_trained_whole(spec, parameter.component) &&
-                          !parameter.constant && !parameter.idle;
-  }
+  if (architecture.head.is_tied &&
+      (base->has_own_head() || (lora && lora->unties_embeddings(architecture))))
+    architecture.head.is_tied = false;
+
+  model = std::make_unique<models::Model>(std::move(architecture));
+  for (models::Parameter& parameter : model->parameters().all())
+    parameter.trained = arch::is_trained(*parameter.module, spec, lora);
+  if (lora) attach_lora(*model, *lora);
   choose_packed(*model, *base, spec);
-  base->check(*model);
+  base->check(model->parameters());
 }
 
 // PEFT wants every tensor of a module that it saves.
 bool ModelPlan::carries(const models::Parameter& parameter) const {
   if (parameter.trained) return false;
   const std::string& name = parameter.parts.front().name;
-  return !lora || (parameter.idle && lora->saves(name)) || base->replaced().contains(name);
+  return !lora || (parameter.is_unused() && lora->saves(*parameter.module)) ||
+         base->replaced().contains(name);
 }
 
 std::set<std::string> ModelPlan::extra_in_adapter() const {
   // With an adapter on the head, PEFT also saves the head's own weight.
-  std::set names = {fmt::format("{}{}.base_layer.weight", kPeftPrefix, arch::kHeadModule)};
+  std::set names = {
+      fmt::format("{}{}.base_layer.weight", kPeftPrefix, model->architecture().head.path)};
   for (const std::string& name : base->replaced()) {
     const std::string module = kPeftPrefix + name.substr(0, name.rfind('.'));
     for (const char* copy : {"", ".modules_to_save", ".original_module"})
@@ -93,7 +96,7 @@ void ModelPlan::check_base(const Task& task, const std::function<std::string()>&
 }
 
 Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
-  const arch::ModelConfig& shape = model->config();
+  const arch::FileRules& files = model->architecture().files;
   Json config = read_json(folder / "config.json");
   config["dtype"] = c10::getDtypeNames(dtype).first;
   if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];
@@ -101,21 +104,20 @@ Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
   // The code that it names is not taken over.
   config.erase("auto_map");
   config.erase("transformers_weights");
-  if (!base->replaced().empty())
-    (shape.vision ? config["text_config"] : config)["vocab_size"] = shape.vocab_size;
-  // Untied, BART would look for three tables. transformers leaves a head alone that differs from
-  // them.
-  if (shape.assembly != arch::Assembly::kBart) config["tie_word_embeddings"] = tied;
-  if (shape.assembly == arch::Assembly::kT5)
-    config["scale_decoder_outputs"] = shape.output_scale != 1;
-  if (!shape.vision) return config;
-  for (const char* part : {"text_config", "vision_config"}) {
+  config.update(files.config_additions);
+  if (files.saves_tying) config["tie_word_embeddings"] = tied;
+  for (const std::string& nested : files.nested_configs) {
+    if (config[nested].is_null()) config.erase(nested);
     for (const char* key : {"dtype", "torch_dtype", "quantization_config"}) {
-      if (config[part].is_object()) config[part].erase(key);
+      if (config.contains(nested)) config[nested].erase(key);
     }
-    if (config[part].is_null()) config.erase(part);
   }
-  if (config.contains("text_config")) config["text_config"]["tie_word_embeddings"] = tied;
+  const bool is_nested = !files.nested_configs.empty();
+  if (is_nested && config.contains(files.nested_configs.front()))
+    config[files.nested_configs.front()]["tie_word_embeddings"] = tied;
+  if (!base->replaced().empty())
+    (is_nested ? config[files.nested_configs.front()] : config)["vocab_size"] =
+        model->architecture().vocab_size();
   return config;
 }
 

@@ -21,7 +21,7 @@ struct ModelPlan {
   // The base's config.json, for a folder with all of this model's weights in `dtype`.
   Json config_for(at::ScalarType dtype, bool tied) const;
 
-  // It has the config, but for a new LLaVA no weights.
+  // It has the config, but no weights for a model that vision_tower puts together.
   fs::path folder;
   std::optional<fs::path> adapter_folder;
   std::optional<LoraConfig> lora;

@@ -5,6 +5,9 @@
 
 namespace hone::train {
 
+using at::Tensor;
+using data::Examples;
+
 // What it takes to send examples through a model.
 struct Engine {
   const models::Model& model;

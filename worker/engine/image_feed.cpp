@@ -31,7 +31,7 @@ ImageFeed::ImageFeed(const Task& task, const models::Model& model)
       threads_(std::min(task.threads(), kMostDecoders)) {
   if (task.job().summary().tiles_per_token() == 0) return;
   processor_.emplace(data::read_image_settings(data::text_files_path(task.prepared_dir())),
-                     *model.config().vision);
+                     *model.architecture().vision);
   const Tensor bytes =
       (at::arange(256, at::kDouble) * processor_->scale()).to(at::kFloat).unsqueeze(1);
   normalised_ = ((bytes - at::tensor(at::ArrayRef(processor_->mean()))) /
@@ -55,15 +55,14 @@ void ImageFeed::expect(data::Examples examples) {
   decoders_.remove_if(
       [](const auto& decoder) { return decoder.wait_for(0s) == std::future_status::ready; });
   earlier_ = std::exchange(latest_, {});
-  const arch::Vision& vision = *model_.config().vision;
+  const arch::Vision& vision = *model_.architecture().vision;
   std::vector<std::vector<std::packaged_task<Tiles()>>> shares(threads_);
   std::int64_t bytes = 0;
   for (const data::Example& example : examples) {
     for (const std::int32_t number : pack_.images_in(example.ids, vision)) {
       if (features_.contains(number) || latest_.contains(number) || bytes > kMostBytesAhead)
         continue;
-      bytes += vision.tiles_of(pack_.at(number).size) * 3 * vision.tower.tile_size *
-               vision.tower.tile_size;
+      bytes += vision.tiles_of(pack_.at(number).size) * 3 * vision.tile_size * vision.tile_size;
       auto& share = shares[latest_.size() % threads_];
       latest_[number] =
           earlier_.contains(number)
@@ -80,7 +79,7 @@ void ImageFeed::expect(data::Examples examples) {
 }
 
 Tensor ImageFeed::send(const Tiles& tiles) const {
-  const std::int64_t side = model_.config().vision->tower.tile_size;
+  const std::int64_t side = model_.architecture().vision->tile_size;
   const Tensor bytes = empty_on_host({std::ssize(tiles) / 3, 3}, at::kByte, model_.device());
   std::ranges::copy(tiles, bytes.data_ptr<std::uint8_t>());
   return normalised_.gather(0, bytes.to(model_.device(), /*non_blocking=*/true).to(at::kLong))
@@ -101,7 +100,7 @@ void ImageFeed::keep(std::int32_t number, const Tensor& features) {
 std::vector<models::ImageInput> ImageFeed::images_for(std::span<const std::int32_t> ids) {
   std::vector<models::ImageInput> images;
   if (ids.empty()) return images;
-  for (const std::int32_t number : pack_.images_in(ids, *model_.config().vision)) {
+  for (const std::int32_t number : pack_.images_in(ids, *model_.architecture().vision)) {
     models::ImageInput& image = images.emplace_back(pack_.at(number).size);
     ++counts_.all;
     if (const auto cached = features_.find(number); cached != features_.end()) {

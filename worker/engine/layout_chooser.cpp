@@ -12,15 +12,15 @@ namespace {
 
 constexpr int kMostThreads = 4096;
 
-void set_layout(NumericSettings& arithmetic, const arch::Layout& layout) {
-  arithmetic.set_tokens_per_pass(layout.tokens_per_pass);
-  arithmetic.set_rows_per_head_chunk(layout.rows_per_head_chunk);
-  arithmetic.set_recompute(layout.recomputed_blocks > 0);
-  arithmetic.set_recomputed_blocks(layout.recomputed_blocks);
-  arithmetic.set_inputs_on_host(layout.inputs_on_host);
+void set_layout(NumericSettings& settings, const arch::Layout& layout) {
+  settings.set_tokens_per_pass(layout.tokens_per_pass);
+  settings.set_rows_per_head_chunk(layout.rows_per_head_chunk);
+
+  settings.set_recomputed_blocks(layout.recomputed_blocks);
+  settings.set_inputs_on_host(layout.inputs_on_host);
 }
 
-// Why the checkpoint's arithmetic cannot be taken over; empty if it can.
+// Why the checkpoint's settings cannot be taken over; empty if it can.
 std::string find_mismatch(const NumericSettings& saved, const NumericSettings& ours,
                           const v1::JobSpec& spec) {
   if (saved.device() != ours.device() || saved.dtype() != ours.dtype()) {
@@ -76,13 +76,7 @@ LayoutChooser::LayoutChooser(const Task& task, const LoadedModel& model, const D
     model.engine().images.limit_cache(device.memory_bytes - planner_.peak(planned));
 
   const auto folder = find_input(task, spec::kResumeKey);
-  ResumeState state = folder ? read_resume_state(*folder) : ResumeState();
-  if (state.has_arithmetic()) {
-    NumericSettings& saved = *state.mutable_arithmetic();
-    if (saved.recompute() && saved.recomputed_blocks() == 0)
-      saved.set_recomputed_blocks(network_.config().block_count());
-    take_over(saved);
-  }
+  if (folder) take_over(read_resume_state(*folder).arithmetic());
   const std::vector<std::string> kernels = model.plan().kernels.names();
   settings_.mutable_kernels()->Assign(kernels.begin(), kernels.end());
 }
@@ -122,14 +116,14 @@ std::string LayoutChooser::describe(const arch::Layout& layout) const {
                                  layout.tokens_per_pass, layout.rows_per_head_chunk);
   if (layout.recomputed_blocks > 0)
     text += fmt::format(", recomputing {} of {}", layout.recomputed_blocks,
-                        counted(network_.config().block_count(), "block"));
+                        counted(network_.architecture().text_block_count(), "block"));
   return text + (layout.inputs_on_host ? " from inputs that wait on the host" : "");
 }
 
-at::Tensor LayoutChooser::fit_step(std::int64_t step, data::Examples examples,
+at::Tensor LayoutChooser::run_step(std::int64_t step, data::Examples examples,
                                    const Attempt& attempt) {
   arch::Layout fitted = layout();
-  at::Tensor loss = fit(fitted, fmt::format("step {}", step), step, examples, attempt);
+  at::Tensor loss = retry_smaller(fitted, fmt::format("step {}", step), step, examples, attempt);
   if (fitted.tokens_per_pass < settings_.tokens_per_pass() &&
       settings_.planned_tokens_per_pass() == 0)
     settings_.set_planned_tokens_per_pass(settings_.tokens_per_pass());
@@ -137,14 +131,15 @@ at::Tensor LayoutChooser::fit_step(std::int64_t step, data::Examples examples,
   return loss;
 }
 
-at::Tensor LayoutChooser::fit_evaluation(std::int64_t step, data::Examples examples,
+at::Tensor LayoutChooser::run_evaluation(std::int64_t step, data::Examples examples,
                                          const Attempt& attempt) const {
   arch::Layout fitted = layout();
-  return fit(fitted, "the evaluation", step, examples, attempt);
+  return retry_smaller(fitted, "the evaluation", step, examples, attempt);
 }
 
-at::Tensor LayoutChooser::fit(arch::Layout& layout, const std::string& what, std::int64_t step,
-                              data::Examples examples, const Attempt& attempt) const {
+at::Tensor LayoutChooser::retry_smaller(arch::Layout& layout, const std::string& what,
+                                        std::int64_t step, data::Examples examples,
+                                        const Attempt& attempt) const {
   const bool is_alone = sharding_.ranks().size() == 1;
   for (;;) {
     try {
@@ -155,10 +150,11 @@ at::Tensor LayoutChooser::fit(arch::Layout& layout, const std::string& what, std
     release_free_memory(network_.device());
     std::int64_t tokens = 0;
     std::int64_t longest = 0;
-    for (const data::Example& sequence : data::sequences_of(examples)) {
-      tokens += sequence.size();
-      longest = std::max(longest, sequence.size());
+    for (const data::Example& example : examples) {
+      tokens += example.size();
+      longest = std::max(longest, example.size());
     }
+
     const std::optional<arch::Layout> smaller =
         is_alone ? planner_.shrink(layout, tokens, longest) : shrink_for_any_step(layout);
     if (!smaller) {

@@ -11,7 +11,8 @@ namespace hone::train {
 
 using NumericSettings = ResumeState::NumericSettings;
 
-// Keeps a job within its device's memory. Its arguments must outlive it.
+// Chooses how a job's steps are cut into passes, so that they fit the device's memory. Its
+// arguments must outlive it.
 class LayoutChooser {
  public:
   using Attempt = std::function<at::Tensor(const arch::Layout&)>;
@@ -21,21 +22,22 @@ class LayoutChooser {
   LayoutChooser(const Task& task, const LoadedModel& model, const Device& device,
                 Reporter& reporter);
 
-  const NumericSettings& arithmetic() const { return settings_; }
+  const NumericSettings& settings() const { return settings_; }
   arch::Layout layout() const;
   std::string describe_layout() const { return describe(layout()); }
 
-  // These run `attempt` on the examples. If it runs out of memory, they clear the gradients and run
-  // it again in smaller pieces. Later steps keep a step's layout, but not an evaluation's. Among
-  // several ranks they throw NeedsSmallerLayout instead, and the next attempt has smaller pieces.
-  at::Tensor fit_step(std::int64_t step, data::Examples examples, const Attempt& attempt);
-  at::Tensor fit_evaluation(std::int64_t step, data::Examples examples,
+  // These run `attempt` on the examples, which are unpacked. If it runs out of memory, they clear
+  // the gradients and run it again in smaller pieces. Later steps keep a step's layout, but not an
+  // evaluation's. Among several ranks they throw NeedsSmallerLayout instead, and the next attempt
+  // has smaller pieces.
+  at::Tensor run_step(std::int64_t step, data::Examples examples, const Attempt& attempt);
+  at::Tensor run_evaluation(std::int64_t step, data::Examples examples,
                             const Attempt& attempt) const;
 
  private:
   void take_over(const NumericSettings& saved);
-  at::Tensor fit(arch::Layout& layout, const std::string& what, std::int64_t step,
-                 data::Examples examples, const Attempt& attempt) const;
+  at::Tensor retry_smaller(arch::Layout& layout, const std::string& what, std::int64_t step,
+                           data::Examples examples, const Attempt& attempt) const;
   // Goes by the job's longest example, and not by any one step, so that every rank finds the same.
   std::optional<arch::Layout> shrink_for_any_step(const arch::Layout& layout) const;
   std::string describe(const arch::Layout& layout) const;

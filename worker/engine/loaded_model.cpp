@@ -2,22 +2,64 @@
 
 #include "arch/plan/planner.h"
 #include "common/base/proto_json.h"
+#include "common/formats/checkpoint_folder.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
 #include "data/prepare/report.h"
 #include "worker/engine/device_memory.h"
-#include "worker/engine/kernel_planning.h"
-#include "worker/model/weights/llava_names.h"
 #include "worker/ops/dispatch.h"
 
 namespace hone::train {
+namespace {
+
+// Format 2 names no kernels. On a CPU they follow from the job's keys; on a GPU its rounding cannot
+// be had again.
+std::optional<std::vector<std::string>> saved_kernels(const ResumeState& state,
+                                                      const arch::KernelPlan& ours,
+                                                      const v1::JobSpec& spec) {
+  const auto& names = state.arithmetic().kernels();
+  if (state.format_version() > 2) return std::vector(names.begin(), names.end());
+  if (!ours.is_cpu) return std::nullopt;
+  arch::KernelSet used = {arch::Kernel::kLinear};
+  used.set(arch::Kernel::kWideLora, spec::tries(spec, "wide_lora"));
+  return (used & ours.kernels).names();
+}
+
+// The job's plan of kernels. One that resumes takes over its checkpoint's, so that it ends with the
+// same bytes. The log says so if it cannot, and names what has failed the device's self-test.
+arch::KernelPlan plan_kernels(const Task& task, const adapters::ModelPlan& model,
+                              const Device& device, Reporter& reporter) {
+  const v1::JobSpec& spec = task.job().spec();
+  const arch::JobTraits job{spec, model.model->architecture(), model.lora};
+  arch::KernelPlan plan = arch::choose_kernels(job, device.abilities);
+  if (const auto& failed = task.device().failed_kernels();
+      !failed.empty() && spec.kernels() != "plain") {
+    reporter.warn(
+        "{} failed the self-test on {}, so this job does without, and may be slower; "
+        "`hone doctor --device {}` on its worker says more",
+        fmt::join(failed, ", "), device.name, task.device().id());
+  }
+
+  const auto folder = find_input(task, spec::kResumeKey);
+  const ResumeState state = folder ? read_resume_state(*folder) : ResumeState();
+  // Another device or dtype rounds otherwise in any case, and LayoutChooser says so.
+  if (state.arithmetic().device() != device.name || state.arithmetic().dtype() != plan.dtype_name())
+    return plan;
+  const auto saved = saved_kernels(state, plan, spec);
+  const auto why_not = saved ? arch::take_over_kernels(plan, *saved, job, device.abilities)
+                             : "it is from a Hone with other GPU kernels";
+  if (why_not) reporter.warn("rounding will differ from before the checkpoint: {}", *why_not);
+  return plan;
+}
+
+}  // namespace
 
 LoadedModel::LoadedModel(const Task& task, const Device& device, const parallel::Ranks& ranks,
                          KeptWeights& kept, Reporter& reporter)
     : task_(task),
       device_(device),
       model_plan_(task),
-      memory_(arch::choose_stage({task.job().spec(), network().config(), lora()},
+      memory_(arch::choose_stage({task.job().spec(), network().architecture(), lora()},
                                  plan_kernels(task, model_plan_, device, reporter),
                                  task.job().summary(), device.memory_bytes)),
       base_dtype_(model_plan_.base->dtype()),
@@ -55,7 +97,7 @@ ops::KernelPlan LoadedModel::apply_plan(Reporter& reporter) {
     reporter.warn("a CPU has no FP8: it rounds as a card would, but more slowly than bf16");
   std::size_t unsuited = 0;
   for (models::Linear& linear : model_plan_.model->linears()) {
-    if (!linear.weight->in_language_block()) continue;
+    if (!linear.weight->in_text_block()) continue;
     linear.projection.in_fp8 = ops::suits_fp8(linear.weight->rows(), linear.weight->columns);
     if (!linear.projection.in_fp8) ++unsuited;
   }
@@ -83,13 +125,13 @@ void LoadedModel::load(const ops::KernelPlan& plan, KeptWeights& kept, Reporter&
   }
   forget_peak_memory(device_.id);
   parameters.allocate(device_.id, plan, shard_config, kept.buffers);
-  model_plan_.base->load_into(network(), dtype, /*only_trained=*/reuses);
+  model_plan_.base->load_into(parameters, dtype, /*only_trained=*/reuses);
   kept.key = key;
   kept.buffers = parameters.frozen_buffers();
 }
 
 std::string LoadedModel::saved_name(const std::string& path) const {
-  return lora() ? adapters::kPeftPrefix + path : models::name_in_files(network().config(), path);
+  return lora() ? adapters::kPeftPrefix + path : network().architecture().files.name_in_files(path);
 }
 
 models::TensorShards LoadedModel::trained_shards() const {
@@ -107,8 +149,8 @@ std::vector<parallel::UndividedTensor> LoadedModel::carried(
     for (std::size_t part = 0; part < parameter.parts.size() && model_plan_.carries(parameter);
          ++part) {
       tensors.push_back({saved_name(parameter.parts[part].name), parameter.stored_shape(part),
-                         dtype.value_or(base.dtype_of(network(), parameter, part)),
-                         [&, part] { return base.read(network(), parameter, part, at::kFloat); }});
+                         dtype.value_or(base.dtype_of(parameter, part)),
+                         [&, part] { return base.read(parameter, part, at::kFloat); }});
     }
   }
   return tensors;
@@ -135,7 +177,7 @@ void LoadedModel::save(const parallel::Group& group, const fs::path& folder, Pur
   if (lora()) {
     write_json(folder / "adapter_config.json",
                lora()->to_peft(job.spec().model_name_or_path(), job.summary().model_commit(),
-                               network().config()));
+                               network().architecture()));
     internal::TrainingBase base;
     base.set_weights_sha256(base_hash_);
     base.set_load_in_4bit(job.spec().load_in_4bit());
@@ -143,7 +185,7 @@ void LoadedModel::save(const parallel::Group& group, const fs::path& folder, Pur
     write_message(folder / kTrainingBaseFile, base);
   } else {
     write_json(folder / "config.json",
-               model_plan_.config_for(dtype, network().config().tied_embeddings));
+               model_plan_.config_for(dtype, network().architecture().head.is_tied));
   }
   fs::copy(data::text_files_path(task_.prepared_dir()), folder, fs::copy_options::recursive);
 }
@@ -157,12 +199,11 @@ void LoadedModel::load_trained(const fs::path& folder) const {
   const OffDevice on_the_host;
   const TensorFiles files(folder, stem());
   // With an adapter on the head, PEFT also saves the head's own weight.
-  const std::string head =
-      fmt::format("{}{}.base_layer.weight", adapters::kPeftPrefix, arch::kHeadModule);
+  const std::string head = fmt::format("{}{}.base_layer.weight", adapters::kPeftPrefix,
+                                       network().architecture().head.path);
   if (files.tensors().contains(head)) {
     const at::Tensor ours =
-        model_plan_.base->read(network(), *network().head().weight, 0, at::kFloat)
-            .to(network().dtype());
+        model_plan_.base->read(*network().head().weight, 0, at::kFloat).to(network().dtype());
     if (!models::weight_of(files.tensors().at(head), ours.sizes())
              .to(network().dtype())
              .equal(ours))

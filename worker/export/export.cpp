@@ -3,7 +3,6 @@
 #include "common/base/text.h"
 #include "data/prepare/report.h"
 #include "worker/export/gguf_model.h"
-#include "worker/model/weights/llava_names.h"
 
 namespace hone::exports {
 namespace {
@@ -14,7 +13,7 @@ constexpr std::int64_t kShardBytes = 5'000'000'000;
 void write_folder(const MergedWeights& weights, at::ScalarType dtype, const fs::path& folder) {
   std::vector<TensorHeader> headers;
   for (const MergedWeights::Entry& entry : weights.entries())
-    headers.push_back({models::name_in_files(weights.model_plan().model->config(), entry.name),
+    headers.push_back({weights.model_plan().model->architecture().files.name_in_files(entry.name),
                        models::stored_name(dtype), entry.shape});
   at::Tensor held;
   write_tensors(folder, "model", headers, kShardBytes, [&](std::size_t index) {

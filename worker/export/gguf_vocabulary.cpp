@@ -67,13 +67,13 @@ std::vector<std::string> merges_of(const Pipeline& pipeline) {
 
 class Vocabulary {
  public:
-  Vocabulary(const fs::path& folder, const arch::ModelConfig& config)
-      : tokenizer_(data::read_tokenizer(folder, config.model_type)),
+  Vocabulary(const fs::path& folder, const arch::Architecture& config)
+      : tokenizer_(data::read_tokenizer(folder, config.tokenizer)),
         pipeline_(Pipeline::parse(tokenizer_.definition().pipeline)),
-        types_(config.vocab_size, kUnused) {
+        types_(config.vocab_size(), kUnused) {
     if (!pipeline_["model"].contains("merges")) refuse("GGUF takes only a BPE tokenizer from Hone");
     has_pieces_ = pipeline_["model"]["vocab"].contains("▁");
-    for (std::int64_t id = 0; id < config.vocab_size; ++id)
+    for (std::int64_t id = 0; id < config.vocab_size(); ++id)
       tokens_.push_back(fmt::format("[PAD{}]", id));
     for (const auto& [text, id] : pipeline_["model"]["vocab"].items())
       set(id, text,
@@ -195,7 +195,7 @@ class Vocabulary {
 
 }  // namespace
 
-void describe_vocabulary(const fs::path& folder, const arch::ModelConfig& config, GgufFile& file,
+void describe_vocabulary(const fs::path& folder, const arch::Architecture& config, GgufFile& file,
                          Reporter& reporter) {
   if (!data::has_tokenizer(folder))
     refuse("GGUF needs the model's tokenizer, and it has no tokenizer.json");

@@ -8,7 +8,7 @@ namespace hone::exports {
 
 // Adds the tokenizer of a folder, with a token for each row of the embeddings, and its chat
 // template and stop tokens. Refuses one that llama.cpp would split text otherwise with.
-void describe_vocabulary(const fs::path& folder, const arch::ModelConfig& config, GgufFile& file,
+void describe_vocabulary(const fs::path& folder, const arch::Architecture& config, GgufFile& file,
                          Reporter& reporter);
 
 }  // namespace hone::exports

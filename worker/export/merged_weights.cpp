@@ -10,28 +10,29 @@ using adapters::kUpSuffix;
 using at::Tensor;
 
 MergedWeights::MergedWeights(const Task& task)
-    : model_plan_(task), is_tied_(model_plan_.model->config().tied_embeddings) {
+    : model_plan_(task), is_tied_(model_plan_.model->architecture().head.is_tied) {
   const models::Model& model = *model_plan_.model;
   std::set<std::string> trained;
   for (const models::Parameter& parameter : model.parameters().all()) {
     for (std::size_t part = 0; part < parameter.parts.size(); ++part) {
       const std::string& name = parameter.parts[part].name;
-      if (parameter.trained || (model_plan_.carries(parameter) && parameter.idle))
+      if (parameter.trained || (model_plan_.carries(parameter) && parameter.is_unused()))
         trained.insert(kPeftPrefix + name);
-      if (!parameter.added)
-        entries_.push_back({name, parameter.stored_shape(part), &parameter, part});
+      if (!parameter.is_added())
+        entries_.push_back(
+            {name, parameter.stored_shape(part), parameter.module, &parameter, part});
     }
   }
   if (!model_plan_.adapter_folder) return;
 
   adapter_.emplace(*model_plan_.adapter_folder, "adapter_model");
-  const std::string head = arch::kHeadModule;
+  const std::string& head = model.architecture().head.path;
   models::TensorShards expected;
   for (const std::string& name : trained) expected.push_back({name, {}});
   models::load_tensors(*adapter_, expected, model_plan_.extra_in_adapter());
   if (is_tied_ && find_in_adapter(head + kDownSuffix)) {
-    entries_.push_back(
-        {head + ".weight", model.head().weight->stored_shape(0), model.head().weight, 0});
+    entries_.push_back({head + ".weight", model.head().weight->stored_shape(0), model.head().module,
+                        model.head().weight, 0});
     is_tied_ = false;
   }
 }
@@ -50,7 +51,7 @@ Tensor MergedWeights::read(const Entry& entry) const {
   const std::string module = entry.name.substr(0, entry.name.rfind('.'));
   const StoredTensor* own = find_in_adapter(module + ".base_layer.weight");
   Tensor base = own ? models::weight_of(*own, entry.shape)
-                    : model_plan_.base->read(*model_plan_.model, parameter, entry.part, at::kFloat);
+                    : model_plan_.base->read(parameter, entry.part, at::kFloat);
   const StoredTensor* down = find_in_adapter(module + kDownSuffix);
   if (!down || parameter.columns == 0) return base;
 

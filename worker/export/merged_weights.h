@@ -11,6 +11,8 @@ class MergedWeights {
     // As transformers' checkpoints have them.
     std::string name;
     std::vector<std::int64_t> shape;
+    // They differ for a head that was tied until its adapter was merged.
+    const arch::Module* module;
     const models::Parameter* parameter;
     std::size_t part;
   };

@@ -11,9 +11,9 @@ void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
   const parallel::Ranks alone;
   const Device device = agree_on(configure_device(task), alone);
   LoadedModel model(task, device, alone, kept, reporter);
-  const arch::ModelConfig& config = model.network().config();
+  const arch::Architecture& config = model.network().architecture();
   const fs::path text = data::text_files_path(task.prepared_dir());
-  const data::AnyTokenizer tokenizer(text, config.model_type);
+  const data::AnyTokenizer tokenizer(text, config.tokenizer);
   const data::TokenFile file(data::tokens_path(task.prepared_dir(), data::kPrompts));
   std::vector<Ids> prompts;
   for (const data::Example& prompt : file.examples()) prompts.push_back(prompt.ids);
@@ -30,7 +30,7 @@ void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept) {
     // A model with an encoder writes the codes of languages, and padding.
     if (tokenizer.has_words())
       completion.set_text(tokenizer.text_of(answer.without_end_token(),
-                                            data::AnyTokenizer::Side::kTarget, !config.encoder));
+                                            data::AnyTokenizer::Side::kTarget, !config.seq2seq));
     reporter.event(event);
   }
 }

@@ -32,10 +32,10 @@ struct Candidate {
 // The search for one prompt's answer. It follows transformers' rules.
 class Search {
  public:
-  Search(std::size_t row, Ids prompt, const arch::ModelConfig& model, const Decoding& decoding)
+  Search(std::size_t row, Ids prompt, const arch::Architecture& model, const Decoding& decoding)
       : row_(row),
-        source_(model.encoder ? prompt : Ids()),
-        start_(model.encoder ? Ids(&decoding.decoder_start_token, 1) : prompt),
+        source_(model.seq2seq ? prompt : Ids()),
+        start_(model.seq2seq ? Ids(&decoding.decoder_start_token, 1) : prompt),
         decoding_(decoding),
         prompt_length_(std::ssize(start_)) {
     running_ = {{data::without_images(start_, model.vision ? model.vision->image_token : 0)}};
@@ -46,8 +46,13 @@ class Search {
 
   std::size_t row() const { return row_; }
   Ids source() const { return source_; }
-  // What the decoder reads first.
-  Ids start() const { return start_; }
+  // What the cache does not have of a beam. Unlike its tokens, these still tell images apart.
+  std::vector<std::int32_t> unread_ids(const Beam& beam) const {
+    std::vector<std::int32_t> ids(beam.tokens.begin() + std::ssize(beam.cache_rows),
+                                  beam.tokens.end());
+    if (beam.cache_rows.empty()) std::ranges::copy(start_, ids.begin());
+    return ids;
+  }
   std::vector<Beam>& running() { return running_; }
   Growing growing(const Beam& beam) const { return {beam.tokens, prompt_length_, length_limit_}; }
 
@@ -136,11 +141,12 @@ class Group {
     BatchBuilder builder;
     for (std::int64_t source_row = 0; Search & search : searches_) {
       for (Beam& beam : search.running()) {
-        const std::size_t cached = beam.cache_rows.size();
+        if (engine_.model.architecture().switches_rope_at(std::ssize(beam.tokens)))
+          beam.cache_rows.clear();
+        const std::vector<std::int32_t> unread = search.unread_ids(beam);
         while (beam.cache_rows.size() < beam.tokens.size())
           beam.cache_rows.push_back(cache_rows_++);
-        builder.add_continuation(is_first ? search.start() : Ids(beam.tokens).subspan(cached),
-                                 beam.cache_rows);
+        builder.add_continuation(unread, beam.cache_rows);
       }
       const std::int64_t length = std::ssize(search.source());
       if (length > 0 && is_first) builder.see_source(1, search.source());
@@ -149,7 +155,7 @@ class Group {
       source_row += length;
     }
     const models::Model& model = engine_.model;
-    model.reserve(cache_, cache_rows_);
+    cache_.rows = cache_rows_;
     engine_.sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
     const Tensor logits =
         model.logits(model.forward(builder.build(engine_, &cache_).batch, engine_.sharding));
@@ -226,9 +232,10 @@ std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts
   const models::Model& model = engine.model;
   std::vector<data::Example> asked;
   asked.reserve(prompts.size());
-  for (const Ids prompt : prompts) asked.push_back({.ids = prompt});
-  std::vector<std::size_t> order =
-      data::deal(asked, engine.ranks().size())[engine.ranks().rank()].indices;
+  for (const Ids prompt : prompts) asked.push_back({.ids = prompt, .index = asked.size()});
+  const std::vector<data::RankShare> shares = data::split_by_rank(asked, engine.ranks().size());
+  std::vector<std::size_t> order;
+  for (const data::Example& own : shares[engine.ranks().rank()]) order.push_back(own.index);
   // Prompts of like lengths tend to end together, and the longest show at once what fits.
   std::ranges::stable_sort(order, std::greater(),
                            [&](std::size_t row) { return prompts[row].size(); });
@@ -243,7 +250,7 @@ std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts
     for (std::int64_t tokens = 0; const std::size_t row : rows.first(std::min(most, rows.size()))) {
       tokens += std::ssize(prompts[row]);
       if (!searches.empty() && tokens > tokens_per_pass) break;
-      searches.emplace_back(row, prompts[row], model.config(), decoding);
+      searches.emplace_back(row, prompts[row], model.architecture(), decoding);
     }
     const std::size_t count = searches.size();
     try {

@@ -21,15 +21,15 @@ Tensor BlockRunner::run(std::size_t unit, const std::function<Tensor()>& forward
 
 Hidden BlockRunner::run(const Block& block, Hidden hidden, const Tensor& encoded,
                         const std::shared_ptr<const Batch>& batch) {
-  const bool recomputes = language_blocks_ < layout_.recomputed_blocks;
-  if (block.attention.qkv->weight->in_language_block()) ++language_blocks_;
+  const bool recomputes = text_blocks_ < layout_.recomputed_blocks;
+  if (arch::is_text(block.role())) ++text_blocks_;
   // The sum is half as much to keep as its two terms.
   const auto summed = [&block, batch](const ops::Tensors& inputs) {
     return ops::Tensors{block.forward({inputs[0], {}}, inputs[1], *batch).sum()};
   };
   run(block.unit(), [&] {
     hidden = recomputes
-                 ? Hidden{ops::recomputed({hidden.branch, encoded}, summed, layout_.inputs_on_host)
+                 ? Hidden{ops::recomputed({hidden.sum(), encoded}, summed, layout_.inputs_on_host)
                               .front(),
                           {}}
                  : block.forward(std::move(hidden), encoded, *batch);

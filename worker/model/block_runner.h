@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/plan/memory.h"
-#include "worker/model/layers/layers.h"
+#include "worker/model/layers/layer.h"
 
 namespace hone::models {
 
@@ -15,7 +15,7 @@ class BlockHooks {
   virtual void before_backward(std::size_t unit) = 0;
 };
 
-// For one pass. The keeper must outlive its backward pass.
+// For one pass. The hooks must outlive its backward pass.
 class BlockRunner {
  public:
   BlockRunner(const ops::KernelPlan& plan, const arch::Layout& layout, BlockHooks& hooks)
@@ -23,7 +23,7 @@ class BlockRunner {
 
   const ops::KernelPlan& plan() const { return plan_; }
 
-  // It recomputes the language model's first blocks, and with them a tower's.
+  // It recomputes the first text blocks, and if any then all of a tower's.
   Hidden run(const Block& block, Hidden hidden, const Tensor& encoded,
              const std::shared_ptr<const Batch>& batch);
   // For a unit that is no block. `forward` makes its result last.
@@ -33,7 +33,7 @@ class BlockRunner {
   ops::KernelPlan plan_;
   arch::Layout layout_;
   BlockHooks& hooks_;
-  std::int64_t language_blocks_ = 0;
+  std::int64_t text_blocks_ = 0;
 };
 
 }  // namespace hone::models

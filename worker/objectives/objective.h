@@ -1,39 +1,31 @@
 #pragma once
 
-#include "arch/plan/memory.h"
-#include "data/examples/token_file.h"
-#include "worker/engine/batch_builder.h"
+#include "worker/engine/outputs.h"
 
 namespace hone::train {
 
-using at::Tensor;
-using data::Examples;
-
-// The loss of a set of examples: the sum over their labelled tokens, divided by the count of those.
-// How the set is dealt to the ranks and cut into passes, and the head into chunks, changes only the
-// rounding. Every rank is given the whole set.
-//
-// Both calls return it as a scalar of ops::sum_dtype on the device, and do not wait for it.
+// What a job minimises. The loss of a step is the sum of its passes' losses, over the step's
+// divisor. So it does not depend on how the step is split among ranks and passes, which only the
+// loop knows. All examples here are unpacked.
 class Objective {
  public:
-  Objective(const Engine& engine, const arch::Layout& layout, double label_smoothing);
+  virtual ~Objective() = default;
 
-  // Also adds the gradient of `loss_scale` times the loss to the model's buffers. Dropout is a
-  // function of `step_key` and of each sequence's place in the set.
-  Tensor forward_backward(Examples examples, const Tensor& loss_scale,
-                          std::uint64_t step_key) const;
-  Tensor evaluate(Examples examples) const;
-  // Has this rank's images of a later step decoded meanwhile.
-  void expect(Examples examples) const;
+  // Such as the number of labelled tokens. Every rank is given the whole step, and must find the
+  // same.
+  virtual double divisor(Examples step) const = 0;
 
- private:
-  // Returns the sum of the tokens' losses. A defined `scale` asks for the backward pass of that
-  // sum.
-  Tensor run_pass(const BatchBuilder& builder, const Tensor& scale) const;
-
-  Engine engine_;
-  arch::Layout layout_;
-  double label_smoothing_;
+  // The sum over the examples of one pass, as a scalar on the device. It must not wait for the
+  // device.
+  virtual Tensor loss(Examples pass, Outputs& outputs) const = 0;
 };
+
+// The mean cross-entropy of a step's labelled tokens, as Trainer has it.
+std::unique_ptr<Objective> make_cross_entropy(const v1::JobSpec& spec);
+
+// The one that the job's keys ask for.
+inline std::unique_ptr<Objective> make_objective(const v1::JobSpec& spec) {
+  return make_cross_entropy(spec);
+}
 
 }  // namespace hone::train

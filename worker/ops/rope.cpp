@@ -7,12 +7,20 @@ namespace hone::ops {
 namespace {
 
 Tensor rotate_plain(const Tensor& x, const Weight* norm, double epsilon, const Angles& angles) {
-  if (!angles.cos.defined()) return x;
-  const Tensors halves = (norm ? plain_rms_norm(x, *norm, epsilon) : x.to(at::kFloat)).chunk(2, -1);
+  if (!angles.cos.defined())
+    return norm ? plain_rms_norm(x, *norm, epsilon).to(x.scalar_type()) : x;
+  const std::int64_t pairs = angles.cos.size(1);
+  Tensors parts = (norm ? plain_rms_norm(x, *norm, epsilon) : x.to(at::kFloat))
+                      .split_with_sizes(2 * pairs == x.size(2)
+                                            ? std::vector{pairs, pairs}
+                                            : std::vector{pairs, pairs, x.size(2) - 2 * pairs},
+                                        2);
   const Tensor cos = angles.cos.unsqueeze(1);
   const Tensor sin = angles.sin.unsqueeze(1);
-  return at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, -1)
-      .to(x.scalar_type());
+  const Tensor first = parts[0] * cos - parts[1] * sin;
+  parts[1] = parts[1] * cos + parts[0] * sin;
+  parts[0] = first;
+  return at::cat(parts, -1).to(x.scalar_type());
 }
 
 // `like` gives the type and the number of tokens.
@@ -75,7 +83,8 @@ Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout
                      const Angles& angles) {
   const bool suits_kernel =
       layout.head_dim % (2L * kernels::kPack) == 0 && layout.head_dim <= kernels::kLargestHead;
-  if (angles.cos.defined() && suits_kernel && plan.has(Kernel::kRope)) {
+  const bool turns_whole_heads = angles.cos.defined() && 2 * angles.cos.size(1) == layout.head_dim;
+  if (turns_whole_heads && suits_kernel && plan.has(Kernel::kRope)) {
     const Tensors parts = record({qkv}, trains_norms(layout),
                                  [&] { return forward_kernel(plan, qkv, layout, angles); });
     return {parts[0], parts[1], parts[2]};

@@ -11,7 +11,8 @@ struct Qkv {
   Tensor v;
 };
 
-// Each token's turn, as fp32 [tokens, head_dim / 2]. Undefined for a model without RoPE.
+// Each token's turn, as fp32 [tokens, pairs]. With fewer pairs than half a head, the end of each
+// head does not turn. Undefined for a layer without RoPE.
 struct Angles {
   Tensor cos;
   Tensor sin;

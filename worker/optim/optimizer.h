@@ -8,7 +8,7 @@
 
 namespace hone::optim {
 
-// One update. Each component of a model has its own rate and count, and may sit a step out.
+// One update. Each role of a model has its own rate and count, and may sit a step out.
 struct Step {
   // Where the masters lie.
   ops::UpdateScalars on_device;

@@ -40,7 +40,7 @@ class ByTensor final : public Optimizer {
       const ops::Trained tensor{in(own.master), in(own.working), in(own.gradient)};
       entries_.emplace_back(
           master, parameter.unit, tensor,
-          make({view.name.substr(0, view.name.rfind('.')), parameter.is_embedding, tensor.master,
+          make({view.name.substr(0, view.name.rfind('.')), parameter.is_embedding(), tensor.master,
                 parameter.decays() ? setup.spec.weight_decay() : 0, master.whole_count()}));
     }
     // What cannot be saved is refused now.

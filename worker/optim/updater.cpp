@@ -1,5 +1,6 @@
 #include "worker/optim/updater.h"
 
+#include "arch/trained.h"
 #include "common/base/progress.h"
 #include "worker/ops/off_device.h"
 #include "worker/ops/transfer.h"
@@ -26,14 +27,9 @@ Updater::Updater(const models::Parameters& parameters, const v1::JobSpec& spec,
       dynamic_scale_(parameters.units().front().working.whole.scalar_type() == at::kHalf),
       schedule_(spec, total_steps),
       plateau_{.rate = spec.learning_rate()} {
-  using enum arch::Component;
-  const auto share_of = [&](bool is_set, double rate) {
-    return is_set ? rate / spec.learning_rate() : 1;
-  };
-  rate_shares_ = {{kLanguage, 1},
-                  {kTower, share_of(spec.has_vision_tower_lr(), spec.vision_tower_lr())},
-                  {kProjector, share_of(spec.has_mm_projector_lr(), spec.mm_projector_lr())}};
-  std::erase_if(rate_shares_, [&](const auto& entry) { return !parameters.trains(entry.first); });
+  for (const models::Unit& unit : parameters.units()) {
+    if (unit.working.whole.numel() > 0) groups_[unit.role] = {arch::relative_rate(spec, unit.role)};
+  }
   std::vector<double> rates(total_steps);
   for (std::int64_t i = 0; i < total_steps; ++i) rates[i] = schedule_.rate(i);
 
@@ -43,7 +39,7 @@ Updater::Updater(const models::Parameters& parameters, const v1::JobSpec& spec,
   updates_ = at::zeros({}, device.dtype(at::kLong));
   loss_scale_ = at::full({}, dynamic_scale_ ? kFirstLossScale : 1, device.dtype(wide));
   steps_at_scale_ = at::zeros_like(updates_);
-  image_updates_ = at::zeros_like(updates_);
+
   std::optional<ops::OffDevice> on_the_host;
   if (parameters.shard_config().offloads) on_the_host.emplace();
   optimizer_ = make_optimizer({parameters, spec});
@@ -57,12 +53,12 @@ bool Updater::begin_step() {
 
 void Updater::read_on_host(Steps& steps) const {
   ops::Tensors scalars;
-  for (const auto& [component, step] : steps) {
+  for (const auto& [role, step] : steps) {
     const ops::UpdateScalars& own = step.on_device;
     scalars.insert(scalars.end(), {own.rate, own.divisor, own.number, own.skip});
   }
   const Tensor rows = at::stack(scalars).cpu().view({std::ssize(steps), -1});
-  for (std::int64_t row = 0; auto& [component, step] : steps) {
+  for (std::int64_t row = 0; auto& [role, step] : steps) {
     const ops::Tensors values = rows[row++].unbind();
     const ops::UpdateScalars own{values[0], values[1], values[2], values[3]};
     step = {parameters_.shard_config().offloads ? own : step.on_device, own.rate.item<double>(),
@@ -88,7 +84,7 @@ void Updater::update(Steps steps) {
     const models::Unit& unit = units[index];
     if (unit.own.master.numel() == 0) continue;
     if (offloads) gradients[index].wait();
-    optimizer_->update(index, steps.at(unit.component));
+    optimizer_->update(index, steps.at(unit.role));
     note_progress();
     if (!offloads) continue;
     // The gradient's pinned room is free until the next step's copy, which is queued after this.
@@ -99,26 +95,28 @@ void Updater::update(Steps steps) {
   }
 }
 
-Tensor Updater::step(const Tensor& loss, const Tensor& squares, bool has_images) {
+Tensor Updater::step(const Tensor& loss, const Tensor& squares, const std::set<arch::Role>& ran) {
   const Tensor norm = squares.sqrt() / loss_scale_;
   const Tensor skipped = (norm + loss).isfinite().logical_not();
   const Tensor rate = rates_.index_select(0, updates_.view(1)).squeeze(0);
   const Tensor divisor =
       max_norm_ > 0 ? loss_scale_ * ((norm + 1e-6) / max_norm_).clamp_min(1) : loss_scale_;
   Steps steps;
-  for (const auto& [component, share] : rate_shares_) {
-    const bool sees_text = component == arch::Component::kLanguage;
-    steps[component].on_device = {
-        .rate = (rate * share).to(at::kFloat),
+  for (auto& [role, group] : groups_) {
+    Tensor& missed = group.missed_updates;
+    steps[role].on_device = {
+        .rate = (rate * group.relative_rate).to(at::kFloat),
         .divisor = divisor.to(at::kFloat),
-        .number = ((sees_text ? updates_ : image_updates_) + 1).to(at::kFloat),
-        .skip = (sees_text || has_images ? skipped : at::ones_like(skipped)).to(at::kFloat)};
+        .number = ((missed.defined() ? updates_ - missed : updates_) + 1).to(at::kFloat),
+        .skip = (ran.contains(role) ? skipped : at::ones_like(skipped)).to(at::kFloat)};
+    if (!ran.contains(role))
+      missed = (missed.defined() ? missed : at::zeros_like(updates_)) + skipped.logical_not();
   }
   update(std::move(steps));
 
   Tensor result = at::stack({loss, norm, rate, loss_scale_, skipped.to(loss_scale_.scalar_type())});
   updates_ += skipped.logical_not();
-  if (has_images) image_updates_ += skipped.logical_not();
+
   if (dynamic_scale_) adjust_loss_scale(skipped);
   return result;
 }
@@ -140,7 +138,11 @@ void Updater::observe_evaluation(double metric) {
 internal::UpdaterState Updater::state() const {
   internal::UpdaterState state;
   state.set_updates(updates_.item<std::int64_t>());
-  state.set_image_updates(image_updates_.item<std::int64_t>());
+  for (const auto& [role, group] : groups_) {
+    if (group.missed_updates.defined())
+      (*state.mutable_missed_updates())[arch::name_of(role)] =
+          group.missed_updates.item<std::int64_t>();
+  }
   if (dynamic_scale_) state.set_loss_scale(loss_scale_.item<double>());
   state.set_steps_at_scale(steps_at_scale_.item<std::int64_t>());
   if (plateau_.best) {
@@ -155,7 +157,11 @@ internal::UpdaterState Updater::state() const {
 
 void Updater::restore(const internal::UpdaterState& state) {
   updates_.fill_(state.updates());
-  image_updates_.fill_(state.image_updates());
+  for (auto& [role, group] : groups_) {
+    if (const auto saved = state.missed_updates().find(arch::name_of(role));
+        saved != state.missed_updates().end())
+      group.missed_updates = at::full_like(updates_, saved->second);
+  }
   if (dynamic_scale_ && state.has_loss_scale()) {
     loss_scale_.fill_(state.loss_scale());
     steps_at_scale_.fill_(state.steps_at_scale());

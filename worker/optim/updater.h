@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "common/spec/schedule.h"
 #include "hone/internal/checkpoint.pb.h"
@@ -40,9 +41,9 @@ class Updater {
   bool begin_step();
   // Applies the gradients and clears them. If they or `loss` are not finite, the weights stay, the
   // schedule waits and a dynamic scale halves. Returns an UpdateResult's values, on the device.
-  // `squares` is the sum of all ranks' squared gradients. Without an image, a tower and a projector
-  // have no gradient and sit the step out.
-  Tensor step(const Tensor& loss, const Tensor& squares, bool has_images);
+  // `squares` is the sum of all ranks' squared gradients. `ran` has the roles whose stacks ran on
+  // any rank. The others have no gradient, and sit the step out.
+  Tensor step(const Tensor& loss, const Tensor& squares, const std::set<arch::Role>& ran);
 
   // For schedules that follow the evaluations.
   void observe_evaluation(double metric);
@@ -55,14 +56,19 @@ class Updater {
  private:
   void adjust_loss_scale(const Tensor& skipped);
 
-  using Steps = std::map<arch::Component, Step>;
+  // The trained weights of one role.
+  struct Group {
+    double relative_rate;
+    // The updates that it has sat out; undefined until there is one.
+    Tensor missed_updates;
+  };
+  using Steps = std::map<arch::Role, Step>;
   void read_on_host(Steps& steps) const;
   void update(Steps steps);
 
   const models::Parameters& parameters_;
   std::unique_ptr<Optimizer> optimizer_;
-  // Of the components that are trained, as shares of the schedule's.
-  std::map<arch::Component, double> rate_shares_;
+  std::map<arch::Role, Group> groups_;
   double max_norm_;
   bool dynamic_scale_;
   spec::Schedule schedule_;
@@ -70,7 +76,7 @@ class Updater {
   // By the count of updates applied before.
   Tensor rates_;
   Tensor updates_;
-  Tensor image_updates_;
+
   Tensor loss_scale_;
   Tensor steps_at_scale_;
 };

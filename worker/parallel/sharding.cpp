@@ -29,7 +29,7 @@ void Sharding::serve_the_others() {
 
 void Sharding::open(Pass pass) {
   pass_ = pass;
-  trains_tower_ = parameters_.trains(arch::Component::kTower);
+
   visit_ = 0;
   enter(0);
 }
@@ -55,8 +55,7 @@ void Sharding::drop_gradients() {
 
 bool Sharding::makes(std::size_t visit) const {
   if (visit < unit_count() || unit_at(visit) == 0) return true;
-  const bool in_tower = parameters_.units()[unit_at(visit)].component == arch::Component::kTower;
-  return pass_ != Pass::kWithoutGradients && (trains_tower_ || !in_tower);
+  return pass_ != Pass::kWithoutGradients && parameters_.units()[unit_at(visit)].has_backward;
 }
 
 std::size_t Sharding::next_after(std::size_t visit) const {

@@ -60,7 +60,7 @@ class Sharding final : public models::BlockHooks {
   const Ranks& ranks_;
   const models::Parameters& parameters_;
   Pass pass_ = Pass::kWithoutGradients;
-  bool trains_tower_ = false;
+
   // Unset between passes.
   std::optional<std::size_t> visit_;
   // The units whose weights are here or on their way.

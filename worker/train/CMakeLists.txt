@@ -1,5 +1,5 @@
 add_library(hone_train STATIC
-  cadence.cpp evaluation.cpp train_loop.cpp
+  evaluation.cpp passes.cpp strategies.cpp train_loop.cpp
   checkpoint/checkpoint.cpp checkpoint/saver.cpp
   report/history.cpp report/model_card.cpp report/profile_table.cpp report/profiler.cpp
   report/step_monitor.cpp)

@@ -8,7 +8,7 @@
 #include "data/generation/scores.h"
 #include "data/prepare/report.h"
 #include "worker/generate/search.h"
-#include "worker/objectives/objective.h"
+#include "worker/train/passes.h"
 
 namespace hone::train {
 namespace {
@@ -35,29 +35,25 @@ std::string on_one_line(std::string_view text) {
 
 }  // namespace
 
-Evaluator::Evaluator(const Task& task, const Engine& engine, const LayoutChooser& layouts,
-                     Reporter& reporter)
-    : task_(task), engine_(engine), layouts_(layouts), reporter_(reporter) {
+Evaluator::Evaluator(const Task& task, const Engine& engine, const Objective& objective,
+                     const LayoutChooser& layouts, Reporter& reporter)
+    : task_(task), engine_(engine), objective_(objective), layouts_(layouts), reporter_(reporter) {
   if (!task.job().spec().predict_with_generate()) return;
   const fs::path text = data::text_files_path(task.prepared_dir());
-  decoding_ = data::read_decoding(text, engine.model.config(), task.job());
-  tokenizer_.emplace(text, engine.model.config().model_type);
+  decoding_ = data::read_decoding(text, engine.model.architecture(), task.job());
+  tokenizer_.emplace(text, engine.model.architecture().tokenizer);
 }
 
 Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
   const Stopwatch watch;
   const data::TokenFile file(data::tokens_path(task_.prepared_dir(), key));
   const Examples examples = file.examples();
-  const auto loss =
-      layouts_
-          .fit_evaluation(step, examples,
-                          [&](const arch::Layout& layout) {
-                            return Objective(engine_, layout,
-                                             task_.job().spec().label_smoothing_factor())
-                                .evaluate(examples);
-                          })
-          .item<double>();
-  if (!std::isfinite(loss) && layouts_.arithmetic().dtype() == "fp16")
+  const std::vector<data::Example> unpacked = data::unpack(examples);
+  const auto attempt = [&](const arch::Layout& layout) {
+    return evaluate_loss(engine_, objective_, unpacked, layout);
+  };
+  const auto loss = layouts_.run_evaluation(step, unpacked, attempt).item<double>();
+  if (!std::isfinite(loss) && layouts_.settings().dtype() == "fp16")
     fail(Code::kFailedPrecondition,
          "the model overflows fp16, and its loss is not finite; use bf16 or fp32");
 
@@ -84,7 +80,7 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
   }
   const std::vector<Answer> answers =
       search(engine_, prompts, *decoding_, layouts_.layout().tokens_per_pass,
-             layouts_.arithmetic().memory_retries());
+             layouts_.settings().memory_retries());
 
   const auto spell = [&](Ids ids) { return std::string(stripped(tokenizer_->text_of(ids))); };
   const auto opening = [&](Ids ids) {
@@ -117,7 +113,7 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     write_file(fs::path(task_.output_dir()) / "generated_predictions.txt", lines);
 
   // transformers' scripts count the decoder's start too, unless it is the padding token.
-  const auto& encoder = engine_.model.config().encoder;
+  const auto& encoder = engine_.model.architecture().seq2seq;
   const double start = encoder && decoding_->decoder_start_token != encoder->pad_token ? 1 : 0;
   return {{"bleu", data::corpus_bleu(corpus)},
           {"chrf", data::corpus_chrf(corpus)},

@@ -3,6 +3,7 @@
 #include "data/generation/decoding.h"
 #include "data/tokenizers/any_tokenizer.h"
 #include "worker/engine/layout_chooser.h"
+#include "worker/objectives/objective.h"
 #include "worker/train/report/history.h"
 
 namespace hone::train {
@@ -10,8 +11,8 @@ namespace hone::train {
 // Measures a model on a job's validation or test rows. Its arguments must outlive it.
 class Evaluator {
  public:
-  Evaluator(const Task& task, const Engine& engine, const LayoutChooser& layouts,
-            Reporter& reporter);
+  Evaluator(const Task& task, const Engine& engine, const Objective& objective,
+            const LayoutChooser& layouts, Reporter& reporter);
 
   // The names begin with `eval_` or `predict_`. Under predict_with_generate, a few answers go into
   // the log, and all of the test rows' into the result.
@@ -22,6 +23,7 @@ class Evaluator {
 
   const Task& task_;
   Engine engine_;
+  const Objective& objective_;
   const LayoutChooser& layouts_;
   Reporter& reporter_;
   // Only under predict_with_generate.

@@ -8,12 +8,13 @@
 #include "data/prepare/report.h"
 #include "worker/engine/layout_chooser.h"
 #include "worker/ops/random.h"
-#include "worker/train/cadence.h"
 #include "worker/train/checkpoint/saver.h"
 #include "worker/train/evaluation.h"
+#include "worker/train/passes.h"
 #include "worker/train/report/model_card.h"
 #include "worker/train/report/profiler.h"
 #include "worker/train/report/step_monitor.h"
+#include "worker/train/strategies.h"
 
 namespace hone::train {
 namespace {
@@ -30,7 +31,8 @@ struct Context {
   Device device = agree_on(own_device, ranks);
   LoadedModel model{task, device, ranks, kept, reporter};
   LayoutChooser layouts{task, model, device, reporter};
-  Evaluator evaluator{task, model.engine(), layouts, reporter};
+  std::unique_ptr<Objective> objective = make_objective(spec);
+  Evaluator evaluator{task, model.engine(), *objective, layouts, reporter};
   History history{job, reporter};
   data::DataReport rows = data::read_report(task.prepared_dir());
 
@@ -77,7 +79,7 @@ class TrainLoop {
     const Stopwatch watch;
     if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
     monitor_.restart_clock();
-    expect(state_.step() + 1);
+    prefetch_images(state_.step() + 1);
     for (std::int64_t step = state_.step() + 1; step <= plan_.total_steps(); ++step) {
       if (state_.stopped_early()) break;
       take_step(step);
@@ -112,39 +114,33 @@ class TrainLoop {
         format_bytes(held_memory_bytes(device.id)));
   }
 
-  Objective objective(const arch::Layout& layout) const {
-    return {context_.model.engine(), layout, spec_.label_smoothing_factor()};
-  }
-
-  void expect(std::int64_t step) {
+  void prefetch_images(std::int64_t step) {
     if (plan_.tiles_per_token() > 0 && step <= plan_.total_steps())
-      objective({}).expect(look_ahead_.examples_of(step));
+      prefetch(context_.model.engine(), data::unpack(look_ahead_.examples_of(step)));
   }
 
   // Returns what Updater::step does.
   Tensor learn_from(Examples examples, std::int64_t step) {
-    parallel::Sharding& sharding = context_.model.engine().sharding;
-    expect(step + 1);
-    if (updater_.begin_step()) sharding.spread_weights();
-    const Tensor loss = context_.layouts.fit_step(step, examples, [&](const arch::Layout& layout) {
-      return objective(layout).forward_backward(examples, updater_.loss_scale(),
-                                                ops::derive(ops::derive(0, spec_.seed()), step));
+    const Engine& engine = context_.model.engine();
+    prefetch_images(step + 1);
+    if (updater_.begin_step()) engine.sharding.spread_weights();
+    const std::uint64_t step_key = ops::derive(ops::derive(0, spec_.seed()), step);
+    const Tensor loss = context_.layouts.run_step(step, examples, [&](const arch::Layout& layout) {
+      return forward_backward(engine, *context_.objective, examples, layout, updater_.loss_scale(),
+                              step_key);
     });
-    const auto has_image = [](const data::Example& example) {
-      return std::ranges::any_of(example.ids, data::is_image_id);
-    };
-    Tensor result =
-        updater_.step(loss, sharding.sum_of_squares(), std::ranges::any_of(examples, has_image));
-    sharding.spread_weights();
+    Tensor result = updater_.step(loss, engine.sharding.sum_of_squares(), roles_run_by(examples));
+    engine.sharding.spread_weights();
     return result;
   }
 
   void take_step(std::int64_t step) {
     profiler_.before_step(step);
-    const Examples examples = sampler_.examples_of(step);
+    const Examples packed = sampler_.examples_of(step);
+    const std::vector<data::Example> examples = data::unpack(packed);
     const Tensor result = learn_from(examples, step);
     const Due due = due_after(step, context_.job);
-    monitor_.add(step, examples, meter_.of(examples), result, due.log);
+    monitor_.add(step, packed, meter_.of(examples), result, due.log);
     state_.clear_evaluation();
     // What the clock or a worker asks for, all ranks do at one step.
     const parallel::Group& all = context_.ranks.host;
@@ -164,7 +160,7 @@ class TrainLoop {
       if (scheduled)
         context_.reporter.warn_at(step, "no checkpoint at step {}, which was not finite", step);
     } else if (scheduled || due_by_time || yields) {
-      *state_.mutable_arithmetic() = context_.layouts.arithmetic();
+      *state_.mutable_arithmetic() = context_.layouts.settings();
       saver_.save(state_, flops(), scheduled, due_by_time || yields);
       if (yields) leave();
     }
@@ -186,24 +182,12 @@ class TrainLoop {
   // Lets an evaluation steer the job. Returns whether it is the best so far.
   bool judge(double metric) {
     updater_.observe_evaluation(metric);
-    if (!spec::tracks_best(spec_)) return false;
-    const double sign = spec_.greater_is_better() ? 1 : -1;
-    double gain = state_.has_best() ? sign * (metric - state_.best().metric()) : INFINITY;
-    if (!std::isfinite(metric)) gain = 0;
-
-    const std::int64_t stale =
-        gain > spec_.early_stopping_threshold() ? 0 : state_.evaluations_without_improvement() + 1;
-    state_.set_evaluations_without_improvement(stale);
-    if (spec_.has_early_stopping_patience() && stale >= spec_.early_stopping_patience()) {
-      state_.set_stopped_early(true);
+    const bool is_best = EarlyStopping(spec_, state_).observe(metric);
+    if (state_.stopped_early())
       context_.reporter.info_at(state_.step(), "stopping early: no improvement in {} evaluations",
-                                stale);
-    }
-    if (gain <= 0) return false;
-    state_.mutable_best()->set_step(state_.step());
-    state_.mutable_best()->set_metric(metric);
-    if (spec_.load_best_model_at_end()) checkpoints_.keep_as_best();
-    return true;
+                                state_.evaluations_without_improvement());
+    if (is_best && spec_.load_best_model_at_end()) checkpoints_.keep_as_best();
+    return is_best;
   }
 
   void finish(double seconds) {
@@ -232,7 +216,7 @@ class TrainLoop {
   double flops() const {
     std::int64_t parameters = 0;
     for (const models::Parameter& parameter : context_.model.network().parameters().all()) {
-      if (!parameter.is_embedding && !parameter.constant) parameters += parameter.count();
+      if (!parameter.is_embedding() && !parameter.is_constant()) parameters += parameter.count();
     }
     return 6 * static_cast<double>(state_.whole().tokens()) * static_cast<double>(parameters);
   }

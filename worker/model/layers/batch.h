@@ -1,8 +1,10 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
+#include "arch/layers/rope.h"
 #include "arch/layers/vision.h"
 #include "worker/ops/attention.h"
 
@@ -10,13 +12,21 @@ namespace hone::models {
 
 using at::Tensor;
 
-// The keys and values of earlier tokens, for each block, as [rows, kv_heads, head_dim].
+class Layer;
+
+// The keys and values of earlier tokens. Each attention layer has its own entry, which it makes and
+// enlarges as it needs.
 struct KeyValueCache {
-  std::vector<Tensor> keys;
-  std::vector<Tensor> values;
-  // The same of the sources, which the first pass fills in.
-  std::vector<Tensor> source_keys;
-  std::vector<Tensor> source_values;
+  // Each is [rows, kv_heads, head_dim].
+  struct Entry {
+    Tensor keys;
+    Tensor values;
+  };
+
+  // How many rows the next pass needs of self-attention's entries.
+  std::int64_t rows = 0;
+  // Cross-attention's hold the sources, from the first pass on.
+  std::map<const Layer*, Entry> entries;
 };
 
 // An image, by its tiles or by what a frozen tower has already made of them.
@@ -56,7 +66,7 @@ struct Batch {
 
   // Filled in by the model.
   ops::KernelPlan plan;
-  ops::Angles angles;
+  std::map<const arch::Rope*, ops::Angles> angles;
 };
 
 }  // namespace hone::models

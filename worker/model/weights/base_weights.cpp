@@ -4,9 +4,9 @@
 
 #include <set>
 
+#include "arch/modules.h"
 #include "common/base/hash.h"
 #include "common/base/progress.h"
-#include "worker/model/weights/llava_names.h"
 #include "worker/model/weights/stored_nf4.h"
 #include "worker/ops/random.h"
 
@@ -15,21 +15,15 @@ namespace {
 
 using Format = ops::PackedRows::Format;
 
-std::string head_name() { return std::string(arch::kHeadModule) + ".weight"; }
-
 // A model that was saved without its head lacks the first part of each name.
 std::string short_form(const std::string& name) { return name.substr(name.find('.') + 1); }
 
-// Older versions of transformers saved these beside the weights.
-bool is_leftover(const std::string& name, const arch::ModelConfig& config) {
-  if (config.positions == arch::Positions::kSinusoidal && name.ends_with("embed_positions.weight"))
-    return true;
-  if (config.stored_in_4_bits && describes_packed_weight(name)) return true;
-  return std::ranges::any_of(
-      std::array{"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "coder.version",
-                 "embeddings.position_ids", "EncDecAttention.relative_attention_bias.weight"},
-      [&](const char* ending) { return name.ends_with(ending); });
+std::vector<std::string> with_short_forms(std::vector<std::string> names) {
+  for (const std::string& name : std::vector(names)) names.push_back(short_form(name));
+  return names;
 }
+
+std::string first_part(const std::string& path) { return path.substr(0, path.find('.')); }
 
 // As torch starts a linear layer, but with a bias of zero.
 Tensor drawn(const Parameter& parameter, std::uint64_t seed) {
@@ -42,32 +36,53 @@ Tensor drawn(const Parameter& parameter, std::uint64_t seed) {
 
 }  // namespace
 
-BaseWeights::BaseWeights(const fs::path& folder, const arch::ModelConfig& config,
-                         const std::optional<NewLlava>& fresh)
-    : fresh_(fresh), tied_(config.tied_embeddings) {
-  const auto add = [&](const std::string& path, StoredTensor stored) {
-    stored.name = path;
-    if (!tensors_.emplace(path, std::move(stored)).second)
-      refuse("the model holds {} under two names", path);
-  };
-  for (const auto& [name, stored] : files_.emplace_back(folder, "model").tensors())
-    add(fresh           ? path_from_language_model(name)
-        : config.vision ? path_in_llava(name)
-                        : name,
-        stored);
-  if (fresh) {
-    for (const auto& [name, stored] : files_.emplace_back(fresh->tower, "model").tensors()) {
-      if (const auto path = path_from_tower(name)) add(*path, stored);
-    }
+BaseWeights::BaseWeights(const fs::path& folder, arch::Architecture model,
+                         const std::optional<NewTower>& new_tower)
+    : model_(std::move(model)), new_tower_(new_tower) {
+  if (new_tower) {
+    add_stack(folder, model_.decoder());
+    add_stack(new_tower->folder, *model_.find(arch::Role::kTower));
+  } else {
+    for (const auto& [name, stored] : files_.emplace_back(folder, "model").tensors())
+      add(model_.files.path_of(name), stored);
   }
   own_ = tensors_;
+}
+
+void BaseWeights::add(const std::string& path, StoredTensor stored) {
+  stored.name = path;
+  if (!tensors_.emplace(path, std::move(stored)).second)
+    refuse("the model holds {} under two names", path);
+}
+
+// A tower's folder may hold much else, such as the text encoder of CLIP.
+void BaseWeights::add_stack(const fs::path& folder, const arch::Stack& stack) {
+  std::set<std::string> wanted;
+  for (const arch::Module& module : arch::modules_of(model_)) {
+    if (module.path().starts_with(stack.path + "."))
+      wanted.insert(first_part(module.path().substr(stack.path.size() + 1)));
+  }
+  for (const auto& [name, stored] : files_.emplace_back(folder, "model").tensors()) {
+    const std::string inner = first_part(name) == stack.path_alone ? short_form(name) : name;
+    if (name == head_name()) {
+      add(name, stored);
+    } else if (arch::is_text(stack.role) || wanted.contains(first_part(inner))) {
+      add(arch::join_path(stack.path, inner), stored);
+    }
+  }
+}
+
+bool BaseWeights::is_leftover(const std::string& name) const {
+  if (model_.stored_in_4_bits && describes_packed_weight(name)) return true;
+  return std::ranges::any_of(model_.files.leftovers,
+                             [&](const std::string& end) { return name.ends_with(end); });
 }
 
 void BaseWeights::take_vocabulary_from(const fs::path& adapter) {
   TensorFiles files(adapter, "adapter_model");
   const std::size_t known = replaced_.size();
   for (auto [name, stored] : files.tensors()) {
-    const std::optional<std::string> path = arch::vocabulary_tensor(name);
+    const std::optional<std::string> path = model_.vocabulary_tensor(name);
     if (!path) continue;
     // A base that was saved without its head has shorter names.
     stored.name = own_.contains(short_form(*path)) ? short_form(*path) : *path;
@@ -88,30 +103,24 @@ std::string BaseWeights::identity() const {
 }
 
 bool BaseWeights::is_drawn(const Parameter& parameter) const {
-  return fresh_ && parameter.component == arch::Component::kProjector;
+  return new_tower_ && parameter.role == arch::Role::kProjector;
 }
 
 bool BaseWeights::has_grown(const StoredTensor& stored, const Parameter& parameter) const {
-  return fresh_ && parameter.unit == 0 && stored.shape.size() == 2 &&
+  return new_tower_ && parameter.unit == 0 && stored.shape.size() == 2 &&
          stored.shape[0] < parameter.rows();
 }
 
-at::ScalarType BaseWeights::dtype_of(const Model& model, const Parameter& parameter,
-                                     std::size_t part) const {
-  const StoredTensor* stored = find(names_for(model, parameter, part));
+at::ScalarType BaseWeights::dtype_of(const Parameter& parameter, std::size_t part) const {
+  const StoredTensor* stored = find(names_for(parameter, part));
   if (!stored || format_of(stored->name) != Format::kDense) return at::kFloat;
   return weight_of({{stored->name, stored->dtype, {0}}}, {0}).scalar_type();
 }
 
 bool BaseWeights::has_own_head() const {
   const StoredTensor* head = find({head_name()});
-  if (!head) return false;
-  for (const auto& [name, stored] : tensors_) {
-    if (name.ends_with("embed_tokens.weight") || name.ends_with("wte.weight") ||
-        name.ends_with("shared.weight"))
-      return stored.bytes != head->bytes;
-  }
-  return false;
+  const StoredTensor* table = find(with_short_forms(table_names()));
+  return head && table && head->bytes != table->bytes;
 }
 
 at::ScalarType BaseWeights::dtype() const {
@@ -150,16 +159,25 @@ Format BaseWeights::format_of(const std::string& weight) const {
   return stored_format(tensors_, weight);
 }
 
-std::vector<std::string> BaseWeights::names_for(const Model& model, const Parameter& parameter,
+std::vector<std::string> BaseWeights::table_names() const {
+  std::vector<std::string> names = {model_.decoder().table_path() + ".weight"};
+  for (const arch::Stack& stack : model_.stacks) {
+    if (arch::is_text(stack.role) && stack.text_input().shared_as)
+      names.push_back(arch::join_path(stack.path, stack.text_input().tokens.path) + ".weight");
+  }
+  return names;
+}
+
+std::vector<std::string> BaseWeights::names_for(const Parameter& parameter,
                                                 std::size_t part) const {
-  const Parameter& embeddings = *model.layers().decoder.tokens.table;
-  std::vector<std::string> names = {parameter.parts[part].name};
-  const bool is_head = names.front() == head_name();
-  if (tied_ && is_head) names.push_back(embeddings.parts.front().name);
-  for (const std::string& alias : (tied_ && is_head ? embeddings : parameter).aliases)
-    names.push_back(alias);
-  for (const std::string& name : std::vector(names)) names.push_back(short_form(name));
-  if (tied_ && &parameter == &embeddings) names.push_back(head_name());
+  const std::string& own = parameter.parts[part].name;
+  const std::vector<std::string> table = table_names();
+  const bool is_table = own == table.front();
+  std::vector<std::string> names = is_table ? table : std::vector{own};
+  if (model_.head.is_tied && own == head_name())
+    names.insert(names.end(), table.begin(), table.end());
+  names = with_short_forms(names);
+  if (model_.head.is_tied && is_table) names.push_back(head_name());
   return names;
 }
 
@@ -170,20 +188,21 @@ const StoredTensor* BaseWeights::find(const std::vector<std::string>& names) con
   return nullptr;
 }
 
-void BaseWeights::check(const Model& model) const {
+void BaseWeights::check(const Parameters& parameters) const {
   Problems problems;
   const std::string& source = files_.front().source();
   std::set<std::string> expected;
-  for (const Parameter& parameter : model.parameters().all()) {
-    for (std::size_t part = 0; part < parameter.parts.size() && !parameter.added; ++part) {
-      const std::vector<std::string> names = names_for(model, parameter, part);
+  for (const Parameter& parameter : parameters.all()) {
+    for (std::size_t part = 0; part < parameter.parts.size() && !parameter.is_added(); ++part) {
+      const std::vector<std::string> names = names_for(parameter, part);
       expected.insert(names.begin(), names.end());
       const StoredTensor* stored = find(names);
-      if (!stored && !parameter.constant && !is_drawn(parameter))
+      if (!stored && !parameter.is_constant() && !is_drawn(parameter))
         problems.add("{} lacks {}", source, names.front());
       if (stored && format_of(stored->name) == Format::kDense && !has_grown(*stored, parameter))
         problems.collect([&] { check_shape(*stored, parameter.stored_shape(part)); });
-      for (const std::string& alias : parameter.aliases) {
+      for (const std::string& module : parameter.module->aliases) {
+        const std::string alias = module + ".weight";
         if (const StoredTensor* other = find({alias}); other && other->bytes != stored->bytes)
           problems.add("{}: {} differs from {}, which it should share", source, alias,
                        stored->name);
@@ -191,19 +210,18 @@ void BaseWeights::check(const Model& model) const {
     }
   }
   for (const auto& [name, stored] : tensors_) {
-    if (!expected.contains(name) && !is_leftover(name, model.config()))
+    if (!expected.contains(name) && !is_leftover(name))
       problems.add("{} holds {}, which the config does not account for", source, name);
   }
   problems.refuse_if_any();
 }
 
-Tensor BaseWeights::read_dense(const Model& model, const Parameter& parameter,
-                               std::size_t part) const {
+Tensor BaseWeights::read_dense(const Parameter& parameter, std::size_t part) const {
   release();
   note_progress();
   const std::vector<std::int64_t> shape = parameter.stored_shape(part);
-  const StoredTensor* stored = find(names_for(model, parameter, part));
-  if (!stored) return is_drawn(parameter) ? drawn(parameter, fresh_->seed) : at::zeros(shape);
+  const StoredTensor* stored = find(names_for(parameter, part));
+  if (!stored) return is_drawn(parameter) ? drawn(parameter, new_tower_->seed) : at::zeros(shape);
   if (const Format format = format_of(stored->name); format != Format::kDense) {
     ops::PackedRows rows{format, shape.front(), shape.back()};
     rows.place_alone(at::kCPU, at::kFloat);
@@ -217,7 +235,7 @@ Tensor BaseWeights::read_dense(const Model& model, const Parameter& parameter,
        old.mean(0, true, at::kFloat).to(old.scalar_type()).expand({shape[0] - old.size(0), -1})});
 }
 
-void BaseWeights::fill(const ops::KernelPlan& plan, const ops::PackedRows& rows, const Model& model,
+void BaseWeights::fill(const ops::KernelPlan& plan, const ops::PackedRows& rows,
                        const Parameter& parameter, std::size_t part, at::ScalarType dtype) const {
   const std::string& name = parameter.parts[part].name;
   if (format_of(name) != Format::kDense) {
@@ -225,39 +243,39 @@ void BaseWeights::fill(const ops::KernelPlan& plan, const ops::PackedRows& rows,
     note_progress();
     return load_packed(tensors_, name, rows);
   }
-  const Tensor matrix = read_dense(model, parameter, part);
+  const Tensor matrix = read_dense(parameter, part);
   rows.assign(plan, (parameter.transposed ? matrix.t() : matrix).contiguous(), dtype);
 }
 
-Tensor BaseWeights::read(const Model& model, const Parameter& parameter, std::size_t part,
-                         at::ScalarType dtype) const {
-  if (parameter.packed.empty()) return read_dense(model, parameter, part);
+Tensor BaseWeights::read(const Parameter& parameter, std::size_t part, at::ScalarType dtype) const {
+  if (parameter.packed.empty()) return read_dense(parameter, part);
   ops::PackedRows rows = parameter.packed[part];
   rows.place_alone(at::kCPU, dtype);
   const ops::KernelPlan on_host;
-  fill(on_host, rows, model, parameter, part, dtype);
+  fill(on_host, rows, parameter, part, dtype);
   const Tensor matrix = ops::expand(on_host, {rows}, dtype);
   return parameter.transposed ? matrix.t() : matrix;
 }
 
-void BaseWeights::load_into(const Model& model, at::ScalarType dtype, bool only_trained) const {
+void BaseWeights::load_into(const Parameters& parameters, at::ScalarType dtype,
+                            bool only_trained) const {
   Problems problems;
-  const Parameters& parameters = model.parameters();
+
   for (std::size_t unit = 0; unit < parameters.units().size(); ++unit) {
     const auto is_wanted = [&](const Parameter& parameter) {
-      return parameter.unit == unit && !parameter.added && !parameter.idle &&
+      return parameter.unit == unit && !parameter.is_added() && !parameter.is_unused() &&
              (parameter.trained || !only_trained);
     };
     parameters.fill_frozen(parameters.units()[unit], [&] {
       for (const View& view : parameters.views()) {
         if (is_wanted(*view.parameter))
           problems.collect(
-              [&] { parameters.assign(view, read_dense(model, *view.parameter, view.part)); });
+              [&] { parameters.assign(view, read_dense(*view.parameter, view.part)); });
       }
       for (const Parameter& parameter : parameters.all()) {
         for (std::size_t part = 0; part < parameter.packed.size() && is_wanted(parameter); ++part)
           problems.collect(
-              [&] { fill(model.plan(), parameter.packed[part], model, parameter, part, dtype); });
+              [&] { fill(parameters.plan(), parameter.packed[part], parameter, part, dtype); });
       }
     });
   }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <ranges>
 
 #include "worker/ops/dispatch.h"
 
@@ -41,7 +42,7 @@ bool Parameter::decays() const {
 std::string Parameters::frozen_layout() const {
   std::string layout;
   for (const Parameter& parameter : all_) {
-    if (parameter.trained || parameter.idle) continue;
+    if (parameter.trained || parameter.is_unused()) continue;
     for (const Parameter::Part& part : parameter.parts)
       layout += fmt::format("{} {} ", part.name, part.rows);
     for (const ops::PackedRows& part : parameter.packed)
@@ -56,12 +57,9 @@ void Parameters::allocate(at::Device device, const ops::KernelPlan& plan,
   const at::ScalarType dtype = ops::dtype_of(plan);
   plan_ = plan;
   shard_config_ = shard_config;
-  for (const Parameter& parameter : all_) {
-    units_.resize(std::max(units_.size(), parameter.unit + 1));
-    units_[parameter.unit].component = parameter.component;
-  }
+  describe_units();
   const auto is_dense = [](const Parameter& parameter) {
-    return parameter.packed.empty() && !parameter.idle;
+    return parameter.packed.empty() && !parameter.is_unused();
   };
   const std::int64_t alignment = shard_config.stage > 0 ? kernels::kCodeGroup : ops::kAlignment;
   std::vector<Unit::Sizes> sizes(units_.size());
@@ -91,10 +89,23 @@ void Parameters::allocate(at::Device device, const ops::KernelPlan& plan,
   }
 }
 
+void Parameters::describe_units() {
+  for (const Parameter& parameter : all_) {
+    units_.resize(std::max(units_.size(), parameter.unit + 1));
+    if (parameter.unit > 0) units_[parameter.unit].role = parameter.role;
+  }
+  // The root's embeddings come before every text block, and before nothing else.
+  bool follows_trained = false;
+  for (Unit& unit : units_ | std::views::drop(1)) {
+    follows_trained = follows_trained || trains(unit.role);
+    unit.has_backward = follows_trained || arch::is_text(unit.role);
+  }
+}
+
 std::int64_t Parameters::place_packed(std::size_t unit, at::ScalarType dtype) {
   std::int64_t size = 0;
   for (Parameter& parameter : all_) {
-    if (parameter.unit != unit || parameter.idle) continue;
+    if (parameter.unit != unit || parameter.is_unused()) continue;
     for (ops::PackedRows& part : parameter.packed)
       part.place(units_[unit].packed.whole, size, dtype);
   }
@@ -131,9 +142,9 @@ std::vector<View> Parameters::trained_views() const {
   return trained;
 }
 
-bool Parameters::trains(arch::Component component) const {
-  return std::ranges::any_of(
-      all_, [&](const Parameter& one) { return one.trained && one.component == component; });
+bool Parameters::trains(arch::Role role) const {
+  return std::ranges::any_of(all_,
+                             [&](const Parameter& one) { return one.trained && one.role == role; });
 }
 
 TensorShard Parameters::shard_of(const View& view, const Tensor& own) const {
@@ -183,7 +194,7 @@ void Parameters::forget_fp8_casts() const {
 std::int64_t Parameters::count(bool trained) const {
   std::int64_t total = 0;
   for (const Parameter& parameter : all_) {
-    if (parameter.trained == trained && !parameter.constant) total += parameter.count();
+    if (parameter.trained == trained && !parameter.is_constant()) total += parameter.count();
   }
   return total;
 }

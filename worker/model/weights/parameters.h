@@ -21,23 +21,17 @@ struct Parameter {
   std::vector<Part> parts;
   // 0 for a vector.
   std::int64_t columns = 0;
-  // 0 for what the language model's blocks share. The others follow in the order of a forward pass.
+  // As in arch::Module.
   std::size_t unit = 0;
-  arch::Component component = arch::Component::kLanguage;
-  // It is in the files, but nothing runs it, and it is never on the device.
-  bool idle = false;
+  arch::Role role = arch::Role::kDecoder;
+  // The module that it belongs to. Null for an adapter's, which the base model's files do not have.
+  const arch::Module* module = nullptr;
   // As files have it, if that is neither a matrix's nor a vector's.
   std::vector<std::int64_t> shape;
   // Checkpoints hold it as [columns, rows], as GPT-2's do.
   bool transposed = false;
   bool trained = false;
-  // The base model's files do not have it.
-  bool added = false;
-  // It is saved with the weights, but never trained, and is zero where a file lacks it.
-  bool constant = false;
-  bool is_embedding = false;
-  // Further names that files may have for it.
-  std::vector<std::string> aliases;
+
   // For a frozen matrix in 4 bits, an entry for each part. It then has no `weight` and no views.
   ops::PackedMatrix packed;
   // As in ops::Weight.
@@ -45,7 +39,12 @@ struct Parameter {
   // Set by Parameters::allocate.
   ops::Weight weight;
 
-  bool in_language_block() const { return unit > 0 && component == arch::Component::kLanguage; }
+  bool is_added() const { return module == nullptr; }
+  // It is then never on the device.
+  bool is_unused() const { return module && module->is_unused; }
+  bool is_constant() const { return module && module->is_constant; }
+  bool is_embedding() const { return module && module->kind == arch::Module::Kind::kEmbedding; }
+  bool in_text_block() const { return module && module->in_text_block(); }
   std::int64_t rows() const;
   std::int64_t count() const { return rows() * std::max<std::int64_t>(columns, 1); }
   // Of a part, as checkpoints have it.
@@ -83,7 +82,7 @@ class Parameters {
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<View>& views() const { return views_; }
   std::vector<View> trained_views() const;
-  bool trains(arch::Component component) const;
+  bool trains(arch::Role role) const;
 
   // This rank's part of a trained tensor, within any buffer that is laid out as its unit's `own`.
   TensorShard shard_of(const View& view, const Tensor& own) const;
@@ -105,6 +104,7 @@ class Parameters {
   // Returns the bytes that they take.
   std::int64_t place_packed(std::size_t unit, at::ScalarType dtype);
   void add_views(Parameter& parameter, std::int64_t offset);
+  void describe_units();
 
   std::deque<Parameter> all_;
   ops::KernelPlan plan_;

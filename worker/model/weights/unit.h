@@ -1,6 +1,6 @@
 #pragma once
 
-#include "arch/layers/vision.h"
+#include "arch/layers/module.h"
 #include "worker/ops/adamw.h"
 
 namespace hone::models {
@@ -37,7 +37,7 @@ struct Buffer {
   bool has_room() const { return whole.storage().data() != nullptr; }
 };
 
-// The buffers of one block, or of what a component has outside its blocks. Optimizers and ranks
+// The buffers of one block, or of what a stack has outside its blocks. Optimizers and ranks
 // work on these, never on single parameters.
 struct Unit {
   struct Sizes {
@@ -46,7 +46,10 @@ struct Unit {
     std::int64_t trained = 0;
   };
 
-  arch::Component component = arch::Component::kLanguage;
+  arch::Role role = arch::Role::kDecoder;
+  // Whether a backward pass may reach it. It does not go into a frozen stack that nothing trained
+  // comes before.
+  bool has_backward = true;
   // In the compute dtype.
   Buffer frozen;
   // The bytes of what is in 4 bits.

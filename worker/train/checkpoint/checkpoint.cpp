@@ -2,11 +2,9 @@
 
 #include <map>
 
-#include "common/base/hash.h"
 #include "common/base/progress.h"
 #include "common/spec/resolve.h"
 #include "data/prepare/pinned_inputs.h"
-#include "data/prepare/report.h"
 #include "worker/engine/device_memory.h"
 
 namespace hone::train {
@@ -55,20 +53,10 @@ Checkpoints::Checkpoints(const Task& task, const LoadedModel& model, optim::Upda
       updater_(updater),
       best_(fs::path(task.scratch_dir()) / kBestFolder),
       own_best_(fs::path(task.scratch_dir()) / "own-best") {
-  initial_ = data::pin_inputs(task, task.prepared_dir(), model.lora());
-  auto& pinned = *initial_.mutable_pinned();
-
-  pinned[model.lora() ? "frozen weights, whole" : "base weights, whole"] = model.base_hash();
-  if (!model.network().config().vision) return;
-  using enum arch::Component;
-  const models::Parameters& parameters = model.network().parameters();
-  const fs::path images = data::images_path(task.prepared_dir());
-  pinned["images"] = fs::exists(images) ? sha256_of_file(images) : "none";
-  pinned["image processor"] =
-      sha256(data::read_image_settings(data::text_files_path(task.prepared_dir())).dump());
-  pinned["trained parts"] =
-      fmt::format("{}{}projector", parameters.trains(kLanguage) ? "text, " : "",
-                  parameters.trains(kTower) ? "tower, " : "");
+  initial_ =
+      data::pin_inputs(task, task.prepared_dir(), model.network().architecture(), model.lora());
+  (*initial_.mutable_pinned())[model.lora() ? "frozen weights, whole" : "base weights, whole"] =
+      model.base_hash();
 }
 
 Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState state,

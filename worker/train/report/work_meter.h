@@ -2,7 +2,6 @@
 
 #include "arch/plan/flops.h"
 #include "worker/engine/loaded_model.h"
-#include "worker/objectives/objective.h"
 
 namespace hone::train {
 
@@ -24,19 +23,20 @@ class WorkMeter {
     if (peak_) *peak_ *= model.engine().ranks().size();
   }
 
+  // Of unpacked examples.
   Work of(Examples examples) const {
-    using enum arch::Component;
+    using enum arch::Role;
     const models::Model& network = model_.network();
-    const bool trains_all = !model_.lora() && network.parameters().trains(kLanguage);
+    const bool trains_all = !model_.lora() && network.parameters().trains(kDecoder);
     Work work;
     if (const std::int64_t tiles =
-            model_.engine().images.pack().count_tiles(examples, network.config().vision))
+            model_.engine().images.pack().count_tiles(examples, network.architecture().vision))
       work.flops =
-          tiles * arch::flops_of_tile(network.config(), network.parameters().trains(kTower));
+          tiles * arch::flops_of_tile(network.architecture(), network.parameters().trains(kTower));
     if (peak_) work.seconds_at_peak = work.flops / *peak_;
-    for (const data::Example& example : data::sequences_of(examples)) {
+    for (const data::Example& example : examples) {
       const arch::Flops flops =
-          arch::flops_of(network.config(), example.decoder_size(),
+          arch::flops_of(network.architecture(), example.decoder_size(),
                          data::count_learnt(example.labels), trains_all, example.source_size());
       work.flops += flops.block_products + flops.head_and_attention;
       if (peak_)

@@ -1,4 +1,6 @@
-#include "worker/train/cadence.h"
+#include "worker/train/strategies.h"
+
+#include <cmath>
 
 #include "common/spec/resolve.h"
 
@@ -20,6 +22,23 @@ Due due_after(std::int64_t step, const v1::Job& job) {
           .evaluate = falls_due(spec.eval_strategy(), spec.eval_steps(), true) &&
                       static_cast<double>(step) >= spec.eval_delay() * steps_per_delay,
           .save = falls_due(spec.save_strategy(), spec.save_steps(), true)};
+}
+
+bool EarlyStopping::observe(double metric) {
+  if (!spec::tracks_best(spec_)) return false;
+  const double sign = spec_.greater_is_better() ? 1 : -1;
+  double gain = state_.has_best() ? sign * (metric - state_.best().metric()) : INFINITY;
+  if (!std::isfinite(metric)) gain = 0;
+
+  const std::int64_t stale =
+      gain > spec_.early_stopping_threshold() ? 0 : state_.evaluations_without_improvement() + 1;
+  state_.set_evaluations_without_improvement(stale);
+  if (spec_.has_early_stopping_patience() && stale >= spec_.early_stopping_patience())
+    state_.set_stopped_early(true);
+  if (gain <= 0) return false;
+  state_.mutable_best()->set_step(state_.step());
+  state_.mutable_best()->set_metric(metric);
+  return true;
 }
 
 }  // namespace hone::train

@@ -1,0 +1,83 @@
+#include "arch/families/families.h"
+
+#include <fmt/ranges.h>
+
+#include <map>
+
+#include "common/formats/model_folder.h"
+#include "common/formats/tensor_files.h"
+
+namespace hone::arch {
+namespace {
+
+const auto& families() {
+  static const std::map<std::string, Architecture (*)(Fields&)> kFamilies = {
+#define FAMILY(name) {#name, describe_##name},
+#include "arch/families/list.inc"
+#undef FAMILY
+  };
+  return kFamilies;
+}
+
+void read_quantisation(Fields& config, Architecture& model) {
+  const Json settings = config.get("quantization_config", Json::object());
+  if (settings.empty()) return;
+  Fields stored(settings, "config.json: quantization_config");
+  if (stored.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" ||
+      !stored.get("load_in_4bit", false) ||
+      stored.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
+    refuse("config.json: this quantization_config is not supported; Hone reads bitsandbytes' nf4");
+  }
+  model.stored_in_4_bits = {stored.get("bnb_4bit_use_double_quant", false)};
+  for (const std::string& module :
+       stored.get<std::vector<std::string>>("llm_int8_skip_modules", {}))
+    model.unquantised.push_back(module);
+}
+
+}  // namespace
+
+std::vector<std::string> model_types() {
+  std::vector<std::string> types;
+  for (const auto& [type, describe] : families()) types.push_back(type);
+  return types;
+}
+
+Architecture parse_architecture(const Json& config) {
+  Fields fields(config, "config.json");
+  const auto type = fields.require<std::string>("model_type");
+  refuse_original_llava(fields);
+  if (!families().contains(type))
+    refuse("the architecture '{}' is not supported; Hone knows {}", type,
+           fmt::join(model_types(), ", "));
+  if (!fields.get("per_layer_config", Json()).empty())
+    refuse("config.json: per_layer_config is not supported");
+  if (!fields.get("is_causal", true)) refuse("config.json: is_causal must be true");
+
+  Architecture model = families().at(type)(fields);
+  model.model_type = type;
+  read_quantisation(fields, model);
+  return model;
+}
+
+Architecture read_architecture(const std::filesystem::path& folder,
+                               const std::optional<std::filesystem::path>& adapter) {
+  if (!std::filesystem::exists(folder / "config.json")) refuse("the model has no config.json");
+  Architecture model = parse_architecture(read_json(folder / "config.json"));
+  if (!adapter) return model;
+
+  const TensorFiles files(*adapter, kAdapterStem);
+  for (const auto& [name, tensor] : files.tensors()) {
+    if (!model.vocabulary_tensor(name) || tensor.shape.size() != 2 ||
+        tensor.shape[0] == model.vocab_size())
+      continue;
+    if (model.seq2seq || tensor.shape[0] < 1)
+      refuse(
+          "the adapter has embeddings for {} tokens, and its base for {}; resize the base's, and "
+          "save it",
+          tensor.shape[0], model.vocab_size());
+    model.decoder().text_input().tokens.rows = tensor.shape[0];
+  }
+  return model;
+}
+
+}  // namespace hone::arch

@@ -1,0 +1,112 @@
+#include "arch/layers/attention.h"
+
+#include <algorithm>
+
+namespace hone::arch {
+namespace {
+
+// Attention that pads its sequences fills out its groups by about this much.
+constexpr double kPadding = 1.1;
+
+// The pairs of a query and a key that it sees, under a causal mask.
+double visible_pairs(std::int64_t tokens, std::int64_t window) {
+  const auto rising = static_cast<double>(window > 0 ? std::min(tokens, window) : tokens);
+  return rising * (rising + 1) / 2 + (static_cast<double>(tokens) - rising) * rising;
+}
+
+bool rotates_in_kernel(const Attention& layer, const KernelPlan& plan) {
+  return plan.has(Kernel::kRope) && layer.rope && layer.rope->rotated_width() == layer.head_dim;
+}
+
+// For each token.
+double qk_norm_bytes(const Attention& layer, const TrainingMode& mode) {
+  if (!layer.qk_norms) return 0;
+  if (!layer.norms_each_head())
+    return mode.norm_bytes(layer.qk_norms->query) + mode.norm_bytes(layer.qk_norms->key);
+  const double query = layer.query_width();
+  const double key = layer.key_width();
+  return rotates_in_kernel(layer, mode.plan)
+             ? mode.plan.element_size() * (query + 2 * key)
+             : kFloatBytes * (query + key) * (mode.trains_weights ? 2 : 1);
+}
+
+// It follows the choice of path in worker/ops/attention.cpp.
+double attention_bytes(const Attention& layer, double queries, double keys, double pairs,
+                       const TrainingMode& mode) {
+  const KernelPlan& plan = mode.plan;
+  const double element = plan.element_size();
+  const double wide = plan.is_cpu ? kFloatBytes : element;
+  const double query = layer.query_width();
+  const double key = layer.key_width();
+  const bool drops = layer.dropout.probability > 0;
+  if (drops || layer.has_relative_bias) {
+    const double per_pair = kFloatBytes + (drops ? wide + mode.mask_bytes(layer.dropout) : 0);
+    return kPadding * (kFloatBytes * queries * query + (kFloatBytes + wide) * keys * key +
+                       per_pair * layer.heads * pairs);
+  }
+  if (plan.has(Kernel::kCpuAttention)) return element * (queries * query + 2 * keys * key);
+
+  const bool slides = layer.window > 0 && pairs > layer.window * queries;
+  const bool is_flash = plan.has(Kernel::kFlashAttention);
+  if (is_flash || (plan.has(Kernel::kEfficientAttention) && !slides)) {
+    // These keep their output, which the next layer counts if it keeps that very tensor.
+    const bool shares_output = plan.margin == 0 && !(mode.trains_weights && plan.has(Kernel::kFp8));
+    return element *
+           (queries * query * (shares_output ? 1 : 2) + 2 * keys * (is_flash ? key : query));
+  }
+  // One sequence at a time, with the keys repeated for each head, and its output. An unrotated
+  // value is a view, which keeps the whole projection.
+  const bool keeps_projection = layer.rope && !rotates_in_kernel(layer, plan) && key == query &&
+                                element == wide && !layer.norms_each_head();
+  const double masks = slides ? wide * pairs : 0;
+  return wide * query * (queries * (keeps_projection ? 4 : 2) + 2 * keys) + masks;
+}
+
+}  // namespace
+
+void list_modules(const Attention& layer, const ModuleLister& list) {
+  using Names = std::vector<std::string>;
+  if (layer.qk_norms) {
+    list.add(layer.qk_norms->query, "attn_q_norm");
+    list.add(layer.qk_norms->key, "attn_k_norm");
+  }
+  list.add(layer.qkv,
+           layer.qkv.parts.size() == 1 ? Names{"attn_qkv"} : Names{"attn_q", "attn_k", "attn_v"});
+  list.add(layer.output, {"attn_output"});
+}
+
+void list_modules(const CrossAttention& layer, const ModuleLister& list) {
+  list.add(layer.query);
+  list.add(layer.key_value).reads_source = true;
+  list.add(layer.output);
+}
+
+LayerMemory memory_of(const Attention& layer, const StackLoad& load, const TrainingMode& mode) {
+  return {load.tokens * qk_norm_bytes(layer, mode) +
+          attention_bytes(layer, load.tokens, load.tokens, load.pairs, mode)};
+}
+
+LayerMemory memory_of(const CrossAttention& layer, const StackLoad& load,
+                      const TrainingMode& mode) {
+  const Attention alike{.heads = layer.heads,
+                        .kv_heads = layer.heads,
+                        .head_dim = layer.head_dim,
+                        .dropout = {.probability = layer.dropout.probability}};
+  return {attention_bytes(alike, load.tokens, load.source_tokens, load.source_pairs, mode)};
+}
+
+LayerProducts products_of(const Attention& layer, std::int64_t tokens,
+                          std::int64_t /*source_tokens*/) {
+  const double pairs =
+      layer.causal ? visible_pairs(tokens, layer.window) : static_cast<double>(tokens) * tokens;
+  return {(layer.qkv.size() + layer.output.size()) * tokens, 2 * pairs * layer.query_width()};
+}
+
+LayerProducts products_of(const CrossAttention& layer, std::int64_t tokens,
+                          std::int64_t source_tokens) {
+  return {
+      (layer.query.size() + layer.output.size()) * tokens + layer.key_value.size() * source_tokens,
+      2.0 * tokens * source_tokens * layer.heads * layer.head_dim};
+}
+
+}  // namespace hone::arch

@@ -1,0 +1,143 @@
+// The parts that layers are described with, and the flat list of modules that they add up to.
+//
+// Paths are those of transformers' module tree. Within a description, a path is relative to the
+// block or the stack that holds the part.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace hone::arch {
+
+// What a stack of blocks is for. Each role is frozen or trained, and has its learning rate, apart
+// from the others. The order is that of a forward pass.
+enum class Role { kTower, kProjector, kEncoder, kDecoder };
+
+constexpr bool is_text(Role role) { return role >= Role::kEncoder; }
+// Such as `tower`. Checkpoints store it.
+const char* name_of(Role role);
+
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu };
+
+// One matrix product. Modules that read the same input, such as the query, key and value
+// projections, are parts of one Linear, and their outputs lie side by side.
+struct Linear {
+  struct Part {
+    std::string path;
+    std::int64_t outputs;
+  };
+
+  std::vector<Part> parts;
+  std::int64_t inputs = 0;
+  bool has_bias = false;
+  // Files hold it as [inputs, outputs], as GPT-2's do.
+  bool transposed = false;
+
+  std::int64_t outputs() const;
+  double size() const { return static_cast<double>(inputs) * outputs(); }
+};
+
+// LayerNorm if it has a bias, and otherwise RMSNorm.
+struct Norm {
+  std::string path;
+  std::int64_t width = 0;
+  double epsilon = 0;
+  bool has_bias = false;
+};
+
+struct Embedding {
+  std::string path;
+  std::int64_t rows = 0;
+  std::int64_t width = 0;
+  // This row gets no gradient from the look-up.
+  std::optional<std::int64_t> padding_index;
+};
+
+// A parameter that is no module of its own, so its path does not end in `.weight`.
+struct BareTensor {
+  std::string path;
+  std::vector<std::int64_t> shape;
+};
+
+struct Dropout {
+  // It seeds the mask, so a resume is exact only while it stays the same.
+  std::string path;
+  double probability = 0;
+};
+
+// One entry of a model's list of weights, with whole paths. Loading, LoRA, the memory plan and the
+// exports all read this list.
+struct Module {
+  enum class Kind { kEmbedding, kNorm, kLinear, kConvolution, kHead, kBareTensor };
+  struct Part {
+    std::string path;
+    std::int64_t rows;
+    // llama.cpp's name for it, without the block's prefix; empty if it has none.
+    std::string gguf_name;
+  };
+
+  Kind kind;
+  // Only a linear layer has several.
+  std::vector<Part> parts;
+  // 0 for a vector.
+  std::int64_t columns = 0;
+  bool has_bias = false;
+  bool transposed = false;
+  // As files have it, if that is neither [rows, columns] nor [rows].
+  std::vector<std::int64_t> shape;
+  // Other paths that files may have for it.
+  std::vector<std::string> aliases;
+
+  Role role = Role::kDecoder;
+  // Ranks gather and sum a unit's weights together. Unit 0 is what the text stacks have outside
+  // their blocks. Each block is a unit, as is the rest of any other stack, in running order.
+  std::size_t unit = 0;
+  // Its input is the encoder's output, and not its own block's states.
+  bool reads_source = false;
+  // Files have it, but nothing runs it, such as the end of a vision tower.
+  bool is_unused = false;
+  // It is never trained, and is zero if the files lack it.
+  bool is_constant = false;
+  // A head whose matrix is the decoder's embeddings.
+  bool is_tied = false;
+
+  const std::string& path() const { return parts.front().path; }
+  bool is_product() const { return kind == Kind::kLinear || kind == Kind::kHead; }
+  bool in_text_block() const { return unit > 0 && is_text(role); }
+};
+
+// `prefix.path`, or the one that is not empty.
+std::string join_path(const std::string& prefix, const std::string& path);
+// What follows the last dot.
+std::string last_part(const std::string& path);
+
+// Appends parts to a list, as modules of one place in a model. The list must outlive it, and a
+// reference that `add` returns is valid until the next call.
+class ModuleLister {
+ public:
+  ModuleLister(std::vector<Module>& list, std::string prefix, Role role, std::size_t unit,
+               bool is_unused = false)
+      : list_(&list), prefix_(std::move(prefix)), role_(role), unit_(unit), is_unused_(is_unused) {}
+
+  // The same place, for paths that start at the model's root.
+  ModuleLister from_root() const { return {*list_, "", role_, unit_, is_unused_}; }
+
+  // There is a GGUF name for each part, or none.
+  Module& add(const Linear& linear, const std::vector<std::string>& gguf_names = {}) const;
+  Module& add(const Norm& norm, const std::string& gguf_name = "") const;
+  Module& add(const Embedding& embedding, const std::string& gguf_name = "") const;
+  Module& add(const BareTensor& tensor) const;
+
+ private:
+  Module& append(Module module) const;
+
+  std::vector<Module>* list_;
+  std::string prefix_;
+  Role role_;
+  std::size_t unit_;
+  bool is_unused_;
+};
+
+}  // namespace hone::arch

@@ -1,0 +1,37 @@
+#include "arch/trained.h"
+
+#include "arch/modules.h"
+#include "common/spec/data_parts.h"
+
+namespace hone::arch {
+
+bool is_trained_whole(const v1::JobSpec& spec, Role role) {
+  if (!spec::trains(spec)) return false;
+  if (role == Role::kTower) return !spec.freeze_vision_tower();
+  return role == Role::kProjector || !spec.freeze_language_model();
+}
+
+bool is_trained(const Module& module, const v1::JobSpec& spec,
+                const std::optional<LoraConfig>& lora) {
+  if (module.is_constant || module.is_unused) return false;
+  return lora ? lora->saves(module) : is_trained_whole(spec, module.role);
+}
+
+std::set<Role> trained_roles(const Architecture& model, const v1::JobSpec& spec,
+                             const std::optional<LoraConfig>& lora) {
+  std::set<Role> roles;
+  for (const Module& module : modules_of(model)) {
+    if (is_trained(module, spec, lora) || (lora && lora->adapts(module))) roles.insert(module.role);
+  }
+  return roles;
+}
+
+double relative_rate(const v1::JobSpec& spec, Role role) {
+  if (role == Role::kTower && spec.has_vision_tower_lr())
+    return spec.vision_tower_lr() / spec.learning_rate();
+  if (role == Role::kProjector && spec.has_mm_projector_lr())
+    return spec.mm_projector_lr() / spec.learning_rate();
+  return 1;
+}
+
+}  // namespace hone::arch

@@ -1,0 +1,24 @@
+// Which of a model's weights a job trains, and how fast. Each spec here has been resolved.
+#pragma once
+
+#include <set>
+
+#include "arch/lora_config.h"
+
+namespace hone::arch {
+
+// Whether a job without an adapter trains the stacks of that role.
+bool is_trained_whole(const v1::JobSpec& spec, Role role);
+
+// Whether the module's own weights are trained, as opposed to an adapter beside them.
+bool is_trained(const Module& module, const v1::JobSpec& spec,
+                const std::optional<LoraConfig>& lora);
+
+// The roles in which the job trains anything, an adapter included.
+std::set<Role> trained_roles(const Architecture& model, const v1::JobSpec& spec,
+                             const std::optional<LoraConfig>& lora);
+
+// The role's learning rate, as a multiple of `learning_rate`.
+double relative_rate(const v1::JobSpec& spec, Role role);
+
+}  // namespace hone::arch

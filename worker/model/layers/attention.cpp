@@ -1,0 +1,121 @@
+#include "worker/model/layers/layer.h"
+
+namespace hone::models {
+namespace {
+
+// Makes `held` at least `rows` long, with room to grow, and writes the new rows into it.
+const Tensor& store(Tensor& held, std::int64_t rows, const Tensor& at_rows, const Tensor& values) {
+  if (const std::int64_t had = held.defined() ? held.size(0) : 0; had < rows) {
+    const Tensor larger =
+        values.new_empty({std::max(rows, had * 3 / 2), values.size(1), values.size(2)});
+    if (had > 0) larger.narrow(0, 0, had).copy_(held);
+    held = larger;
+  }
+  return held.index_copy_(0, at_rows, values);
+}
+
+class Attention final : public Layer {
+ public:
+  Attention(const arch::Attention& described, const Scope& scope)
+      : qkv_(scope.linear(described.qkv)),
+        output_(scope.linear(described.output)),
+        rope_(described.rope.get()),
+        layout_{described.heads, described.kv_heads, described.head_dim},
+        options_{described.scale, described.window, scope.dropout(described.dropout),
+                 described.causal,
+                 described.has_relative_bias ? scope.relative_bias : ops::RelativeBias()} {
+    if (!described.qk_norms) return;
+    const Norm query = scope.norm(described.qk_norms->query);
+    const Norm key = scope.norm(described.qk_norms->key);
+    if (!described.norms_each_head()) {
+      wide_norms_ = {query, key};
+      return;
+    }
+    layout_.q_norm = query.weight;
+    layout_.k_norm = key.weight;
+    layout_.epsilon = query.epsilon;
+  }
+
+  Tensor forward(const Tensor& x, const Tensor& /*encoded*/, const Batch& batch) const override {
+    ops::Qkv heads = ops::split_and_rotate(batch.plan, project(x, batch), layout_,
+                                           rope_ ? batch.angles.at(rope_) : ops::Angles());
+    if (batch.cache) {
+      KeyValueCache::Entry& entry = batch.cache->entries[this];
+      const Tensor& keys = store(entry.keys, batch.cache->rows, batch.cache_rows, heads.k);
+      const Tensor& values = store(entry.values, batch.cache->rows, batch.cache_rows, heads.v);
+      if (!batch.sequences.key_rows.empty()) heads = {heads.q, keys, values};
+    }
+    return output_.forward(
+        ops::attention(batch.plan, heads, batch.sequences, options_, batch.token_keys), batch);
+  }
+
+ private:
+  Tensor project(const Tensor& x, const Batch& batch) const {
+    Tensor qkv = qkv_.forward(x, batch);
+    if (wide_norms_.empty()) return qkv;
+    const std::int64_t keys = layout_.kv_heads * layout_.head_dim;
+    ops::Tensors parts = qkv.split_with_sizes({layout_.heads * layout_.head_dim, keys, keys}, 1);
+    for (auto part = parts.begin(); const Norm& norm : wide_norms_) {
+      *part = norm.forward({part->contiguous(), {}}, batch).out;
+      ++part;
+    }
+    return at::cat(parts, 1);
+  }
+
+  const Linear& qkv_;
+  const Linear& output_;
+  const arch::Rope* rope_;
+  ops::HeadLayout layout_;
+  ops::AttentionOptions options_;
+  // Of the queries and the keys, if they span all heads. Those of single heads are fused with RoPE.
+  std::vector<Norm> wide_norms_;
+};
+
+class CrossAttention final : public Layer {
+ public:
+  CrossAttention(const arch::CrossAttention& described, const Scope& scope)
+      : query_(scope.linear(described.query)),
+        key_value_(scope.linear(described.key_value)),
+        output_(scope.linear(described.output)),
+        head_dim_(described.head_dim),
+        options_{.scale = described.scale,
+                 .dropout = scope.dropout(described.dropout),
+                 .causal = false} {}
+
+  Tensor forward(const Tensor& x, const Tensor& encoded, const Batch& batch) const override {
+    const Tensor queries = by_head(query_.forward(x, batch));
+    const auto [keys, values] =
+        encoded.defined() ? read_source(encoded, batch) : batch.cache->entries.at(this);
+    return output_.forward(ops::attention(batch.plan, {queries, keys, values}, batch.across,
+                                          options_, batch.token_keys),
+                           batch);
+  }
+
+ private:
+  Tensor by_head(const Tensor& rows) const { return rows.unflatten(1, {-1, head_dim_}); }
+
+  KeyValueCache::Entry read_source(const Tensor& encoded, const Batch& batch) const {
+    const Batch source{.token_keys = batch.source->token_keys, .plan = batch.plan};
+    const ops::Tensors halves = by_head(key_value_.forward(encoded, source)).chunk(2, 1);
+    if (batch.cache) batch.cache->entries[this] = {halves[0].contiguous(), halves[1].contiguous()};
+    return {halves[0], halves[1]};
+  }
+
+  const Linear& query_;
+  const Linear& key_value_;
+  const Linear& output_;
+  std::int64_t head_dim_;
+  ops::AttentionOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> make_layer(const arch::Attention& described, const Scope& scope) {
+  return std::make_unique<Attention>(described, scope);
+}
+
+std::unique_ptr<Layer> make_layer(const arch::CrossAttention& described, const Scope& scope) {
+  return std::make_unique<CrossAttention>(described, scope);
+}
+
+}  // namespace hone::models

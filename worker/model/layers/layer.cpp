@@ -1,0 +1,47 @@
+#include "worker/model/layers/layer.h"
+
+namespace hone::models {
+
+Block::Block(const arch::Block& described, const Scope& scope, arch::Role role, std::size_t unit)
+    : role_(role), unit_(unit) {
+  for (const arch::Sublayer& sublayer : described.sublayers) {
+    sublayers_.push_back(
+        {std::visit([&](const auto& op) { return make_layer(op, scope); }, sublayer.op),
+         scope.norm(sublayer.before), scope.norm(sublayer.after), scope.norm(sublayer.after_sum),
+         scope.dropout(sublayer.dropout)});
+  }
+}
+
+Hidden Block::forward(Hidden hidden, const Tensor& encoded, const Batch& batch) const {
+  for (const Sublayer& sublayer : sublayers_) {
+    ops::Normed input;
+    if (sublayer.before) {
+      input = sublayer.before->forward(hidden, batch);
+    } else {
+      input.out = input.sum = hidden.sum();
+    }
+    hidden = {{}, input.sum};
+    hidden.branch = sublayer.layer->forward(input.out, encoded, batch);
+    if (sublayer.after) hidden.branch = sublayer.after->forward({hidden.branch, {}}, batch).out;
+    hidden.branch = ops::dropout(batch.plan, hidden.branch, sublayer.dropout, batch.token_keys);
+    if (sublayer.after_sum) hidden = {sublayer.after_sum->forward(hidden, batch).out, {}};
+  }
+  return hidden;
+}
+
+std::vector<Block> make_blocks(const arch::Architecture& model, const arch::Stack& stack,
+                               const Modules& modules) {
+  ops::RelativeBias bias;
+  if (stack.relative_bias)
+    bias = {Scope{modules, stack.path}.embedding(stack.relative_bias->table).table,
+            stack.relative_bias->farthest};
+  const std::size_t first_unit = arch::units_of(model, stack).first_block;
+  std::vector<Block> blocks;
+  blocks.reserve(stack.blocks.size());
+  for (std::size_t index = 0; index < stack.blocks.size(); ++index)
+    blocks.emplace_back(stack.blocks[index], Scope{modules, stack.block_path(index), bias},
+                        stack.role, first_unit + index);
+  return blocks;
+}
+
+}  // namespace hone::models

@@ -1,0 +1,71 @@
+#include "worker/model/layers/modules.h"
+
+namespace hone::models {
+namespace {
+
+using Kind = arch::Module::Kind;
+
+Parameter parameter_of(const arch::Module& module, const std::string& suffix) {
+  Parameter parameter{.unit = module.unit, .role = module.role, .module = &module};
+  for (const arch::Module::Part& part : module.parts)
+    parameter.parts.push_back({part.path + suffix, part.rows});
+  return parameter;
+}
+
+Parameter weight_parameter(const arch::Module& module) {
+  const bool is_bare = module.kind == Kind::kBareTensor;
+  Parameter weight = parameter_of(module, is_bare ? "" : ".weight");
+  weight.columns = is_bare ? std::exchange(weight.parts.front().rows, 1) : module.columns;
+  weight.shape = module.shape;
+  weight.transposed = module.transposed;
+  return weight;
+}
+
+}  // namespace
+
+Modules::Modules(const arch::Architecture& model, Parameters& parameters)
+    : described_(arch::modules_of(model)) {
+  for (const arch::Module& module : described_) {
+    Entry entry{module.is_tied ? at(model.decoder().table_path()).weight
+                               : &parameters.declare(weight_parameter(module))};
+    if (module.has_bias) entry.bias = &parameters.declare(parameter_of(module, ".bias")).weight;
+    const bool is_head = module.kind == Kind::kHead;
+    if (is_head) entry.bias = Scope{*this}.tensor(model.head.bias);
+    if (module.is_product() || module.kind == Kind::kConvolution) {
+      entry.linear = &linears_.emplace_back(&module, entry.weight,
+                                            ops::Projection{.weight = &entry.weight->weight,
+                                                            .bias = entry.bias,
+                                                            .packed = &entry.weight->packed,
+                                                            .is_head = is_head});
+    }
+    entries_.emplace(module.path(), entry);
+  }
+}
+
+const Linear& Scope::linear(const arch::Linear& linear) const {
+  return *modules.at(arch::join_path(path, linear.parts.front().path)).linear;
+}
+
+Embedding Scope::embedding(const arch::Embedding& embedding) const {
+  return {&modules.at(arch::join_path(path, embedding.path)).weight->weight,
+          embedding.padding_index};
+}
+
+Norm Scope::norm(const arch::Norm& norm) const {
+  const Modules::Entry& entry = modules.at(arch::join_path(path, norm.path));
+  return {{&entry.weight->weight, entry.bias, norm.epsilon}};
+}
+
+std::optional<Norm> Scope::norm(const std::optional<arch::Norm>& norm) const {
+  return norm ? std::optional(this->norm(*norm)) : std::nullopt;
+}
+
+const ops::Weight* Scope::tensor(const std::optional<arch::BareTensor>& tensor) const {
+  return tensor ? &modules.at(arch::join_path(path, tensor->path)).weight->weight : nullptr;
+}
+
+ops::Dropout Scope::dropout(const arch::Dropout& dropout) const {
+  return ops::Dropout::at(arch::join_path(path, dropout.path), dropout.probability);
+}
+
+}  // namespace hone::models

@@ -1,0 +1,91 @@
+// A description's modules with their parameters: linear layers, embeddings and norms.
+#pragma once
+
+#include <deque>
+
+#include "arch/modules.h"
+#include "worker/model/layers/batch.h"
+#include "worker/model/weights/parameters.h"
+#include "worker/ops/linear.h"
+#include "worker/ops/norm.h"
+
+namespace hone::models {
+
+// One product. Adapters plug in here, by adding terms to `projection`.
+struct Linear {
+  const arch::Module* module;
+  Parameter* weight;
+  ops::Projection projection;
+
+  Tensor forward(const Tensor& x, const Batch& batch) const {
+    return ops::linear(batch.plan, x, projection, batch.token_keys);
+  }
+};
+
+struct Embedding {
+  const ops::Weight* table;
+  std::optional<std::int64_t> padding_index;
+
+  Tensor forward(const Tensor& ids, const Batch& batch) const {
+    return ops::embedding(batch.plan, ids, *table, padding_index);
+  }
+};
+
+// The residual stream, as two terms whose sum is left to the next norm, which fuses it.
+struct Hidden {
+  Tensor branch;
+  // It may be undefined, as it is before the first block.
+  Tensor residual;
+
+  Tensor sum() const { return residual.defined() ? branch + residual : branch; }
+};
+
+struct Norm : ops::Norm {
+  ops::Normed forward(const Hidden& hidden, const Batch& batch) const {
+    return ops::add_and_norm(batch.plan, hidden.branch, hidden.residual, *this);
+  }
+};
+
+// Declares a parameter for each weight and bias of a description. The parameters must outlive it.
+class Modules {
+ public:
+  struct Entry {
+    Parameter* weight;
+    const ops::Weight* bias = nullptr;
+    // Set for a product.
+    const Linear* linear = nullptr;
+  };
+
+  Modules(const arch::Architecture& model, Parameters& parameters);
+  Modules(const Modules&) = delete;
+  Modules& operator=(const Modules&) = delete;
+
+  // By a module's whole path, or for a fused one that of its first part.
+  const Entry& at(const std::string& path) const { return entries_.at(path); }
+  // The head is the last.
+  std::deque<Linear>& linears() { return linears_; }
+
+ private:
+  std::vector<arch::Module> described_;
+  std::deque<Linear> linears_;
+  std::map<std::string, Entry> entries_;
+};
+
+// Finds the modules for the parts of one block or stack. What it returns points into the Modules.
+struct Scope {
+  const Modules& modules;
+  // That the parts' paths are relative to.
+  std::string path;
+  // The stack's, if it has one.
+  ops::RelativeBias relative_bias;
+
+  const Linear& linear(const arch::Linear& linear) const;
+  Embedding embedding(const arch::Embedding& embedding) const;
+  Norm norm(const arch::Norm& norm) const;
+  std::optional<Norm> norm(const std::optional<arch::Norm>& norm) const;
+  // As one row; null for none.
+  const ops::Weight* tensor(const std::optional<arch::BareTensor>& tensor) const;
+  ops::Dropout dropout(const arch::Dropout& dropout) const;
+};
+
+}  // namespace hone::models

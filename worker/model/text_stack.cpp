@@ -1,0 +1,84 @@
+#include "worker/model/text_stack.h"
+
+#include "worker/ops/transfer.h"
+
+namespace hone::models {
+
+TextStack::TextStack(const arch::Architecture& model, const arch::Stack& stack,
+                     const Modules& modules)
+    : input_(stack.text_input()),
+      tokens_{&modules.at(stack.table_path()).weight->weight, input_.tokens.padding_index},
+      blocks_(make_blocks(model, stack, modules)) {
+  const Scope scope{modules, stack.path};
+  if (input_.positions) positions_ = scope.embedding(*input_.positions);
+  input_norm_ = scope.norm(input_.norm);
+  input_dropout_ = scope.dropout(input_.dropout);
+  final_norm_ = scope.norm(stack.final_norm);
+  final_dropout_ = scope.dropout(stack.final_dropout);
+  arch::for_each_op<arch::Attention>(stack, [&](const arch::Attention& layer) {
+    if (layer.rope) frequencies_.try_emplace(layer.rope.get());
+  });
+}
+
+Tensor TextStack::forward(const Batch& batch, const std::function<Tensor()>& images,
+                          const Tensor& encoded, BlockRunner& runner) const {
+  // A recomputed block needs it in the backward pass.
+  const auto shared = std::make_shared<Batch>(batch);
+  shared->plan = runner.plan();
+  for (const auto& [rope, frequencies] : frequencies_)
+    shared->angles[rope] = angles_of(*rope, batch);
+
+  Hidden hidden{embed(*shared, images), {}};
+  for (const Block& block : blocks_) hidden = runner.run(block, std::move(hidden), encoded, shared);
+  const Tensor states = final_norm_ ? final_norm_->forward(hidden, *shared).out : hidden.sum();
+  return ops::dropout(runner.plan(), states, final_dropout_, batch.token_keys);
+}
+
+Tensor TextStack::embed(const Batch& batch, const std::function<Tensor()>& images) const {
+  Tensor embedded = tokens_.forward(batch.ids, batch);
+  if (!batch.images.empty())
+    embedded = embedded.index_copy(0, batch.image_rows.to(at::kLong), images());
+  if (input_.scale != 1) embedded = embedded * input_.scale;
+  if (positions_)
+    embedded = embedded + positions_->forward(batch.positions + input_.first_position, batch);
+  if (input_.has_sinusoids) embedded = embedded + sinusoids_for(batch);
+  if (input_norm_) embedded = input_norm_->forward({embedded, {}}, batch).out;
+  return ops::dropout(batch.plan, embedded, input_dropout_, batch.token_keys);
+}
+
+// Each sequence takes the frequencies for its own length, whatever else is in the pass.
+ops::Angles TextStack::angles_of(const arch::Rope& rope, const Batch& batch) const {
+  Tensor& table = frequencies_.at(&rope);
+  if (!table.defined()) {
+    std::vector<float> both = rope.frequencies;
+    both.insert(both.end(), rope.long_frequencies.begin(), rope.long_frequencies.end());
+    table = at::tensor(both).view({-1, std::ssize(rope.frequencies)}).to(batch.positions.device());
+  }
+  Tensor frequencies = table[0];
+  if (const ops::Sequences& sequences = batch.sequences;
+      rope.is_long(std::ranges::max(sequences.key_lengths))) {
+    std::vector<std::int32_t> rows;
+    for (std::size_t index = 0; index < sequences.key_lengths.size(); ++index)
+      rows.insert(rows.end(), sequences.query_lengths[index],
+                  rope.is_long(sequences.key_lengths[index]) ? 1 : 0);
+    frequencies = table.index_select(0, ops::send_together({rows}, table.device()).front());
+  }
+  const Tensor angles = batch.positions.to(at::kFloat).unsqueeze(1) * frequencies;
+  return {angles.cos() * rope.amplitude, angles.sin() * rope.amplitude};
+}
+
+// The table is made on the host, since its angles need fp64.
+Tensor TextStack::sinusoids_for(const Batch& batch) const {
+  const std::int64_t rows = std::ranges::max(batch.sequences.key_lengths);
+  if (!sinusoids_.defined() || sinusoids_.size(0) < rows) {
+    const Tensor& like = tokens_.table->value;
+    const Tensor exponents = at::arange(0, like.size(1), 2, at::kDouble) / like.size(1);
+    const Tensor angles = at::outer(at::arange(2 * rows, at::kDouble), at::pow(10'000, -exponents));
+    sinusoids_ = at::cat({angles.sin(), angles.cos()}, 1)
+                     .to(like.scalar_type())
+                     .to(like.device(), /*non_blocking=*/true);
+  }
+  return sinusoids_.index_select(0, batch.positions);
+}
+
+}  // namespace hone::models

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "worker/model/block_runner.h"
+
+namespace hone::models {
+
+// Runs an encoder or a decoder. The description, which the stack is part of, and the modules must
+// outlive it.
+class TextStack {
+ public:
+  TextStack(const arch::Architecture& model, const arch::Stack& stack, const Modules& modules);
+
+  // The last states of all the batch's tokens. `images` makes the embeddings of `batch.image_rows`,
+  // and is called only if the batch has images. `encoded` is as in Layer::forward.
+  Tensor forward(const Batch& batch, const std::function<Tensor()>& images, const Tensor& encoded,
+                 BlockRunner& runner) const;
+
+ private:
+  Tensor embed(const Batch& batch, const std::function<Tensor()>& images) const;
+  ops::Angles angles_of(const arch::Rope& rope, const Batch& batch) const;
+  Tensor sinusoids_for(const Batch& batch) const;
+
+  const arch::TokenInput& input_;
+  Embedding tokens_;
+  std::optional<Embedding> positions_;
+  std::optional<Norm> input_norm_;
+  ops::Dropout input_dropout_;
+  std::vector<Block> blocks_;
+  std::optional<Norm> final_norm_;
+  ops::Dropout final_dropout_;
+  // These are put on the device by the first pass that needs them. Each RoPE of the blocks has a
+  // row of frequencies, and a second for long sequences.
+  mutable std::map<const arch::Rope*, Tensor> frequencies_;
+  mutable Tensor sinusoids_;
+};
+
+}  // namespace hone::models

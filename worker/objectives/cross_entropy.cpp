@@ -1,0 +1,30 @@
+#include "worker/objectives/objective.h"
+
+namespace hone::train {
+namespace {
+
+class CrossEntropy final : public Objective {
+ public:
+  explicit CrossEntropy(double label_smoothing) : label_smoothing_(label_smoothing) {}
+
+  double divisor(Examples step) const override {
+    std::int64_t labels = 0;
+    for (const data::Example& example : step) labels += data::count_learnt(example.labels);
+    return static_cast<double>(labels);
+  }
+
+  Tensor loss(Examples /*pass*/, Outputs& outputs) const override {
+    return outputs.cross_entropy(label_smoothing_);
+  }
+
+ private:
+  double label_smoothing_;
+};
+
+}  // namespace
+
+std::unique_ptr<Objective> make_cross_entropy(const v1::JobSpec& spec) {
+  return std::make_unique<CrossEntropy>(spec.label_smoothing_factor());
+}
+
+}  // namespace hone::train
