@@ -64,7 +64,7 @@ bool Architecture::quantises(const std::string& module) const {
 
 std::optional<std::string> Architecture::vocabulary_tensor(
     const std::string& name_in_adapter) const {
-  const std::string name =
+  std::string name =
       absl::StrReplaceAll(name_in_adapter, {{"base_model.model.", ""}, {".base_layer.", "."}});
   for (const std::string& module : {decoder().text_input().tokens.path, head.path}) {
     if (("." + name).ends_with(fmt::format(".{}.weight", module))) return name;

@@ -64,7 +64,7 @@ class Checks:
 
     def resume(self) -> str:
         def run(**keys: object) -> tuple[str, list[Keys]]:
-            job = self.job(full_determinism=True, save_strategy="steps", save_steps=2, **keys)
+            job = self.job(full_determinism=True, save_strategy="steps", save_steps=2) | keys
             name = self.there.hone("submit", *flags(job)).strip()
             files = json.loads(self.there.hone("wait", name, "--json"))["result"]
             return name, [file for file in files if file["path"].endswith(".safetensors")]

@@ -98,7 +98,8 @@ def check(unit: Unit, passed: Path) -> str:
         # Joined and not included, because some checks look only at the main file.
         source = unit.source.with_suffix(".joined.cpp")
         source.write_text("\n".join(file.read_text() for file in files))
-    command = [TIDY, "--quiet", str(source), "--", *shlex.split(unit.flags)]
+    command = [TIDY, "--quiet", "--experimental-custom-checks", str(source)]
+    command += ["--", *shlex.split(unit.flags)]
     if unit.preamble:
         command += ["-include-pch", str(precompiled(unit.preamble))]
     result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True)

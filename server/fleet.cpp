@@ -106,7 +106,7 @@ void Fleet::track(const JobRecord& record) {
     lease.times.assign(ranks.size(), {clock_(), clock_()});
   lease.holding = {.lease_id = record.lease_id(),
                    .ranks = std::move(ranks),
-                   .holder = job.holder(),
+                   .owner = job.owner(),
                    .priority = job.spec().priority(),
                    .shared_priority = shared_priority(job),
                    .step = job.step(),

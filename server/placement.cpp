@@ -85,11 +85,13 @@ std::int64_t shared_priority(const v1::Job& job) {
 }
 
 std::string needs_of(const v1::Job& job) {
-  // It is stored with each job, so a change to it needs an upgrade that stores every job again.
-  const v1::Summary& summary = job.summary();
-  std::string needs = fmt::format("{} {} {} {} {} {}", job.spec().backend(), job.spec().dtype(),
-                                  job.spec().num_processes(), summary.min_device_bytes(),
-                                  summary.min_cpu_bytes(), summary.min_turing_bytes());
+  // The database stores it, and the audit compares it, so it stays the same for a job of format 2.
+  std::string needs = fmt::format("{} {}", job.spec().backend(), job.summary().min_device_bytes());
+  if (job.summary().has_min_cpu_bytes())
+    needs += fmt::format(" cpu {}", job.summary().min_cpu_bytes());
+  if (job.summary().has_min_turing_bytes())
+    needs += fmt::format(" turing {} {}", job.summary().min_turing_bytes(), job.spec().dtype());
+  if (job.spec().num_processes() > 1) needs += fmt::format(" ranks {}", job.spec().num_processes());
   for (const std::string& label : job.spec().worker_labels())
     needs += fmt::format(" label {:?}", label);
   for (const std::string& path : read_in_place(job)) needs += fmt::format(" path {:?}", path);

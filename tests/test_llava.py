@@ -12,7 +12,7 @@ from pytest import approx
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
-from support import llava, oracle
+from support import llava, oracle, samples
 from support.bnb import load_in_4bit
 from support.llava import COLOURS, QUESTION, make_llava, naming_rows, token_rows
 from support.models import edit_json, make_model
@@ -290,6 +290,23 @@ def test_a_resumed_job_ends_with_the_same_bytes(tmp_path, naming, keys):
     train(tmp_path / "resumed", **keys, resume_from_checkpoint=tmp_path / "whole" / "checkpoint-5")
     [weights] = (tmp_path / "whole").glob("*.safetensors")
     assert weights.read_bytes() == (tmp_path / "resumed" / weights.name).read_bytes()
+
+
+def test_format_2_keeps_the_projectors_own_count_of_updates(tmp_path, models):
+    rows = token_rows(tmp_path, models["llava"], [1, 0, 0, 1, 0, 1])
+    keys = dict(model=models["llava"], train_file=write_rows(tmp_path / "rows.jsonl", rows))
+    keys |= dict(max_steps=6, per_device_train_batch_size=1, save_steps=4, kernels="plain")
+    keys |= dict(train_sampling_strategy="sequential", learning_rate=1e-2)
+    train(tmp_path / "whole", **keys)
+    state = tmp_path / "whole" / "checkpoint-4" / "resume_state.json"
+    updater = json.loads(state.read_text())["updater"]
+    assert updater.pop("missed_updates") == {"projector": "2"}
+    edit_json(state, format_version=2, updater=updater | {"image_updates": 2})
+    samples.reseal(state.parent)
+
+    train(tmp_path / "resumed", **keys, resume_from_checkpoint=state.parent)
+    whole, resumed = (tmp_path / run / "model.safetensors" for run in ("whole", "resumed"))
+    assert whole.read_bytes() == resumed.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file
 
+from hone.v1 import job_pb2
 from support import samples
 from support.api import Api
 from support.disk import Disk, flip_a_byte
@@ -352,17 +353,27 @@ def test_each_stored_format_opens_whole(tmp_path, start_cluster, sample):
     assert cluster.submit(**keys) == "3"
 
 
-def test_a_newer_database_is_refused_and_left_alone(tmp_path):
+@pytest.mark.parametrize("version", [1, 4])
+def test_a_database_of_another_format_is_refused_and_left_alone(tmp_path, version):
     samples.unpack("format-2", tmp_path)
     file = tmp_path / "server" / "hone.db"
     with closing(sqlite3.connect(file)) as database:
-        database.execute("PRAGMA user_version = 4")
+        database.execute(f"PRAGMA user_version = {version}")
     before = file.read_bytes()
     for command in (["--listen=127.0.0.1:0", "--metrics_listen=none"], ["audit"]):
         refused = server_command(*command, data_dir=file.parent)
         assert refused.returncode == 1
-        assert "hone.db has format 4, and this Hone reads 2 to 3" in refused.stderr
+        assert f"hone.db has format {version}, and this Hone reads 2 to 3" in refused.stderr
     assert file.read_bytes() == before
+
+
+COPY_THE_LOG = "INSERT INTO events SELECT job, sequence + 99, {} FROM events WHERE job = 1"
+
+
+def renumbered(stored):
+    event = job_pb2.Event.FromString(stored)
+    event.sequence += 99
+    return event.SerializeToString()
 
 
 @pytest.mark.parametrize(
@@ -372,15 +383,14 @@ def test_a_newer_database_is_refused_and_left_alone(tmp_path):
         ("DELETE FROM holds WHERE part = 'result'", "job 1 does not hold exactly"),
         ("UPDATE jobs SET state = 2 WHERE id = 2", "job 2: its columns differ"),
         ("UPDATE storage SET bytes = 0", "storage is miscounted"),
-        (
-            "INSERT INTO events SELECT job, sequence + 99, event FROM events WHERE job = 1",
-            "is recorded twice",
-        ),
+        (COPY_THE_LOG.format("event"), "job 1: entry 100 of its log is damaged"),
+        (COPY_THE_LOG.format("renumbered(event)"), "is recorded twice"),
     ],
 )
 def test_the_audit_finds_damage(tmp_path, damage, finding):
     samples.unpack("format-2", tmp_path)
     audit(tmp_path / "server")
     with closing(sqlite3.connect(tmp_path / "server" / "hone.db")) as database, database:
+        database.create_function("renumbered", 1, renumbered)
         database.execute(damage)
     assert finding in server_command("audit", data_dir=tmp_path / "server").stdout

@@ -102,8 +102,9 @@ def test_it_passes_over_checkpoints_that_are_not_whole(resume, whole):
 
 def test_it_replaces_neither_a_newer_format_nor_the_only_checkpoints(resume):
     out = resume["output_dir"]
-    edit_json(out / "checkpoint-6" / "resume_state.json", format_version=4)
-    assert "has format 4, and this Hone reads 2 to 3" in refusal("run", **resume)
+    for version in (1, 4):
+        edit_json(out / "checkpoint-6" / "resume_state.json", format_version=version)
+        assert f"has format {version}, and this Hone reads 2 to 3" in refusal("run", **resume)
     for folder in out.iterdir():
         (folder / "resume_state.json").unlink()
     assert "holds no checkpoint to go on from" in refusal("run", **resume)

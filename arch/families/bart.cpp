@@ -37,7 +37,7 @@ Block bart_block(Fields& config, const BartVariant& variant, Role role, std::int
   Block block;
   const auto add = [&](Op op, const char* norm, const char* dropout) {
     Sublayer sublayer{.op = std::move(op),
-                      .dropout = {dropout, read_dropout(config, "dropout", 0.1)}};
+                      .dropout = Dropout{dropout, read_dropout(config, "dropout", 0.1)}};
     (variant.norms_first ? sublayer.before : sublayer.after_sum) = bart_norm(norm, width);
     block.sublayers.push_back(std::move(sublayer));
   };
@@ -60,10 +60,10 @@ Block bart_block(Fields& config, const BartVariant& variant, Role role, std::int
                        .dropout = {"encoder_attn.dropout", attention_dropout}},
         "encoder_attn_layer_norm", "encoder_attn");
   }
-  add(Mlp{.up = {{{"fc1", wide}}, width, /*has_bias=*/true},
-          .down = {{{"fc2", width}}, wide, /*has_bias=*/true},
+  add(Mlp{.up = Linear{{{"fc1", wide}}, width, /*has_bias=*/true},
+          .down = Linear{{{"fc2", width}}, wide, /*has_bias=*/true},
           .activation = read_activation(config, "activation_function", "gelu"),
-          .dropout = {"fc1", read_dropout(config, "activation_dropout", 0)}},
+          .dropout = Dropout{"fc1", read_dropout(config, "activation_dropout", 0)}},
       "final_layer_norm", "fc2");
   return block;
 }
@@ -78,7 +78,7 @@ Stack bart_stack(Fields& config, const BartVariant& variant, Role role, const Em
                    .shared_as = "model.shared",
                    .scale = config.get("scale_embedding", false) ? std::sqrt(width) : 1,
                    .has_sinusoids = variant.has_sinusoids,
-                   .dropout = {"dropout", read_dropout(config, "dropout", 0.1)}};
+                   .dropout = Dropout{"dropout", read_dropout(config, "dropout", 0.1)}};
   if (!variant.has_sinusoids) {
     input.positions = {"embed_positions", context + kFirstPosition, width};
     input.first_position = kFirstPosition;
@@ -103,12 +103,12 @@ Architecture describe_bart_like(Fields& config, const BartVariant& variant) {
   const Embedding tokens{"embed_tokens", vocab_size, read_size(config, "d_model", 1024), pad};
   return {.stacks = {bart_stack(config, variant, Role::kEncoder, tokens, context),
                      bart_stack(config, variant, Role::kDecoder, tokens, context)},
-          .head = {.is_tied = true, .bias = BareTensor{"final_logits_bias", {1, vocab_size}}},
+          .head = Head{.is_tied = true, .bias = BareTensor{"final_logits_bias", {1, vocab_size}}},
           .context = context,
           .seq2seq = Seq2SeqTokens{pad},
           // Told that the head is not tied, transformers would look for three tables. It leaves a
           // head alone that differs from them.
-          .files = {.leftovers = {"coder.version"}, .saves_tying = false},
+          .files = FileRules{.leftovers = {"coder.version"}, .saves_tying = false},
           .peft_targets = {"q_proj", "v_proj"}};
 }
 

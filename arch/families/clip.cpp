@@ -25,7 +25,7 @@ void add_pooling_head(Stack& stack, const Norm& norm, std::int64_t wide) {
 
 }  // namespace
 
-VisionTower describe_clip_like(Fields config) {
+VisionTower describe_clip_like(Fields& config) {
   const auto type = config.get<std::string>("model_type", "clip_vision_model");
   const bool is_clip = type == "clip_vision_model";
   if (!is_clip && type != "siglip_vision_model")
@@ -47,11 +47,11 @@ VisionTower describe_clip_like(Fields config) {
     return Norm{path, width, config.get("layer_norm_eps", is_clip ? 1e-5 : 1e-6),
                 /*has_bias=*/true};
   };
-  const Attention attention{.qkv = {{{"self_attn.q_proj", width},
-                                     {"self_attn.k_proj", width},
-                                     {"self_attn.v_proj", width}},
-                                    width,
-                                    /*has_bias=*/true},
+  const Attention attention{.qkv = Linear{{{"self_attn.q_proj", width},
+                                           {"self_attn.k_proj", width},
+                                           {"self_attn.v_proj", width}},
+                                          width,
+                                          /*has_bias=*/true},
                             .output = biased("self_attn.out_proj", width, width),
                             .heads = heads,
                             .kv_heads = heads,
@@ -66,8 +66,8 @@ VisionTower describe_clip_like(Fields config) {
                      {.op = mlp, .before = norm("layer_norm2")}}};
 
   PatchInput input{
-      .patches = {{{"embeddings.patch_embedding", width}}, vision.patch_values(), !is_clip},
-      .positions = {"embeddings.position_embedding", vision.tokens_a_tile(), width}};
+      .patches = Linear{{{"embeddings.patch_embedding", width}}, vision.patch_values(), !is_clip},
+      .positions = Embedding{"embeddings.position_embedding", vision.tokens_a_tile(), width}};
   if (is_clip) {
     input.class_token = {"embeddings.class_embedding", {width}};
     input.norm = norm("pre_layrnorm");

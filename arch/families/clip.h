@@ -13,6 +13,6 @@ struct VisionTower {
 };
 
 // From a `vision_config`. What follows the blocks is listed as unused.
-VisionTower describe_clip_like(Fields config);
+VisionTower describe_clip_like(Fields& config);
 
 }  // namespace hone::arch

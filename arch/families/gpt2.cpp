@@ -28,7 +28,7 @@ Architecture describe_gpt2(Fields& config) {
       .kv_heads = heads,
       .head_dim = width / heads,
       .scale = config.get("scale_attn_weights", true) ? 1 / std::sqrt(width / heads) : 1,
-      .dropout = {"attn.attn_dropout", read_dropout(config, "attn_pdrop", 0.1)}};
+      .dropout = Dropout{"attn.attn_dropout", read_dropout(config, "attn_pdrop", 0.1)}};
   const Mlp mlp{.up = linear("mlp.c_fc", width, wide),
                 .down = linear("mlp.c_proj", wide, width),
                 .activation = read_activation(config, "activation_function", "gelu_new")};
@@ -40,19 +40,19 @@ Architecture describe_gpt2(Fields& config) {
   Stack decoder{
       .path = "transformer",
       .blocks_path = "h",
-      .input = TokenInput{.tokens = {"wte", read_size(config, "vocab_size", 50257), width},
+      .input = TokenInput{.tokens = Embedding{"wte", read_size(config, "vocab_size", 50257), width},
                           .positions = Embedding{"wpe", context, width},
-                          .dropout = {"drop", read_dropout(config, "embd_pdrop", 0.1)}},
+                          .dropout = Dropout{"drop", read_dropout(config, "embd_pdrop", 0.1)}},
       .blocks = std::vector(read_size(config, "n_layer", 12, kMostBlocks), block),
       .final_norm = norm("ln_f")};
   if (config.get("scale_attn_by_inverse_layer_idx", false)) {
     for (double depth = 1; Block & each : decoder.blocks) each.op<Attention>().scale /= depth++;
   }
   return {.stacks = {decoder},
-          .head = {.is_tied = config.get("tie_word_embeddings", true)},
+          .head = Head{.is_tied = config.get("tie_word_embeddings", true)},
           .context = context,
-          .tokenizer = {"GPT2Tokenizer"},
-          .files = {.leftovers = {".attn.bias", ".attn.masked_bias"}},
+          .tokenizer = TokenizerRules{"GPT2Tokenizer"},
+          .files = FileRules{.leftovers = {".attn.bias", ".attn.masked_bias"}},
           .peft_targets = {"c_attn"}};
 }
 

@@ -17,17 +17,17 @@ Attention llama_attention(Fields& config, const LlamaDefaults& defaults, std::in
   if (heads % kv_heads != 0 || head_dim % 2 != 0)
     refuse(
         "config.json: num_key_value_heads must divide num_attention_heads, and head_dim be even");
-  return {.qkv = {{{"self_attn.q_proj", heads * head_dim},
-                   {"self_attn.k_proj", kv_heads * head_dim},
-                   {"self_attn.v_proj", kv_heads * head_dim}},
-                  width},
-          .output = {{{"self_attn.o_proj", width}}, heads * head_dim},
+  return {.qkv = Linear{{{"self_attn.q_proj", heads * head_dim},
+                         {"self_attn.k_proj", kv_heads * head_dim},
+                         {"self_attn.v_proj", kv_heads * head_dim}},
+                        width},
+          .output = Linear{{{"self_attn.o_proj", width}}, heads * head_dim},
           .heads = heads,
           .kv_heads = kv_heads,
           .head_dim = head_dim,
           .scale = 1 / std::sqrt(head_dim),
           .rope = std::make_shared<Rope>(read_rope(config, head_dim, context, defaults.rope)),
-          .dropout = {"self_attn.dropout", read_dropout(config, "attention_dropout", 0)}};
+          .dropout = Dropout{"self_attn.dropout", read_dropout(config, "attention_dropout", 0)}};
 }
 
 Embedding llama_tokens(Fields& config, const LlamaDefaults& defaults, std::int64_t width) {
@@ -53,8 +53,8 @@ Architecture describe_llama_like(Fields& config, const LlamaDefaults& defaults) 
   const auto norm = [&](const char* path) {
     return Norm{path, width, config.get("rms_norm_eps", defaults.norm_epsilon)};
   };
-  const Mlp mlp{.up = {{{"mlp.gate_proj", wide}, {"mlp.up_proj", wide}}, width},
-                .down = {{{"mlp.down_proj", width}}, wide},
+  const Mlp mlp{.up = Linear{{{"mlp.gate_proj", wide}, {"mlp.up_proj", wide}}, width},
+                .down = Linear{{{"mlp.down_proj", width}}, wide},
                 .activation = read_activation(config, "hidden_act", "silu")};
   const Block block{
       {{.op = llama_attention(config, defaults, width, context), .before = norm("input_layernorm")},
@@ -68,9 +68,9 @@ Architecture describe_llama_like(Fields& config, const LlamaDefaults& defaults) 
           std::vector(read_size(config, "num_hidden_layers", defaults.layers, kMostBlocks), block),
       .final_norm = norm("norm")};
   return {.stacks = {decoder},
-          .head = {.is_tied = config.get("tie_word_embeddings", false)},
+          .head = Head{.is_tied = config.get("tie_word_embeddings", false)},
           .context = context,
-          .files = {.leftovers = {"rotary_emb.inv_freq"}},
+          .files = FileRules{.leftovers = {"rotary_emb.inv_freq"}},
           .peft_targets = {"q_proj", "v_proj"}};
 }
 

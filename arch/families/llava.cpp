@@ -93,8 +93,8 @@ Architecture describe_llava(Fields& config) {
   const Json clip_large = {{"hidden_size", 1024},       {"intermediate_size", 4096},
                            {"num_attention_heads", 16}, {"num_hidden_layers", 24},
                            {"image_size", 336},         {"patch_size", 14}};
-  auto [tower, vision] =
-      describe_clip_like({config.get("vision_config", clip_large), "config.json: vision_config"});
+  Fields vision_config(config.get("vision_config", clip_large), "config.json: vision_config");
+  auto [tower, vision] = describe_clip_like(vision_config);
   const std::vector<std::int64_t> layers = read_feature_layers(config, std::ssize(tower.blocks));
   tower.path = "model.vision_tower";
   tower.unused_blocks.assign(tower.blocks.begin() + std::ranges::max(layers), tower.blocks.end());
@@ -104,8 +104,8 @@ Architecture describe_llava(Fields& config) {
       std::ssize(layers) * std::get<PatchInput>(tower.input).positions.width;
   const std::int64_t width = model.decoder().width();
   const bool has_bias = config.get("multimodal_projector_bias", true);
-  const Mlp mlp{.up = {{{"linear_1", width}}, features, has_bias},
-                .down = {{{"linear_2", width}}, width, has_bias},
+  const Mlp mlp{.up = Linear{{{"linear_1", width}}, features, has_bias},
+                .down = Linear{{{"linear_2", width}}, width, has_bias},
                 .activation = read_activation(config, "projector_hidden_act", "gelu")};
   const Stack projector{.role = Role::kProjector,
                         .path = "model.multi_modal_projector",

@@ -19,8 +19,8 @@ Mlp t5_mlp(Fields& config, const T5Sizes& sizes, const std::string& path) {
   const std::int64_t wide = read_size(config, "d_ff", 2048);
   const auto form = config.get<std::string>("feed_forward_proj", "relu");
   const std::string implied = form == "gated-gelu" ? "gelu_new" : form.substr(form.find('-') + 1);
-  Mlp mlp{.up = {{{path + "wi", wide}}, sizes.width},
-          .down = {{{path + "wo", sizes.width}}, wide},
+  Mlp mlp{.up = Linear{{{path + "wi", wide}}, sizes.width},
+          .down = Linear{{{path + "wo", sizes.width}}, wide},
           .activation = activation_named(config.get("dense_act_fn", implied), "feed_forward_proj"),
           .dropout = {path + "dropout", sizes.dropout}};
   if (config.get("is_gated_act", form.starts_with("gated-")))
@@ -81,7 +81,7 @@ Stack t5_stack(Fields& config, const T5Sizes& sizes, Role role, std::int64_t blo
           .relative_bias = RelativeBias{bias, farthest},
           .blocks = std::vector(blocks, t5_block(config, sizes, role)),
           .final_norm = Norm{"final_layer_norm", sizes.width, sizes.epsilon},
-          .final_dropout = {"dropout", sizes.dropout}};
+          .final_dropout = Dropout{"dropout", sizes.dropout}};
 }
 
 }  // namespace
@@ -101,14 +101,14 @@ Architecture describe_t5(Fields& config) {
   const bool scales = config.get("scale_decoder_outputs", is_tied);
   return {.stacks = {t5_stack(config, sizes, Role::kEncoder, encoder_blocks),
                      t5_stack(config, sizes, Role::kDecoder, decoder_blocks)},
-          .head = {.is_tied = is_tied, .input_scale = scales ? 1 / std::sqrt(sizes.width) : 1},
+          .head = Head{.is_tied = is_tied, .input_scale = scales ? 1 / std::sqrt(sizes.width) : 1},
           // Nothing but custom limits T5's lengths.
           .context = read_size(config, "n_positions", 512),
           .seq2seq = Seq2SeqTokens{pad, read_token(config, "decoder_start_token_id", pad,
                                                    sizes.vocab_size)},
-          .tokenizer = {"T5Tokenizer"},
-          .files = {.leftovers = {"EncDecAttention.relative_attention_bias.weight"},
-                    .config_additions = {{"scale_decoder_outputs", scales}}},
+          .tokenizer = TokenizerRules{"T5Tokenizer"},
+          .files = FileRules{.leftovers = {"EncDecAttention.relative_attention_bias.weight"},
+                             .config_additions = {{"scale_decoder_outputs", scales}}},
           .peft_targets = {"q", "v"},
           .overflows_fp16 = true,
           .unquantised = {"wo"}};

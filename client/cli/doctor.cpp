@@ -102,7 +102,7 @@ Finding check_server(const Options& options) try {
   const v1::Token caller = client.caller();
   const std::string text =
       caller.name().empty()
-          ? options.server + " is open to all who reach it"
+          ? options.server + " admits you without a token"
           : fmt::format("{} knows you as {} ({})", options.server, caller.user(),
                         absl::AsciiStrToLower(v1::Token::Role_Name(caller.role())));
   if (caller.role() == v1::Token::WORKER) return good(text);

@@ -68,6 +68,8 @@ class Fields {
   // Whether the key is there, even as null.
   bool mentions(const std::string& key) const { return object_.contains(key); }
   const std::string& source() const { return source_; }
+  // The keys that have been asked for so far.
+  const std::set<std::string>& asked() const { return asked_; }
   // Refuses any key that nothing has asked for.
   void refuse_unread() const;
 

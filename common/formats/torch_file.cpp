@@ -64,10 +64,9 @@ Description describe_tensor(std::string_view name, const Value& value) {
   }
   // ("storage", its class, its key, its device, its length)
   const Value& storage = call.at(0).as(Kind::kReference).at(0);
-  Description tensor{{std::string(name), dtype_of(storage.at(1)), counts_of(call.at(2))},
-                     storage.at(2).as(Kind::kText).text,
-                     count_of(call.at(1)),
-                     counts_of(call.at(3))};
+  Description tensor{
+      TensorHeader{std::string(name), dtype_of(storage.at(1)), counts_of(call.at(2))},
+      storage.at(2).as(Kind::kText).text, count_of(call.at(1)), counts_of(call.at(3))};
   if (tensor.strides.size() != tensor.header.shape.size())
     refuse("{} has an impossible shape", name);
   return tensor;

@@ -102,7 +102,9 @@ bool run_one_process(const LocalDevice& device, Verdict& verdict, double seconds
     if (!channel.receive(update)) break;
     if (update.has_done()) return true;
     if (update.has_begins()) unfinished.set_name(update.begins());
-    if (update.has_check() && !has_passed(*verdict.add_checks() = update.check())) return false;
+    if (!update.has_check()) continue;
+    *verdict.add_checks() = update.check();
+    if (!has_passed(update.check())) return false;
   }
   throw_if_stopped(stop);
   unfinished.set_detail(unfinished.outcome() == Check::TIMED_OUT

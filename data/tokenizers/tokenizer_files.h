@@ -36,7 +36,8 @@ struct TokenizerDefinition {
 
 bool has_tokenizer(const std::filesystem::path& folder);
 // The class that transformers would take. Empty means that tokenizer.json is taken as it is.
-std::string tokenizer_class(const std::filesystem::path& folder, const arch::TokenizerRules& rules);
+std::string tokenizer_class(const std::filesystem::path& folder,
+                            const arch::TokenizerRules& rules = {});
 TokenizerDefinition read_tokenizer(const std::filesystem::path& folder,
                                    const arch::TokenizerRules& rules);
 

@@ -38,13 +38,14 @@ Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides,
 // ATen only resizes outputs, so the values need not be kept.
 const Tensor& resize(const Tensor& tensor, at::IntArrayRef shape,
                      std::optional<at::MemoryFormat> /*format*/) {
-  if (tensor.sizes() == shape) return tensor;
-  TORCH_CHECK(tensor.numel() == 0, "the stand-in device resizes only empty tensors");
-  c10::TensorImpl& inner = *tensor.unsafeGetTensorImpl();
-  inner.set_storage_keep_dtype(at::empty(shape, tensor.options()).storage());
-  inner.set_storage_offset(0);
-  inner.set_sizes_contiguous(shape);
-  return tensor;
+  if (tensor.sizes() != shape) {
+    TORCH_CHECK(tensor.numel() == 0, "the stand-in device resizes only empty tensors");
+    c10::TensorImpl& inner = *tensor.unsafeGetTensorImpl();
+    inner.set_storage_keep_dtype(at::empty(shape, tensor.options()).storage());
+    inner.set_storage_offset(0);
+    inner.set_sizes_contiguous(shape);
+  }
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): ATen sets the signature.
 }
 
 // A copy between pinned memory and the device that the host has not waited for. It keeps the host's

@@ -1,4 +1,4 @@
-#include "arch/families/families.h"
+#include "arch/families/clip.h"
 #include "arch/plan/flops.h"
 #include "arch/plan/planner.h"
 #include "tests/unit/expect_error.h"
@@ -65,6 +65,34 @@ TEST(Modules, HaveOnePathEachAndUnitsInRunningOrder) {
     EXPECT_EQ(unit + 1,
               units_of(model, model.decoder()).first_block + model.decoder().blocks.size());
   }
+}
+
+// A refusal may come in the middle of any initialiser, and must leave nothing half destroyed.
+void expect_refusals(const Json& good, const std::function<void(Fields&)>& describe) {
+  Fields fields(good, "config.json");
+  describe(fields);
+  for (const std::string& key : fields.asked()) {
+    for (const Json& value : {Json(-1), Json(0), Json(3), Json("text"), Json{{"key", 1}}}) {
+      Json changed = good;
+      changed[key] = value;
+      Fields bad(changed, "config.json");
+      try {
+        describe(bad);
+      } catch (const Error& error) {
+        EXPECT_EQ(error.code(), Code::kInvalidArgument) << key << ": " << value;
+      }
+    }
+  }
+}
+
+TEST(Architecture, AnyValueOfAnySettingIsTakenOrRefused) {
+  const Json small = {{"num_hidden_layers", 1}, {"vocab_size", 60000}};
+  Json config = small;
+  config["text_config"] = small;
+#define FAMILY(name) expect_refusals(config, describe_##name);
+#include "arch/families/list.inc"
+#undef FAMILY
+  expect_refusals(small, describe_clip_like);
 }
 
 TEST(Lora, EachFamilyHasItsDefaultTargets) {

@@ -9,6 +9,8 @@
 namespace hone::adapters {
 namespace {
 
+using models::Parameter;
+
 void adapt(models::Linear& linear, models::Parameters& parameters, const LoraConfig& config) {
   const auto declare = [&](std::vector<Parameter::Part> parts, std::int64_t columns) -> Parameter& {
     return parameters.declare({.parts = std::move(parts),

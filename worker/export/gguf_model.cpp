@@ -127,7 +127,7 @@ void write_gguf(const MergedWeights& weights, const fs::path& text, const std::s
                                                                      {"f16", {Type::kF16, 1}},
                                                                      {"q8_0", {Type::kQ8, 7}},
                                                                      {"bf16", {Type::kBf16, 32}}};
-  const arch::Architecture& model = weights.model_plan().model->model();
+  const arch::Architecture& model = weights.model_plan().model->architecture();
   const std::string architecture = rules_of(model).architecture;
   GgufFile file;
   file.set_text("general.architecture", architecture);

@@ -53,7 +53,7 @@ bool suits_fp8(std::int64_t rows, std::int64_t columns) {
 Fp8Forms to_fp8(const KernelPlan& plan, const Tensor& x, bool straight, bool transposed) {
   if (plan.has(Kernel::kFp8)) return cast_kernel(x.contiguous(), straight, transposed);
   const Tensor rounded = round_plain(x);
-  return {{rounded}, {rounded.t()}};
+  return {Fp8Matrix{rounded}, Fp8Matrix{rounded.t()}};
 }
 
 Tensor fp8_product(const KernelPlan& plan, const Fp8Matrix& a, const Fp8Matrix& b,

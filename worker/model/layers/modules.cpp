@@ -3,8 +3,6 @@
 namespace hone::models {
 namespace {
 
-using Kind = arch::Module::Kind;
-
 Parameter parameter_of(const arch::Module& module, const std::string& suffix) {
   Parameter parameter{.unit = module.unit, .role = module.role, .module = &module};
   for (const arch::Module::Part& part : module.parts)
@@ -13,7 +11,7 @@ Parameter parameter_of(const arch::Module& module, const std::string& suffix) {
 }
 
 Parameter weight_parameter(const arch::Module& module) {
-  const bool is_bare = module.kind == Kind::kBareTensor;
+  const bool is_bare = module.kind == arch::Module::Kind::kBareTensor;
   Parameter weight = parameter_of(module, is_bare ? "" : ".weight");
   weight.columns = is_bare ? std::exchange(weight.parts.front().rows, 1) : module.columns;
   weight.shape = module.shape;
@@ -29,9 +27,9 @@ Modules::Modules(const arch::Architecture& model, Parameters& parameters)
     Entry entry{module.is_tied ? at(model.decoder().table_path()).weight
                                : &parameters.declare(weight_parameter(module))};
     if (module.has_bias) entry.bias = &parameters.declare(parameter_of(module, ".bias")).weight;
-    const bool is_head = module.kind == Kind::kHead;
+    const bool is_head = module.kind == arch::Module::Kind::kHead;
     if (is_head) entry.bias = Scope{*this}.tensor(model.head.bias);
-    if (module.is_product() || module.kind == Kind::kConvolution) {
+    if (module.is_product() || module.kind == arch::Module::Kind::kConvolution) {
       entry.linear = &linears_.emplace_back(&module, entry.weight,
                                             ops::Projection{.weight = &entry.weight->weight,
                                                             .bias = entry.bias,
