@@ -16,7 +16,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
 from support import oracle
-from support.models import SMOLLM, edit_json, make_model, pretrained
+from support.models import LONGROPE, SMOLLM, edit_json, make_model, pretrained
 from support.pairs import make_pair_model, sentences
 from support.programs import (
     ROOT,
@@ -190,8 +190,10 @@ YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)
         ("mistral", "pieces", dict(sliding_window=None)),
         ("qwen2", "qwen", dict(use_sliding_window=False, rope_parameters=YARN)),
         ("qwen3", "qwen", {}),
+        ("phi3", "pieces", dict(sliding_window=None, **LONGROPE)),
+        ("olmo2", "llama 3", dict(attention_bias=False)),
     ],
-    ids=["llama 3", "llama 2", "mistral", "qwen2", "qwen3"],
+    ids=["llama 3", "llama 2", "mistral", "qwen2", "qwen3", "phi3", "olmo2"],
 )
 def test_llama_cpp_runs_each_family_as_transformers_does(tmp_path, family, kind, changes):
     model = make_model(tmp_path / "model", family, vocab_size=704, **changes)

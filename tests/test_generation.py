@@ -5,7 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from support import oracle
-from support.models import FAMILIES, SMOLLM, counting_rows, make_model, pretrained
+from support.models import FAMILIES, LONGROPE, SMOLLM, counting_rows, make_model, pretrained
 from support.programs import ROOT, column, generate, hone, json_lines, train, write_rows
 
 
@@ -33,6 +33,21 @@ def test_greedy_answers_are_transformers(tmp_path, family):
     wanted = [continuation(reference, prompt["input_ids"], 12) for prompt in prompts]
     assert [answer["token_ids"] for answer in answers] == wanted
     assert [answer["stopped"] for answer in answers] == [tokens[-1] == 2 for tokens in wanted]
+
+
+def test_an_answer_that_grows_past_longropes_threshold_reads_its_past_anew(tmp_path):
+    model = make_model(tmp_path / "model", "phi3", eos_token_id=None, **LONGROPE)
+    prompts = [{"input_ids": list(range(5, 5 + length))} for length in (3, 9, 12, 13, 20)]
+    file = write_rows(tmp_path / "prompts.jsonl", prompts)
+    answers = generate(model=model, messages=file, max_new_tokens=12, backend="cpu")
+    reference = oracle.load(model)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        ids = list(prompt["input_ids"])
+        for _ in range(12):
+            ids.append(
+                oracle.logits(reference, [{"input_ids": ids, "labels": ids}])[-1].argmax().item()
+            )
+        assert answer["token_ids"] == ids[-12:]
 
 
 def test_sampling_depends_on_the_seed_alone(tmp_path, job):

@@ -24,6 +24,8 @@ SHAPES = {
     "llama": DECODER,
     "mistral": dict(DECODER, num_key_value_heads=4, head_dim=32, sliding_window=4096),
     "qwen3": dict(DECODER, head_dim=64),
+    "phi3": dict(DECODER, resid_pdrop=0.1),
+    "olmo2": DECODER,
     "gpt2": dict(
         vocab_size=1000, n_embd=128, n_layer=6, n_positions=512, attn_pdrop=0.1, resid_pdrop=0.1
     ),

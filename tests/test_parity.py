@@ -11,6 +11,7 @@ from support import oracle
 from support.models import (
     DISTILGPT2,
     FAMILIES,
+    LONGROPE,
     SMOLLM,
     edit_json,
     make_model,
@@ -148,6 +149,23 @@ def test_rope_as_transformers_4_and_5_write_it(tmp_path, kind):
     assert evaluate(tmp_path, model) == approx(wanted, rel=1e-6)
     edit_json(model / "config.json", rope_scaling=None)
     assert evaluate(tmp_path, model) != approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize("spelling", ["longrope", "su", "yarn"])
+def test_longrope_is_chosen_for_each_row_by_its_own_length(tmp_path, spelling):
+    """In transformers, one long row switches its whole batch, so each row goes alone."""
+    model = make_model(tmp_path / "model", "phi3", **LONGROPE)
+    reference = oracle.load(model)
+    assert {len(row["input_ids"]) > 12 for row in HELD_OUT} == {False, True}
+    counts = [sum(label != -100 for label in row["labels"][1:]) for row in HELD_OUT]
+    losses = [
+        oracle.loss(reference, [row]) * count for row, count in zip(HELD_OUT, counts, strict=True)
+    ]
+    factors = {key: LONGROPE["rope_parameters"][key] for key in ("short_factor", "long_factor")}
+    old_form = dict(rope_parameters=None, rope_scaling={"type": spelling, **factors})
+    edit_json(model / "config.json", **old_form, partial_rotary_factor=0.5)
+    assert evaluate(tmp_path, model) == approx(sum(losses) / sum(counts), rel=1e-6)
+    assert evaluate(tmp_path, model) != approx(oracle.loss(reference, HELD_OUT), rel=1e-4)
 
 
 def test_a_stored_head_that_differs_is_untied(tmp_path, job):

@@ -90,6 +90,8 @@ def write_sentencepiece_tokenizer(folder, *added):
         ("llama", "sentencepiece", {"tokenizer_class": "LlamaTokenizer"}),
         ("llama", "sentencepiece", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
         ("mistral", "sentencepiece", {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}),
+        ("phi3", "sentencepiece", {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}),
+        ("olmo2", SMOLLM, {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|im_end|>"}),
         ("llama", T5, {"tokenizer_class": "T5Tokenizer"}),
         ("llama", T5, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}),
         ("llama", XLM_ROBERTA, {"tokenizer_class": "XLMRobertaTokenizer"}),

@@ -1,5 +1,6 @@
 """Tiny models with random weights, and rows that they can learn."""
 
+import copy
 import functools
 import json
 import random
@@ -30,6 +31,11 @@ LLAMA = dict(
     max_position_embeddings=128,
     eos_token_id=2,
 )
+# For heads of which two pairs turn. Sequences of over 12 tokens take the long factors.
+LONGROPE = dict(
+    original_max_position_embeddings=12,
+    rope_parameters=dict(rope_type="longrope", short_factor=[1.0, 1.5], long_factor=[2.0, 9.0]),
+)
 # Each has something that the others lack.
 FAMILIES = {
     "llama": dict(
@@ -38,6 +44,8 @@ FAMILIES = {
     "mistral": dict(LLAMA, sliding_window=5, head_dim=16),
     "qwen2": dict(LLAMA, use_sliding_window=True, sliding_window=7, max_window_layers=1),
     "qwen3": dict(LLAMA, head_dim=16, tie_word_embeddings=True),
+    "phi3": dict(LLAMA, sliding_window=6, partial_rotary_factor=0.5, pad_token_id=2),
+    "olmo2": dict(LLAMA, attention_bias=True),
     "gpt2": dict(
         vocab_size=VOCABULARY,
         n_embd=32,
@@ -56,7 +64,7 @@ FAMILIES = {
 
 def make_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **{**FAMILIES[family], **changes})
+    config = AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family] | changes))
     model = AutoModelForCausalLM.from_config(config)
     # Biases of zero, norms of one and faint attention would hide faults.
     with torch.no_grad():
