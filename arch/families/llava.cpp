@@ -93,7 +93,9 @@ Architecture describe_llava(Fields& config) {
   const Json clip_large = {{"hidden_size", 1024},       {"intermediate_size", 4096},
                            {"num_attention_heads", 16}, {"num_hidden_layers", 24},
                            {"image_size", 336},         {"patch_size", 14}};
-  Fields vision_config(config.get("vision_config", clip_large), "config.json: vision_config");
+  const Json given = config.get("vision_config", clip_large);
+  if (!given.is_object()) refuse("config.json: vision_config must be an object");
+  Fields vision_config(given, "config.json: vision_config");
   auto [tower, vision] = describe_clip_like(vision_config);
   const std::vector<std::int64_t> layers = read_feature_layers(config, std::ssize(tower.blocks));
   tower.path = "model.vision_tower";

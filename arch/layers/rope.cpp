@@ -87,6 +87,8 @@ Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context,
                const RopeDialect& dialect) {
   Json parameters = config.get("rope_scaling", Json::object());
   if (parameters.empty()) parameters = config.get("rope_parameters", Json::object());
+  if (!parameters.is_object())
+    refuse("config.json: rope_scaling and rope_parameters must be objects");
   Fields options(parameters, "config.json: rope");
   const auto either = [&](const std::string& key, double fallback) {
     return options.get(key, config.get(key, fallback));
