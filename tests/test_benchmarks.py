@@ -1,6 +1,7 @@
 """Each benchmark runs at a tiny size, and prints figures that agree with each other."""
 
 import dataclasses
+import os
 import re
 import subprocess
 import sys
@@ -29,6 +30,8 @@ from support.third_party import free_addresses
 def run(monkeypatch, capsys):
     """Runs a benchmark in this process, which has imported torch already, and gives its output."""
     monkeypatch.setenv("HONE_DEVICE", "cpu")
+    # `datasets.map` in several processes leaves a copy in its place, which would keep the variable.
+    monkeypatch.setattr(os, "environ", os.environ)
 
     def run_main(benchmark, *words, programs=BIN, **keys):
         arguments = [*map(str, words), *flags(programs=programs, **keys)]

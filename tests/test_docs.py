@@ -107,12 +107,8 @@ def test_the_comparison_fails_on_other_words():
 @pytest.fixture(scope="module")
 def tiny_smollm(tmp_path_factory):
     tokenizer = AutoTokenizer.from_pretrained(pretrained(SMOLLM))
-    folder = make_model(
-        tmp_path_factory.mktemp("docs"),
-        vocab_size=len(tokenizer),
-        attention_bias=False,
-        mlp_bias=False,
-    )
+    sizes = dict(vocab_size=len(tokenizer), max_position_embeddings=2048)
+    folder = make_model(tmp_path_factory.mktemp("docs"), **sizes)
     tokenizer.save_pretrained(folder)
     return folder
 

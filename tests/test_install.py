@@ -63,7 +63,7 @@ def test_the_clients_package_needs_no_libtorch(tmp_path, cluster, job):
     depends = run("dpkg-deb", "--field", package, "Depends")
     assert "libgrpc++" in depends and "torch" not in depends
     run("dpkg-deb", "--extract", package, tmp_path / "root")
-    (client,) = [path for path in (tmp_path / "root").rglob("*") if path.is_file()]
+    (client,) = (tmp_path / "root").rglob("bin/*")
 
     env = cluster.environment() | {"HF_HUB_OFFLINE": "1"}
     cluster.start_worker()

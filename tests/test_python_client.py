@@ -67,7 +67,7 @@ def restart(cluster):
 
 def test_keys_and_files_make_the_same_job_as_on_the_command_line(cluster, idle, job, tmp_path):
     model = make_model(tmp_path / "sharded", shard_size="20KB")
-    known = re.findall(r'"(\w+\.[\w.]+)"', (ROOT / "common" / "model_folder.cpp").read_text())
+    known = re.findall(r'"(\w+\.[\w.]+)"', (ROOT / "common/formats/model_folder.cpp").read_text())
     left_out = {"adapter_config.json", *(file.name for file in model.iterdir())}
     for name in {*known, "pytorch_model.bin", "README.md"} - left_out:
         (model / name).write_text(name)
