@@ -52,9 +52,11 @@ class Fleet(Cluster):
         log = "\n".join(event["message"]["text"] for event in events if "message" in event)
         return [e["metrics"] for e in events if "metrics" in e], log, self.waits.take()
 
-    def follows_the_cpu(self, card, dtype, only_there=None, **keys):
+    def follows_the_cpu(self, card, dtype, only_there=None, only_here=None, **keys):
         steps, log, waits = self.train_on(card, **{"dtype": dtype} | keys | (only_there or {}))
-        wanted, _, _ = self.train_on("cpu", **keys, dtype=dtype, kernels="plain")
+        wanted, _, _ = self.train_on(
+            "cpu", **keys | dict(dtype=dtype, kernels="plain") | (only_here or {})
+        )
         assert "failed the self-test" not in log
         for figure, roundings in (("loss", 1), ("grad_norm", 10)):
             got = [float(step[figure]) for step in steps]
@@ -296,8 +298,11 @@ def test_a_card_that_is_too_old_or_unknown_is_refused(tmp_path, small):
     assert "none of standin:h100, standin:t4" in refusal("run", **keys, device="standin:h200")
 
 
+# Plain LoRA adds its update to a product that is rounded to bf16 already, which swallows the first
+# small ones. Wide LoRA rounds once, after the sum, and so follows fp32.
 @pytest.mark.long
-def test_the_demos_model_trains_through_a_server_and_a_worker(fleet):
+@pytest.mark.parametrize(("variant", "twins"), [("plain_lora", "bf16"), ("wide_lora", "fp32")])
+def test_the_demos_model_trains_through_a_server_and_a_worker(fleet, variant, twins):
     orders = ROOT / "examples" / "orders"
     keys = dict(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -308,5 +313,7 @@ def test_the_demos_model_trains_through_a_server_and_a_worker(fleet):
         max_steps=4,
         save_strategy="no",
     )
-    _, waits = fleet.follows_the_cpu("h100", "bf16", dict(experiments="wide_lora"), **keys)
+    _, waits = fleet.follows_the_cpu(
+        "h100", "bf16", dict(experiments=variant), dict(dtype=twins), **keys
+    )
     assert_only_the_delayed_read_waits(waits)
