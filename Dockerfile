@@ -41,10 +41,12 @@ EXPOSE 7373 7374
 HEALTHCHECK --start-period=30s CMD ["hone-server", "health"]
 ENTRYPOINT ["hone-server"]
 
+# The client is there for `hone doctor --device`.
 FROM runtime AS worker
 RUN --mount=type=bind,from=build-worker,source=/packages,target=/packages \
     apt-get update && \
-    apt-get install --yes --no-install-recommends /packages/hone-worker_*.deb /packages/hone-libtorch_*.deb && \
+    apt-get install --yes --no-install-recommends \
+      /packages/hone-worker_*.deb /packages/hone-libtorch_*.deb /packages/hone-client_*.deb && \
     rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 # With the Hub's cache inside the worker's own, --cache_size bounds that too.
 ENV HONE_WORK_DIR=/var/lib/hone/work \

@@ -345,3 +345,10 @@ def test_the_programs_read_credentials_as_a_secret_volume_lays_them_out(tmp_path
             (volume / file.name).symlink_to(f"..data/{file.name}")
     cluster = serve_a_worker(start_cluster, tmp_path / "volumes")
     assert "cpu" in cluster.hone("workers").stdout
+
+
+def test_an_images_build_sees_every_folder_of_the_programs():
+    programs = (ROOT / "CMakeLists.txt").read_text().split("if(HONE_TESTS)\n  enable_testing")[0]
+    folders = {"cmake", *re.findall(r"^add_subdirectory\((\w+)\)", programs, re.MULTILINE)}
+    let_in = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    assert {name for name in let_in if not (ROOT / name).is_file()} == folders

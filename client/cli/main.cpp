@@ -142,7 +142,9 @@ class CommandLine {
   void add_administration() {
     add_remote("doctor", "Check this machine, the Hub and the server, and say what to fix", doctor)
         ->add_option("--device", options_.device,
-                     "Instead, run the self-test on this device: cpu, cuda:N or standin");
+                     "Instead, run the self-test on this device: cpu, cuda:N or standin")
+        // A worker's machine has HONE_DEVICE set, and must still get the whole check.
+        ->configurable(false);
 
     CLI::App* workers = add_remote("workers", "List the connected workers", list_workers);
     CLI::App* drained =

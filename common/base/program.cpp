@@ -30,7 +30,7 @@ std::vector<std::string> normalised_arguments(int argc, char** argv) {
 // Only the chosen command reads its variables: the others may share its options' storage.
 void read_variables(CLI::App& app) {
   for (CLI::Option* option : app.get_options()) {
-    if (option->get_lnames().empty() || option == app.get_help_ptr()) continue;
+    if (option->get_lnames().empty() || !option->get_configurable()) continue;
     option->envname("HONE_" + absl::AsciiStrToUpper(option->get_lnames().front()));
   }
   for (CLI::App* command : app.get_subcommands([](CLI::App*) { return true; })) {

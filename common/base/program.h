@@ -7,8 +7,8 @@
 namespace hone {
 
 // Parses the flags into `app` and runs `body`. In their names `-` and `_` are the same, and a flag
-// that is not given is taken from its variable: HONE_DATA_DIR for `--data_dir`. Returns the exit
-// status; an exception becomes one line on stderr.
+// that is not given is taken from its variable: HONE_DATA_DIR for `--data_dir`. A flag that is not
+// `configurable` has none. Returns the exit status; an exception becomes one line on stderr.
 int run_program(CLI::App& app, int argc, char** argv, const std::function<int()>& body);
 
 // Adds `--log_level` and `--log_format`, for the program's own log on stderr.

@@ -30,7 +30,7 @@ tests:
           - exp_labels: {severity: warning, worker: w, device: "cuda:1", kernel: rope}
             exp_annotations:
               summary: >-
-                rope failed the self-test on cuda:1 of w, so its jobs are slower. Run `hone doctor --device` there.
+                rope failed the self-test on cuda:1 of w, so its jobs are slower. Run `hone doctor --device cuda:1` there.
 
   - name: nothing scrapes the server
     alert_rule_test:

@@ -77,7 +77,7 @@ groups:
         annotations:
           summary: >-
             {{ $labels.kernel }} failed the self-test on {{ $labels.device }} of {{ $labels.worker }},
-            so its jobs are slower. Run `hone doctor --device` there.
+            so its jobs are slower. Run `hone doctor --device {{ $labels.device }}` there.
 
       - alert: HoneWorkerDiskLow
         expr: hone_worker_disk_free_bytes / hone_worker_disk_size_bytes < 0.1
