@@ -11,6 +11,11 @@
 
 namespace hone::arch {
 
+// PEFT puts this before the name of every tensor in an adapter's file.
+inline constexpr const char* kPeftPrefix = "base_model.model.";
+inline constexpr const char* kDownSuffix = ".lora_A.weight";
+inline constexpr const char* kUpSuffix = ".lora_B.weight";
+
 // The part of PEFT's LoraConfig that Hone implements.
 struct LoraConfig {
   std::int64_t rank = 0;

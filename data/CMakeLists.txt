@@ -44,7 +44,7 @@ add_library(hone_data STATIC
   generation/decoding.cpp generation/scores.cpp
   prepare/forecast.cpp prepare/image_placer.cpp prepare/model_keys.cpp prepare/new_llava.cpp
   prepare/part_writer.cpp prepare/pinned_inputs.cpp prepare/prepare.cpp prepare/report.cpp
-  prepare/steps.cpp prepare/token_cache.cpp prepare/tokenisation.cpp
+  prepare/steps.cpp prepare/stored_model.cpp prepare/token_cache.cpp prepare/tokenisation.cpp
   source_hashes.inc)
 add_dependencies(hone_data hone_bridge)
 target_link_libraries(hone_data PUBLIC hone_arch

@@ -44,7 +44,7 @@ RULES: dict[str, set[str]] = {
     "worker/model/weights": {"arch", "worker/ops"},
     "worker/model/layers": {"worker/model/weights"},
     "worker/model": {"arch/plan", "worker/model/layers"},
-    "worker/adapters": {"arch/families", "common/tasks", "worker/model"},
+    "worker/adapters": {"data/prepare", "worker/model"},
     "worker/optim": {"worker/model/weights"},
     "worker/optim/rules": {"worker/optim"},
     "worker/parallel": {"common/tasks", "worker/model"},

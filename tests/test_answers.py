@@ -106,6 +106,13 @@ def test_a_template_that_drops_calls_names_one_that_keeps_them(fault):
         "'a.b.c'.rsplit('.', 1), ' a b  c '.rsplit(none, 1), 'éa'.index('a'), [4, 5].index(5), 0",
         "'a=b'.partition('=')[2], 'éab'.rfind('b'), 'ab'.removeprefix('a'), 0",
         "'%s and %d' % ([1], 2), '{} {}'.format([1, 'a'], none), 7 % 3, -7 % 3, 0",
+        "{'b': 1, 'A': 2}.items() | list, {'b': 1, 'A': 2} | dictsort, {'b': 1} | items | list, 0",
+        "({'b': 1}.items() | first)[-1], {'b': 1} | dictsort | tojson, ['b', 'A', 'C'] | max, "
+        "['b', 'a', 'C'] | min, 0",
+        "'y' if [1] | select('even') else 'n', 'y' if [] | map('string') else 'n', "
+        "tools | selectattr('nothing') | list, [1, 2] | reject('odd') | first, 0",
+        '"it\'s a wORD-play (x1y" | title ~ "<\'&\'>" | e',
+        "''.isspace(), ''.isdigit(), 'a1'.islower(), 'A1'.isupper(), '1'.islower(), 0",
     ],
 )
 def test_values_print_as_in_python(answers, tokenizer, expression):
@@ -124,6 +131,20 @@ def test_arguments_are_an_object_however_often_they_were_quoted(answers, fault):
     )
     assert "must be a JSON object, got array" in fault(calling("[1]"), **keys)
     assert "are not valid JSON" in fault(calling("port=Hull"), **keys)
+
+
+def test_arguments_under_another_name_are_learnt_or_refused(answers, fault):
+    def under(name):
+        row = calling()
+        function = row["messages"][1]["tool_calls"][0]["function"]
+        function[name] = function.pop("arguments")
+        return row
+
+    keys = dict(chat_template=own("spaced_result"))
+    for name in ("parameters", "args", "input", "Arguments"):
+        assert CALL in answers(under(name), **keys)
+    assert "has no arguments, but has 'params'" in fault(under("params"), **keys)
+    assert "6.022e+23" in "".join(answers(calling({"atoms": 6.022e23}), **keys))
 
 
 @pytest.mark.parametrize("template", ["spaced_result", "text_arguments"])
@@ -147,7 +168,17 @@ def test_rows_with_tools_take_the_template_for_tools(tmp_path, chat_model, examp
     ]
 
 
-@pytest.mark.parametrize("mark", [{"train": False}, {"training": "false"}, {"loss_weight": 0.0}])
+@pytest.mark.parametrize(
+    "mark",
+    [
+        {"train": False},
+        {"training": "false"},
+        {"loss_weight": 0.0},
+        {"loss": False},
+        {"masked": True},
+        {"label": False},
+    ],
+)
 def test_a_turn_that_is_marked_as_not_to_be_trained_is_not(answers, mark):
     row = {"messages": [CHAT[0], CHAT[1] | mark, *CHAT[2:]]}
     assert answers(row) == [CHAT[3]["content"] + "<|im_end|>"]
@@ -185,6 +216,15 @@ def test_calls_as_llama_factory_writes_them(answers):
         ({"prompt": "6 x 7?", "completion": "54", "label": False}, "as for KTO"),
         ({"messages": CHAT, "kto_tag": False}, "as for KTO"),
         ({"text": "A dull film.", "label": 0}, "for a classifier"),
+        ({"text": "A dull film.", "labels": [0, 2]}, "for a classifier"),
+        ({"prompt": "6 x 7?", "completion": "54", "label": -1}, "as for KTO"),
+        ({"prompt": "6 x 7?", "completion": "54", "labels": "Bad"}, "as for KTO"),
+        ({"messages": CHAT, "weight": 0}, "its weight is 0"),
+        ({"input_ids": [5, 6], "loss_mask": [0, 1]}, "map it to completion_mask"),
+        ({"messages": [ASK, say("assistant", [{"text": "No", "weight": 0}])]}, "a part is marked"),
+        ({"text": str(CHAT)}, "Python's single quotes"),
+        (calling({"id": 12345678901234567890123}), "more digits than can be kept"),
+        (calling(result={"id": 12345678901234567890123}), "more digits than can be kept"),
         ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT}, "as for DPO"),
         ({"prompt": "Hi", "chosen": "Hello", "rejected": "Go"}, "as for DPO"),
         ({"prompt": str(CHAT[:1]), "completion": str(CHAT[1:2])}, "Python's single quotes"),
@@ -219,6 +259,12 @@ def test_a_long_chat_is_marked_as_a_short_one(answers, template):
     assert [text.split("<")[0].lstrip(":") for text in found] == sorted(
         f"a{at}." for at in range(60)
     )
+
+
+def test_a_long_run_of_calls_is_marked_as_a_short_one(answers):
+    _, call, result, _ = calling()["messages"]
+    found = answers({"messages": [ASK, *40 * [call, result]]}, chat_template=own("spaced_result"))
+    assert found == 40 * [CALL]
 
 
 def test_a_very_long_chat_gives_no_example_beyond_max_length(tmp_path, chat_model):

@@ -6,11 +6,12 @@ import re
 import shutil
 
 import numpy as np
+import pytest
 import yaml
 from huggingface_hub import ModelCard
 
 from support.chats import CHAT, Check
-from support.models import counting_rows, edit_json
+from support.models import counting_rows, edit_json, make_model
 from support.programs import column, hone, refusal, train, write_rows
 
 GOOD = {"input_ids": [5, 6, 7]}
@@ -162,6 +163,31 @@ def test_tokens_are_cached_by_all_that_decides_them(tmp_path, chat_model):
         assert check().report["from_cache"]
         change()
         assert not check().report["from_cache"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (dict(vocab_size=999), "model.embed_tokens.weight has the shape"),
+        (dict(num_hidden_layers=1), "which the config does not account for"),
+        (dict(num_hidden_layers=9), "model.safetensors lacks model.layers."),
+    ],
+    ids=str,
+)
+def test_weights_that_do_not_fit_their_config_are_refused(tmp_path, job, changes, words):
+    model = shutil.copytree(job["model"], tmp_path / "model")
+    edit_json(model / "config.json", **changes)
+    assert words in refusal("check", **job | dict(model=model))
+    (model / "model.safetensors").unlink()
+    hone("check", **job | dict(model=model))
+
+
+def test_an_adapter_or_a_checkpoint_of_other_sizes_is_refused(tmp_path, job):
+    train(tmp_path / "out", **job, lora_r=4, save_steps=4)
+    resumed = dict(resume_from_checkpoint=tmp_path / "out" / "checkpoint-4", lora_alpha=16)
+    assert "lora_A.weight has the shape [4, " in refusal("check", **job, **resumed, lora_r=8)
+    wider = job | dict(model=make_model(tmp_path / "wider", intermediate_size=200))
+    assert "has the shape" in refusal("check", **wider, adapter_name_or_path=tmp_path / "out")
 
 
 def test_init_writes_a_job_that_runs(tmp_path, job):

@@ -308,6 +308,8 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(tmp_path, job):
     assert "so it cannot go there" in export(
         adapter, format="merged", output=job["model"], overwrite=True
     )
+    weights = job["model"] / "model.safetensors"
+    assert "so it cannot go there" in export(adapter, output=weights, overwrite=True)
     assert not (tmp_path / "out").exists()
     (tmp_path / "out").write_text("mine")
     assert "pass --overwrite" in export()

@@ -165,6 +165,8 @@ def test_a_schedule_free_checkpoint_holds_the_averaged_weights(tmp_path, job, va
 def test_a_galore_target_that_matches_nothing_gets_a_warning(job):
     log = hone("check", **job, optim="galore_adamw", optim_target_modules="mlp,atn").stderr
     assert "'atn' matches no linear layer" in log and "'mlp'" not in log
+    keys = dict(optim="galore_adamw", optim_target_modules="atn")
+    assert "atn matches none of the linear layers: down_proj" in refusal("check", **job, **keys)
 
 
 def test_the_flag_adafactor_and_a_change_of_optimizer(tmp_path, job):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from support.hub import Hub
-from support.models import with_stray_tensor
+from support.models import with_nan_weights, with_stray_tensor
 from support.programs import BIN, eventually, hone, json_lines, server_command
 
 
@@ -50,6 +50,8 @@ def test_variables_set_flags_and_flags_win(tmp_path, start_cluster, job):
 
     name = cluster.submit(**job | dict(model=with_stray_tensor(cluster.folder / "model", 'a"b')))
     cluster.refusal("wait", name)
+    diverged = cluster.submit(**job | dict(model=with_nan_weights(cluster.folder / "nan")))
+    cluster.refusal("wait", diverged)
     assert (
         hone(
             "jobs", server=cluster.address, env={"HONE_SERVER": "nonsense", "HONE_JSON": "true"}
@@ -112,7 +114,7 @@ def test_the_doctor_says_what_to_fix(tmp_path, start_cluster, job):
             check: "{status}: {text} -> {fix}".format(**finding) for check, finding in found.items()
         }
 
-    first = findings()
+    first = findings(HONE_DEVICE="cpu,cpu")
     assert list(first) == ["driver", "devices", "disk", "cache", "hub", "server"]
     assert re.match(r"ok: .*cpu \(\d+ cores", first["devices"]) and first["hub"].startswith("ok")
     assert "knows you as admin (admin), and has no worker -> start hone-worker" in first["server"]

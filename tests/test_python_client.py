@@ -101,7 +101,10 @@ def test_keys_and_files_make_the_same_job_as_on_the_command_line(cluster, idle, 
 
 def test_lists_folders_and_data_sets_are_found_as_on_the_command_line(cluster, idle, job, tmp_path):
     folder = tmp_path / "set"
+    source = (ROOT / "common/formats/data_format.cpp").read_text()
     for name in (
+        *(f"each/rows{ending}" for ending in re.findall(r'"(\.\w+)"', source)),
+        "each/rows.arrow",
         "b.csv",
         "a/train.JSONL.gz",
         "a-b.txt",

@@ -109,7 +109,7 @@ def test_the_report_overlays_runs_and_shows_what_differs(service, show):
     assert settings["lr_scheduler_type"] == ["linear", "cosine", "linear"]
     assert settings["lora_r"] == ["", "4", "2"] and "learning_rate" not in settings
     attempts = [row[5].split(":")[0] for row in rows_of(page, "Attempts")]
-    assert attempts == ["CRASHED", "SUCCEEDED", "SUCCEEDED", "JOB_FAULT"]
+    assert attempts == ["CRASHED", "SUCCEEDED", "SUCCEEDED"]
     assert rows_of(page, "Attempts")[1][3] in ("150", "300")
     assert [row[1] for row in rows_of(page, "Checkpoints")] == ["150", "300", "400", "500", "600"]
 

@@ -228,6 +228,14 @@ def test_a_base_is_pinned_by_all_of_its_bytes(tmp_path, job):
     assert "are not those that the adapter was trained on" in message
 
 
+def test_an_export_refuses_a_base_whose_config_has_changed(tmp_path, job):
+    model = make_model(tmp_path / "model")
+    train(tmp_path / "out", **job | dict(model=model, lora_r=2, max_steps=1))
+    edit_json(model / "config.json", rms_norm_eps=0.1)
+    message = refusal("export", tmp_path / "out", format="merged", output=tmp_path / "merged")
+    assert "the settings in the config.json of" in message
+
+
 def test_a_manifest_must_vouch_for_what_is_resumed(tmp_path):
     keys = samples.unpack("format-2", tmp_path) | dict(
         resume_from_checkpoint=tmp_path / "checkpoint-4"

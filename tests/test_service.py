@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 from support import oracle
-from support.models import counting_rows, with_stray_tensor
+from support.models import counting_rows, with_nan_weights
 from support.programs import (
     BIN,
     ENDLESS,
@@ -116,13 +116,9 @@ def test_the_worker_takes_the_next_job_after_a_failure_and_after_a_cancel(tmp_pa
     broken = cluster.submit(**job | {"train_file": tmp_path / "broken.jsonl"})
     assert "broken.jsonl, line 2: not valid JSON" in refusal("wait", broken, server=cluster.address)
     assert cluster.ask("status", broken)["attempt"] == 0
-    misaimed = cluster.submit(
-        **job | dict(model=with_stray_tensor(cluster.folder / "stray", "query"))
-    )
-    assert "holds query, which the config does not account for" in refusal(
-        "wait", misaimed, server=cluster.address
-    )
-    assert cluster.ask("status", misaimed)["attempt"] == 1
+    diverged = cluster.submit(**job | dict(model=with_nan_weights(cluster.folder / "nan")))
+    assert "not finite" in refusal("wait", diverged, server=cluster.address)
+    assert cluster.ask("status", diverged)["attempt"] == 1
 
     endless = cluster.submit(**job | ENDLESS)
     cluster.wait_for_step(endless, 1)

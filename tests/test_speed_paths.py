@@ -11,7 +11,7 @@ from pytest import approx
 
 from support import samples
 from support.api import Api
-from support.models import counting_rows, make_model, with_stray_tensor
+from support.models import counting_rows, make_model, with_nan_weights
 from support.programs import (
     children,
     column,
@@ -111,7 +111,7 @@ def test_a_trainer_that_died_waiting_or_failed_costs_the_next_job_nothing(cluste
 
     cluster.refusal(
         "wait",
-        cluster.submit(**job | dict(model=with_stray_tensor(cluster.folder / "model", "stray"))),
+        cluster.submit(**job | dict(model=with_nan_weights(cluster.folder / "model"))),
     )
     assert children(worker) == []
 
@@ -122,6 +122,14 @@ def test_wide_lora_changes_only_rounding(tmp_path, job):
     for name in ("loss", "grad_norm"):
         assert column(tried, name) == approx(column(usual, name), rel=1e-5)
     assert column(tried, "grad_norm") != column(usual, "grad_norm"), "the same path ran"
+
+
+def test_a_variant_that_stage_3_rules_out_does_not_disturb_a_resume(tmp_path, job):
+    keys = job | dict(lora_r=4, save_steps=4, experiments="wide_lora", backend="cpu")
+    keys |= dict(num_processes=2, zero_stage=3)
+    hone("run", **keys, output_dir=tmp_path / "whole")
+    keys["resume_from_checkpoint"] = tmp_path / "whole" / "checkpoint-4"
+    assert "rounding will differ" not in hone("run", **keys, output_dir=tmp_path / "again").stderr
 
 
 def test_a_resume_keeps_its_kernels_or_says_why_it_cannot(tmp_path, job):

@@ -83,4 +83,16 @@ VisionTower describe_clip_like(Fields& config) {
   return {stack, vision};
 }
 
+PublishedTower read_published_tower(const Json& config) {
+  const auto type = Fields(config, "vision_tower: config.json").require<std::string>("model_type");
+  const std::string family = type.substr(0, type.find("_vision_model"));
+  if (family != "clip" && family != "siglip")
+    refuse("vision_tower must be a CLIP or SigLIP model, and this one is {}", type);
+  Json vision = type == family ? config.value("vision_config", Json::object()) : config;
+  vision["model_type"] = family + "_vision_model";
+  if (family == "clip") return {vision, "CLIPImageProcessor", /*has_class_token=*/true};
+  vision["vision_use_head"] = false;
+  return {vision, "SiglipImageProcessor", /*has_class_token=*/false};
+}
+
 }  // namespace hone::arch

@@ -15,4 +15,14 @@ struct VisionTower {
 // From a `vision_config`. What follows the blocks is listed as unused.
 VisionTower describe_clip_like(Fields& config);
 
+// What a new LLaVA takes from a published tower.
+struct PublishedTower {
+  Json vision_config;
+  const char* image_processor;
+  bool has_class_token;
+};
+
+// From the config.json of a tower, or of the whole CLIP or SigLIP around it. Refuses any other.
+PublishedTower read_published_tower(const Json& config);
+
 }  // namespace hone::arch

@@ -24,18 +24,21 @@ void report_end(const Options& options, const v1::Job& ended) {
   if (options.json) print_json(job_to_json(ended));
 }
 
-void export_folder(const Options& options, const v1::Job& job) {
-  client::OutputFolder output(options.output);
-  const absl::Cleanup tidy = [&] { output.drop_unfinished_downloads(); };
-  v1::JobSpec spec = job.spec();
+void refuse_writing_over_input(v1::JobSpec spec, const fs::path& folder) {
   if (const fs::path model = expand_home(spec.model_name_or_path());
       !spec.model_name_or_path().empty() && has_adapter(model) && !spec.has_adapter_name_or_path())
     use_base_of_adapter(model, spec);
   for (const std::string& input : {spec.model_name_or_path(), spec.adapter_name_or_path()}) {
     if (std::error_code not_there;
-        fs::equivalent(expand_home(input), output.path(), not_there) && !input.empty())
+        fs::equivalent(expand_home(input), folder, not_there) && !input.empty())
       refuse("the export reads {}, so it cannot go there; choose another --output", input);
   }
+}
+
+void export_folder(const Options& options, const v1::Job& job) {
+  client::OutputFolder output(options.output);
+  const absl::Cleanup tidy = [&] { output.drop_unfinished_downloads(); };
+  refuse_writing_over_input(job.spec(), output.path());
   if (!options.overwrite && std::ranges::any_of(list_folder(output.path()), [&](const auto& entry) {
         return entry != output.scratch();
       }))
@@ -54,6 +57,8 @@ void export_file(const Options& options, const v1::Job& job) {
   if (fs::is_directory(path) || !path.has_filename())
     refuse("--output must name a file, such as {}",
            (fs::path(options.output) / "model.gguf").string());
+  if (fs::exists(path) && path.extension() != ".gguf")
+    refuse_writing_over_input(job.spec(), fs::absolute(path).parent_path());
   if (fs::exists(path) && !options.overwrite)
     refuse("{} exists: choose another --output, or pass --overwrite", options.output);
   const TemporaryFolder scratch(path.parent_path());

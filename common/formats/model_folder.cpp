@@ -2,6 +2,7 @@
 
 #include <regex>
 
+#include "common/base/hash.h"
 #include "common/base/json.h"
 #include "common/base/proto_json.h"
 #include "common/formats/tensor_files.h"
@@ -54,6 +55,12 @@ bool has_model(const fs::path& folder) {
   return fs::exists(folder / "config.json") &&
          std::ranges::any_of(weight_entry_names(folder, kModelStem),
                              [&](const std::string& name) { return fs::exists(folder / name); });
+}
+
+std::string config_fingerprint(const fs::path& folder) {
+  auto config = parse_object<nlohmann::json>(read_file(folder / "config.json"), "config.json");
+  for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
+  return sha256(config.dump());
 }
 
 std::optional<internal::TrainingBase> read_training_base(const fs::path& adapter) {

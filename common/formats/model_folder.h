@@ -30,6 +30,9 @@ std::vector<std::string> weight_file_names(const fs::path& folder, const std::st
 bool has_adapter(const fs::path& folder);
 bool has_model(const fs::path& folder);
 
+// The hash of its config.json, without the keys that say only how and by what it was saved.
+std::string config_fingerprint(const fs::path& folder);
+
 // Nothing for an adapter that Hone did not train.
 std::optional<internal::TrainingBase> read_training_base(const fs::path& adapter);
 

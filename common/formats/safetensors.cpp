@@ -72,6 +72,17 @@ std::int64_t TensorHeader::size_bytes() const {
   return size;
 }
 
+void TensorHeader::check_shape(std::span<const std::int64_t> wanted) const {
+  if (std::ranges::equal(shape, wanted)) return;
+  refuse("{} has the shape [{}], but the config implies [{}]", name, fmt::join(shape, ", "),
+         fmt::join(wanted, ", "));
+}
+
+void TensorHeader::check_is_floating_point() const {
+  if (dtype != "F32" && dtype != "BF16" && dtype != "F16" && dtype != "F64")
+    refuse("{} is {}; Hone reads only floating-point weights", name, dtype);
+}
+
 StoredTensors read_safetensors(std::string_view bytes) try {
   std::uint64_t length = 0;
   if (bytes.size() < sizeof length) refuse("it is cut short: it has {} bytes", bytes.size());

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,9 @@ struct TensorHeader {
   std::vector<std::int64_t> shape;
 
   std::int64_t size_bytes() const;
+  // Each refuses the tensor by its name.
+  void check_shape(std::span<const std::int64_t> wanted) const;
+  void check_is_floating_point() const;
 };
 
 struct StoredTensor : TensorHeader {

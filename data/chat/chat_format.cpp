@@ -101,7 +101,7 @@ std::string ChatFormat::answer_after(const Conversation& conversation, std::size
                                      std::string_view prompt, std::string_view text) const {
   const std::string previous = "tracedmessage";
   const std::string plain = "tracedanswer";
-  Conversation traced = conversation.excerpt(0, 0, index + 1);
+  Conversation traced = conversation.excerpt({{0, index + 1}});
   traced.structured_results.erase(index - 1);
   traced.messages[index - 1]["content"] = previous;
   const ChatTemplate::Chat chat(template_, traced);
@@ -183,19 +183,20 @@ MarkedText ChatFormat::with_last_end(MarkedText marked) const {
   return marked;
 }
 
-// It renders only the last few messages, and finds what they give from one answer's end to the next
-// in the whole text.
-bool ChatFormat::mark_nearby(const Conversation& conversation, std::size_t previous,
+// It renders only the last request and the messages from one answer to the next, and finds what
+// they give in the whole text.
+bool ChatFormat::mark_nearby(const Conversation& conversation,
+                             std::span<const std::size_t> requests, std::size_t previous,
                              std::size_t index, MarkedText& whole) const try {
   const std::vector<Json>& messages = conversation.messages;
-  std::size_t first = previous;
-  while (first > 1 && messages[first]["role"] != "user") --first;
   const std::size_t head = messages.front()["role"] == "system" ? 1 : 0;
-  if (first <= head) return false;
-  const Conversation part = conversation.excerpt(head, first, index + 1);
+  const auto request = std::ranges::lower_bound(requests, previous);
+  if (request == requests.begin()) return false;
+  const Conversation part =
+      conversation.excerpt({{0, head}, {request[-1], request[-1] + 1}, {previous, index + 1}});
   const ChatTemplate::Chat chat(template_, part);
-  const std::size_t from = mark_turn(part, chat, previous - first + head).learnt.front().end;
-  const MarkedText turn = mark_turn(part, chat, index - first + head);
+  const std::size_t from = mark_turn(part, chat, head + 1).learnt.front().end;
+  const MarkedText turn = mark_turn(part, chat, part.messages.size() - 1);
   const auto [begin, end] = turn.learnt.front();
   const std::size_t reached = whole.learnt.back().end;
   if (from > begin || whole.text.compare(reached, end - from, turn.text, from, end - from) != 0)
@@ -215,8 +216,10 @@ void ChatFormat::mark_answers(const Conversation& conversation,
   constexpr int kProven = 16;
   const ChatTemplate::Chat chat(template_, conversation);
   const std::size_t count = conversation.messages.size();
+  std::vector<std::size_t> requests;
   std::vector<std::size_t> answers;
   for (std::size_t index = 0; index < count; ++index) {
+    if (conversation.messages[index]["role"] == "user") requests.push_back(index);
     if (conversation.learnt[index]) answers.push_back(index);
   }
   if (answers.empty() && conversation.has_muted)
@@ -232,8 +235,9 @@ void ChatFormat::mark_answers(const Conversation& conversation,
     const std::size_t index = answers[at];
     const bool is_last = index == answers.back();
     note_progress();
-    if (!is_last && (!has_room || (in_a_row >= kProven &&
-                                   mark_nearby(conversation, answers[at - 1], index, whole))))
+    if (!is_last &&
+        (!has_room || (in_a_row >= kProven &&
+                       mark_nearby(conversation, requests, answers[at - 1], index, whole))))
       continue;
     MarkedText turn = mark_turn(conversation, chat, index);
     const Span answer = turn.learnt.front();

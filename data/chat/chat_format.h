@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -58,8 +59,8 @@ class ChatFormat {
   void check_answer(const Json& message, std::size_t index, const MarkedText& turn) const;
   // Marks the answer after `previous`, the last that `whole` has, in a time that does not grow with
   // the conversation. False if it cannot.
-  bool mark_nearby(const Conversation& conversation, std::size_t previous, std::size_t index,
-                   MarkedText& whole) const;
+  bool mark_nearby(const Conversation& conversation, std::span<const std::size_t> requests,
+                   std::size_t previous, std::size_t index, MarkedText& whole) const;
   // Writes the end of the last answer, if the template has not, and drops what follows it.
   MarkedText with_last_end(MarkedText marked) const;
 

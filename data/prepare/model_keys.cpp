@@ -15,15 +15,27 @@ namespace {
 // families.
 void check_projected(const v1::JobSpec& spec, const arch::Architecture& model, Reporter& reporter) {
   const std::vector<arch::Module> modules = arch::modules_of(model);
+  std::vector<std::string> idle;
   for (const std::string& target : spec.optim_target_modules()) {
     const auto is_named = [&](const arch::Module& module) {
       return module.is_product() && std::ranges::any_of(module.parts, [&](const auto& part) {
                return spec::names_module(target, part.path);
              });
     };
-    if (std::ranges::none_of(modules, is_named))
-      reporter.warn("optim_target_modules: '{}' matches no linear layer", target);
+    if (std::ranges::none_of(modules, is_named)) idle.push_back(target);
   }
+  if (std::ssize(idle) == spec.optim_target_modules_size()) {
+    std::set<std::string> names;
+    for (const arch::Module& module : modules) {
+      for (const auto& part : module.parts) {
+        if (module.is_product()) names.insert(arch::last_part(part.path));
+      }
+    }
+    refuse("optim_target_modules: {} matches none of the linear layers: {}", fmt::join(idle, ", "),
+           fmt::join(names, ", "));
+  }
+  for (const std::string& target : idle)
+    reporter.warn("optim_target_modules: '{}' matches no linear layer", target);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "data/prepare/new_llava.h"
 
 #include "arch/architecture.h"
+#include "arch/families/clip.h"
 #include "arch/families/families.h"
 #include "data/chat/text_files.h"
 #include "data/images/processor.h"
@@ -13,18 +14,6 @@ namespace {
 constexpr const char* kProcessorClass = "LlavaProcessor";
 // Rows are added up to a multiple that suits the matrix units.
 constexpr std::int64_t kRowMultiple = 64;
-
-Json read_tower_config(const fs::path& folder) {
-  const Json whole = read_json(folder / "config.json");
-  const auto type = Fields(whole, "vision_tower: config.json").require<std::string>("model_type");
-  const std::string family = type.substr(0, type.find("_vision_model"));
-  if (family != "clip" && family != "siglip")
-    refuse("vision_tower must be a CLIP or SigLIP model, and this one is {}", type);
-  Json config = type == family ? whole.value("vision_config", Json::object()) : whole;
-  config["model_type"] = family + "_vision_model";
-  if (family == "siglip") config["vision_use_head"] = false;
-  return config;
-}
 
 // transformers takes a LLaVA's tokenizer as it is stored, so what the language model's class makes
 // of its files is written out. Returns the image's token.
@@ -56,9 +45,9 @@ void describe_new_llava(const fs::path& language_model, const fs::path& tower, c
   if (token >= language.vocab_size())
     text["vocab_size"] = (token / kRowMultiple + 1) * kRowMultiple;
 
-  const Json vision = read_tower_config(tower);
-  const bool is_clip = vision["model_type"] == "clip_vision_model";
-  const char* strategy = is_clip ? "default" : "full";
+  const auto [vision, image_processor, has_class_token] =
+      arch::read_published_tower(read_json(tower / "config.json"));
+  const char* strategy = has_class_token ? "default" : "full";
   Json config = {{"architectures", {"LlavaForConditionalGeneration"}},
                  {"model_type", "llava"},
                  {"image_token_index", token},
@@ -72,15 +61,16 @@ void describe_new_llava(const fs::path& language_model, const fs::path& tower, c
   config["image_seq_length"] = shape.features_a_tile();
   write_json(to / "config.json", config);
 
-  write_json(to / "processor_config.json", {{"processor_class", kProcessorClass},
-                                            {"image_token", kImageMark},
-                                            {"patch_size", shape.patch_size},
-                                            {"num_additional_image_tokens", is_clip ? 1 : 0},
-                                            {"vision_feature_select_strategy", strategy}});
+  write_json(to / "processor_config.json",
+             {{"processor_class", kProcessorClass},
+              {"image_token", kImageMark},
+              {"patch_size", shape.patch_size},
+              {"num_additional_image_tokens", has_class_token ? 1 : 0},
+              {"vision_feature_select_strategy", strategy}});
   Json settings = read_image_settings(tower);
   if (settings.empty()) refuse("vision_tower has no preprocessor_config.json");
   settings.erase("feature_extractor_type");
-  settings["image_processor_type"] = is_clip ? "CLIPImageProcessor" : "SiglipImageProcessor";
+  settings["image_processor_type"] = image_processor;
   settings["processor_class"] = kProcessorClass;
   write_image_settings(to, settings);
 }

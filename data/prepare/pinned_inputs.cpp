@@ -3,6 +3,7 @@
 #include "arch/trained.h"
 #include "common/base/hash.h"
 #include "common/base/json.h"
+#include "common/formats/model_folder.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
 #include "data/images/processor.h"
@@ -13,13 +14,6 @@ namespace {
 
 constexpr const char* kTrainingTokens = "training tokens";
 constexpr const char* kValidationTokens = "validation tokens";
-
-// Without the keys that say only how and by what it was saved.
-std::string config_fingerprint(const fs::path& model) {
-  auto config = parse_object<nlohmann::json>(read_file(model / "config.json"), "config.json");
-  for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
-  return sha256(config.dump());
-}
 
 // Format 2 pins the tokens, and not the rows. No correction changes rows of token ids, or changes
 // the number of examples without splitting a chat.

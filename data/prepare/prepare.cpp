@@ -14,6 +14,7 @@
 #include "data/prepare/new_llava.h"
 #include "data/prepare/pinned_inputs.h"
 #include "data/prepare/steps.h"
+#include "data/prepare/stored_model.h"
 #include "data/prepare/token_cache.h"
 #include "data/prepare/tokenisation.h"
 #include "data/tokenizers/any_tokenizer.h"
@@ -60,6 +61,7 @@ class Preparation {
       if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora, reporter_);
     }
     check_checkpoint(lora);
+    check_weights(task_, model_, lora);
     return summary_;
   }
 

@@ -1,6 +1,7 @@
 #include "data/rows/conversation.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/base/text.h"
 
@@ -19,6 +20,18 @@ Json wrapped(const Json& tool) {
   return tool.contains("function") ? tool : Json{{"type", "function"}, {"function", tool}};
 }
 
+// A whole number beyond 64 bits is read as a double, which keeps only its first digits.
+void refuse_rounded_numbers(const Json& value) {
+  constexpr std::size_t kLongestExact = std::size("1.23456789012345e+22") - 1;
+  if (value.is_structured()) {
+    for (const Json& item : value) refuse_rounded_numbers(item);
+  } else if (value.is_number_float()) {
+    const double size = std::abs(value.get<double>());
+    if (size >= 0x1p63 && fmt::to_string(size).size() > kLongestExact)
+      refuse("the number {} has more digits than can be kept; put it in quotes", value.dump());
+  }
+}
+
 // An object stays one, and so does its JSON text, which some files have quoted twice.
 Json checked_arguments(const Json& given) {
   Json text = given;
@@ -27,13 +40,36 @@ Json checked_arguments(const Json& given) {
     if (stripped(typed).empty()) return Json::object();
     if (!Json::accept(typed)) refuse("the arguments of a tool call are not valid JSON");
     Json inner = parse_json(typed, "arguments");
+    refuse_rounded_numbers(inner);
     if (inner.is_object()) return text;
     text = std::move(inner);
   }
   if (text.is_null()) return Json::object();
   if (!text.is_object())
     refuse("the arguments of a tool call must be a JSON object, got {}", text.type_name());
+  refuse_rounded_numbers(text);
   return text;
+}
+
+// Llama 3, LangChain and Anthropic each have their own name for a call's arguments. Those under a
+// name that is not known must not become a call without any.
+void gather_arguments(Json& function) {
+  const auto is_empty = [](const Json& value) { return value.empty() || value == ""; };
+  if (!is_empty(function.value("arguments", Json()))) return;
+  const Json given = function;
+  for (const auto& [key, value] : given.items()) {
+    const std::string name = plain_name(key);
+    if (key == "arguments" || is_empty(value)) continue;
+    if (name == "arguments" || name == "parameters" || name == "args" || name == "input") {
+      function.erase(key);
+      function["arguments"] = value;
+      return;
+    }
+  }
+  for (const auto& [key, value] : function.items()) {
+    if (!is_empty(value) && unquoted(value).is_object() && key != "arguments")
+      refuse("a tool call has no arguments, but has '{}'; if those are meant, rename it", key);
+  }
 }
 
 Json read_calls(Json given, bool wrap) {
@@ -42,6 +78,7 @@ Json read_calls(Json given, bool wrap) {
     call = unquoted(std::move(call));
     if (tool_name(call).empty()) refuse("a tool call must be an object with a name");
     Json& function = function_of(call);
+    gather_arguments(function);
     if (function.contains("arguments"))
       function["arguments"] = checked_arguments(function["arguments"]);
     if (wrap) call = wrapped(call);
@@ -49,12 +86,33 @@ Json read_calls(Json given, bool wrap) {
   return calls;
 }
 
+// Takes out the marks of OpenAI, Axolotl, LLaMA-Factory, ms-swift and torchtune, and returns
+// whether they leave it to be learnt.
+bool take_marks(Json& message) {
+  if (message.contains("train_detail") || message.contains("training_detail"))
+    refuse("train_detail marks parts of an answer, and Hone learns an answer whole or not at all");
+  bool is_learnt = !is_bad_verdict(message.value("label", Json()));
+  for (const std::string key : {"weight", "train", "training", "loss", "loss_weight", "masked"}) {
+    if (message.value(key, Json()).is_null()) continue;
+    const std::optional<bool> is_set = truth_of(message[key]);
+    if (!is_set) refuse("{} must be 0 or 1", key);
+    is_learnt &= *is_set != (key == "masked");
+    message.erase(key);
+  }
+  return is_learnt;
+}
+
 // Leaves the text of the parts in `content`, and their reasoning beside it.
 void join_parts(Json& message) {
   std::string text;
   std::string reasoning;
   Json calls = Json::array();
-  for (const Json& item : message["content"]) {
+  for (Json& item : message["content"]) {
+    if (item.is_object() && message["role"] == "assistant") {
+      if (!take_marks(item))
+        refuse(
+            "a part is marked as not to be learnt, and Hone learns an answer whole or not at all");
+    }
     Fields part(item.is_string() ? Json{{"text", item}} : item, "content");
     const auto type = part.get<std::string>("type", "text");
     // LLaMA-Factory's parts have a `value`.
@@ -97,22 +155,6 @@ void move_call_out_of_content(Json& message) {
   message["tool_calls"] = read_calls(std::move(call), true);
 }
 
-// Takes out OpenAI's, Axolotl's and LLaMA-Factory's marks, and returns whether they leave it to be
-// learnt.
-bool take_marks(Json& message) {
-  if (message.contains("train_detail") || message.contains("training_detail"))
-    refuse("train_detail marks parts of an answer, and Hone learns an answer whole or not at all");
-  bool is_learnt = true;
-  for (const char* key : {"weight", "train", "training", "loss_weight"}) {
-    if (!message.contains(key)) continue;
-    const std::optional<bool> is_on = truth_of(message[key]);
-    if (!is_on) refuse("{} must be 0 or 1", key);
-    is_learnt &= *is_on;
-    message.erase(key);
-  }
-  return is_learnt;
-}
-
 // A tool's result that is a list or an object also goes into `structured`.
 Json read_message(Json given, const RowForm& form, std::optional<Json>& structured) {
   given = unquoted(std::move(given));
@@ -150,6 +192,7 @@ Json read_message(Json given, const RowForm& form, std::optional<Json>& structur
   }
   if (is_tool_result(message) && !message["content"].is_string() &&
       !is_list_of_parts(message["content"])) {
+    refuse_rounded_numbers(message["content"]);
     if (message["content"].is_structured()) structured = message["content"];
     message["content"] = python_json(message["content"]);
   }
@@ -313,9 +356,9 @@ std::optional<Conversation> with_traceable_tools(const Conversation& conversatio
   return copy;
 }
 
-Conversation Conversation::excerpt(std::size_t head, std::size_t first, std::size_t end) const {
+Conversation Conversation::excerpt(std::initializer_list<Range> ranges) const {
   Conversation part{.variables = variables};
-  for (const auto& [from, to] : {std::pair(std::size_t{0}, head), std::pair(first, end)}) {
+  for (const auto& [from, to] : ranges) {
     for (std::size_t index = from; index < to; ++index) {
       if (structured_results.contains(index))
         part.structured_results[part.messages.size()] = structured_results.at(index);

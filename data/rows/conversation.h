@@ -27,8 +27,9 @@ struct Conversation {
   // Whether an answer is marked as not to be learnt.
   bool has_muted = false;
 
-  // The first `head` messages, and those from `first` up to `end`.
-  Conversation excerpt(std::size_t head, std::size_t first, std::size_t end) const;
+  // The messages of each range, from its first index up to its second.
+  using Range = std::pair<std::size_t, std::size_t>;
+  Conversation excerpt(std::initializer_list<Range> ranges) const;
 };
 
 // The answers within a `prompt` are learnt only under `learn_prompts`.

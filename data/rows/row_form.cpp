@@ -60,13 +60,17 @@ void refuse_preferences(const Names& names) {
 
 // For a field that the shape does not read, and that may say what the row is for.
 void refuse_verdict(const Shape& shape, const std::string& name, const Json& value) {
-  if ((name != "label" && name != "kto_tag") || shape.kind == Kind::kTokenIds) return;
+  if (name == "loss_mask" && shape.kind == Kind::kTokenIds)
+    refuse("its loss_mask is not read; map it to completion_mask, or to null, in rename_columns");
+  if (is_in({"weight", "loss_weight"}, name) && truth_of(value) == false)
+    refuse("its {0} is 0; if that means something else, map '{0}' to null in rename_columns", name);
+  if (!is_in({"label", "labels", "kto_tag"}, name) || shape.kind == Kind::kTokenIds) return;
   if (shape.kind == Kind::kText) {
     refuse(
         "a text with a label is for a classifier, which Hone does not train; to learn the text "
         "itself, set dataset_text_field");
   }
-  if (truth_of(value) != false) return;
+  if (!is_bad_verdict(value)) return;
   refuse(
       "its {0} marks a bad answer, as for KTO, which Hone does not do; if it means something else, "
       "map '{0}' to null in rename_columns",
@@ -265,7 +269,8 @@ std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
       row.unused.push_back(columns[index]);
       continue;
     }
-    if (row.shape->kind != Kind::kText) refuse_python_messages(*values[index], name);
+    if (row.shape->kind != Kind::kText || !text_is_named_)
+      refuse_python_messages(*values[index], name);
     if (row.fields.contains(name)) refuse("two fields stand for {}; keep one", name);
     const bool blank = is_blank(*values[index]);
     is_empty = is_empty && blank;
@@ -356,6 +361,12 @@ std::optional<bool> truth_of(const Json& value) {
   return std::nullopt;
 }
 
+bool is_bad_verdict(const Json& value) {
+  const std::string word = plain_name(value.is_string() ? value.get<std::string>() : value.dump());
+  return truth_of(value) == false || value == -1 || value == "-1" ||
+         is_in({"no", "bad", "wrong", "incorrect", "rejected", "undesirable"}, word);
+}
+
 std::string request_of(const Json& fields, const std::string& field) {
   std::string request = text_of(fields[field], field);
   for (const char* passage : {"input", "context"}) {
@@ -368,7 +379,8 @@ std::string request_of(const Json& fields, const std::string& field) {
 std::string text_of(const Json& value, std::string_view field) {
   if (value.is_string()) return value;
   if (value.is_number_integer()) return value.dump();
-  refuse("{} must be a string, got {}; put it in quotes", field, value.type_name());
+  refuse("{} must be a string, got {}{}", field, value.type_name(),
+         value.is_structured() ? "" : "; put it in quotes");
 }
 
 }  // namespace hone::data

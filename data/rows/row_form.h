@@ -101,6 +101,8 @@ std::vector<std::string> names_of_language(const std::string& language);
 Json unquoted(Json value);
 // True, false, 1 or 0, also as a cell spells it; nothing for any other value.
 std::optional<bool> truth_of(const Json& value);
+// Whether a label says that its answer is a bad one.
+bool is_bad_verdict(const Json& value);
 // The text of a field that asks, and on new lines any `input` and `context` of the row.
 std::string request_of(const Json& fields, const std::string& field);
 // A string as it is, or the digits of a whole number.

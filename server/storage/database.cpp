@@ -94,7 +94,10 @@ void Database::check(int result) const {
       code_of_errno(sqlite3_system_errno(connection_.get())) == Code::kResourceExhausted) {
     code = Code::kResourceExhausted;
   }
-  fail(code, "{}: {}", path_.string(), sqlite3_errmsg(connection_.get()));
+  fail(code, "{}: {}{}", path_.string(), sqlite3_errmsg(connection_.get()),
+       result == SQLITE_CORRUPT
+           ? "; stop the server, and restore a backup or rebuild the file with sqlite3's .recover"
+           : "");
 }
 
 }  // namespace hone::server

@@ -75,9 +75,16 @@ def make_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **
 
 
 def with_stray_tensor(folder, name):
-    """A model that passes its preparation, and that the trainer then refuses by that name."""
+    """A model that is refused by that name."""
     file = make_model(folder) / "model.safetensors"
     save_file(load_file(file) | {name: torch.zeros(1)}, file)
+    return folder
+
+
+def with_nan_weights(folder):
+    """A model that passes its preparation, and that then fails in the trainer."""
+    file = make_model(folder) / "model.safetensors"
+    save_file({name: tensor * torch.nan for name, tensor in load_file(file).items()}, file)
     return folder
 
 

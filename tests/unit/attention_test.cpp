@@ -1,5 +1,6 @@
 #include "worker/ops/attention.h"
 
+#include "common/tasks/devices.h"
 #include "tests/unit/tensors.h"
 
 namespace hone::ops {
@@ -18,6 +19,12 @@ Qkv heads_for(std::int64_t tokens, at::ScalarType dtype) {
   return {noise({tokens, kHeads, kHeadDim}, dtype, 1).requires_grad_(),
           noise({tokens, kKvHeads, kHeadDim}, dtype, 2).requires_grad_(),
           noise({tokens, kKvHeads, kHeadDim}, dtype, 3).requires_grad_()};
+}
+
+// From Ampere on, a card's fused fp32 attention makes each product of three in TF32.
+double attention_rounding(at::ScalarType dtype) {
+  const bool is_on_a_card = !test_device().is_cpu() && !find_accelerators().empty();
+  return dtype == at::kFloat && is_on_a_card ? 2e-5 : rounding_of(dtype);
 }
 
 // The definition, with one mask over the whole row.
@@ -60,7 +67,7 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows =
         expect_all_close(results_of([&](const Qkv& qkv) {
                            return attention(plan, qkv, sequences, options, {});
                          }),
-                         wanted, rounding_of(dtype));
+                         wanted, attention_rounding(dtype));
       }
     }
   }
@@ -87,7 +94,7 @@ TEST(Attention, SeesAllOfASourceAndNoOther) {
       EXPECT_TRUE(is_close(attention(tuned_plan(dtype), {all.q.index_select(0, rows), all.k, all.v},
                                      sequences, options, {}),
                            by_the_book(all, {11, 10}, options).index_select(0, rows),
-                           rounding_of(dtype)));
+                           attention_rounding(dtype)));
     }
   }
 }
@@ -111,7 +118,7 @@ TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {
     EXPECT_TRUE(is_close(
         attention(tuned_plan(), {all.q.index_select(0, rows), all.k.flip(0), all.v.flip(0)},
                   sequences, options, {}),
-        by_the_book(all, {11, 19}, options).index_select(0, rows), rounding_of(at::kFloat)));
+        by_the_book(all, {11, 19}, options).index_select(0, rows), attention_rounding(at::kFloat)));
   }
 }
 

@@ -6,12 +6,10 @@
 
 namespace hone::adapters {
 
+using arch::kDownSuffix;
+using arch::kPeftPrefix;
+using arch::kUpSuffix;
 using arch::LoraConfig;
-
-// PEFT puts this before the name of every tensor in an adapter's file.
-inline constexpr const char* kPeftPrefix = "base_model.model.";
-inline constexpr const char* kDownSuffix = ".lora_A.weight";
-inline constexpr const char* kUpSuffix = ".lora_B.weight";
 
 // Declares the adapter's parameters, as trained. Call it before the model is allocated.
 void attach_lora(models::Model& model, const LoraConfig& config);

@@ -4,6 +4,7 @@
 #include "arch/trained.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
+#include "data/prepare/stored_model.h"
 #include "worker/ops/dispatch.h"
 
 namespace hone::adapters {
@@ -43,17 +44,12 @@ ModelPlan::ModelPlan(const Task& task)
     : folder(model_description(task)), adapter_folder(find_input(task, spec::kAdapterKey)) {
   const v1::JobSpec& spec = task.job().spec();
   arch::Architecture architecture = arch::read_architecture(folder, adapter_folder);
-  std::optional<models::BaseWeights::NewTower> new_tower;
-  if (const auto tower = find_input(task, spec::kTowerKey))
-    new_tower = {*tower, static_cast<std::uint64_t>(spec.seed())};
-  base = std::make_unique<models::BaseWeights>(task.inputs().at(spec::kModelKey), architecture,
-                                               new_tower);
+  base = std::make_unique<models::BaseWeights>(data::open_weights(task, architecture), spec.seed());
   lora = LoraConfig::of_job(spec, architecture, adapter_folder);
   if (lora) lora->write_out_targets(architecture);
-  if (adapter_folder && architecture.vocab_size() != arch::read_architecture(folder).vocab_size())
-    base->take_vocabulary_from(*adapter_folder);
+
   if (architecture.head.is_tied &&
-      (base->has_own_head() || (lora && lora->unties_embeddings(architecture))))
+      (base->stored().has_own_head() || (lora && lora->unties_embeddings(architecture))))
     architecture.head.is_tied = false;
 
   model = std::make_unique<models::Model>(std::move(architecture));
@@ -61,7 +57,6 @@ ModelPlan::ModelPlan(const Task& task)
     parameter.trained = arch::is_trained(*parameter.module, spec, lora);
   if (lora) attach_lora(*model, *lora);
   choose_packed(*model, *base, spec);
-  base->check(model->parameters());
 }
 
 // PEFT wants every tensor of a module that it saves.
@@ -69,14 +64,14 @@ bool ModelPlan::carries(const models::Parameter& parameter) const {
   if (parameter.trained) return false;
   const std::string& name = parameter.parts.front().name;
   return !lora || (parameter.is_unused() && lora->saves(*parameter.module)) ||
-         base->replaced().contains(name);
+         base->stored().replaced().contains(name);
 }
 
 std::set<std::string> ModelPlan::extra_in_adapter() const {
   // With an adapter on the head, PEFT also saves the head's own weight.
   std::set names = {
       fmt::format("{}{}.base_layer.weight", kPeftPrefix, model->architecture().head.path)};
-  for (const std::string& name : base->replaced()) {
+  for (const std::string& name : base->stored().replaced()) {
     const std::string module = kPeftPrefix + name.substr(0, name.rfind('.'));
     for (const char* copy : {"", ".modules_to_save", ".original_module"})
       names.insert(module + copy + ".weight");
@@ -87,10 +82,14 @@ std::set<std::string> ModelPlan::extra_in_adapter() const {
 void ModelPlan::check_base(const Task& task, const std::function<std::string()>& whole_hash,
                            Reporter& reporter) const {
   const auto trained_on = adapter_folder ? read_training_base(*adapter_folder) : std::nullopt;
-  if (!trained_on || trained_on->weights_sha256() == whole_hash()) return;
+  if (!trained_on) return;
+  const bool has_same_config = trained_on->config_sha256().empty() ||
+                               trained_on->config_sha256() == config_fingerprint(folder);
+  if (has_same_config && trained_on->weights_sha256() == whole_hash()) return;
   const v1::JobSpec& spec = task.job().spec();
   const std::string fault = fmt::format(
-      "the weights of {} are not those that the adapter was trained on", spec.model_name_or_path());
+      "the {} of {} are not those that the adapter was trained on",
+      has_same_config ? "weights" : "settings in the config.json", spec.model_name_or_path());
   if (spec::trains(spec)) return reporter.warn("{}", fault);
   refuse("{}; to apply it to them all the same, delete its {}", fault, kTrainingBaseFile);
 }
@@ -115,7 +114,7 @@ Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
   const bool is_nested = !files.nested_configs.empty();
   if (is_nested && config.contains(files.nested_configs.front()))
     config[files.nested_configs.front()]["tie_word_embeddings"] = tied;
-  if (!base->replaced().empty())
+  if (!base->stored().replaced().empty())
     (is_nested ? config[files.nested_configs.front()] : config)["vocab_size"] =
         model->architecture().vocab_size();
   return config;

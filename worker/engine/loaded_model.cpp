@@ -45,6 +45,8 @@ arch::KernelPlan plan_kernels(const Task& task, const adapters::ModelPlan& model
   // Another device or dtype rounds otherwise in any case, and LayoutChooser says so.
   if (state.arithmetic().device() != device.name || state.arithmetic().dtype() != plan.dtype_name())
     return plan;
+  // Stage 3 takes it out of a plan, whatever `experiments` asks for.
+  if (state.arithmetic().zero_stage() == 3) plan.kernels.set(arch::Kernel::kWideLora, false);
   const auto saved = saved_kernels(state, plan, spec);
   const auto why_not = saved ? arch::take_over_kernels(plan, *saved, job, device.abilities)
                              : "it is from a Hone with other GPU kernels";
@@ -66,7 +68,7 @@ LoadedModel::LoadedModel(const Task& task, const Device& device, const parallel:
 
       sharding_(ranks, network().parameters()) {
   const auto hash_base = [&] {
-    const std::string identity = model_plan_.base->identity();
+    const std::string identity = model_plan_.base->stored().identity();
     if (kept.hashed != identity) kept.whole_hash = model_plan_.base->whole_hash();
     kept.hashed = identity;
     return kept.whole_hash;
@@ -112,7 +114,7 @@ void LoadedModel::load(const ops::KernelPlan& plan, KeptWeights& kept, Reporter&
   const models::ShardConfig shard_config{sharding_.ranks().rank(), sharding_.ranks().size(),
                                          memory_.zero_stage(),
                                          task_.job().spec().offload_optimizer()};
-  const std::string key = fmt::format("{} {} {} {} {}\n{}", model_plan_.base->identity(),
+  const std::string key = fmt::format("{} {} {} {} {}\n{}", model_plan_.base->stored().identity(),
                                       device_.id.str(), c10::toString(dtype), shard_config.ranks,
                                       shard_config.stage, parameters.frozen_layout());
   const bool reuses = kept.key == key && parameters.count(false) > 0;
@@ -180,6 +182,7 @@ void LoadedModel::save(const parallel::Group& group, const fs::path& folder, Pur
                                network().architecture()));
     internal::TrainingBase base;
     base.set_weights_sha256(base_hash_);
+    base.set_config_sha256(config_fingerprint(model_plan_.folder));
     base.set_load_in_4bit(job.spec().load_in_4bit());
     base.set_use_bnb_nested_quant(job.spec().load_in_4bit() && job.spec().use_bnb_nested_quant());
     write_message(folder / kTrainingBaseFile, base);

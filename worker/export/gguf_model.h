@@ -1,4 +1,4 @@
-// A model of the Llama, Mistral or Qwen families as llama.cpp reads it.
+// A model as llama.cpp reads it, by the GGUF rules in its description.
 #pragma once
 
 #include "worker/export/merged_weights.h"

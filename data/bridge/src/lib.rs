@@ -3,6 +3,7 @@
 mod ffi;
 mod python_json;
 mod python_operators;
+mod python_sequences;
 mod python_values;
 mod records;
 mod rewrite;

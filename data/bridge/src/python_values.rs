@@ -2,6 +2,7 @@
 //! tests and methods that depend on that or are missing.
 
 use crate::python_json::float_repr;
+use crate::python_sequences::{is_pair, items};
 use minijinja::value::{from_args, Kwargs, Rest, ValueKind};
 use minijinja::{filters, format_filter, Environment, Error, ErrorKind, FormatStyle, State, Value};
 
@@ -37,10 +38,9 @@ pub fn install(environment: &mut Environment) {
     environment.add_filter("length", length);
     environment.add_filter("count", length);
     environment.add_filter("int", int);
-    environment.add_filter("items", |value: &Value| match value.is_undefined() {
-        true => Ok(Value::from(Vec::<Value>::new())),
-        false => filters::items(value),
-    });
+    environment.add_filter("title", title);
+    environment.add_filter("e", escape);
+    environment.add_filter("escape", escape);
 
     let has_items = |value: &Value| {
         use ValueKind::{Iterable, Map, Seq, String, Undefined};
@@ -76,7 +76,12 @@ fn write_repr(value: &Value, depth: usize, out: &mut String) -> Rendered<()> {
         ValueKind::Number if !value.is_integer() => *out += &float_repr(value.clone().try_into()?),
         kind @ (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) => {
             let is_map = kind == ValueKind::Map;
-            out.push(if is_map { '{' } else { '[' });
+            let (open, close) = match is_map {
+                true => ('{', '}'),
+                false if is_pair(value) => ('(', ')'),
+                false => ('[', ']'),
+            };
+            out.push(open);
             for (index, item) in value.try_iter()?.enumerate() {
                 *out += if index > 0 { ", " } else { "" };
                 write_repr(&item, depth + 1, out)?;
@@ -85,7 +90,7 @@ fn write_repr(value: &Value, depth: usize, out: &mut String) -> Rendered<()> {
                     write_repr(&value.get_item(&item)?, depth + 1, out)?;
                 }
             }
-            out.push(if is_map { '}' } else { ']' });
+            out.push(close);
         }
         _ => *out += &value.to_string(),
     }
@@ -131,6 +136,36 @@ pub fn formattable(value: Value) -> Rendered {
 fn trim(value: &Value, letters: Option<&str>) -> Rendered<String> {
     let goes = |letter| letters.map_or(is_space(letter), |letters| letters.contains(letter));
     Ok(to_str(value)?.trim_matches(goes).to_owned())
+}
+
+/// Unlike the method, the filter begins no word after an apostrophe or a digit.
+fn title(value: &Value) -> Rendered<String> {
+    let text = to_str(value)?;
+    let words = text.split_inclusive(|letter| is_space(letter) || "-({[<".contains(letter));
+    let capitalised = words.map(|word| {
+        let (first, rest) = word.split_at(word.chars().next().map_or(0, char::len_utf8));
+        first.to_uppercase() + &rest.to_lowercase()
+    });
+    Ok(capitalised.collect())
+}
+
+fn escape(value: &Value) -> Rendered {
+    if value.is_safe() {
+        return Ok(value.clone());
+    }
+    let entities = [
+        ("&", "&amp;"),
+        ("<", "&lt;"),
+        (">", "&gt;"),
+        ("'", "&#39;"),
+        ("\"", "&#34;"),
+    ];
+    let escaped = entities
+        .iter()
+        .fold(to_str(value)?, |text, (mark, entity)| {
+            text.replace(mark, entity)
+        });
+    Ok(Value::from_safe_string(escaped))
 }
 
 fn replace(value: &Value, from: &Value, to: &Value, count: Option<usize>) -> Rendered<String> {
@@ -205,6 +240,8 @@ fn call_method(state: &State, value: &Value, name: &str, args: &[Value]) -> Rend
         return place
             .map(Value::from)
             .ok_or_else(|| invalid("the value is not in the list"));
+    } else if name == "items" && value.kind() == ValueKind::Map && args.is_empty() {
+        return items(value);
     } else if name == "copy" && args.is_empty() {
         return Ok(value.clone());
     }
@@ -221,6 +258,14 @@ fn call_on_text(text: &str, name: &str, args: &[Value]) -> Rendered<Option<Value
             "rstrip" => text.trim_end_matches(is_space),
             _ => text.trim_matches(is_space),
         }),
+        "isspace" | "isalpha" | "isalnum" | "isdigit" | "isnumeric" if text.is_empty() => {
+            false.into()
+        }
+        "islower" | "isupper" => {
+            let has = |test: fn(char) -> bool| text.chars().any(test);
+            let cases = (has(char::is_lowercase), has(char::is_uppercase));
+            (cases == (name == "islower", name == "isupper")).into()
+        }
         "removeprefix" => text.strip_prefix(argument()?).unwrap_or(text).into(),
         "removesuffix" => text.strip_suffix(argument()?).unwrap_or(text).into(),
         // Python counts letters, not bytes.

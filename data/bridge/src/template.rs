@@ -3,6 +3,7 @@
 use crate::ffi::{attempt, reply, Buffer, Outcome, Slice};
 use crate::python_json::tojson;
 use crate::python_operators;
+use crate::python_sequences;
 use crate::python_values::{self, invalid};
 use minijinja::machinery::{
     make_string_output, tokenize, CompiledTemplate, TemplateConfig, Token, Vm, WhitespaceConfig,
@@ -76,6 +77,7 @@ extern "C" fn hone_template_new(
         let mut environment = Environment::new();
         environment.set_fuel(Some(FUEL));
         python_values::install(&mut environment);
+        python_sequences::install(&mut environment);
         python_operators::install(&mut environment);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", |message: String| {

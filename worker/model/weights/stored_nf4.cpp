@@ -9,19 +9,11 @@ namespace {
 using Format = ops::PackedRows::Format;
 using Kind = ops::Codebook::Kind;
 
-constexpr const char* kState = ".quant_state.bitsandbytes__nf4";
-
 }  // namespace
 
-Format stored_format(const StoredTensors& tensors, const std::string& weight) {
-  if (!tensors.contains(weight + ".absmax")) return Format::kDense;
-  return tensors.contains(weight + ".nested_absmax") ? Format::kNested : Format::kNf4;
-}
-
-bool describes_packed_weight(const std::string& name) {
-  return std::ranges::any_of(
-      std::array{".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", kState},
-      [&](const char* ending) { return name.ends_with(std::string(".weight") + ending); });
+Format stored_format(const arch::StoredWeights& stored, const std::string& weight) {
+  if (!stored.is_in_4_bits(weight)) return Format::kDense;
+  return stored.tensors().contains(weight + ".nested_absmax") ? Format::kNested : Format::kNf4;
 }
 
 void load_packed(const StoredTensors& tensors, const std::string& weight,
@@ -42,7 +34,8 @@ void load_packed(const StoredTensors& tensors, const std::string& weight,
     if (!weight_of(find(ending), ours.sizes()).to(at::kFloat).allclose(ours))
       refuse("{}{} is not bitsandbytes' usual table", weight, ending);
   };
-  Fields state(parse_object(find(kState).bytes, weight + kState), weight + kState);
+  Fields state(parse_object(find(arch::kQuantState).bytes, weight + arch::kQuantState),
+               weight + arch::kQuantState);
   if (state.require<std::vector<std::int64_t>>("shape") != std::vector{rows.rows, rows.columns})
     refuse("{} does not have the shape [{}, {}] that the config implies", weight, rows.rows,
            rows.columns);

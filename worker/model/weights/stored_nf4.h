@@ -2,15 +2,14 @@
 // under that name with endings.
 #pragma once
 
+#include "arch/stored_weights.h"
 #include "worker/model/weights/tensor_io.h"
 #include "worker/ops/nf4.h"
 
 namespace hone::models {
 
 // kDense if the weight is stored in the ordinary way.
-ops::PackedRows::Format stored_format(const StoredTensors& tensors, const std::string& weight);
-// Whether the name has one of those endings.
-bool describes_packed_weight(const std::string& name);
+ops::PackedRows::Format stored_format(const arch::StoredWeights& stored, const std::string& weight);
 
 // `rows` has that format. Refuses other sizes of blocks, and other tables.
 void load_packed(const StoredTensors& tensors, const std::string& weight,

@@ -31,17 +31,9 @@ void copy_into(const TensorShard& target, const StoredTensor& stored) {
 
 }  // namespace
 
-void check_shape(const StoredTensor& stored, at::IntArrayRef shape) {
-  if (shape != stored.shape) {
-    refuse("{} has the shape [{}], but the config implies [{}]", stored.name,
-           fmt::join(stored.shape, ", "), fmt::join(shape, ", "));
-  }
-}
-
 Tensor view_of(const StoredTensor& stored, at::IntArrayRef shape) {
-  check_shape(stored, shape);
-  if (!stored_types().contains(stored.dtype))
-    refuse("{} is {}; Hone reads only floating-point weights", stored.name, stored.dtype);
+  stored.check_shape(shape);
+  if (stored.dtype != "U8") stored.check_is_floating_point();
   const at::ScalarType type = stored_types().at(stored.dtype);
   Tensor bytes =
       at::from_blob(const_cast<char*>(stored.bytes.data()), {std::ssize(stored.bytes)}, at::kByte);
@@ -52,7 +44,7 @@ Tensor view_of(const StoredTensor& stored, at::IntArrayRef shape) {
 }
 
 Tensor weight_of(const StoredTensor& stored, at::IntArrayRef shape) {
-  if (stored.dtype == "U8") refuse("{} is U8; Hone reads only floating-point weights", stored.name);
+  stored.check_is_floating_point();
   return view_of(stored, shape);
 }
 

@@ -10,7 +10,6 @@
 
 namespace hone::models {
 
-void check_shape(const StoredTensor& stored, at::IntArrayRef shape);
 // A view of the file where it can be, and not to be written to. Refuses another shape than `shape`.
 Tensor view_of(const StoredTensor& stored, at::IntArrayRef shape);
 // The same for a weight, which must be of a floating-point type.

@@ -1,0 +1,212 @@
+#include "arch/stored_weights.h"
+
+#include <algorithm>
+
+#include "arch/modules.h"
+#include "common/formats/model_folder.h"
+
+namespace hone::arch {
+namespace {
+
+// A model that was saved without its head lacks the first part of each name.
+std::string short_form(const std::string& name) { return name.substr(name.find('.') + 1); }
+
+std::vector<std::string> with_short_forms(std::vector<std::string> names) {
+  for (const std::string& name : std::vector(names)) names.push_back(short_form(name));
+  return names;
+}
+
+std::string first_part(const std::string& path) { return path.substr(0, path.find('.')); }
+
+// Their names and shapes in the files.
+std::vector<TensorHeader> tensors_of(const Module& module) {
+  const char* ending = module.kind == Module::Kind::kBareTensor ? "" : ".weight";
+  std::vector<TensorHeader> tensors;
+  for (const Module::Part& part : module.parts) {
+    std::vector shape = {part.rows};
+    if (module.columns > 0)
+      shape.insert(module.transposed ? shape.begin() : shape.end(), module.columns);
+    if (!module.shape.empty()) shape = module.shape;
+    tensors.push_back({part.path + ending, "", shape});
+    if (module.has_bias) tensors.push_back({part.path + ".bias", "", std::vector{part.rows}});
+  }
+  return tensors;
+}
+
+}  // namespace
+
+StoredWeights::StoredWeights(const fs::path& folder, Architecture model,
+                             const std::optional<fs::path>& new_tower,
+                             const std::optional<fs::path>& adapter_with_vocabulary)
+    : model_(std::move(model)), has_new_tower_(new_tower) {
+  if (new_tower) {
+    add_stack(folder, model_.decoder());
+    add_stack(*new_tower, *model_.find(Role::kTower));
+  } else {
+    for (const auto& [name, stored] : files_.emplace_back(folder, kModelStem).tensors())
+      add(model_.files.path_of(name), stored);
+  }
+  own_ = tensors_;
+  if (adapter_with_vocabulary) take_vocabulary_from(*adapter_with_vocabulary);
+}
+
+void StoredWeights::add(const std::string& path, StoredTensor stored) {
+  stored.name = path;
+  if (!tensors_.emplace(path, std::move(stored)).second)
+    refuse("the model holds {} under two names", path);
+}
+
+// A tower's folder may hold much else, such as the text encoder of CLIP.
+void StoredWeights::add_stack(const fs::path& folder, const Stack& stack) {
+  std::set<std::string> wanted;
+  for (const Module& module : modules_of(model_)) {
+    if (module.path().starts_with(stack.path + "."))
+      wanted.insert(first_part(module.path().substr(stack.path.size() + 1)));
+  }
+  for (const auto& [name, stored] : files_.emplace_back(folder, kModelStem).tensors()) {
+    const std::string inner = first_part(name) == stack.path_alone ? short_form(name) : name;
+    if (name == head_name()) {
+      add(name, stored);
+    } else if (is_text(stack.role) || wanted.contains(first_part(inner))) {
+      add(join_path(stack.path, inner), stored);
+    }
+  }
+}
+
+void StoredWeights::take_vocabulary_from(const fs::path& adapter) {
+  TensorFiles files(adapter, kAdapterStem);
+  for (auto [name, stored] : files.tensors()) {
+    const std::optional<std::string> path = model_.vocabulary_tensor(name);
+    if (!path) continue;
+    // A base that was saved without its head has shorter names.
+    stored.name = own_.contains(short_form(*path)) ? short_form(*path) : *path;
+    tensors_[stored.name] = stored;
+    replaced_.insert(*path);
+  }
+  if (!replaced_.empty()) files_.push_back(std::move(files));
+}
+
+bool StoredWeights::is_leftover(const std::string& name) const {
+  const auto describes_a_weight = [&](const char* ending) {
+    return name.ends_with(std::string(".weight") + ending);
+  };
+  constexpr std::array kOf4Bits = {".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map",
+                                   kQuantState};
+  if (model_.stored_in_4_bits && std::ranges::any_of(kOf4Bits, describes_a_weight)) return true;
+  return std::ranges::any_of(model_.files.leftovers,
+                             [&](const std::string& end) { return name.ends_with(end); });
+}
+
+void StoredWeights::release() const {
+  for (const TensorFiles& files : files_) files.release();
+}
+
+std::string StoredWeights::identity() const {
+  std::string all;
+  for (const TensorFiles& files : files_) all += files.identity();
+  return all;
+}
+
+bool StoredWeights::is_in_4_bits(const std::string& weight) const {
+  return tensors_.contains(weight + ".absmax");
+}
+
+bool StoredWeights::is_new(const Module& module) const {
+  return has_new_tower_ && module.role == Role::kProjector;
+}
+
+bool StoredWeights::has_grown(const StoredTensor& stored, const Module& module) const {
+  return has_new_tower_ && module.unit == 0 && stored.shape.size() == 2 &&
+         stored.shape[0] < module.parts.front().rows;
+}
+
+bool StoredWeights::has_own_head() const {
+  const StoredTensor* head = first_of({head_name()});
+  const StoredTensor* table = first_of(with_short_forms(table_names()));
+  return head && table && head->bytes != table->bytes;
+}
+
+std::vector<std::string> StoredWeights::table_names() const {
+  std::vector<std::string> names = {model_.decoder().table_path() + ".weight"};
+  for (const Stack& stack : model_.stacks) {
+    if (is_text(stack.role) && stack.text_input().shared_as)
+      names.push_back(join_path(stack.path, stack.text_input().tokens.path) + ".weight");
+  }
+  return names;
+}
+
+std::vector<std::string> StoredWeights::names_for(const std::string& name) const {
+  const std::vector<std::string> table = table_names();
+  const bool is_table = name == table.front();
+  std::vector<std::string> names = is_table ? table : std::vector{name};
+  if (model_.head.is_tied && name == head_name())
+    names.insert(names.end(), table.begin(), table.end());
+  names = with_short_forms(names);
+  if (model_.head.is_tied && is_table) names.push_back(head_name());
+  return names;
+}
+
+const StoredTensor* StoredWeights::first_of(const std::vector<std::string>& names) const {
+  for (const std::string& name : names) {
+    if (tensors_.contains(name)) return &tensors_.at(name);
+  }
+  return nullptr;
+}
+
+const StoredTensor* StoredWeights::find(const std::string& name) const {
+  return first_of(names_for(name));
+}
+
+void StoredWeights::check_tensor(const Module& module, const TensorHeader& wanted) const {
+  const std::string& source = files_.front().source();
+  const StoredTensor* stored = find(wanted.name);
+  if (!stored && (module.is_constant || is_new(module))) return;
+  if (!stored) refuse("{} lacks {}", source, wanted.name);
+  if (is_in_4_bits(stored->name)) return;
+  stored->check_is_floating_point();
+  if (!has_grown(*stored, module)) stored->check_shape(wanted.shape);
+  for (const std::string& alias : module.aliases) {
+    const StoredTensor* other = first_of({alias + ".weight"});
+    if (other && other->bytes != stored->bytes)
+      refuse("{}: {} differs from {}, which it should share", source, other->name, stored->name);
+  }
+}
+
+void StoredWeights::check() const {
+  Problems problems;
+  std::set<std::string> expected;
+  for (const Module& module : modules_of(model_)) {
+    for (const TensorHeader& wanted : tensors_of(module)) {
+      const std::vector<std::string> names = names_for(wanted.name);
+      // A tied head is the table again, unless the files hold one of its own.
+      const bool is_checked = module.is_tied && !has_own_head();
+      expected.insert(names.begin(), names.end());
+      if (!is_checked) problems.collect([&] { check_tensor(module, wanted); });
+    }
+  }
+  for (const auto& [name, stored] : tensors_) {
+    if (!expected.contains(name) && !is_leftover(name))
+      problems.add("{} holds {}, which the config does not account for", files_.front().source(),
+                   name);
+  }
+  problems.refuse_if_any();
+}
+
+void check_low_rank_shapes(const fs::path& adapter, const Architecture& model,
+                           const LoraConfig& lora) {
+  const TensorFiles files(adapter, kAdapterStem);
+  Problems problems;
+  const auto check = [&](const std::string& path, const std::vector<std::int64_t>& shape) {
+    const auto found = files.tensors().find(kPeftPrefix + path);
+    if (found != files.tensors().end()) problems.collect([&] { found->second.check_shape(shape); });
+  };
+  for (const Module& module : modules_of(model)) {
+    for (const Module::Part& part : module.parts) {
+      check(part.path + kDownSuffix, {lora.rank, module.columns});
+      check(part.path + kUpSuffix, {part.rows, lora.rank});
+    }
+  }
+  problems.refuse_if_any();
+}
+
+}  // namespace hone::arch

@@ -1,0 +1,76 @@
+// A model's weight files, by the paths of its description.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "arch/architecture.h"
+#include "arch/lora_config.h"
+#include "common/formats/tensor_files.h"
+
+namespace hone::arch {
+
+// The ending of the tensor in which bitsandbytes describes a matrix in 4 bits.
+inline constexpr const char* kQuantState = ".quant_state.bitsandbytes__nf4";
+
+// It maps the files, and reads no more than their headers unless it says so.
+class StoredWeights {
+ public:
+  // With a `new_tower`, the folder is a language model's. The files then lack the projector, and
+  // the embeddings and the head may have too few rows. An adapter that changes the size of the
+  // vocabulary holds those two whole, and they take the place of the base's.
+  StoredWeights(const fs::path& folder, Architecture model,
+                const std::optional<fs::path>& new_tower,
+                const std::optional<fs::path>& adapter_with_vocabulary);
+
+  // Refuses files that lack a tensor of the description, have one more, or have one of another
+  // shape or of no floating-point type.
+  void check() const;
+
+  // Null if the files lack it. If the description ties the embeddings and the head, they stand in
+  // for each other.
+  const StoredTensor* find(const std::string& name) const;
+  const StoredTensors& tensors() const { return tensors_; }
+  // Without an adapter's.
+  const StoredTensors& own_tensors() const { return own_; }
+  // The names of those that the adapter replaces.
+  const std::set<std::string>& replaced() const { return replaced_; }
+
+  // Whether the files hold a head that differs from the embeddings, whatever the config says. It
+  // reads both.
+  bool has_own_head() const;
+  bool is_in_4_bits(const std::string& weight) const;
+  // Whether the files lack the whole module, or only its last rows, because the tower is new.
+  bool is_new(const Module& module) const;
+  bool has_grown(const StoredTensor& stored, const Module& module) const;
+
+  // The same only for the same files on this machine, unchanged.
+  std::string identity() const;
+  // As MappedFile's.
+  void release() const;
+
+ private:
+  void add(const std::string& path, StoredTensor stored);
+  void add_stack(const fs::path& folder, const Stack& stack);
+  void take_vocabulary_from(const fs::path& adapter);
+  std::string head_name() const { return model_.head.path + ".weight"; }
+  bool is_leftover(const std::string& name) const;
+  std::vector<std::string> table_names() const;
+  // Those that the files may have for it, the likeliest first.
+  std::vector<std::string> names_for(const std::string& name) const;
+  const StoredTensor* first_of(const std::vector<std::string>& names) const;
+  void check_tensor(const Module& module, const TensorHeader& wanted) const;
+
+  Architecture model_;
+  bool has_new_tower_;
+  std::deque<TensorFiles> files_;
+  StoredTensors tensors_;
+  StoredTensors own_;
+  std::set<std::string> replaced_;
+};
+
+// Refuses an adapter's file whose matrices do not have the model's widths and this rank.
+void check_low_rank_shapes(const fs::path& adapter, const Architecture& model,
+                           const LoraConfig& lora);
+
+}  // namespace hone::arch

@@ -1,0 +1,44 @@
+#include "data/prepare/stored_model.h"
+
+#include <algorithm>
+
+#include "arch/families/families.h"
+#include "common/formats/model_folder.h"
+#include "common/spec/resolve.h"
+
+namespace hone::data {
+namespace {
+
+bool has_weights(const fs::path& folder, const char* stem) {
+  return std::ranges::all_of(shard_names(folder, stem),
+                             [&](const std::string& name) { return fs::exists(folder / name); });
+}
+
+}  // namespace
+
+arch::StoredWeights open_weights(const Task& task, const arch::Architecture& model) {
+  const auto adapter = find_input(task, spec::kAdapterKey);
+  const bool brings_vocabulary =
+      adapter &&
+      model.vocab_size() != arch::read_architecture(model_description(task)).vocab_size();
+  arch::StoredWeights weights(task.inputs().at(spec::kModelKey), model,
+                              find_input(task, spec::kTowerKey),
+                              brings_vocabulary ? adapter : std::nullopt);
+  weights.check();
+  return weights;
+}
+
+void check_weights(const Task& task, const arch::Architecture& model,
+                   const std::optional<arch::LoraConfig>& lora) {
+  const auto tower = find_input(task, spec::kTowerKey);
+  if (has_weights(task.inputs().at(spec::kModelKey), kModelStem) &&
+      (!tower || has_weights(*tower, kModelStem)))
+    open_weights(task, model);
+  for (const char* key : {spec::kAdapterKey, spec::kResumeKey}) {
+    const auto folder = find_input(task, key);
+    if (lora && folder && has_weights(*folder, kAdapterStem))
+      arch::check_low_rank_shapes(*folder, model, *lora);
+  }
+}
+
+}  // namespace hone::data

@@ -1,0 +1,18 @@
+// The weight files of a task's model.
+#pragma once
+
+#include "arch/stored_weights.h"
+#include "common/tasks/task.h"
+
+namespace hone::data {
+
+// Maps them, with those of any new tower and any vocabulary that the adapter brings. Refuses files
+// that do not fit the description.
+arch::StoredWeights open_weights(const Task& task, const arch::Architecture& model);
+
+// The same check, and that of the adapter and the checkpoint. It passes over a model whose weights
+// are not on this disk.
+void check_weights(const Task& task, const arch::Architecture& model,
+                   const std::optional<arch::LoraConfig>& lora);
+
+}  // namespace hone::data
