@@ -195,7 +195,7 @@ def test_the_flag_adafactor_and_a_change_of_optimizer(tmp_path, job):
         ),
         (
             dict(optim="galore_adamw", optim_target_modules="c_attn"),
-            "are trained: down_proj, gate_proj",
+            "c_attn matches none of the linear layers: down_proj, gate_proj",
         ),
         (dict(optim="galore_adamw", optim_target_modules="(mlp"), "optim_target_modules: '(mlp'"),
     ],

@@ -54,7 +54,9 @@ Json checked_arguments(const Json& given) {
 // Llama 3, LangChain and Anthropic each have their own name for a call's arguments. Those under a
 // name that is not known must not become a call without any.
 void gather_arguments(Json& function) {
-  const auto is_empty = [](const Json& value) { return value.empty() || value == ""; };
+  const auto is_empty = [](const Json& value) {
+    return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
+  };
   if (!is_empty(function.value("arguments", Json()))) return;
   const Json given = function;
   for (const auto& [key, value] : given.items()) {

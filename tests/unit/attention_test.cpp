@@ -1,6 +1,5 @@
 #include "worker/ops/attention.h"
 
-#include "common/tasks/devices.h"
 #include "tests/unit/tensors.h"
 
 namespace hone::ops {
@@ -23,7 +22,7 @@ Qkv heads_for(std::int64_t tokens, at::ScalarType dtype) {
 
 // From Ampere on, a card's fused fp32 attention makes each product of three in TF32.
 double attention_rounding(at::ScalarType dtype) {
-  const bool is_on_a_card = !test_device().is_cpu() && !find_accelerators().empty();
+  const bool is_on_a_card = !test_device().is_cpu() && kernels::describe_driver() != "stand-in";
   return dtype == at::kFloat && is_on_a_card ? 2e-5 : rounding_of(dtype);
 }
 
