@@ -93,7 +93,6 @@ def keep_freed_memory() -> None:
 
 
 def peers(model: Path, options: argparse.Namespace) -> None:
-    keep_freed_memory()
     rows = ragged_chats(options.steps * options.batch_size)
     keys = {
         "use_cpu": True,
@@ -123,12 +122,16 @@ def peers(model: Path, options: argparse.Namespace) -> None:
 
 
 def bare_rate(size: int) -> float:
-    """The FLOP/s of the fastest of a few products."""
+    """The FLOP/s of the fastest of a few products, by MKL or by oneDNN."""
     left, right, result = torch.randn(3, size, size)
+    products: list[Callable[[], torch.Tensor]] = [
+        lambda: torch.mm(left, right, out=result),
+        lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""),
+    ]
     seconds = []
-    for _ in range(5):
+    for product in 5 * products:
         started = time.perf_counter()
-        torch.mm(left, right, out=result)
+        product()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 
@@ -175,6 +178,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model = folder_of(options.model, *TOKENIZER_FILES, "model.safetensors")
+    keep_freed_memory()
     for part in options.parts:
         parts[part](model, options)
 
