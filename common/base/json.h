@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cmath>
+#include <concepts>
 #include <filesystem>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
@@ -8,6 +11,33 @@
 #include <string_view>
 
 #include "common/base/error.h"
+
+// The library would cast any number to the integer type that is asked for, making 2 of 2.5 and
+// wrapping what is too large. With this, every conversion refuses such a number, in lists too.
+template <std::integral Integer>
+  requires(!std::same_as<Integer, bool>)
+struct nlohmann::adl_serializer<Integer> {
+  static void to_json(auto& value, Integer number) { nlohmann::to_json(value, number); }
+
+  static void from_json(const auto& value, Integer& number) {
+    if (value.is_number()) {
+      using Limits = std::numeric_limits<Integer>;
+      const auto exact = value.template get<long double>();
+      if (exact != std::trunc(exact)) refuse_number(value.dump() + " is not a whole number");
+      if (exact < Limits::min() || exact > Limits::max()) {
+        refuse_number(
+            fmt::format("{} is not between {} and {}", value.dump(), Limits::min(), Limits::max()));
+      }
+    }
+    nlohmann::from_json(value, number);
+  }
+
+ private:
+  [[noreturn]] static void refuse_number(const std::string& fault) {
+    constexpr int kNumberOverflow = 406;
+    throw nlohmann::json::out_of_range::create(kNumberOverflow, fault, nullptr);
+  }
+};
 
 namespace hone {
 

@@ -48,6 +48,24 @@ TEST(Json, DeepNestingIsRefusedWithoutRecursion) {
               Refuses("row: it is nested more than"));
 }
 
+TEST(Json, IntegersAreExactOrRefused) {
+  Fields fields(parse_json(R"({"written_as_float": 4096.0, "largest": 9223372036854775807,
+                               "next": 9223372036854775808, "huge": 1e65, "half": 2.5,
+                               "negative": -1, "ids": [2, 4294967298]})",
+                           ""),
+                "config.json");
+  EXPECT_EQ(fields.require<int>("written_as_float"), 4096);
+  EXPECT_EQ(fields.require<std::int64_t>("largest"), 9223372036854775807);
+  EXPECT_EQ(fields.require<int>("negative"), -1);
+  EXPECT_THAT([&] { fields.require<std::int64_t>("next"); }, Refuses("is not between"));
+  EXPECT_THAT([&] { fields.require<std::int64_t>("huge"); }, Refuses("huge: 1e+65 is not between"));
+  EXPECT_THAT([&] { fields.require<std::size_t>("negative"); }, Refuses("-1 is not between 0 and"));
+  EXPECT_THAT([&] { fields.require<int>("half"); },
+              Refuses("config.json: half: 2.5 is not a whole number"));
+  EXPECT_THAT([&] { fields.require<std::vector<std::int32_t>>("ids"); },
+              Refuses("ids: 4294967298 is not between -2147483648 and 2147483647"));
+}
+
 TEST(Process, SaysHowItEnded) {
   EXPECT_EQ(Process("/bin/sh", {"-c", "exit 3"}).wait(), "exited with status 3");
   Process sleeper("/bin/sleep", {"100"});
