@@ -35,7 +35,13 @@ enum class Kernel {
   kEfficientAttention,
   kFlashAttention,
   kCudnnAttention,
+  kTiledAttention,
   kWideLora,
+  kDeltaRule,
+  kRouting,
+  kMxfp4,
+  kGroupedProducts,
+  kCutlassProducts,
 };
 
 // In the same order. Logs, metrics and checkpoints have these names, so they never change.
@@ -59,7 +65,13 @@ inline constexpr std::array kKernelNames = {"fp32_sums",
                                             "efficient_attention",
                                             "flash_attention",
                                             "cudnn_attention",
-                                            "wide_lora"};
+                                            "tiled_attention",
+                                            "wide_lora",
+                                            "delta_rule",
+                                            "routing",
+                                            "mxfp4",
+                                            "grouped_products",
+                                            "cutlass_products"};
 
 inline const char* name_of(Kernel kernel) { return kKernelNames[static_cast<int>(kernel)]; }
 std::optional<Kernel> find_kernel(std::string_view name);

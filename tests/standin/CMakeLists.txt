@@ -2,7 +2,7 @@ get_target_property(kernel_sources hone_kernels HONE_KERNEL_SOURCES)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 add_library(emulated_kernels STATIC emulation.cpp ${kernel_sources})
 target_include_directories(emulated_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(emulated_kernels PRIVATE -O2 -fno-strict-aliasing -U_FORTIFY_SOURCE
+target_compile_options(emulated_kernels PRIVATE -O2 -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-unknown-pragmas
                        -include "${CMAKE_CURRENT_SOURCE_DIR}/emulation.h")
 
 # Objects, since LibTorch finds the device by their static initialisers alone.

@@ -2,9 +2,11 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <csetjmp>
 #include <deque>
+#include <span>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -15,6 +17,7 @@ namespace hone::kernels {
 namespace {
 
 constexpr unsigned kMostThreads = 1024;
+constexpr int kGuardBytes = 1024;
 
 // A fibre is made once with ucontext, and then switched with _longjmp, which needs no system call.
 struct Fibre {
@@ -33,6 +36,7 @@ struct Block {
   std::array<std::vector<unsigned>, kMostThreads / kWarp> at_warp;
   std::vector<unsigned> at_block;
   unsigned finished;
+  alignas(128) std::array<unsigned char, 256 << 10> shared;
 };
 Block block;  // NOLINT(bugprone-throwing-static-initialization)
 
@@ -80,13 +84,23 @@ void run_block() {
 
 }  // namespace
 
-void run_grid(std::int64_t blocks, int threads, const std::function<void()>& kernel) {
+void* shared_memory() { return block.shared.data(); }
+
+void run_grid(std::int64_t blocks, int threads, int shared_bytes,
+              const std::function<void()>& kernel) {
   if (blocks < 1 || threads > static_cast<int>(kMostThreads))
     throw std::logic_error("a bad launch");
   block.kernel = &kernel;
   gridDim.x = blocks;
   blockDim.x = threads;
-  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+    // All ones are NaN in every type, so a read before the first write shows.
+    const std::span reachable = std::span(block.shared).first(shared_bytes + kGuardBytes);
+    std::ranges::fill(reachable, 0xff);
+    run_block();
+    if (std::ranges::count(reachable.last(kGuardBytes), 0xff) != kGuardBytes)
+      throw std::logic_error("a write past the end of shared memory");
+  }
 }
 
 void __syncthreads() { wait_at(block.at_block, blockDim.x); }

@@ -17,7 +17,7 @@
 #undef __shared__
 #undef __launch_bounds__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 namespace hone::kernels {
 
@@ -29,13 +29,17 @@ inline Coordinate blockIdx;
 inline Coordinate blockDim;
 inline Coordinate gridDim;
 
-void run_grid(std::int64_t blocks, int threads, const std::function<void()>& kernel);
+void run_grid(std::int64_t blocks, int threads, int shared_bytes,
+              const std::function<void()>& kernel);
+void* shared_memory();
 void __syncthreads();
 double exchange_in_warp(double value, int lane_mask);
 
 template <class Args>
-void start(void (*kernel)(Args), std::int64_t blocks, int threads, void* stream, const Args& args) {
-  standin::launch(typeid(Args), stream, [&] { run_grid(blocks, threads, [&] { kernel(args); }); });
+void start(void (*kernel)(Args), std::int64_t blocks, int threads, void* stream, const Args& args,
+           int shared_bytes = 0) {
+  standin::launch(typeid(Args), stream, shared_bytes,
+                  [&] { run_grid(blocks, threads, shared_bytes, [&] { kernel(args); }); });
 }
 
 template <class T>

@@ -3,6 +3,7 @@
 #include "common/base/jobs.h"
 #include "tests/standin/machine.h"
 #include "tests/standin/memory.h"
+#include "worker/kernels/kernels.h"
 
 namespace hone::standin {
 namespace {
@@ -60,13 +61,16 @@ char* access(const void* address, std::size_t size, std::size_t alignment, bool 
 
 }  // namespace
 
-void launch(const std::type_info& arguments, void* stream, const std::function<void()>& grid) {
+void launch(const std::type_info& arguments, void* stream, int shared_bytes,
+            const std::function<void()>& grid) {
   const auto lock = lock_machine();
   const c10::Stream current = current_stream();
   TORCH_CHECK(reinterpret_cast<std::intptr_t>(stream) == key_of(current),
               "a kernel was launched on another stream than its thread's");
   TORCH_CHECK(kCards[current.device_index()].capability >= kTuring,
               "no kernel image is available for execution on the device");
+  TORCH_CHECK(shared_bytes <= kernels::most_shared_bytes(kCards[current.device_index()].capability),
+              "too many resources requested for launch");
   const std::string name = c10::demangle(arguments.name());
   Running state{enqueue(current), meet_fault(name)};
   running = &state;

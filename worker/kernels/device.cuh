@@ -18,12 +18,24 @@ namespace hone::kernels {
 using Index = std::int64_t;
 
 #ifdef __CUDACC__
+// `shared_bytes` are what each block gets of `shared_memory`.
 template <class Args>
-void start(void (*kernel)(Args), Index blocks, int threads, Stream stream, const Args& args) {
-  kernel<<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(args);
+void start(void (*kernel)(Args), Index blocks, int threads, Stream stream, const Args& args,
+           int shared_bytes = 0) {
+  // A kernel has to ask for more than 48 KiB.
+  if (shared_bytes > 48 << 10)
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes,
+           static_cast<cudaStream_t>(stream)>>>(args);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
     throw std::runtime_error(std::string("a kernel did not start: ") + cudaGetErrorString(error));
   }
+}
+
+// Aligned to 128 bytes, and not initialised.
+__device__ inline void* shared_memory() {
+  extern __shared__ __align__(128) char block_bytes[];
+  return block_bytes;
 }
 
 template <class T>

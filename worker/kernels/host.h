@@ -13,47 +13,6 @@ struct Items {
   std::int64_t end;
 };
 
-// Attention within each sequence of a flat batch. A GPU has its libraries' instead.
-struct Attention {
-  // [tokens, its heads, head_dim], with `stride` between tokens.
-  struct Heads {
-    const void* values;
-    std::int64_t stride;
-  };
-
-  Element element;
-  int sequences;
-  int heads;
-  int kv_heads;
-  int head_dim;
-  float scale;
-  // A sequence's queries are then the last of its keys.
-  bool causal;
-  // A query sees this many keys, its own among them; 0 for all.
-  std::int64_t window;
-  // [sequences + 1], running totals from 0.
-  const std::int32_t* query_bounds;
-  const std::int32_t* key_bounds;
-  Heads q;
-  Heads k;
-  Heads v;
-};
-
-struct AttentionForward : Attention {
-  void* out;
-};
-
-struct AttentionBackward : Attention {
-  Heads d_out;
-  void* d_q;
-  // [keys, heads, head_dim] each: the heads that share a key are still to be summed.
-  float* d_k;
-  float* d_v;
-};
-
-// An item is a head of a sequence; there are `heads * sequences`.
-void run(const AttentionForward& args, Items items);
-void run(const AttentionBackward& args, Items items);
 // An item is a row.
 void run(const NormForward& args, Items items);
 void run(const RopeForward& args, Items items);

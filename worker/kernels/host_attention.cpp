@@ -3,6 +3,8 @@
 //
 // A block of queries has all of its scores at once, for just the keys that one of them sees. The
 // backward pass makes them again, so nothing is kept for it but q, k and v.
+#include "worker/kernels/host_attention.h"
+
 #include "worker/kernels/lanes.h"
 
 namespace hone::kernels::host {

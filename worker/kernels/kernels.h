@@ -24,6 +24,13 @@ inline constexpr int kPack = 8;
 inline constexpr int kWarp = 32;
 inline constexpr int kThreads = 256;
 
+// The shared memory that a block may have, on a card of that compute capability.
+constexpr int most_shared_bytes(int capability) {
+  if (capability < 80) return 64 << 10;
+  if (capability == 80) return 163 << 10;
+  return capability / 10 == 9 || capability / 10 == 10 ? 227 << 10 : 99 << 10;
+}
+
 inline constexpr int kMaxima = 256;
 
 // A matrix that a kernel writes and a linear layer reads next.

@@ -1,8 +1,6 @@
 # Programs link a device themselves: hone_device, or the stand-in.
-add_library(hone_ops STATIC
-  adamw.cpp attention.cpp autograd.cpp codebook.cpp cross_entropy.cpp dispatch.cpp dropout.cpp fp8.cpp
-  linear.cpp nf4.cpp norm.cpp padded_attention.cpp product.cpp rope.cpp swiglu.cpp transfer.cpp
-  wide_lora.cpp)
+file(GLOB sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS *.cpp)
+add_library(hone_ops STATIC ${sources})
 target_link_libraries(hone_ops PUBLIC hone_host_kernels hone_arch Torch::Torch)
 
 hone_uses_torch(hone_ops)

@@ -1,5 +1,6 @@
 #include "worker/ops/attention.h"
 
+#include "worker/kernels/host_attention.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/padded_attention.h"
 

@@ -40,6 +40,10 @@ struct AttentionOptions {
   Dropout dropout;
   bool causal = true;
   RelativeBias bias;
+  // Unless it is 0, scaled scores become soft_cap * tanh(score / soft_cap).
+  double soft_cap = 0;
+  // [1, heads]: for each head, one more score in every softmax, with no value. May be null.
+  const Weight* sinks = nullptr;
 };
 
 // Attention within each sequence; the result is [queries, heads * head_dim]. `token_keys` are the

@@ -9,7 +9,7 @@ namespace hone::ops {
 struct PackedRows {
   // With kNested the scales are in 8 bits too. kDense is for a module that is fused with packed
   // ones.
-  enum class Format { kDense, kNf4, kNested };
+  enum class Format { kDense, kNf4, kNested, kMxfp4 };
 
   Format format;
   std::int64_t rows;

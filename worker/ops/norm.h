@@ -15,6 +15,8 @@ struct Norm {
   const Weight* weight = nullptr;
   const Weight* bias = nullptr;
   double epsilon = 0;
+  // Added to the weight, in fp32. Gemma's is 1.
+  double offset = 0;
 };
 
 // Adds `residual`, which may be undefined, to x and normalises the sum with fp32 statistics.

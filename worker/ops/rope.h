@@ -9,6 +9,8 @@ struct Qkv {
   Tensor q;
   Tensor k;
   Tensor v;
+  // [tokens, heads * head_dim], if the layout has one.
+  Tensor gate;
 };
 
 // Each token's turn, as fp32 [tokens, pairs]. With fewer pairs than half a head, the end of each
@@ -20,12 +22,21 @@ struct Angles {
 
 struct HeadLayout {
   std::int64_t heads;
+  // 0 for a projection of queries alone, whose k and v are then undefined.
   std::int64_t kv_heads;
   std::int64_t head_dim;
-  // The RMSNorm of each query and key head; both or neither.
+  // The RMSNorm of each query and key head. With keys, there are both or neither.
   const Weight* q_norm = nullptr;
   const Weight* k_norm = nullptr;
   double epsilon = 0;
+  // As Norm::offset.
+  double norm_offset = 0;
+  // Each value head has an RMSNorm without weights. The queries then have a norm too.
+  bool norms_values = false;
+  // The projection has no values: they are the keys, before their norm and their turn.
+  bool values_are_keys = false;
+  // Each query head is followed by as many values of a gate, which are passed on as they are.
+  bool has_gate = false;
 };
 
 // Splits the fused projection [q | k | v] into heads, then normalises and turns q and k.

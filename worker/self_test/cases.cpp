@@ -298,6 +298,8 @@ Case case_of(Kernel kernel) {
       return {attending, 1};
     case kWideLora:
       return {lora, 2};
+    default:
+      break;
   }
   TORCH_CHECK(false, "a kernel has no case");
 }

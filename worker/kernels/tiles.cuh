@@ -1,0 +1,158 @@
+// Products on the matrix units, for kernels that stage their operands in shared memory.
+#pragma once
+
+#ifdef __CUDACC__
+#include <mma.h>
+#endif
+
+#include <cstdlib>
+#include <type_traits>
+
+#include "worker/kernels/device.cuh"
+
+namespace hone::kernels {
+
+inline constexpr int kTile = 16;
+
+// A matrix in shared memory, which starts on 32 bytes. `stride` is a multiple of kPack, and lies
+// between its rows, or if it is transposed between its columns. A stride that is kPack more than a
+// power of two keeps a tile's rows in different banks.
+template <class T, bool kTransposed = false>
+struct Staged {
+  T* first;
+  int stride;
+
+  __device__ T* at(int row, int column) const {
+    return first + (kTransposed ? column * stride + row : row * stride + column);
+  }
+  // Both are multiples of kTile.
+  __device__ Staged from(int row, int column) const { return {at(row, column), stride}; }
+  __device__ Staged<T, !kTransposed> transposed() const { return {first, stride}; }
+};
+
+// One warp's fp32 sums, of kRows by kColumns tiles. The whole warp must make each call, and a
+// barrier must stand between `store` and any other thread's read of it.
+//
+// This form is plain arithmetic. It serves fp32, bf16 before Ampere, and the stand-in device.
+template <class T, int kRows, int kColumns, class = void>
+class Tiles {
+ public:
+  // The sums += a b. `depth` is a multiple of kTile.
+  template <bool kA, bool kB>
+  __device__ void add_product(Staged<T, kA> a, Staged<T, kB> b, int depth) {
+    check(a);
+    check(b);
+    for (int step = 0; step < depth; ++step) {
+      for_each([&](float& sum, int row, int column) {
+        sum += static_cast<float>(*a.at(row, step)) * static_cast<float>(*b.at(step, column));
+      });
+    }
+  }
+
+  __device__ void scale(float factor) {
+    for_each([&](float& sum, int, int) { sum *= factor; });
+  }
+  __device__ void load(Staged<float> from) {
+    check(from);
+    for_each([&](float& sum, int row, int column) { sum = *from.at(row, column); });
+  }
+  __device__ void store(Staged<float> to) {
+    check(to);
+    for_each([&](float& sum, int row, int column) { *to.at(row, column) = sum; });
+  }
+
+ private:
+  static constexpr int kEach = kRows * kTile * kTile / kWarp;
+
+  // The stand-in holds a kernel to what the matrix units ask.
+  template <class Matrix>
+  __device__ static void check([[maybe_unused]] const Matrix& matrix) {
+#ifndef __CUDACC__
+    if (reinterpret_cast<std::uintptr_t>(matrix.first) % 32 != 0 || matrix.stride % kPack != 0)
+      std::abort();
+#endif
+  }
+
+  template <class Visit>
+  __device__ void for_each(const Visit& visit) {
+    const int lane = static_cast<int>(threadIdx.x) % kWarp;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j)
+        visit(sums_[i][j], 2 * i + lane / kTile, j * kTile + lane % kTile);
+    }
+  }
+
+  float sums_[kEach][kColumns] = {};
+};
+
+#ifdef __CUDA_ARCH__
+template <class T>
+inline constexpr bool kOnMatrixUnits =
+    std::is_same_v<T, __half> || (__CUDA_ARCH__ >= 800 && std::is_same_v<T, __nv_bfloat16>);
+
+template <class T, int kRows, int kColumns>
+class Tiles<T, kRows, kColumns, std::enable_if_t<kOnMatrixUnits<T>>> {
+ public:
+  __device__ Tiles() {
+    for_each([](Sums& sums, int, int) { nvcuda::wmma::fill_fragment(sums, 0.0F); });
+  }
+
+  template <bool kA, bool kB>
+  __device__ void add_product(Staged<T, kA> a, Staged<T, kB> b, int depth) {
+    for (int step = 0; step < depth; step += kTile) {
+      Operand<nvcuda::wmma::matrix_b, kB> right[kColumns];
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j)
+        nvcuda::wmma::load_matrix_sync(right[j], b.at(step, j * kTile), b.stride);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        Operand<nvcuda::wmma::matrix_a, kA> left;
+        nvcuda::wmma::load_matrix_sync(left, a.at(i * kTile, step), a.stride);
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j)
+          nvcuda::wmma::mma_sync(sums_[i][j], left, right[j], sums_[i][j]);
+      }
+    }
+  }
+
+  __device__ void scale(float factor) {
+    for_each([&](Sums& sums, int, int) {
+      for (float& sum : sums.x) sum *= factor;
+    });
+  }
+  __device__ void load(Staged<float> from) {
+    for_each([&](Sums& sums, int row, int column) {
+      nvcuda::wmma::load_matrix_sync(sums, from.at(row, column), from.stride,
+                                     nvcuda::wmma::mem_row_major);
+    });
+  }
+  __device__ void store(Staged<float> to) {
+    for_each([&](Sums& sums, int row, int column) {
+      nvcuda::wmma::store_matrix_sync(to.at(row, column), sums, to.stride,
+                                      nvcuda::wmma::mem_row_major);
+    });
+  }
+
+ private:
+  using Sums = nvcuda::wmma::fragment<nvcuda::wmma::accumulator, kTile, kTile, kTile, float>;
+  template <class Side, bool kTransposed>
+  using Operand = nvcuda::wmma::fragment<
+      Side, kTile, kTile, kTile, T,
+      std::conditional_t<kTransposed, nvcuda::wmma::col_major, nvcuda::wmma::row_major>>;
+
+  template <class Visit>
+  __device__ void for_each(const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) visit(sums_[i][j], i * kTile, j * kTile);
+    }
+  }
+
+  Sums sums_[kRows][kColumns];
+};
+#endif
+
+}  // namespace hone::kernels
