@@ -59,7 +59,7 @@ class Bench {
     const Weight head_scale{scale.value.slice(0, 0, kHeadDim), {}};
     for (const Weight* norm : {static_cast<const Weight*>(nullptr), &head_scale}) {
       both_ways(norm ? "head norms + RoPE" : "RoPE", qkv, 2, norm ? 2 + 5.0 / 6 : 2, [&] {
-        const auto [q, k, v] = split_and_rotate(
+        const auto [q, k, v, no_gate] = split_and_rotate(
             plan_, qkv, {kHeads, kKvHeads, kHeadDim, norm, norm, 1e-6}, {angles, angles});
         return Tensors{q, k, v};
       });

@@ -59,7 +59,6 @@ std::vector<ForeignKeys> inert_keys() {
       {kInert,
        {"bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"},
        "4-bit weights are held as bytes, and multiplied in `dtype`"},
-      {kInert, {"router_aux_loss_coef"}, "it only tunes a feature that is off"},
   };
 }
 
@@ -69,9 +68,7 @@ std::vector<ForeignKeys> refused_keys() {
        {"accelerator_config", "parallelism_config"},
        "use `num_processes` and `zero_stage`"},
       {kRefused, {"load_in_8bit"}, "use `load_in_4bit`"},
-      {kRefused,
-       {"use_dora", "lora_target_parameters"},
-       "use plain LoRA or `use_rslora`, on `lora_target_modules`"},
+      {kRefused, {"use_dora"}, "use plain LoRA or `use_rslora`"},
       {kRefused, {"lora_task_type"}, "it follows from the model", {"causal_lm", "seq_2_seq_lm"}},
       {kRefused,
        {"generation_config"},
@@ -126,6 +123,7 @@ std::string advice_for_key(const std::string& key) {
       {"lora_rank", "lora_r"},
       {"lora_target", "lora_target_modules"},
       {"target_modules", "lora_target_modules"},
+      {"target_parameters", "lora_target_parameters"},
       {"additional_target", "modules_to_save"},
       {"peft_use_rslora", "use_rslora"},
       {"lora_model_dir", "adapter_name_or_path"},

@@ -158,8 +158,9 @@ class Resolver {
       problems_.add("use_peft is false, but adapter_name_or_path is set");
     }
     const bool has_lora_keys = s.has_lora_r() || s.has_lora_alpha() || s.has_lora_dropout() ||
-                               s.lora_target_modules_size() > 0 || s.modules_to_save_size() > 0 ||
-                               s.use_rslora();
+                               s.lora_target_modules_size() > 0 ||
+                               s.lora_target_parameters_size() > 0 ||
+                               s.modules_to_save_size() > 0 || s.use_rslora();
     if (!has_lora_keys) return;
     if (turned_off || s.has_adapter_name_or_path()) {
       notices_.emplace_back(turned_off
@@ -169,6 +170,7 @@ class Resolver {
       s.clear_lora_alpha();
       s.clear_lora_dropout();
       s.clear_lora_target_modules();
+      s.clear_lora_target_parameters();
       s.clear_modules_to_save();
       s.clear_use_rslora();
     } else if (!uses_lora(s)) {

@@ -112,7 +112,8 @@ TEST_P(Fused, Rope) {
                                 with_norm ? &q_norm : nullptr,
                                 with_norm ? &k_norm : nullptr,
                                 1e-2};
-        const auto [q, k, v] = split_and_rotate(plan, qkv, layout, {angles.cos(), angles.sin()});
+        const auto [q, k, v, no_gate] =
+            split_and_rotate(plan, qkv, layout, {angles.cos(), angles.sin()});
         backward_from({q, k, v});
         return Tensors{q, k, v, qkv.grad(), q_norm.grad, k_norm.grad};
       });

@@ -107,7 +107,7 @@ Operation rope(Trial& trial, Size size) {
     layout.epsilon = 1e-2;
   }
   return [=, &trial] {
-    const auto [q, k, v] = split_and_rotate(trial.plan(), qkv, layout, angles);
+    const auto [q, k, v, no_gate] = split_and_rotate(trial.plan(), qkv, layout, angles);
     return trial.backward({q, k, v});
   };
 }
@@ -193,7 +193,7 @@ Operation fp8_maxima(Trial& trial, Size size) {
   const Tensor turns = trial.noise({size.rows, 8}, 1, at::kFloat);
   const std::int64_t heads = size.width / 8;
   return [=, plan = trial.plan()] {
-    const auto [q, k, v] = split_and_rotate(plan, x, {heads, heads, 16}, {turns, turns});
+    const auto [q, k, v, no_gate] = split_and_rotate(plan, x, {heads, heads, 16}, {turns, turns});
     const Tensor normed = add_and_norm(plan, x, {}, weights).out;
     const Tensor gated = swiglu(plan, x);
     Tensors written = {normed, gated};

@@ -724,6 +724,7 @@ class Event(_message.Message):
         SECONDS_FIELD_NUMBER: _builtins.int
         FLOPS_PER_SECOND_FIELD_NUMBER: _builtins.int
         PEAK_FLOPS_SHARE_FIELD_NUMBER: _builtins.int
+        AUX_LOSS_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         """The last of those steps, from 1."""
         epoch: _builtins.float
@@ -748,6 +749,8 @@ class Event(_message.Message):
         """The arithmetic of their products and attention over that time, without any that was repeated."""
         peak_flops_share: _builtins.float
         """That as a share of the card's peak, from 0 to 1. Unset in fp32, and on a device whose peak is unknown."""
+        aux_loss: _builtins.float
+        """The mean of the steps' balancing losses, before their weight. Set only if `loss` has such a term."""
         def __init__(
             self,
             *,
@@ -763,13 +766,19 @@ class Event(_message.Message):
             seconds: _builtins.float = ...,
             flops_per_second: _builtins.float = ...,
             peak_flops_share: _builtins.float | None = ...,
+            aux_loss: _builtins.float | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_peak_flops_share", b"_peak_flops_share", "peak_flops_share", b"peak_flops_share"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "peak_flops_share", b"peak_flops_share"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_peak_flops_share", b"_peak_flops_share", "epoch", b"epoch", "flops_per_second", b"flops_per_second", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "peak_flops_share", b"peak_flops_share", "peak_memory_bytes", b"peak_memory_bytes", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "epoch", b"epoch", "flops_per_second", b"flops_per_second", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "peak_flops_share", b"peak_flops_share", "peak_memory_bytes", b"peak_memory_bytes", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__aux_loss: _TypeAlias = _typing.Literal["aux_loss"]  # noqa: Y015
+        _WhichOneofArgType__aux_loss: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss"]  # noqa: Y015
         _WhichOneofReturnType__peak_flops_share: _TypeAlias = _typing.Literal["peak_flops_share"]  # noqa: Y015
         _WhichOneofArgType__peak_flops_share: _TypeAlias = _typing.Literal["_peak_flops_share", b"_peak_flops_share"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__aux_loss) -> _WhichOneofReturnType__aux_loss | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_flops_share) -> _WhichOneofReturnType__peak_flops_share | None: ...
 
     @_typing.final
