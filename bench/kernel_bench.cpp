@@ -11,10 +11,10 @@
 #include "worker/ops/dispatch.h"
 #include "worker/ops/dropout.h"
 #include "worker/ops/fp8.h"
+#include "worker/ops/gate.h"
 #include "worker/ops/nf4.h"
 #include "worker/ops/norm.h"
 #include "worker/ops/rope.h"
-#include "worker/ops/swiglu.h"
 #include "worker/self_test/checks.h"
 
 namespace hone::ops {
@@ -66,7 +66,8 @@ class Bench {
     }
 
     const Tensor gate_up = matrix(2 * kInner);
-    both_ways("SwiGLU", gate_up, 1.5, 2.5, [&] { return Tensors{swiglu(plan_, gate_up)}; });
+    both_ways("SwiGLU", gate_up, 1.5, 2.5,
+              [&] { return Tensors{gated(plan_, gate_up, Gate::kSilu)}; });
     const Tensor keys = at::arange(rows_, at::TensorOptions(device_).dtype(at::kInt));
     both_ways("dropout", x, 2, 2,
               [&] { return Tensors{dropout(plan_, x, Dropout::at("x", 0.1), keys)}; });

@@ -1,8 +1,8 @@
 #include "worker/ops/fp8.h"
 
 #include "tests/unit/tensors.h"
+#include "worker/ops/gate.h"
 #include "worker/ops/linear.h"
-#include "worker/ops/swiglu.h"
 
 namespace hone::ops {
 namespace {
@@ -70,11 +70,11 @@ TEST(Fp8, MaximaAreNotTrustedOnceTheMatrixHasChanged) {
   if (!fp8_plan().has(Kernel::kFp8)) GTEST_SKIP() << "the device lacks it";
   KernelPlan plan = fp8_plan();
   plan.kernels.set(Kernel::kSwiglu);
-  const Tensor gated = swiglu(plan, noise({5, 64}, at::kBFloat16, 1));
-  ASSERT_NE(maxima_of(gated), nullptr);
-  EXPECT_EQ(maxima_of(gated.slice(0, 0, 4)), nullptr);
-  gated.mul_(64);
-  EXPECT_TRUE(rounded(gated).equal(rounded(gated.clone())));
+  const Tensor activated = gated(plan, noise({5, 64}, at::kBFloat16, 1), Gate::kSilu);
+  ASSERT_NE(maxima_of(activated), nullptr);
+  EXPECT_EQ(maxima_of(activated.slice(0, 0, 4)), nullptr);
+  activated.mul_(64);
+  EXPECT_TRUE(rounded(activated).equal(rounded(activated.clone())));
 }
 
 // On a card, these are cuBLAS's FP8 products.

@@ -4,10 +4,10 @@
 #include "tests/unit/tensors.h"
 #include "worker/ops/adamw.h"
 #include "worker/ops/cross_entropy.h"
+#include "worker/ops/gate.h"
 #include "worker/ops/linear.h"
 #include "worker/ops/norm.h"
 #include "worker/ops/rope.h"
-#include "worker/ops/swiglu.h"
 
 namespace hone::ops {
 namespace {
@@ -125,7 +125,7 @@ TEST_P(Fused, Swiglu) {
   for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {257, 24}}) {
     check([&](const KernelPlan& plan) {
       const Tensor gate_up = input({shape.first, 2 * shape.second}, 1);
-      const Tensor out = swiglu(plan, gate_up * 8);
+      const Tensor out = gated(plan, gate_up * 8, Gate::kSilu);
       backward_from({out});
       return Tensors{out, gate_up.grad()};
     });

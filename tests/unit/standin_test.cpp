@@ -11,9 +11,9 @@
 #include "worker/ops/adamw.h"
 #include "worker/ops/attention.h"
 #include "worker/ops/cross_entropy.h"
+#include "worker/ops/gate.h"
 #include "worker/ops/linear.h"
 #include "worker/ops/product.h"
-#include "worker/ops/swiglu.h"
 #include "worker/ops/transfer.h"
 
 namespace hone::standin {
@@ -57,7 +57,7 @@ TEST(Standin, AKernelReachesOnlyItsOwnCardsTensors) {
         ops::cross_entropy_(tuned_plan(), ones({1, 16}).slice(1, 1, 9), ones({1}, at::kInt), 0, {});
       },
       Fails("misaligned"));
-  EXPECT_THAT([] { ops::swiglu(tuned_plan(), ones({1, 16}, at::kFloat, kT4)); },
+  EXPECT_THAT([] { ops::gated(tuned_plan(), ones({1, 16}, at::kFloat, kT4), ops::Gate::kSilu); },
               Fails("another stream"));
 }
 
@@ -153,7 +153,7 @@ TEST(Standin, RefusesWhatTheLibrariesRefuse) {
 
 TEST(Standin, CountsLaunchesBytesAndWaits) {
   const Tensor gate_up = ones({3, 64});
-  const Counters kernel = cost_of([&] { ops::swiglu(tuned_plan(), gate_up); });
+  const Counters kernel = cost_of([&] { ops::gated(tuned_plan(), gate_up, ops::Gate::kSilu); });
   EXPECT_THAT(std::tie(kernel.launches, kernel.bytes, kernel.waits),
               testing::FieldsAre(1, 3 * 96 * 4, 0));
   EXPECT_EQ(cost_of([&] { gate_up + gate_up.clone(); }).bytes, 5 * gate_up.nbytes());
@@ -206,13 +206,13 @@ TEST(TunedPath, AnOddVocabularyKeepsTheHeadsProductsAligned) {
 TEST(TunedPath, AnFp8CastReadsAKernelsOutputOnce) {
   KernelPlan plan = tuned_plan(at::kBFloat16);
   plan.kernels.set(Kernel::kFp8);
-  const Tensor gated = ops::swiglu(plan, ones({64, 256}, at::kBFloat16));
-  const Tensor copy = gated.clone();
+  const Tensor activated = ops::gated(plan, ones({64, 256}, at::kBFloat16), ops::Gate::kSilu);
+  const Tensor copy = activated.clone();
   const auto bytes_to_cast = [&](const Tensor& matrix) {
     return static_cast<double>(cost_of([&] { ops::to_fp8(plan, matrix, true, false); }).bytes) /
            matrix.numel();
   };
-  EXPECT_NEAR(bytes_to_cast(gated), 3, 0.2);
+  EXPECT_NEAR(bytes_to_cast(activated), 3, 0.2);
   EXPECT_NEAR(bytes_to_cast(copy), 5, 0.2);
 }
 

@@ -6,8 +6,10 @@ namespace hone::ops {
 namespace {
 
 Tensor cross_entropy_plain(const Tensor& logits, const Tensor& labels, double smoothing,
-                           const Tensor& scale) {
-  const Tensor log_probabilities = logits.log_softmax(1, at::kFloat);
+                           const Tensor& scale, double soft_cap) {
+  const Tensor squashed = soft_cap > 0 ? (logits.to(at::kFloat) / soft_cap).tanh_() : Tensor();
+  const Tensor log_probabilities =
+      (soft_cap > 0 ? squashed * soft_cap : logits).log_softmax(1, at::kFloat);
   const Tensor index = labels.to(at::kLong).unsqueeze(1);
   Tensor losses = log_probabilities.gather(1, index).squeeze(1) * (smoothing - 1);
   if (smoothing > 0) losses -= smoothing * log_probabilities.mean(1);
@@ -16,6 +18,7 @@ Tensor cross_entropy_plain(const Tensor& logits, const Tensor& labels, double sm
   const Tensor& gradient = log_probabilities.exp_();
   gradient.scatter_(1, index, gradient.gather(1, index) - (1 - smoothing));
   if (smoothing > 0) gradient.sub_(smoothing / static_cast<double>(logits.size(1)));
+  if (soft_cap > 0) gradient.mul_(squashed.square_().neg_().add_(1));
   logits.copy_(gradient.mul_(scale));
   return losses;
 }
@@ -23,9 +26,9 @@ Tensor cross_entropy_plain(const Tensor& logits, const Tensor& labels, double sm
 }  // namespace
 
 Tensor cross_entropy_(const KernelPlan& plan, const Tensor& logits, const Tensor& labels,
-                      double smoothing, const Tensor& scale) {
-  if (!plan.has(Kernel::kCrossEntropy))
-    return cross_entropy_plain(logits, labels, smoothing, scale);
+                      double smoothing, const Tensor& scale, double soft_cap) {
+  if (soft_cap > 0 || !plan.has(Kernel::kCrossEntropy))
+    return cross_entropy_plain(logits, labels, smoothing, scale, soft_cap);
   Tensor losses = at::empty({logits.size(0)}, logits.options().dtype(at::kFloat));
   TORCH_CHECK(logits.stride(1) == 1, "the logits of a row must follow each other");
   run_kernel(kernels::CrossEntropy{.element = element_of(logits),

@@ -70,22 +70,31 @@ Recording forward_kernel(const KernelPlan& plan, const Tensor& x, const Tensor& 
           }};
 }
 
+Tensor plain_gain(const Weight& weight, double offset) {
+  const Tensor wide = tracked(weight).to(at::kFloat);
+  return offset == 0 ? wide : wide + offset;
+}
+
 Tensor plain_norm(const Tensor& x, const Norm& norm) {
-  if (!norm.bias) return plain_rms_norm(x, *norm.weight, norm.epsilon);
-  return at::layer_norm(x.to(at::kFloat), {x.size(1)}, tracked(*norm.weight).to(at::kFloat),
+  if (!norm.bias) return plain_rms_norm(x, *norm.weight, norm.epsilon, norm.offset);
+  return at::layer_norm(x.to(at::kFloat), {x.size(1)}, plain_gain(*norm.weight, norm.offset),
                         tracked(*norm.bias).to(at::kFloat), norm.epsilon);
 }
 
 }  // namespace
 
-Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon) {
+Tensor plain_rms_norm(const Tensor& x, double epsilon) {
   const Tensor wide = x.to(at::kFloat);
-  return wide * (wide.square().mean(-1, true) + epsilon).rsqrt() * tracked(weight).to(at::kFloat);
+  return wide * (wide.square().mean(-1, true) + epsilon).rsqrt();
+}
+
+Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon, double offset) {
+  return plain_rms_norm(x, epsilon) * plain_gain(weight, offset);
 }
 
 Normed add_and_norm(const KernelPlan& plan, const Tensor& x, const Tensor& residual,
                     const Norm& norm) {
-  if (!takes(plan, norm.bias ? Kernel::kLayerNorm : Kernel::kRmsNorm, x)) {
+  if (norm.offset != 0 || !takes(plan, norm.bias ? Kernel::kLayerNorm : Kernel::kRmsNorm, x)) {
     const Tensor sum = residual.defined() ? x + residual : x;
     return {plain_norm(sum, norm).to(x.scalar_type()), sum};
   }

@@ -24,6 +24,8 @@ Normed add_and_norm(const KernelPlan& plan, const Tensor& x, const Tensor& resid
                     const Norm& norm);
 
 // The twin of the norm alone, over the last dimension. The result is fp32.
-Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon);
+Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon, double offset = 0);
+// The same without a weight.
+Tensor plain_rms_norm(const Tensor& x, double epsilon);
 
 }  // namespace hone::ops

@@ -6,11 +6,12 @@
 namespace hone::ops {
 namespace {
 
-Tensor rotate_plain(const Tensor& x, const Weight* norm, double epsilon, const Angles& angles) {
-  if (!angles.cos.defined())
-    return norm ? plain_rms_norm(x, *norm, epsilon).to(x.scalar_type()) : x;
+Tensor rotate_plain(const Tensor& x, const Weight* norm, const HeadLayout& layout,
+                    const Angles& angles) {
+  const Tensor normed = norm ? plain_rms_norm(x, *norm, layout.epsilon, layout.norm_offset) : x;
+  if (!angles.cos.defined()) return normed.to(x.scalar_type());
   const std::int64_t pairs = angles.cos.size(1);
-  Tensors parts = (norm ? plain_rms_norm(x, *norm, epsilon) : x.to(at::kFloat))
+  Tensors parts = normed.to(at::kFloat)
                       .split_with_sizes(2 * pairs == x.size(2)
                                             ? std::vector{pairs, pairs}
                                             : std::vector{pairs, pairs, x.size(2) - 2 * pairs},
@@ -21,6 +22,25 @@ Tensor rotate_plain(const Tensor& x, const Weight* norm, double epsilon, const A
   parts[1] = parts[1] * cos + parts[0] * sin;
   parts[0] = first;
   return at::cat(parts, -1).to(x.scalar_type());
+}
+
+Qkv split_plain(const Tensor& qkv, const HeadLayout& layout, const Angles& angles) {
+  const Tensors parts =
+      qkv.unflatten(1, {-1, layout.head_dim})
+          .split_with_sizes({layout.heads * (layout.has_gate ? 2 : 1), layout.kv_heads,
+                             layout.values_are_keys ? 0 : layout.kv_heads},
+                            1);
+  Qkv out{.q = parts[0]};
+  if (layout.has_gate) {
+    const Tensors halves = parts[0].unflatten(1, {layout.heads, 2}).unbind(2);
+    out = {.q = halves[0], .gate = halves[1].flatten(1)};
+  }
+  out.q = rotate_plain(out.q, layout.q_norm, layout, angles);
+  if (layout.kv_heads == 0) return out;
+  out.k = rotate_plain(parts[1], layout.k_norm, layout, angles);
+  out.v = parts[layout.values_are_keys ? 1 : 2];
+  if (layout.norms_values) out.v = plain_rms_norm(out.v, layout.epsilon).to(qkv.scalar_type());
+  return out;
 }
 
 // `like` gives the type and the number of tokens.
@@ -81,18 +101,17 @@ Recording forward_kernel(const KernelPlan& plan, const Tensor& qkv, const HeadLa
 
 Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
                      const Angles& angles) {
-  const bool suits_kernel =
-      layout.head_dim % (2L * kernels::kPack) == 0 && layout.head_dim <= kernels::kLargestHead;
+  const bool suits_kernel = layout.head_dim % (2L * kernels::kPack) == 0 &&
+                            layout.head_dim <= kernels::kLargestHead && layout.kv_heads > 0 &&
+                            layout.norm_offset == 0 && !layout.norms_values &&
+                            !layout.values_are_keys && !layout.has_gate;
   const bool turns_whole_heads = angles.cos.defined() && 2 * angles.cos.size(1) == layout.head_dim;
   if (turns_whole_heads && suits_kernel && plan.has(Kernel::kRope)) {
     const Tensors parts = record({qkv}, trains_norms(layout),
                                  [&] { return forward_kernel(plan, qkv, layout, angles); });
     return {parts[0], parts[1], parts[2]};
   }
-  const Tensors parts = qkv.view({qkv.size(0), -1, layout.head_dim})
-                            .split_with_sizes({layout.heads, layout.kv_heads, layout.kv_heads}, 1);
-  return {rotate_plain(parts[0], layout.q_norm, layout.epsilon, angles),
-          rotate_plain(parts[1], layout.k_norm, layout.epsilon, angles), parts[2]};
+  return split_plain(qkv, layout, angles);
 }
 
 }  // namespace hone::ops

@@ -6,11 +6,11 @@
 #include "worker/ops/adamw.h"
 #include "worker/ops/attention.h"
 #include "worker/ops/cross_entropy.h"
+#include "worker/ops/gate.h"
 #include "worker/ops/linear.h"
 #include "worker/ops/norm.h"
 #include "worker/ops/product.h"
 #include "worker/ops/random.h"
-#include "worker/ops/swiglu.h"
 
 namespace hone::self_test {
 namespace {
@@ -114,7 +114,7 @@ Operation rope(Trial& trial, Size size) {
 
 Operation gate(Trial& trial, Size size) {
   const Tensor gate_up = trial.input({size.rows, 2 * size.width}, 8);
-  return [=, &trial] { return trial.backward({swiglu(trial.plan(), gate_up)}); };
+  return [=, &trial] { return trial.backward({gated(trial.plan(), gate_up, Gate::kSilu)}); };
 }
 
 // The vocabulary is whole packs, or odd, or odd in rows that are aligned.
@@ -195,9 +195,9 @@ Operation fp8_maxima(Trial& trial, Size size) {
   return [=, plan = trial.plan()] {
     const auto [q, k, v, no_gate] = split_and_rotate(plan, x, {heads, heads, 16}, {turns, turns});
     const Tensor normed = add_and_norm(plan, x, {}, weights).out;
-    const Tensor gated = swiglu(plan, x);
-    Tensors written = {normed, gated};
-    for (const Tensors& outputs : {Tensors{q, k, v}, Tensors{normed}, Tensors{gated}})
+    const Tensor activated = gated(plan, x, Gate::kSilu);
+    Tensors written = {normed, activated};
+    for (const Tensors& outputs : {Tensors{q, k, v}, Tensors{normed}, Tensors{activated}})
       written.push_back(torch::autograd::grad(outputs, {x}, outputs).front());
     const auto cast = [&](const Tensor& matrix) {
       return to_fp8(plan, matrix.detach(), true, false).straight.values.to(at::kFloat);

@@ -1,5 +1,5 @@
 #include "worker/model/layers/layer.h"
-#include "worker/ops/swiglu.h"
+#include "worker/ops/gate.h"
 
 namespace hone::models {
 namespace {
@@ -26,7 +26,9 @@ class Mlp final : public Layer {
     if (!is_gated_) {
       wide = activate(wide, activation_);
     } else if (activation_ == arch::Activation::kSilu) {
-      wide = ops::swiglu(batch.plan, wide);
+      wide = ops::gated(batch.plan, wide, ops::Gate::kSilu);
+    } else if (activation_ == arch::Activation::kGeluTanh) {
+      wide = ops::gated(batch.plan, wide, ops::Gate::kGeluTanh);
     } else {
       const ops::Tensors halves = wide.chunk(2, 1);
       wide = activate(halves[0], activation_) * halves[1];
