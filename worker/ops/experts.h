@@ -4,32 +4,11 @@
 
 #include "worker/ops/gate.h"
 #include "worker/ops/nf4.h"
+#include "worker/ops/routing.h"
 
 namespace hone::ops {
 
-struct Routes {
-  // [tokens, top_k], int32: the experts with the largest logits.
-  Tensor picks;
-  // [tokens, top_k], fp32 and differentiable: their softmax probabilities.
-  Tensor weights;
-  // [experts], fp32: how many tokens picked each.
-  Tensor counts;
-  // [experts], fp32 and differentiable: the sum of each one's probability over the tokens.
-  // Undefined unless it was asked for.
-  Tensor probabilities;
-};
-
-struct Routing {
-  std::int64_t top_k;
-  // A token's weights are scaled to add up to 1.
-  bool renormalises;
-  bool sums_probabilities;
-};
-
-// From [tokens, experts].
-Routes route(const KernelPlan& plan, const Tensor& logits, const Routing& routing);
-
-// A matrix for each expert, one above another. It and its weights must outlive the backward pass.
+// A matrix for each expert, one above another. Its weights must outlive the backward pass.
 struct StackedProjection {
   // [experts * outputs, inputs]
   const Weight* weight = nullptr;
@@ -42,6 +21,11 @@ struct StackedProjection {
   const Weight* down = nullptr;
   const Weight* up = nullptr;
   double scale = 0;
+
+  bool is_packed() const { return packed && !packed->empty(); }
+  bool trains() const {
+    return is_trained(weight) || is_trained(bias) || is_trained(down) || is_trained(up);
+  }
 };
 
 struct Experts {

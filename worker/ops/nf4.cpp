@@ -10,6 +10,7 @@ using kernels::kCodeGroup;
 using kernels::kNf4Block;
 
 constexpr std::int64_t kByteAlignment = 16;
+constexpr int kMxfp4Block = 32;
 
 const Codebook& nf4_book(const Tensor& on) {
   return Codebook::of(Codebook::Kind::kNf4, on.device());
@@ -25,20 +26,45 @@ Tensor blocks_from(const KernelPlan& plan, const Tensor& all, std::int64_t first
   return all.slice(0, first, first + blocks_at_once(plan));
 }
 
-void expand_plain(const KernelPlan& plan, const PackedRows& part, const Tensor& out) {
-  const Tensor& table = nf4_book(out).values();
-  // Both values of a byte are fetched as one 64-bit word.
-  const Tensor pairs = at::cartesian_prod({table, table}).view(at::kLong).view(-1);
-  const Tensor scales = part.format == Format::kNf4
-                            ? part.block_scales
-                            : scale_book(out).decode(part.nested_scales).view(-1).add_(part.offset);
-  const Tensor blocks = out.view({-1, kNf4Block});
+std::int64_t block_of(const PackedRows& part) {
+  return part.format == Format::kMxfp4 ? kMxfp4Block : kNf4Block;
+}
+
+// For each byte, both of its values as one 64-bit word.
+Tensor pairs_of(const PackedRows& part) {
+  const auto words = [](const Tensor& pairs) { return pairs.view(at::kLong).view(-1); };
+  const Tensor& table = nf4_book(part.values).values();
+  if (part.format != Format::kMxfp4) return words(at::cartesian_prod({table, table}));
+  const Tensor sizes = at::tensor({0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F});
+  const Tensor fp4 = at::cat({sizes, -sizes});
+  return words(at::cartesian_prod({fp4, fp4}).flip(1)).to(table.device(), /*non_blocking=*/true);
+}
+
+// In fp32, for the blocks from `begin` up to `end`.
+Tensor scales_of(const PackedRows& part, std::int64_t begin, std::int64_t end) {
+  if (part.format == Format::kNf4) return part.block_scales.slice(0, begin, end);
+  if (part.format == Format::kMxfp4) {
+    // The least is a subnormal number.
+    const Tensor exponents = part.block_scales.slice(0, begin, end).to(at::kInt);
+    return exponents.mul_(1 << 23).clamp_min_(1 << 22).view(at::kFloat);
+  }
+  const Coded groups = part.nested_scales.slice(begin / kCodeGroup, (end - 1) / kCodeGroup + 1);
+  const Tensor centred = scale_book(part.values).decode(groups).view(-1);
+  return centred.narrow(0, begin % kCodeGroup, end - begin).add_(part.offset);
+}
+
+void expand_plain(const KernelPlan& plan, const PackedRows& part, std::int64_t first_block,
+                  const Tensor& out) {
+  const Tensor pairs = pairs_of(part);
+  const Tensor blocks = out.view({-1, block_of(part)});
+  const Tensor codes = part.values.narrow(0, first_block, blocks.size(0));
+  const Tensor scales = scales_of(part, first_block, first_block + blocks.size(0));
   for (std::int64_t first = 0; first < blocks.size(0); first += blocks_at_once(plan)) {
     Tensor piece = blocks_from(plan, blocks, first);
     const Tensor values =
-        pairs.index_select(0, blocks_from(plan, part.values, first).view(-1).to(at::kInt));
+        pairs.index_select(0, blocks_from(plan, codes, first).view(-1).to(at::kInt));
     at::mul_out(piece, values.view(at::kFloat).view(piece.sizes()),
-                scales.narrow(0, first, piece.size(0)).unsqueeze(1));
+                blocks_from(plan, scales, first).unsqueeze(1));
   }
 }
 
@@ -58,6 +84,18 @@ void expand_kernel(const PackedRows& part, const Tensor& out) {
       stream_of(out));
 }
 
+void expand_into(const KernelPlan& plan, const PackedRows& part, std::int64_t first_row,
+                 const Tensor& out) {
+  if (part.format == Format::kDense)
+    return void(out.copy_(part.values.narrow(0, first_row, out.size(0))));
+  const std::int64_t first = first_row * part.columns;
+  TORCH_CHECK(first % block_of(part) == 0 && out.numel() % block_of(part) == 0, "rows of ",
+              part.columns, " values in 4 bits do not make whole blocks of ", block_of(part));
+  if (plan.has(Kernel::kNf4) && part.format != Format::kMxfp4 && first == 0)
+    return expand_kernel(part, out);
+  expand_plain(plan, part, first / block_of(part), out);
+}
+
 }  // namespace
 
 void PackedRows::place(const Tensor& buffer, std::int64_t& next, at::ScalarType dtype) {
@@ -68,11 +106,12 @@ void PackedRows::place(const Tensor& buffer, std::int64_t& next, at::ScalarType 
         std::exchange(next, next + (bytes + kByteAlignment - 1) / kByteAlignment * kByteAlignment);
     return buffer.defined() ? buffer.narrow(0, start, bytes).view(type).view(shape) : Tensor();
   };
-  const std::int64_t blocks = rows * columns / kNf4Block;
+  const std::int64_t blocks = rows * columns / block_of(*this);
   const std::int64_t groups = (blocks + kCodeGroup - 1) / kCodeGroup;
   values = format == Format::kDense ? take({rows, columns}, dtype)
-                                    : take({blocks, kNf4Block / 2}, at::kByte);
+                                    : take({blocks, block_of(*this) / 2}, at::kByte);
   if (format == Format::kNf4) block_scales = take({blocks}, at::kFloat);
+  if (format == Format::kMxfp4) block_scales = take({blocks}, at::kByte);
   if (format != Format::kNested) return;
   nested_scales = {take({groups, kCodeGroup}, at::kByte), take({groups}, at::kFloat)};
   offset = take({1}, at::kFloat);
@@ -88,6 +127,7 @@ Tensor PackedRows::place_alone(at::Device device, at::ScalarType dtype) {
 
 void PackedRows::assign(const KernelPlan& plan, const Tensor& matrix, at::ScalarType dtype) const {
   if (format == Format::kDense) return void(values.copy_(matrix));
+  TORCH_CHECK(format != Format::kMxfp4, "MXFP4 is only ever read from a file");
   const Tensor blocks = matrix.view({-1, kNf4Block});
   const Tensor scales =
       format == Format::kNf4 ? block_scales : at::empty({blocks.size(0)}, values.device());
@@ -112,16 +152,15 @@ Tensor expand(const KernelPlan& plan, const PackedMatrix& matrix, at::ScalarType
   Tensor whole =
       matrix.front().values.new_empty({c10::sum_integers(rows), matrix.front().columns}, dtype);
   const Tensors outs = whole.split_with_sizes(rows);
-  for (std::size_t i = 0; i < matrix.size(); ++i) {
-    if (matrix[i].format == Format::kDense) {
-      outs[i].copy_(matrix[i].values);
-    } else if (plan.has(Kernel::kNf4)) {
-      expand_kernel(matrix[i], outs[i]);
-    } else {
-      expand_plain(plan, matrix[i], outs[i]);
-    }
-  }
+  for (std::size_t i = 0; i < matrix.size(); ++i) expand_into(plan, matrix[i], 0, outs[i]);
   return whole;
+}
+
+Tensor expand_rows(const KernelPlan& plan, const PackedRows& part, std::int64_t first,
+                   std::int64_t count, at::ScalarType dtype) {
+  Tensor out = part.values.new_empty({count, part.columns}, dtype);
+  expand_into(plan, part, first, out);
+  return out;
 }
 
 }  // namespace hone::ops

@@ -1,4 +1,5 @@
-// Frozen matrices in bitsandbytes' NF4: blocks of 64 values, each with a scale.
+// Frozen matrices in bitsandbytes' NF4: blocks of 64 values, each with a scale. Or in MXFP4, as
+// gpt-oss is published: blocks of 32, each with a power of two.
 #pragma once
 
 #include "worker/ops/codebook.h"
@@ -14,9 +15,10 @@ struct PackedRows {
   Format format;
   std::int64_t rows;
   std::int64_t columns;
-  // Two codes a byte; or for kDense, the matrix in the compute dtype.
+  // [blocks, bytes], two codes a byte: NF4 has the high half first, and MXFP4 the low. Or for
+  // kDense, the matrix in the compute dtype.
   Tensor values;
-  // fp32 for kNf4.
+  // fp32 for kNf4. For kMxfp4 it is uint8: the exponents, with a bias of 127.
   Tensor block_scales;
   // For kNested: the blocks' scales less their mean, which is `offset`.
   Coded nested_scales;
@@ -28,6 +30,7 @@ struct PackedRows {
   // The same in a buffer of its own, which it returns.
   Tensor place_alone(at::Device device, at::ScalarType dtype);
   // Quantises a contiguous matrix from anywhere, a piece at a time, after rounding it to `dtype`.
+  // It does not make kMxfp4.
   void assign(const KernelPlan& plan, const Tensor& matrix, at::ScalarType dtype) const;
 };
 
@@ -35,5 +38,9 @@ struct PackedRows {
 using PackedMatrix = std::vector<PackedRows>;
 
 Tensor expand(const KernelPlan& plan, const PackedMatrix& matrix, at::ScalarType dtype);
+
+// `count` rows from `first` on, which must be whole blocks.
+Tensor expand_rows(const KernelPlan& plan, const PackedRows& part, std::int64_t first,
+                   std::int64_t count, at::ScalarType dtype);
 
 }  // namespace hone::ops
