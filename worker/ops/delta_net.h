@@ -8,6 +8,9 @@ namespace hone::ops {
 
 // The weights must outlive the backward pass.
 struct DeltaNet {
+  // It is added to the square of a query's or key's length.
+  static constexpr double kLengthEpsilon = 1e-6;
+
   // Each query and key head serves value_heads / key_heads neighbouring value heads.
   std::int64_t key_heads;
   std::int64_t value_heads;
@@ -23,6 +26,7 @@ struct DeltaNet {
   double epsilon;
 
   std::int64_t channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  std::int64_t taps() const { return convolution->value.size(1); }
 };
 
 // All that a delta net knows of each sequence's earlier tokens. Zeros stand for none.
