@@ -66,8 +66,10 @@ class Bench {
     }
 
     const Tensor gate_up = matrix(2 * kInner);
-    both_ways("SwiGLU", gate_up, 1.5, 2.5,
-              [&] { return Tensors{gated(plan_, gate_up, Gate::kSilu)}; });
+    for (const auto& [name, form] : {std::pair("SwiGLU", Gate::kSilu),
+                                     {"GeGLU", Gate::kGeluTanh},
+                                     {"clamped SwiGLU", Gate::kClamped}})
+      both_ways(name, gate_up, 1.5, 2.5, [&] { return Tensors{gated(plan_, gate_up, form)}; });
     const Tensor keys = at::arange(rows_, at::TensorOptions(device_).dtype(at::kInt));
     both_ways("dropout", x, 2, 2,
               [&] { return Tensors{dropout(plan_, x, Dropout::at("x", 0.1), keys)}; });
@@ -84,6 +86,8 @@ class Bench {
     const Tensor labels = logits.new_zeros({rows_}, at::kInt);
     show("cross-entropy", 2.0 * logits.nbytes(),
          seconds_of([&](int) { cross_entropy_(plan_, logits, labels, 0, one); }));
+    show("cross-entropy with a soft cap", 2.0 * logits.nbytes(),
+         seconds_of([&](int) { cross_entropy_(plan_, logits, labels, 0, one, 30); }));
 
     const Tensor master = matrix(kInner).detach().flatten().to(at::kFloat);
     const Trained trained{master, master.to(at::kBFloat16), master.clone()};

@@ -47,7 +47,7 @@ def test_packs_are_stored_whole_and_nothing_spills(card):
     assert len(functions) > 50
     for signature, code in functions:
         # Rows that are not aligned are written a value at a time.
-        if re.search(r"cross_entropy<\w+, 1>", signature):
+        if re.search(r"cross_entropy<\w+, 1,", signature):
             continue
         narrow = [
             store for store in re.findall(r"\bSTG\S*", code) if not re.search("64|128|256", store)
@@ -58,6 +58,6 @@ def test_packs_are_stored_whole_and_nothing_spills(card):
 
 def test_rope_without_head_norms_leaves_a_multiprocessor_half_full_or_more():
     usage = dump("-res-usage", "-arch", "sm_90")
-    registers = re.findall(r"rope_backward<\w+, false>.*\s+REG:(\d+)", usage)
+    registers = re.findall(r"rope_backward<\w+, false, false>.*\s+REG:(\d+)", usage)
     # Of 65,536 registers, for 1,024 of its 2,048 threads.
     assert len(registers) == 3 and max(map(int, registers)) <= 64

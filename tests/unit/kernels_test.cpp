@@ -92,6 +92,18 @@ TEST(LayerNorm, KeepsTheVarianceOfRowsThatAreFarFromZero) {
                        exact.to(at::kFloat), 2e-4));
 }
 
+TEST_P(Fused, NormAddsItsOffsetInFp32) {
+  // In 16 bits, 1 + weight would round to 1.
+  const double small = GetParam() == at::kHalf ? 0x1p-11 : 0x1p-8;
+  const Weight scale{at::full({64}, small, test_device()).to(GetParam())};
+  const Tensor x = noise({5, 64}, GetParam(), 1);
+  const Tensor unit = at::rms_norm(x.cpu().to(at::kDouble), {64}, {}, 0);
+  const Tensor wanted = (unit * (1 + small)).to(GetParam());
+  for (const KernelPlan& plan : {tuned_plan(GetParam()), plain_plan(GetParam())})
+    EXPECT_TRUE(is_close(add_and_norm(plan, x, {}, {.weight = &scale, .offset = 1}).out, wanted,
+                         small / 4));
+}
+
 TEST_P(Fused, Rope) {
   struct Case {
     std::int64_t tokens, heads, kv_heads, head_dim;
@@ -121,14 +133,149 @@ TEST_P(Fused, Rope) {
   }
 }
 
-TEST_P(Fused, Swiglu) {
-  for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {257, 24}}) {
-    check([&](const KernelPlan& plan) {
+TEST_P(Fused, RopeWithEachOption) {
+  struct Case {
+    HeadLayout layout;
+    std::int64_t pairs;
+    bool has_norms = true;
+  };
+  const std::vector<Case> cases = {
+      {{3, 1, 128}, 48, false},
+      {{.heads = 3, .kv_heads = 2, .head_dim = 80, .values_are_keys = true, .has_gate = true},
+       8,
+       false},
+      {{.heads = 4, .kv_heads = 2, .head_dim = 256, .norm_offset = 1, .has_gate = true}, 32},
+      {{.heads = 2, .kv_heads = 2, .head_dim = 48, .norm_offset = 1, .norms_values = true}, 0},
+      {{.heads = 3, .kv_heads = 2, .head_dim = 512, .norms_values = true, .values_are_keys = true},
+       256},
+      {{.heads = 3, .kv_heads = 2, .head_dim = 96, .values_are_keys = true}, 16},
+      {{.heads = 5, .kv_heads = 0, .head_dim = 512, .has_gate = true}, 64},
+  };
+  for (const Case& tried : cases) {
+    // Later layers may add to an output's gradient, and may as well not read that output at all.
+    for (const bool reads_last_alone : {false, true}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(&tried - cases.data(), reads_last_alone)));
+      check([&](const KernelPlan& plan) {
+        HeadLayout layout = tried.layout;
+        const Weight q_norm = weight({layout.head_dim}, 3);
+        const Weight k_norm = weight({layout.head_dim}, 4);
+        layout.q_norm = tried.has_norms ? &q_norm : nullptr;
+        layout.k_norm = tried.has_norms && layout.kv_heads > 0 ? &k_norm : nullptr;
+        layout.epsilon = 1e-2;
+        const Tensor qkv = input({7, projection_width(layout)}, 1);
+        const Tensor turns = noise({7, std::max<std::int64_t>(tried.pairs, 1)}, at::kFloat, 2);
+        const auto [q, k, v, gate] = split_and_rotate(
+            plan, qkv, layout, tried.pairs > 0 ? Angles{turns.cos(), turns.sin()} : Angles());
+        Tensors results = {q, k, v, gate};
+        std::erase_if(results, std::not_fn(&Tensor::defined));
+        Tensors read = reads_last_alone ? Tensors() : results;
+        read.push_back(results.back());
+        backward_from(read);
+        results.insert(results.end(), {qkv.grad(), q_norm.grad, k_norm.grad});
+        return results;
+      });
+    }
+  }
+}
+
+TEST(Rope, FindsGatesAndValuesWhereTheLayoutSays) {
+  const Weight zeros{at::zeros({16}, test_device())};
+  const HeadLayout layout{.heads = 2,
+                          .kv_heads = 1,
+                          .head_dim = 16,
+                          .q_norm = &zeros,
+                          .k_norm = &zeros,
+                          .norm_offset = 2,
+                          .norms_values = true,
+                          .values_are_keys = true,
+                          .has_gate = true};
+  const Tensor qkv = noise({3, 80}, at::kFloat, 1);
+  const Tensors heads = qkv.chunk(5, 1);
+  const auto normed = [&](int head) {
+    return at::rms_norm(heads[head].cpu(), {16}, {}, 0).unsqueeze(1);
+  };
+  for (const KernelPlan& plan : {tuned_plan(), plain_plan()}) {
+    const auto [q, k, v, gate] = split_and_rotate(plan, qkv, layout, {});
+    expect_all_close({q, k, v, gate},
+                     {2 * at::cat({normed(0), normed(2)}, 1), 2 * normed(4), normed(4),
+                      at::cat({heads[1], heads[3]}, 1)},
+                     rounding_of(at::kFloat));
+  }
+}
+
+Tensor gated_by_formula(const Tensor& gate_up, Gate gate) {
+  const Tensors halves = gate_up.chunk(2, 1);
+  if (gate == Gate::kSilu) return at::silu(halves[0]) * halves[1];
+  if (gate == Gate::kGeluTanh) return at::gelu(halves[0], "tanh") * halves[1];
+  const Tensor cut = gate_up.slice(1, 0, {}, 2).clamp_max(7);
+  return (gate_up.slice(1, 1, {}, 2).clamp(-7, 7) + 1) * cut * (1.702 * cut).sigmoid();
+}
+
+// Against fp64, since in fp32 the twin's GELU loses digits of 1 + tanh where a gate is negative.
+TEST_P(Fused, Gates) {
+  for (const Gate gate : {Gate::kSilu, Gate::kGeluTanh, Gate::kClamped}) {
+    for (const Shape& shape : {Shape{1, 8}, {3, 1000}, {257, 24}}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(static_cast<int>(gate), shape)));
       const Tensor gate_up = input({shape.first, 2 * shape.second}, 1);
-      const Tensor out = gated(plan, gate_up * 8, Gate::kSilu);
+      const Tensor exact = gate_up.detach().cpu().to(at::kDouble).requires_grad_();
+      const Tensor out = gated(tuned_plan(GetParam()), gate_up * 8, gate);
+      const Tensor wanted = gated_by_formula(exact * 8, gate);
+      const Tensor d_out = noise(out.sizes(), GetParam(), 2);
+      out.backward(d_out);
+      wanted.backward(d_out.cpu().to(at::kDouble));
+      expect_all_close({out, gate_up.grad()}, {wanted.to(GetParam()), exact.grad().to(GetParam())},
+                       rounding_of(GetParam()));
+    }
+  }
+}
+
+TEST(ClampedGate, HasAGradientUpToItsLimitsAndKeepsNaNs) {
+  for (const KernelPlan& plan : {tuned_plan(), plain_plan()}) {
+    const Tensor gate_up = at::tensor({7.F, 7.F, 8.F, -7.F, -8.F, 8.F, 1.F, -8.F})
+                               .repeat({1, 2})
+                               .to(test_device())
+                               .requires_grad_();
+    const Tensor out = gated(plan, gate_up, Gate::kClamped);
+    EXPECT_NEAR(out[0][1].item<float>(), -6 * 7, 1e-3);
+    out.sum().backward();
+    EXPECT_TRUE(gate_up.grad().cpu().ne(0).equal(
+        at::tensor({1, 1, 0, 1, 1, 0, 1, 0}).repeat({1, 2}).ne(0)));
+    const Tensor holed = at::tensor({NAN, 1.F, 1.F, NAN}).repeat({1, 4}).to(test_device());
+    EXPECT_TRUE(gated(plan, holed, Gate::kClamped).cpu().isnan().all().item<bool>());
+  }
+}
+
+TEST_P(Fused, SigmoidGateOnRowsWithAStride) {
+  // Rows that start at column 3 are not aligned, and are copied.
+  for (const std::int64_t start : {0, 3, 16}) {
+    check([&](const KernelPlan& plan) {
+      const Tensor x = input({37, 72}, 1);
+      const Tensor wider = input({37, 96}, 2);
+      const Tensor out = sigmoid_gated(plan, x, (wider * 4).narrow(1, start, 72));
       backward_from({out});
-      return Tensors{out, gate_up.grad()};
+      return Tensors{out, x.grad(), wider.grad()};
     });
+  }
+}
+
+TEST(CrossEntropy, WithASoftCapHasTheGradientOfTheRawLogits) {
+  constexpr double kCap = 30;
+  const Tensor labels = at::tensor({0, 500, 1002}, at::kInt);
+  // From logits that the cap leaves almost alone to those that it flattens.
+  for (const double deviation : {0.1, 4.0, 100.0}) {
+    const Tensor raw = noise({3, 1003}, at::kFloat, 1) * deviation;
+    const Tensor exact = raw.cpu().to(at::kDouble).requires_grad_();
+    const Tensor losses = at::cross_entropy_loss(kCap * (exact / kCap).tanh(), labels.to(at::kLong),
+                                                 {}, at::Reduction::None, -100, 0.1);
+    (3 * losses.sum()).backward();
+    for (const KernelPlan& plan : {tuned_plan(), plain_plan()}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(deviation, plan.describe())));
+      const Tensor logits = raw.clone();
+      const Tensor got = cross_entropy_(plan, logits, labels.to(test_device()), 0.1,
+                                        at::full({}, 3.0, test_device()), kCap);
+      expect_all_close({got, logits}, {losses.to(at::kFloat), exact.grad().to(at::kFloat)},
+                       rounding_of(at::kFloat));
+    }
   }
 }
 

@@ -10,13 +10,25 @@ namespace {
 // Wide blocks keep few rows in flight, so that more of each is still cached for its second pass.
 constexpr int kRowThreads = 1024;
 
+struct CappedLogit {
+  float value;
+  float slope;  // With respect to the raw logit.
+};
+
+template <bool kCaps>
+__device__ CappedLogit cap(const CrossEntropy& args, float raw) {
+  if (!kCaps) return {raw, 1};
+  const float squashed = tanhf(raw * (1 / args.soft_cap));
+  return {args.soft_cap * squashed, 1 - squashed * squashed};
+}
+
 // N is kPack, or 1 for rows that are not aligned.
-template <class T, int N>
+template <class T, int N, bool kCaps>
 __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) {
   const Index row = Index{blockIdx.x} * args.stride;
   const int label = read(args.labels + blockIdx.x);
   // Read before the barriers below, after which another thread may overwrite it.
-  const float labelled = load<T, 1>(args.logits, row + label)[0];
+  const float labelled = cap<kCaps>(args, load<T, 1>(args.logits, row + label)[0]).value;
 
   float own_peak = -FLT_MAX;
   float own_mass = 0;
@@ -26,6 +38,7 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
     float peak = own_peak;
     for (int i = 0; i < N; ++i) {
       const bool is_logit = column + i < args.vocabulary;
+      logits[i] = cap<kCaps>(args, logits[i]).value;
       own_total += is_logit ? logits[i] : 0;
       if (!is_logit) logits[i] = -INFINITY;
       peak = fmaxf(peak, logits[i]);
@@ -49,10 +62,16 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
     Values<N> values = load<T, N>(args.logits, row + column);
     for (int i = 0; i < N; ++i) {
       const float target = on_each + (column + i == label ? on_label : 0);
-      values[i] = (__expf(values[i] - peak) * inverse_mass - target) * scale;
+      const CappedLogit logit = cap<kCaps>(args, values[i]);
+      values[i] = (__expf(logit.value - peak) * inverse_mass - target) * logit.slope * scale;
     }
     store<T>(args.logits, row + column, values);
   }
+}
+
+template <class T, int N>
+auto kernel_for(const CrossEntropy& args) {
+  return args.soft_cap > 0 ? cross_entropy<T, N, true> : cross_entropy<T, N, false>;
 }
 
 }  // namespace
@@ -60,7 +79,7 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
 void launch(const CrossEntropy& args, Stream stream) {
   with_type(args.element, [&](auto value) {
     using T = decltype(value);
-    start(args.stride % kPack == 0 ? cross_entropy<T, kPack> : cross_entropy<T, 1>, args.rows,
+    start(args.stride % kPack == 0 ? kernel_for<T, kPack>(args) : kernel_for<T, 1>(args), args.rows,
           kRowThreads, stream, args);
   });
 }

@@ -41,7 +41,8 @@ void norm_forward(const NormForward args, Index number) {
   const float inverse_rms = 1 / __builtin_sqrtf(variance + args.epsilon) + overflow;
   args.inverse_rms[number] = inverse_rms;
   for (int column = 0; column < args.width; column += kPack) {
-    Lanes out = (load<T>(summed, row + column) - mean) * inverse_rms * load<T>(args.weight, column);
+    Lanes out = (load<T>(summed, row + column) - mean) * inverse_rms *
+                (load<T>(args.weight, column) + args.offset);
     if (args.bias) out += load<T>(args.bias, column);
     store<T>(args.out.values, number * args.out.stride + column, out);
   }
@@ -55,7 +56,8 @@ void norm_backward(const NormBackward args, Index number, Index part) {
   Lanes dot{};
   Lanes total{};
   for (int column = 0; column < args.width; column += kPack) {
-    const Lanes weighted = load<T>(args.d_out, row + column) * load<T>(args.weight, column);
+    const Lanes weighted =
+        load<T>(args.d_out, row + column) * (load<T>(args.weight, column) + args.offset);
     dot += weighted * (load<T>(args.sum, row + column) - mean);
     total += weighted;
   }
@@ -64,7 +66,8 @@ void norm_backward(const NormBackward args, Index number, Index part) {
   for (int column = 0; column < args.width; column += kPack) {
     const Lanes d_out = load<T>(args.d_out, row + column);
     const Lanes normed = (load<T>(args.sum, row + column) - mean) * inverse_rms;
-    Lanes d_x = inverse_rms * (d_out * load<T>(args.weight, column) - shift - normed * along);
+    Lanes d_x = inverse_rms *
+                (d_out * (load<T>(args.weight, column) + args.offset) - shift - normed * along);
     if (args.d_sum) d_x += load<T>(args.d_sum, number * args.d_sum_stride + column);
     store<T>(args.d_x.values, number * args.d_x.stride + column, d_x);
     add_to(args.d_weight_parts, part + column, d_out * normed);
@@ -94,8 +97,12 @@ class Head {
     return inverse_rms;
   }
 
-  void weigh(const void* weight) {
-    for (int i = 0; i < packs_; ++i) values_[i] *= load<T>(weight, i * kPack);
+  void add(const void* base, Index offset) {
+    for (int i = 0; i < packs_; ++i) values_[i] += load<T>(base, offset + i * kPack);
+  }
+
+  void weigh(const void* weight, float offset) {
+    for (int i = 0; i < packs_; ++i) values_[i] *= load<T>(weight, i * kPack) + offset;
   }
 
   float mean_product(const Head& other) const {
@@ -106,7 +113,7 @@ class Head {
 
   // `direction` is 1, or -1 to turn back.
   void turn(const Rotation& args, Index token, float direction) {
-    const int half = packs_ / 2;
+    const int half = args.pairs / kPack;
     for (int i = 0; i < half; ++i) {
       const Lanes cos = load<float>(args.cos, (token * half + i) * kPack);
       const Lanes sin = load<float>(args.sin, (token * half + i) * kPack) * direction;
@@ -121,80 +128,152 @@ class Head {
   Lanes values_[kLargestHead / kPack];
 };
 
-// Calls `visit` with each head's role (0 to 2 for q, k and v), its column in the fused projection,
-// and its offset in the split one.
+enum Role { kQuery, kKey, kValue, kGate };
+
+// Calls `visit` with each head's role, its column in the fused projection, and its offset in the
+// split one.
 template <class Visit>
 void for_each_head(const Rotation& args, Index token, const Visit& visit) {
-  for (int role = 0, column = 0; role < 3; ++role) {
-    const int heads = role == 0 ? args.heads : args.kv_heads;
-    for (int head = 0; head < heads; ++head, column += args.head_dim)
-      visit(role, column, (token * heads + head) * args.head_dim);
+  const int per_query = args.has_gate ? 2 : 1;
+  for (int head = 0; head < args.fused_heads; ++head) {
+    const int kv_head = head - per_query * args.heads;
+    const Role role = kv_head < 0               ? (head % per_query == 0 ? kQuery : kGate)
+                      : kv_head < args.kv_heads ? kKey
+                                                : kValue;
+    const Index split_head = kv_head < 0 ? token * args.heads + head / per_query
+                                         : token * args.kv_heads + kv_head % args.kv_heads;
+    visit(role, head * args.head_dim, split_head * args.head_dim);
   }
 }
 
 Index fused_row(const Rotation& args, Index token) {
-  return token * (args.heads + 2 * args.kv_heads) * args.head_dim;
+  return token * args.fused_heads * args.head_dim;
 }
 
 template <class T>
 void rope_forward(const RopeForward args, Index token) {
-  void* const outs[] = {args.q, args.k, args.v};
-  const void* const weights[] = {args.q_weight, args.k_weight, nullptr};
-  for_each_head(args, token, [&](int role, int column, Index split) {
+  void* const outs[] = {args.q, args.k, args.v, args.gate};
+  const void* const weights[] = {args.q_weight, args.k_weight, nullptr, nullptr};
+  for_each_head(args, token, [&](Role role, int column, Index split) {
+    const bool is_value_too = role == kKey && args.values_are_keys;
     Head<T> x(args, args.qkv, fused_row(args, token) + column);
-    if (weights[role]) {
-      x.normalise(args.epsilon);
-      x.weigh(weights[role]);
-    }
-    if (role < 2) x.turn(args, token, 1);
+    if (is_value_too && !args.norms_values) x.put(args.v, split);
+    if (weights[role] || (role == kValue && args.norms_values)) x.normalise(args.epsilon);
+    if (is_value_too && args.norms_values) x.put(args.v, split);
+    if (weights[role]) x.weigh(weights[role], args.norm_offset);
+    if (role <= kKey) x.turn(args, token, 1);
     x.put(outs[role], split);
   });
 }
 
 template <class T>
 void rope_backward(const RopeBackward args, Index token, Index block) {
-  const void* const gradients[] = {args.d_q, args.d_k, args.d_v};
-  const void* const weights[] = {args.q_weight, args.k_weight, nullptr};
-  for_each_head(args, token, [&](int role, int column, Index split) {
+  const void* const gradients[] = {args.d_q, args.d_k, args.d_v, args.d_gate};
+  const void* const weights[] = {args.q_weight, args.k_weight, nullptr, nullptr};
+  for_each_head(args, token, [&](Role role, int column, Index split) {
+    const bool is_value_too = role == kKey && args.values_are_keys;
     Head<T> d(args, gradients[role], split);
-    if (role < 2) d.turn(args, token, -1);
-    if (weights[role]) {
+    if (role <= kKey) d.turn(args, token, -1);
+    if (weights[role] || (role == kValue && args.norms_values)) {
       Head<T> normed(args, args.qkv, fused_row(args, token) + column);
       const float inverse_rms = normed.normalise(args.epsilon);
-      for (int i = 0; i < d.packs(); ++i)
-        add_to(args.d_weight_parts, (2 * block + role) * args.head_dim + i * kPack,
-               d[i] * normed[i]);
-      d.weigh(weights[role]);
+      if (weights[role]) {
+        for (int i = 0; i < d.packs(); ++i)
+          add_to(args.d_weight_parts, (2 * block + role) * args.head_dim + i * kPack,
+                 d[i] * normed[i]);
+        d.weigh(weights[role], args.norm_offset);
+      }
+      if (is_value_too && args.norms_values) d.add(args.d_v, split);
       const float along = d.mean_product(normed);
       for (int i = 0; i < d.packs(); ++i) d[i] = inverse_rms * (d[i] - normed[i] * along);
     }
+    if (is_value_too && !args.norms_values) d.add(args.d_v, split);
     d.put(args.d_qkv.values, token * args.d_qkv.stride + column);
   });
 }
 
 Lanes sigmoid(Lanes x) { return 1 / (1 + exp_of(-x)); }
 
-template <class T>
+// A pack of the output, and its derivatives.
+struct Gated {
+  Lanes value;
+  Lanes by_gate;
+  Lanes by_up;
+};
+
+// up * gate * sigmoid(z), where z has the derivative `slope` with respect to the gate.
+Gated swish(Lanes gate, Lanes up, Lanes z, Lanes slope) {
+  const Lanes open = sigmoid(z);
+  return {up * gate * open, up * open * (1 + gate * slope * (1 - open)), gate * open};
+}
+
+template <class T, Gate kForm>
+Gated activate(const void* gate_up, int width, Index row, int column) {
+  if constexpr (kForm == Gate::kClamped) {
+    const Lanes first = load<T>(gate_up, 2 * (row * width + column));
+    const Lanes second = load<T>(gate_up, 2 * (row * width + column) + kPack);
+    const Lanes gate = __builtin_shufflevector(first, second, 0, 2, 4, 6, 8, 10, 12, 14);
+    const Lanes up = __builtin_shufflevector(first, second, 1, 3, 5, 7, 9, 11, 13, 15);
+    const Lanes cut_gate = gate > kClampedLimit ? Lanes{} + kClampedLimit : gate;
+    const Lanes cut_up = clamp_to(up, kClampedLimit);
+    const Gated cut =
+        swish(cut_gate, cut_up + 1, kClampedSlope * cut_gate, Lanes{} + kClampedSlope);
+    return {cut.value, gate == cut_gate ? cut.by_gate : Lanes{},
+            up == cut_up ? cut.by_up : Lanes{}};
+  } else {
+    const Lanes gate = load<T>(gate_up, 2 * row * width + column);
+    const Lanes up = load<T>(gate_up, 2 * row * width + width + column);
+    if (kForm == Gate::kSilu) return swish(gate, up, gate, Lanes{} + 1);
+    const Lanes cubic = kGeluCubic * gate * gate;
+    return swish(gate, up, gate * (kGeluLinear + cubic), kGeluLinear + 3 * cubic);
+  }
+}
+
+template <class T, Gate kForm>
 void swiglu_forward(const SwigluForward args, Index row) {
   for (int column = 0; column < args.width; column += kPack) {
-    const Index at = 2 * row * args.width + column;
-    const Lanes gate = load<T>(args.gate_up, at);
     store<T>(args.out.values, row * args.out.stride + column,
-             load<T>(args.gate_up, at + args.width) * gate * sigmoid(gate));
+             activate<T, kForm>(args.gate_up, args.width, row, column).value);
+  }
+}
+
+template <class T, Gate kForm>
+void swiglu_backward(const SwigluBackward args, Index row) {
+  const auto put = [&](int column, Lanes values) {
+    store<T>(args.d_gate_up.values, row * args.d_gate_up.stride + column, values);
+  };
+  for (int column = 0; column < args.width; column += kPack) {
+    const Gated gated = activate<T, kForm>(args.gate_up, args.width, row, column);
+    const Lanes d_out = load<T>(args.d_out, row * args.width + column);
+    const Lanes d_gate = d_out * gated.by_gate;
+    const Lanes d_up = d_out * gated.by_up;
+    if constexpr (kForm == Gate::kClamped) {
+      put(2 * column, __builtin_shufflevector(d_gate, d_up, 0, 8, 1, 9, 2, 10, 3, 11));
+      put(2 * column + kPack, __builtin_shufflevector(d_gate, d_up, 4, 12, 5, 13, 6, 14, 7, 15));
+    } else {
+      put(column, d_gate);
+      put(column + args.width, d_up);
+    }
   }
 }
 
 template <class T>
-void swiglu_backward(const SwigluBackward args, Index row) {
+void sigmoid_gate_forward(const SigmoidGateForward args, Index row) {
   for (int column = 0; column < args.width; column += kPack) {
-    const Index at = 2 * row * args.width + column;
-    const Index to = row * args.d_gate_up.stride + column;
-    const Lanes gate = load<T>(args.gate_up, at);
-    const Lanes open = sigmoid(gate);
-    const Lanes d_open = load<T>(args.d_out, row * args.width + column) * open;
-    store<T>(args.d_gate_up.values, to,
-             d_open * load<T>(args.gate_up, at + args.width) * (1 + gate * (1 - open)));
-    store<T>(args.d_gate_up.values, to + args.width, d_open * gate);
+    const Lanes open = sigmoid(load<T>(args.gate, row * args.gate_stride + column));
+    store<T>(args.out.values, row * args.out.stride + column,
+             load<T>(args.x, row * args.x_stride + column) * open);
+  }
+}
+
+template <class T>
+void sigmoid_gate_backward(const SigmoidGateBackward args, Index row) {
+  for (int column = 0; column < args.width; column += kPack) {
+    const Index at = row * args.width + column;
+    const Lanes open = sigmoid(load<T>(args.gate, row * args.gate_stride + column));
+    const Lanes d_x = load<T>(args.d_out, at) * open;
+    store<T>(args.d_x, at, d_x);
+    store<T>(args.d_gate, at, d_x * load<T>(args.x, row * args.x_stride + column) * (1 - open));
   }
 }
 
@@ -206,21 +285,35 @@ void for_each_pack(int width, const Visit& visit) {
   if (column < width) visit(column, width - column);
 }
 
-template <class T>
+struct CappedLogits {
+  Lanes value;
+  Lanes slope;  // With respect to the raw logits.
+};
+
+template <bool kCaps>
+CappedLogits cap(const CrossEntropy& args, Lanes raw) {
+  if (!kCaps) return {raw, Lanes{} + 1};
+  const Lanes squashed = tanh_of(raw * (1 / args.soft_cap));
+  return {args.soft_cap * squashed, 1 - squashed * squashed};
+}
+
+template <class T, bool kCaps>
 void cross_entropy(const CrossEntropy args, Index number) {
   const Index row = number * args.stride;
   const int label = args.labels[number];
   const Lanes lowest = Lanes{} - __builtin_inff();
+  // Lanes past the end of the row are 0.
   const auto logits_at = [&](int column, int count) {
-    return kLaneNumbers < count ? load<T>(args.logits, row + column, count) : lowest;
+    return cap<kCaps>(args, load<T>(args.logits, row + column, count));
   };
 
+  // The cap keeps the logits' order, so this pass does without it.
   Lanes peaks = lowest;
   for_each_pack(args.vocabulary, [&](int column, int count) {
-    const Lanes logits = logits_at(column, count);
-    peaks = logits > peaks ? logits : peaks;
+    const Lanes raw = kLaneNumbers < count ? load<T>(args.logits, row + column, count) : lowest;
+    peaks = raw > peaks ? raw : peaks;
   });
-  const float peak = largest_of(peaks);
+  const float peak = cap<kCaps>(args, Lanes{} + largest_of(peaks)).value[0];
 
   // A lane sums thousands of terms, so it is emptied into fp64 now and then.
   constexpr int kRun = 64 * kPack;
@@ -231,8 +324,9 @@ void cross_entropy(const CrossEntropy args, Index number) {
     Lanes totals{};
     const int rest = args.vocabulary - first;
     for_each_pack(rest < kRun ? rest : kRun, [&](int column, int count) {
-      masses += exp_of(logits_at(first + column, count) - peak);
-      totals += load<T>(args.logits, row + first + column, count);
+      const Lanes logits = logits_at(first + column, count).value;
+      masses += exp_of((kLaneNumbers < count ? logits : lowest) - peak);
+      totals += logits;
     });
     mass += sum_of(masses);
     total += sum_of(totals);
@@ -240,7 +334,7 @@ void cross_entropy(const CrossEntropy args, Index number) {
 
   const float on_label = 1 - args.smoothing;
   const float on_each = args.smoothing / args.vocabulary;
-  const double labelled = load<T>(args.logits, row + label, 1)[0];
+  const double labelled = logits_at(label, 1).value[0];
   const double smoothed =
       args.smoothing > 0 ? args.smoothing * (peak - total / args.vocabulary) : 0;
   args.losses[number] = on_label * (peak - labelled) + smoothed + __builtin_log(mass);
@@ -250,8 +344,9 @@ void cross_entropy(const CrossEntropy args, Index number) {
   const auto inverse_mass = static_cast<float>(1 / mass);
   for_each_pack(args.vocabulary, [&](int column, int count) {
     const Lanes target = on_each + (kLaneNumbers + column == label ? Lanes{} + on_label : Lanes{});
-    const Lanes probability = exp_of(logits_at(column, count) - peak) * inverse_mass;
-    store<T>(args.logits, row + column, (probability - target) * scale, count);
+    const CappedLogits logits = logits_at(column, count);
+    const Lanes probability = exp_of(logits.value - peak) * inverse_mass;
+    store<T>(args.logits, row + column, (probability - target) * logits.slope * scale, count);
   });
 }
 
@@ -302,15 +397,33 @@ void run(const RopeBackward& args, Items items) {
 }
 
 void run(const SwigluForward& args, Items items) {
-  for_each_item(args.element, items, [&]<class T>(T, Index row) { swiglu_forward<T>(args, row); });
+  with_gate(args.form, [&]<class Form>(Form) {
+    for_each_item(args.element, items,
+                  [&]<class T>(T, Index row) { swiglu_forward<T, Form::value>(args, row); });
+  });
 }
 
 void run(const SwigluBackward& args, Items items) {
-  for_each_item(args.element, items, [&]<class T>(T, Index row) { swiglu_backward<T>(args, row); });
+  with_gate(args.form, [&]<class Form>(Form) {
+    for_each_item(args.element, items,
+                  [&]<class T>(T, Index row) { swiglu_backward<T, Form::value>(args, row); });
+  });
+}
+
+void run(const SigmoidGateForward& args, Items items) {
+  for_each_item(args.element, items,
+                [&]<class T>(T, Index row) { sigmoid_gate_forward<T>(args, row); });
+}
+
+void run(const SigmoidGateBackward& args, Items items) {
+  for_each_item(args.element, items,
+                [&]<class T>(T, Index row) { sigmoid_gate_backward<T>(args, row); });
 }
 
 void run(const CrossEntropy& args, Items items) {
-  for_each_item(args.element, items, [&]<class T>(T, Index row) { cross_entropy<T>(args, row); });
+  for_each_item(args.element, items, [&]<class T>(T, Index row) {
+    args.soft_cap > 0 ? cross_entropy<T, true>(args, row) : cross_entropy<T, false>(args, row);
+  });
 }
 
 void run(const Dropout& args, Items items) {

@@ -18,6 +18,8 @@ void run(const NormForward& args, Items items);
 void run(const RopeForward& args, Items items);
 void run(const SwigluForward& args, Items items);
 void run(const SwigluBackward& args, Items items);
+void run(const SigmoidGateForward& args, Items items);
+void run(const SigmoidGateBackward& args, Items items);
 void run(const CrossEntropy& args, Items items);
 void run(const Dropout& args, Items items);
 // An item is one of `blocks`.

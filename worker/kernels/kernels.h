@@ -11,6 +11,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "hone/build_settings.h"
 
@@ -42,13 +43,14 @@ struct Rows {
   float* maxima;
 };
 
-// sum = x + residual; out = (sum - mean) * inverse_rms * weight + bias. Without a bias it is
-// RMSNorm, whose mean is taken as 0.
+// sum = x + residual; out = (sum - mean) * inverse_rms * (weight + offset) + bias. Without a bias
+// it is RMSNorm, whose mean is taken as 0.
 struct NormForward {
   Element element;
   std::int64_t rows;
   int width;
   float epsilon;
+  float offset;
   const void* x;
   const void* residual;  // May be null, and then `sum` is not written.
   const void* weight;
@@ -64,6 +66,7 @@ struct NormBackward {
   std::int64_t rows;
   int width;
   int blocks;
+  float offset;
   const void* d_out;
   const void* d_sum;  // May be null.
   std::int64_t d_sum_stride;
@@ -78,18 +81,25 @@ struct NormBackward {
 };
 
 // Splits the fused projection into q, k and v, and turns q and k, each head after its own RMSNorm
-// if there are weights. head_dim is a multiple of 2 * kPack, and at most kLargestHead.
+// if there are weights. head_dim is a multiple of 2 * kPack, and at most kLargestHead. The options
+// are those of ops::HeadLayout.
 inline constexpr int kLargestHead = 2 * kPack * kWarp;
 struct Rotation {
   Element element;
   std::int64_t tokens;
   int heads;
   int kv_heads;
+  int fused_heads;  // All that the projection has, of any role.
   int head_dim;
+  int pairs;  // A multiple of kPack, and may be 0. The first 2 * pairs values of a head turn.
   float epsilon;
-  const float* cos;  // [tokens, head_dim / 2]
+  float norm_offset;
+  bool norms_values;
+  bool values_are_keys;
+  bool has_gate;
+  const float* cos;  // [tokens, pairs]
   const float* sin;
-  const void* q_weight;  // [head_dim]; both or neither.
+  const void* q_weight;  // [head_dim]; with keys, both or neither.
   const void* k_weight;
   const void* qkv;  // The backward pass reads it only if there are weights.
 };
@@ -98,6 +108,7 @@ struct RopeForward : Rotation {
   void* q;
   void* k;
   void* v;
+  void* gate;
 };
 
 struct RopeBackward : Rotation {
@@ -105,15 +116,32 @@ struct RopeBackward : Rotation {
   const void* d_q;
   const void* d_k;
   const void* d_v;
+  const void* d_gate;
   Rows d_qkv;
   // [parts, 2, head_dim], to be summed; may be null. A GPU has a part for each warp of each block,
   // and a CPU one for each block.
   float* d_weight_parts;
 };
 
-// out = silu(gate) * up, for rows of [gate | up].
+// The forms of ops::Gate. Each is up * gate * sigmoid(z), where z is the gate itself for SiLU,
+// gate * (kGeluLinear + kGeluCubic * gate^2) for GELU, and kClampedSlope * gate for the last.
+enum class Gate { kSilu, kGeluTanh, kClamped };
+inline constexpr float kGeluLinear = 1.5957691216F;  // 2 * sqrt(2 / pi)
+inline constexpr float kGeluCubic = 0.044715F * kGeluLinear;
+inline constexpr float kClampedSlope = 1.702F;
+inline constexpr float kClampedLimit = 7;
+
+// Calls `body` with the form as a constant.
+template <class Body>
+void with_gate(Gate gate, const Body& body) {
+  if (gate == Gate::kSilu) body(std::integral_constant<Gate, Gate::kSilu>());
+  if (gate == Gate::kGeluTanh) body(std::integral_constant<Gate, Gate::kGeluTanh>());
+  if (gate == Gate::kClamped) body(std::integral_constant<Gate, Gate::kClamped>());
+}
+
 struct SwigluForward {
   Element element;
+  Gate form;
   std::int64_t rows;
   int width;  // Of `out`.
   const void* gate_up;
@@ -122,11 +150,33 @@ struct SwigluForward {
 
 struct SwigluBackward {
   Element element;
+  Gate form;
   std::int64_t rows;
   int width;
   const void* gate_up;
   const void* d_out;
   Rows d_gate_up;
+};
+
+// out = x * sigmoid(gate).
+struct SigmoidGate {
+  Element element;
+  std::int64_t rows;
+  int width;
+  const void* x;
+  std::int64_t x_stride;
+  const void* gate;
+  std::int64_t gate_stride;
+};
+
+struct SigmoidGateForward : SigmoidGate {
+  Rows out;
+};
+
+struct SigmoidGateBackward : SigmoidGate {
+  const void* d_out;
+  void* d_x;
+  void* d_gate;
 };
 
 // The loss of each row, and its gradient times `*scale` in place of the logits.
@@ -137,6 +187,8 @@ struct CrossEntropy {
   // Of the logits. If kPack divides it, what follows a row up to a whole pack may be overwritten.
   std::int64_t stride;
   float smoothing;
+  // Unless it is 0, the loss is that of soft_cap * tanh(logits / soft_cap).
+  float soft_cap;
   const std::int32_t* labels;
   const float* scale;  // Null leaves the logits as they are.
   void* logits;
@@ -264,6 +316,8 @@ void launch(const RopeForward& args, Stream stream);
 void launch(const RopeBackward& args, Stream stream);
 void launch(const SwigluForward& args, Stream stream);
 void launch(const SwigluBackward& args, Stream stream);
+void launch(const SigmoidGateForward& args, Stream stream);
+void launch(const SigmoidGateBackward& args, Stream stream);
 void launch(const CrossEntropy& args, Stream stream);
 void launch(const Dropout& args, Stream stream);
 void launch(const Fp8Scale& args, Stream stream);

@@ -91,22 +91,46 @@ static inline float largest_of(Lanes x) {
   return largest;
 }
 
+// e^x as power * (1 + rest * series), where `power` is one of two. For x from -87 to 88.
+struct Exponential {
+  Lanes power;
+  Lanes rest;
+  Lanes series;
+};
+
+static inline Exponential split_exp(Lanes x) {
+  // Adding it rounds to a whole number, which is then in the low bits.
+  constexpr float kRounder = 0x1.8p23F;
+  const Lanes shifted = x * 0x1.715476p0F + kRounder;
+  const Lanes twos = shifted - kRounder;
+  // ln 2 in two parts, of which the first multiplies exactly.
+  const Lanes rest = x - twos * 0x1.62e4p-1F - twos * 0x1.7f7d1cp-20F;
+  Lanes series = rest * (1.0F / 5040) + 1.0F / 720;
+  for (const float factor : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F})
+    series = series * rest + factor;
+  return {__builtin_bit_cast(Lanes, (__builtin_bit_cast(Bits, shifted) + 127) << 23), rest, series};
+}
+
 // Within an ulp or two. Results below 1e-28 are 0, since subnormal numbers slow a product down.
 static inline Lanes exp_of(Lanes x) {
   constexpr float kLeast = -64;
   constexpr float kMost = 88;
-  // Adding it rounds to a whole number, which is then in the low bits.
-  constexpr float kRounder = 0x1.8p23F;
-  const Lanes bounded = x < kLeast ? Lanes{} : x > kMost ? Lanes{} + kMost : x;
-  const Lanes shifted = bounded * 0x1.715476p0F + kRounder;
-  const Lanes twos = shifted - kRounder;
-  // ln 2 in two parts, of which the first multiplies exactly.
-  const Lanes rest = bounded - twos * 0x1.62e4p-1F - twos * 0x1.7f7d1cp-20F;
-  Lanes series = rest * (1.0F / 5040) + 1.0F / 720;
-  for (const float factor : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
-    series = series * rest + factor;
-  const auto power = __builtin_bit_cast(Lanes, (__builtin_bit_cast(Bits, shifted) + 127) << 23);
-  return x < kLeast ? Lanes{} : series * power;
+  const auto [power, rest, series] = split_exp(x < kLeast  ? Lanes{}
+                                               : x > kMost ? Lanes{} + kMost
+                                                           : x);
+  return x < kLeast ? Lanes{} : (series * rest + 1) * power;
+}
+
+// Cuts at -limit and limit. A NaN stays one.
+static inline Lanes clamp_to(Lanes x, float limit) {
+  return x < -limit ? Lanes{} - limit : x > limit ? Lanes{} + limit : x;
+}
+
+// It goes by e^2x - 1, which keeps the digits of a small x. From 10 on, the result rounds to 1.
+static inline Lanes tanh_of(Lanes x) {
+  const auto [power, rest, series] = split_exp(2 * clamp_to(x, 10));
+  const Lanes less_one = power * (series * rest) + (power - 1);
+  return less_one / (less_one + 2);
 }
 
 }  // namespace hone::kernels::host

@@ -8,6 +8,13 @@ namespace {
 
 constexpr int kStep = kThreads * kPack;
 
+template <class T, class Args>
+__device__ Values<> load_weight(const Args& args, int column) {
+  Values<> weight = load<T>(args.weight, column);
+  for (int i = 0; i < kPack; ++i) weight[i] += args.offset;
+  return weight;
+}
+
 template <class T, bool kCentres>
 __global__ void __launch_bounds__(kThreads) norm_forward(NormForward args) {
   const Index row = Index{blockIdx.x} * args.width;
@@ -44,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) norm_forward(NormForward args) {
   RowWriter<T> writer(args.out);
   for (int column = threadIdx.x * kPack; column < args.width; column += kStep) {
     const Values<> sum = load<T>(summed, row + column);
-    const Values<> weight = load<T>(args.weight, column);
+    const Values<> weight = load_weight<T>(args, column);
     Values<> out = kCentres ? load<T>(args.bias, column) : Values<>{};
     for (int i = 0; i < kPack; ++i) out[i] += (sum[i] - mean) * inverse_rms * weight[i];
     writer.put(blockIdx.x, column, out);
@@ -74,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) norm_backward(NormBackward args) {
     for (int column = threadIdx.x * kPack; column < args.width; column += kStep) {
       const Values<> d_out = load<T>(args.d_out, row + column);
       const Values<> sum = load<T>(args.sum, row + column);
-      const Values<> weight = load<T>(args.weight, column);
+      const Values<> weight = load_weight<T>(args, column);
       for (int i = 0; i < kPack; ++i) {
         dot += d_out[i] * weight[i] * (sum[i] - mean);
         total += d_out[i] * weight[i];
@@ -86,7 +93,7 @@ __global__ void __launch_bounds__(kThreads) norm_backward(NormBackward args) {
     for (int column = threadIdx.x * kPack; column < args.width; column += kStep) {
       const Values<> d_out = load<T>(args.d_out, row + column);
       const Values<> sum = load<T>(args.sum, row + column);
-      const Values<> weight = load<T>(args.weight, column);
+      const Values<> weight = load_weight<T>(args, column);
       Values<> d_x =
           args.d_sum ? load<T>(args.d_sum, number * args.d_sum_stride + column) : Values<>{};
       Values<> d_weight;

@@ -27,7 +27,7 @@ Tensor cross_entropy_plain(const Tensor& logits, const Tensor& labels, double sm
 
 Tensor cross_entropy_(const KernelPlan& plan, const Tensor& logits, const Tensor& labels,
                       double smoothing, const Tensor& scale, double soft_cap) {
-  if (soft_cap > 0 || !plan.has(Kernel::kCrossEntropy))
+  if (!plan.has(Kernel::kCrossEntropy))
     return cross_entropy_plain(logits, labels, smoothing, scale, soft_cap);
   Tensor losses = at::empty({logits.size(0)}, logits.options().dtype(at::kFloat));
   TORCH_CHECK(logits.stride(1) == 1, "the logits of a row must follow each other");
@@ -36,6 +36,7 @@ Tensor cross_entropy_(const KernelPlan& plan, const Tensor& logits, const Tensor
                                    .vocabulary = static_cast<int>(logits.size(1)),
                                    .stride = logits.stride(0),
                                    .smoothing = static_cast<float>(smoothing),
+                                   .soft_cap = static_cast<float>(soft_cap),
                                    .labels = labels.data_ptr<std::int32_t>(),
                                    .scale = floats_of(scale),
                                    .logits = logits.data_ptr(),

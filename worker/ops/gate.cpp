@@ -21,33 +21,73 @@ Tensor plain_gated(const Tensor& gate_up, Gate gate) {
   return (pairs[1].clamp(-7, 7) + 1) * (cut * (1.702 * cut).sigmoid());
 }
 
-}  // namespace
+kernels::Gate gate_form_of(Gate gate) {
+  if (gate == Gate::kSilu) return kernels::Gate::kSilu;
+  return gate == Gate::kGeluTanh ? kernels::Gate::kGeluTanh : kernels::Gate::kClamped;
+}
 
-Tensor gated(const KernelPlan& plan, const Tensor& gate_up, Gate gate) {
-  if (gate != Gate::kSilu || !takes(plan, Kernel::kSwiglu, gate_up, 2L * kernels::kPack))
-    return plain_gated(gate_up, gate).to(gate_up.scalar_type());
-
+Recording gated_kernel(const KernelPlan& plan, const Tensor& gate_up, kernels::Gate form) {
   const kernels::Element element = element_of(gate_up);
   const std::int64_t rows = gate_up.size(0);
   const int width = static_cast<int>(gate_up.size(1) / 2);
+  const Tensor out = new_rows(plan, gate_up, rows, width);
+  run_kernel(kernels::SwigluForward{element, form, rows, width, data_of(gate_up), rows_of(out)},
+             gate_up, rows);
   const auto backward = [=](const Tensors& d) {
+    if (!d[0].defined()) return Tensors{};
     const Tensor d_out = d[0].contiguous();
     const Tensor d_gate_up = new_rows(plan, gate_up, rows, gate_up.size(1));
-    run_kernel(kernels::SwigluBackward{element, rows, width, data_of(gate_up), data_of(d_out),
+    run_kernel(kernels::SwigluBackward{element, form, rows, width, data_of(gate_up), data_of(d_out),
                                        rows_of(d_gate_up)},
                gate_up, rows);
     return Tensors{d_gate_up};
   };
-  return record({gate_up}, false, [&]() -> Recording {
-    const Tensor out = new_rows(plan, gate_up, rows, width);
-    run_kernel(kernels::SwigluForward{element, rows, width, data_of(gate_up), rows_of(out)},
-               gate_up, rows);
-    return {{out}, backward};
-  })[0];
+  return {{out}, backward};
 }
 
-Tensor sigmoid_gated(const KernelPlan& /*plan*/, const Tensor& x, const Tensor& gate) {
-  return (x.to(at::kFloat) * gate.to(at::kFloat).sigmoid()).to(x.scalar_type());
+kernels::SigmoidGate describe_gate(const Tensor& x, const Tensor& gate) {
+  return {.element = element_of(x),
+          .rows = x.size(0),
+          .width = static_cast<int>(x.size(1)),
+          .x = x.data_ptr(),
+          .x_stride = x.stride(0),
+          .gate = gate.data_ptr(),
+          .gate_stride = gate.stride(0)};
+}
+
+Recording sigmoid_gated_kernel(const KernelPlan& plan, const Tensor& x, const Tensor& gate) {
+  const Tensor out = new_rows(plan, x, x.size(0), x.size(1));
+  run_kernel(kernels::SigmoidGateForward{describe_gate(x, gate), rows_of(out)}, x, x.size(0));
+  const auto backward = [x, gate](const Tensors& d) {
+    if (!d[0].defined()) return Tensors{};
+    const Tensor d_out = d[0].contiguous();
+    const Tensor d_x = x.new_empty(x.sizes());
+    const Tensor d_gate = x.new_empty(x.sizes());
+    run_kernel(kernels::SigmoidGateBackward{describe_gate(x, gate), data_of(d_out), data_of(d_x),
+                                            data_of(d_gate)},
+               x, x.size(0));
+    return Tensors{d_x, d_gate};
+  };
+  return {{out}, backward};
+}
+
+}  // namespace
+
+Tensor gated(const KernelPlan& plan, const Tensor& gate_up, Gate gate) {
+  if (!takes(plan, Kernel::kSwiglu, gate_up, 2L * kernels::kPack))
+    return plain_gated(gate_up, gate).to(gate_up.scalar_type());
+  return record({gate_up}, false,
+                [&] { return gated_kernel(plan, gate_up.contiguous(), gate_form_of(gate)); })[0];
+}
+
+Tensor sigmoid_gated(const KernelPlan& plan, const Tensor& x, const Tensor& gate) {
+  TORCH_CHECK(x.dim() == 2 && x.sizes() == gate.sizes() && x.dtype() == gate.dtype(),
+              "sigmoid_gated expects matrices of one shape and dtype, and got ", x.dtype(),
+              x.sizes(), " and ", gate.dtype(), gate.sizes());
+  if (!takes(plan, Kernel::kSwiglu, x))
+    return (x.to(at::kFloat) * gate.to(at::kFloat).sigmoid()).to(x.scalar_type());
+  return record({x, gate}, false,
+                [&] { return sigmoid_gated_kernel(plan, as_rows(x), as_rows(gate)); })[0];
 }
 
 }  // namespace hone::ops

@@ -28,6 +28,7 @@ Tensor backward_kernel(const KernelPlan& plan, const Tensors& d, const Statistic
                                    .rows = sum.size(0),
                                    .width = static_cast<int>(sum.size(1)),
                                    .blocks = static_cast<int>(blocks),
+                                   .offset = static_cast<float>(norm.offset),
                                    .d_out = data_of(d_out),
                                    .d_sum = d_sum.defined() ? d_sum.data_ptr() : nullptr,
                                    .d_sum_stride = d_sum.defined() ? d_sum.stride(0) : 0,
@@ -54,6 +55,7 @@ Recording forward_kernel(const KernelPlan& plan, const Tensor& x, const Tensor& 
                                   .rows = x.size(0),
                                   .width = static_cast<int>(x.size(1)),
                                   .epsilon = static_cast<float>(norm.epsilon),
+                                  .offset = static_cast<float>(norm.offset),
                                   .x = data_of(x),
                                   .residual = data_of(residual),
                                   .weight = data_of(norm.weight->value),
@@ -94,7 +96,7 @@ Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon, dou
 
 Normed add_and_norm(const KernelPlan& plan, const Tensor& x, const Tensor& residual,
                     const Norm& norm) {
-  if (norm.offset != 0 || !takes(plan, norm.bias ? Kernel::kLayerNorm : Kernel::kRmsNorm, x)) {
+  if (!takes(plan, norm.bias ? Kernel::kLayerNorm : Kernel::kRmsNorm, x)) {
     const Tensor sum = residual.defined() ? x + residual : x;
     return {plain_norm(sum, norm).to(x.scalar_type()), sum};
   }

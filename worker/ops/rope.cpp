@@ -1,5 +1,9 @@
 #include "worker/ops/rope.h"
 
+#include <c10/util/accumulate.h>
+
+#include <array>
+
 #include "worker/ops/dispatch.h"
 #include "worker/ops/norm.h"
 
@@ -24,12 +28,19 @@ Tensor rotate_plain(const Tensor& x, const Weight* norm, const HeadLayout& layou
   return at::cat(parts, -1).to(x.scalar_type());
 }
 
+// How many heads of the projection lie before the keys, in the keys, and after them.
+std::array<std::int64_t, 3> head_sections(const HeadLayout& layout) {
+  return {layout.heads * (layout.has_gate ? 2 : 1), layout.kv_heads,
+          layout.values_are_keys ? 0 : layout.kv_heads};
+}
+
+std::int64_t fused_heads(const HeadLayout& layout) {
+  return c10::sum_integers(head_sections(layout));
+}
+
 Qkv split_plain(const Tensor& qkv, const HeadLayout& layout, const Angles& angles) {
   const Tensors parts =
-      qkv.unflatten(1, {-1, layout.head_dim})
-          .split_with_sizes({layout.heads * (layout.has_gate ? 2 : 1), layout.kv_heads,
-                             layout.values_are_keys ? 0 : layout.kv_heads},
-                            1);
+      qkv.unflatten(1, {-1, layout.head_dim}).split_with_sizes(head_sections(layout), 1);
   Qkv out{.q = parts[0]};
   if (layout.has_gate) {
     const Tensors halves = parts[0].unflatten(1, {layout.heads, 2}).unbind(2);
@@ -43,6 +54,10 @@ Qkv split_plain(const Tensor& qkv, const HeadLayout& layout, const Angles& angle
   return out;
 }
 
+std::int64_t turned_pairs(const Angles& angles) {
+  return angles.cos.defined() ? angles.cos.size(1) : 0;
+}
+
 // `like` gives the type and the number of tokens.
 kernels::Rotation describe(const Tensor& like, const Tensor& qkv, const HeadLayout& layout,
                            const Angles& angles) {
@@ -50,8 +65,14 @@ kernels::Rotation describe(const Tensor& like, const Tensor& qkv, const HeadLayo
           .tokens = like.size(0),
           .heads = static_cast<int>(layout.heads),
           .kv_heads = static_cast<int>(layout.kv_heads),
+          .fused_heads = static_cast<int>(fused_heads(layout)),
           .head_dim = static_cast<int>(layout.head_dim),
+          .pairs = static_cast<int>(turned_pairs(angles)),
           .epsilon = static_cast<float>(layout.epsilon),
+          .norm_offset = static_cast<float>(layout.norm_offset),
+          .norms_values = layout.norms_values,
+          .values_are_keys = layout.values_are_keys,
+          .has_gate = layout.has_gate,
           .cos = floats_of(angles.cos),
           .sin = floats_of(angles.sin),
           .q_weight = layout.q_norm ? data_of(layout.q_norm->value) : nullptr,
@@ -69,12 +90,11 @@ Tensor backward_kernel(const KernelPlan& plan, const Qkv& d, const Tensor& qkv,
   const std::int64_t blocks = backward_blocks(plan, tokens);
   const std::int64_t count = blocks * (plan.is_cpu ? 1 : kernels::kThreads / kernels::kWarp);
   const Tensor parts =
-      trains_norms(layout) ? angles.cos.new_empty({count, 2, layout.head_dim}) : Tensor();
-  Tensor d_qkv =
-      new_rows(plan, d.q, tokens, (layout.heads + 2 * layout.kv_heads) * layout.head_dim);
+      trains_norms(layout) ? d.q.new_empty({count, 2, layout.head_dim}, at::kFloat) : Tensor();
+  Tensor d_qkv = new_rows(plan, d.q, tokens, projection_width(layout));
   run_kernel(kernels::RopeBackward{describe(d.q, qkv, layout, angles), static_cast<int>(blocks),
-                                   data_of(d.q), data_of(d.k), data_of(d.v), rows_of(d_qkv),
-                                   floats_of(parts)},
+                                   data_of(d.q), data_of(d.k), data_of(d.v), data_of(d.gate),
+                                   rows_of(d_qkv), floats_of(parts)},
              d_qkv, blocks);
   const Tensor d_weights = parts.defined() ? parts.sum(0) : parts;
   if (is_trained(layout.q_norm)) layout.q_norm->grad.add_(d_weights[0]);
@@ -82,36 +102,60 @@ Tensor backward_kernel(const KernelPlan& plan, const Qkv& d, const Tensor& qkv,
   return d_qkv;
 }
 
+// Autograd is given only the outputs that the layout has, in the order of Qkv.
+std::vector<at::DimVector> qkv_shapes(std::int64_t tokens, const HeadLayout& layout) {
+  std::vector<at::DimVector> shapes = {{tokens, layout.heads, layout.head_dim}};
+  if (layout.kv_heads > 0) shapes.resize(3, {tokens, layout.kv_heads, layout.head_dim});
+  if (layout.has_gate) shapes.push_back({tokens, layout.heads * layout.head_dim});
+  return shapes;
+}
+
+Qkv as_qkv(const Tensors& outputs, const HeadLayout& layout) {
+  const Tensor gate = layout.has_gate ? outputs.back() : Tensor();
+  if (layout.kv_heads == 0) return {.q = outputs[0], .gate = gate};
+  return {outputs[0], outputs[1], outputs[2], gate};
+}
+
 Recording forward_kernel(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
                          const Angles& angles) {
-  const Tensor q = qkv.new_empty({qkv.size(0), layout.heads, layout.head_dim});
-  const Tensor k = qkv.new_empty({qkv.size(0), layout.kv_heads, layout.head_dim});
-  const Tensor v = at::empty_like(k);
-  run_kernel(
-      kernels::RopeForward{describe(qkv, qkv, layout, angles), data_of(q), data_of(k), data_of(v)},
-      qkv, qkv.size(0));
-  return {{q, k, v},
-          [plan, kept = layout.q_norm ? qkv : Tensor(), layout, angles](const Tensors& d) {
-            const Qkv gradients{d[0].contiguous(), d[1].contiguous(), d[2].contiguous()};
-            return Tensors{backward_kernel(plan, gradients, kept, layout, angles)};
-          }};
+  const std::vector<at::DimVector> shapes = qkv_shapes(qkv.size(0), layout);
+  Tensors outputs;
+  outputs.reserve(shapes.size());
+  for (const at::DimVector& shape : shapes) outputs.push_back(qkv.new_empty(shape));
+  const auto [q, k, v, gate] = as_qkv(outputs, layout);
+  run_kernel(kernels::RopeForward{describe(qkv, qkv, layout, angles), data_of(q), data_of(k),
+                                  data_of(v), data_of(gate)},
+             qkv, qkv.size(0));
+  const Tensor kept = layout.q_norm ? qkv : Tensor();
+  const auto backward = [plan, kept, layout, angles, shapes, options = qkv.options()](Tensors d) {
+    for (std::size_t i = 0; i < d.size(); ++i)
+      d[i] = d[i].defined() ? d[i].contiguous() : at::zeros(shapes[i], options);
+    return Tensors{backward_kernel(plan, as_qkv(d, layout), kept, layout, angles)};
+  };
+  return {outputs, backward};
 }
 
 }  // namespace
 
+std::int64_t projection_width(const HeadLayout& layout) {
+  return fused_heads(layout) * layout.head_dim;
+}
+
 Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
                      const Angles& angles) {
+  TORCH_CHECK(qkv.size(1) == projection_width(layout), "split_and_rotate expects ",
+              fused_heads(layout), " heads of ", layout.head_dim, ", and got a width of ",
+              qkv.size(1));
   const bool suits_kernel = layout.head_dim % (2L * kernels::kPack) == 0 &&
-                            layout.head_dim <= kernels::kLargestHead && layout.kv_heads > 0 &&
-                            layout.norm_offset == 0 && !layout.norms_values &&
-                            !layout.values_are_keys && !layout.has_gate;
-  const bool turns_whole_heads = angles.cos.defined() && 2 * angles.cos.size(1) == layout.head_dim;
-  if (turns_whole_heads && suits_kernel && plan.has(Kernel::kRope)) {
-    const Tensors parts = record({qkv}, trains_norms(layout),
-                                 [&] { return forward_kernel(plan, qkv, layout, angles); });
-    return {parts[0], parts[1], parts[2]};
-  }
-  return split_plain(qkv, layout, angles);
+                            layout.head_dim <= kernels::kLargestHead &&
+                            turned_pairs(angles) % kernels::kPack == 0;
+  // With neither a turn nor norms, the twin only takes views.
+  const bool has_work = angles.cos.defined() || layout.q_norm;
+  if (!has_work || !suits_kernel || !plan.has(Kernel::kRope))
+    return split_plain(qkv, layout, angles);
+  return as_qkv(record({qkv}, trains_norms(layout),
+                       [&] { return forward_kernel(plan, qkv.contiguous(), layout, angles); }),
+                layout);
 }
 
 }  // namespace hone::ops

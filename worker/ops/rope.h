@@ -39,6 +39,9 @@ struct HeadLayout {
   bool has_gate = false;
 };
 
+// Of the fused projection.
+std::int64_t projection_width(const HeadLayout& layout);
+
 // Splits the fused projection [q | k | v] into heads, then normalises and turns q and k.
 Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
                      const Angles& angles);

@@ -76,12 +76,13 @@ Operation odd_head(Trial& trial, Size size) {
   return [=, &trial] { return trial.backward({linear(trial.plan(), x, projection, {})}); };
 }
 
+// With a residual, without, and with Gemma's offset.
 template <bool kHasBias>
 Operation norm(Trial& trial, Size size) {
   const Tensor x = trial.input({size.rows, size.width});
   const Tensor residual = size.form == 0 ? trial.input(x.sizes()) : Tensor();
   const Norm weights{&trial.weight({size.width}), kHasBias ? &trial.weight({size.width}) : nullptr,
-                     1e-2};
+                     1e-2, size.form == 2 ? 1.0 : 0.0};
   return [=, &trial] {
     const Normed normed = add_and_norm(trial.plan(), x, residual, weights);
     return trial.backward({normed.out, normed.sum});
@@ -95,38 +96,77 @@ HeadLayout heads_for(std::int64_t width) {
   return {(width > head_dim ? 4 : 3) * kv_heads, kv_heads, head_dim};
 }
 
+struct HeadForm {
+  // How many quarters of a head turn, to the next whole pack.
+  std::int64_t quarters = 4;
+  bool has_norms = true;
+  bool has_keys = true;
+  double norm_offset = 0;
+  bool norms_values = false;
+  bool values_are_keys = false;
+  bool has_gate = false;
+};
+
+constexpr std::array kHeadForms = {
+    HeadForm{.has_norms = false},                                 // Llama
+    HeadForm{},                                                   // Qwen3
+    HeadForm{.quarters = 3, .has_norms = false},                  // Phi-4-mini
+    HeadForm{.quarters = 1, .norm_offset = 1, .has_gate = true},  // Qwen3.5
+    HeadForm{.norms_values = true},                               // Gemma 4
+    HeadForm{.norms_values = true, .values_are_keys = true},      // Its global layers
+    HeadForm{.has_keys = false},                                  // Those that share keys
+};
+
 Operation rope(Trial& trial, Size size) {
-  HeadLayout layout = heads_for(size.width);
-  const Tensor qkv =
-      trial.input({size.rows, (layout.heads + 2 * layout.kv_heads) * layout.head_dim});
-  const Tensor turns = trial.noise({size.rows, layout.head_dim / 2}, 1, at::kFloat);
+  const HeadForm form = kHeadForms.at(size.form);
+  const HeadLayout usual = heads_for(size.width);
+  const HeadLayout layout{
+      .heads = usual.heads,
+      .kv_heads = form.has_keys ? usual.kv_heads : 0,
+      .head_dim = usual.head_dim,
+      .q_norm = form.has_norms ? &trial.weight({usual.head_dim}) : nullptr,
+      .k_norm = form.has_norms && form.has_keys ? &trial.weight({usual.head_dim}) : nullptr,
+      .epsilon = 1e-2,
+      .norm_offset = form.norm_offset,
+      .norms_values = form.norms_values,
+      .values_are_keys = form.values_are_keys,
+      .has_gate = form.has_gate};
+  const Tensor qkv = trial.input({size.rows, projection_width(layout)});
+  const std::int64_t packs = (layout.head_dim / (2L * kernels::kPack) * form.quarters + 3) / 4;
+  const Tensor turns = trial.noise({size.rows, packs * kernels::kPack}, 1, at::kFloat);
   const Angles angles{turns.cos(), turns.sin()};
-  if (size.form == 1) {
-    layout.q_norm = &trial.weight({layout.head_dim});
-    layout.k_norm = &trial.weight({layout.head_dim});
-    layout.epsilon = 1e-2;
-  }
   return [=, &trial] {
-    const auto [q, k, v, no_gate] = split_and_rotate(trial.plan(), qkv, layout, angles);
-    return trial.backward({q, k, v});
+    const auto [q, k, v, gate] = split_and_rotate(trial.plan(), qkv, layout, angles);
+    Tensors outputs = {q, k, v, gate};
+    std::erase_if(outputs, std::not_fn(&Tensor::defined));
+    return trial.backward(outputs);
   };
 }
 
+// Each Gate in its order, and then the sigmoid, on rows with a stride.
 Operation gate(Trial& trial, Size size) {
-  const Tensor gate_up = trial.input({size.rows, 2 * size.width}, 8);
-  return [=, &trial] { return trial.backward({gated(trial.plan(), gate_up, Gate::kSilu)}); };
+  const Tensor both = trial.input({size.rows, 2 * size.width}, 8);
+  return [=, &trial] {
+    if (size.form <= static_cast<int>(Gate::kClamped))
+      return trial.backward({gated(trial.plan(), both, static_cast<Gate>(size.form))});
+    const Tensors halves = both.chunk(2, 1);
+    return trial.backward({sigmoid_gated(trial.plan(), halves[0], halves[1])});
+  };
 }
 
-// The vocabulary is whole packs, or odd, or odd in rows that are aligned.
+// The vocabulary is whole packs, or odd, or odd in rows that are aligned. Then the last two again,
+// with a soft cap.
 Operation loss(Trial& trial, Size size) {
   const std::int64_t vocabulary = 8 * size.width - (size.form == 0 ? 0 : 3);
-  const Tensor logits = trial.noise({size.rows, size.form == 1 ? vocabulary : 8 * size.width}, 3)
-                            .slice(1, 0, vocabulary);
+  const bool is_aligned = size.form % 2 == 0;
+  const Tensor logits =
+      trial.noise({size.rows, is_aligned ? 8 * size.width : vocabulary}, 3).slice(1, 0, vocabulary);
   const Tensor labels = trial.integers(size.rows, vocabulary);
   labels[0].fill_(vocabulary - 1);
   const Tensor scale = at::full({}, 3.0, trial.device());
+  const double soft_cap = size.form > 2 ? 8 : 0;
   return [=, plan = trial.plan()] {
-    return Tensors{cross_entropy_(plan, logits, labels, 0.1 * size.form, scale), logits};
+    return Tensors{cross_entropy_(plan, logits, labels, 0.1 * size.form, scale, soft_cap), logits};
   };
 }
 
@@ -270,15 +310,15 @@ Case case_of(Kernel kernel) {
     case kAlignedHead:
       return {odd_head, 2};
     case kRmsNorm:
-      return {norm<false>, 2};
+      return {norm<false>, 3};
     case kLayerNorm:
-      return {norm<true>, 2};
+      return {norm<true>, 3};
     case kRope:
-      return {rope, 2};
+      return {rope, kHeadForms.size()};
     case kSwiglu:
-      return {gate, 1};
+      return {gate, 4};
     case kCrossEntropy:
-      return {loss, 3};
+      return {loss, 5};
     case kGradientNorm:
       return {gradient_norm, 1};
     case kAdamW:
