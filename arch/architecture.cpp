@@ -10,7 +10,9 @@ using Rename = FileRules::Rename;
 std::string renamed(std::string name, const std::vector<Rename>& renames,
                     std::string Rename::* from, std::string Rename::* to) {
   for (const Rename& rename : renames) {
-    if (name.starts_with(rename.*from)) return name.replace(0, (rename.*from).size(), rename.*to);
+    const std::size_t place = name.find(rename.*from);
+    if (place == 0 || (place != std::string::npos && (rename.*from).starts_with('.')))
+      return name.replace(place, (rename.*from).size(), rename.*to);
   }
   return name;
 }
@@ -31,6 +33,11 @@ std::string FileRules::path_of(const std::string& name_in_files) const {
 
 std::string FileRules::name_in_files(const std::string& path) const {
   return renamed(path, renames, &Rename::path, &Rename::in_files);
+}
+
+bool FileRules::carries(const std::string& path) const {
+  return std::ranges::any_of(carried,
+                             [&](const std::string& start) { return path.starts_with(start); });
 }
 
 const Stack* Architecture::find(Role role) const {

@@ -7,6 +7,8 @@
 #include <variant>
 
 #include "arch/layers/attention.h"
+#include "arch/layers/delta_net.h"
+#include "arch/layers/experts.h"
 #include "arch/layers/mlp.h"
 #include "arch/layers/vision.h"
 
@@ -14,19 +16,22 @@ namespace hone::arch {
 
 // The kinds of layer. Each has `list_modules`, `memory_of` and `products_of` in layers/, and a
 // `make_layer` in worker/model/layers/.
-using Op = std::variant<Attention, CrossAttention, Mlp>;
+using Op = std::variant<Attention, CrossAttention, DeltaNet, Mlp, Experts>;
 
-// One step of the residual stream: x = after_sum(x + dropout(after(op(before(x))))).
+// One step of the residual stream: x = after_sum(x + scale * dropout(after(op(before(x))))).
 struct Sublayer {
   Op op;
   std::optional<Norm> before;
   std::optional<Norm> after;
   std::optional<Norm> after_sum;
   Dropout dropout;
+  double scale = 1;
 };
 
 struct Block {
   std::vector<Sublayer> sublayers;
+  // One number that is never trained, and that multiplies the whole stream at the block's end.
+  std::optional<BareTensor> output_scale;
 
   // The first sublayer of that kind, which the block must have.
   template <class Kind>
@@ -40,12 +45,22 @@ struct Block {
   }
 };
 
+// A further input for each block, as wide as `norm`, made from the tokens and their embeddings:
+// (table * sqrt(that width) + norm(projection(embeddings) / sqrt(their width))) / sqrt(2).
+struct LayerInputs {
+  Embedding table;
+  Linear projection;
+  Norm norm;
+};
+
 // How an encoder or a decoder begins: dropout(norm(tokens * scale + positions)).
 struct TokenInput {
   Embedding tokens;
   // If several stacks share that table, its path from the model's root.
   std::optional<std::string> shared_as;
   double scale = 1;
+  // It is rounded to the compute dtype before it multiplies.
+  bool rounds_scale = false;
   // A learnt table, and its row for position 0.
   std::optional<Embedding> positions;
   std::int64_t first_position = 0;
@@ -53,6 +68,7 @@ struct TokenInput {
   bool has_sinusoids = false;
   std::optional<Norm> norm;
   Dropout dropout;
+  std::optional<LayerInputs> layer_inputs;
 };
 
 // How a vision tower begins: norm([class_token, patches] + positions).
@@ -117,6 +133,8 @@ struct Head {
   double input_scale = 1;
   // Added to the logits, and never trained.
   std::optional<BareTensor> bias;
+  // Unless it is 0, logits become soft_cap * tanh(logit / soft_cap).
+  double soft_cap = 0;
 };
 
 // The tokens that a model with an encoder needs.
@@ -143,10 +161,14 @@ struct FileRules {
     std::string path;
   };
 
-  // Starts of tensors' names. The first that fits counts, in reading and in writing.
+  // Starts of tensors' names, or with a dot in front any part of them. The first that fits counts,
+  // in reading and in writing.
   std::vector<Rename> renames;
   // Ends of the names of tensors that hold nothing learnt, and are passed over.
   std::vector<std::string> leftovers;
+  // Starts of the paths of what Hone does not run, such as the tower of a model that it trains as
+  // text. Whatever the files have there goes into each result as it is.
+  std::vector<std::string> carried;
   // The keys of the configs within config.json, with the text model's first.
   std::vector<std::string> nested_configs;
   // Whether a saved config says if the head is tied.
@@ -156,6 +178,7 @@ struct FileRules {
 
   std::string path_of(const std::string& name_in_files) const;
   std::string name_in_files(const std::string& path) const;
+  bool carries(const std::string& path) const;
 };
 
 // How llama.cpp runs a family.
@@ -190,9 +213,17 @@ struct Architecture {
   std::optional<GgufRules> gguf;
   // What PEFT adapts when it is given no targets.
   std::vector<std::string> peft_targets;
+  // PEFT takes the names of the routers and of the experts' pieces for those of linear layers, and
+  // so `all-linear` reaches them.
+  bool peft_finds_experts = false;
+  // The weight of the loss that balances its experts. Unset if it has no such loss.
+  std::optional<double> router_aux_loss_coef;
+  // Its checkpoint also has towers, which are among `files.carried`.
+  bool carries_towers = false;
   // Its published weights give activations beyond fp16's range.
   bool overflows_fp16 = false;
   std::optional<Stored4Bits> stored_in_4_bits;
+  bool has_mxfp4_experts = false;
   // The ends of the paths of modules that never go into 4 bits, or the starts.
   std::vector<std::string> unquantised;
 
@@ -202,6 +233,9 @@ struct Architecture {
   const Stack* find(Role role) const;
 
   std::int64_t vocab_size() const { return decoder().vocab_size(); }
+  // The decoder's layers of one kind.
+  template <class Kind>
+  std::int64_t count_of() const;
   // The encoder's and the decoder's.
   std::int64_t text_block_count() const;
   // Whether positions come from a table, which makes `context` a hard limit.
@@ -224,6 +258,13 @@ void for_each_op(const Stack& stack, const Visitor& visit) {
       if (const Kind* op = std::get_if<Kind>(&sublayer.op)) visit(*op);
     }
   }
+}
+
+template <class Kind>
+std::int64_t Architecture::count_of() const {
+  std::int64_t count = 0;
+  for_each_op<Kind>(decoder(), [&](const Kind& /*op*/) { ++count; });
+  return count;
 }
 
 }  // namespace hone::arch

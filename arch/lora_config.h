@@ -16,6 +16,17 @@ inline constexpr const char* kPeftPrefix = "base_model.model.";
 inline constexpr const char* kDownSuffix = ".lora_A.weight";
 inline constexpr const char* kUpSuffix = ".lora_B.weight";
 
+// LoRA's scale * B A for one part of a module, or for each of a stack's experts.
+struct LoraTerm {
+  // Where PEFT has its A and B.
+  std::string path;
+  std::int64_t rank;
+  double scale;
+  // A stack's are [experts * rank, inputs] and [outputs, rank * experts].
+  std::vector<std::int64_t> down_shape;
+  std::vector<std::int64_t> up_shape;
+};
+
 // The part of PEFT's LoraConfig that Hone implements.
 struct LoraConfig {
   std::int64_t rank = 0;
@@ -26,6 +37,11 @@ struct LoraConfig {
   std::vector<std::string> targets;
   // In place of `targets`: a regular expression for whole paths.
   std::optional<std::string> pattern;
+  // The ends of the names of routers' and experts' parameters.
+  std::vector<std::string> target_parameters;
+  // Other ranks and alphas, by regular expressions for the ends of the experts' names.
+  Json rank_pattern = Json::object();
+  Json alpha_pattern = Json::object();
   std::vector<std::string> modules_to_save;
   // The targets name no module of a tower or a projector.
   bool only_in_text = false;
@@ -44,13 +60,19 @@ struct LoraConfig {
   // Refuses a job's name that matches no module, and an adapter that would train nothing.
   void check_modules(const Architecture& model) const;
 
-  // Replaces `all-linear` with the names of the linear layers in the model's text blocks.
+  // Replaces `all-linear` with the names of the text stacks' linear layers. Where PEFT takes names
+  // of modules for those of routers and experts, it moves them among the parameters. `of_job` has
+  // done this.
   void write_out_targets(const Architecture& model);
+  // For the log of a model with experts: whether the adapter reaches them.
+  std::string describe_experts(const Architecture& model) const;
 
   double scale() const;
   // Whether that part of the module gets a low-rank term; and whether any part does.
   bool adapts(const Module& module, const Module::Part& part) const;
   bool adapts(const Module& module) const;
+  // For a part that it adapts.
+  LoraTerm term_for(const Module& module, const Module::Part& part) const;
   // Whether `modules_to_save` has it trained whole.
   bool saves(const Module& module) const;
   // PEFT trains a copy of a saved module, so saving the head or the embeddings unties them.

@@ -13,6 +13,7 @@ void list_block(const Block& block, const ModuleLister& list) {
     };
     std::visit(list_sublayer, sublayer.op);
   }
+  if (block.output_scale) list.add(*block.output_scale, "layer_output_scale").is_constant = true;
 }
 
 class StackLister {
@@ -56,6 +57,10 @@ class StackLister {
     }
     if (input.positions) own_.add(*input.positions);
     if (input.norm) own_.add(*input.norm);
+    if (!input.layer_inputs) return;
+    own_.add(input.layer_inputs->table, "per_layer_token_embd");
+    own_.add(input.layer_inputs->projection, {"per_layer_model_proj"});
+    own_.add(input.layer_inputs->norm, "per_layer_proj_norm");
   }
 
   void list_input(const PatchInput& input) const {
@@ -87,7 +92,10 @@ std::vector<Module> modules_of(const Architecture& model) {
   for (const Stack& stack : model.stacks) StackLister(model, stack, modules).run();
 
   const ModuleLister root(modules, "", Role::kDecoder, 0);
-  if (model.head.bias) root.add(*model.head.bias).is_constant = true;
+  if (model.head.bias) {
+    Module& bias = root.add(*model.head.bias);
+    bias.is_constant = bias.is_optional = true;
+  }
   Module& head = root.add(Linear{{{model.head.path, model.vocab_size()}}, model.decoder().width()},
                           {"output"});
   head.kind = Module::Kind::kHead;

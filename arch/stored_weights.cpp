@@ -18,19 +18,13 @@ std::vector<std::string> with_short_forms(std::vector<std::string> names) {
 
 std::string first_part(const std::string& path) { return path.substr(0, path.find('.')); }
 
-// Their names and shapes in the files.
-std::vector<TensorHeader> tensors_of(const Module& module) {
-  const char* ending = module.kind == Module::Kind::kBareTensor ? "" : ".weight";
-  std::vector<TensorHeader> tensors;
-  for (const Module::Part& part : module.parts) {
-    std::vector shape = {part.rows};
-    if (module.columns > 0)
-      shape.insert(module.transposed ? shape.begin() : shape.end(), module.columns);
-    if (!module.shape.empty()) shape = module.shape;
-    tensors.push_back({part.path + ending, "", shape});
-    if (module.has_bias) tensors.push_back({part.path + ".bias", "", std::vector{part.rows}});
-  }
-  return tensors;
+std::vector<TensorHeader> tensors_in_mxfp4(const Module& module) {
+  if (module.columns % kMxfp4Block != 0)
+    refuse("{} cannot be in mxfp4, as {} does not divide its width", module.path(), kMxfp4Block);
+  const std::int64_t outputs = module.parts.front().rows / module.experts;
+  const std::int64_t blocks = module.columns / kMxfp4Block;
+  return {{module.path() + kMxfp4Codes, "U8", {module.experts, outputs, blocks, kMxfp4Block / 2}},
+          {module.path() + kMxfp4Scales, "U8", {module.experts, outputs, blocks}}};
 }
 
 }  // namespace
@@ -43,8 +37,11 @@ StoredWeights::StoredWeights(const fs::path& folder, Architecture model,
     add_stack(folder, model_.decoder());
     add_stack(*new_tower, *model_.find(Role::kTower));
   } else {
-    for (const auto& [name, stored] : files_.emplace_back(folder, kModelStem).tensors())
-      add(model_.files.path_of(name), stored);
+    for (const auto& [name, stored] : files_.emplace_back(folder, kModelStem).tensors()) {
+      const std::string path = model_.files.path_of(name);
+      add(path, stored);
+      if (model_.files.carries(path) && !is_leftover(path)) carried_[path] = name;
+    }
   }
   own_ = tensors_;
   if (adapter_with_vocabulary) take_vocabulary_from(*adapter_with_vocabulary);
@@ -157,13 +154,44 @@ const StoredTensor* StoredWeights::find(const std::string& name) const {
   return first_of(names_for(name));
 }
 
+std::vector<TensorHeader> StoredWeights::pieces_of(const Module& module) const {
+  std::vector<TensorHeader> pieces;
+  if (module.pieces.empty() || find(module.path())) return pieces;
+  const std::int64_t rows = module.parts.front().rows / module.experts / std::ssize(module.pieces);
+  for (std::int64_t expert = 0; expert < module.experts; ++expert) {
+    for (const std::string& piece : module.pieces)
+      pieces.push_back({fmt::format("{}.{}.{}.weight", parent_of(module.path()), expert, piece),
+                        "",
+                        {rows, module.columns}});
+  }
+  return pieces;
+}
+
+std::vector<TensorHeader> StoredWeights::tensors_of(const Module& module) const {
+  if (module.kind == Module::Kind::kExperts && model_.has_mxfp4_experts)
+    return tensors_in_mxfp4(module);
+  std::vector<TensorHeader> tensors = pieces_of(module);
+  if (!tensors.empty()) return tensors;
+  for (const Module::Part& part : module.parts) {
+    std::vector shape = {part.rows};
+    if (module.columns > 0)
+      shape.insert(module.transposed ? shape.begin() : shape.end(), module.columns);
+    if (!module.shape.empty()) shape = module.shape;
+    tensors.push_back({module.weight_name(part), "", shape});
+    if (module.has_bias) tensors.push_back({part.path + ".bias", "", std::vector{part.rows}});
+  }
+  return tensors;
+}
+
 void StoredWeights::check_tensor(const Module& module, const TensorHeader& wanted) const {
   const std::string& source = files_.front().source();
   const StoredTensor* stored = find(wanted.name);
-  if (!stored && (module.is_constant || is_new(module))) return;
+  if (!stored && (module.is_optional || is_new(module))) return;
   if (!stored) refuse("{} lacks {}", source, wanted.name);
   if (is_in_4_bits(stored->name)) return;
-  stored->check_is_floating_point();
+  if (wanted.dtype.empty()) stored->check_is_floating_point();
+  if (!wanted.dtype.empty() && stored->dtype != wanted.dtype)
+    refuse("{} is {}, but {} is expected", stored->name, stored->dtype, wanted.dtype);
   if (!has_grown(*stored, module)) stored->check_shape(wanted.shape);
   for (const std::string& alias : module.aliases) {
     const StoredTensor* other = first_of({alias + ".weight"});
@@ -185,7 +213,9 @@ void StoredWeights::check() const {
     }
   }
   for (const auto& [name, stored] : tensors_) {
-    if (!expected.contains(name) && !is_leftover(name))
+    if (carried_.contains(name)) {
+      if (!is_in_4_bits(name)) problems.collect([&] { stored.check_is_floating_point(); });
+    } else if (!expected.contains(name) && !is_leftover(name))
       problems.add("{} holds {}, which the config does not account for", files_.front().source(),
                    name);
   }
@@ -202,8 +232,10 @@ void check_low_rank_shapes(const fs::path& adapter, const Architecture& model,
   };
   for (const Module& module : modules_of(model)) {
     for (const Module::Part& part : module.parts) {
-      check(part.path + kDownSuffix, {lora.rank, module.columns});
-      check(part.path + kUpSuffix, {part.rows, lora.rank});
+      if (!lora.adapts(module, part)) continue;
+      const LoraTerm term = lora.term_for(module, part);
+      check(term.path + kDownSuffix, term.down_shape);
+      check(term.path + kUpSuffix, term.up_shape);
     }
   }
   problems.refuse_if_any();

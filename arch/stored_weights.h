@@ -13,6 +13,11 @@ namespace hone::arch {
 // The ending of the tensor in which bitsandbytes describes a matrix in 4 bits.
 inline constexpr const char* kQuantState = ".quant_state.bitsandbytes__nf4";
 
+// The endings of the two tensors that stand for a stack of experts in MXFP4, and its blocks' size.
+inline constexpr const char* kMxfp4Codes = "_blocks";
+inline constexpr const char* kMxfp4Scales = "_scales";
+inline constexpr std::int64_t kMxfp4Block = 32;
+
 // It maps the files, and reads no more than their headers unless it says so.
 class StoredWeights {
  public:
@@ -33,6 +38,10 @@ class StoredWeights {
   const StoredTensors& tensors() const { return tensors_; }
   // Without an adapter's.
   const StoredTensors& own_tensors() const { return own_; }
+  // Those of FileRules::carried, which are among both: their paths, and their names in the files.
+  const std::map<std::string, std::string>& carried() const { return carried_; }
+  // If the files have a stack of experts as a matrix for each, those in the order of its rows.
+  std::vector<TensorHeader> pieces_of(const Module& module) const;
   // The names of those that the adapter replaces.
   const std::set<std::string>& replaced() const { return replaced_; }
 
@@ -59,6 +68,8 @@ class StoredWeights {
   // Those that the files may have for it, the likeliest first.
   std::vector<std::string> names_for(const std::string& name) const;
   const StoredTensor* first_of(const std::vector<std::string>& names) const;
+  // Its tensors' paths and shapes, as these files should have them.
+  std::vector<TensorHeader> tensors_of(const Module& module) const;
   void check_tensor(const Module& module, const TensorHeader& wanted) const;
 
   Architecture model_;
@@ -67,6 +78,7 @@ class StoredWeights {
   StoredTensors tensors_;
   StoredTensors own_;
   std::set<std::string> replaced_;
+  std::map<std::string, std::string> carried_;
 };
 
 // Refuses an adapter's file whose matrices do not have the model's widths and this rank.

@@ -17,6 +17,24 @@ bool is_trained(const Module& module, const v1::JobSpec& spec,
   return lora ? lora->saves(module) : is_trained_whole(spec, module.role);
 }
 
+Storage storage_of(const Architecture& model, const Module& module, const Module::Part& part,
+                   const v1::JobSpec& spec, const std::optional<LoraConfig>& lora) {
+  const bool is_stack = module.kind == Module::Kind::kExperts;
+  if ((!is_stack && module.kind != Module::Kind::kLinear) || is_trained(module, spec, lora))
+    return Storage::kDense;
+  if (is_stack && model.has_mxfp4_experts) return Storage::kMxfp4;
+  // bitsandbytes leaves stacks of experts as they are, but they are most of such a model.
+  const bool is_asked_for =
+      (spec.load_in_4bit() && is_text(module.role)) || (model.stored_in_4_bits && !is_stack);
+  return is_asked_for && model.quantises(part.path) ? Storage::kNf4 : Storage::kDense;
+}
+
+double balancing_weight(const Architecture& model, const v1::JobSpec& spec) {
+  if (!model.router_aux_loss_coef) return 0;
+  return spec.has_router_aux_loss_coef() ? spec.router_aux_loss_coef()
+                                         : *model.router_aux_loss_coef;
+}
+
 std::set<Role> trained_roles(const Architecture& model, const v1::JobSpec& spec,
                              const std::optional<LoraConfig>& lora) {
   std::set<Role> roles;

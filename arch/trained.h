@@ -14,6 +14,14 @@ bool is_trained_whole(const v1::JobSpec& spec, Role role);
 bool is_trained(const Module& module, const v1::JobSpec& spec,
                 const std::optional<LoraConfig>& lora);
 
+// How the job holds a part of a module's weight.
+enum class Storage { kDense, kNf4, kMxfp4 };
+Storage storage_of(const Architecture& model, const Module& module, const Module::Part& part,
+                   const v1::JobSpec& spec, const std::optional<LoraConfig>& lora);
+
+// The weight of the loss that balances the experts; 0 if the job has none.
+double balancing_weight(const Architecture& model, const v1::JobSpec& spec);
+
 // The roles in which the job trains anything, an adapter included.
 std::set<Role> trained_roles(const Architecture& model, const v1::JobSpec& spec,
                              const std::optional<LoraConfig>& lora);

@@ -21,11 +21,14 @@ std::string checksum(std::string_view bytes) {
 
 std::map<std::string, double> scalars_of(const v1::Event& event) {
   if (const auto& metrics = event.metrics(); event.has_metrics()) {
-    return {{"train/loss", metrics.loss()},
-            {"train/grad_norm", metrics.grad_norm()},
-            {"train/learning_rate", metrics.learning_rate()},
-            {"train/epoch", metrics.epoch()},
-            {"train/tokens_per_second", metrics.tokens_per_second()}};
+    std::map<std::string, double> scalars = {
+        {"train/loss", metrics.loss()},
+        {"train/grad_norm", metrics.grad_norm()},
+        {"train/learning_rate", metrics.learning_rate()},
+        {"train/epoch", metrics.epoch()},
+        {"train/tokens_per_second", metrics.tokens_per_second()}};
+    if (metrics.has_aux_loss()) scalars["train/aux_loss"] = metrics.aux_loss();
+    return scalars;
   }
   std::map<std::string, double> scalars;
   for (const auto& [name, value] : event.evaluation().metrics()) {

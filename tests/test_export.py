@@ -16,7 +16,8 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
 from support import oracle
-from support.models import LONGROPE, SMOLLM, edit_json, make_model, pretrained
+from support.families import LONGROPE
+from support.models import SMOLLM, edit_json, make_model, pretrained
 from support.pairs import make_pair_model, sentences
 from support.programs import (
     ROOT,

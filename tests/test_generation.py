@@ -5,7 +5,8 @@ import torch
 from transformers import AutoTokenizer
 
 from support import oracle
-from support.models import FAMILIES, LONGROPE, SMOLLM, counting_rows, make_model, pretrained
+from support.families import FAMILIES, LONGROPE
+from support.models import SMOLLM, counting_rows, make_model, pretrained
 from support.programs import ROOT, column, generate, hone, json_lines, train, write_rows
 
 

@@ -8,28 +8,10 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 
 from support import oracle
-from support.models import (
-    DISTILGPT2,
-    FAMILIES,
-    LONGROPE,
-    SMOLLM,
-    edit_json,
-    make_model,
-    pretrained,
-)
+from support.families import LONGROPE
+from support.models import DISTILGPT2, SMOLLM, edit_json, make_model, pretrained
 from support.parity import HELD_OUT, ROWS, SETTINGS, compare, train_warm
 from support.programs import ROOT, column, hone, json_lines, train, write_rows
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_weight(tmp_path, family):
-    compare(tmp_path, make_model(tmp_path / "model", family, shard_size="30KB"))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_lora(tmp_path, family):
-    model = make_model(tmp_path / "model", family)
-    compare(tmp_path, model, oracle.make_adapter(tmp_path / "adapter", model))
 
 
 def test_the_comparison_fails_at_a_rate_of_zero(tmp_path):

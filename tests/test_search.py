@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from support import oracle
-from support.models import VOCABULARY, counting_rows, edit_json, make_model
+from support.families import VOCABULARY
+from support.models import counting_rows, edit_json, make_model
 from support.pairs import FAMILIES, copying_rows, make_pair_model
 from support.programs import generate, refusal, train, write_rows
 

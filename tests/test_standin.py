@@ -7,8 +7,9 @@ import pytest
 from pytest import approx
 
 from support import pairs, standin
+from support.families import FAMILIES
 from support.llava import make_llava, token_rows
-from support.models import FAMILIES, counting_rows, make_model
+from support.models import counting_rows, make_model
 from support.programs import (
     ROOT,
     Cluster,

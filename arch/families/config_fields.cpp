@@ -24,6 +24,23 @@ std::int32_t read_token(Fields& fields, const std::string& key, std::int64_t fal
   return static_cast<std::int32_t>(token);
 }
 
+double read_factor(Fields& fields, const std::string& key, double fallback) {
+  const double factor = fields.get(key, fallback);
+  if (factor <= 0) refuse("config.json: {} cannot be {}", key, factor);
+  return factor;
+}
+
+double read_soft_cap(Fields& fields, const std::string& key, double fallback) {
+  if (fields.find<double>(key)) return read_factor(fields, key, fallback);
+  return fields.mentions(key) ? 0 : fallback;
+}
+
+void refuse_unless(Fields& fields, const std::string& key, const Json& usual) {
+  if (const Json given = fields.get(key, usual); given != usual)
+    refuse("config.json: {}: {} is not supported; Hone has only {}", key, given.dump(),
+           usual.dump());
+}
+
 Activation read_activation(Fields& fields, const std::string& key, const std::string& fallback) {
   return activation_named(fields.get(key, fallback), key);
 }

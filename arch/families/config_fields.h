@@ -15,6 +15,12 @@ double read_dropout(Fields& fields, const std::string& key, double fallback);
 std::int32_t read_token(Fields& fields, const std::string& key, std::int64_t fallback,
                         std::int64_t vocab_size);
 Activation read_activation(Fields& fields, const std::string& key, const std::string& fallback);
+// Above 0.
+double read_factor(Fields& fields, const std::string& key, double fallback);
+// As Attention::soft_cap has it. Null in the config means no cap.
+double read_soft_cap(Fields& fields, const std::string& key, double fallback);
+// For a setting that changes the mathematics, and that Hone has only as `usual`.
+void refuse_unless(Fields& fields, const std::string& key, const Json& usual);
 // `key` is for the refusal.
 Activation activation_named(const std::string& name, const std::string& key);
 

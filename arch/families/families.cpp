@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <map>
+#include <ranges>
 
 #include "common/formats/model_folder.h"
 #include "common/formats/tensor_files.h"
@@ -10,23 +10,26 @@
 namespace hone::arch {
 namespace {
 
-const auto& families() {
-  static const std::map<std::string, Architecture (*)(Fields&)> kFamilies = {
-#define FAMILY(name) {#name, describe_##name},
-#include "arch/families/list.inc"
-#undef FAMILY
-  };
-  return kFamilies;
+Json example_for(const char* type, const char* settings) {
+  Json config = Json::parse(settings);
+  config["model_type"] = type;
+  return config;
 }
 
 void read_quantisation(Fields& config, Architecture& model) {
   const Json settings = config.get("quantization_config", Json::object());
   if (settings.empty()) return;
   Fields stored(settings, "config.json: quantization_config");
-  if (stored.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" ||
-      !stored.get("load_in_4bit", false) ||
+  const auto method = stored.get<std::string>("quant_method", "bitsandbytes");
+  if (method == "mxfp4" && model.count_of<Experts>() > 0) {
+    model.has_mxfp4_experts = true;
+    return;
+  }
+  if (method != "bitsandbytes" || !stored.get("load_in_4bit", false) ||
       stored.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
-    refuse("config.json: this quantization_config is not supported; Hone reads bitsandbytes' nf4");
+    refuse(
+        "config.json: this quantization_config is not supported; Hone reads bitsandbytes' nf4, and "
+        "experts in mxfp4");
   }
   model.stored_in_4_bits = {stored.get("bnb_4bit_use_double_quant", false)};
   for (const std::string& module :
@@ -36,10 +39,14 @@ void read_quantisation(Fields& config, Architecture& model) {
 
 }  // namespace
 
-std::vector<std::string> model_types() {
-  std::vector<std::string> types;
-  for (const auto& [type, describe] : families()) types.push_back(type);
-  return types;
+const std::map<std::string, Family>& families() {
+  static const std::map<std::string, Family> kFamilies = {
+#define FAMILY(name, models, example) \
+  {#name, Family{models, example_for(#name, example), describe_##name}},
+#include "arch/families/list.inc"
+#undef FAMILY
+  };
+  return kFamilies;
 }
 
 Architecture parse_architecture(const Json& config) {
@@ -48,12 +55,13 @@ Architecture parse_architecture(const Json& config) {
   refuse_original_llava(fields);
   if (!families().contains(type))
     refuse("the architecture '{}' is not supported; Hone knows {}", type,
-           fmt::join(model_types(), ", "));
-  if (!fields.get("per_layer_config", Json()).empty())
-    refuse("config.json: per_layer_config is not supported");
+           fmt::join(families() | std::views::keys, ", "));
   if (!fields.get("is_causal", true)) refuse("config.json: is_causal must be true");
 
-  Architecture model = families().at(type)(fields);
+  Architecture model = families().at(type).describe(fields);
+  if (!fields.asked().contains("per_layer_config") &&
+      !fields.get("per_layer_config", Json()).empty())
+    refuse("config.json: per_layer_config is not supported for this family");
   model.model_type = type;
   read_quantisation(fields, model);
   return model;

@@ -2,13 +2,24 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 
 #include "arch/architecture.h"
 
 namespace hone::arch {
 
-// The values of `model_type` that Hone knows.
-std::vector<std::string> model_types();
+struct Family {
+  // Which published models have it.
+  const char* models;
+  // As in list.inc, with its `model_type`.
+  Json example;
+  Architecture (*describe)(Fields& config);
+};
+
+// By `model_type`.
+const std::map<std::string, Family>& families();
+// The page docs/families.md, in Markdown.
+std::string families_page();
 
 // Takes configs as transformers 4 and 5 write them. Refuses an unknown family, and by name any
 // setting whose mathematics Hone lacks.
@@ -20,7 +31,7 @@ Architecture read_architecture(const std::filesystem::path& folder,
                                const std::optional<std::filesystem::path>& adapter = {});
 
 // Each gives a setting that the config leaves out the default that transformers gives it.
-#define FAMILY(name) Architecture describe_##name(Fields& config);
+#define FAMILY(name, ...) Architecture describe_##name(Fields& config);
 #include "arch/families/list.inc"
 #undef FAMILY
 

@@ -2,6 +2,7 @@
 // in a language model. Their configs nest those of both, and often leave out all that has its
 // default.
 #include "arch/families/clip.h"
+#include "arch/families/multimodal.h"
 
 namespace hone::arch {
 namespace {
@@ -13,7 +14,10 @@ Architecture describe_language_model(Fields& config) {
   if (!text.is_object()) refuse("config.json: text_config must be an object");
   text.emplace("model_type", "llama");
   Architecture model = parse_architecture(text);
-  if (model.stacks.size() > 1 || model.decoder().path_alone.empty())
+  // transformers' LLaVA has a plain head of its own, and no balancing loss.
+  const bool is_plain = model.head.soft_cap == 0 && model.head.input_scale == 1 &&
+                        model.decoder().text_input().scale == 1 && model.count_of<Experts>() == 0;
+  if (model.stacks.size() > 1 || model.decoder().path_alone.empty() || !is_plain)
     refuse("LLaVA's language model must be built as Llama is, and this one is {}",
            model.model_type);
   model.decoder().path = "model.language_model";
@@ -72,16 +76,8 @@ std::vector<ImageSize> read_canvases(Fields& config, const Vision& vision) {
   return canvases;
 }
 
-// The paths are those of transformers 5 and PEFT. Files are written in the older layout, which
-// every version and engine reads.
 void add_llava_files(FileRules& files) {
-  files.renames = {{"language_model.model.", "model.language_model."},
-                   {"language_model.lm_head.", "lm_head."},
-                   {"vision_tower.vision_model.", "model.vision_tower."},
-                   {"model.vision_tower.vision_model.", "model.vision_tower."},
-                   {"vision_tower.", "model.vision_tower."},
-                   {"multi_modal_projector.", "model.multi_modal_projector."},
-                   {"image_newline", "model.image_newline"}};
+  files.renames = llava_renames();
   files.leftovers.emplace_back("embeddings.position_ids");
   files.nested_configs = {"text_config", "vision_config"};
 }

@@ -5,7 +5,7 @@
 namespace hone::arch {
 
 Architecture describe_phi3(Fields& config) {
-  const RopeDialect rope{.may_be_partial = true,
+  const RopeDialect rope{.partial_factor = 1,
                          .type_aliases = {{"su", "longrope"}, {"yarn", "longrope"}},
                          .original_context = 4096};
   Architecture model = describe_llama_like(config, {.vocab_size = 32064,

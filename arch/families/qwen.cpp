@@ -1,8 +1,13 @@
-// Qwen2, whose query, key and value have a bias, and Qwen3, which norms its queries and keys.
-#include "arch/families/llama.h"
+// Qwen2, whose query, key and value have a bias; Qwen3, which norms its queries and keys; and
+// Qwen3-MoE.
+#include "arch/families/mixture.h"
 
 namespace hone::arch {
 namespace {
+
+std::int64_t read_qwen_window(Fields& config) {
+  return config.get("use_sliding_window", false) ? read_window(config, 4096) : 0;
+}
 
 Architecture describe_qwen(Fields& config, std::optional<std::int64_t> head_dim) {
   Architecture model = describe_llama_like(config, {.vocab_size = 151936,
@@ -12,19 +17,9 @@ Architecture describe_qwen(Fields& config, std::optional<std::int64_t> head_dim)
                                                     .context = 32768});
   model.tokenizer.default_class = "Qwen2Tokenizer";
 
-  std::vector<Block>& blocks = model.decoder().blocks;
-  const std::int64_t window =
-      config.get("use_sliding_window", false) ? read_window(config, 4096) : 0;
   const auto first_sliding = config.get<std::size_t>("max_window_layers", 28);
-  const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (types && types->size() != blocks.size())
-    refuse("config.json: layer_types does not have num_hidden_layers entries");
-  for (std::size_t i = 0; i < blocks.size(); ++i) {
-    const bool slides = types ? (*types)[i] == "sliding_attention" : i >= first_sliding;
-    if (types && !slides && (*types)[i] != "full_attention")
-      refuse("config.json: layer_types '{}' is not supported", (*types)[i]);
-    if (slides) blocks[i].op<Attention>().window = window;
-  }
+  apply_windows(config, model.decoder(), read_qwen_window(config),
+                [&](std::size_t index) { return index >= first_sliding; });
   return model;
 }
 
@@ -43,16 +38,41 @@ Architecture describe_qwen2(Fields& config) {
 
 Architecture describe_qwen3(Fields& config) {
   Architecture model = describe_qwen(config, 128);
-  const bool has_bias = config.get("attention_bias", false);
-  const double epsilon = model.decoder().final_norm->epsilon;
-  for (Block& block : model.decoder().blocks) {
-    auto& attention = block.op<Attention>();
-    attention.qkv.has_bias = attention.output.has_bias = has_bias;
-    attention.qk_norms = {{"self_attn.q_norm", attention.head_dim, epsilon},
-                          {"self_attn.k_norm", attention.head_dim, epsilon}};
-  }
+  Stack& decoder = model.decoder();
+  read_attention_bias(config, decoder);
+  for (Block& block : decoder.blocks) add_head_norms(decoder, block.op<Attention>());
   model.gguf = {.architecture = "qwen3"};
-  if (has_bias) model.gguf->obstacle = "llama.cpp runs Qwen3 only without attention_bias";
+  if (config.get("attention_bias", false))
+    model.gguf->obstacle = "llama.cpp runs Qwen3 only without attention_bias";
+  return model;
+}
+
+Architecture describe_qwen3_moe(Fields& config) {
+  Architecture model = describe_llama_like(config, {.vocab_size = 151936,
+                                                    .hidden_size = 2048,
+                                                    .intermediate_size = 6144,
+                                                    .layers = 24,
+                                                    .kv_heads = 4,
+                                                    .context = 32768});
+  Stack& decoder = model.decoder();
+  read_attention_bias(config, decoder);
+  const MixtureSizes sizes =
+      read_mixture_sizes(config, {128, 8, read_size(config, "moe_intermediate_size", 768)});
+  const auto dense = config.get<std::set<std::int64_t>>("mlp_only_layers", {});
+  const std::int64_t period = read_size(config, "decoder_sparse_step", 1);
+  for (std::int64_t index = 0; index < std::ssize(decoder.blocks); ++index) {
+    Block& block = decoder.blocks[index];
+    add_head_norms(decoder, block.op<Attention>());
+    block.op<Attention>().window = read_qwen_window(config);
+    if (dense.contains(index) || (index + 1) % period != 0) continue;
+    Experts experts = experts_like(block.op<Mlp>(), sizes, "mlp.experts", "mlp.gate");
+    experts.router.renormalises = config.get("norm_topk_prob", false);
+    block.sublayer<Mlp>().op = experts;
+  }
+  model.tokenizer.default_class = "Qwen2Tokenizer";
+  model.peft_targets.clear();
+  model.peft_finds_experts = true;
+  if (model.count_of<Experts>() > 0) model.router_aux_loss_coef = read_balancing(config);
   return model;
 }
 

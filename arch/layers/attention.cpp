@@ -68,10 +68,12 @@ void list_modules(const Attention& layer, const ModuleLister& list) {
   using Names = std::vector<std::string>;
   if (layer.qk_norms) {
     list.add(layer.qk_norms->query, "attn_q_norm");
-    list.add(layer.qk_norms->key, "attn_k_norm");
+    if (!layer.borrows_keys) list.add(layer.qk_norms->key, "attn_k_norm");
   }
-  list.add(layer.qkv,
-           layer.qkv.parts.size() == 1 ? Names{"attn_qkv"} : Names{"attn_q", "attn_k", "attn_v"});
+  Names names = {"attn_q", "attn_k", "attn_v"};
+  if (layer.qkv.parts.size() == 1 && !layer.borrows_keys) names = {"attn_qkv"};
+  list.add(layer.qkv, names);
+  if (layer.sinks) list.add(*layer.sinks, "attn_sinks");
   list.add(layer.output, {"attn_output"});
 }
 

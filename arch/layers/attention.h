@@ -18,7 +18,7 @@ struct Attention {
   static constexpr const char* kGgufNormBefore = "attn_norm";
   static constexpr const char* kGgufNormAfter = "post_attention_norm";
 
-  // [queries | keys | values], as three parts or as one.
+  // [queries | keys | values], as three parts or as one. It may lack the values, or both, as below.
   Linear qkv;
   Linear output;
   std::int64_t heads = 0;
@@ -36,6 +36,20 @@ struct Attention {
   bool has_relative_bias = false;
   // Of the attention weights.
   Dropout dropout;
+  // Unless it is 0, scaled scores become soft_cap * tanh(score / soft_cap).
+  double soft_cap = 0;
+  // For each head, one more score in every softmax, with no value.
+  std::optional<BareTensor> sinks;
+  // Each query head is followed by a gate, whose sigmoid multiplies that head's output.
+  bool has_gate = false;
+  // Each value head has an RMSNorm without weights.
+  bool norms_values = false;
+  // The values are the keys before their norm and their turn.
+  bool values_are_keys = false;
+  // Later layers read its keys and values, by this number.
+  std::optional<std::size_t> lends_keys;
+  // It has no keys and values, nor their norms, and reads those that an earlier layer lends.
+  std::optional<std::size_t> borrows_keys;
 
   std::int64_t query_width() const { return heads * head_dim; }
   std::int64_t key_width() const { return kv_heads * head_dim; }

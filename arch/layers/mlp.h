@@ -15,8 +15,10 @@ struct Mlp {
   Activation activation = Activation::kSilu;
   // After the activation.
   Dropout dropout;
+  // If set, `up` gives only the gate, and this one of its stack's LayerInputs stands for the rest.
+  std::optional<std::size_t> layer_input;
 
-  bool is_gated() const { return up.outputs() == 2 * down.inputs; }
+  bool is_gated() const { return layer_input || up.outputs() == 2 * down.inputs; }
 };
 
 void list_modules(const Mlp& layer, const ModuleLister& list);

@@ -1,5 +1,6 @@
 #include "arch/layers/module.h"
 
+#include <algorithm>
 #include <array>
 
 namespace hone::arch {
@@ -20,6 +21,16 @@ std::string join_path(const std::string& prefix, const std::string& path) {
 }
 
 std::string last_part(const std::string& path) { return path.substr(path.rfind('.') + 1); }
+
+std::string parent_of(const std::string& path) { return path.substr(0, path.rfind('.')); }
+
+bool path_ends_with(const std::string& path, const std::string& end) {
+  return ("." + path).ends_with("." + end);
+}
+
+bool ends_with_any(const std::string& path, const std::vector<std::string>& ends) {
+  return std::ranges::any_of(ends, [&](const auto& end) { return path_ends_with(path, end); });
+}
 
 Module& ModuleLister::append(Module module) const {
   for (Module::Part& part : module.parts) part.path = join_path(prefix_, part.path);
@@ -52,11 +63,24 @@ Module& ModuleLister::add(const Embedding& embedding, const std::string& gguf_na
                  .columns = embedding.width});
 }
 
-Module& ModuleLister::add(const BareTensor& tensor) const {
+Module& ModuleLister::add(const BareTensor& tensor, const std::string& gguf_name) const {
   std::int64_t size = 1;
   for (const std::int64_t side : tensor.shape) size *= side;
-  return append(
-      {.kind = Module::Kind::kBareTensor, .parts = {{tensor.path, size}}, .shape = tensor.shape});
+  return append({.kind = Module::Kind::kBareTensor,
+                 .parts = {{tensor.path, size, gguf_name}},
+                 .shape = tensor.shape});
+}
+
+Module& ModuleLister::add(const StackedLinear& stack, const std::string& gguf_name) const {
+  std::vector shape = {stack.experts, stack.outputs, stack.inputs};
+  if (stack.transposed) std::swap(shape[1], shape[2]);
+  return append({.kind = Module::Kind::kExperts,
+                 .parts = {{stack.path, stack.experts * stack.outputs, gguf_name}},
+                 .columns = stack.inputs,
+                 .transposed = stack.transposed,
+                 .shape = shape,
+                 .experts = stack.experts,
+                 .pieces = stack.pieces});
 }
 
 }  // namespace hone::arch

@@ -45,6 +45,22 @@ struct Norm {
   std::int64_t width = 0;
   double epsilon = 0;
   bool has_bias = false;
+  // Added to the weight. Where it is 1, a new weight is zeros.
+  double offset = 0;
+};
+
+// A matrix for each expert of a mixture, as one parameter whose path does not end in `.weight`.
+struct StackedLinear {
+  std::string path;
+  std::int64_t experts = 0;
+  std::int64_t outputs = 0;
+  std::int64_t inputs = 0;
+  // Files may instead give each expert linear layers of these names, which share its outputs.
+  std::vector<std::string> pieces;
+  // Files hold it as [experts, inputs, outputs].
+  bool transposed = false;
+
+  double size_of_one() const { return static_cast<double>(inputs) * outputs; }
 };
 
 struct Embedding {
@@ -70,7 +86,17 @@ struct Dropout {
 // One entry of a model's list of weights, with whole paths. Loading, LoRA, the memory plan and the
 // exports all read this list.
 struct Module {
-  enum class Kind { kEmbedding, kNorm, kLinear, kConvolution, kHead, kBareTensor };
+  // A router is a linear layer to Hone, but only a parameter to PEFT and bitsandbytes.
+  enum class Kind {
+    kEmbedding,
+    kNorm,
+    kLinear,
+    kConvolution,
+    kHead,
+    kBareTensor,
+    kRouter,
+    kExperts
+  };
   struct Part {
     std::string path;
     std::int64_t rows;
@@ -84,11 +110,15 @@ struct Module {
   // 0 for a vector.
   std::int64_t columns = 0;
   bool has_bias = false;
+  // Files have its last two axes swapped.
   bool transposed = false;
   // As files have it, if that is neither [rows, columns] nor [rows].
   std::vector<std::int64_t> shape;
   // Other paths that files may have for it.
   std::vector<std::string> aliases;
+  // As in StackedLinear. Its rows are those of all experts.
+  std::int64_t experts = 1;
+  std::vector<std::string> pieces;
 
   Role role = Role::kDecoder;
   // Ranks gather and sum a unit's weights together. Unit 0 is what the text stacks have outside
@@ -98,20 +128,35 @@ struct Module {
   bool reads_source = false;
   // Files have it, but nothing runs it, such as the end of a vision tower.
   bool is_unused = false;
-  // It is never trained, and is zero if the files lack it.
+  // It is never trained.
   bool is_constant = false;
+  // It is zero if the files lack it.
+  bool is_optional = false;
   // A head whose matrix is the decoder's embeddings.
   bool is_tied = false;
 
   const std::string& path() const { return parts.front().path; }
-  bool is_product() const { return kind == Kind::kLinear || kind == Kind::kHead; }
+  bool is_product() const {
+    return kind == Kind::kLinear || kind == Kind::kHead || kind == Kind::kRouter;
+  }
+  // What `all-linear` adapts, and what 4 bits and FP8 are for.
+  bool is_text_linear() const { return kind == Kind::kLinear && is_text(role); }
+  // The name of a part's weight, as a parameter.
+  std::string weight_name(const Part& part) const {
+    return kind == Kind::kBareTensor || kind == Kind::kExperts ? part.path : part.path + ".weight";
+  }
   bool in_text_block() const { return unit > 0 && is_text(role); }
 };
 
 // `prefix.path`, or the one that is not empty.
 std::string join_path(const std::string& prefix, const std::string& path);
-// What follows the last dot.
+// What follows the last dot, and what comes before it.
 std::string last_part(const std::string& path);
+std::string parent_of(const std::string& path);
+
+// By whole parts, so that `proj` is no end of `self_attn.q_proj`.
+bool path_ends_with(const std::string& path, const std::string& end);
+bool ends_with_any(const std::string& path, const std::vector<std::string>& ends);
 
 // Appends parts to a list, as modules of one place in a model. The list must outlive it, and a
 // reference that `add` returns is valid until the next call.
@@ -128,7 +173,8 @@ class ModuleLister {
   Module& add(const Linear& linear, const std::vector<std::string>& gguf_names = {}) const;
   Module& add(const Norm& norm, const std::string& gguf_name = "") const;
   Module& add(const Embedding& embedding, const std::string& gguf_name = "") const;
-  Module& add(const BareTensor& tensor) const;
+  Module& add(const BareTensor& tensor, const std::string& gguf_name = "") const;
+  Module& add(const StackedLinear& stack, const std::string& gguf_name = "") const;
 
  private:
   Module& append(Module module) const;

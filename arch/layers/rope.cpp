@@ -86,30 +86,37 @@ void apply_longrope(Rope& rope, Fields& options, double context) {
 Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context,
                const RopeDialect& dialect) {
   Json parameters = config.get("rope_scaling", Json::object());
-  if (parameters.empty()) parameters = config.get("rope_parameters", Json::object());
+  if (parameters.empty()) parameters = config.get("rope_parameters", dialect.parameters);
   if (!parameters.is_object())
     refuse("config.json: rope_scaling and rope_parameters must be objects");
   Fields options(parameters, "config.json: rope");
   const auto either = [&](const std::string& key, double fallback) {
     return options.get(key, config.get(key, fallback));
   };
-  const double share = either("partial_rotary_factor", 1);
-  if (share != 1 && !dialect.may_be_partial)
+  auto type = options.get("rope_type", options.get<std::string>("type", "default"));
+  if (dialect.type_aliases.contains(type)) type = dialect.type_aliases.at(type);
+  const double share =
+      std::clamp(either("partial_rotary_factor", dialect.partial_factor.value_or(1)), 0., 2.);
+  // Its pairs span the whole head, and those past the share do not turn.
+  const bool is_proportional = type == "proportional";
+  if (share != 1 && !dialect.partial_factor && !is_proportional)
     refuse("config.json: partial_rotary_factor is not supported for this family");
-  const auto width = static_cast<std::int64_t>(std::clamp(share, 0., 2.) * head_dim);
+  const auto width = is_proportional ? head_dim : static_cast<std::int64_t>(share * head_dim);
   if (width < 2 || width > head_dim || width % 2 != 0)
     refuse("config.json: partial_rotary_factor must leave an even part of a head");
 
   const std::string key = "original_max_position_embeddings";
   Rope rope{.original_context = config.get(key, dialect.original_context.value_or(options.get(
                                                     key, static_cast<double>(context)))),
-            .theta = either("rope_theta", 10'000)};
+            .theta = either("rope_theta", dialect.theta)};
   for (std::int64_t pair = 0; pair < width / 2; ++pair)
     rope.frequencies.push_back(1 / wavelength(rope.theta, pair, width));
 
-  auto type = options.get("rope_type", options.get<std::string>("type", "default"));
-  if (dialect.type_aliases.contains(type)) type = dialect.type_aliases.at(type);
-  if (type == "linear") {
+  if (is_proportional) {
+    const auto turning = static_cast<std::int64_t>(share * head_dim / 2);
+    for (std::int64_t pair = 0; float& frequency : rope.frequencies)
+      frequency = pair++ < turning ? frequency / options.get("factor", 1.0F) : 0;
+  } else if (type == "linear") {
     for (float& frequency : rope.frequencies) frequency /= options.require<float>("factor");
   } else if (type == "llama3") {
     apply_llama3(rope, options, rope.original_context);
@@ -120,12 +127,29 @@ Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context,
   } else if (type != "default") {
     refuse(
         "config.json: rope_type '{}' is not supported; Hone knows default, linear, llama3, "
-        "longrope, yarn",
+        "longrope, proportional, yarn",
         type);
   }
   rope.scaling = parameters;
   rope.scaling.update({{"rope_type", type}, {key, rope.original_context}});
   return rope;
+}
+
+Rope read_rope_of_layers(Fields& config, const std::string& layer_type, std::int64_t head_dim,
+                         std::int64_t context, RopeDialect dialect) {
+  const Json all = config.get("rope_parameters", Json::object());
+  if (!all.is_object() || all.contains("rope_type") || all.contains("rope_theta"))
+    refuse("config.json: rope_parameters must have an entry for each of the layer_types");
+  Json own = Fields(all, "config.json: rope_parameters").get(layer_type, dialect.parameters);
+  if (layer_type == "full_attention") {
+    const Json scaling = config.get("rope_scaling", Json::object());
+    if (!own.is_object() || !scaling.is_object())
+      refuse("config.json: rope_scaling and rope_parameters must be objects");
+    own.update(scaling);
+    dialect.theta = config.get("rope_theta", dialect.theta);
+  }
+  Fields alone({{"rope_parameters", own}}, config.source());
+  return read_rope(alone, head_dim, context, dialect);
 }
 
 }  // namespace hone::arch

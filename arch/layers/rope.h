@@ -18,6 +18,8 @@ struct Rope {
   double original_context = 0;
   // Multiplies the cosines and sines.
   double amplitude = 1;
+  // A query is multiplied by 1 + query_growth * ln(1 + floor(position / original_context)).
+  double query_growth = 0;
   // What they were made from: the base, and the other settings with their `rope_type`.
   double theta = 0;
   Json scaling;
@@ -30,8 +32,11 @@ struct Rope {
 
 // Where a family reads its settings otherwise than Llama does.
 struct RopeDialect {
-  // It obeys `partial_rotary_factor`, which the others refuse.
-  bool may_be_partial = false;
+  double theta = 10'000;
+  // For a config without `rope_parameters` or `rope_scaling`.
+  Json parameters = Json::object();
+  // If set, it obeys `partial_rotary_factor`, which the others refuse, and this is its default.
+  std::optional<double> partial_factor;
   // Its own names for types of RoPE.
   std::map<std::string, std::string> type_aliases;
   // Its default for a config without `original_max_position_embeddings` at the top.
@@ -41,5 +46,10 @@ struct RopeDialect {
 // Reads `rope_parameters`, or `rope_theta` with `rope_scaling`.
 Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context,
                const RopeDialect& dialect);
+
+// For a family whose `rope_parameters` have an entry for each type of layer. Before those, the
+// full layers had `rope_theta` and `rope_scaling`. The dialect is for this type alone.
+Rope read_rope_of_layers(Fields& config, const std::string& layer_type, std::int64_t head_dim,
+                         std::int64_t context, RopeDialect dialect);
 
 }  // namespace hone::arch

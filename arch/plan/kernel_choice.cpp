@@ -51,6 +51,9 @@ KernelSet candidates(const JobTraits& job, Dtype dtype, const Abilities& device)
   };
 
   only_if(in_4_bits, {kNf4});
+  only_if(job.model.count_of<DeltaNet>() > 0, {kDeltaRule});
+  only_if(job.model.count_of<Experts>() > 0, {kRouting, kGroupedProducts, kCutlassProducts});
+  only_if(job.model.has_mxfp4_experts, {kMxfp4});
   only_if(kernels.has(kLinear), {kAlignedHead, kWideLora});
   // cuDNN's backward pass cannot be made repeatable.
   only_if(!job.spec.full_determinism(), {kCudnnAttention});

@@ -51,6 +51,12 @@ MemoryModel::MemoryModel(Architecture model, const v1::JobSpec& spec,
   for (const Module& module : modules_of(model_)) {
     inputs_.resize(std::max(inputs_.size(), module.unit + 1));
     if (module.is_product() && module.in_text_block()) count_inputs(module, lora);
+    if (module.kind != Module::Kind::kExperts) continue;
+    const Module::Part& stack = module.parts.front();
+    mode_.expands_experts = storage_of(model_, module, stack, spec, lora) != Storage::kDense;
+    if (lora && lora->adapts(module))
+      (stack.path.ends_with("down_proj") ? mode_.down_rank : mode_.gate_up_rank) =
+          lora->term_for(module, stack).rank;
   }
 }
 
@@ -152,6 +158,10 @@ MemoryUse MemoryModel::use(const Layout& layout, const PassSize& pass) const {
     if (!is_text(stack.role)) continue;
     const StackLoad load = load_on(stack, pass);
     const double states = load.tokens * plan().element_size() * stack.width();
+    if (const auto& inputs = stack.text_input().layer_inputs) {
+      // They last throughout. Their norm keeps as much again, if a gradient reaches it.
+      kept += load.tokens * plan().element_size() * inputs->table.width * (trains_ ? 2 : 1);
+    }
     for (std::size_t index = 0; index < stack.blocks.size(); ++index) {
       const LayerMemory block = of_block(stack, index, load);
       const double temporary = resident_.matrix_copy + (trains_ ? block.temporary : 0);

@@ -10,8 +10,9 @@ namespace {
 using Kind = Module::Kind;
 using State = spec::OptimizerKind::State;
 
-// A block of 64 values has half a byte for each, and its scale.
-double bytes_in_4_bits(bool nested) {
+// A block of 32 or 64 values has half a byte for each, and its scale.
+double bytes_in_4_bits(Storage storage, bool nested) {
+  if (storage == Storage::kMxfp4) return 0.5 + 1.0 / 32;
   return 0.5 + (nested ? 1 + kFloatBytes / 256 : kFloatBytes) / 64;
 }
 
@@ -60,8 +61,10 @@ struct Counter {
     Unit& unit = units[module.unit];
     const bool is_adapted = lora && lora->adapts(module, part);
     if (is_adapted) {
-      add_trained({part.path + ".lora_A", Kind::kLinear, lora->rank, module.columns}, unit);
-      add_trained({part.path + ".lora_B", Kind::kLinear, part.rows, lora->rank}, unit);
+      const LoraTerm term = lora->term_for(module, part);
+      add_trained({term.path + ".lora_A", Kind::kLinear, term.down_shape[0], term.down_shape[1]},
+                  unit);
+      add_trained({term.path + ".lora_B", Kind::kLinear, term.up_shape[0], term.up_shape[1]}, unit);
     }
     if (module.is_unused || module.is_tied || module.is_constant) return;
 
@@ -70,15 +73,14 @@ struct Counter {
     const bool is_linear = module.kind == Kind::kLinear;
     const bool in_block = is_linear && module.in_text_block();
     const bool trained = is_trained(module, spec, lora);
-    const bool in_4_bits = is_linear && !trained && model.quantises(part.path) &&
-                           (model.stored_in_4_bits || (spec.load_in_4bit() && in_block));
+    const Storage storage = storage_of(model, module, part, spec, lora);
     if (trained) {
       add_trained({part.path, module.kind, part.rows, module.columns}, unit);
       if (module.has_bias) add_trained({part.path, Kind::kNorm, part.rows}, unit);
     } else {
       const bool nested =
           model.stored_in_4_bits ? model.stored_in_4_bits->nested : spec.use_bnb_nested_quant();
-      const double size = in_4_bits ? bytes_in_4_bits(nested) : element;
+      const double size = storage == Storage::kDense ? element : bytes_in_4_bits(storage, nested);
       const double margin = is_adapted && in_block ? plan.margin : 0;
       unit.frozen_bytes += size * (values + margin * (part.rows + module.columns)) +
                            (module.has_bias ? element * part.rows : 0);
@@ -87,7 +89,8 @@ struct Counter {
     if (in_block && plan.dtype == Dtype::kFp8)
       (trained ? whole.trained_weights : unit.frozen_bytes) += 2 * values;
     // A gate and its neighbour are copied as one matrix.
-    if (is_linear) add_copy(values, &part == &module.parts.front() ? 1 : 2, in_4_bits);
+    if (is_linear)
+      add_copy(values, &part == &module.parts.front() ? 1 : 2, storage != Storage::kDense);
   }
 
   void add_copy(double values, int parts, bool in_4_bits) {

@@ -1,5 +1,6 @@
 #include <spdlog/spdlog.h>
 
+#include "arch/families/families.h"
 #include "client/cli/commands.h"
 #include "common/base/log.h"
 #include "common/base/program.h"
@@ -23,6 +24,8 @@ class CommandLine {
     add_administration();
     add("keys", "Print the reference of job keys, in Markdown",
         [](const Options&) { fmt::print("{}", spec::reference_page()); });
+    add("families", "Print the table of model families, in Markdown",
+        [](const Options&) { fmt::print("{}", arch::families_page()); });
     add("prepare", "", serve_dry_runs)->group("");
   }
 

@@ -44,9 +44,11 @@ std::string describe(const v1::Event& event) {
     case v1::Event::kMetrics: {
       const auto& m = event.metrics();
       return fmt::format(
-          "step {}  epoch {:.2f}  loss {:.4f}  grad_norm {:.3g}  lr {:.3g}  {:.0f} tokens/s  {}{}",
-          m.step(), m.epoch(), m.loss(), m.grad_norm(), m.learning_rate(), m.tokens_per_second(),
-          format_bytes(m.peak_memory_bytes()),
+          "step {}  epoch {:.2f}  loss {:.4f}{}  grad_norm {:.3g}  lr {:.3g}  {:.0f} tokens/s  "
+          "{}{}",
+          m.step(), m.epoch(), m.loss(),
+          m.has_aux_loss() ? fmt::format("  aux_loss {:.4f}", m.aux_loss()) : "", m.grad_norm(),
+          m.learning_rate(), m.tokens_per_second(), format_bytes(m.peak_memory_bytes()),
           m.has_peak_flops_share()
               ? fmt::format("  {:.0f}% of peak FLOPs", 100 * m.peak_flops_share())
               : "");

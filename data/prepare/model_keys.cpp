@@ -54,6 +54,9 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture&
   if (model.stored_in_4_bits && spec.has_use_bnb_nested_quant() &&
       spec.use_bnb_nested_quant() != model.stored_in_4_bits->nested)
     reporter.warn("use_bnb_nested_quant has no effect: the model is already in 4 bits");
+  if (spec.router_aux_loss_coef() > 0 && !model.router_aux_loss_coef)
+    reporter.warn(
+        "router_aux_loss_coef has no effect: the model has no loss that balances experts");
   const bool has_image_keys = spec.has_image_folder() || spec.has_image_aspect_ratio() ||
                               spec.freeze_language_model() || !spec.freeze_vision_tower() ||
                               spec.has_mm_projector_lr() || spec.has_vision_tower_lr();

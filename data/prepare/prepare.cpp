@@ -41,6 +41,8 @@ class Preparation {
     check_remote_code();
     const auto lora = arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
     if (lora) lora->check_modules(model_);
+    if (lora && spec::trains(spec_) && model_.count_of<arch::Experts>() > 0)
+      reporter_.info("{}", lora->describe_experts(model_));
     const v1::Job::Kind kind = task_.job().kind();
     if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
     std::vector<std::int32_t> end_tokens;

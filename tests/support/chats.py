@@ -8,7 +8,8 @@ from pathlib import Path
 import trl
 from transformers import AutoTokenizer
 
-from support.models import FAMILIES, SMOLLM, pretrained
+from support.families import FAMILIES
+from support.models import SMOLLM, pretrained
 from support.programs import hone, json_lines
 
 # TRL ships the templates of real models.

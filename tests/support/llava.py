@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from support.models import LLAMA
+from support.families import LLAMA
 
 COLOURS = ["red", "green", "blue"]
 QUESTION = "What colour is it?"

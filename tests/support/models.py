@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 from huggingface_hub import hf_hub_download, model_info
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from support.families import FAMILIES, WITH_TOWER
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -19,57 +21,20 @@ MODEL_FILES = (
     *TOKENIZER_FILES,
     *("special_tokens_map.json", "config.json", "generation_config.json", "model.safetensors"),
 )
-VOCABULARY = 67
-
-LLAMA = dict(
-    vocab_size=VOCABULARY,
-    hidden_size=32,
-    intermediate_size=48,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=128,
-    eos_token_id=2,
-)
-# For heads of which two pairs turn. Sequences of over 12 tokens take the long factors.
-LONGROPE = dict(
-    original_max_position_embeddings=12,
-    rope_parameters=dict(rope_type="longrope", short_factor=[1.0, 1.5], long_factor=[2.0, 9.0]),
-)
-# Each has something that the others lack.
-FAMILIES = {
-    "llama": dict(
-        LLAMA, tie_word_embeddings=True, pad_token_id=2, attention_bias=True, mlp_bias=True
-    ),
-    "mistral": dict(LLAMA, sliding_window=5, head_dim=16),
-    "qwen2": dict(LLAMA, use_sliding_window=True, sliding_window=7, max_window_layers=1),
-    "qwen3": dict(LLAMA, head_dim=16, tie_word_embeddings=True),
-    "phi3": dict(LLAMA, sliding_window=6, partial_rotary_factor=0.5, pad_token_id=2),
-    "olmo2": dict(LLAMA, attention_bias=True),
-    "gpt2": dict(
-        vocab_size=VOCABULARY,
-        n_embd=32,
-        n_head=4,
-        n_layer=2,
-        n_positions=128,
-        bos_token_id=1,
-        eos_token_id=2,
-        attn_pdrop=0.0,
-        embd_pdrop=0.0,
-        resid_pdrop=0.0,
-        scale_attn_by_inverse_layer_idx=True,
-    ),
-}
 
 
 def make_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family] | changes))
-    model = AutoModelForCausalLM.from_config(config)
+    settings = {"model_type": family} | FAMILIES[family] | changes
+    kind = AutoModelForImageTextToText if family in WITH_TOWER else AutoModelForCausalLM
+    model = kind.from_config(AutoConfig.for_model(**copy.deepcopy(settings)))
     # Biases of zero, norms of one and faint attention would hide faults.
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer -= 0.3 * torch.rand(1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

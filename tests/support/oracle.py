@@ -22,9 +22,12 @@ def load(model, adapter=None):
     """Loads a folder, and insists that it has exactly the tensors that are expected."""
     config = AutoConfig.from_pretrained(model)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    # The default attention drops a cap on its scores.
+    caps = getattr(config, "attn_logit_softcapping", None)
+    options = {"attn_implementation": "eager"} if caps else {}
     loaded, report = (
         AutoModelForImageTextToText if hasattr(config, "vision_config") else kind
-    ).from_pretrained(model, dtype=torch.float32, output_loading_info=True)
+    ).from_pretrained(model, dtype=torch.float32, output_loading_info=True, **options)
     assert not any(report.values()), report
     if adapter is None:
         return loaded
@@ -65,6 +68,10 @@ def collate(rows, model=None):
         }
     # No first token is predicted, but for GPT-2 Trainer would count its label in the divisor.
     batch["labels"][:, 0] = -100
+    # As TRL does, whenever the model has a loss that balances its experts.
+    text = model.config.get_text_config() if model is not None else None
+    if getattr(text, "router_aux_loss_coef", 0) and getattr(text, "num_experts_per_tok", 0):
+        batch["output_router_logits"] = True
     if images := [load_image(path) for row in rows for path in row.get("images", [])]:
         batch |= image_processor(model.name_or_path)(images, return_tensors="pt")
     return batch

@@ -8,7 +8,8 @@ import sentencepiece
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from support.models import VOCABULARY, copy_pretrained
+from support.families import VOCABULARY
+from support.models import copy_pretrained
 from support.programs import ROOT, json_lines
 
 T5_SMALL = "google-t5/t5-small"

@@ -31,7 +31,7 @@ TEST(Architecture, BothSpellingsOfRopeAgree) {
 
 TEST(Architecture, WhatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<Json, std::string>> cases = {
-      {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, gpt2, llama, llava"},
+      {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, gemma2, gemma3,"},
       {{{"rope_scaling", {{"rope_type", "dynamic"}}}}, "rope_type 'dynamic'"},
       {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
       {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
@@ -41,15 +41,10 @@ TEST(Architecture, WhatIsNotImplementedIsRefusedByName) {
   for (const auto& [change, words] : cases) EXPECT_THAT([&] { llama_8b(change); }, Refuses(words));
 }
 
-// Each family's published defaults, with one row more for the token of an image.
-Architecture by_default(const std::string& type) {
-  return parse_architecture({{"model_type", type}, {"text_config", {{"vocab_size", 32001}}}});
-}
-
 TEST(Modules, HaveOnePathEachAndUnitsInRunningOrder) {
-  for (const std::string& type : model_types()) {
+  for (const auto& [type, family] : families()) {
     SCOPED_TRACE(type);
-    const Architecture model = by_default(type);
+    const Architecture model = parse_architecture(family.example);
     std::set<std::string> paths;
     std::size_t unit = 0;
     for (const Module& module : modules_of(model)) {
@@ -87,19 +82,22 @@ void expect_refusals(const Json& good, const std::function<void(Fields&)>& descr
 
 TEST(Architecture, AnyValueOfAnySettingIsTakenOrRefused) {
   const Json small = {{"num_hidden_layers", 1}, {"vocab_size", 60000}};
-  Json config = small;
-  config["text_config"] = small;
-#define FAMILY(name) expect_refusals(config, describe_##name);
-#include "arch/families/list.inc"
-#undef FAMILY
+  for (const auto& [type, family] : families()) {
+    Json config = family.example;
+    Json& text = config.contains("text_config") ? config["text_config"] : config;
+    text.update(small);
+    if (text.contains("num_kv_shared_layers")) text["num_hidden_layers"] = 12;
+    expect_refusals(config, family.describe);
+  }
   expect_refusals(small, describe_clip_like);
 }
 
 TEST(Lora, EachFamilyHasItsDefaultTargets) {
-  for (const std::string& type : model_types()) {
-    const Architecture model = by_default(type);
-    EXPECT_NO_THROW((LoraConfig{.rank = 1, .targets = model.peft_targets}.check_modules(model)))
-        << type;
+  for (const auto& [type, family] : families()) {
+    const Architecture model = parse_architecture(family.example);
+    v1::JobSpec spec;
+    spec.set_use_peft(true);
+    EXPECT_NO_THROW(LoraConfig::of_job(spec, model, {})->check_modules(model)) << type;
   }
 }
 
@@ -125,7 +123,7 @@ struct Planned {
     spec.set_load_in_4bit(in_4_bits);
     rows.set_longest_example(longest);
     const Architecture config = llama_8b();
-    const std::optional lora = LoraConfig::from_spec(spec, config);
+    const std::optional lora = LoraConfig::of_job(spec, config, {});
     model.emplace(config, spec, lora, choose_kernels({spec, config, lora}, Abilities::of_card(90)));
     planner.emplace(*model, spec, rows);
   }

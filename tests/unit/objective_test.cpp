@@ -50,6 +50,33 @@ arch::Architecture tiny(const std::string& type, const Json& more = Json::object
   return arch::parse_architecture(config);
 }
 
+// Between them they have each kind of layer and of slot.
+std::vector<arch::Architecture> hybrids_and_mixtures() {
+  const Json keys = {{"num_hidden_layers", 4},
+                     {"sliding_window", 3},
+                     {"attention_dropout", 0.2},
+                     {"num_experts", 4},
+                     {"num_experts_per_tok", 2},
+                     {"moe_intermediate_size", 16},
+                     {"shared_expert_intermediate_size", 16},
+                     {"router_aux_loss_coef", 1},
+                     {"linear_num_key_heads", 2},
+                     {"linear_num_value_heads", 4},
+                     {"linear_key_head_dim", 16},
+                     {"linear_value_head_dim", 16}};
+  Json gemma = keys;
+  gemma.update({{"layer_types",
+                 {"sliding_attention", "full_attention", "sliding_attention", "full_attention"}},
+                {"num_kv_shared_layers", 2},
+                {"global_head_dim", 32},
+                {"vocab_size_per_layer_input", 40},
+                {"hidden_size_per_layer_input", 16},
+                {"enable_moe_block", true},
+                {"top_k_experts", 2}});
+  return {tiny("qwen3_5_moe_text", keys), tiny("gpt_oss", keys), tiny("mixtral", keys),
+          tiny("gemma4_text", gemma)};
+}
+
 arch::LoraConfig lora(double dropout) {
   return {.rank = 4, .alpha = 8, .dropout = dropout, .targets = {"all-linear", "lm_head"}};
 }
@@ -66,8 +93,13 @@ struct Model {
                  KernelPlan plan = tuned_plan())
       : network(config) {
     models::Parameters& parameters = network.parameters();
-    for (models::Parameter& parameter : parameters.all()) parameter.trained = !adapter;
-    if (adapter) adapters::attach_lora(network, *adapter);
+    for (models::Parameter& parameter : parameters.all())
+      parameter.trained = !adapter && !parameter.is_constant();
+    if (adapter) {
+      arch::LoraConfig written_out = *adapter;
+      written_out.write_out_targets(config);
+      adapters::attach_lora(network, written_out);
+    }
     if (plan.has(Kernel::kWideLora)) plan.margin = adapters::widen_for_lora(network);
     parameters.allocate(test_device(), plan);
     for (const models::View& view : parameters.views()) {
@@ -83,7 +115,9 @@ struct Model {
                const Objective& objective = *make_objective({})) const {
     const Tensor one = at::ones({}, at::TensorOptions(test_device()).dtype(at::kDouble));
     const Tensor loss =
-        forward_backward(engine, objective, data::unpack(examples), layout, one, key);
+        forward_backward(engine, objective, data::unpack(examples), layout, one, key,
+                         network.architecture().router_aux_loss_coef.value_or(0))
+            .total;
     Tensors gradients;
     for (const models::Unit& unit : network.parameters().units()) {
       gradients.push_back(unit.gradient.whole.clone());
@@ -97,7 +131,7 @@ struct Model {
     for (const auto& example : examples) builder.add_example(example, {});
     const at::NoGradGuard no_gradients;
     sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
-    return network.logits(network.forward(builder.build(engine).batch, sharding));
+    return network.logits(network.forward(builder.build(engine).batch, sharding).states);
   }
 };
 
@@ -124,7 +158,8 @@ std::vector<data::Example> rows_for(const Model& model) {
 TEST(Objective, WeighsTokensAndNotPasses) {
   const Model model(tiny("llama"));
   const auto evaluate = [&](Examples examples, std::int64_t tokens_per_pass) {
-    return evaluate_loss(model.engine, *make_objective({}), examples, {tokens_per_pass, 1000});
+    return evaluate_loss(model.engine, *make_objective({}), examples, {tokens_per_pass, 1000})
+        .total;
   };
   const Tensor wanted = (evaluate(views({0}), 100) + 9 * evaluate(views({1}), 100)) / 10;
   for (const std::int64_t tokens_per_pass : {1, 100}) {
@@ -134,8 +169,9 @@ TEST(Objective, WeighsTokensAndNotPasses) {
 }
 
 TEST(Objective, ExamplesInOneRowDoNotSeeEachOther) {
-  for (const char* type : {"llama", "gpt2"}) {
-    const Model model(tiny(type));
+  for (const arch::Architecture& config :
+       {tiny("llama"), tiny("gpt2"), hybrids_and_mixtures().front()}) {
+    const Model model(config);
     const Tensor alone = model.logits(views({2}));
     const Tensor after_long = model.logits(views({1, 2}));
     EXPECT_EQ(after_long.size(0), 9 + 3) << "a label crossed the boundary";
@@ -157,6 +193,18 @@ TEST(Objective, PassesChunksAndRecomputationChangeNothingEvenWithDropout) {
       expect_all_close(model.step(rows_for(model), layout), wanted, 1e-5);
     EXPECT_FALSE(is_close(model.step(rows_for(model), kWhole, 2)[1], wanted[1], 1e-2))
         << "nothing was dropped";
+  }
+}
+
+TEST(Objective, NorDoTheyChangeTheBalancingLossOrWhatBlocksShare) {
+  for (const arch::Architecture& config : hybrids_and_mixtures()) {
+    for (const auto& adapter : {std::optional<arch::LoraConfig>(), std::optional(lora(0))}) {
+      SCOPED_TRACE(config.model_type + (adapter ? " with LoRA" : ""));
+      const Model model(config, adapter);
+      const Tensors wanted = model.step(rows_for(model), kWhole);
+      for (const arch::Layout& layout : std::vector<arch::Layout>{{1, 4, 3}, {1000, 1000, 9, true}})
+        expect_all_close(model.step(rows_for(model), layout), wanted, 1e-5);
+    }
   }
 }
 

@@ -25,14 +25,15 @@ void adapt(models::Linear& linear, models::Parameters& parameters, const LoraCon
   for (const arch::Module::Part& module : linear.module->parts) {
     const std::int64_t first_column = std::exchange(column, column + module.rows);
     if (!config.adapts(*linear.module, module)) continue;
+    const arch::LoraTerm term = config.term_for(*linear.module, module);
     // Under dropout each module sees its own input, so their A's cannot be stacked.
     if (!down || config.dropout > 0) {
       down = &declare({}, linear.weight->columns);
       terms.push_back(
-          {&down->weight, {}, config.scale(), ops::Dropout::at(module.path, config.dropout)});
+          {&down->weight, {}, term.scale, ops::Dropout::at(module.path, config.dropout)});
     }
-    down->parts.push_back({module.path + kDownSuffix, config.rank});
-    const Parameter& up = declare({{module.path + kUpSuffix, module.rows}}, config.rank);
+    down->parts.push_back({term.path + kDownSuffix, term.down_shape[0]});
+    const Parameter& up = declare({{term.path + kUpSuffix, term.up_shape[0]}}, term.up_shape[1]);
     terms.back().ups.push_back({&up.weight, first_column});
   }
 }
@@ -53,7 +54,7 @@ std::int64_t widen_for_lora(models::Model& model) {
   for (const models::Linear& linear : model.linears()) {
     const auto& terms = linear.projection.low_rank;
     const bool suits = terms.size() == 1 && terms.front().dropout.probability == 0 &&
-                       linear.weight->in_text_block() && !linear.weight->trained &&
+                       linear.weight->is_block_matrix() && !linear.weight->trained &&
                        linear.weight->packed.empty();
     if (!suits) continue;
     widened.push_back(linear.weight);

@@ -12,20 +12,22 @@ namespace {
 
 using Format = ops::PackedRows::Format;
 
-void choose_packed(models::Model& model, const models::BaseWeights& base, const v1::JobSpec& spec) {
+void choose_packed(models::Model& model, const models::BaseWeights& base, const v1::JobSpec& spec,
+                   const std::optional<LoraConfig>& lora) {
   const arch::Architecture& config = model.architecture();
-  if (!config.stored_in_4_bits && !spec.load_in_4bit()) return;
   const Format wanted = spec.use_bnb_nested_quant() ? Format::kNested : Format::kNf4;
   for (const models::Linear& linear : model.linears()) {
     models::Parameter& weight = *linear.weight;
-    // A tower or a projector that is trained is expanded as it loads.
-    if (weight.trained && !arch::is_text(weight.role)) continue;
+    const bool is_stack = linear.module->kind == arch::Module::Kind::kExperts;
+    // A tower, a projector or experts that are trained are expanded as they load.
+    if (weight.trained && (!arch::is_text(weight.role) || is_stack)) continue;
     ops::PackedMatrix packed;
-    for (const auto& [module, rows, gguf_name] : linear.module->parts) {
-      const bool may_pack = weight.in_text_block() && !weight.trained && config.quantises(module);
-      const Format format = config.stored_in_4_bits ? base.format_of(module + ".weight")
-                            : may_pack              ? wanted
-                                                    : Format::kDense;
+    for (const arch::Module::Part& part : linear.module->parts) {
+      const auto& [module, rows, gguf_name] = part;
+      Format format = base.format_of(linear.module->weight_name(part));
+      if (format == Format::kDense && (is_stack || !config.stored_in_4_bits) &&
+          arch::storage_of(config, *linear.module, part, spec, lora) == arch::Storage::kNf4)
+        format = wanted;
       if (format != Format::kDense && weight.trained)
         refuse("modules_to_save: {} is stored in 4 bits", module);
       if (format != Format::kDense && rows * weight.columns % kernels::kNf4Block != 0)
@@ -46,7 +48,6 @@ ModelPlan::ModelPlan(const Task& task)
   arch::Architecture architecture = arch::read_architecture(folder, adapter_folder);
   base = std::make_unique<models::BaseWeights>(data::open_weights(task, architecture), spec.seed());
   lora = LoraConfig::of_job(spec, architecture, adapter_folder);
-  if (lora) lora->write_out_targets(architecture);
 
   if (architecture.head.is_tied &&
       (base->stored().has_own_head() || (lora && lora->unties_embeddings(architecture))))
@@ -56,7 +57,8 @@ ModelPlan::ModelPlan(const Task& task)
   for (models::Parameter& parameter : model->parameters().all())
     parameter.trained = arch::is_trained(*parameter.module, spec, lora);
   if (lora) attach_lora(*model, *lora);
-  choose_packed(*model, *base, spec);
+  choose_packed(*model, *base, spec, lora);
+  if (adapter_folder) adapter.emplace(*adapter_folder, kAdapterStem);
 }
 
 // PEFT wants every tensor of a module that it saves.
@@ -76,7 +78,21 @@ std::set<std::string> ModelPlan::extra_in_adapter() const {
     for (const char* copy : {"", ".modules_to_save", ".original_module"})
       names.insert(module + copy + ".weight");
   }
+  for (const StoredTensor* tensor : carried_in_adapter()) names.insert(tensor->name);
   return names;
+}
+
+std::vector<const StoredTensor*> ModelPlan::carried_in_adapter() const {
+  std::vector<const StoredTensor*> tensors;
+  if (!adapter) return tensors;
+  for (const auto& [name, tensor] : adapter->tensors()) {
+    if (!name.starts_with(kPeftPrefix) ||
+        !model->architecture().files.carries(name.substr(std::strlen(kPeftPrefix))))
+      continue;
+    tensor.check_is_floating_point();
+    tensors.push_back(&tensor);
+  }
+  return tensors;
 }
 
 void ModelPlan::check_base(const Task& task, const std::function<std::string()>& whole_hash,
@@ -108,7 +124,7 @@ Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
   for (const std::string& nested : files.nested_configs) {
     if (config[nested].is_null()) config.erase(nested);
     for (const char* key : {"dtype", "torch_dtype", "quantization_config"}) {
-      if (config.contains(nested)) config[nested].erase(key);
+      if (config.contains(nested) && config[nested].is_object()) config[nested].erase(key);
     }
   }
   const bool is_nested = !files.nested_configs.empty();

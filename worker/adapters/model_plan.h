@@ -15,6 +15,8 @@ struct ModelPlan {
   bool carries(const models::Parameter& parameter) const;
   // The tensors that the adapter's file may hold although they are not trained.
   std::set<std::string> extra_in_adapter() const;
+  // Those among them that belong to what the model only carries, such as a tower.
+  std::vector<const StoredTensor*> carried_in_adapter() const;
   // If the adapter records another base than this one, refuses the job, or warns if it trains on.
   void check_base(const Task& task, const std::function<std::string()>& whole_hash,
                   Reporter& reporter) const;
@@ -24,6 +26,7 @@ struct ModelPlan {
   // It has the config, but no weights for a model that vision_tower puts together.
   fs::path folder;
   std::optional<fs::path> adapter_folder;
+  std::optional<TensorFiles> adapter;
   std::optional<LoraConfig> lora;
   std::unique_ptr<models::BaseWeights> base;
   std::unique_ptr<models::Model> model;

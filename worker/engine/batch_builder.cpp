@@ -1,5 +1,7 @@
 #include "worker/engine/batch_builder.h"
 
+#include <ranges>
+
 #include "worker/ops/random.h"
 #include "worker/ops/transfer.h"
 
@@ -36,7 +38,8 @@ void BatchBuilder::add_example(const data::Example& example,
   }
 }
 
-void BatchBuilder::add_continuation(Ids ids, Ids cache_rows) {
+void BatchBuilder::add_continuation(Ids ids, Ids cache_rows, std::optional<std::int32_t> parent) {
+  if (parent) parents_.push_back(*parent);
   own_.add(ids, std::ssize(cache_rows) - std::ssize(ids), {});
   cache_rows_.insert(cache_rows_.end(), cache_rows.end() - std::ssize(ids), cache_rows.end());
   own_.sequences.key_rows.insert(own_.sequences.key_rows.end(), cache_rows.begin(),
@@ -60,10 +63,11 @@ void BatchBuilder::see_cached_source(std::int64_t queries, std::int64_t first_ro
 }
 
 LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* cache) const {
-  const ops::Tensors sent = ops::send_together(
-      {own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids, sources_.positions,
-       sources_.bounds, sources_.token_keys, output_rows_, cache_rows_, labels_, own_.image_rows},
-      engine.model.device());
+  const ops::Tensors sent =
+      ops::send_together({own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids,
+                          sources_.positions, sources_.bounds, sources_.token_keys, output_rows_,
+                          cache_rows_, labels_, own_.image_rows, parents_},
+                         engine.model.device());
   const auto batch_of = [](const Row& row, std::span<const at::Tensor> tensors) {
     models::Batch batch{.ids = tensors[0],
                         .positions = tensors[1],
@@ -80,6 +84,8 @@ LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* c
   batch.image_rows = sent[11];
   batch.cache = cache;
   if (cache) batch.cache_rows = sent[9].to(at::kLong);
+  if (!std::ranges::equal(parents_, std::views::iota(0, std::ssize(parents_))))
+    batch.parents = sent[12];
   batch.across = across_;
   if (!sources_.ids.empty()) {
     batch.source = std::make_shared<models::Batch>(batch_of(sources_, std::span(sent).subspan(4)));

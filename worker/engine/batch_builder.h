@@ -26,8 +26,8 @@ class BatchBuilder {
   void add_example(const data::Example& example, std::optional<std::uint64_t> dropout_key);
 
   // The next tokens of a sequence, with an output for the last. `cache_rows` has a row for each of
-  // its tokens so far, these too.
-  void add_continuation(Ids ids, Ids cache_rows);
+  // its tokens so far, these too. `parent` is its number in the cache's last pass, if it had one.
+  void add_continuation(Ids ids, Ids cache_rows, std::optional<std::int32_t> parent);
   // Has the last `queries` tokens see a source: a new one, or one in the cache.
   void see_source(std::int64_t queries, Ids source, std::optional<std::uint64_t> dropout_key = {});
   void see_cached_source(std::int64_t queries, std::int64_t first_row, std::int64_t length);
@@ -54,6 +54,7 @@ class BatchBuilder {
   std::vector<std::int32_t> output_rows_;
   std::vector<std::int32_t> labels_;
   std::vector<std::int32_t> cache_rows_;
+  std::vector<std::int32_t> parents_;
 };
 
 }  // namespace hone::train

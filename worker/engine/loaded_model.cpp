@@ -1,5 +1,7 @@
 #include "worker/engine/loaded_model.h"
 
+#include <ranges>
+
 #include "arch/plan/planner.h"
 #include "common/base/proto_json.h"
 #include "common/formats/checkpoint_folder.h"
@@ -99,12 +101,15 @@ ops::KernelPlan LoadedModel::apply_plan(Reporter& reporter) {
     reporter.warn("a CPU has no FP8: it rounds as a card would, but more slowly than bf16");
   std::size_t unsuited = 0;
   for (models::Linear& linear : model_plan_.model->linears()) {
-    if (!linear.weight->in_text_block()) continue;
+    if (!linear.weight->is_block_matrix()) continue;
     linear.projection.in_fp8 = ops::suits_fp8(linear.weight->rows(), linear.weight->columns);
     if (!linear.projection.in_fp8) ++unsuited;
   }
   if (unsuited > 0)
     reporter.warn("{} products stay in bf16, as FP8 needs widths that 16 divides", unsuited);
+  if (network().architecture().count_of<arch::Experts>() > 0)
+    reporter.warn(
+        "the experts and their routers stay in bf16, as their grouped products have no FP8");
   return plan;
 }
 
@@ -138,8 +143,22 @@ std::string LoadedModel::saved_name(const std::string& path) const {
 
 models::TensorShards LoadedModel::trained_shards() const {
   models::TensorShards shards;
-  for (const models::View& view : network().parameters().trained_views())
-    shards.emplace_back(network().parameters().master_of(view)).name = saved_name(view.name);
+  for (const models::View& view : network().parameters().trained_views()) {
+    models::TensorShard master = network().parameters().master_of(view);
+    master.name = saved_name(view.name);
+    const std::vector<TensorHeader> pieces =
+        view.parameter->is_added() ? std::vector<TensorHeader>()
+                                   : base().stored().pieces_of(*view.parameter->module);
+    // Experts are saved as the base has them. PEFT saves a whole module as it is in memory.
+    if (pieces.empty() || lora()) {
+      shards.push_back(master);
+      continue;
+    }
+    for (std::int64_t first = 0; const TensorHeader& piece : pieces) {
+      shards.push_back(master.within(saved_name(piece.name), piece.shape, first));
+      first += shards.back().whole_count();
+    }
+  }
   return shards;
 }
 
@@ -154,6 +173,16 @@ std::vector<parallel::UndividedTensor> LoadedModel::carried(
                          dtype.value_or(base.dtype_of(parameter, part)),
                          [&, part] { return base.read(parameter, part, at::kFloat); }});
     }
+  }
+  for (const StoredTensor* stored : model_plan_.carried_in_adapter()) {
+    tensors.push_back({stored->name, stored->shape, models::stored_type(stored->dtype),
+                       [stored] { return models::weight_of(*stored, stored->shape); }, true});
+  }
+  if (lora()) return tensors;
+  for (const std::string& path : base.stored().carried() | std::views::keys) {
+    const TensorHeader header = base.header_of_carried(path);
+    tensors.push_back({header.name, header.shape, models::stored_type(header.dtype),
+                       [&] { return base.read_carried(path); }, true});
   }
   return tensors;
 }

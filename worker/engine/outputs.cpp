@@ -8,15 +8,18 @@
 namespace hone::train {
 
 Outputs::Outputs(const Engine& engine, Examples examples, const arch::Layout& layout,
-                 std::optional<Training> training)
+                 std::optional<Training> training, bool sums_router_load)
     : model_(engine.model), rows_per_chunk_(layout.rows_per_head_chunk) {
   BatchBuilder builder;
   for (const data::Example& example : examples)
     builder.add_example(example, training
                                      ? std::optional(ops::derive(training->step_key, example.index))
                                      : std::nullopt);
-  const auto [batch, labels] = builder.build(engine);
-  hidden_ = model_.forward(batch, engine.sharding, layout);
+  auto [batch, labels] = builder.build(engine);
+  batch.sums_router_load = sums_router_load;
+  const models::Model::Output output = model_.forward(batch, engine.sharding, layout);
+  hidden_ = output.states;
+  router_load_ = output.router_load;
   labels_ = labels;
   if (!training) return;
   scale_ = std::move(training->scale);
@@ -38,9 +41,11 @@ Tensor Outputs::cross_entropy(double label_smoothing) {
   ops::Tensors losses;
   for_each_chunk(
       hidden_.detach(), [&](const Tensor& states, const Tensor& labels, const Tensor& keys) {
-        const Tensor logits = model_.logits(states.requires_grad_(hidden_.requires_grad()), keys);
+        const Tensor logits =
+            model_.uncapped_logits(states.requires_grad_(hidden_.requires_grad()), keys);
         const Tensor d_logits = logits.detach();
-        losses.push_back(ops::cross_entropy_(plan, d_logits, labels, label_smoothing, scale_));
+        losses.push_back(ops::cross_entropy_(plan, d_logits, labels, label_smoothing, scale_,
+                                             model_.architecture().head.soft_cap));
         if (logits.requires_grad()) logits.backward(d_logits);
         if (hidden_.requires_grad()) d_hidden_.push_back(states.grad());
       });

@@ -21,7 +21,10 @@ class Outputs {
 
   // Runs the examples up to the head. The engine must outlive it.
   Outputs(const Engine& engine, Examples examples, const arch::Layout& layout,
-          std::optional<Training> training);
+          std::optional<Training> training, bool sums_router_load = false);
+
+  // As models::Slot::Kind::kRouterLoad, if it was asked for.
+  const Tensor& router_load() const { return router_load_; }
 
   // The sum of the labelled tokens' cross-entropies, as a scalar of ops::sum_dtype. This is the
   // fast path: each chunk of logits becomes its own gradient in place. So the result must be a term
@@ -45,6 +48,7 @@ class Outputs {
   std::int64_t rows_per_chunk_;
   // Undefined outside training, as the keys are.
   Tensor scale_;
+  Tensor router_load_;
   // These have a row for each labelled token.
   Tensor hidden_;
   Tensor labels_;

@@ -1,5 +1,7 @@
 #include "worker/export/export.h"
 
+#include <ranges>
+
 #include "common/base/text.h"
 #include "data/prepare/report.h"
 #include "worker/export/gguf_model.h"
@@ -11,14 +13,32 @@ namespace {
 constexpr std::int64_t kShardBytes = 5'000'000'000;
 
 void write_folder(const MergedWeights& weights, at::ScalarType dtype, const fs::path& folder) {
+  const models::BaseWeights& base = *weights.model_plan().base;
+  const arch::FileRules& files = weights.model_plan().model->architecture().files;
   std::vector<TensorHeader> headers;
-  for (const MergedWeights::Entry& entry : weights.entries())
-    headers.push_back({weights.model_plan().model->architecture().files.name_in_files(entry.name),
-                       models::stored_name(dtype), entry.shape});
+  std::vector<std::function<at::Tensor()>> readers;
+  at::Tensor whole;
+  for (const MergedWeights::Entry& entry : weights.entries()) {
+    // Experts are written as the base has them. Their pieces are asked for in order.
+    std::vector<TensorHeader> pieces = base.stored().pieces_of(*entry.module);
+    if (pieces.empty()) pieces = {{entry.name, "", entry.shape}};
+    for (std::int64_t index = 0; const TensorHeader& piece : pieces) {
+      headers.push_back({files.name_in_files(piece.name), models::stored_name(dtype), piece.shape});
+      readers.emplace_back([&, index = index++, count = std::ssize(pieces)] {
+        if (index == 0)
+          whole = rounded(weights.read(entry), dtype, files.name_in_files(entry.name));
+        return (index + 1 < count ? whole : std::exchange(whole, {})).view({count, -1})[index];
+      });
+    }
+  }
+  for (const std::string& path : base.stored().carried() | std::views::keys) {
+    headers.push_back(base.header_of_carried(path));
+    readers.emplace_back([&] { return weights.read_carried(path).contiguous(); });
+  }
   at::Tensor held;
   write_tensors(folder, "model", headers, kShardBytes, [&](std::size_t index) {
     held.reset();
-    held = rounded(weights.read(weights.entries()[index]), dtype, headers[index].name);
+    held = readers[index]();
     return models::bytes_in(held);
   });
   write_json(folder / "config.json", weights.model_plan().config_for(dtype, weights.is_tied()));

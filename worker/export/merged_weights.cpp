@@ -1,5 +1,7 @@
 #include "worker/export/merged_weights.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <set>
 
 namespace hone::exports {
@@ -23,13 +25,18 @@ MergedWeights::MergedWeights(const Task& task)
             {name, parameter.stored_shape(part), parameter.module, &parameter, part});
     }
   }
-  if (!model_plan_.adapter_folder) return;
+  if (!adapter_) return;
 
-  adapter_.emplace(*model_plan_.adapter_folder, "adapter_model");
   const std::string& head = model.architecture().head.path;
   models::TensorShards expected;
   for (const std::string& name : trained) expected.push_back({name, {}});
   models::load_tensors(*adapter_, expected, model_plan_.extra_in_adapter());
+  for (const StoredTensor* tensor : model_plan_.carried_in_adapter()) {
+    const std::string path = absl::StrReplaceAll(
+        tensor->name, {{kPeftPrefix, ""}, {kDownSuffix, ".weight"}, {kUpSuffix, ".weight"}});
+    if (!model_plan_.base->stored().carried().contains(path))
+      refuse("the adapter has {}, and the model no {} to merge it into", tensor->name, path);
+  }
   if (is_tied_ && find_in_adapter(head + kDownSuffix)) {
     entries_.push_back({head + ".weight", model.head().weight->stored_shape(0), model.head().module,
                         model.head().weight, 0});
@@ -52,17 +59,39 @@ Tensor MergedWeights::read(const Entry& entry) const {
   const StoredTensor* own = find_in_adapter(module + ".base_layer.weight");
   Tensor base = own ? models::weight_of(*own, entry.shape)
                     : model_plan_.base->read(parameter, entry.part, at::kFloat);
-  const StoredTensor* down = find_in_adapter(module + kDownSuffix);
-  if (!down || parameter.columns == 0) return base;
+  const arch::Module::Part& part = entry.module->parts[entry.part];
+  const auto& lora = model_plan_.lora;
+  if (parameter.columns == 0 || !lora || !lora->adapts(*entry.module, part)) return base;
+  const arch::LoraTerm term = lora->term_for(*entry.module, part);
+  return parameter.transposed ? merged(base.mT(), term).mT() : merged(base, term);
+}
 
+Tensor MergedWeights::read_carried(const std::string& path) const {
+  Tensor base = model_plan_.base->read_carried(path);
+  if (const StoredTensor* saved = find_in_adapter(path))
+    return models::weight_of(*saved, base.sizes()).to(base.scalar_type());
+  const std::string module = arch::parent_of(path);
+  if (path != module + ".weight" || !find_in_adapter(module + kDownSuffix)) return base;
+  if (base.dim() != 2) refuse("the adapter has LoRA for {}, which is no linear layer", module);
   const std::int64_t rank = model_plan_.lora->rank;
-  const Tensor a = models::weight_of(*down, {rank, parameter.columns}).to(at::kFloat);
-  const Tensor b = models::weight_of(*find_in_adapter(module + kUpSuffix),
-                                     {parameter.parts[entry.part].rows, rank})
-                       .to(at::kFloat);
+  return merged(
+             base,
+             {module, rank, model_plan_.lora->scale(), {rank, base.size(1)}, {base.size(0), rank}})
+      .to(base.scalar_type());
+}
+
+Tensor MergedWeights::merged(const Tensor& base, const arch::LoraTerm& term) const {
+  const auto factor = [&](const char* suffix, const std::vector<std::int64_t>& shape) {
+    const StoredTensor* stored = find_in_adapter(term.path + suffix);
+    if (!stored) refuse("{} lacks {}{}{}", adapter_->source(), kPeftPrefix, term.path, suffix);
+    return models::weight_of(*stored, shape).to(at::kFloat);
+  };
+  const Tensor a = factor(kDownSuffix, term.down_shape);
+  const Tensor b = factor(kUpSuffix, term.up_shape);
   Tensor sum = base.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-  (parameter.transposed ? sum.t() : sum).addmm_(b, a, 1, model_plan_.lora->scale());
-  return sum;
+  if (sum.dim() == 2) return sum.addmm_(b, a, 1, term.scale);
+  return sum.baddbmm_(b.unflatten(1, {term.rank, -1}).permute({2, 0, 1}),
+                      a.unflatten(0, {-1, term.rank}), 1, term.scale);
 }
 
 at::ScalarType dtype_named(const std::string& type) {

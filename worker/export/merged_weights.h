@@ -27,11 +27,16 @@ class MergedWeights {
   // In fp32 where an adapter changes it, and otherwise as it is stored. It is not to be written to.
   at::Tensor read(const Entry& entry) const;
 
+  // The same for one of StoredWeights::carried, in its own dtype.
+  at::Tensor read_carried(const std::string& path) const;
+
  private:
+  // base + scale * B A, for each matrix of `base`, which is [..., outputs, inputs].
+  at::Tensor merged(const at::Tensor& base, const arch::LoraTerm& term) const;
   const StoredTensor* find_in_adapter(const std::string& name) const;
 
   adapters::ModelPlan model_plan_;
-  std::optional<TensorFiles> adapter_;
+  const std::optional<TensorFiles>& adapter_ = model_plan_.adapter;
   std::vector<Entry> entries_;
   bool is_tied_;
 };

@@ -15,12 +15,26 @@ using data::Decoding;
 constexpr std::int64_t kWidthOnCpu = 256;
 constexpr std::int64_t kWidthOnGpu = 1024;
 
+// What their recurrent states may take together.
+constexpr std::int64_t kStateBytes = std::int64_t{2} << 30;
+
+std::int64_t most_sequences(const models::Model& model) {
+  std::int64_t bytes = 1;
+  arch::for_each_op<arch::DeltaNet>(
+      model.architecture().decoder(), [&](const arch::DeltaNet& layer) {
+        bytes += std::int64_t{sizeof(float)} * layer.value_heads * layer.key_dim * layer.value_dim;
+      });
+  return std::min(model.device().is_cpu() ? kWidthOnCpu : kWidthOnGpu, kStateBytes / bytes);
+}
+
 // Beams that branch share the cache's rows of their common past, so nothing in it is ever moved.
 struct Beam {
   std::vector<std::int32_t> tokens;
   std::vector<std::int32_t> cache_rows;
   // The sum of its tokens' log probabilities, and once it has ended, with the length penalty.
   float score = 0;
+  // Its number in the last pass, or that of the beam that it has branched from.
+  std::optional<std::int32_t> last_number;
 };
 
 struct Candidate {
@@ -139,6 +153,7 @@ class Group {
   Tensor next_logits() {
     const bool is_first = cache_rows_ == 0;
     BatchBuilder builder;
+    std::int32_t number = 0;
     for (std::int64_t source_row = 0; Search & search : searches_) {
       for (Beam& beam : search.running()) {
         if (engine_.model.architecture().switches_rope_at(std::ssize(beam.tokens)))
@@ -146,7 +161,8 @@ class Group {
         const std::vector<std::int32_t> unread = search.unread_ids(beam);
         while (beam.cache_rows.size() < beam.tokens.size())
           beam.cache_rows.push_back(cache_rows_++);
-        builder.add_continuation(unread, beam.cache_rows);
+        builder.add_continuation(unread, beam.cache_rows,
+                                 std::exchange(beam.last_number, number++));
       }
       const std::int64_t length = std::ssize(search.source());
       if (length > 0 && is_first) builder.see_source(1, search.source());
@@ -158,7 +174,7 @@ class Group {
     cache_.rows = cache_rows_;
     engine_.sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
     const Tensor logits =
-        model.logits(model.forward(builder.build(engine_, &cache_).batch, engine_.sharding));
+        model.logits(model.forward(builder.build(engine_, &cache_).batch, engine_.sharding).states);
     if (!logits.amax(1).isfinite().all().item<bool>()) {
       fail(Code::kFailedPrecondition, "the logits are not finite{}",
            logits.scalar_type() == at::kHalf ? " in fp16; use bf16 or fp32" : "");
@@ -242,9 +258,7 @@ std::vector<Answer> search(const Engine& engine, const std::vector<Ids>& prompts
 
   std::vector<Answer> answers(prompts.size());
   std::size_t most = std::max<std::int64_t>(
-      std::ldexp((model.device().is_cpu() ? kWidthOnCpu : kWidthOnGpu) / decoding.num_beams,
-                 -memory_retries),
-      1);
+      std::ldexp(most_sequences(model) / decoding.num_beams, -memory_retries), 1);
   for (std::span rows(order); !rows.empty();) {
     std::vector<Search> searches;
     for (std::int64_t tokens = 0; const std::size_t row : rows.first(std::min(most, rows.size()))) {

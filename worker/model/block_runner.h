@@ -24,7 +24,7 @@ class BlockRunner {
   const ops::KernelPlan& plan() const { return plan_; }
 
   // It recomputes the first text blocks, and if any then all of a tower's.
-  Hidden run(const Block& block, Hidden hidden, const Tensor& encoded,
+  Hidden run(const Block& block, Hidden hidden, Slots& slots,
              const std::shared_ptr<const Batch>& batch);
   // For a unit that is no block. `forward` makes its result last.
   Tensor run(std::size_t unit, const std::function<Tensor()>& forward);

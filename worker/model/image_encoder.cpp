@@ -42,7 +42,8 @@ Tensor ImageEncoder::embed(const std::vector<ImageInput>& images, bool trains_to
   const Tensor features =
       trains_tower ? read_together(images, runner) : read_frozen(images, runner);
   return runner.run(projector_unit_, [&] {
-    const Tensor projected = projector_->forward(features, {}, {.plan = runner.plan()});
+    Slots none;
+    const Tensor projected = projector_->forward(features, none, {.plan = runner.plan()});
     return newline_ ? with_newlines(projected, images) : projected;
   });
 }
@@ -56,7 +57,7 @@ Tensor ImageEncoder::embed_tiles(const Tensor& tiles, const Batch& batch) const 
   if (class_token_)
     tokens = at::cat({ops::tracked(*class_token_).expand({count, 1, -1}), tokens}, 1);
   tokens = (tokens + ops::tracked(*positions_)).flatten(0, 1);
-  return input_norm_ ? input_norm_->forward({tokens, {}}, batch).out : tokens;
+  return input_norm_ ? input_norm_->forward(tokens, batch) : tokens;
 }
 
 ops::Tensors ImageEncoder::run_tower(const ops::Tensors& groups, BlockRunner& runner) const {
@@ -77,9 +78,10 @@ ops::Tensors ImageEncoder::run_tower(const ops::Tensors& groups, BlockRunner& ru
     const Tensor embedded = runner.run(tower_unit_, [&] { return embed_tiles(tiles, *batch); });
     take(readings.emplace_back(Hidden{embedded, {}}, batch, ops::Tensors(tower_layers_.size())), 0);
   }
+  Slots none;
   for (std::int64_t depth = 1; const Block& block : blocks_) {
     for (Reading& reading : readings) {
-      reading.hidden = runner.run(block, std::move(reading.hidden), {}, reading.batch);
+      reading.hidden = runner.run(block, std::move(reading.hidden), none, reading.batch);
       take(reading, depth);
     }
     ++depth;

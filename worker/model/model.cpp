@@ -8,18 +8,26 @@ Model::Model(arch::Architecture architecture) : architecture_(std::move(architec
     encoder_.emplace(architecture_, *stack, modules_);
 }
 
-Tensor Model::forward(const Batch& batch, BlockHooks& hooks, const arch::Layout& layout) const {
+Model::Output Model::forward(const Batch& batch, BlockHooks& hooks,
+                             const arch::Layout& layout) const {
   BlockRunner runner(plan(), layout, hooks);
+  Slots slots;
   // Every block reads it, so none may take the room after its rows for wide_lora.
-  const Tensor encoded =
-      batch.source ? encoder_->forward(*batch.source, {}, {}, runner).contiguous() : Tensor();
+  slots[{Slot::Kind::kEncoded}] =
+      batch.source ? encoder_->forward(*batch.source, {}, slots, runner).contiguous() : Tensor();
   const auto images = [&] {
     return images_->embed(batch.images, parameters_.trains(arch::Role::kTower), runner);
   };
   const Tensor states =
-      decoder_.forward(batch, images, encoded, runner).index_select(0, batch.output_rows);
+      decoder_.forward(batch, images, slots, runner).index_select(0, batch.output_rows);
   const double scale = architecture_.head.input_scale;
-  return scale == 1 ? states : states * scale;
+  return {scale == 1 ? states : states * scale, slots[{Slot::Kind::kRouterLoad}]};
+}
+
+Tensor Model::logits(const Tensor& states, const Tensor& token_keys) const {
+  const Tensor raw = uncapped_logits(states, token_keys);
+  const double cap = architecture_.head.soft_cap;
+  return cap > 0 ? (raw.to(at::kFloat) / cap).tanh() * cap : raw;
 }
 
 }  // namespace hone::models

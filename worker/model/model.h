@@ -24,12 +24,20 @@ class Model {
   at::ScalarType dtype() const { return parameters_.units().front().working.whole.scalar_type(); }
   const ops::KernelPlan& plan() const { return parameters_.plan(); }
 
-  // The final hidden states of `batch.output_rows`. The layout says which blocks are recomputed.
-  Tensor forward(const Batch& batch, BlockHooks& hooks, const arch::Layout& layout = {}) const;
+  struct Output {
+    // The final hidden states of `batch.output_rows`.
+    Tensor states;
+    // As Slot::Kind::kRouterLoad, if the batch asks for it.
+    Tensor router_load;
+  };
+  // The layout says which blocks are recomputed.
+  Output forward(const Batch& batch, BlockHooks& hooks, const arch::Layout& layout = {}) const;
 
   // From those states to logits. It is apart so that a loss can take it in chunks.
   const Linear& head() const { return *modules_.at(architecture_.head.path).linear; }
-  Tensor logits(const Tensor& states, const Tensor& token_keys = {}) const {
+  Tensor logits(const Tensor& states, const Tensor& token_keys = {}) const;
+  // Without the head's soft cap, for a loss that fuses it.
+  Tensor uncapped_logits(const Tensor& states, const Tensor& token_keys) const {
     return ops::linear(plan(), states, head().projection, token_keys);
   }
 

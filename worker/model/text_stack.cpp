@@ -1,8 +1,17 @@
 #include "worker/model/text_stack.h"
 
+#include <numbers>
+
 #include "worker/ops/transfer.h"
 
 namespace hone::models {
+namespace {
+
+Tensor times_rounded(const Tensor& x, double factor) {
+  return x * at::scalar_tensor(factor, x.scalar_type()).item<double>();
+}
+
+}  // namespace
 
 TextStack::TextStack(const arch::Architecture& model, const arch::Stack& stack,
                      const Modules& modules)
@@ -13,6 +22,9 @@ TextStack::TextStack(const arch::Architecture& model, const arch::Stack& stack,
   if (input_.positions) positions_ = scope.embedding(*input_.positions);
   input_norm_ = scope.norm(input_.norm);
   input_dropout_ = scope.dropout(input_.dropout);
+  if (const auto& inputs = input_.layer_inputs)
+    layer_inputs_ = {scope.embedding(inputs->table), &scope.linear(inputs->projection),
+                     scope.norm(inputs->norm)};
   final_norm_ = scope.norm(stack.final_norm);
   final_dropout_ = scope.dropout(stack.final_dropout);
   arch::for_each_op<arch::Attention>(stack, [&](const arch::Attention& layer) {
@@ -20,8 +32,8 @@ TextStack::TextStack(const arch::Architecture& model, const arch::Stack& stack,
   });
 }
 
-Tensor TextStack::forward(const Batch& batch, const std::function<Tensor()>& images,
-                          const Tensor& encoded, BlockRunner& runner) const {
+Tensor TextStack::forward(const Batch& batch, const std::function<Tensor()>& images, Slots& slots,
+                          BlockRunner& runner) const {
   // A recomputed block needs it in the backward pass.
   const auto shared = std::make_shared<Batch>(batch);
   shared->plan = runner.plan();
@@ -29,7 +41,8 @@ Tensor TextStack::forward(const Batch& batch, const std::function<Tensor()>& ima
     shared->angles[rope] = angles_of(*rope, batch);
 
   Hidden hidden{embed(*shared, images), {}};
-  for (const Block& block : blocks_) hidden = runner.run(block, std::move(hidden), encoded, shared);
+  if (layer_inputs_) add_layer_inputs(hidden.branch, *shared, slots);
+  for (const Block& block : blocks_) hidden = runner.run(block, std::move(hidden), slots, shared);
   const Tensor states = final_norm_ ? final_norm_->forward(hidden, *shared).out : hidden.sum();
   return ops::dropout(runner.plan(), states, final_dropout_, batch.token_keys);
 }
@@ -38,12 +51,26 @@ Tensor TextStack::embed(const Batch& batch, const std::function<Tensor()>& image
   Tensor embedded = tokens_.forward(batch.ids, batch);
   if (!batch.images.empty())
     embedded = embedded.index_copy(0, batch.image_rows.to(at::kLong), images());
-  if (input_.scale != 1) embedded = embedded * input_.scale;
+  if (input_.scale != 1)
+    embedded =
+        input_.rounds_scale ? times_rounded(embedded, input_.scale) : embedded * input_.scale;
   if (positions_)
     embedded = embedded + positions_->forward(batch.positions + input_.first_position, batch);
   if (input_.has_sinusoids) embedded = embedded + sinusoids_for(batch);
-  if (input_norm_) embedded = input_norm_->forward({embedded, {}}, batch).out;
+  if (input_norm_) embedded = input_norm_->forward(embedded, batch);
   return ops::dropout(batch.plan, embedded, input_dropout_, batch.token_keys);
+}
+
+void TextStack::add_layer_inputs(const Tensor& embedded, const Batch& batch, Slots& slots) const {
+  const std::int64_t width = input_.layer_inputs->norm.width;
+  const Tensor projected =
+      layer_inputs_->projection->forward(embedded, batch) / std::sqrt(embedded.size(1));
+  const Tensor normed = layer_inputs_->norm.forward(projected.reshape({-1, width}), batch);
+  const Tensor looked_up =
+      times_rounded(layer_inputs_->table.forward(batch.ids, batch), std::sqrt(width));
+  const Tensor all = (looked_up.view({-1, width}) + normed) / std::numbers::sqrt2;
+  for (std::size_t index = 0; const Tensor& own : all.view({embedded.size(0), -1, width}).unbind(1))
+    slots[{Slot::Kind::kLayerInput, index++}] = own;
 }
 
 // Each sequence takes the frequencies for its own length, whatever else is in the pass.

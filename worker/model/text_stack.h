@@ -11,20 +11,29 @@ class TextStack {
   TextStack(const arch::Architecture& model, const arch::Stack& stack, const Modules& modules);
 
   // The last states of all the batch's tokens. `images` makes the embeddings of `batch.image_rows`,
-  // and is called only if the batch has images. `encoded` is as in Layer::forward.
-  Tensor forward(const Batch& batch, const std::function<Tensor()>& images, const Tensor& encoded,
+  // and is called only if the batch has images. `slots` has what the stack reads of an earlier one,
+  // and is left with what its blocks wrote.
+  Tensor forward(const Batch& batch, const std::function<Tensor()>& images, Slots& slots,
                  BlockRunner& runner) const;
 
  private:
   Tensor embed(const Batch& batch, const std::function<Tensor()>& images) const;
+  void add_layer_inputs(const Tensor& embedded, const Batch& batch, Slots& slots) const;
   ops::Angles angles_of(const arch::Rope& rope, const Batch& batch) const;
   Tensor sinusoids_for(const Batch& batch) const;
+
+  struct LayerInputs {
+    Embedding table;
+    const Linear* projection;
+    Norm norm;
+  };
 
   const arch::TokenInput& input_;
   Embedding tokens_;
   std::optional<Embedding> positions_;
   std::optional<Norm> input_norm_;
   ops::Dropout input_dropout_;
+  std::optional<LayerInputs> layer_inputs_;
   std::vector<Block> blocks_;
   std::optional<Norm> final_norm_;
   ops::Dropout final_dropout_;

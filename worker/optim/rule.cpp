@@ -32,16 +32,19 @@ class ByTensor final : public Optimizer {
       const models::Parameter& parameter = *view.parameter;
       const ops::Trained& own = setup.parameters.units()[parameter.unit].own;
       models::TensorShard master = setup.parameters.master_of(view);
-      if (std::exchange(master.transposed, false)) std::ranges::reverse(master.shape);
+      master.shape = master.own_shape();
+      master.transposed = false;
       const auto in = [&](const Tensor& buffer) {
         const Tensor values = setup.parameters.shard_of(view, buffer).values;
         return values.numel() == master.whole_count() ? master.shaped(values) : values;
       };
       const ops::Trained tensor{in(own.master), in(own.working), in(own.gradient)};
+      const bool is_linear = parameter.is_added() || parameter.module->is_product();
       entries_.emplace_back(
           master, parameter.unit, tensor,
-          make({view.name.substr(0, view.name.rfind('.')), parameter.is_embedding(), tensor.master,
-                parameter.decays() ? setup.spec.weight_decay() : 0, master.whole_count()}));
+          make({is_linear ? arch::parent_of(view.name) : "", parameter.is_embedding(),
+                tensor.master, parameter.decays() ? setup.spec.weight_decay() : 0,
+                master.whole_count()}));
     }
     // What cannot be saved is refused now.
     ByTensor::state();

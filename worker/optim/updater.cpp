@@ -17,7 +17,8 @@ constexpr std::int64_t kStepsBeforeDoubling = 2000;
 UpdateResult UpdateResult::from(const Tensor& values) {
   const Tensor wide = values.to(at::kDouble);
   const auto at = wide.accessor<double, 1>();
-  return {at[0], at[1], at[2], at[3], at[4] != 0};
+  return {at[0], at[1],      at[2],
+          at[3], at[4] != 0, at.size(0) > 5 ? std::optional(at[5]) : std::nullopt};
 }
 
 Updater::Updater(const models::Parameters& parameters, const v1::JobSpec& spec,

@@ -19,8 +19,10 @@ struct UpdateResult {
   // The one that this step's gradients carried.
   double loss_scale;
   bool skipped;
+  // The loss that balances the experts, if the step has one.
+  std::optional<double> aux_loss;
 
-  // From the host's copy of what Updater::step returned.
+  // From the host's copy of what Updater::step returned, with that loss after it.
   static UpdateResult from(const Tensor& values);
 };
 

@@ -105,7 +105,9 @@ void write_together(const Group& group, const fs::path& folder, const TensorSet&
     held =
         is_shard ? collector.whole(index) : tensors.undivided[index - tensors.shards.size()].read();
     held = held.to(dtypes[index]).contiguous();
-    if (!models::is_finite(held))
+    const bool is_checked =
+        is_shard || !tensors.undivided[index - tensors.shards.size()].may_be_infinite;
+    if (is_checked && !models::is_finite(held))
       fail(Code::kFailedPrecondition, "training has diverged: {} is not finite",
            headers[index].name);
     return models::bytes_in(held);

@@ -12,6 +12,8 @@ struct UndividedTensor {
   std::vector<std::int64_t> shape;
   at::ScalarType dtype;
   std::function<Tensor()> read;
+  // As a limit in a tower's buffers may be.
+  bool may_be_infinite = false;
 };
 
 struct TensorSet {

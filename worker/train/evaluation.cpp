@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_replace.h>
 
+#include "arch/trained.h"
 #include "common/base/stopwatch.h"
 #include "common/base/text.h"
 #include "common/spec/resolve.h"
@@ -49,8 +50,12 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
   const data::TokenFile file(data::tokens_path(task_.prepared_dir(), key));
   const Examples examples = file.examples();
   const std::vector<data::Example> unpacked = data::unpack(examples);
+  StepLoss losses;
   const auto attempt = [&](const arch::Layout& layout) {
-    return evaluate_loss(engine_, objective_, unpacked, layout);
+    losses =
+        evaluate_loss(engine_, objective_, unpacked, layout,
+                      arch::balancing_weight(engine_.model.architecture(), task_.job().spec()));
+    return losses.total;
   };
   const auto loss = layouts_.run_evaluation(step, unpacked, attempt).item<double>();
   if (!std::isfinite(loss) && layouts_.settings().dtype() == "fp16")
@@ -59,6 +64,7 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
 
   Metrics figures = decoding_ ? score_answers(examples, key, step) : Metrics();
   figures["loss"] = loss;
+  if (losses.balancing.defined()) figures["aux_loss"] = losses.balancing.item<double>();
   figures["runtime"] = watch.seconds();
   figures["samples_per_second"] = static_cast<double>(examples.size()) / figures["runtime"];
   Metrics metrics;

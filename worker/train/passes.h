@@ -11,15 +11,21 @@
 
 namespace hone::train {
 
+struct StepLoss {
+  Tensor total;
+  // The loss that balances the experts, before its weight. Undefined if that is 0.
+  Tensor balancing;
+};
+
 // Also adds the gradient of `loss_scale` times the loss to the model's buffers. Dropout is a
 // function of `step_key` and of each example's index.
-Tensor forward_backward(const Engine& engine, const Objective& objective, Examples examples,
-                        const arch::Layout& layout, const Tensor& loss_scale,
-                        std::uint64_t step_key);
+StepLoss forward_backward(const Engine& engine, const Objective& objective, Examples examples,
+                          const arch::Layout& layout, const Tensor& loss_scale,
+                          std::uint64_t step_key, double balancing_weight = 0);
 
 // Without dropout or gradients.
-Tensor evaluate_loss(const Engine& engine, const Objective& objective, Examples examples,
-                     const arch::Layout& layout);
+StepLoss evaluate_loss(const Engine& engine, const Objective& objective, Examples examples,
+                       const arch::Layout& layout, double balancing_weight = 0);
 
 // Starts to decode the images that this rank will need for a later step.
 void prefetch(const Engine& engine, Examples examples);

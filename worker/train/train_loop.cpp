@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "arch/trained.h"
 #include "common/base/text.h"
 #include "common/spec/resolve.h"
 #include "data/examples/sampler.h"
@@ -119,19 +120,22 @@ class TrainLoop {
       prefetch(context_.model.engine(), data::unpack(look_ahead_.examples_of(step)));
   }
 
-  // Returns what Updater::step does.
+  // Returns what Updater::step does, and then any loss that balances the experts.
   Tensor learn_from(Examples examples, std::int64_t step) {
     const Engine& engine = context_.model.engine();
     prefetch_images(step + 1);
     if (updater_.begin_step()) engine.sharding.spread_weights();
     const std::uint64_t step_key = ops::derive(ops::derive(0, spec_.seed()), step);
-    const Tensor loss = context_.layouts.run_step(step, examples, [&](const arch::Layout& layout) {
-      return forward_backward(engine, *context_.objective, examples, layout, updater_.loss_scale(),
-                              step_key);
+    StepLoss loss;
+    context_.layouts.run_step(step, examples, [&](const arch::Layout& layout) {
+      loss = forward_backward(engine, *context_.objective, examples, layout, updater_.loss_scale(),
+                              step_key, arch::balancing_weight(engine.model.architecture(), spec_));
+      return loss.total;
     });
-    Tensor result = updater_.step(loss, engine.sharding.sum_of_squares(), roles_run_by(examples));
+    Tensor result =
+        updater_.step(loss.total, engine.sharding.sum_of_squares(), roles_run_by(examples));
     engine.sharding.spread_weights();
-    return result;
+    return loss.balancing.defined() ? at::cat({result, loss.balancing.view(1)}) : result;
   }
 
   void take_step(std::int64_t step) {

@@ -1,4 +1,5 @@
 #include "worker/model/layers/layer.h"
+#include "worker/ops/gate.h"
 
 namespace hone::models {
 namespace {
@@ -20,13 +21,24 @@ class Attention final : public Layer {
       : qkv_(scope.linear(described.qkv)),
         output_(scope.linear(described.output)),
         rope_(described.rope.get()),
-        layout_{described.heads, described.kv_heads, described.head_dim},
-        options_{described.scale, described.window, scope.dropout(described.dropout),
+        lends_keys_(described.lends_keys),
+        borrows_keys_(described.borrows_keys),
+        layout_{.heads = described.heads,
+                .kv_heads = borrows_keys_ ? 0 : described.kv_heads,
+                .head_dim = described.head_dim,
+                .norms_values = described.norms_values,
+                .values_are_keys = described.values_are_keys,
+                .has_gate = described.has_gate},
+        options_{described.scale,
+                 described.window,
+                 scope.dropout(described.dropout),
                  described.causal,
-                 described.has_relative_bias ? scope.relative_bias : ops::RelativeBias()} {
+                 described.has_relative_bias ? scope.relative_bias : ops::RelativeBias(),
+                 described.soft_cap,
+                 scope.tensor(described.sinks)} {
     if (!described.qk_norms) return;
     const Norm query = scope.norm(described.qk_norms->query);
-    const Norm key = scope.norm(described.qk_norms->key);
+    const Norm key = borrows_keys_ ? Norm() : scope.norm(described.qk_norms->key);
     if (!described.norms_each_head()) {
       wide_norms_ = {query, key};
       return;
@@ -34,29 +46,58 @@ class Attention final : public Layer {
     layout_.q_norm = query.weight;
     layout_.k_norm = key.weight;
     layout_.epsilon = query.epsilon;
+    layout_.norm_offset = query.offset;
   }
 
-  Tensor forward(const Tensor& x, const Tensor& /*encoded*/, const Batch& batch) const override {
+  Tensor forward(const Tensor& x, Slots& slots, const Batch& batch) const override {
     ops::Qkv heads = ops::split_and_rotate(batch.plan, project(x, batch), layout_,
                                            rope_ ? batch.angles.at(rope_) : ops::Angles());
-    if (batch.cache) {
-      KeyValueCache::Entry& entry = batch.cache->entries[this];
-      const Tensor& keys = store(entry.keys, batch.cache->rows, batch.cache_rows, heads.k);
-      const Tensor& values = store(entry.values, batch.cache->rows, batch.cache_rows, heads.v);
-      if (!batch.sequences.key_rows.empty()) heads = {heads.q, keys, values};
+    if (rope_ && rope_->query_growth != 0) heads.q = grown(heads.q, batch);
+    if (borrows_keys_) {
+      heads.k = slots.at({Slot::Kind::kKeys, *borrows_keys_});
+      heads.v = slots.at({Slot::Kind::kValues, *borrows_keys_});
+    } else if (batch.cache) {
+      go_through_cache(heads, batch);
     }
-    return output_.forward(
-        ops::attention(batch.plan, heads, batch.sequences, options_, batch.token_keys), batch);
+    if (lends_keys_) {
+      slots[{Slot::Kind::kKeys, *lends_keys_}] = heads.k;
+      slots[{Slot::Kind::kValues, *lends_keys_}] = heads.v;
+    }
+    const Tensor out =
+        ops::attention(batch.plan, heads, batch.sequences, options_, batch.token_keys);
+    return output_.forward(layout_.has_gate ? ops::sigmoid_gated(batch.plan, out, heads.gate) : out,
+                           batch);
+  }
+
+  void declare_slots(const Batch& /*batch*/, SlotUse& use) const override {
+    for (const Slot::Kind kind : {Slot::Kind::kKeys, Slot::Kind::kValues}) {
+      if (borrows_keys_) use.reads.insert({kind, *borrows_keys_});
+      if (lends_keys_) use.writes.insert({kind, *lends_keys_});
+    }
   }
 
  private:
+  void go_through_cache(ops::Qkv& heads, const Batch& batch) const {
+    KeyValueCache::Entry& entry = batch.cache->entries[this];
+    const Tensor& keys = store(entry.keys, batch.cache->rows, batch.cache_rows, heads.k);
+    const Tensor& values = store(entry.values, batch.cache->rows, batch.cache_rows, heads.v);
+    if (!batch.sequences.key_rows.empty()) std::tie(heads.k, heads.v) = std::tie(keys, values);
+  }
+
+  Tensor grown(const Tensor& queries, const Batch& batch) const {
+    if (std::ranges::max(batch.sequences.key_lengths) <= rope_->original_context) return queries;
+    const Tensor spans = (batch.positions / rope_->original_context).floor();
+    return queries *
+           (1 + rope_->query_growth * spans.log1p()).to(queries.scalar_type()).view({-1, 1, 1});
+  }
+
   Tensor project(const Tensor& x, const Batch& batch) const {
     Tensor qkv = qkv_.forward(x, batch);
     if (wide_norms_.empty()) return qkv;
     const std::int64_t keys = layout_.kv_heads * layout_.head_dim;
     ops::Tensors parts = qkv.split_with_sizes({layout_.heads * layout_.head_dim, keys, keys}, 1);
     for (auto part = parts.begin(); const Norm& norm : wide_norms_) {
-      *part = norm.forward({part->contiguous(), {}}, batch).out;
+      *part = norm.forward(part->contiguous(), batch);
       ++part;
     }
     return at::cat(parts, 1);
@@ -65,6 +106,8 @@ class Attention final : public Layer {
   const Linear& qkv_;
   const Linear& output_;
   const arch::Rope* rope_;
+  std::optional<std::size_t> lends_keys_;
+  std::optional<std::size_t> borrows_keys_;
   ops::HeadLayout layout_;
   ops::AttentionOptions options_;
   // Of the queries and the keys, if they span all heads. Those of single heads are fused with RoPE.
@@ -82,13 +125,18 @@ class CrossAttention final : public Layer {
                  .dropout = scope.dropout(described.dropout),
                  .causal = false} {}
 
-  Tensor forward(const Tensor& x, const Tensor& encoded, const Batch& batch) const override {
+  Tensor forward(const Tensor& x, Slots& slots, const Batch& batch) const override {
+    const Tensor& encoded = slots.at({Slot::Kind::kEncoded});
     const Tensor queries = by_head(query_.forward(x, batch));
     const auto [keys, values] =
         encoded.defined() ? read_source(encoded, batch) : batch.cache->entries.at(this);
     return output_.forward(ops::attention(batch.plan, {queries, keys, values}, batch.across,
                                           options_, batch.token_keys),
                            batch);
+  }
+
+  void declare_slots(const Batch& /*batch*/, SlotUse& use) const override {
+    use.reads.insert({Slot::Kind::kEncoded});
   }
 
  private:

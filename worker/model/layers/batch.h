@@ -7,6 +7,7 @@
 #include "arch/layers/rope.h"
 #include "arch/layers/vision.h"
 #include "worker/ops/attention.h"
+#include "worker/ops/delta_net.h"
 
 namespace hone::models {
 
@@ -27,6 +28,8 @@ struct KeyValueCache {
   std::int64_t rows = 0;
   // Cross-attention's hold the sources, from the first pass on.
   std::map<const Layer*, Entry> entries;
+  // A recurrent layer has no keys, but a state for each sequence of the last pass.
+  std::map<const Layer*, ops::RecurrentState> states;
 };
 
 // An image, by its tiles or by what a frozen tower has already made of them.
@@ -54,6 +57,12 @@ struct Batch {
   // With a cache, each token's keys and values go to its row of it, given as int64.
   KeyValueCache* cache = nullptr;
   Tensor cache_rows;
+  // For each sequence, the one of the cache's last pass that it continues. Undefined if those are
+  // the first ones, in order.
+  Tensor parents;
+
+  // Whether the experts' routers are to add up their load, for the loss that balances it.
+  bool sums_router_load = false;
 
   // What an encoder reads; null once the cache has it. Through `across`, the tokens see their
   // sources.

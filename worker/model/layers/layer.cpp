@@ -3,16 +3,16 @@
 namespace hone::models {
 
 Block::Block(const arch::Block& described, const Scope& scope, arch::Role role, std::size_t unit)
-    : role_(role), unit_(unit) {
+    : output_scale_(scope.tensor(described.output_scale)), role_(role), unit_(unit) {
   for (const arch::Sublayer& sublayer : described.sublayers) {
     sublayers_.push_back(
         {std::visit([&](const auto& op) { return make_layer(op, scope); }, sublayer.op),
          scope.norm(sublayer.before), scope.norm(sublayer.after), scope.norm(sublayer.after_sum),
-         scope.dropout(sublayer.dropout)});
+         scope.dropout(sublayer.dropout), sublayer.scale});
   }
 }
 
-Hidden Block::forward(Hidden hidden, const Tensor& encoded, const Batch& batch) const {
+Hidden Block::forward(Hidden hidden, Slots& slots, const Batch& batch) const {
   for (const Sublayer& sublayer : sublayers_) {
     ops::Normed input;
     if (sublayer.before) {
@@ -21,12 +21,19 @@ Hidden Block::forward(Hidden hidden, const Tensor& encoded, const Batch& batch) 
       input.out = input.sum = hidden.sum();
     }
     hidden = {{}, input.sum};
-    hidden.branch = sublayer.layer->forward(input.out, encoded, batch);
-    if (sublayer.after) hidden.branch = sublayer.after->forward({hidden.branch, {}}, batch).out;
+    hidden.branch = sublayer.layer->forward(input.out, slots, batch);
+    if (sublayer.after) hidden.branch = sublayer.after->forward(hidden.branch, batch);
     hidden.branch = ops::dropout(batch.plan, hidden.branch, sublayer.dropout, batch.token_keys);
+    if (sublayer.scale != 1) hidden.branch = hidden.branch * sublayer.scale;
     if (sublayer.after_sum) hidden = {sublayer.after_sum->forward(hidden, batch).out, {}};
   }
-  return hidden;
+  return output_scale_ ? Hidden{hidden.sum() * output_scale_->value, {}} : hidden;
+}
+
+SlotUse Block::slot_use(const Batch& batch) const {
+  SlotUse use;
+  for (const Sublayer& sublayer : sublayers_) sublayer.layer->declare_slots(batch, use);
+  return use;
 }
 
 std::vector<Block> make_blocks(const arch::Architecture& model, const arch::Stack& stack,

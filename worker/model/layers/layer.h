@@ -2,6 +2,7 @@
 #pragma once
 
 #include "worker/model/layers/modules.h"
+#include "worker/model/layers/slots.h"
 
 namespace hone::models {
 
@@ -9,22 +10,26 @@ class Layer {
  public:
   virtual ~Layer() = default;
 
-  // `x` and the result are [tokens, width]. `encoded` is the encoder's output. It is undefined
-  // outside a decoder that has an encoder, and once the batch's cache holds the sources.
-  virtual Tensor forward(const Tensor& x, const Tensor& encoded, const Batch& batch) const = 0;
+  // `x` and the result are [tokens, width].
+  virtual Tensor forward(const Tensor& x, Slots& slots, const Batch& batch) const = 0;
+  // Adds those that `forward` reads and writes for this batch.
+  virtual void declare_slots(const Batch& /*batch*/, SlotUse& /*use*/) const {}
 };
 
 // The description and the scope's modules must outlive the layer.
 std::unique_ptr<Layer> make_layer(const arch::Attention& described, const Scope& scope);
 std::unique_ptr<Layer> make_layer(const arch::CrossAttention& described, const Scope& scope);
+std::unique_ptr<Layer> make_layer(const arch::DeltaNet& described, const Scope& scope);
 std::unique_ptr<Layer> make_layer(const arch::Mlp& described, const Scope& scope);
+std::unique_ptr<Layer> make_layer(const arch::Experts& described, const Scope& scope);
 
 // Layers with their norms and dropouts, as arch::Sublayer has them.
 class Block {
  public:
   Block(const arch::Block& described, const Scope& scope, arch::Role role, std::size_t unit);
 
-  Hidden forward(Hidden hidden, const Tensor& encoded, const Batch& batch) const;
+  Hidden forward(Hidden hidden, Slots& slots, const Batch& batch) const;
+  SlotUse slot_use(const Batch& batch) const;
   arch::Role role() const { return role_; }
   std::size_t unit() const { return unit_; }
 
@@ -35,9 +40,11 @@ class Block {
     std::optional<Norm> after;
     std::optional<Norm> after_sum;
     ops::Dropout dropout;
+    double scale;
   };
 
   std::vector<Sublayer> sublayers_;
+  const ops::Weight* output_scale_;
   arch::Role role_;
   std::size_t unit_;
 };

@@ -19,10 +19,12 @@ class Mlp final : public Layer {
         down_(scope.linear(described.down)),
         activation_(described.activation),
         is_gated_(described.is_gated()),
-        dropout_(scope.dropout(described.dropout)) {}
+        dropout_(scope.dropout(described.dropout)),
+        layer_input_(described.layer_input) {}
 
-  Tensor forward(const Tensor& x, const Tensor& /*encoded*/, const Batch& batch) const override {
+  Tensor forward(const Tensor& x, Slots& slots, const Batch& batch) const override {
     Tensor wide = up_.forward(x, batch);
+    if (layer_input_) wide = at::cat({wide, slots.at({Slot::Kind::kLayerInput, *layer_input_})}, 1);
     if (!is_gated_) {
       wide = activate(wide, activation_);
     } else if (activation_ == arch::Activation::kSilu) {
@@ -36,12 +38,17 @@ class Mlp final : public Layer {
     return down_.forward(ops::dropout(batch.plan, wide, dropout_, batch.token_keys), batch);
   }
 
+  void declare_slots(const Batch& /*batch*/, SlotUse& use) const override {
+    if (layer_input_) use.reads.insert({Slot::Kind::kLayerInput, *layer_input_});
+  }
+
  private:
   const Linear& up_;
   const Linear& down_;
   arch::Activation activation_;
   bool is_gated_;
   ops::Dropout dropout_;
+  std::optional<std::size_t> layer_input_;
 };
 
 }  // namespace

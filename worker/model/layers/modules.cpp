@@ -3,16 +3,18 @@
 namespace hone::models {
 namespace {
 
-Parameter parameter_of(const arch::Module& module, const std::string& suffix) {
-  Parameter parameter{.unit = module.unit, .role = module.role, .module = &module};
+Parameter bias_parameter(const arch::Module& module) {
+  Parameter bias{.unit = module.unit, .role = module.role, .module = &module};
   for (const arch::Module::Part& part : module.parts)
-    parameter.parts.push_back({part.path + suffix, part.rows});
-  return parameter;
+    bias.parts.push_back({part.path + ".bias", part.rows});
+  return bias;
 }
 
 Parameter weight_parameter(const arch::Module& module) {
+  Parameter weight{.unit = module.unit, .role = module.role, .module = &module};
+  for (const arch::Module::Part& part : module.parts)
+    weight.parts.push_back({module.weight_name(part), part.rows});
   const bool is_bare = module.kind == arch::Module::Kind::kBareTensor;
-  Parameter weight = parameter_of(module, is_bare ? "" : ".weight");
   weight.columns = is_bare ? std::exchange(weight.parts.front().rows, 1) : module.columns;
   weight.shape = module.shape;
   weight.transposed = module.transposed;
@@ -26,10 +28,11 @@ Modules::Modules(const arch::Architecture& model, Parameters& parameters)
   for (const arch::Module& module : described_) {
     Entry entry{module.is_tied ? at(model.decoder().table_path()).weight
                                : &parameters.declare(weight_parameter(module))};
-    if (module.has_bias) entry.bias = &parameters.declare(parameter_of(module, ".bias")).weight;
+    if (module.has_bias) entry.bias = &parameters.declare(bias_parameter(module)).weight;
     const bool is_head = module.kind == arch::Module::Kind::kHead;
     if (is_head) entry.bias = Scope{*this}.tensor(model.head.bias);
-    if (module.is_product() || module.kind == arch::Module::Kind::kConvolution) {
+    if (module.is_product() || module.kind == arch::Module::Kind::kConvolution ||
+        module.kind == arch::Module::Kind::kExperts) {
       entry.linear = &linears_.emplace_back(&module, entry.weight,
                                             ops::Projection{.weight = &entry.weight->weight,
                                                             .bias = entry.bias,
@@ -44,6 +47,10 @@ const Linear& Scope::linear(const arch::Linear& linear) const {
   return *modules.at(arch::join_path(path, linear.parts.front().path)).linear;
 }
 
+const Linear& Scope::linear(const arch::StackedLinear& stack) const {
+  return *modules.at(arch::join_path(path, stack.path)).linear;
+}
+
 Embedding Scope::embedding(const arch::Embedding& embedding) const {
   return {&modules.at(arch::join_path(path, embedding.path)).weight->weight,
           embedding.padding_index};
@@ -51,7 +58,7 @@ Embedding Scope::embedding(const arch::Embedding& embedding) const {
 
 Norm Scope::norm(const arch::Norm& norm) const {
   const Modules::Entry& entry = modules.at(arch::join_path(path, norm.path));
-  return {{&entry.weight->weight, entry.bias, norm.epsilon}};
+  return {{&entry.weight->weight, entry.bias, norm.epsilon, norm.offset}};
 }
 
 std::optional<Norm> Scope::norm(const std::optional<arch::Norm>& norm) const {

@@ -11,7 +11,7 @@
 
 namespace hone::models {
 
-// One product. Adapters plug in here, by adding terms to `projection`.
+// One product, or a stack of experts. Adapters plug in here, by adding terms to `projection`.
 struct Linear {
   const arch::Module* module;
   Parameter* weight;
@@ -41,6 +41,9 @@ struct Hidden {
 };
 
 struct Norm : ops::Norm {
+  Tensor forward(const Tensor& x, const Batch& batch) const {
+    return forward(Hidden{x, {}}, batch).out;
+  }
   ops::Normed forward(const Hidden& hidden, const Batch& batch) const {
     return ops::add_and_norm(batch.plan, hidden.branch, hidden.residual, *this);
   }
@@ -80,6 +83,7 @@ struct Scope {
   ops::RelativeBias relative_bias;
 
   const Linear& linear(const arch::Linear& linear) const;
+  const Linear& linear(const arch::StackedLinear& stack) const;
   Embedding embedding(const arch::Embedding& embedding) const;
   Norm norm(const arch::Norm& norm) const;
   std::optional<Norm> norm(const std::optional<arch::Norm>& norm) const;

@@ -4,7 +4,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/progress.h"
-#include "worker/model/weights/stored_nf4.h"
+#include "worker/model/weights/stored_4bit.h"
 #include "worker/ops/random.h"
 
 namespace hone::models {
@@ -24,17 +24,19 @@ Tensor drawn(const Parameter& parameter, std::uint64_t seed) {
 }  // namespace
 
 at::ScalarType BaseWeights::dtype_of(const Parameter& parameter, std::size_t part) const {
-  const StoredTensor* stored = stored_.find(parameter.parts[part].name);
-  if (!stored || format_of(stored->name) != Format::kDense) return at::kFloat;
-  return weight_of({{stored->name, stored->dtype, {0}}}, {0}).scalar_type();
+  const std::vector<TensorHeader> pieces = stored_.pieces_of(*parameter.module);
+  const StoredTensor* stored =
+      stored_.find(pieces.empty() ? parameter.parts[part].name : pieces.front().name);
+  return stored && format_of(stored->name) == Format::kDense ? stored_type(stored->dtype)
+                                                             : at::kFloat;
 }
 
 at::ScalarType BaseWeights::dtype() const {
   const auto size = [&](const auto& entry) {
-    return format_of(entry.first) == Format::kDense ? entry.second.bytes.size() : 0;
+    const bool is_dense = format_of(entry.first) == Format::kDense && entry.second.dtype != "U8";
+    return is_dense ? entry.second.bytes.size() : 0;
   };
-  const StoredTensor& largest = std::ranges::max_element(stored_.tensors(), {}, size)->second;
-  return weight_of({{largest.name, largest.dtype, {0}}}, {0}).scalar_type();
+  return stored_type(std::ranges::max_element(stored_.tensors(), {}, size)->second.dtype);
 }
 
 std::string BaseWeights::whole_hash() const {
@@ -65,20 +67,52 @@ Format BaseWeights::format_of(const std::string& weight) const {
   return stored_format(stored_, weight);
 }
 
+Tensor BaseWeights::expanded(const std::string& name, std::int64_t rows,
+                             std::int64_t columns) const {
+  ops::PackedRows packed{format_of(name), rows, columns};
+  packed.place_alone(at::kCPU, at::kFloat);
+  load_packed(stored_.tensors(), name, packed);
+  return ops::expand(ops::KernelPlan(), {packed}, at::kFloat);
+}
+
+Tensor BaseWeights::read_stored(const StoredTensor& stored,
+                                const std::vector<std::int64_t>& shape) const {
+  return format_of(stored.name) == Format::kDense
+             ? weight_of(stored, shape)
+             : expanded(stored.name, shape.front(), shape.back());
+}
+
+TensorHeader BaseWeights::header_of_carried(const std::string& path) const {
+  const std::string& name = stored_.carried().at(path);
+  if (format_of(path) != Format::kDense)
+    return {name, stored_name(dtype()), shape_in_nf4(stored_.tensors(), path)};
+  return {name, stored_.tensors().at(path).dtype, stored_.tensors().at(path).shape};
+}
+
+Tensor BaseWeights::read_carried(const std::string& path) const {
+  stored_.release();
+  note_progress();
+  const TensorHeader header = header_of_carried(path);
+  return read_stored(stored_.tensors().at(path), header.shape).to(stored_type(header.dtype));
+}
+
 Tensor BaseWeights::read_dense(const Parameter& parameter, std::size_t part) const {
   stored_.release();
   note_progress();
+  const auto& [name, rows] = parameter.parts[part];
   const std::vector<std::int64_t> shape = parameter.stored_shape(part);
-  const StoredTensor* stored = stored_.find(parameter.parts[part].name);
+  if (format_of(name) == Format::kMxfp4)
+    return parameter.as_stored(expanded(name, rows, parameter.columns), part);
+  ops::Tensors pieces;
+  for (const TensorHeader& piece : stored_.pieces_of(*parameter.module))
+    pieces.push_back(read_stored(*stored_.find(piece.name), piece.shape));
+  if (!pieces.empty()) return at::cat(pieces).view(shape);
+
+  const StoredTensor* stored = stored_.find(name);
   if (!stored)
     return stored_.is_new(*parameter.module) ? drawn(parameter, seed_) : at::zeros(shape);
-  if (const Format format = format_of(stored->name); format != Format::kDense) {
-    ops::PackedRows rows{format, shape.front(), shape.back()};
-    rows.place_alone(at::kCPU, at::kFloat);
-    load_packed(stored_.tensors(), stored->name, rows);
-    return ops::expand(ops::KernelPlan(), {rows}, at::kFloat);
-  }
-  if (!stored_.has_grown(*stored, *parameter.module)) return weight_of(*stored, shape);
+  if (format_of(stored->name) != Format::kDense || !stored_.has_grown(*stored, *parameter.module))
+    return read_stored(*stored, shape);
   const Tensor old = weight_of(*stored, {stored->shape[0], shape[1]});
   return at::cat(
       {old,
@@ -94,7 +128,8 @@ void BaseWeights::fill(const ops::KernelPlan& plan, const ops::PackedRows& rows,
     return load_packed(stored_.tensors(), name, rows);
   }
   const Tensor matrix = read_dense(parameter, part);
-  rows.assign(plan, (parameter.transposed ? matrix.t() : matrix).contiguous(), dtype);
+  rows.assign(plan, (parameter.transposed ? matrix.mT() : matrix).contiguous().flatten(0, -2),
+              dtype);
 }
 
 Tensor BaseWeights::read(const Parameter& parameter, std::size_t part, at::ScalarType dtype) const {
@@ -103,8 +138,7 @@ Tensor BaseWeights::read(const Parameter& parameter, std::size_t part, at::Scala
   rows.place_alone(at::kCPU, dtype);
   const ops::KernelPlan on_host;
   fill(on_host, rows, parameter, part, dtype);
-  const Tensor matrix = ops::expand(on_host, {rows}, dtype);
-  return parameter.transposed ? matrix.t() : matrix;
+  return parameter.as_stored(ops::expand(on_host, {rows}, dtype), part);
 }
 
 void BaseWeights::load_into(const Parameters& parameters, at::ScalarType dtype,

@@ -29,10 +29,16 @@ class BaseWeights {
   // A part of a parameter on the host, shaped as checkpoints have it. What is or is to be in 4 bits
   // comes rounded, as `dtype`. It may be a view of a file.
   Tensor read(const Parameter& parameter, std::size_t part, at::ScalarType dtype) const;
+  // One of StoredWeights::carried, by its path. What is in 4 bits is expanded to `dtype()`.
+  TensorHeader header_of_carried(const std::string& path) const;
+  Tensor read_carried(const std::string& path) const;
   // Fills the allocated parameters that no adapter added, or of those only the trained ones.
   void load_into(const Parameters& parameters, at::ScalarType dtype, bool only_trained) const;
 
  private:
+  // A matrix that is stored in 4 bits, in fp32.
+  Tensor expanded(const std::string& name, std::int64_t rows, std::int64_t columns) const;
+  Tensor read_stored(const StoredTensor& stored, const std::vector<std::int64_t>& shape) const;
   Tensor read_dense(const Parameter& parameter, std::size_t part) const;
   void fill(const ops::KernelPlan& plan, const ops::PackedRows& rows, const Parameter& parameter,
             std::size_t part, at::ScalarType dtype) const;

@@ -35,6 +35,10 @@ std::vector<std::int64_t> Parameter::stored_shape(std::size_t part) const {
   return sizes;
 }
 
+Tensor Parameter::as_stored(const Tensor& matrix, std::size_t part) const {
+  return TensorShard{.shape = stored_shape(part), .transposed = transposed}.shaped(matrix);
+}
+
 bool Parameter::decays() const {
   return columns > 0 && parts.front().name.find("bias") == std::string::npos;
 }
@@ -148,15 +152,10 @@ bool Parameters::trains(arch::Role role) const {
 }
 
 TensorShard Parameters::shard_of(const View& view, const Tensor& own) const {
-  TensorShard shard{.name = view.name,
-                    .shape = view.parameter->stored_shape(view.part),
-                    .transposed = view.parameter->transposed};
-  const std::int64_t start = view.offset - units_[view.parameter->unit].first;
-  const auto within = [&](std::int64_t place) {
-    return std::clamp<std::int64_t>(place, 0, own.numel());
-  };
-  shard.values = own.slice(0, within(start), within(start + shard.whole_count()));
-  if (shard.values.numel() > 0) shard.begin = within(start) - start;
+  const TensorShard of_unit{.values = own, .begin = units_[view.parameter->unit].first};
+  TensorShard shard =
+      of_unit.within(view.name, view.parameter->stored_shape(view.part), view.offset);
+  shard.transposed = view.parameter->transposed;
   return shard;
 }
 
@@ -165,7 +164,7 @@ void Parameters::assign(const View& view, const Tensor& stored) const {
   if (parameter.trained) return master_of(view).assign(stored);
   const Tensor target = shaped(units_[parameter.unit].frozen.whole, parameter, view.offset,
                                parameter.parts[view.part].rows);
-  target.copy_(parameter.transposed ? stored.t() : stored.reshape(target.sizes()));
+  target.copy_((parameter.transposed ? stored.mT() : stored).reshape(target.sizes()));
 }
 
 void Parameters::fill_frozen(const Unit& unit, const std::function<void()>& fill) const {

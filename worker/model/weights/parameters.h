@@ -28,7 +28,7 @@ struct Parameter {
   const arch::Module* module = nullptr;
   // As files have it, if that is neither a matrix's nor a vector's.
   std::vector<std::int64_t> shape;
-  // Checkpoints hold it as [columns, rows], as GPT-2's do.
+  // Checkpoints have its last two axes swapped, as GPT-2's do.
   bool transposed = false;
   bool trained = false;
 
@@ -44,11 +44,16 @@ struct Parameter {
   bool is_unused() const { return module && module->is_unused; }
   bool is_constant() const { return module && module->is_constant; }
   bool is_embedding() const { return module && module->kind == arch::Module::Kind::kEmbedding; }
-  bool in_text_block() const { return module && module->in_text_block(); }
+  // Whether it is the matrix of a linear layer in a text block.
+  bool is_block_matrix() const {
+    return module && module->in_text_block() && module->is_text_linear();
+  }
   std::int64_t rows() const;
   std::int64_t count() const { return rows() * std::max<std::int64_t>(columns, 1); }
   // Of a part, as checkpoints have it.
   std::vector<std::int64_t> stored_shape(std::size_t part) const;
+  // A view of a part's contiguous rows in that shape.
+  Tensor as_stored(const Tensor& matrix, std::size_t part) const;
   // By Trainer's rule: all but vectors, and what has a bias in its name.
   bool decays() const;
 };

@@ -67,6 +67,8 @@ void load_tensors(const TensorFiles& files, const TensorShards& targets,
   problems.refuse_if_any();
 }
 
+at::ScalarType stored_type(const std::string& name) { return stored_types().at(name); }
+
 std::string stored_name(at::ScalarType dtype) {
   return std::ranges::find(stored_types(), dtype, [](const auto& pair) { return pair.second; })
       ->first;

@@ -20,7 +20,8 @@ Tensor weight_of(const StoredTensor& stored, at::IntArrayRef shape);
 void load_tensors(const TensorFiles& files, const TensorShards& targets,
                   std::set<std::string> allowed = {});
 
-// safetensors' name for a type.
+// safetensors' name for a type, and the type of such a name, which a weight has.
+at::ScalarType stored_type(const std::string& name);
 std::string stored_name(at::ScalarType dtype);
 // Of a contiguous tensor on the host.
 bool is_finite(const Tensor& tensor);

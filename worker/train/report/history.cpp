@@ -24,6 +24,7 @@ void History::add_metrics(v1::Event::Metrics metrics) {
                       {"loss", metrics.loss()},
                       {"grad_norm", metrics.grad_norm()},
                       {"learning_rate", metrics.learning_rate()}});
+  if (metrics.has_aux_loss()) entries_.back()["aux_loss"] = metrics.aux_loss();
   v1::Event event;
   *event.mutable_metrics() = metrics;
   reporter_.event(event);

@@ -37,6 +37,7 @@ void StepMonitor::catch_up() {
     totals->set_seconds(totals->seconds() + took.count());
     if (!std::isfinite(result.loss)) continue;
     totals->set_loss(totals->loss() + result.loss);
+    totals->set_aux_loss(totals->aux_loss() + result.aux_loss.value_or(0));
     totals->set_losses(totals->losses() + 1);
   }
   state_.set_step(pending_->step);
@@ -68,6 +69,8 @@ void StepMonitor::log(const optim::UpdateResult& result) {
   v1::Event::Metrics metrics;
   metrics.set_step(state_.step());
   metrics.set_loss(totals.loss() / static_cast<double>(totals.losses()));
+  if (result.aux_loss)
+    metrics.set_aux_loss(totals.aux_loss() / static_cast<double>(totals.losses()));
   metrics.set_grad_norm(result.grad_norm);
   metrics.set_learning_rate(result.rate);
   metrics.set_steps(totals.steps());

@@ -1,4 +1,4 @@
-#include "worker/model/weights/stored_nf4.h"
+#include "worker/model/weights/stored_4bit.h"
 
 #include "common/base/json.h"
 #include "worker/ops/dispatch.h"
@@ -9,19 +9,44 @@ namespace {
 using Format = ops::PackedRows::Format;
 using Kind = ops::Codebook::Kind;
 
+const StoredTensor& stored_as(const StoredTensors& tensors, const std::string& name) {
+  if (!tensors.contains(name)) refuse("the model lacks {}", name);
+  return tensors.at(name);
+}
+
+Fields quant_state(const StoredTensors& tensors, const std::string& weight) {
+  const std::string name = weight + arch::kQuantState;
+  return {parse_object(stored_as(tensors, name).bytes, name), name};
+}
+
 }  // namespace
 
 Format stored_format(const arch::StoredWeights& stored, const std::string& weight) {
+  if (stored.tensors().contains(weight + arch::kMxfp4Codes)) return Format::kMxfp4;
   if (!stored.is_in_4_bits(weight)) return Format::kDense;
   return stored.tensors().contains(weight + ".nested_absmax") ? Format::kNested : Format::kNf4;
+}
+
+std::vector<std::int64_t> shape_in_nf4(const StoredTensors& tensors, const std::string& weight) {
+  auto shape = quant_state(tensors, weight).require<std::vector<std::int64_t>>("shape");
+  const auto values = 2 * std::ssize(stored_as(tensors, weight).bytes);
+  if (shape.size() != 2 || shape[0] < 1 || values % shape[0] != 0 ||
+      shape[1] != values / shape[0] || values % kernels::kNf4Block != 0)
+    refuse("{} does not have the shape that its quant_state gives", weight);
+  return shape;
 }
 
 void load_packed(const StoredTensors& tensors, const std::string& weight,
                  const ops::PackedRows& rows) {
   const auto find = [&](const std::string& ending) -> const StoredTensor& {
-    if (!tensors.contains(weight + ending)) refuse("the model lacks {}{}", weight, ending);
-    return tensors.at(weight + ending);
+    return stored_as(tensors, weight + ending);
   };
+  if (rows.format == Format::kMxfp4) {
+    for (const auto& [to, ending] : {std::pair(rows.values, arch::kMxfp4Codes),
+                                     std::pair(rows.block_scales, arch::kMxfp4Scales)})
+      to.view(find(ending).shape).copy_(view_of(find(ending), find(ending).shape));
+    return;
+  }
   // Whatever type they are stored as, the codes are bytes.
   const auto copy_bytes = [&](const Tensor& to, const std::string& ending, std::int64_t count) {
     const std::string_view bytes = find(ending).bytes;
@@ -34,8 +59,7 @@ void load_packed(const StoredTensors& tensors, const std::string& weight,
     if (!weight_of(find(ending), ours.sizes()).to(at::kFloat).allclose(ours))
       refuse("{}{} is not bitsandbytes' usual table", weight, ending);
   };
-  Fields state(parse_object(find(arch::kQuantState).bytes, weight + arch::kQuantState),
-               weight + arch::kQuantState);
+  Fields state = quant_state(tensors, weight);
   if (state.require<std::vector<std::int64_t>>("shape") != std::vector{rows.rows, rows.columns})
     refuse("{} does not have the shape [{}, {}] that the config implies", weight, rows.rows,
            rows.columns);

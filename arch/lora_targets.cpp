@@ -1,0 +1,240 @@
+// Which of a model's weights an adapter's config means, by PEFT's rules.
+#include <cmath>
+#include <set>
+
+#include "arch/lora_config.h"
+#include "arch/modules.h"
+#include "common/base/pattern.h"
+#include "common/base/text.h"
+
+namespace hone::arch {
+namespace {
+
+// A name in `modules_to_save` is the end of a module's path. Outside the text stacks, it may also
+// name a module that holds others, such as the whole tower.
+bool is_saved_as(const Module& module, const Module::Part& part, const std::string& name) {
+  const std::string path = parent_of(module.weight_name(part));
+  // Only the experts' module holds nothing but its bare tensors.
+  const bool is_stray = module.kind == Module::Kind::kBareTensor && last_part(path) != "experts";
+  return is_text(module.role) ? !is_stray && path_ends_with(path, name)
+                              : (path + ".").find("." + name + ".") != std::string::npos;
+}
+
+bool is_saved(const Module& module, const Module::Part& part,
+              const std::vector<std::string>& names) {
+  return std::ranges::any_of(names,
+                             [&](const auto& name) { return is_saved_as(module, part, name); });
+}
+
+template <class Matcher>
+void refuse_unmatched(const char* key, const std::vector<std::string>& wanted,
+                      const std::vector<Module>& modules, const Matcher& matches) {
+  for (const std::string& name : wanted) {
+    std::set<std::string> known;
+    bool is_matched = false;
+    for (const Module& module : modules) {
+      for (const Module::Part& part : module.parts) {
+        is_matched |= matches(module, part, name);
+        if (module.kind != Module::Kind::kBareTensor)
+          known.insert(last_part(parent_of(module.weight_name(part))));
+      }
+    }
+    if (!is_matched)
+      refuse("{}: '{}' matches none of the modules {}{}", key, name, fmt::join(known, ", "),
+             suggestion(name, {known.begin(), known.end()}));
+  }
+}
+
+// To PEFT these are parameters, and not modules.
+bool is_parameter(const Module& module) {
+  return module.kind == Module::Kind::kRouter || module.kind == Module::Kind::kExperts;
+}
+
+std::optional<double> find_in_patterns(const Json& patterns, const std::string& name) {
+  for (const auto& [end, value] : patterns.items()) {
+    if (Pattern(fmt::format(R"((.*\.)?({}))", end), "adapter_config.json").matches(name))
+      return value.get<double>();
+  }
+  return std::nullopt;
+}
+
+double scale_for(double alpha, std::int64_t rank, bool rank_stabilised) {
+  return alpha / (rank_stabilised ? std::sqrt(rank) : static_cast<double>(rank));
+}
+
+// The names that a router or a stack of experts had when it was made of linear layers.
+std::vector<std::string> old_names_of(const Module& module) {
+  return module.kind == Module::Kind::kRouter ? std::vector{last_part(module.path())}
+                                              : module.pieces;
+}
+
+// A stack that fuses two such layers gets twice the rank and twice the alpha.
+void move_to_parameters(LoraConfig& config, const Module& module) {
+  const std::vector<std::string> old_names = old_names_of(module);
+  const std::string name = module.kind == Module::Kind::kRouter ? old_names.front() + ".weight"
+                                                                : last_part(module.path());
+  std::set<std::string> named;
+  for (const std::string& target : config.targets) {
+    const std::string end = last_part(target);
+    if (std::ranges::count(old_names, end) == 0) continue;
+    named.insert(end);
+    const std::string parameter = target.substr(0, target.size() - end.size()) + name;
+    const bool is_new = std::ranges::count(config.target_parameters, parameter) == 0;
+    if (is_new && path_ends_with(module.weight_name(module.parts.front()), parameter))
+      config.target_parameters.push_back(parameter);
+  }
+  if (named.empty() || old_names.size() == 1) return;
+  if (named.size() < old_names.size())
+    refuse("lora_target_modules: the experts have {} as one matrix, so name both or neither",
+           fmt::join(old_names, " and "));
+  config.rank_pattern[R"(.*\.)" + name] = config.rank * std::ssize(old_names);
+  config.alpha_pattern[R"(.*\.)" + name] = config.alpha * std::ssize(old_names);
+}
+
+void check_parameters(const LoraConfig& config, const std::vector<Module>& modules) {
+  std::set<std::string> known;
+  for (const Module& module : modules) {
+    const std::string name = module.weight_name(module.parts.front());
+    if (is_parameter(module)) known.insert(last_part(parent_of(name)) + "." + last_part(name));
+    const bool has_pattern = std::ranges::any_of(module.parts, [&](const Module::Part& part) {
+      return config.adapts(module, part) && (find_in_patterns(config.rank_pattern, part.path) ||
+                                             find_in_patterns(config.alpha_pattern, part.path));
+    });
+    if (has_pattern && module.kind != Module::Kind::kExperts)
+      refuse(
+          "adapter_config.json: rank_pattern and alpha_pattern are supported only for experts, and "
+          "not for {}",
+          module.path());
+    if (is_parameter(module) && config.adapts(module) && config.dropout > 0)
+      refuse("as in PEFT, LoRA on {} cannot have dropout: set lora_dropout to 0", name);
+  }
+  for (const std::string& target : config.target_parameters) {
+    const auto is_named = [&](const Module& module) {
+      return is_parameter(module) &&
+             path_ends_with(module.weight_name(module.parts.front()), target);
+    };
+    if (known.empty())
+      refuse(
+          "lora_target_parameters is for experts, which the model lacks; use lora_target_modules");
+    if (std::ranges::none_of(modules, is_named))
+      refuse("lora_target_parameters: '{}' matches none of {}{}", target, fmt::join(known, ", "),
+             suggestion(target, {known.begin(), known.end()}));
+  }
+}
+
+}  // namespace
+
+bool LoraConfig::adapts(const Module& module, const Module::Part& part) const {
+  if (is_saved(module, part, modules_to_save)) return false;
+  if (is_parameter(module)) return ends_with_any(module.weight_name(part), target_parameters);
+  if (!module.is_product()) return false;
+  if (pattern) return Pattern(*pattern, "adapter_config.json: target_modules").matches(part.path);
+  return (is_text(module.role) || !only_in_text) && ends_with_any(part.path, targets);
+}
+
+LoraTerm LoraConfig::term_for(const Module& module, const Module::Part& part) const {
+  if (module.kind != Module::Kind::kExperts)
+    return {part.path, rank, scale(), {rank, module.columns}, {part.rows, rank}};
+  // PEFT wraps the experts' module once for each parameter, and for `down_proj` last.
+  const std::string owner = parent_of(part.path);
+  const std::string last = owner + ".down_proj";
+  const bool is_inner = part.path != last && ends_with_any(last, target_parameters);
+  const auto own_rank =
+      static_cast<std::int64_t>(find_in_patterns(rank_pattern, part.path).value_or(rank));
+  return {is_inner ? owner + ".base_layer" : owner,
+          own_rank,
+          scale_for(find_in_patterns(alpha_pattern, part.path).value_or(alpha), own_rank,
+                    rank_stabilised),
+          {module.experts * own_rank, module.columns},
+          {part.rows / module.experts, own_rank * module.experts}};
+}
+
+bool LoraConfig::adapts(const Module& module) const {
+  return std::ranges::any_of(module.parts, [&](const auto& part) { return adapts(module, part); });
+}
+
+bool LoraConfig::saves(const Module& module) const {
+  return is_saved(module, module.parts.front(), modules_to_save);
+}
+
+void LoraConfig::check_modules(const Architecture& model) const {
+  std::vector<Module> modules = modules_of(model);
+  std::erase_if(modules,
+                [](const Module& module) { return module.is_unused || module.is_constant; });
+  bool trains = false;
+  for (const Module& module : modules) {
+    for (const Module::Part& part : module.parts) {
+      if (is_saved(module, part, modules_to_save) != saves(module))
+        refuse("modules_to_save: {} is fused with its neighbours, so name all of them or none",
+               part.path);
+    }
+    trains |= saves(module) || adapts(module);
+  }
+  check_parameters(*this, modules);
+  if (!is_from_peft) {
+    refuse_unmatched("modules_to_save", modules_to_save, modules, is_saved_as);
+    std::erase_if(modules, [&](const Module& module) {
+      return !module.is_product() || is_parameter(module) ||
+             (only_in_text && !is_text(module.role));
+    });
+    refuse_unmatched("lora_target_modules", targets, modules,
+                     [](const Module&, const Module::Part& part, const std::string& end) {
+                       return path_ends_with(part.path, end);
+                     });
+  }
+  if (!trains) refuse("the adapter's target_modules match nothing");
+}
+
+void LoraConfig::write_out_targets(const Architecture& model) {
+  const std::vector<Module> modules = modules_of(model);
+  const bool takes_all = std::erase(targets, "all-linear") > 0;
+  std::set<std::string> old_names;
+  for (const Module& module : modules) {
+    if (!is_parameter(module) || !model.peft_finds_experts) continue;
+    for (const std::string& name : old_names_of(module)) {
+      if (old_names.insert(name).second && takes_all) targets.push_back(name);
+    }
+    move_to_parameters(*this, module);
+  }
+  // Dense blocks may have linear layers of those names too.
+  std::erase_if(targets, [&](const std::string& target) {
+    const auto is_named = [&](const Module& module) {
+      return module.is_text_linear() && std::ranges::any_of(module.parts, [&](const auto& part) {
+               return path_ends_with(part.path, target);
+             });
+    };
+    return old_names.contains(last_part(target)) && !target_parameters.empty() &&
+           std::ranges::none_of(modules, is_named);
+  });
+  for (const Module& module : modules) {
+    if (!takes_all || !module.is_text_linear()) continue;
+    for (const Module::Part& part : module.parts) {
+      if (!ends_with_any(part.path, targets)) targets.push_back(last_part(part.path));
+    }
+  }
+}
+
+std::string LoraConfig::describe_experts(const Architecture& model) const {
+  std::vector<std::string> names;
+  std::int64_t stacks = 0;
+  std::int64_t covered = 0;
+  for (const Module& module : modules_of(model)) {
+    if (module.kind != Module::Kind::kExperts) continue;
+    if (++stacks <= 2) names.push_back("experts." + last_part(module.path()));
+    covered += adapts(module) || saves(module) ? 1 : 0;
+  }
+  if (covered == stacks) return "the adapter covers the experts";
+  return fmt::format(
+      "the adapter covers {} of the experts; lora_target_parameters: [{}] covers all",
+      covered == 0 ? "none" : fmt::format("{} of the {} matrices", covered, stacks),
+      fmt::join(names, ", "));
+}
+
+bool LoraConfig::unties_embeddings(const Architecture& model) const {
+  return ends_with_any(model.head.path, modules_to_save) ||
+         ends_with_any(model.decoder().table_path(), modules_to_save);
+}
+
+double LoraConfig::scale() const { return scale_for(alpha, rank, rank_stabilised); }
+
+}  // namespace hone::arch
