@@ -38,8 +38,12 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
   const auto wide = [](const Tensor& x) {
     return x.to(at::kDouble).repeat_interleave(kHeads / x.size(1), 1);
   };
-  const Tensor scores = at::einsum("qhd,khd->hqk", {wide(qkv.q), wide(qkv.k)}) * options.scale;
-  const Tensor weights = scores.masked_fill(hidden, -INFINITY).softmax(-1);
+  Tensor scores = at::einsum("qhd,khd->hqk", {wide(qkv.q), wide(qkv.k)}) * options.scale;
+  if (options.soft_cap > 0) scores = options.soft_cap * (scores / options.soft_cap).tanh();
+  const Tensor terms = scores.masked_fill(hidden, -INFINITY).exp();
+  Tensor mass = terms.sum(-1, true);
+  if (options.sinks) mass = mass + tracked(*options.sinks).to(at::kDouble).exp().view({-1, 1, 1});
+  const Tensor weights = terms / mass;
   return at::einsum("hqk,khd->qhd", {weights, wide(qkv.v)}).flatten(1).to(qkv.q.scalar_type());
 }
 
@@ -77,6 +81,35 @@ TEST(Attention, FollowsItsDefinitionOnRaggedSequences) { expect_by_the_book({1, 
 
 TEST(Attention, FollowsItsDefinitionWhenItPads) {
   expect_by_the_book({1, 131, 16, 120, 2, 17, 17}, true);
+}
+
+TEST(Attention, CapsScoresAndHasSinks) {
+  const std::vector<std::int64_t> lengths = {1, 75, 2, 17};
+  for (const at::ScalarType dtype : test_dtypes()) {
+    for (const auto& [cap, has_sinks] : {std::pair(50.0, false), {0, true}, {1.5, true}}) {
+      SCOPED_TRACE(testing::PrintToString(std::tuple(dtype, cap, has_sinks)));
+      const auto results_of = [&](const auto& attend) {
+        const Qkv qkv = heads_for(95, dtype);
+        const Weight sinks{noise({1, kHeads}, dtype, 4), noise({1, kHeads}, at::kFloat, 5)};
+        const Tensor out = attend(
+            qkv,
+            {.scale = 0.2, .window = 40, .soft_cap = cap, .sinks = has_sinks ? &sinks : nullptr});
+        backward_from({out});
+        return Tensors{out, at::cat({qkv.q.grad(), qkv.k.grad(), qkv.v.grad()}, 1), sinks.grad};
+      };
+      using Attend = std::function<Tensor(const Qkv&, const AttentionOptions&)>;
+      const Tensors wanted =
+          results_of(Attend([&](const Qkv& qkv, const AttentionOptions& options) {
+            return by_the_book(qkv, lengths, options);
+          }));
+      for (const KernelPlan& plan : {tuned_plan(dtype), plain_plan(dtype)}) {
+        expect_all_close(results_of(Attend([&](const Qkv& qkv, const AttentionOptions& options) {
+                           return attention(plan, qkv, sequences_of(lengths), options, {});
+                         })),
+                         wanted, attention_rounding(dtype));
+      }
+    }
+  }
 }
 
 TEST(Attention, SeesAllOfASourceAndNoOther) {
@@ -124,7 +157,9 @@ TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {
 TEST(Attention, WithDropoutIsUnbiased) {
   constexpr int kDraws = 400;
   const Qkv qkv = heads_for(9, at::kFloat);
-  const AttentionOptions options{.scale = 0.2, .dropout = Dropout::at("attention", 0.2)};
+  const Weight sinks{noise({1, kHeads}, at::kFloat, 4)};
+  const AttentionOptions options{
+      .scale = 0.2, .dropout = Dropout::at("attention", 0.2), .soft_cap = 1.5, .sinks = &sinks};
   const Tensor exact = by_the_book(qkv, {9}, options);
   Tensors draws;
   for (int draw = 0; draw < kDraws; ++draw) {

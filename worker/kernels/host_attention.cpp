@@ -75,62 +75,73 @@ template <bool kAdds>
   }
 }
 
-// One head of one sequence, in fp32.
-template <class T>
-class Head {
+// 8 by 8 values, by three rounds that each interleave the first half of the rows with the second.
+void transpose_square(View to, View from) {
+  Lanes rows[kPack];
+#pragma GCC unroll 8
+  for (int i = 0; i < kPack; ++i) rows[i] = load<float>(from.at(i, 0), 0);
+#pragma GCC unroll 3
+  for (int round = 0; round < 3; ++round) {
+    Lanes mixed[kPack];
+#pragma GCC unroll 4
+    for (int i = 0; i < kPack / 2; ++i) {
+      mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+      mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kPack; ++i) rows[i] = mixed[i];
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kPack; ++i) store<float>(to.at(i, 0), 0, rows[i]);
+}
+
+// A cap multiplies its error, so near 0 it is a continued fraction, where nothing cancels.
+Lanes precise_tanh(Lanes x) {
+  const Lanes square = x * x;
+  const Lanes near = x * ((square + 105) * square + 945) / ((15 * square + 420) * square + 945);
+  return square < 0.5F ? near : 1 - 2 / (exp_of(2 * x) + 1);
+}
+
+Index longest_of(const std::int32_t* bounds, int sequences) {
+  Index longest = 0;
+  for (int i = 0; i < sequences; ++i) longest = most(longest, bounds[i + 1] - bounds[i]);
+  return longest;
+}
+
+// One thread's work, a head of a sequence at a time and in fp32. Its matrices serve them all.
+template <class T, class Args>
+class Attender {
  public:
-  Head(const Attention& args, Index item)
-      : args_(args),
-        // A thread's range of items then has sequences of all lengths.
-        head_(item / args.sequences),
-        kv_head_(head_ / (args.heads / args.kv_heads)),
-        first_query_(args.query_bounds[item % args.sequences]),
-        first_key_(args.key_bounds[item % args.sequences]),
-        queries_(args.query_bounds[item % args.sequences + 1] - first_query_),
-        keys_(args.key_bounds[item % args.sequences + 1] - first_key_) {
-    read(q_, args.q, first_query_, queries_, head_);
-    read(k_, args.k, first_key_, keys_, kv_head_);
-    read(v_, args.v, first_key_, keys_, kv_head_);
-    transpose(k_transposed_, k_);
-  }
+  explicit Attender(const Args& args) : args_(args) {}
 
-  void forward(void* out) const {
-    const Matrix result(queries_, width_);
-    for (Index first = 0; first < queries_; first += kBlockQueries) {
-      const Block block = weigh(first);
-      multiply<false>(result.from(first, 0), weights_, v_.from(block.first_key, 0),
-                      {block.queries, width_, block.keys});
+  // A range of items has sequences of all lengths. Taken sequence by sequence, the heads that share
+  // keys follow each other, and those are read once.
+  void run(Items items) {
+    for (Index sequence = 0; sequence < args_.sequences; ++sequence) {
+      first_query_ = args_.query_bounds[sequence];
+      first_key_ = args_.key_bounds[sequence];
+      queries_ = args_.query_bounds[sequence + 1] - first_query_;
+      keys_ = args_.key_bounds[sequence + 1] - first_key_;
+      Index kv_head = -1;
+      for (head_ = 0; head_ < args_.heads; ++head_) {
+        const Index item = head_ * args_.sequences + sequence;
+        if (item < items.begin || item >= items.end) continue;
+        if (const Index own = head_ / (args_.heads / args_.kv_heads); own != kv_head) {
+          kv_head = own;
+          read_keys(kv_head);
+        }
+        if constexpr (kBackward) {
+          args_.d_sinks[item] = backward();
+        } else {
+          forward();
+        }
+      }
     }
-    write<T>(out, result, first_query_, queries_);
-  }
-
-  void backward(const AttentionBackward& args) const {
-    const Matrix d_out(queries_, width_);
-    read(d_out, args.d_out, first_query_, queries_, head_);
-    const Matrix v_transposed(width_, keys_);
-    transpose(v_transposed, v_);
-    const Matrix d_scores(kBlockQueries, keys_);
-    const Matrix d_q(queries_, width_);
-    const Matrix d_k(keys_, width_);
-    const Matrix d_v(keys_, width_);
-    for (Index first = 0; first < queries_; first += kBlockQueries) {
-      const auto [queries, first_key, keys] = weigh(first);
-      multiply<false>(d_scores, d_out.from(first, 0), v_transposed.from(0, first_key),
-                      {queries, keys, width_});
-      for (Index row = 0; row < queries; ++row)
-        through_softmax(d_scores.at(row, 0), weights_.at(row, 0), keys);
-      multiply<false>(d_q.from(first, 0), d_scores, k_.from(first_key, 0), {queries, width_, keys});
-      multiply<true>(d_k.from(first_key, 0), d_scores.transposed(), q_.from(first, 0),
-                     {keys, width_, queries});
-      multiply<true>(d_v.from(first_key, 0), weights_.transposed(), d_out.from(first, 0),
-                     {keys, width_, queries});
-    }
-    write<T>(args.d_q, d_q, first_query_, queries_);
-    write<float>(args.d_k, d_k, first_key_, keys_);
-    write<float>(args.d_v, d_v, first_key_, keys_);
   }
 
  private:
+  static constexpr bool kBackward = std::is_same_v<Args, AttentionBackward>;
+
   // Some queries, and the run of whole tiles of keys that they see.
   struct Block {
     Index queries;
@@ -138,33 +149,83 @@ class Head {
     Index keys;
   };
 
+  void read_keys(Index kv_head) {
+    read(k_, args_.k, first_key_, keys_, kv_head);
+    read(v_, args_.v, first_key_, keys_, kv_head);
+    transpose(k_transposed_, k_);
+    if (kBackward) transpose(v_transposed_, v_);
+  }
+
+  void forward() {
+    for (Index first = 0; first < queries_; first += kBlockQueries) {
+      const auto [queries, first_key, keys] = weigh(first);
+      multiply<false>(result_, weights_, v_.from(first_key, 0), {queries, width_, keys});
+      write<T>(args_.out, result_, first_query_ + first, queries);
+    }
+  }
+
+  // Returns the sink's gradient.
+  float backward() {
+    clear(d_k_, 0, round_up(keys_));
+    clear(d_v_, 0, round_up(keys_));
+    float d_sink = 0;
+    for (Index first = 0; first < queries_; first += kBlockQueries) {
+      const auto [queries, first_key, keys] = weigh(first);
+      read(d_out_, args_.d_out, first_query_ + first, queries, head_);
+      multiply<false>(d_scores_, d_out_, v_transposed_.from(0, first_key), {queries, keys, width_});
+      for (Index row = 0; row < queries; ++row) d_sink += through_softmax(row, keys);
+      multiply<false>(result_, d_scores_, k_.from(first_key, 0), {queries, width_, keys});
+      write<T>(args_.d_q, result_, first_query_ + first, queries);
+      multiply<true>(d_k_.from(first_key, 0), d_scores_.transposed(), q_, {keys, width_, queries});
+      multiply<true>(d_v_.from(first_key, 0), weights_.transposed(), d_out_,
+                     {keys, width_, queries});
+    }
+    write<float>(args_.d_k, d_k_, first_key_, keys_);
+    write<float>(args_.d_v, d_v_, first_key_, keys_);
+    return d_sink;
+  }
+
   Index first_seen(Index query) const {
     return args_.window > 0 ? most(query + keys_ - queries_ + 1 - args_.window, 0) : 0;
   }
   Index end_seen(Index query) const { return args_.causal ? query + keys_ - queries_ + 1 : keys_; }
 
-  // Leaves the block's softmax in `weights_`, from its first key on.
-  Block weigh(Index first) const {
+  // Leaves the block's queries in `q_`, and their softmax in `weights_`, from its first key on.
+  Block weigh(Index first) {
     const Index queries = least(kBlockQueries, queries_ - first);
     const Index first_key = first_seen(first) / kTileColumns * kTileColumns;
     const Index keys = round_up(end_seen(first + queries - 1)) - first_key;
-    multiply<false>(weights_, q_.from(first, 0), k_transposed_.from(0, first_key),
-                    {queries, keys, width_});
+    read(q_, args_.q, first_query_ + first, queries, head_);
+    multiply<false>(weights_, q_, k_transposed_.from(0, first_key), {queries, keys, width_});
     for (Index row = 0; row < queries; ++row) {
-      softmax(weights_.at(row, 0), keys, static_cast<int>(first_seen(first + row) - first_key),
-              static_cast<int>(end_seen(first + row) - first_key));
+      if (args_.soft_cap > 0) cap(row, keys);
+      sink_weights_[row] =
+          softmax(weights_.at(row, 0), keys, static_cast<int>(first_seen(first + row) - first_key),
+                  static_cast<int>(end_seen(first + row) - first_key));
     }
     return {queries, first_key, keys};
   }
 
-  // Over the scores from `begin` up to `end`. The others of the row become 0.
-  void softmax(float* row, Index count, int begin, int end) const {
+  // Leaves a row of scores as shares of the cap, and their derivatives in `slopes_`.
+  void cap(Index row, Index count) {
+    for (Index at = 0; at < count; at += kPack) {
+      const Lanes shares =
+          precise_tanh(load<float>(weights_.at(row, 0), at) * (args_.scale / args_.soft_cap));
+      store<float>(weights_.at(row, 0), at, shares);
+      if (kBackward) store<float>(slopes_.at(row, 0), at, 1 - shares * shares);
+    }
+  }
+
+  // Over the scores from `begin` up to `end`. The others of the row become 0. Returns the weight
+  // that goes to the sink.
+  float softmax(float* row, Index count, int begin, int end) const {
+    const float factor = args_.soft_cap > 0 ? args_.soft_cap : args_.scale;
     const Lanes lowest = Lanes{} - __builtin_inff();
-    Lanes peaks = lowest;
+    const Lanes sink = args_.sinks ? Lanes{} + args_.sinks[head_] : lowest;
+    Lanes peaks = sink;
     for (int at = 0; at < count; at += kPack) {
       const Integers keys = kLaneNumbers + at;
-      const Lanes scores =
-          (keys >= begin) & (keys < end) ? load<float>(row, at) * args_.scale : lowest;
+      const Lanes scores = (keys >= begin) & (keys < end) ? load<float>(row, at) * factor : lowest;
       store<float>(row, at, scores);
       peaks = scores > peaks ? scores : peaks;
     }
@@ -175,75 +236,99 @@ class Head {
       store<float>(row, at, terms);
       mass += terms;
     }
-    const float inverse_mass = 1 / sum_of(mass);
+    const float sunk = args_.sinks ? exp_of(sink - peak)[0] : 0;
+    const float inverse_mass = 1 / (sum_of(mass) + sunk);
     for (int at = 0; at < count; at += kPack)
       store<float>(row, at, load<float>(row, at) * inverse_mass);
+    return sunk * inverse_mass;
   }
 
-  // From the gradient of a row of weights to that of its scores, in place.
-  void through_softmax(float* d, const float* weights, Index count) const {
+  // From the gradient of a row of weights to that of its scores, in place. Returns the sink's.
+  float through_softmax(Index row, Index count) {
+    float* d = d_scores_.at(row, 0);
+    const float* weights = weights_.at(row, 0);
     Lanes dot{};
     for (Index at = 0; at < count; at += kPack)
       dot += load<float>(d, at) * load<float>(weights, at);
     const float along = sum_of(dot);
-    for (Index at = 0; at < count; at += kPack)
-      store<float>(d, at, (load<float>(d, at) - along) * load<float>(weights, at) * args_.scale);
+    const float scale = args_.scale;
+    const float* slopes = args_.soft_cap > 0 ? slopes_.at(row, 0) : nullptr;
+    for (Index at = 0; at < count; at += kPack) {
+      const Lanes uncapped = (load<float>(d, at) - along) * load<float>(weights, at) * scale;
+      store<float>(d, at, slopes ? uncapped * load<float>(slopes, at) : uncapped);
+    }
+    return -along * sink_weights_[row];
   }
 
+  static void clear(View matrix, Index begin, Index end) {
+    std::memset(matrix.at(begin, 0), 0, (end - begin) * matrix.row_step * sizeof(float));
+  }
+
+  // The rest of the last tile is cleared, so that no sequence's values reach another's.
   void read(View to, Attention::Heads from, Index first, Index tokens, Index head) const {
+    const int head_dim = args_.head_dim;
     for (Index token = 0; token < tokens; ++token) {
-      const Index start = (first + token) * from.stride + head * args_.head_dim;
-      for (int at = 0; at < args_.head_dim; at += kPack)
+      const Index start = (first + token) * from.stride + head * head_dim;
+      for (int at = 0; at < head_dim; at += kPack)
         store<float>(to.at(token, 0), at, load<T>(from.values, start + at));
     }
+    clear(to, tokens, round_up(tokens));
   }
 
   template <class Stored>
   void write(void* to, View from, Index first, Index tokens) const {
+    const int head_dim = args_.head_dim;
     for (Index token = 0; token < tokens; ++token) {
-      const Index start = ((first + token) * args_.heads + head_) * args_.head_dim;
-      for (int at = 0; at < args_.head_dim; at += kPack)
+      const Index start = ((first + token) * args_.heads + head_) * head_dim;
+      for (int at = 0; at < head_dim; at += kPack)
         store<Stored>(to, start + at, load<float>(from.at(token, 0), at));
     }
   }
 
-  // Of keys or values, a pack of them at a time.
+  // Of keys or values.
   void transpose(View to, View from) const {
-    for (Index key = 0; key < keys_; key += kPack) {
-      for (int column = 0; column < args_.head_dim; ++column) {
-        Lanes pack;
-#pragma GCC unroll 8
-        for (int lane = 0; lane < kPack; ++lane) pack[lane] = *from.at(key + lane, column);
-        store<float>(to.at(column, 0), key, pack);
-      }
+    for (Index key = 0; key < round_up(keys_); key += kPack) {
+      for (int column = 0; column < args_.head_dim; column += kPack)
+        transpose_square(to.from(column, key), from.from(key, column));
     }
   }
 
-  const Attention& args_;
-  Index head_;
-  Index kv_head_;
-  Index first_query_;
-  Index first_key_;
-  Index queries_;
-  Index keys_;
+  const Args& args_;
+  Index head_ = 0;
+  Index first_query_ = 0;
+  Index first_key_ = 0;
+  Index queries_ = 0;
+  Index keys_ = 0;
+
   Index width_ = round_up(args_.head_dim);
-  Matrix q_{queries_, width_};
-  Matrix k_{keys_, width_};
-  Matrix v_{keys_, width_};
-  Matrix k_transposed_{width_, keys_};
-  Matrix weights_{kBlockQueries, keys_};
+  Index most_keys_ = longest_of(args_.key_bounds, args_.sequences);
+  Matrix k_{most_keys_, width_};
+  Matrix v_{most_keys_, width_};
+  Matrix k_transposed_{width_, most_keys_};
+  // Of a block of queries.
+  Matrix q_{kBlockQueries, width_};
+  Matrix weights_{kBlockQueries, most_keys_};
+  Matrix result_{kBlockQueries, width_};
+  float sink_weights_[kBlockQueries] = {};
+
+  // The rest are for the backward pass.
+  Index backward_keys_ = kBackward ? most_keys_ : 0;
+  Matrix v_transposed_{width_, backward_keys_};
+  Matrix d_k_{backward_keys_, width_};
+  Matrix d_v_{backward_keys_, width_};
+  Matrix d_out_{kBlockQueries, width_};
+  Matrix d_scores_{kBlockQueries, backward_keys_};
+  Matrix slopes_{kBlockQueries, backward_keys_};
 };
+
+template <class Args>
+[[gnu::flatten]] void run_attender(const Args& args, Items items) {
+  with_type(args.element, [&]<class T>(T) { Attender<T, Args>(args).run(items); });
+}
 
 }  // namespace
 
-void run(const AttentionForward& args, Items items) {
-  for_each_item(args.element, items,
-                [&]<class T>(T, Index item) { Head<T>(args, item).forward(args.out); });
-}
-
-void run(const AttentionBackward& args, Items items) {
-  for_each_item(args.element, items,
-                [&]<class T>(T, Index item) { Head<T>(args, item).backward(args); });
-}
+void run(const AttentionForward& args, Items items) { run_attender(args, items); }
+void run(const AttentionBackward& args, Items items) { run_attender(args, items); }
 
 }  // namespace hone::kernels::host

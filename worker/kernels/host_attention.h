@@ -18,6 +18,10 @@ struct Attention {
   int kv_heads;
   int head_dim;
   float scale;
+  // Unless it is 0, scaled scores become soft_cap * tanh(score / soft_cap).
+  float soft_cap;
+  // [heads], or null: one more score in every softmax, with no value.
+  const float* sinks;
   // A sequence's queries are then the last of its keys.
   bool causal;
   // A query sees this many keys, its own among them; 0 for all.
@@ -40,6 +44,8 @@ struct AttentionBackward : Attention {
   // [keys, heads, head_dim] each: the heads that share a key are still to be summed.
   float* d_k;
   float* d_v;
+  // [heads, sequences], likewise.
+  float* d_sinks;
 };
 
 // An item is a head of a sequence; there are `heads * sequences`.

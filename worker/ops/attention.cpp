@@ -61,16 +61,20 @@ Tensor cpu_attention(const Qkv& given, const Sequences& sequences,
   const std::int64_t heads = given.q.size(1);
   const std::int64_t head_dim = given.q.size(2);
   const std::int64_t count = std::ssize(sequences.query_lengths);
-  return record({given.q, given.k, given.v}, false, [&]() -> Recording {
-    const Tensors kept = {as_rows(given.q.flatten(1)), as_rows(given.k.flatten(1)),
-                          as_rows(given.v.flatten(1)), sequences.query_bounds,
-                          sequences.key_bounds};
+  return record({given.q, given.k, given.v}, is_trained(options.sinks), [&]() -> Recording {
+    const Weight sinks = options.sinks ? *options.sinks : Weight();
+    const Tensors kept = {
+        as_rows(given.q.flatten(1)), as_rows(given.k.flatten(1)),
+        as_rows(given.v.flatten(1)), sequences.query_bounds,
+        sequences.key_bounds,        options.sinks ? sinks.value.to(at::kFloat) : Tensor()};
     const host::Attention shared{element_of(given.q),
                                  static_cast<int>(count),
                                  static_cast<int>(heads),
                                  static_cast<int>(given.k.size(1)),
                                  static_cast<int>(head_dim),
                                  static_cast<float>(options.scale),
+                                 static_cast<float>(options.soft_cap),
+                                 floats_of(kept[5]),
                                  options.causal,
                                  options.window,
                                  kept[3].data_ptr<std::int32_t>(),
@@ -91,8 +95,10 @@ Tensor cpu_attention(const Qkv& given, const Sequences& sequences,
               const Tensor d_kv = d_out.new_empty(
                   {2, kept[1].size(0), shared.kv_heads, heads / shared.kv_heads, head_dim},
                   at::kFloat);
+              const Tensor d_sinks = d_kv.new_empty({heads, count});
               run(host::AttentionBackward{shared, heads_in(d_out), data_of(d_q), floats_of(d_kv[0]),
-                                          floats_of(d_kv[1])});
+                                          floats_of(d_kv[1]), floats_of(d_sinks)});
+              if (sinks.trained()) sinks.grad.add_(d_sinks.sum(1));
               const Tensor summed =
                   (heads > shared.kv_heads ? d_kv.sum(3) : d_kv.squeeze(3)).to(d_q.scalar_type());
               return Tensors{d_q, summed[0], summed[1]};
@@ -158,6 +164,8 @@ Tensor attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequen
     return padded_attention(plan, qkv, sequences, options, token_keys);
   const Tensor& q = qkv.q;
   if (takes(plan, Kernel::kCpuAttention, q)) return cpu_attention(qkv, sequences, options);
+  if (options.soft_cap > 0 || options.sinks)
+    return padded_attention(plan, qkv, sequences, options, token_keys);
   if (takes(plan, Kernel::kCudnnAttention, q) && suits_cudnn(q, sequences, options))
     return cudnn_attention(qkv, sequences, options.scale);
   if (takes(plan, Kernel::kFlashAttention, q) && q.size(2) <= 256)

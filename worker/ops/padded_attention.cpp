@@ -150,6 +150,14 @@ Tensor drop(const KernelPlan& plan, const Tensor& weights, const Dropout& where,
   return dropout(plan, weights.flatten(0, 2), where, row_keys.view(-1)).view(weights.sizes());
 }
 
+// Over the keys of scores that are [sequences, heads, queries, keys].
+Tensor softmax_with(const Weight* sinks, const Tensor& scores) {
+  if (!sinks) return scores.softmax(-1);
+  const Tensor column =
+      tracked(*sinks).to(at::kFloat).view({1, -1, 1, 1}).expand_as(scores.slice(-1, 0, 1));
+  return at::cat({scores, column}, -1).softmax(-1).slice(-1, 0, -1);
+}
+
 // Each of `padded` is [sequences * length, its heads, head_dim], and so is the result.
 Tensor attend(const KernelPlan& plan, const Qkv& padded, const Padding::Group& group,
               const Tensors& offsets, const AttentionOptions& options, const Tensor& query_keys) {
@@ -168,10 +176,12 @@ Tensor attend(const KernelPlan& plan, const Qkv& padded, const Padding::Group& g
   // In half precision, unscaled scores would overflow or lose their small differences.
   Tensor scores = at::bmm(by_key_head(padded.q, true), by_key_head(padded.k, true).mT())
                       .view({group.count, heads, group.queries, group.keys});
-  scores = at::add(offsets.front(), scores, options.scale);
+  const double cap = options.soft_cap;
+  if (cap > 0) scores = (scores * (options.scale / cap)).tanh();
+  scores = at::add(offsets.front(), scores, cap > 0 ? cap : options.scale);
   if (offsets.size() > 1) scores.add_(offsets.back());
-  const Tensor weights =
-      drop(plan, scores.softmax(-1).to(v.scalar_type()), options.dropout, query_keys);
+  const Tensor weights = drop(plan, softmax_with(options.sinks, scores).to(v.scalar_type()),
+                              options.dropout, query_keys);
   const Tensor out = at::bmm(weights.reshape({v.size(0), -1, group.keys}), v);
   return out.view({group.count, heads, group.queries, -1})
       .transpose(1, 2)

@@ -4,13 +4,14 @@
 
 #include "worker/kernels/kernels.h"
 #include "worker/ops/adamw.h"
-#include "worker/ops/attention.h"
 #include "worker/ops/cross_entropy.h"
 #include "worker/ops/gate.h"
 #include "worker/ops/linear.h"
 #include "worker/ops/norm.h"
 #include "worker/ops/product.h"
 #include "worker/ops/random.h"
+#include "worker/ops/rope.h"
+#include "worker/self_test/attention_cases.h"
 
 namespace hone::self_test {
 namespace {
@@ -257,28 +258,6 @@ Operation fp8_products(Trial& trial, Size size) {
   return [=, &trial] { return trial.backward({linear(trial.plan(), x, projection, {})}); };
 }
 
-// Causal on equal and round lengths; and on ragged ones causal, without a mask, and with a window.
-Operation attending(Trial& trial, Size size) {
-  const std::int64_t round = std::clamp<std::int64_t>(size.rows / 64 * 64, 64, 2048);
-  const std::vector lengths = size.form == 0
-                                  ? std::vector(std::max<std::int64_t>(size.rows / round, 2), round)
-                                  : std::vector<std::int64_t>{1, size.rows + 128, 2, 17};
-  const Tensor bounds =
-      at::constant_pad_nd(at::tensor(lengths).cumsum(0), {1, 0}).to(at::kInt).to(trial.device());
-  const HeadLayout layout = heads_for(size.width);
-  const auto heads = [&](std::int64_t count) {
-    return trial.input({c10::sum_integers(lengths), count, layout.head_dim});
-  };
-  const Qkv qkv{heads(layout.heads), heads(layout.kv_heads), heads(layout.kv_heads)};
-  const AttentionOptions options{.scale = deviation_for(layout.head_dim),
-                                 .window = size.form == 3 ? 5 : 0,
-                                 .causal = size.form != 2};
-  return [=, &trial] {
-    return trial.backward(
-        {attention(trial.plan(), qkv, {lengths, lengths, bounds, bounds}, options, {})});
-  };
-}
-
 // Between two norms, which leave room after the rows that they write; or alone, so that it copies.
 Operation lora(Trial& trial, Size size) {
   const Tensor x = trial.input({size.rows, size.width});
@@ -329,13 +308,12 @@ Case case_of(Kernel kernel) {
       return {four_bits, 2};
     case kFp8:
       return {fp8_products, 2};
-    case kEfficientAttention:
-      return {attending, 3};
     case kCpuAttention:
+    case kEfficientAttention:
     case kFlashAttention:
-      return {attending, 4};
     case kCudnnAttention:
-      return {attending, 1};
+    case kTiledAttention:
+      return attention_case(kernel);
     case kWideLora:
       return {lora, 2};
     default:

@@ -1,0 +1,68 @@
+#include "worker/self_test/attention_cases.h"
+
+#include "worker/ops/attention.h"
+
+namespace hone::self_test {
+namespace {
+
+struct AttentionForm {
+  // Otherwise the lengths are equal and round.
+  bool ragged = true;
+  bool causal = true;
+  std::int64_t window = 0;
+  double soft_cap = 0;
+  bool has_sinks = false;
+};
+
+constexpr AttentionForm kRound{.ragged = false};
+constexpr AttentionForm kRagged;
+constexpr AttentionForm kUnmasked{.causal = false};
+constexpr AttentionForm kWindowed{.window = 5};
+constexpr AttentionForm kCappedWithSinks{.window = 70, .soft_cap = 2, .has_sinks = true};
+
+Operation attending(Trial& trial, Size size, const AttentionForm& form) {
+  const std::int64_t round = std::clamp<std::int64_t>(size.rows / 64 * 64, 64, 2048);
+  const std::vector lengths =
+      form.ragged ? std::vector<std::int64_t>{1, size.rows + 128, 2, 17}
+                  : std::vector(std::max<std::int64_t>(size.rows / round, 2), round);
+  const Tensor bounds =
+      at::constant_pad_nd(at::tensor(lengths).cumsum(0), {1, 0}).to(at::kInt).to(trial.device());
+  // Heads of 128, or of the whole width where that is less.
+  const std::int64_t head_dim = std::min<std::int64_t>(size.width, 128);
+  const std::int64_t kv_heads = std::max<std::int64_t>(size.width / head_dim / 4, 1);
+  const std::int64_t heads = (size.width > head_dim ? 4 : 3) * kv_heads;
+  const auto input = [&](std::int64_t count) {
+    return trial.input({c10::sum_integers(lengths), count, head_dim});
+  };
+  const ops::Qkv qkv{input(heads), input(kv_heads), input(kv_heads)};
+  const ops::AttentionOptions options{
+      .scale = 1 / std::sqrt(head_dim),
+      .window = form.window,
+      .causal = form.causal,
+      .soft_cap = form.soft_cap,
+      .sinks = form.has_sinks ? &trial.weight({1, heads}) : nullptr};
+  return [=, &trial] {
+    return trial.backward(
+        {ops::attention(trial.plan(), qkv, {lengths, lengths, bounds, bounds}, options, {})});
+  };
+}
+
+template <const AttentionForm&... kForms>
+Case attending_in() {
+  return {[](Trial& trial, Size size) {
+            return attending(trial, size, std::array{kForms...}.at(size.form));
+          },
+          sizeof...(kForms)};
+}
+
+}  // namespace
+
+Case attention_case(Kernel kernel) {
+  if (kernel == Kernel::kCudnnAttention) return attending_in<kRound>();
+  if (kernel == Kernel::kEfficientAttention) return attending_in<kRound, kRagged, kUnmasked>();
+  if (kernel == Kernel::kFlashAttention)
+    return attending_in<kRound, kRagged, kUnmasked, kWindowed>();
+  return attending_in<kRound, kRagged, kUnmasked, kWindowed, kCappedWithSinks>();
+}
+
+}  // namespace hone::self_test
