@@ -52,6 +52,14 @@ class Tiles {
   __device__ void scale(float factor) {
     for_each([&](float& sum, int, int) { sum *= factor; });
   }
+  // Each sum by the one in the same place.
+  __device__ void multiply(const Tiles& factors) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) sums_[i][j] *= factors.sums_[i][j];
+    }
+  }
   __device__ void load(Staged<float> from) {
     check(from);
     for_each([&](float& sum, int row, int column) { sum = *from.at(row, column); });
@@ -120,6 +128,14 @@ class Tiles<T, kRows, kColumns, std::enable_if_t<kOnMatrixUnits<T>>> {
   __device__ void scale(float factor) {
     for_each([&](Sums& sums, int, int) {
       for (float& sum : sums.x) sum *= factor;
+    });
+  }
+  // Fragments of one type lay their values out alike.
+  __device__ void multiply(const Tiles& factors) {
+    for_each([&](Sums& sums, int row, int column) {
+#pragma unroll
+      for (int i = 0; i < Sums::num_elements; ++i)
+        sums.x[i] *= factors.sums_[row / kTile][column / kTile].x[i];
     });
   }
   __device__ void load(Staged<float> from) {
