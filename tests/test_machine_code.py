@@ -19,6 +19,8 @@ SCALAR_STORES = {
     "cross_entropy": 1,
     "find_maxima": 1,
     "choose_scale": 1,
+    "attention_forward": 1,
+    "attention_queries_backward": 1,
 }
 
 

@@ -51,6 +51,7 @@ def test_a_fault_in_any_operation_is_laid_at_its_own_door():
         "efficient_attention": "_efficient_attention_backward",
         "flash_attention": "_flash_attention_backward",
         "cudnn_attention": "cudnn_attention_backward",
+        "tiled_attention": "TiledAttentionBackward",
     }
     checks = checks_of("standin", ",".join(f"{name}=wrong" for name in faults.values()))
     assert failures(checks) == dict.fromkeys(faults, "WRONG")

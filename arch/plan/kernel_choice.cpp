@@ -99,6 +99,7 @@ Abilities Abilities::of_card(int compute_capability) {
   card.usable =
       card.usable | on_cpus_too() | KernelSet{kFp32Sums,  kAlignedHead, kGradientNorm,      kAdamW,
                                               kAdamW8Bit, kNf4,         kEfficientAttention};
+  card.usable.set(kTiledAttention);
   if (compute_capability >= kAmpere)
     card.usable = card.usable | KernelSet{kFlashAttention, kCudnnAttention};
   card.usable.set(kFp8, compute_capability >= kAda);

@@ -22,38 +22,64 @@ struct Problem {
   // Whether the last query's own key is the last one. Otherwise the first's is the first.
   bool ends_together = true;
 
-  // The result, and with `d_out` the three gradients in its place.
-  std::vector<Tensor> solve(const Tensor& d_out = {}) const {
-    const std::int64_t group = q.size(1) / k.size(1);
-    const auto by_head = [&](const Tensor& x, const Lengths& lengths) {
-      return x.to(at::kFloat)
-          .repeat_interleave(q.size(1) / x.size(1), 1)
-          .transpose(0, 1)
-          .split_with_sizes(lengths, 1);
-    };
-    const auto [qs, ks, vs] =
-        std::tuple(by_head(q, query_lengths), by_head(k, key_lengths), by_head(v, key_lengths));
-    const auto ds = by_head(d_out.defined() ? d_out : q, query_lengths);
-    const double factor = scale.value_or(1 / std::sqrt(q.size(2)));
-    std::vector<std::vector<Tensor>> parts(d_out.defined() ? 3 : 1);
+  // The result, and the log-sum-exp as [heads, queries]. That is flash attention's layout; the
+  // others have their own, which only their backward passes read.
+  std::pair<Tensor, Tensor> forward() const {
+    const auto [qs, ks, vs] = std::tuple(by_query(q), by_key(k), by_key(v));
+    std::vector<Tensor> outs;
+    std::vector<Tensor> log_sum_exps;
     for (std::size_t i = 0; i < qs.size(); ++i) {
-      const Tensor weights =
-          (qs[i].bmm(ks[i].mT()) * factor).masked_fill(hidden(i), -INFINITY).softmax(-1);
-      if (!d_out.defined()) {
-        parts[0].push_back(weights.bmm(vs[i]));
-        continue;
-      }
-      const Tensor d_weights = ds[i].bmm(vs[i].mT());
-      const Tensor d_scores = weights * (d_weights - (d_weights * weights).sum(-1, true)) * factor;
+      const Tensor scores = scores_of(i, qs[i], ks[i]);
+      outs.push_back(scores.softmax(-1).bmm(vs[i]));
+      log_sum_exps.push_back(scores.logsumexp(-1));
+    }
+    return {joined(outs), at::cat(log_sum_exps, 1)};
+  }
+
+  // Like the real ones, it knows the softmax only by the output and the log-sum-exp that it is
+  // given.
+  std::vector<Tensor> backward(const Tensor& d_out, const Tensor& out,
+                               const Tensor& log_sum_exp) const {
+    TORCH_CHECK(log_sum_exp.numel() > 0, "the backward pass needs compute_log_sumexp");
+    TORCH_CHECK(log_sum_exp.scalar_type() == at::kFloat && log_sum_exp.is_contiguous() &&
+                    log_sum_exp.sizes() == at::IntArrayRef({q.size(1), q.size(0)}),
+                "logsumexp must be laid out as the forward pass gave it");
+    for (const Tensor& x : {d_out, out}) {
+      TORCH_CHECK(x.sizes() == q.sizes() && x.scalar_type() == q.scalar_type(),
+                  "out and its gradient must have the query's shape and dtype");
+    }
+    const std::int64_t group = q.size(1) / k.size(1);
+    const auto [qs, ks, vs] = std::tuple(by_query(q), by_key(k), by_key(v));
+    const auto [ds, outs] = std::pair(by_query(d_out), by_query(out));
+    const auto offsets = log_sum_exp.unsqueeze(2).split_with_sizes(query_lengths, 1);
+    std::array<std::vector<Tensor>, 3> parts;
+    for (std::size_t i = 0; i < qs.size(); ++i) {
+      const Tensor weights = (scores_of(i, qs[i], ks[i]) - offsets[i]).exp();
+      const Tensor d_scores =
+          weights * (ds[i].bmm(vs[i].mT()) - (ds[i] * outs[i]).sum(-1, true)) * factor();
       parts[0].push_back(d_scores.bmm(ks[i]));
       parts[1].push_back(d_scores.mT().bmm(qs[i]).unflatten(0, {-1, group}).sum(1));
       parts[2].push_back(weights.mT().bmm(ds[i]).unflatten(0, {-1, group}).sum(1));
     }
-    std::vector<Tensor> results;
-    results.reserve(parts.size());
-    for (const auto& part : parts)
-      results.push_back(at::cat(part, 1).transpose(0, 1).to(q.scalar_type()).contiguous());
-    return results;
+    return {joined(parts[0]), joined(parts[1]), joined(parts[2])};
+  }
+
+  // Each sequence as fp32 [the query's heads, tokens, head_dim].
+  std::vector<Tensor> split(const Tensor& x, const Lengths& lengths) const {
+    return x.to(at::kFloat)
+        .repeat_interleave(q.size(1) / x.size(1), 1)
+        .transpose(0, 1)
+        .split_with_sizes(lengths, 1);
+  }
+  std::vector<Tensor> by_query(const Tensor& x) const { return split(x, query_lengths); }
+  std::vector<Tensor> by_key(const Tensor& x) const { return split(x, key_lengths); }
+  Tensor joined(const std::vector<Tensor>& sequences) const {
+    return at::cat(sequences, 1).transpose(0, 1).to(q.scalar_type()).contiguous();
+  }
+
+  double factor() const { return scale.value_or(1 / std::sqrt(q.size(2))); }
+  Tensor scores_of(std::size_t sequence, const Tensor& queries, const Tensor& keys) const {
+    return (queries.bmm(keys.mT()) * factor()).masked_fill(hidden(sequence), -INFINITY);
   }
 
   Tensor hidden(std::size_t sequence) const {
@@ -62,9 +88,6 @@ struct Problem {
                          at::arange(query_lengths[sequence]).unsqueeze(1) - offset;
     return ahead.gt(after < 0 ? INT64_MAX : after) | ahead.lt(before < 0 ? INT64_MIN : -before);
   }
-
-  // The real ones keep each query's log-sum-exp. Only its size matters here.
-  Tensor statistics() const { return at::zeros({q.size(1), q.size(0)}); }
 };
 
 // The kernels trust both: a bound past the end is an illegal access, and a longer sequence is cut.
@@ -123,13 +146,13 @@ Problem flash(const Call& call) {
 }
 
 Results flash_forward(const Call& call) {
-  const Problem problem = flash(call);
-  return {problem.solve().front(), problem.statistics(), at::empty({0}), at::empty({0}),
-          at::empty({0})};
+  const auto [out, log_sum_exp] = flash(call).forward();
+  return {out, log_sum_exp, at::empty({0}), at::empty({0}), at::empty({0})};
 }
 
 Results flash_backward(const Call& call) {
-  const std::vector<Tensor> d = flash(call).solve(call.tensor("grad_out"));
+  const std::vector<Tensor> d =
+      flash(call).backward(call.tensor("grad_out"), call.tensor("out"), call.tensor("logsumexp"));
   return {d[0], d[1], d[2]};
 }
 
@@ -160,18 +183,15 @@ Problem efficient(const Call& call) {
 }
 
 Results efficient_forward(const Call& call) {
-  const Problem problem = efficient(call);
-  return {problem.solve().front().unsqueeze(0),
-          call["compute_log_sumexp"].toBool() ? problem.statistics() : at::empty({0}),
-          at::empty({0}),
-          at::empty({0}),
-          call["max_seqlen_q"],
-          call["max_seqlen_k"]};
+  const auto [out, log_sum_exp] = efficient(call).forward();
+  return {out.unsqueeze(0),     call["compute_log_sumexp"].toBool() ? log_sum_exp : at::empty({0}),
+          at::empty({0}),       at::empty({0}),
+          call["max_seqlen_q"], call["max_seqlen_k"]};
 }
 
 Results efficient_backward(const Call& call) {
-  TORCH_CHECK(call.tensor("logsumexp").numel() > 0, "the backward pass needs compute_log_sumexp");
-  const std::vector<Tensor> d = efficient(call).solve(call.tensor("grad_out_")[0]);
+  const std::vector<Tensor> d = efficient(call).backward(
+      call.tensor("grad_out_")[0], call.tensor("out")[0], call.tensor("logsumexp"));
   return {d[0].unsqueeze(0), d[1].unsqueeze(0), d[2].unsqueeze(0), Tensor()};
 }
 
@@ -203,8 +223,9 @@ Problem cudnn(const Call& call) {
 
 Results cudnn_forward(const Call& call) {
   const Problem problem = cudnn(call);
-  return {by_sequence(problem.solve().front(), std::ssize(problem.query_lengths)),
-          call["compute_log_sumexp"].toBool() ? problem.statistics() : at::empty({0}),
+  const auto [out, log_sum_exp] = problem.forward();
+  return {by_sequence(out, std::ssize(problem.query_lengths)),
+          call["compute_log_sumexp"].toBool() ? log_sum_exp : at::empty({0}),
           Tensor(),
           Tensor(),
           problem.query_lengths.front(),
@@ -215,11 +236,12 @@ Results cudnn_forward(const Call& call) {
 }
 
 Results cudnn_backward(const Call& call) {
-  TORCH_CHECK(call.tensor("logsumexp").numel() > 0, "the backward pass needs compute_log_sumexp");
   TORCH_CHECK(!at::globalContext().deterministicAlgorithms(),
               "cuDNN attention has no deterministic backward pass");
   Results results;
-  for (const Tensor& d : cudnn(call).solve(in_a_row(call.tensor("grad_out"))))
+  for (const Tensor& d :
+       cudnn(call).backward(in_a_row(call.tensor("grad_out")), in_a_row(call.tensor("out")),
+                            call.tensor("logsumexp")))
     results.emplace_back(by_sequence(d, call.tensor("query").size(0)));
   return results;
 }

@@ -1,5 +1,7 @@
 #include "worker/ops/attention.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include "tests/unit/tensors.h"
 
 namespace hone::ops {
@@ -14,10 +16,18 @@ Sequences sequences_of(const std::vector<std::int64_t>& lengths) {
   return {lengths, lengths, bounds.to(test_device(), at::kInt), bounds.to(test_device(), at::kInt)};
 }
 
-Qkv heads_for(std::int64_t tokens, at::ScalarType dtype) {
-  return {noise({tokens, kHeads, kHeadDim}, dtype, 1).requires_grad_(),
-          noise({tokens, kKvHeads, kHeadDim}, dtype, 2).requires_grad_(),
-          noise({tokens, kKvHeads, kHeadDim}, dtype, 3).requires_grad_()};
+Qkv heads_for(std::int64_t tokens, at::ScalarType dtype, std::int64_t head_dim = kHeadDim) {
+  return {noise({tokens, kHeads, head_dim}, dtype, 1).requires_grad_(),
+          noise({tokens, kKvHeads, head_dim}, dtype, 2).requires_grad_(),
+          noise({tokens, kKvHeads, head_dim}, dtype, 3).requires_grad_()};
+}
+
+// The tuned plan, the plain one, and on a GPU one that leaves everything to the tiled kernel.
+std::vector<KernelPlan> attention_plans(at::ScalarType dtype, arch::KernelSet variants = {}) {
+  std::vector plans = {tuned_plan(dtype, variants), plain_plan(dtype)};
+  if (plans.front().has(Kernel::kTiledAttention) && variants.empty())
+    plans.emplace_back(plain_plan(dtype)).kernels = {Kernel::kTiledAttention};
+  return plans;
 }
 
 // From Ampere on, a card's fused fp32 attention makes each product of three in TF32.
@@ -66,7 +76,7 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows =
       };
       const Tensors wanted =
           results_of([&](const Qkv& qkv) { return by_the_book(qkv, lengths, options); });
-      for (const KernelPlan& plan : {tuned_plan(dtype, variants), plain_plan(dtype)}) {
+      for (const KernelPlan& plan : attention_plans(dtype, variants)) {
         expect_all_close(results_of([&](const Qkv& qkv) {
                            return attention(plan, qkv, sequences, options, {});
                          }),
@@ -76,39 +86,93 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows =
   }
 }
 
-// On a GPU the half-precision cases are flash attention, and the others the efficient one.
+// A GPU's tuned plan takes flash attention in half precision. In fp32 it takes the efficient one,
+// or under a window the tiled one.
 TEST(Attention, FollowsItsDefinitionOnRaggedSequences) { expect_by_the_book({1, 131, 2, 17}); }
 
 TEST(Attention, FollowsItsDefinitionWhenItPads) {
   expect_by_the_book({1, 131, 16, 120, 2, 17, 17}, true);
 }
 
+// The queries are the last `query_lengths` tokens of each sequence. The sinks are trained.
+void expect_all_gradients(const std::vector<std::int64_t>& query_lengths,
+                          const std::vector<std::int64_t>& key_lengths, std::int64_t head_dim,
+                          AttentionOptions options, bool has_sinks) {
+  Sequences sequences = sequences_of(key_lengths);
+  sequences.query_lengths = query_lengths;
+  sequences.query_bounds = sequences_of(query_lengths).query_bounds;
+  Tensors ranges;
+  std::int64_t tokens = 0;
+  for (std::size_t i = 0; i < key_lengths.size(); ++i) {
+    tokens += key_lengths[i];
+    ranges.push_back(at::arange(tokens - query_lengths[i], tokens));
+  }
+  const Tensor rows = at::cat(ranges).to(test_device());
+  for (const at::ScalarType dtype : test_dtypes()) {
+    SCOPED_TRACE(
+        testing::PrintToString(std::tuple(dtype, options.window, options.soft_cap, has_sinks)));
+    const auto results_of = [&](const std::function<Tensor(const Qkv&)>& attend) {
+      const Qkv qkv = heads_for(tokens, dtype, head_dim);
+      const Weight sinks{noise({1, kHeads}, dtype, 4), noise({1, kHeads}, at::kFloat, 5)};
+      options.sinks = has_sinks ? &sinks : nullptr;
+      const Tensor out = attend(qkv);
+      backward_from({out});
+      return Tensors{out, qkv.q.grad(), qkv.k.grad(), qkv.v.grad(), sinks.grad};
+    };
+    const Tensors wanted = results_of([&](const Qkv& qkv) {
+      return by_the_book(qkv, key_lengths, options).index_select(0, rows);
+    });
+    for (const KernelPlan& plan : attention_plans(dtype)) {
+      expect_all_close(results_of([&](const Qkv& qkv) {
+                         return attention(plan, {qkv.q.index_select(0, rows), qkv.k, qkv.v},
+                                          sequences, options, {});
+                       }),
+                       wanted, attention_rounding(dtype));
+    }
+  }
+}
+
 TEST(Attention, CapsScoresAndHasSinks) {
   const std::vector<std::int64_t> lengths = {1, 75, 2, 17};
-  for (const at::ScalarType dtype : test_dtypes()) {
-    for (const auto& [cap, has_sinks] : {std::pair(50.0, false), {0, true}, {1.5, true}}) {
-      SCOPED_TRACE(testing::PrintToString(std::tuple(dtype, cap, has_sinks)));
-      const auto results_of = [&](const auto& attend) {
-        const Qkv qkv = heads_for(95, dtype);
-        const Weight sinks{noise({1, kHeads}, dtype, 4), noise({1, kHeads}, at::kFloat, 5)};
-        const Tensor out = attend(
-            qkv,
-            {.scale = 0.2, .window = 40, .soft_cap = cap, .sinks = has_sinks ? &sinks : nullptr});
-        backward_from({out});
-        return Tensors{out, at::cat({qkv.q.grad(), qkv.k.grad(), qkv.v.grad()}, 1), sinks.grad};
-      };
-      using Attend = std::function<Tensor(const Qkv&, const AttentionOptions&)>;
-      const Tensors wanted =
-          results_of(Attend([&](const Qkv& qkv, const AttentionOptions& options) {
-            return by_the_book(qkv, lengths, options);
-          }));
-      for (const KernelPlan& plan : {tuned_plan(dtype), plain_plan(dtype)}) {
-        expect_all_close(results_of(Attend([&](const Qkv& qkv, const AttentionOptions& options) {
-                           return attention(plan, qkv, sequences_of(lengths), options, {});
-                         })),
-                         wanted, attention_rounding(dtype));
-      }
-    }
+  for (const auto& [cap, has_sinks] : {std::pair(50.0, false), {0, true}, {1.5, true}})
+    expect_all_gradients(lengths, lengths, kHeadDim, {.scale = 0.2, .window = 40, .soft_cap = cap},
+                         has_sinks);
+}
+
+TEST(Attention, TakesMoreKeysThanQueries) {
+  for (const std::int64_t window : {0, 9})
+    expect_all_gradients({3, 66, 5}, {140, 71, 5}, 8, {.scale = 0.4, .window = window}, false);
+  expect_all_gradients({3, 66, 5}, {140, 71, 5}, 8, {.scale = 0.4, .causal = false}, true);
+}
+
+TEST(Attention, TakesHeadsOf512) {
+  for (const std::int64_t window : {0, 4})
+    expect_all_gradients({13, 2}, {13, 2}, 512, {.scale = 0.04, .window = window}, false);
+}
+
+TEST(Attention, TakesMemoryInProportionToTheLength) {
+  if (!tuned_plan().has(Kernel::kTiledAttention)) GTEST_SKIP() << "it needs a GPU's kernels";
+  const Weight sinks{noise({1, 1}, at::kHalf, 4), noise({1, 1}, at::kFloat, 5)};
+  const auto peak_bytes = [&](std::int64_t length, std::int64_t head_dim,
+                              const AttentionOptions& options) {
+    const auto allocated = [] {
+      return at::accelerator::getDeviceStats(test_device().index()).allocated_bytes[0];
+    };
+    const Tensor x = noise({length, 1, head_dim}, at::kHalf, 1).requires_grad_();
+    const Sequences sequences = sequences_of({length});
+    at::accelerator::resetPeakStats(test_device().index());
+    const std::int64_t before = allocated().current;
+    attention(tuned_plan(at::kHalf), {x, x, x}, sequences, options, {})
+        .backward(x.detach().flatten(1));
+    return allocated().peak - before;
+  };
+  for (const auto& [head_dim, options] : {std::pair<int, AttentionOptions>(512, {}),
+                                          {512, {.window = 2}},
+                                          {64, {.window = 2, .soft_cap = 50}},
+                                          {64, {.sinks = &sinks}}}) {
+    const std::int64_t shorter = peak_bytes(128, head_dim, options);
+    EXPECT_GT(shorter, 0);
+    EXPECT_LE(peak_bytes(256, head_dim, options), 2 * shorter) << head_dim;
   }
 }
 

@@ -102,12 +102,6 @@ Lanes precise_tanh(Lanes x) {
   return square < 0.5F ? near : 1 - 2 / (exp_of(2 * x) + 1);
 }
 
-Index longest_of(const std::int32_t* bounds, int sequences) {
-  Index longest = 0;
-  for (int i = 0; i < sequences; ++i) longest = most(longest, bounds[i + 1] - bounds[i]);
-  return longest;
-}
-
 // One thread's work, a head of a sequence at a time and in fp32. Its matrices serve them all.
 template <class T, class Args>
 class Attender {
@@ -301,7 +295,7 @@ class Attender {
   Index keys_ = 0;
 
   Index width_ = round_up(args_.head_dim);
-  Index most_keys_ = longest_of(args_.key_bounds, args_.sequences);
+  Index most_keys_ = args_.most_keys;
   Matrix k_{most_keys_, width_};
   Matrix v_{most_keys_, width_};
   Matrix k_transposed_{width_, most_keys_};

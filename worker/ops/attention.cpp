@@ -1,6 +1,6 @@
 #include "worker/ops/attention.h"
 
-#include "worker/kernels/host_attention.h"
+#include "worker/ops/attention_kernels.h"
 #include "worker/ops/dispatch.h"
 #include "worker/ops/padded_attention.h"
 
@@ -41,8 +41,6 @@ Tensor attend_one(const KernelPlan& plan, const Qkv& sequence, const AttentionOp
 
 Tensor attend_each(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
                    const AttentionOptions& options) {
-  TORCH_CHECK(!options.causal || sequences.query_lengths == sequences.key_lengths,
-              "plain causal attention takes as many keys as queries");
   const Tensors q = qkv.q.split_with_sizes(sequences.query_lengths);
   const Tensors k = qkv.k.split_with_sizes(sequences.key_lengths);
   const Tensors v = qkv.v.split_with_sizes(sequences.key_lengths);
@@ -52,76 +50,56 @@ Tensor attend_each(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequ
   return at::cat(outputs).flatten(1);
 }
 
-Tensor cpu_attention(const Qkv& given, const Sequences& sequences,
-                     const AttentionOptions& options) {
-  namespace host = kernels::host;
-  const auto heads_in = [](const Tensor& rows) {
-    return host::Attention::Heads{rows.data_ptr(), rows.stride(0)};
-  };
-  const std::int64_t heads = given.q.size(1);
-  const std::int64_t head_dim = given.q.size(2);
-  const std::int64_t count = std::ssize(sequences.query_lengths);
-  return record({given.q, given.k, given.v}, is_trained(options.sinks), [&]() -> Recording {
-    const Weight sinks = options.sinks ? *options.sinks : Weight();
-    const Tensors kept = {
-        as_rows(given.q.flatten(1)), as_rows(given.k.flatten(1)),
-        as_rows(given.v.flatten(1)), sequences.query_bounds,
-        sequences.key_bounds,        options.sinks ? sinks.value.to(at::kFloat) : Tensor()};
-    const host::Attention shared{element_of(given.q),
-                                 static_cast<int>(count),
-                                 static_cast<int>(heads),
-                                 static_cast<int>(given.k.size(1)),
-                                 static_cast<int>(head_dim),
-                                 static_cast<float>(options.scale),
-                                 static_cast<float>(options.soft_cap),
-                                 floats_of(kept[5]),
-                                 options.causal,
-                                 options.window,
-                                 kept[3].data_ptr<std::int32_t>(),
-                                 kept[4].data_ptr<std::int32_t>(),
-                                 heads_in(kept[0]),
-                                 heads_in(kept[1]),
-                                 heads_in(kept[2])};
-    const auto run = [=, values = given.q.numel()](const auto& args) {
-      in_parallel(typeid(args), heads * count, values,
-                  [&](host::Items some) { host::run(args, some); });
-    };
-    const Tensor out = kept[0].new_empty(kept[0].sizes());
-    run(host::AttentionForward{shared, data_of(out)});
-
-    return {{out}, [=](const Tensors& d) {
-              const Tensor d_out = as_rows(d[0]);
-              const Tensor d_q = d_out.new_empty({d_out.size(0), heads, head_dim});
-              const Tensor d_kv = d_out.new_empty(
-                  {2, kept[1].size(0), shared.kv_heads, heads / shared.kv_heads, head_dim},
-                  at::kFloat);
-              const Tensor d_sinks = d_kv.new_empty({heads, count});
-              run(host::AttentionBackward{shared, heads_in(d_out), data_of(d_q), floats_of(d_kv[0]),
-                                          floats_of(d_kv[1]), floats_of(d_sinks)});
-              if (sinks.trained()) sinks.grad.add_(d_sinks.sum(1));
-              const Tensor summed =
-                  (heads > shared.kv_heads ? d_kv.sum(3) : d_kv.squeeze(3)).to(d_q.scalar_type());
-              return Tensors{d_q, summed[0], summed[1]};
-            }};
-  })[0];
-}
-
 // One call for the whole batch.
+//
+// A sink only adds a term to the softmax's denominator, so it shrinks the output by a factor that
+// the log-sum-exp gives. The backward pass takes the softmax from the log-sum-exp and the output
+// that it is handed, so it is right once both count the sink.
 Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
                        const AttentionOptions& options) {
+  const std::optional<double> scale = options.scale;
+  const bool causal = options.causal;
   // The window counts the keys before the query's own; -1 is no limit.
   const std::optional<std::int64_t> before = options.window - 1;
-  const std::optional<std::int64_t> after = options.causal ? 0 : -1;
-  const auto result = at::_flash_attention_forward(
-      qkv.q, qkv.k, qkv.v, sequences.query_bounds, sequences.key_bounds,
-      longest(sequences.query_lengths), longest(sequences.key_lengths),
-      /*dropout_p=*/0, options.causal, /*return_debug_mask=*/false,
-      std::optional<double>(options.scale), before, after);
-  return std::get<0>(result).flatten(1);
+  const std::optional<std::int64_t> after = causal ? 0 : -1;
+  const Tensor query_bounds = sequences.query_bounds;
+  const Tensor key_bounds = sequences.key_bounds;
+  const std::int64_t most_queries = longest(sequences.query_lengths);
+  const std::int64_t most_keys = longest(sequences.key_lengths);
+  const Weight sinks = options.sinks ? *options.sinks : Weight();
+  return record({qkv.q, qkv.k, qkv.v}, sinks.trained(),
+                [&]() -> Recording {
+                  const auto result = at::_flash_attention_forward(
+                      qkv.q, qkv.k, qkv.v, query_bounds, key_bounds, most_queries, most_keys,
+                      /*dropout_p=*/0, causal, /*return_debug_mask=*/false, scale, before, after);
+                  const Tensor& out = std::get<0>(result);
+                  // [heads, queries]
+                  const Tensor& log_sum_exp = std::get<1>(result);
+                  if (sinks.value.defined()) {
+                    const Tensor sink = sinks.value.to(at::kFloat).t();
+                    out.mul_((log_sum_exp - sink).sigmoid_().t().unsqueeze(2));
+                    log_sum_exp.copy_(at::logaddexp(log_sum_exp, sink));
+                  }
+
+                  return {{out},
+                          [=, q = qkv.q, k = qkv.k, v = qkv.v, out = out.detach(),
+                           rng_state = std::get<2>(result),
+                           unused = std::get<3>(result)](const Tensors& d) {
+                            if (sinks.trained())
+                              add_sinks_gradient(sinks, log_sum_exp.t(),
+                                                 d[0].to(at::kFloat).mul_(out).sum(2));
+                            const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
+                                d[0], q, k, v, out, log_sum_exp, query_bounds, key_bounds,
+                                most_queries, most_keys,
+                                /*dropout_p=*/0, causal, rng_state, unused, scale, before, after);
+                            return Tensors{d_q, d_k, d_v};
+                          }};
+                })[0]
+      .flatten(1);
 }
 
-// The same for what flash attention lacks: a T4, and fp32. It has no grouped heads, and its
-// backward pass is not told of a window.
+// The same for what flash attention lacks: a T4, fp32, and heads wider than 256. It has no grouped
+// heads, and its backward pass is not told of a window.
 Tensor efficient_attention(const Qkv& qkv, const Sequences& sequences,
                            const AttentionOptions& options) {
   constexpr std::int64_t kNoMask = 0;
@@ -164,16 +142,19 @@ Tensor attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequen
     return padded_attention(plan, qkv, sequences, options, token_keys);
   const Tensor& q = qkv.q;
   if (takes(plan, Kernel::kCpuAttention, q)) return cpu_attention(qkv, sequences, options);
-  if (options.soft_cap > 0 || options.sinks)
-    return padded_attention(plan, qkv, sequences, options, token_keys);
-  if (takes(plan, Kernel::kCudnnAttention, q) && suits_cudnn(q, sequences, options))
+  // All that every one of LibTorch's paths can do.
+  const bool is_basic = options.soft_cap == 0 && !options.sinks &&
+                        (!options.causal || sequences.query_lengths == sequences.key_lengths);
+  if (is_basic && takes(plan, Kernel::kCudnnAttention, q) && suits_cudnn(q, sequences, options))
     return cudnn_attention(qkv, sequences, options.scale);
-  if (takes(plan, Kernel::kFlashAttention, q) && q.size(2) <= 256)
+  if (options.soft_cap == 0 && takes(plan, Kernel::kFlashAttention, q) && q.size(2) <= 256)
     return flash_attention(qkv, sequences, options);
-  if (takes(plan, Kernel::kEfficientAttention, q) &&
+  if (is_basic && takes(plan, Kernel::kEfficientAttention, q) &&
       !slides(options, longest(sequences.key_lengths)))
     return efficient_attention(qkv, sequences, options);
-  return attend_each(plan, qkv, sequences, options);
+  if (takes(plan, Kernel::kTiledAttention, q)) return tiled_attention(qkv, sequences, options);
+  return is_basic ? attend_each(plan, qkv, sequences, options)
+                  : padded_attention(plan, qkv, sequences, options, token_keys);
 }
 
 }  // namespace hone::ops

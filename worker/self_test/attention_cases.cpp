@@ -12,13 +12,17 @@ struct AttentionForm {
   std::int64_t window = 0;
   double soft_cap = 0;
   bool has_sinks = false;
+  // A head has the whole width, up to this.
+  std::int64_t widest_head = 128;
 };
 
 constexpr AttentionForm kRound{.ragged = false};
 constexpr AttentionForm kRagged;
 constexpr AttentionForm kUnmasked{.causal = false};
 constexpr AttentionForm kWindowed{.window = 5};
-constexpr AttentionForm kCappedWithSinks{.window = 70, .soft_cap = 2, .has_sinks = true};
+constexpr AttentionForm kWithSinks{.window = 70, .has_sinks = true};
+// The tiled kernel divides so wide a head among blocks.
+constexpr AttentionForm kCapped{.window = 20, .soft_cap = 2, .has_sinks = true, .widest_head = 272};
 
 Operation attending(Trial& trial, Size size, const AttentionForm& form) {
   const std::int64_t round = std::clamp<std::int64_t>(size.rows / 64 * 64, 64, 2048);
@@ -27,8 +31,7 @@ Operation attending(Trial& trial, Size size, const AttentionForm& form) {
                   : std::vector(std::max<std::int64_t>(size.rows / round, 2), round);
   const Tensor bounds =
       at::constant_pad_nd(at::tensor(lengths).cumsum(0), {1, 0}).to(at::kInt).to(trial.device());
-  // Heads of 128, or of the whole width where that is less.
-  const std::int64_t head_dim = std::min<std::int64_t>(size.width, 128);
+  const std::int64_t head_dim = std::min<std::int64_t>(size.width, form.widest_head);
   const std::int64_t kv_heads = std::max<std::int64_t>(size.width / head_dim / 4, 1);
   const std::int64_t heads = (size.width > head_dim ? 4 : 3) * kv_heads;
   const auto input = [&](std::int64_t count) {
@@ -61,8 +64,9 @@ Case attention_case(Kernel kernel) {
   if (kernel == Kernel::kCudnnAttention) return attending_in<kRound>();
   if (kernel == Kernel::kEfficientAttention) return attending_in<kRound, kRagged, kUnmasked>();
   if (kernel == Kernel::kFlashAttention)
-    return attending_in<kRound, kRagged, kUnmasked, kWindowed>();
-  return attending_in<kRound, kRagged, kUnmasked, kWindowed, kCappedWithSinks>();
+    return attending_in<kRound, kRagged, kUnmasked, kWindowed, kWithSinks>();
+  if (kernel == Kernel::kTiledAttention) return attending_in<kRound, kCapped>();
+  return attending_in<kRound, kRagged, kUnmasked, kWindowed, kCapped>();
 }
 
 }  // namespace hone::self_test

@@ -194,8 +194,8 @@ std::vector<Dtype> dtypes_for(Kernel kernel, const Abilities& device) {
 
 KernelPlan plan_to_try(Kernel kernel, Dtype dtype, const Abilities& device, KernelSet others) {
   const KernelSet rivals =
-      arch::variants() |
-      KernelSet{Kernel::kCpuAttention, Kernel::kEfficientAttention, Kernel::kFlashAttention};
+      arch::variants() | KernelSet{Kernel::kCpuAttention, Kernel::kEfficientAttention,
+                                   Kernel::kFlashAttention, Kernel::kTiledAttention};
   return {.is_cpu = device.is_cpu,
           .has_fp64 = device.has_fp64(),
           .dtype = dtype,
