@@ -331,7 +331,7 @@ __device__ float out_dot_of(const TiledAttentionBackward& args, Range queries, i
 }
 
 template <class T, int kSpans>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     attention_queries_backward(TiledAttentionBackward args) {
   const Assignment<kSpans> own(args, args.heads);
   const Sequence sequence(args, own.sequence);
@@ -367,7 +367,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T, int kSpans>
-__global__ void __launch_bounds__(kThreads) attention_keys_backward(TiledAttentionBackward args) {
+__global__ void __launch_bounds__(kThreads, 1)
+    attention_keys_backward(TiledAttentionBackward args) {
   const Assignment<kSpans> own(args, args.kv_heads);
   const Sequence sequence(args, own.sequence);
   const Range keys = own.keys_of(sequence);
