@@ -100,6 +100,37 @@ template <class T>
 inline constexpr bool kOnMatrixUnits =
     std::is_same_v<T, __half> || (__CUDA_ARCH__ >= 800 && std::is_same_v<T, __nv_bfloat16>);
 
+template <class Fragment>
+__device__ void load_operand(Fragment& to, const __half* from, int stride) {
+  nvcuda::wmma::load_matrix_sync(to, from, stride);
+}
+
+// In bf16, nvcc does not tell the same instruction that it reads shared memory, and makes four
+// generic loads of what is otherwise one load of a whole matrix.
+template <class Side, class Order>
+__device__ void load_operand(
+    nvcuda::wmma::fragment<Side, kTile, kTile, kTile, __nv_bfloat16, Order>& to,
+    const __nv_bfloat16* from, int stride) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(from));
+  unsigned words[4];
+#define HONE_LOAD_OPERAND(side, order)                                          \
+  asm volatile("wmma.load." side ".sync.aligned." order                         \
+               ".m16n16k16.shared.bf16 "                                        \
+               "{%0, %1, %2, %3}, [%4], %5;"                                    \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) \
+               : "r"(address), "r"(stride)                                      \
+               : "memory")
+  constexpr bool kIsLeft = std::is_same_v<Side, nvcuda::wmma::matrix_a>;
+  constexpr bool kByRows = std::is_same_v<Order, nvcuda::wmma::row_major>;
+  if constexpr (kIsLeft && kByRows) HONE_LOAD_OPERAND("a", "row");
+  if constexpr (kIsLeft && !kByRows) HONE_LOAD_OPERAND("a", "col");
+  if constexpr (!kIsLeft && kByRows) HONE_LOAD_OPERAND("b", "row");
+  if constexpr (!kIsLeft && !kByRows) HONE_LOAD_OPERAND("b", "col");
+#undef HONE_LOAD_OPERAND
+  static_assert(sizeof(to.x) == sizeof(words));
+  memcpy(static_cast<void*>(to.x), words, sizeof(words));
+}
+
 template <class T, int kRows, int kColumns>
 class Tiles<T, kRows, kColumns, std::enable_if_t<kOnMatrixUnits<T>>> {
  public:
@@ -112,12 +143,11 @@ class Tiles<T, kRows, kColumns, std::enable_if_t<kOnMatrixUnits<T>>> {
     for (int step = 0; step < depth; step += kTile) {
       Operand<nvcuda::wmma::matrix_b, kB> right[kColumns];
 #pragma unroll
-      for (int j = 0; j < kColumns; ++j)
-        nvcuda::wmma::load_matrix_sync(right[j], b.at(step, j * kTile), b.stride);
+      for (int j = 0; j < kColumns; ++j) load_operand(right[j], b.at(step, j * kTile), b.stride);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         Operand<nvcuda::wmma::matrix_a, kA> left;
-        nvcuda::wmma::load_matrix_sync(left, a.at(i * kTile, step), a.stride);
+        load_operand(left, a.at(i * kTile, step), a.stride);
 #pragma unroll
         for (int j = 0; j < kColumns; ++j)
           nvcuda::wmma::mma_sync(sums_[i][j], left, right[j], sums_[i][j]);
