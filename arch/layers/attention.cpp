@@ -39,20 +39,29 @@ double attention_bytes(const Attention& layer, double queries, double keys, doub
   const double query = layer.query_width();
   const double key = layer.key_width();
   const bool drops = layer.dropout.probability > 0;
-  if (drops || layer.has_relative_bias) {
-    const double per_pair = kFloatBytes + (drops ? wide + mode.mask_bytes(layer.dropout) : 0);
+  const bool caps = layer.soft_cap > 0;
+  const bool is_basic = !caps && !layer.sinks;
+  const bool slides = layer.window > 0 && pairs > layer.window * queries;
+  const bool is_flash = plan.has(Kernel::kFlashAttention) && !caps && layer.head_dim <= 256;
+  const bool is_efficient =
+      plan.has(Kernel::kEfficientAttention) && !is_flash && is_basic && !slides;
+  const bool is_fused = is_flash || is_efficient || plan.has(Kernel::kTiledAttention);
+  if (drops || layer.has_relative_bias ||
+      !(is_basic || is_fused || plan.has(Kernel::kCpuAttention))) {
+    // The softmax, the cap's tanh, and the weights once more if they are dropped or narrowed.
+    const double per_pair = kFloatBytes * (caps ? 2 : 1) +
+                            (drops || wide != kFloatBytes ? wide : 0) +
+                            mode.mask_bytes(layer.dropout);
     return kPadding * (kFloatBytes * queries * query + (kFloatBytes + wide) * keys * key +
                        per_pair * layer.heads * pairs);
   }
   if (plan.has(Kernel::kCpuAttention)) return element * (queries * query + 2 * keys * key);
 
-  const bool slides = layer.window > 0 && pairs > layer.window * queries;
-  const bool is_flash = plan.has(Kernel::kFlashAttention);
-  if (is_flash || (plan.has(Kernel::kEfficientAttention) && !slides)) {
+  if (is_fused) {
     // These keep their output, which the next layer counts if it keeps that very tensor.
     const bool shares_output = plan.margin == 0 && !(mode.trains_weights && plan.has(Kernel::kFp8));
     return element *
-           (queries * query * (shares_output ? 1 : 2) + 2 * keys * (is_flash ? key : query));
+           (queries * query * (shares_output ? 1 : 2) + 2 * keys * (is_efficient ? query : key));
   }
   // One sequence at a time, with the keys repeated for each head, and its output. An unrotated
   // value is a view, which keeps the whole projection.
