@@ -50,6 +50,12 @@ bool is_parameter(const Module& module) {
   return module.kind == Module::Kind::kRouter || module.kind == Module::Kind::kExperts;
 }
 
+// Such as `experts.down_proj`.
+std::string short_name(const Module& parameter) {
+  const std::string name = parameter.weight_name(parameter.parts.front());
+  return last_part(parent_of(name)) + "." + last_part(name);
+}
+
 std::optional<double> find_in_patterns(const Json& patterns, const std::string& name) {
   for (const auto& [end, value] : patterns.items()) {
     if (Pattern(fmt::format(R"((.*\.)?({}))", end), "adapter_config.json").matches(name))
@@ -91,11 +97,31 @@ void move_to_parameters(LoraConfig& config, const Module& module) {
   config.alpha_pattern[R"(.*\.)" + name] = config.alpha * std::ssize(old_names);
 }
 
+bool names_a_linear_layer(const std::string& target, const std::vector<Module>& modules) {
+  return std::ranges::any_of(modules, [&](const Module& module) {
+    return module.is_text_linear() && std::ranges::any_of(module.parts, [&](const auto& part) {
+             return path_ends_with(part.path, target);
+           });
+  });
+}
+
+void refuse_if_only_a_parameter(const std::string& target, const std::vector<Module>& modules) {
+  for (const Module& module : modules) {
+    const bool is_meant = is_parameter(module) && (path_ends_with(module.path(), target) ||
+                                                   std::ranges::count(module.pieces, target) > 0);
+    if (is_meant && !names_a_linear_layer(target, modules))
+      refuse(
+          "lora_target_modules: '{}' is no linear layer of this model; name {} in "
+          "lora_target_parameters",
+          target, short_name(module));
+  }
+}
+
 void check_parameters(const LoraConfig& config, const std::vector<Module>& modules) {
   std::set<std::string> known;
   for (const Module& module : modules) {
     const std::string name = module.weight_name(module.parts.front());
-    if (is_parameter(module)) known.insert(last_part(parent_of(name)) + "." + last_part(name));
+    if (is_parameter(module)) known.insert(short_name(module));
     const bool has_pattern = std::ranges::any_of(module.parts, [&](const Module::Part& part) {
       return config.adapts(module, part) && (find_in_patterns(config.rank_pattern, part.path) ||
                                              find_in_patterns(config.alpha_pattern, part.path));
@@ -172,6 +198,7 @@ void LoraConfig::check_modules(const Architecture& model) const {
   }
   check_parameters(*this, modules);
   if (!is_from_peft) {
+    for (const std::string& target : targets) refuse_if_only_a_parameter(target, modules);
     refuse_unmatched("modules_to_save", modules_to_save, modules, is_saved_as);
     std::erase_if(modules, [&](const Module& module) {
       return !module.is_product() || is_parameter(module) ||
@@ -198,13 +225,8 @@ void LoraConfig::write_out_targets(const Architecture& model) {
   }
   // Dense blocks may have linear layers of those names too.
   std::erase_if(targets, [&](const std::string& target) {
-    const auto is_named = [&](const Module& module) {
-      return module.is_text_linear() && std::ranges::any_of(module.parts, [&](const auto& part) {
-               return path_ends_with(part.path, target);
-             });
-    };
     return old_names.contains(last_part(target)) && !target_parameters.empty() &&
-           std::ranges::none_of(modules, is_named);
+           !names_a_linear_layer(target, modules);
   });
   for (const Module& module : modules) {
     if (!takes_all || !module.is_text_linear()) continue;
@@ -220,7 +242,7 @@ std::string LoraConfig::describe_experts(const Architecture& model) const {
   std::int64_t covered = 0;
   for (const Module& module : modules_of(model)) {
     if (module.kind != Module::Kind::kExperts) continue;
-    if (++stacks <= 2) names.push_back("experts." + last_part(module.path()));
+    if (++stacks <= 2) names.push_back(short_name(module));
     covered += adapts(module) || saves(module) ? 1 : 0;
   }
   if (covered == stacks) return "the adapter covers the experts";

@@ -17,7 +17,7 @@ QUICK_FILES = {
     "test_programs",
     "test_service",
 }
-QUICK_TESTS = {"test_every_weight", "test_lora", "test_greedy_answers_are_transformers"}
+QUICK_TESTS = {"test_lora", "test_greedy_answers_are_transformers"}
 
 
 def pytest_collection_modifyitems(items):

@@ -113,6 +113,7 @@ def test_qlora_follows_trainer_on_the_rounded_weights(tmp_path, family):
     adapter = full_adapter(tmp_path / "adapter", model)
     theirs = oracle.train(oracle.load(rounded, adapter), ROWS, **SETTINGS)
     keys = dict(model=model, adapter_name_or_path=adapter, load_in_4bit=True, **SETTINGS)
+    keys["logging_steps"] = 1
     ours = train_warm(
         tmp_path / "out", train_file=write_rows(tmp_path / "rows.jsonl", ROWS), **keys
     )
@@ -143,7 +144,9 @@ def test_a_resume_ends_with_the_same_bytes(tmp_path, family, lora):
     cluster.hone("wait", job)
     cluster.hone("download", job, output_dir=tmp_path / "whole")
     cluster.hone("download", job, step=3, output_dir=tmp_path / "third")
-    resumed = train_warm(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "third", **keys)
+    resumed = train_warm(
+        tmp_path / "resumed", resume_from_checkpoint=tmp_path / "third" / "checkpoint-3", **keys
+    )
     whole = json.loads((tmp_path / "whole" / "trainer_state.json").read_text())
     for name in ("loss", "aux_loss"):
         assert column(resumed, name) == column(whole, name)

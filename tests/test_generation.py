@@ -1,11 +1,10 @@
 import json
 
-import pytest
 import torch
 from transformers import AutoTokenizer
 
 from support import oracle
-from support.families import FAMILIES, LONGROPE
+from support.families import LONGROPE, each_family
 from support.models import SMOLLM, counting_rows, make_model, pretrained
 from support.programs import ROOT, column, generate, hone, json_lines, train, write_rows
 
@@ -20,7 +19,20 @@ def continuation(model, ids, count):
     return output[0, len(ids) :].tolist()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@each_family(
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "phi3",
+    "olmo2",
+    "gpt2",
+    "gemma2",
+    "gemma4",
+    "gpt_oss",
+    "ministral3",
+    "qwen3_5_moe_text",
+)
 def test_greedy_answers_are_transformers(tmp_path, family):
     model = make_model(tmp_path / "model", family)
     prompts = [{"input_ids": row["input_ids"][:-1]} for row in counting_rows(18)]

@@ -8,6 +8,7 @@ import shutil
 import pytest
 from pytest import approx
 
+from support.families import FAMILIES
 from support.models import make_model
 from support.pairs import FAMILIES as WITH_ENCODER
 from support.pairs import make_pair_model
@@ -26,6 +27,14 @@ SHAPES = {
     "qwen3": dict(DECODER, head_dim=64),
     "phi3": dict(DECODER, resid_pdrop=0.1),
     "olmo2": DECODER,
+    "gemma2": dict(DECODER, head_dim=32),
+    "gemma4_text": dict(DECODER, num_hidden_layers=5, vocab_size_per_layer_input=1000),
+    "gemma4_moe": dict(DECODER, num_hidden_layers=2, num_experts=8, moe_intermediate_size=64),
+    "qwen3_5_text": dict(
+        DECODER, num_hidden_layers=3, head_dim=64, linear_key_head_dim=32, linear_value_head_dim=32
+    ),
+    "qwen3_moe": dict(DECODER, head_dim=32, num_experts=8, moe_intermediate_size=64),
+    "gpt_oss": dict(DECODER, intermediate_size=128),
     "gpt2": dict(
         vocab_size=1000, n_embd=128, n_layer=6, n_positions=512, attn_pdrop=0.1, resid_pdrop=0.1
     ),
@@ -49,7 +58,8 @@ def job_for(folder, family, **keys):
 
     encodes = family in WITH_ENCODER
     rows = [{"input_ids": ids()} | ({"labels": ids()} if encodes else {}) for _ in range(12)]
-    model = (make_pair_model if encodes else make_model)(folder / "model", family, **SHAPES[family])
+    shape = SHAPES.get(family) or shape_of(family)
+    model = (make_pair_model if encodes else make_model)(folder / "model", family, **shape)
     rows_file = write_rows(folder / "rows.jsonl", rows)
     return (
         dict(
@@ -78,6 +88,8 @@ def peak_of(cluster, name):
         *((family, {}) for family in SHAPES),
         *((family, dict(lora_r=8, dtype="bf16")) for family in SHAPES),
         ("llama", dict(use_peft=True)),
+        ("qwen3_moe", dict(gradient_checkpointing=True, lora_r=8, load_in_4bit=True)),
+        ("gemma4_text", dict(gradient_checkpointing=True, lora_r=8)),
         ("llama", dict(gradient_checkpointing=True, optim="adamw_8bit")),
         ("llama", dict(gradient_checkpointing=True, lora_r=8, load_in_4bit=True)),
         (
@@ -97,6 +109,24 @@ def test_the_prediction_is_within_a_tenth_of_the_peak(tmp_path, service, family,
     keys = job_for(tmp_path, family, **keys)
     parts = predicted(keys)
     assert parts["peak_bytes"] == approx(peak_of(service, service.submit(**keys)), rel=0.1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - SHAPES.keys()))
+@pytest.mark.parametrize("keys", [{}, dict(lora_r=8, dtype="bf16")], ids=str)
+def test_so_it_is_for_every_other_family(tmp_path, service, family, keys):
+    keys = job_for(tmp_path, family, **keys)
+    parts = predicted(keys)
+    assert parts["peak_bytes"] == approx(peak_of(service, service.submit(**keys)), rel=0.1)
+
+
+def shape_of(family):
+    """A tiny model's widths, with room for the rows."""
+    room = dict(vocab_size=1000, max_position_embeddings=512)
+    text = FAMILIES[family].get("text_config")
+    if text is None:
+        return room
+    return {"text_config": text | room | dict(vocab_size_per_layer_input=1000)}
 
 
 def test_the_plan_recomputes_only_what_it_must_and_fits(tmp_path, cluster):

@@ -44,7 +44,7 @@ def assert_same_tokens(folder, **keys):
     return ours
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "mistral", "gpt2"])
+@pytest.mark.parametrize("family", [*FAMILIES, "mistral", "gpt2", "qwen3_5_text"])
 def test_each_family_greedy_and_with_four_beams(tmp_path, family):
     model = half_trained(tmp_path, family)
     greedy = assert_same_tokens(model, max_new_tokens=16)

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from support import pairs, standin
-from support.families import FAMILIES
+from support.families import each_family
 from support.llava import make_llava, token_rows
 from support.models import counting_rows, make_model
 from support.programs import (
@@ -102,7 +102,20 @@ def assert_only_the_delayed_read_waits(waits):
     assert [(wait["cause"], wait["still_queued"] > 0) for wait in steady] == 2 * [("event", True)]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *WITH_ENCODER, *WITH_IMAGES])
+@each_family(
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "phi3",
+    "olmo2",
+    "gpt2",
+    "gemma2",
+    "gemma4_text",
+    "gpt_oss",
+    "qwen3_5_moe_text",
+    also=[*WITH_ENCODER, *WITH_IMAGES],
+)
 def test_each_family_trains_in_each_dtype_and_a_step_never_waits(tmp_path, fleet, small, family):
     keys = small | job_for(tmp_path, family)
     # Neighbouring families take LoRA in the other dtypes.

@@ -14,8 +14,11 @@ double visible_pairs(std::int64_t tokens, std::int64_t window) {
   return rising * (rising + 1) / 2 + (static_cast<double>(tokens) - rising) * rising;
 }
 
+// It follows worker/ops/rope.cpp.
 bool rotates_in_kernel(const Attention& layer, const KernelPlan& plan) {
-  return plan.has(Kernel::kRope) && layer.rope && layer.rope->rotated_width() == layer.head_dim;
+  const std::int64_t turned = layer.rope ? layer.rope->rotated_width() : 0;
+  return plan.has(Kernel::kRope) && (layer.rope || layer.norms_each_head()) &&
+         layer.head_dim % 16 == 0 && layer.head_dim <= 512 && turned % 16 == 0;
 }
 
 // For each token.
@@ -25,9 +28,16 @@ double qk_norm_bytes(const Attention& layer, const TrainingMode& mode) {
     return mode.norm_bytes(layer.qk_norms->query) + mode.norm_bytes(layer.qk_norms->key);
   const double query = layer.query_width();
   const double key = layer.key_width();
-  return rotates_in_kernel(layer, mode.plan)
-             ? mode.plan.element_size() * (query + 2 * key)
-             : kFloatBytes * (query + key) * (mode.trains_weights ? 2 : 1);
+  if (rotates_in_kernel(layer, mode.plan)) return mode.plan.element_size() * layer.qkv.outputs();
+  return kFloatBytes * ((query + (layer.borrows_keys ? 0 : key)) * (mode.trains_weights ? 2 : 1) +
+                        (layer.norms_values ? key : 0));
+}
+
+// For each token: the gate on the output, and what it multiplies.
+double gate_bytes(const Attention& layer, const KernelPlan& plan) {
+  if (!layer.has_gate) return 0;
+  return 2.0 * layer.query_width() *
+         (plan.has(Kernel::kSwiglu) ? plan.element_size() : kFloatBytes);
 }
 
 // It follows the choice of path in worker/ops/attention.cpp.
@@ -93,7 +103,7 @@ void list_modules(const CrossAttention& layer, const ModuleLister& list) {
 }
 
 LayerMemory memory_of(const Attention& layer, const StackLoad& load, const TrainingMode& mode) {
-  return {load.tokens * qk_norm_bytes(layer, mode) +
+  return {load.tokens * (qk_norm_bytes(layer, mode) + gate_bytes(layer, mode.plan)) +
           attention_bytes(layer, load.tokens, load.tokens, load.pairs, mode)};
 }
 

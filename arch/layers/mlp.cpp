@@ -9,7 +9,8 @@ double kept_bytes(const Mlp& layer, const TrainingMode& mode) {
   const double mask = mode.mask_bytes(layer.dropout);
   if (layer.is_gated() && layer.activation == Activation::kSilu)
     return mask + (mode.plan.has(Kernel::kSwiglu) ? 2 * element : 3 * kFloatBytes);
-  if (layer.is_gated()) return mask + 3 * element;
+  const bool is_fused = layer.activation == Activation::kGeluTanh && mode.plan.has(Kernel::kSwiglu);
+  if (layer.is_gated()) return mask + (is_fused ? 2 : 3) * element;
   // ReLU keeps its output, which a trained `down` keeps anyway.
   const bool is_free = layer.activation == Activation::kRelu && layer.dropout.probability == 0 &&
                        mode.trains_weights;

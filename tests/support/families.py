@@ -83,6 +83,8 @@ QWEN3_5 = dict(
     head_dim=32,
     num_hidden_layers=3,
     layer_types=["linear_attention", "full_attention", "linear_attention"],
+    # A head of a delta net may give nearly nothing, whose norm would magnify its rounding.
+    rms_norm_eps=1e-3,
     linear_num_key_heads=2,
     linear_num_value_heads=4,
     linear_key_head_dim=16,
@@ -185,10 +187,10 @@ WITH_TOWER = {
 FAMILIES |= WITH_TOWER
 
 
-def each_family(*in_ci):
+def each_family(*in_ci, also=()):
     """Parametrises a test over all families. The others than these run with --long."""
     assert set(in_ci) <= set(FAMILIES)
     cases = [
         pytest.param(name, marks=[] if name in in_ci else pytest.mark.long) for name in FAMILIES
     ]
-    return pytest.mark.parametrize("family", cases)
+    return pytest.mark.parametrize("family", [*cases, *also])

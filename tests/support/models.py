@@ -32,9 +32,16 @@ def make_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-        for name, buffer in model.named_buffers():
+        for name, tensor in model.state_dict().items():
             if name.endswith("layer_scalar"):
-                buffer -= 0.3 * torch.rand(1)
+                tensor -= 0.3 * torch.rand(1)
+            # So would a state that is forgotten at once.
+            if name.endswith("A_log"):
+                tensor -= 4
+            # Gemma 4 leaves the scale of its scores to these. At 1 its attention is so sharp that a
+            # change in the weights' last bit takes Trainer's own run elsewhere.
+            if family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+                tensor *= 0.4
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
