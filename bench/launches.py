@@ -26,6 +26,10 @@ CASES: dict[str, tuple[str, str, Keys]] = {
     "8-bit AdamW": ("h100", "llama", {"optim": "adamw_8bit"}),
     "Adafactor": ("h100", "llama", {"optim": "adafactor"}),
     "GPT-2": ("h100", "gpt2", {}),
+    "Gemma 2": ("h100", "gemma2", {}),
+    "Qwen3.5": ("h100", "qwen3_5_text", {}),
+    "Qwen3-MoE": ("h100", "qwen3_moe", {}),
+    "Qwen3-MoE, LoRA": ("h100", "qwen3_moe", {"lora_r": 16}),
     "Every weight, T4": ("t4", "llama", {}),
     "QLoRA, T4": ("t4", "llama", {"lora_r": 16, "load_in_4bit": True}),
 }

@@ -11,15 +11,34 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 def write_job(folder: Path, family: str, width: int, lengths: list[int]) -> Keys:
     """Two blocks of `width`, and steps that each have one row of each of the lengths."""
+    llama: Keys = dict(
+        vocab_size=8 * width,
+        hidden_size=width,
+        intermediate_size=width * 7 // 2,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+    )
+    heads = dict(head_dim=width // 2)
+    sliding = dict(sliding_window=32, layer_types=["sliding_attention", "full_attention"])
+    experts = dict(num_experts=16, num_experts_per_tok=4, moe_intermediate_size=width // 2)
     sizes: dict[str, Keys] = {
-        "llama": dict(
-            vocab_size=8 * width,
-            hidden_size=width,
-            intermediate_size=width * 7 // 2,
-            num_hidden_layers=2,
-            num_attention_heads=4,
-            num_key_value_heads=1,
+        "llama": llama,
+        "gemma2": llama | heads | sliding,
+        "gemma4_text": llama
+        | sliding
+        | dict(head_dim=width, global_head_dim=2 * width, vocab_size_per_layer_input=8 * width),
+        "qwen3_5_text": llama
+        | heads
+        | dict(
+            layer_types=["linear_attention", "full_attention"],
+            linear_num_key_heads=4,
+            linear_num_value_heads=8,
+            linear_key_head_dim=width // 2,
+            linear_value_head_dim=width // 2,
         ),
+        "qwen3_moe": llama | experts,
+        "gpt_oss": llama | sliding | dict(num_local_experts=8, intermediate_size=width),
         # Its vocabulary is odd, as the real one is, and it keeps its dropout.
         "gpt2": dict(vocab_size=8 * width + 1, n_embd=width, n_layer=2, n_head=4),
     }

@@ -10,6 +10,7 @@ import check
 import compare
 import cpu
 import each_path
+import families
 import final_loss
 import launches
 import llava
@@ -176,10 +177,27 @@ def test_compare_times_the_start_and_profiles(run_compare):
     assert len(re.findall(r"ms +[\d.]+% +attention$", output, re.MULTILINE)) == 2
 
 
+def test_families_starts_from_the_peers_loss(run, monkeypatch):
+    sizes = dict(vocab_size=30_000, hidden_size=32, intermediate_size=32, num_attention_heads=4)
+    config = sizes | dict(model_type="qwen3_moe", num_experts=8, moe_intermediate_size=16)
+    monkeypatch.setitem(families.WORKLOADS, "tiny", families.Workload(config, 1, 1))
+    ours, theirs = table(run(families, "tiny", steps=1, batch_size=2))
+    assert float(ours["First loss"]) == approx(float(theirs["First loss"]), abs=2e-4)
+    lead = float(ours["Tokens/s"]) / float(theirs["Tokens/s"])
+    assert float(theirs["Hone's lead"]) == approx(lead, abs=0.02)
+
+
 def test_launches_counts_a_steady_step(run):
     rows = table(run(launches, "--cases", "Every weight", "Adafactor", width=64, tokens=64))
     assert [row["Waits"] for row in rows] == ["1", "2"]
     assert 0 < int(rows[0]["Launches"]) < int(rows[1]["Launches"])
+
+
+@pytest.mark.long
+def test_each_path_of_the_newer_layers_passes_on_the_stand_in(run):
+    jobs = ["soft_caps", "wide_heads", "delta_net", "experts", "experts_qlora", "sinks"]
+    rows = table(run(each_path, "--only", *jobs, device="standin:h100", width=32))
+    assert [row["Result"] for row in rows] == len(jobs) * ["passed"]
 
 
 def test_each_path_passes_on_the_stand_in(run):

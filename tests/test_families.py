@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from support import oracle
 from support.families import FAMILIES, each_family
-from support.models import make_model
+from support.models import MODEL_FILES, make_model, pretrained
 from support.parity import (
     HELD_OUT,
     ROWS,
@@ -20,7 +20,7 @@ from support.parity import (
     train_warm,
     warm_cluster,
 )
-from support.programs import ROOT, column, hone, write_rows
+from support.programs import ROOT, column, generate, hone, json_lines, write_rows
 
 # They have tests of their own, which give them sources or images.
 OTHER_KINDS = {"bart", "marian", "mbart", "t5", "llava", "llava_next"}
@@ -113,7 +113,6 @@ def test_qlora_follows_trainer_on_the_rounded_weights(tmp_path, family):
     adapter = full_adapter(tmp_path / "adapter", model)
     theirs = oracle.train(oracle.load(rounded, adapter), ROWS, **SETTINGS)
     keys = dict(model=model, adapter_name_or_path=adapter, load_in_4bit=True, **SETTINGS)
-    keys["logging_steps"] = 1
     ours = train_warm(
         tmp_path / "out", train_file=write_rows(tmp_path / "rows.jsonl", ROWS), **keys
     )
@@ -152,3 +151,20 @@ def test_a_resume_ends_with_the_same_bytes(tmp_path, family, lora):
         assert column(resumed, name) == column(whole, name)
     file = "adapter_model.safetensors" if lora else "model.safetensors"
     assert (tmp_path / "resumed" / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
+
+
+@pytest.mark.long
+def test_published_granite_follows_transformers(tmp_path):
+    model = pretrained("ibm-granite/granite-4.0-350m", (*MODEL_FILES, "chat_template.jinja"))
+    dump = tmp_path / "tokens.jsonl"
+    hone("check", model=model, train_file=ROOT / "examples/orders/validation.jsonl", dump=dump)
+    rows = json_lines(dump.read_text())
+    adapter = oracle.make_adapter(tmp_path / "adapter", model)
+    settings = dict(per_device_train_batch_size=1, learning_rate=1e-4, fp64_sums=True)
+    compare(tmp_path, model, adapter, rows[:20], rows[20:], **settings)
+
+    prompt = rows[0]["input_ids"][: rows[0]["labels"].count(-100) - 1]
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"input_ids": prompt}])
+    [answer] = generate(model=model, messages=prompts, max_new_tokens=20, dtype="fp32")
+    wanted = oracle.load(model).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
+    assert answer["token_ids"] == wanted[0, len(prompt) :].tolist()

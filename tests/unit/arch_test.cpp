@@ -37,7 +37,21 @@ TEST(Architecture, WhatIsNotImplementedIsRefusedByName) {
       {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
       {{{"quantization_config", {{"bits", 4}}}}, "quantization_config"},
       {{{"num_attention_heads", 0}}, "num_attention_heads cannot be 0"},
-      {{{"hidden_size", "large"}}, "hidden_size"}};
+      {{{"hidden_size", "large"}}, "hidden_size"},
+      {{{"per_layer_config", {{"0", {{"head_dim", 8}}}}}}, "per_layer_config is not supported"},
+      {{{"model_type", "granitemoehybrid"}}, "Mamba layers"},
+      {{{"model_type", "granitemoehybrid"}, {"layer_types", {"attention"}}}, "num_local_experts"},
+      {{{"model_type", "mixtral"}, {"router_jitter_noise", 0.01}},
+       "router_jitter_noise: 0.01 is not supported; Hone has only 0"},
+      {{{"model_type", "mixtral"}, {"num_experts_per_tok", 9}}, "cannot pick 9 of 8 experts"},
+      {{{"model_type", "gpt_oss"}, {"swiglu_limit", 10}}, "swiglu_limit"},
+      {{{"model_type", "gemma3_text"}, {"use_bidirectional_attention", true}}, "use_bidirectional"},
+      {{{"model_type", "gemma4_text"}, {"use_bidirectional_attention", "all"}},
+       "use_bidirectional"},
+      {{{"model_type", "gemma4_text"}, {"per_layer_config", {{"5", {{"sliding_window", 8}}}}}},
+       "sliding_window"},
+      {{{"model_type", "llava"}, {"text_config", {{"model_type", "gemma2"}}}},
+       "this one is gemma2"}};
   for (const auto& [change, words] : cases) EXPECT_THAT([&] { llama_8b(change); }, Refuses(words));
 }
 
@@ -109,6 +123,24 @@ TEST(Lora, ATargetThatMatchesNothingListsTheModules) {
 }
 
 TEST(Memory, CountsLlama8bExactly) { EXPECT_EQ(parameter_count(llama_8b()), 8'030'261'248); }
+
+// As transformers counts the defaults of each.
+TEST(Memory, CountsTheNewerFamiliesExactly) {
+  const std::map<std::string, std::int64_t> counts = {{"gpt_oss", 116'829'156'672},
+                                                      {"mixtral", 46'702'792'704},
+                                                      {"qwen3_moe", 15'350'731'776},
+                                                      {"qwen3_5_text", 8'953'803'264},
+                                                      {"qwen3_5_moe_text", 34'660'610'688},
+                                                      {"gemma2", 2'614'341'888},
+                                                      {"gemma3_text", 2'628'658'432},
+                                                      {"gemma4_text", 5'077'177'856},
+                                                      {"gemma4_unified_text", 3'010'758'400},
+                                                      {"olmo3", 6'888'624'128},
+                                                      {"smollm3", 3'075'098'624},
+                                                      {"ministral3", 8'489'553'920}};
+  for (const auto& [type, count] : counts)
+    EXPECT_EQ(parameter_count(parse_architecture({{"model_type", type}})), count) << type;
+}
 
 // Llama 3.1 8B under LoRA, on a GPU.
 struct Planned {
