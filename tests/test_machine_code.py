@@ -21,6 +21,7 @@ SCALAR_STORES = {
     "choose_scale": 1,
     "attention_forward": 1,
     "attention_queries_backward": 1,
+    "delta_chunk_backward": 2,
 }
 
 

@@ -52,6 +52,7 @@ def test_a_fault_in_any_operation_is_laid_at_its_own_door():
         "flash_attention": "_flash_attention_backward",
         "cudnn_attention": "cudnn_attention_backward",
         "tiled_attention": "TiledAttentionBackward",
+        "delta_rule": "DeltaConvolutionBackward",
     }
     checks = checks_of("standin", ",".join(f"{name}=wrong" for name in faults.values()))
     assert failures(checks) == dict.fromkeys(faults, "WRONG")

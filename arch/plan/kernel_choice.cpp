@@ -13,7 +13,9 @@ constexpr double kClearWin = 0.98;
 
 // These are made of ATen's operators alone.
 KernelSet on_any_device() { return {kLinear, kWideLora}; }
-KernelSet on_cpus_too() { return {kDropout, kRmsNorm, kLayerNorm, kRope, kSwiglu, kCrossEntropy}; }
+KernelSet on_cpus_too() {
+  return {kDropout, kRmsNorm, kLayerNorm, kRope, kSwiglu, kCrossEntropy, kDeltaRule};
+}
 
 Abilities of_this_cpu() {
   Abilities cpu = Abilities::of_usual_cpu();

@@ -65,6 +65,7 @@ T __shfl_xor_sync(unsigned /*members*/, T value, int lane_mask) {
 
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __expf(float x) { return std::exp(x); }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 

@@ -14,6 +14,18 @@ namespace hone::kernels {
 
 inline constexpr int kTile = 16;
 
+// Where a thread's eight sums of a tile lie: in pairs of neighbours, in two rows that it shares
+// with three other lanes. The matrix units' instructions have had this layout since Turing. wmma
+// does not promise it, so the self-test proves it on each card.
+inline constexpr int kSumsOfTile = kTile * kTile / kWarp;
+inline constexpr int kLanesOfRow = 4;
+__device__ inline int row_of_sum(int sum) {
+  return static_cast<int>(threadIdx.x % kWarp / kLanesOfRow) + sum / 2 % 2 * 8;
+}
+__device__ inline int column_of_sum(int sum) {
+  return static_cast<int>(threadIdx.x % kLanesOfRow * 2) + sum % 2 + sum / 4 * 8;
+}
+
 // A matrix in shared memory, which starts on 32 bytes. `stride` is a multiple of kPack, and lies
 // between its rows, or if it is transposed between its columns. A stride that is kPack more than a
 // power of two keeps a tile's rows in different banks.
@@ -68,9 +80,29 @@ class Tiles {
     check(to);
     for_each([&](float& sum, int row, int column) { *to.at(row, column) = sum; });
   }
+  __device__ void add(const Tiles& other) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) sums_[i][j] += other.sums_[i][j];
+    }
+  }
+
+  // Calls `visit` with each two neighbouring sums of this thread, and the place of the first.
+  template <class Visit>
+  __device__ void for_each_pair(const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kEach; i += 2) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        visit(sums_[i][j], sums_[i + 1][j], i / kSumsOfTile * kTile + row_of_sum(i % kSumsOfTile),
+              j * kTile + column_of_sum(i % kSumsOfTile));
+      }
+    }
+  }
 
  private:
-  static constexpr int kEach = kRows * kTile * kTile / kWarp;
+  static constexpr int kEach = kRows * kSumsOfTile;
 
   // The stand-in holds a kernel to what the matrix units ask.
   template <class Matrix>
@@ -83,13 +115,10 @@ class Tiles {
 
   template <class Visit>
   __device__ void for_each(const Visit& visit) {
-    const int lane = static_cast<int>(threadIdx.x) % kWarp;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j)
-        visit(sums_[i][j], 2 * i + lane / kTile, j * kTile + lane % kTile);
-    }
+    for_each_pair([&](float& left, float& right, int row, int column) {
+      visit(left, row, column);
+      visit(right, row, column + 1);
+    });
   }
 
   float sums_[kEach][kColumns] = {};
@@ -178,6 +207,23 @@ class Tiles<T, kRows, kColumns, std::enable_if_t<kOnMatrixUnits<T>>> {
     for_each([&](Sums& sums, int row, int column) {
       nvcuda::wmma::store_matrix_sync(to.at(row, column), sums, to.stride,
                                       nvcuda::wmma::mem_row_major);
+    });
+  }
+  __device__ void add(const Tiles& other) {
+    for_each([&](Sums& sums, int row, int column) {
+#pragma unroll
+      for (int i = 0; i < kSumsOfTile; ++i)
+        sums.x[i] += other.sums_[row / kTile][column / kTile].x[i];
+    });
+  }
+
+  template <class Visit>
+  __device__ void for_each_pair(const Visit& visit) {
+    static_assert(Sums::num_elements == kSumsOfTile);
+    for_each([&](Sums& sums, int row, int column) {
+#pragma unroll
+      for (int i = 0; i < kSumsOfTile; i += 2)
+        visit(sums.x[i], sums.x[i + 1], row + row_of_sum(i), column + column_of_sum(i));
     });
   }
 

@@ -12,6 +12,7 @@
 #include "worker/ops/random.h"
 #include "worker/ops/rope.h"
 #include "worker/self_test/attention_cases.h"
+#include "worker/self_test/delta_net_cases.h"
 
 namespace hone::self_test {
 namespace {
@@ -316,6 +317,8 @@ Case case_of(Kernel kernel) {
       return attention_case(kernel);
     case kWideLora:
       return {lora, 2};
+    case kDeltaRule:
+      return delta_net_case();
     default:
       break;
   }
