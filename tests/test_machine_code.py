@@ -22,6 +22,10 @@ SCALAR_STORES = {
     "attention_forward": 1,
     "attention_queries_backward": 1,
     "delta_chunk_backward": 2,
+    "router_forward": 4,
+    "router_backward": 1,
+    "sort_picks": 3,
+    "spread_rows": 1,
 }
 
 

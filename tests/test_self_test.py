@@ -53,6 +53,9 @@ def test_a_fault_in_any_operation_is_laid_at_its_own_door():
         "cudnn_attention": "cudnn_attention_backward",
         "tiled_attention": "TiledAttentionBackward",
         "delta_rule": "DeltaConvolutionBackward",
+        "routing": "RouterBackward",
+        "mxfp4": "Mxfp4Expand",
+        "grouped_products": "GroupedGradient",
     }
     checks = checks_of("standin", ",".join(f"{name}=wrong" for name in faults.values()))
     assert failures(checks) == dict.fromkeys(faults, "WRONG")
@@ -61,6 +64,7 @@ def test_a_fault_in_any_operation_is_laid_at_its_own_door():
         "linear",
         "aligned_head",
         "wide_lora",
+        "cutlass_products",
         "twins",
     }
     assert re.match(r"rope in bf16, at 37 by 80 in form 0: off by ", checks["rope"]["detail"])

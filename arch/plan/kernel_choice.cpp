@@ -14,7 +14,8 @@ constexpr double kClearWin = 0.98;
 // These are made of ATen's operators alone.
 KernelSet on_any_device() { return {kLinear, kWideLora}; }
 KernelSet on_cpus_too() {
-  return {kDropout, kRmsNorm, kLayerNorm, kRope, kSwiglu, kCrossEntropy, kDeltaRule};
+  return {kDropout,      kRmsNorm, kLayerNorm, kRope,      kSwiglu,
+          kCrossEntropy, kNf4,     kMxfp4,     kDeltaRule, kGroupedProducts};
 }
 
 Abilities of_this_cpu() {
@@ -54,7 +55,8 @@ KernelSet candidates(const JobTraits& job, Dtype dtype, const Abilities& device)
 
   only_if(in_4_bits, {kNf4});
   only_if(job.model.count_of<DeltaNet>() > 0, {kDeltaRule});
-  only_if(job.model.count_of<Experts>() > 0, {kRouting, kGroupedProducts, kCutlassProducts});
+  only_if(job.model.count_of<Experts>() > 0, {kRouting, kGroupedProducts});
+  only_if(kernels.has(kGroupedProducts), {kCutlassProducts});
   only_if(job.model.has_mxfp4_experts, {kMxfp4});
   only_if(kernels.has(kLinear), {kAlignedHead, kWideLora});
   // cuDNN's backward pass cannot be made repeatable.
@@ -85,7 +87,7 @@ KernelSet kernels_for(Dtype dtype) {
   const KernelSet all(KernelSet::Bits().set());
   if (dtype == Dtype::kFp8) return all - KernelSet{kWideLora};
   if (dtype == Dtype::kBf16) return all - KernelSet{kFp8};
-  const KernelSet in_fp16 = all - KernelSet{kFp8, kNativeBf16};
+  const KernelSet in_fp16 = all - KernelSet{kFp8, kNativeBf16, kCutlassProducts};
   if (dtype == Dtype::kFp16) return in_fp16;
   return in_fp16 - KernelSet{kFp32Sums, kAlignedHead, kFlashAttention, kCudnnAttention};
 }
@@ -100,15 +102,18 @@ Abilities Abilities::of_card(int compute_capability) {
   if (compute_capability < kTuring) return card;
   card.usable =
       card.usable | on_cpus_too() | KernelSet{kFp32Sums,  kAlignedHead, kGradientNorm,      kAdamW,
-                                              kAdamW8Bit, kNf4,         kEfficientAttention};
+                                              kAdamW8Bit, kRouting,     kEfficientAttention};
   card.usable.set(kTiledAttention);
   if (compute_capability >= kAmpere)
     card.usable = card.usable | KernelSet{kFlashAttention, kCudnnAttention};
   card.usable.set(kFp8, compute_capability >= kAda);
-  card.guessed_faster = {kWideLora};
-  // As PyTorch itself chooses, on Hopper and on the Blackwell of data centres.
-  card.guessed_faster.set(kCudnnAttention,
-                          compute_capability / 10 == 9 || compute_capability / 10 == 10);
+  // Hopper and the Blackwell of data centres. On other cards, LibTorch's grouped product makes the
+  // host wait and loops over the groups.
+  const bool is_for_data_centres = compute_capability / 10 == 9 || compute_capability / 10 == 10;
+  card.usable.set(kCutlassProducts, is_for_data_centres);
+  card.guessed_faster = {kWideLora, kCutlassProducts};
+  // As PyTorch itself chooses.
+  card.guessed_faster.set(kCudnnAttention, is_for_data_centres);
   card.timed_faster = card.guessed_faster;
   return card;
 }

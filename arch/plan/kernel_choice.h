@@ -8,10 +8,11 @@
 
 namespace hone::arch {
 
-// Each of these has a rival that gives the same result: flash attention, and LoRA beside the
-// weight's own product.
+// Each of these has a rival that gives the same result: flash attention, LoRA beside the
+// weight's own product, and Hone's grouped products.
 inline const KernelSet& variants() {
-  static const KernelSet kVariants = {Kernel::kCudnnAttention, Kernel::kWideLora};
+  static const KernelSet kVariants = {Kernel::kCudnnAttention, Kernel::kWideLora,
+                                      Kernel::kCutlassProducts};
   return kVariants;
 }
 

@@ -142,5 +142,12 @@ TORCH_LIBRARY_IMPL(_, CUDA, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 
+// LibTorch has a kernel of its own for every device that names none, which the fallback would not
+// replace.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+TORCH_LIBRARY_IMPL(aten, CUDA, library) {
+  library.impl("_grouped_mm", torch::CppFunction::makeFromBoxedFunction<&run_operator>());
+}
+
 }  // namespace
 }  // namespace hone::standin

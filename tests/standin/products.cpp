@@ -1,4 +1,4 @@
-// cuBLAS's products, by the checks of LibTorch 2.11's Blas.cpp and ScaledBlas.cpp.
+// cuBLAS's products, by the checks of LibTorch 2.11's Blas.cpp, ScaledBlas.cpp and GroupedBlas.cpp.
 #include "common/base/jobs.h"
 #include "tests/standin/streams.h"
 #include "tests/standin/twins.h"
@@ -104,6 +104,48 @@ Results scaled_mm(const Call& call) {
   return {product.add_(wide(bias)).to(dtype)};
 }
 
+void check_grouped_operand(const Tensor& matrix) {
+  TORCH_CHECK(reinterpret_cast<std::uintptr_t>(matrix.data_ptr()) % 16 == 0,
+              "expected data_ptr to be aligned to 16 bytes");
+  const int along = matrix.stride(-2) == 1 && matrix.stride(-1) >= matrix.size(-2) ? -2 : -1;
+  const std::int64_t stride = matrix.stride(-3 - along);
+  TORCH_CHECK(matrix.stride(along) == 1 && stride >= matrix.size(along), "Invalid strides/sizes");
+  TORCH_CHECK(stride * matrix.element_size() % 16 == 0, "strides should be multiple of 16 bytes");
+}
+
+// Only for groups of rows, each with its matrix.
+Results grouped_mm(const Call& call) {
+  const Tensor a = call.tensor("self");
+  const Tensor b = call.tensor("mat2");
+  const Tensor ends = call.tensor("offs");
+  // The real one would go on, a group at a time.
+  TORCH_CHECK((call.capability / 10 == 9 || call.capability / 10 == 10) &&
+                  a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16,
+              "_grouped_mm makes the host wait, except in bf16 on compute capability 9 or 10");
+  TORCH_CHECK(a.dim() == 2 && b.dim() == 3 && a.size(1) == b.size(1),
+              "contraction dimension of mat_a and mat_b must match");
+  check_grouped_operand(a);
+  check_grouped_operand(b);
+  TORCH_CHECK(ends.defined() && ends.dim() == 1 && ends.scalar_type() == at::kInt,
+              "Offsets have to be int32");
+  TORCH_CHECK(ends.size(0) == b.size(0), "matrix batch sizes have to match");
+  TORCH_CHECK(ends.size(0) < 1024, "Can't process more than 1024 groups");
+  TORCH_CHECK(call["bias"].isNone(), "Bias not supported yet");
+  TORCH_CHECK(
+      call["out_dtype"].toOptional<at::ScalarType>().value_or(at::kBFloat16) == at::kBFloat16,
+      "Grouped gemm output dtype must match `mat_a` dtype");
+  // Rows past the last group are not written.
+  const Tensor out = a.new_full({a.size(0), b.size(2)}, NAN);
+  for (std::int64_t group = 0, begin = 0; group < b.size(0); ++group) {
+    const auto end = ends[group].item<std::int64_t>();
+    TORCH_CHECK(begin <= end && end <= a.size(0),
+                "expected offsets that rise and lie within mat_a");
+    out.slice(0, begin, end).copy_(wide(a.slice(0, begin, end)).mm(wide(b[group])));
+    begin = end;
+  }
+  return {out};
+}
+
 }  // namespace
 
 Twins product_twins() {
@@ -111,7 +153,8 @@ Twins product_twins() {
           {"aten::bmm.out", mm},
           {"aten::addmm.out", addmm},
           {"aten::addmm.dtype_out", addmm_into_fp32},
-          {"aten::_scaled_mm", scaled_mm}};
+          {"aten::_scaled_mm", scaled_mm},
+          {"aten::_grouped_mm", grouped_mm}};
 }
 
 }  // namespace hone::standin

@@ -43,6 +43,8 @@ TEST(KernelChoice, EachCardGetsWhatItCanRun) {
     const KernelPlan plan = job.on(Abilities::of_card(capability));
     EXPECT_EQ(plan.dtype, Dtype::kBf16);
     EXPECT_TRUE(plan.has(kFlashAttention));
+    EXPECT_EQ(Abilities::of_card(capability).usable.has(kCutlassProducts),
+              capability >= 90 && capability < 120);
     EXPECT_EQ(plan.has(kCudnnAttention), capability >= 90 && capability < 120) << capability;
   }
   const KernelPlan other = job.on(Abilities::of_card(0));
@@ -56,7 +58,7 @@ TEST(KernelChoice, EachCardGetsWhatItCanRun) {
 TEST(KernelChoice, TakesTheFasterVariantUnlessItIsToldOtherwise) {
   Job job;
   const Abilities card = Abilities::of_card(80);
-  EXPECT_EQ(job.on(tested(card, 0.9)).kernels & variants(), variants());
+  EXPECT_EQ(job.on(tested(card, 0.9)).kernels & variants(), card.usable & variants());
   EXPECT_TRUE((job.on(tested(card, 0.99)).kernels & variants()).empty());
 
   job.spec.add_experiments("flash_attention");

@@ -11,8 +11,7 @@ using Format = PackedRows::Format;
 
 class Quantised : public testing::TestWithParam<at::ScalarType> {
   void SetUp() override {
-    if (test_device().is_cpu() || std::ranges::count(test_dtypes(), GetParam()) == 0)
-      GTEST_SKIP() << "the device lacks it";
+    if (std::ranges::count(test_dtypes(), GetParam()) == 0) GTEST_SKIP() << "the device lacks it";
   }
 };
 INSTANTIATE_TEST_SUITE_P(, Quantised, testing::Values(at::kFloat, at::kBFloat16, at::kHalf));
@@ -52,6 +51,7 @@ TEST_P(Quantised, Nf4ExpandsToTheTwinsBits) {
 }
 
 TEST_P(Quantised, AdamWFollowsItsTwin) {
+  if (test_device().is_cpu()) GTEST_SKIP() << "the device lacks it";
   for (const std::int64_t count : {256, 9 * 256 + 40}) {
     const auto compute = [&](const KernelPlan& plan, at::Device device) {
       const auto scalar = [&](double value) { return at::full({}, value, device); };

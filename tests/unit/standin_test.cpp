@@ -11,6 +11,7 @@
 #include "worker/ops/adamw.h"
 #include "worker/ops/attention.h"
 #include "worker/ops/cross_entropy.h"
+#include "worker/ops/experts.h"
 #include "worker/ops/gate.h"
 #include "worker/ops/linear.h"
 #include "worker/ops/product.h"
@@ -214,6 +215,52 @@ TEST(TunedPath, AnFp8CastReadsAKernelsOutputOnce) {
   };
   EXPECT_NEAR(bytes_to_cast(activated), 3, 0.2);
   EXPECT_NEAR(bytes_to_cast(copy), 5, 0.2);
+}
+
+TEST(TunedPath, ExpertsCostTheSameLaunchesHoweverManyAndNeverWait) {
+  const auto cost_with = [](const KernelPlan& plan, std::int64_t count, bool is_packed) {
+    const auto trained = [](at::IntArrayRef shape) {
+      return ops::Weight{ones(shape, at::kBFloat16), ones(shape)};
+    };
+    const ops::Weight weights[] = {trained({count * 96, 96}), trained({count * 96, 48})};
+    const ops::Weight downs[] = {trained({count * 4, 96}), trained({count * 4, 48})};
+    const ops::Weight bias = trained({1, count * 96});
+    const ops::Weight up = trained({96, 4 * count});
+    ops::PackedMatrix packed = {{ops::PackedRows::Format::kMxfp4, count * 96, 96}};
+    packed[0].place_alone(test_device(), at::kBFloat16);
+    const ops::Experts experts{
+        count,
+        ops::StackedProjection{is_packed ? nullptr : &weights[0], is_packed ? &packed : nullptr,
+                               &bias, &downs[0], &up, 2},
+        ops::StackedProjection{&weights[1], nullptr, &bias, &downs[1], &up, 2}};
+    const Tensor x = ones({9, 96}, at::kBFloat16).requires_grad_();
+    const Tensor logits = noise({9, count}, at::kBFloat16, 1).requires_grad_();
+    return cost_of([&] {
+      const ops::Routes routes = ops::route(plan, logits, {2, true, true});
+      (ops::mix_experts(plan, x, routes, experts).sum() + routes.probabilities.sum()).backward();
+    });
+  };
+  for (const KernelPlan& plan :
+       {tuned_plan(at::kBFloat16), tuned_plan(at::kBFloat16, {Kernel::kCutlassProducts})}) {
+    for (const bool is_packed : {false, true}) {
+      const Counters many = cost_with(plan, 24, is_packed);
+      EXPECT_EQ(many.launches, cost_with(plan, 2, is_packed).launches);
+      EXPECT_EQ(many.waits, 0);
+    }
+  }
+  EXPECT_GT(cost_with(plain_plan(at::kBFloat16), 2, false).waits, 0)
+      << "the stand-in does not see the twin wait";
+}
+
+TEST(Standin, RefusesAGroupedProductThatWouldMakeTheHostWait) {
+  const auto multiply = [](at::ScalarType dtype, at::Device device, std::int64_t depth) {
+    at::_grouped_mm(ones({1, depth}, dtype, device), ones({1, depth, 8}, dtype, device),
+                    ones({1}, at::kInt, device));
+  };
+  multiply(at::kBFloat16, test_device(), 8);
+  EXPECT_THAT([&] { multiply(at::kHalf, test_device(), 8); }, Fails("host wait"));
+  EXPECT_THAT([&] { multiply(at::kBFloat16, at::Device(at::kCUDA, 2), 8); }, Fails("host wait"));
+  EXPECT_THAT([&] { multiply(at::kBFloat16, test_device(), 12); }, Fails("16 bytes"));
 }
 
 // A CPU's pieces would be sixteen and thirty-two times as many.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "worker/kernels/kernels.h"
+#include "worker/kernels/nf4.h"
 
 namespace hone::kernels::host {
 
@@ -25,5 +26,8 @@ void run(const Dropout& args, Items items);
 // An item is one of `blocks`.
 void run(const NormBackward& args, Items items);
 void run(const RopeBackward& args, Items items);
+// An item is a block of codes.
+void run(const Nf4Expand& args, Items items);
+void run(const Mxfp4Expand& args, Items items);
 
 }  // namespace hone::kernels::host

@@ -283,22 +283,6 @@ struct AdamW8Bit : AdamW {
   Moment second;
 };
 
-// out = table[code] * scale, for a multiple of kNf4Block values. The high half of a byte comes
-// first.
-struct Nf4Expand {
-  Element element;
-  std::int64_t count;
-  const std::uint8_t* codes;
-  const float* table;  // [16]
-  // A block's own, or with `scale_codes` one for each group of blocks: the scale is then
-  // scale_table[its code] * that + *offset.
-  const float* scales;
-  const std::uint8_t* scale_codes;  // May be null.
-  const float* scale_table;
-  const float* offset;
-  void* out;
-};
-
 struct Card {
   std::string name;
   std::int64_t memory_bytes;
@@ -325,7 +309,6 @@ void launch(const Fp8Cast& args, Stream stream);
 void launch(const SumOfSquares& args, Stream stream);
 void launch(const AdamW& args, Stream stream);
 void launch(const AdamW8Bit& args, Stream stream);
-void launch(const Nf4Expand& args, Stream stream);
 
 std::optional<Card> find_card(int index);
 // Such as `CUDA 13.0`: the newest that the driver runs.

@@ -1,7 +1,7 @@
 #include "worker/ops/experts.h"
 
 #include "worker/kernels/kernels.h"
-#include "worker/ops/grouped_product.h"
+#include "worker/ops/cpu_experts.h"
 
 namespace hone::ops {
 namespace {
@@ -14,13 +14,13 @@ class GroupedProjection {
       : plan_(plan), projection_(projection), bounds_(sorted.bounds) {}
 
   Tensor forward(const Tensor& x) {
-    std::vector<GroupedTerm> terms = {{x, weights().t()}};
+    std::vector<GroupedTerm> terms = {{x, projection_.matrices(experts()).t()}};
     if (projection_.down) {
-      narrow_ = grouped_product(plan_, bounds_, {{x, Stack{downs()}.t()}}, projection_.scale);
-      terms.push_back({narrow_, Stack{ups()}});
+      narrow_ = grouped_product(plan_, bounds_, {{x, downs().t()}}, projection_.scale);
+      terms.push_back({narrow_, ups()});
     }
-    return grouped_product(plan_, bounds_, terms, 1,
-                           projection_.bias ? by_expert(projection_.bias->value) : Tensor());
+    const Tensor bias = projection_.bias ? projection_.bias->value.view({experts(), -1}) : Tensor();
+    return grouped_product(plan_, bounds_, terms, 1, bias);
   }
 
   // Whether the backward pass needs x.
@@ -28,18 +28,25 @@ class GroupedProjection {
     return is_trained(projection_.weight) || is_trained(projection_.down);
   }
 
+  // It lets go of x before it makes x's gradient.
   Tensor backward(const Tensor& d_y, Tensor x, bool needs_d_x) const {
-    if (is_trained(projection_.weight))
-      add_grouped_products(plan_, bounds_, stacked(projection_.weight->grad), d_y, x);
-    if (is_trained(projection_.bias))
-      add_grouped_sums(plan_, bounds_, by_expert(projection_.bias->grad), d_y);
-    std::vector<GroupedTerm> terms = {{d_y, weights()}};
+    if (is_trained(projection_.weight)) add_gradient(stacked(projection_.weight->grad), d_y, x);
+    if (is_trained(projection_.bias)) {
+      const Tensor ones = d_y.new_ones({d_y.size(0), kernels::kPack}).narrow(1, 0, 1);
+      add_gradient(projection_.bias->grad.view({experts(), 1, -1}), ones, d_y);
+    }
+    std::vector<GroupedTerm> terms = {{d_y, projection_.matrices(experts())}};
     if (projection_.down) {
       const Tensor d_narrow =
-          grouped_product(plan_, bounds_, {{d_y, Stack{ups()}.t()}}, projection_.scale);
-      if (projection_.up->trained()) add_gradient(as_ups(projection_.up->grad), narrow_, d_y);
+          grouped_product(plan_, bounds_, {{d_y, ups().t()}}, projection_.scale);
+      if (projection_.up->trained()) {
+        const Tensor gradient = expert_first(projection_.up->grad);
+        const Tensor sums = gradient.new_zeros(gradient.sizes());
+        add_gradient(sums, narrow_, d_y);
+        gradient.add_(sums);
+      }
       if (projection_.down->trained()) add_gradient(stacked(projection_.down->grad), d_narrow, x);
-      terms.push_back({d_narrow, Stack{downs()}});
+      terms.push_back({d_narrow, downs()});
     }
     x.reset();
     return needs_d_x ? grouped_product(plan_, bounds_, terms) : Tensor();
@@ -47,33 +54,16 @@ class GroupedProjection {
 
  private:
   std::int64_t experts() const { return bounds_.size(0) - 1; }
-  Tensor by_expert(const Tensor& bias) const { return bias.view({experts(), -1}); }
   Tensor stacked(const Tensor& matrix) const { return matrix.unflatten(0, {experts(), -1}); }
-  // Each expert's Bᵀ, which has the shape that A has.
-  Tensor as_ups(const Tensor& matrix) const {
-    return matrix.unflatten(1, {-1, experts()}).permute({2, 1, 0});
+  // Each expert's Bᵀ, as [experts, rank, outputs].
+  Tensor expert_first(const Tensor& up) const {
+    return up.unflatten(1, {-1, experts()}).permute({2, 1, 0});
   }
+  Stack downs() const { return {stacked(projection_.down->value)}; }
+  Stack ups() const { return {expert_first(projection_.up->value).contiguous()}; }
 
-  Stack weights() const {
-    if (projection_.is_packed()) return {.packed = &projection_.packed->front()};
-    return {stacked(projection_.weight->value)};
-  }
-
-  // Zeros fill a rank up to whole packs.
-  static Tensor in_whole_packs(const Tensor& factors) {
-    const std::int64_t missing = -factors.size(1) & (kernels::kPack - 1);
-    return (missing > 0 ? at::constant_pad_nd(factors, {0, 0, 0, missing}) : factors).contiguous();
-  }
-  Tensor downs() const { return in_whole_packs(stacked(projection_.down->value)); }
-  Tensor ups() const { return in_whole_packs(as_ups(projection_.up->value)); }
-
-  // For either factor, as [experts, rank, width].
-  void add_gradient(const Tensor& gradient, const Tensor& narrow, const Tensor& wide) const {
-    if (gradient.is_contiguous() && gradient.size(1) == narrow.size(1))
-      return add_grouped_products(plan_, bounds_, gradient, narrow, wide);
-    const Tensor sums = gradient.new_zeros({experts(), narrow.size(1), wide.size(1)});
-    add_grouped_products(plan_, bounds_, sums, narrow, wide);
-    gradient.add_(sums.narrow(1, 0, gradient.size(1)));
+  void add_gradient(const Tensor& sums, const Tensor& a, const Tensor& b) const {
+    add_grouped_products(plan_, bounds_, sums, a, b);
   }
 
   KernelPlan plan_;
@@ -113,20 +103,20 @@ Tensor project_rows(const KernelPlan& plan, const Tensor& x, const StackedProjec
   })[0];
 }
 
-// The gate then leaves no room around its rows, which only a linear layer would use.
-KernelPlan without_room(KernelPlan plan) {
-  plan.margin = 0;
-  plan.kernels.set(Kernel::kFp8, false);
-  return plan;
-}
-
 }  // namespace
 
-Tensor mix_experts(const KernelPlan& plan, const Tensor& x, const Routes& routes,
+Tensor mix_experts(const KernelPlan& given, const Tensor& x, const Routes& routes,
                    const Experts& experts) {
+  // The gate is to leave no room around its rows, which only a linear layer would use.
+  KernelPlan plan = given;
+  plan.margin = 0;
+  plan.kernels.set(Kernel::kFp8, false);
+
   const SortedPicks sorted = sort_picks(plan, routes.picks, experts.count);
+  if (plan.is_cpu && plan.has(Kernel::kGroupedProducts))
+    return mix_experts_in_turn(plan, x, routes.weights, sorted, experts);
   Tensor rows = project_tokens(plan, x, experts.gate_up, sorted);
-  rows = gated(without_room(plan), rows, experts.gate);
+  rows = gated(plan, rows, experts.gate);
   rows = project_rows(plan, rows, experts.down, sorted);
   return weighted_sum(plan, rows, routes.weights, sorted);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "worker/ops/gate.h"
-#include "worker/ops/nf4.h"
+#include "worker/ops/grouped_product.h"
 #include "worker/ops/routing.h"
 
 namespace hone::ops {
@@ -22,7 +22,11 @@ struct StackedProjection {
   const Weight* up = nullptr;
   double scale = 0;
 
-  bool is_packed() const { return packed && !packed->empty(); }
+  // The weight or what stands for it, as [experts, outputs, inputs].
+  Stack matrices(std::int64_t experts) const {
+    if (packed && !packed->empty()) return {.packed = &packed->front()};
+    return {weight->value.unflatten(0, {experts, -1})};
+  }
   bool trains() const {
     return is_trained(weight) || is_trained(bias) || is_trained(down) || is_trained(up);
   }

@@ -7,10 +7,10 @@ namespace {
 
 using Format = PackedRows::Format;
 using kernels::kCodeGroup;
+using kernels::kMxfp4Block;
 using kernels::kNf4Block;
 
 constexpr std::int64_t kByteAlignment = 16;
-constexpr int kMxfp4Block = 32;
 
 const Codebook& nf4_book(const Tensor& on) {
   return Codebook::of(Codebook::Kind::kNf4, on.device());
@@ -68,20 +68,31 @@ void expand_plain(const KernelPlan& plan, const PackedRows& part, std::int64_t f
   }
 }
 
-void expand_kernel(const PackedRows& part, const Tensor& out) {
+void expand_kernel(const PackedRows& part, std::int64_t first_block, const Tensor& out) {
+  const std::int64_t blocks = out.numel() / block_of(part);
+  const auto bytes_from = [](const Tensor& bytes, std::int64_t first) {
+    return bytes.const_data_ptr<std::uint8_t>() + first * bytes.stride(0);
+  };
+  if (part.format == Format::kMxfp4) {
+    return run_kernel(
+        kernels::Mxfp4Expand{element_of(out), out.numel(), bytes_from(part.values, first_block),
+                             bytes_from(part.block_scales, first_block), data_of(out)},
+        out, blocks);
+  }
   const bool nested = part.format == Format::kNested;
-  launch(
+  run_kernel(
       kernels::Nf4Expand{
           .element = element_of(out),
           .count = out.numel(),
-          .codes = part.values.data_ptr<std::uint8_t>(),
+          .first_block = first_block,
+          .codes = bytes_from(part.values, 0),
           .table = floats_of(nf4_book(out).values()),
           .scales = floats_of(nested ? part.nested_scales.scales : part.block_scales),
-          .scale_codes = nested ? part.nested_scales.codes.data_ptr<std::uint8_t>() : nullptr,
+          .scale_codes = nested ? bytes_from(part.nested_scales.codes, 0) : nullptr,
           .scale_table = floats_of(scale_book(out).values()),
           .offset = floats_of(part.offset),
           .out = data_of(out)},
-      stream_of(out));
+      out, blocks);
 }
 
 void expand_into(const KernelPlan& plan, const PackedRows& part, std::int64_t first_row,
@@ -91,8 +102,8 @@ void expand_into(const KernelPlan& plan, const PackedRows& part, std::int64_t fi
   const std::int64_t first = first_row * part.columns;
   TORCH_CHECK(first % block_of(part) == 0 && out.numel() % block_of(part) == 0, "rows of ",
               part.columns, " values in 4 bits do not make whole blocks of ", block_of(part));
-  if (plan.has(Kernel::kNf4) && part.format != Format::kMxfp4 && first == 0)
-    return expand_kernel(part, out);
+  if (plan.has(part.format == Format::kMxfp4 ? Kernel::kMxfp4 : Kernel::kNf4))
+    return expand_kernel(part, first / block_of(part), out);
   expand_plain(plan, part, first / block_of(part), out);
 }
 

@@ -1,10 +1,13 @@
 #include "worker/ops/routing.h"
 
+#include "worker/kernels/routing.h"
+#include "worker/ops/dispatch.h"
+
 namespace hone::ops {
 namespace {
 
 Routes route_plain(const Tensor& logits, const Routing& routing) {
-  const Tensor probabilities = logits.softmax(1, at::kFloat);
+  const Tensor probabilities = logits.to(at::kFloat).softmax(1);
   // ATen's topk breaks ties differently on each device.
   const Tensor picks = logits.detach()
                            .argsort(/*stable=*/true, 1, /*descending=*/true)
@@ -18,8 +21,7 @@ Routes route_plain(const Tensor& logits, const Routing& routing) {
 
 SortedPicks sort_plain(const Tensor& picks, std::int64_t experts) {
   const auto [in_order, order] = picks.flatten().sort(/*stable=*/true, 0, /*descending=*/false);
-  return {order.floor_divide(picks.size(1)).to(at::kInt),
-          order.argsort().to(at::kInt).view(picks.sizes()),
+  return {order.argsort().to(at::kInt).view(picks.sizes()),
           at::searchsorted(in_order, at::arange(experts + 1, picks.options()), /*out_int32=*/true)};
 }
 
@@ -50,31 +52,118 @@ Tensors weighted_sum_backward_plain(const Tensor& d_sum, const Tensor& rows, con
   return {d_rows, at::stack(d_weights, 1)};
 }
 
+std::int32_t* int32s_of(const Tensor& tensor) {
+  return static_cast<std::int32_t*>(data_of(tensor));
+}
+
+Tensor contiguous_if_defined(const Tensor& tensor) {
+  return tensor.defined() ? tensor.contiguous() : tensor;
+}
+
+Routes route_kernel(const Tensor& logits, const Routing& routing) {
+  // Enough to fill the largest device, and few enough that their parts are quickly summed.
+  constexpr std::int64_t kMostBlocks = 512;
+  const std::int64_t tokens = logits.size(0);
+  const Tensor picks = at::empty({tokens, routing.top_k}, logits.options().dtype(at::kInt));
+  const Tensor weights = picks.new_empty(picks.sizes(), at::kFloat);
+  const kernels::Router router{.element = element_of(logits),
+                               .tokens = tokens,
+                               .experts = static_cast<int>(logits.size(1)),
+                               .top_k = static_cast<int>(routing.top_k),
+                               .renormalises = routing.renormalises,
+                               .logits = logits.data_ptr(),
+                               .picks = int32s_of(picks),
+                               .weights = floats_of(weights)};
+  const int blocks = std::min(tokens / kernels::kRouterWarps + 1, kMostBlocks);
+  const Tensor parts = weights.new_empty({blocks * kernels::kRouterWarps, 2, router.experts});
+  launch(kernels::RouterForward{router, blocks, floats_of(parts)}, stream_of(logits));
+  const Tensor totals = parts.sum(0);
+
+  // It holds the tensors that `router` points into.
+  const auto backward = [router, logits, held = Tensors{picks, weights}](const Tensors& d) {
+    const Tensor d_weights = contiguous_if_defined(d[0]);
+    const Tensor d_probabilities = contiguous_if_defined(d[1]);
+    const Tensor d_logits = at::empty_like(logits);
+    launch(kernels::RouterBackward{router, floats_of(d_weights), floats_of(d_probabilities),
+                                   data_of(d_logits)},
+           stream_of(logits));
+    return Tensors{d_logits};
+  };
+  const Tensors outputs = record({logits}, false, [&] {
+    return Recording{{weights.variable_data(), totals[1].variable_data()}, backward};
+  });
+  return {picks, outputs[0], totals[0], routing.sums_probabilities ? outputs[1] : Tensor()};
+}
+
+kernels::PickedRows picked_rows(const Tensor& x, const Tensor& weights, const SortedPicks& sorted) {
+  return {.element = element_of(x),
+          .tokens = sorted.rows.size(0),
+          .top_k = static_cast<int>(sorted.rows.size(1)),
+          .width = static_cast<int>(x.size(1)),
+          .rows = int32s_of(sorted.rows),
+          .weights = floats_of(weights)};
+}
+
+// The weighted rows, and if there are `others`, each pick's dot product of x with them.
+Tensors spread_kernel(const Tensor& x, const Tensor& weights, const Tensor& others,
+                      const SortedPicks& sorted) {
+  const Tensor out = x.new_empty({sorted.rows.numel(), x.size(1)});
+  const Tensor dots = others.defined() ? at::empty_like(weights) : Tensor();
+  launch(kernels::SpreadRows{picked_rows(x, weights, sorted), x.data_ptr(), x.stride(0),
+                             data_of(out), data_of(others), floats_of(dots)},
+         stream_of(x));
+  return {out, dots};
+}
+
+// `weights` may be undefined.
+Tensor sum_picks(const KernelPlan& plan, const Tensor& rows, const Tensor& weights,
+                 const SortedPicks& sorted) {
+  if (!takes(plan, Kernel::kRouting, rows)) return sum_plain(rows, weights, sorted);
+  Tensor out = rows.new_empty({sorted.rows.size(0), rows.size(1)});
+  launch(kernels::SumRows{picked_rows(rows, weights, sorted), data_of(rows), data_of(out)},
+         stream_of(rows));
+  return out;
+}
+
 }  // namespace
 
-Routes route(const KernelPlan& /*plan*/, const Tensor& logits, const Routing& routing) {
-  return route_plain(logits, routing);
+Routes route(const KernelPlan& plan, const Tensor& logits, const Routing& routing) {
+  TORCH_CHECK(routing.top_k >= 1 && routing.top_k <= logits.size(1), "a token cannot pick ",
+              routing.top_k, " of ", logits.size(1), " experts");
+  const bool suits =
+      logits.size(1) <= kernels::kMostExperts && routing.top_k <= kernels::kMostPicks;
+  return plan.has(Kernel::kRouting) && suits ? route_kernel(logits.contiguous(), routing)
+                                             : route_plain(logits, routing);
 }
 
-SortedPicks sort_picks(const KernelPlan& /*plan*/, const Tensor& picks, std::int64_t experts) {
-  return sort_plain(picks, experts);
+SortedPicks sort_picks(const KernelPlan& plan, const Tensor& picks, std::int64_t experts) {
+  if (!plan.has(Kernel::kRouting)) return sort_plain(picks, experts);
+  SortedPicks sorted{at::empty_like(picks), picks.new_empty({experts + 1})};
+  launch(kernels::SortPicks{static_cast<int>(picks.numel()), static_cast<int>(experts),
+                            int32s_of(picks), int32s_of(sorted.rows), int32s_of(sorted.bounds)},
+         stream_of(picks));
+  return sorted;
 }
 
-Tensor gather_rows(const KernelPlan& /*plan*/, const Tensor& x, const SortedPicks& sorted) {
-  return x.detach().index_select(0, sorted.tokens);
+Tensor gather_rows(const KernelPlan& plan, const Tensor& x, const SortedPicks& sorted) {
+  if (!takes(plan, Kernel::kRouting, x)) return x.detach().index_select(0, sorted.tokens());
+  return spread_kernel(as_rows(x), {}, {}, sorted)[0];
 }
 
-Tensor sum_rows(const KernelPlan& /*plan*/, const Tensor& rows, const SortedPicks& sorted) {
-  return sum_plain(rows, {}, sorted);
+Tensor sum_rows(const KernelPlan& plan, const Tensor& rows, const SortedPicks& sorted) {
+  return sum_picks(plan, rows.detach(), {}, sorted);
 }
 
-Tensor weighted_sum(const KernelPlan& /*plan*/, const Tensor& rows, const Tensor& weights,
+Tensor weighted_sum(const KernelPlan& plan, const Tensor& rows, const Tensor& weights,
                     const SortedPicks& sorted) {
-  const auto backward = [=](const Tensors& d) {
-    return weighted_sum_backward_plain(d[0], rows, weights, sorted);
-  };
-  return record({rows, weights}, false,
-                [&] { return Recording{{sum_plain(rows, weights, sorted)}, backward}; })[0];
+  return record({rows, weights}, false, [&]() -> Recording {
+    const Tensor shares = weights.contiguous();
+    return {{sum_picks(plan, rows, shares, sorted)}, [=](const Tensors& d) {
+              return takes(plan, Kernel::kRouting, rows)
+                         ? spread_kernel(as_rows(d[0]), shares, rows, sorted)
+                         : weighted_sum_backward_plain(d[0], rows, shares, sorted);
+            }};
+  })[0];
 }
 
 }  // namespace hone::ops

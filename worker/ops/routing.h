@@ -28,15 +28,15 @@ struct Routing {
 // From [tokens, experts].
 Routes route(const KernelPlan& plan, const Tensor& logits, const Routing& routing);
 
-// The experts work on a row for each pick, in the order of the experts and then of the tokens. All
-// three are int32.
+// The experts work on a row for each pick, in the order of the experts and then of the tokens.
 struct SortedPicks {
-  // [rows]: each one's token.
-  Tensor tokens;
-  // [tokens, top_k]: each pick's row.
+  // [tokens, top_k], int32: each pick's row.
   Tensor rows;
-  // [experts + 1]: running totals of the experts' rows, from 0.
+  // [experts + 1], int32: running totals of the experts' rows, from 0.
   Tensor bounds;
+
+  // [rows]: each one's token. It costs a sort.
+  Tensor tokens() const { return rows.flatten().argsort().div_(rows.size(1), "floor"); }
 };
 
 SortedPicks sort_picks(const KernelPlan& plan, const Tensor& picks, std::int64_t experts);

@@ -13,6 +13,7 @@
 #include "worker/ops/rope.h"
 #include "worker/self_test/attention_cases.h"
 #include "worker/self_test/delta_net_cases.h"
+#include "worker/self_test/expert_cases.h"
 
 namespace hone::self_test {
 namespace {
@@ -225,7 +226,10 @@ Operation four_bits(Trial& trial, Size size) {
   for (const Tensor& scales : {rows.block_scales, rows.nested_scales.scales, rows.offset}) {
     if (scales.defined()) scales.copy_(trial.noise(scales.sizes(), 1, at::kFloat));
   }
-  return [=, &trial] { return Tensors{expand(trial.plan(), {rows}, trial.dtype())}; };
+  return [=, &trial] {
+    return Tensors{expand(trial.plan(), {rows}, trial.dtype()),
+                   expand_rows(trial.plan(), rows, rows.rows - 4, 4, trial.dtype())};
+  };
 }
 
 // A cast that takes its maxima from the kernel before it must equal one that finds them itself.
@@ -319,8 +323,13 @@ Case case_of(Kernel kernel) {
       return {lora, 2};
     case kDeltaRule:
       return delta_net_case();
-    default:
-      break;
+    case kRouting:
+      return routing_case();
+    case kMxfp4:
+      return mxfp4_case();
+    case kGroupedProducts:
+    case kCutlassProducts:
+      return experts_case();
   }
   TORCH_CHECK(false, "a kernel has no case");
 }
