@@ -40,6 +40,15 @@ bool FileRules::carries(const std::string& path) const {
                              [&](const std::string& start) { return path.starts_with(start); });
 }
 
+std::string GgufRules::refusal(std::string_view condition) const {
+  return fmt::format("llama.cpp runs {} only {}; export this model as merged", architecture,
+                     condition);
+}
+
+void GgufRules::require(bool holds, std::string_view condition) {
+  if (!holds) obstacle = refusal(condition);
+}
+
 const Stack* Architecture::find(Role role) const {
   const auto found = std::ranges::find(stacks, role, &Stack::role);
   return found == stacks.end() ? nullptr : &*found;

@@ -181,15 +181,41 @@ struct FileRules {
   bool carries(const std::string& path) const;
 };
 
-// How llama.cpp runs a family.
+// How llama.cpp runs a family. The export takes sizes and weights from the description itself.
 struct GgufRules {
+  // Which layers may slide: none, all but every nth, or any.
+  enum class Windows { kNone, kPeriodic, kAny };
+  // Whether the head may be tied, must be, or must have a matrix of its own.
+  enum class Head { kAny, kTied, kOwn };
+
   std::string architecture;
+  Activation activation = Activation::kSilu;
+  // An MLP's gate and its neighbour are one tensor.
+  bool joins_gate = false;
+  Head head = Head::kAny;
+  Windows windows = Windows::kNone;
   // Its RoPE turns neighbouring values, where transformers turns a head's halves.
   bool turns_neighbours = false;
   // The types of RoPE that it has, besides `default`.
   std::vector<std::string> rope_types = {"linear", "yarn"};
+  bool scales_sliding_rope = true;
+  // It always truncates yarn's range. If the published models do not, that gets only a warning.
+  bool takes_untruncated_yarn = false;
+  // Its own names for tensors, by the usual ones.
+  std::map<std::string, std::string> renames;
+  // Further keys, without the architecture's prefix: switches, numbers, and lists of whole numbers.
+  Json settings = Json::object();
+  // Its kind of tokenizer for SentencePiece's pieces, if that follows their merges.
+  std::string pieces_by_merges;
+  // Special tokens that it must print, as its parser of answers reads them.
+  std::vector<std::string> shown_tokens;
   // Why it cannot run this very model; empty if it can.
   std::string obstacle;
+
+  // Says that it runs the family only on a condition, such as `without attention_bias`.
+  std::string refusal(std::string_view condition) const;
+  // Makes that the obstacle unless the condition holds.
+  void require(bool holds, std::string_view condition);
 };
 
 struct Architecture {

@@ -5,15 +5,12 @@ namespace {
 
 void list_block(const Block& block, const ModuleLister& list) {
   for (const Sublayer& sublayer : block.sublayers) {
-    const auto list_sublayer = [&]<class Kind>(const Kind& op) {
-      if (sublayer.before) list.add(*sublayer.before, Kind::kGgufNormBefore);
-      if (sublayer.after) list.add(*sublayer.after, Kind::kGgufNormAfter);
-      if (sublayer.after_sum) list.add(*sublayer.after_sum);
-      list_modules(op, list);
-    };
-    std::visit(list_sublayer, sublayer.op);
+    if (sublayer.before) list.add(*sublayer.before);
+    if (sublayer.after) list.add(*sublayer.after);
+    if (sublayer.after_sum) list.add(*sublayer.after_sum);
+    std::visit([&](const auto& op) { list_modules(op, list); }, sublayer.op);
   }
-  if (block.output_scale) list.add(*block.output_scale, "layer_output_scale").is_constant = true;
+  if (block.output_scale) list.add(*block.output_scale).is_constant = true;
 }
 
 class StackLister {
@@ -30,7 +27,7 @@ class StackLister {
                  {modules_, stack_.block_path(index), stack_.role, units_.first_block + index});
       ++index;
     }
-    if (stack_.final_norm) own_.add(*stack_.final_norm, "output_norm");
+    if (stack_.final_norm) own_.add(*stack_.final_norm);
 
     for (const Block& block : stack_.unused_blocks)
       list_block(block, unused_at(stack_.block_path(index++)));
@@ -53,14 +50,14 @@ class StackLister {
     if (input.shared_as) {
       shared_table(input).aliases.push_back(join_path(stack_.path, input.tokens.path));
     } else {
-      own_.add(input.tokens, "token_embd");
+      own_.add(input.tokens);
     }
     if (input.positions) own_.add(*input.positions);
     if (input.norm) own_.add(*input.norm);
     if (!input.layer_inputs) return;
-    own_.add(input.layer_inputs->table, "per_layer_token_embd");
-    own_.add(input.layer_inputs->projection, {"per_layer_model_proj"});
-    own_.add(input.layer_inputs->norm, "per_layer_proj_norm");
+    own_.add(input.layer_inputs->table);
+    own_.add(input.layer_inputs->projection);
+    own_.add(input.layer_inputs->norm);
   }
 
   void list_input(const PatchInput& input) const {
@@ -96,8 +93,7 @@ std::vector<Module> modules_of(const Architecture& model) {
     Module& bias = root.add(*model.head.bias);
     bias.is_constant = bias.is_optional = true;
   }
-  Module& head = root.add(Linear{{{model.head.path, model.vocab_size()}}, model.decoder().width()},
-                          {"output"});
+  Module& head = root.add(Linear{{{model.head.path, model.vocab_size()}}, model.decoder().width()});
   head.kind = Module::Kind::kHead;
   head.is_tied = model.head.is_tied;
   return modules;

@@ -69,6 +69,26 @@ def test_an_answer_takes_in_no_header_and_cuts_no_tag(answers, template, wanted)
     assert [text.lstrip("\n") for text in found] == [text.lstrip("\n") for text in wanted]
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        say("assistant", "At two.", reasoning_content="Hm."),
+        say("assistant", [{"type": "thinking", "thinking": "Hm."}, {"text": "At two."}]),
+    ],
+)
+def test_reasoning_reaches_a_template_that_reads_it_from_a_part(answers, answer):
+    found = answers({"messages": [ASK, answer]}, chat_template=own("thought_parts"))
+    assert found == ["<think>Hm.</think>At two.<|im_end|>"]
+
+
+@pytest.mark.parametrize("system", ["Be brief. /no_think", "/no_think Be brief."])
+def test_a_template_may_take_a_switch_out_of_the_system_message(answers, fault, system):
+    row = {"messages": [say("system", system), ASK, FIRST]}
+    template = "{% for m in messages %}{{ m.content.replace('CUT', '') }}<|im_end|>{% endfor %}"
+    assert answers(row, chat_template=template.replace("CUT", "/no_think"))
+    assert "leaves out the text" in fault(row, chat_template=template.replace("CUT", "brief"))
+
+
 def test_an_answer_that_would_cut_a_tag_is_a_bad_row(fault):
     template = (
         "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
@@ -222,6 +242,11 @@ def test_calls_as_llama_factory_writes_them(answers):
         ({"messages": CHAT, "weight": 0}, "its weight is 0"),
         ({"input_ids": [5, 6], "loss_mask": [0, 1]}, "map it to completion_mask"),
         ({"messages": [ASK, say("assistant", [{"text": "No", "weight": 0}])]}, "a part is marked"),
+        ({"messages": [ASK, FIRST | {"tool_responses": [{"response": 1}]}]}, "of the role tool"),
+        (
+            {"messages": [say("system", [{"type": "thinking", "text": "Hm"}]), ASK, FIRST]},
+            "only an",
+        ),
         ({"text": str(CHAT)}, "Python's single quotes"),
         (calling({"id": 12345678901234567890123}), "more digits than can be kept"),
         (calling(result={"id": 12345678901234567890123}), "more digits than can be kept"),

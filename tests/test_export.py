@@ -1,86 +1,20 @@
-"""`hone export`, against PEFT's merge and against llama.cpp."""
+"""`hone export`, against PEFT's merge."""
 
-import json
-import random
-import socket
-import subprocess
-import urllib.request
-from contextlib import contextmanager, suppress
-
-import gguf
-import numpy
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Regex, pre_tokenizers
-from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
 from support import oracle
-from support.families import LONGROPE
-from support.models import SMOLLM, edit_json, make_model, pretrained
-from support.pairs import make_pair_model, sentences
+from support.models import make_model
+from support.pairs import make_pair_model
 from support.programs import (
-    ROOT,
-    eventually,
-    generate,
     hone,
-    json_lines,
     refusal,
-    tool,
-    train,
-    write_rows,
 )
-
-TEXTS = [
-    "Hello, world!",
-    "Two  spaces\n\n\tand 12345 digits",
-    "Héllo, 世界 🙂 it's",
-    "x = f(y);\r\n  return",
-]
 
 
 def trained_adapter(folder, model, **settings):
     return oracle.make_adapter(folder, model, init_lora_weights=False, **settings)
-
-
-@contextmanager
-def llama_cpp(file):
-    """Gives a function that calls llama.cpp's server, which has loaded the file."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = [
-        "--port",
-        str(port),
-        "--threads",
-        "1",
-        "--ctx-size",
-        "256",
-        "--parallel",
-        "1",
-        "--no-warmup",
-    ]
-    exact = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
-    log = file.with_suffix(".log")
-    with log.open("w") as stream:
-        server = subprocess.Popen(
-            [tool("llama-server"), "--model", file, *options, *exact], stdout=stream, stderr=stream
-        )
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def call(path, **body):
-        return json.load(direct.open(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode()))
-
-    def is_ready():
-        assert server.poll() is None, log.read_text()
-        with suppress(OSError):
-            return call("tokenize", content="")
-
-    try:
-        eventually(is_ready)
-        yield call
-    finally:
-        server.kill()
-        server.wait()
 
 
 @pytest.mark.parametrize(
@@ -144,154 +78,6 @@ def test_a_job_is_exported_on_its_worker(tmp_path, service, job):
         "export", job=name, format="gguf", output=tmp_path / "a.gguf"
     )
     assert {path.name for path in tmp_path.iterdir()} == {"there", "here", "adapter"}
-
-
-def save_tokenizer(folder, kind):
-    """One of each kind that the families have, learnt from a few texts."""
-    texts = [*TEXTS[:2], *(text for row in sentences() for text in row["translation"].values())]
-    learnt = (LlamaTokenizer if kind == "pieces" else Qwen2Tokenizer)().train_new_from_iterator(
-        texts, 400
-    )
-    stored = json.loads(learnt.backend_tokenizer.to_str())["model"]
-    vocabulary, merges = stored["vocab"], [tuple(merge) for merge in stored["merges"]]
-    if kind == "pieces":
-        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
-        learnt = LlamaTokenizer(vocabulary, merges, add_bos_token=True, legacy=True)
-    learnt.add_tokens(["<|im_end|>"], special_tokens=True)
-    learnt.save_pretrained(folder)
-    if kind == "llama 3":
-        split = learnt.backend_tokenizer.pre_tokenizer
-        pattern = json.loads(split.__getstate__())["pretokenizers"][0]["pattern"]["Regex"]
-        split[0] = pre_tokenizers.Split(
-            Regex(pattern.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), "isolated"
-        )
-        learnt.backend_tokenizer.save(str(folder / "tokenizer.json"))
-        edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-
-
-LLAMA3 = dict(
-    rope_type="llama3",
-    factor=8.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=16,
-)
-YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)
-
-
-@pytest.mark.parametrize(
-    ("family", "kind", "changes"),
-    [
-        ("llama", "llama 3", dict(rope_parameters=LLAMA3)),
-        (
-            "llama",
-            "pieces",
-            dict(rope_parameters=dict(rope_type="linear", factor=2.0), tie_word_embeddings=False),
-        ),
-        ("mistral", "pieces", dict(sliding_window=None)),
-        ("qwen2", "qwen", dict(use_sliding_window=False, rope_parameters=YARN)),
-        ("qwen3", "qwen", {}),
-        ("phi3", "pieces", dict(sliding_window=None, **LONGROPE)),
-        ("olmo2", "llama 3", dict(attention_bias=False)),
-    ],
-    ids=["llama 3", "llama 2", "mistral", "qwen2", "qwen3", "phi3", "olmo2"],
-)
-def test_llama_cpp_runs_each_family_as_transformers_does(tmp_path, family, kind, changes):
-    model = make_model(tmp_path / "model", family, vocab_size=704, **changes)
-    save_tokenizer(model, kind)
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    assert len(tokenizer) < 704
-    adapter = trained_adapter(tmp_path / "adapter", model)
-    hone(
-        "export",
-        adapter,
-        format="gguf",
-        type="f32",
-        eos_token="<|im_end|>",
-        output=tmp_path / "model.gguf",
-    )
-    prompt = random.Random(0).choices(range(3, 300), k=60)
-    wanted = oracle.logits(oracle.load(model, adapter), [{"input_ids": prompt, "labels": prompt}])[
-        -1
-    ].log_softmax(0)
-    with llama_cpp(tmp_path / "model.gguf") as call:
-        for text in [*TEXTS, "We ship the wool rug<|im_end|>"]:
-            assert (
-                call("tokenize", content=text, add_special=True)["tokens"]
-                == tokenizer(text).input_ids
-            )
-        best = call(
-            "completion",
-            prompt=prompt,
-            n_predict=1,
-            n_probs=20,
-            temperature=0,
-            grammar='root ::= "a"',
-        )
-    tops = best["completion_probabilities"][0]["top_logprobs"]
-    assert [top["logprob"] for top in tops] == pytest.approx(
-        [wanted[top["id"]].item() for top in tops], abs=1e-3
-    )
-
-
-def test_a_real_tuned_model_gives_the_same_answer_in_llama_cpp(tmp_path):
-    rows = json_lines((ROOT / "examples" / "orders" / "train.jsonl").read_text())
-    keys = dict(
-        lora_r=8,
-        learning_rate=2e-3,
-        max_steps=10,
-        per_device_train_batch_size=2,
-        save_strategy="no",
-    )
-    train(
-        tmp_path / "tuned",
-        model=SMOLLM,
-        train_file=write_rows(tmp_path / "rows.jsonl", rows[:20]),
-        **keys,
-    )
-    question = rows[-1]["messages"][:-1]
-    asked = dict(
-        messages=write_rows(tmp_path / "question.jsonl", [{"messages": question}]),
-        max_new_tokens=60,
-    )
-    [ours] = generate(model=tmp_path / "tuned", **asked)
-    assert ours["stopped"] and ours["text"].startswith("TICKET")
-
-    tokenizer = AutoTokenizer.from_pretrained(pretrained(SMOLLM))
-    for kind in ("f16", "bf16", "q8_0"):
-        hone(
-            "export", tmp_path / "tuned", format="gguf", type=kind, output=tmp_path / f"{kind}.gguf"
-        )
-        with llama_cpp(tmp_path / f"{kind}.gguf") as call:
-            ids = call(
-                "tokenize",
-                content=call("apply-template", messages=question)["prompt"],
-                add_special=True,
-            )
-            assert (
-                ids["tokens"]
-                == tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
-            )
-            for text in TEXTS:
-                assert call("tokenize", content=text)["tokens"] == tokenizer(text).input_ids
-            [choice] = call("v1/chat/completions", messages=question, temperature=0, max_tokens=60)[
-                "choices"
-            ]
-        assert (choice["message"]["content"], choice["finish_reason"]) == (ours["text"], "stop")
-
-
-def test_q8_0_is_that_of_ggufs_own_package(tmp_path):
-    model = make_model(tmp_path / "model", "mistral", vocab_size=704)
-    save_tokenizer(model, "pieces")
-    log = hone("export", model, format="gguf", type="q8_0", output=tmp_path / "model.gguf").stderr
-    assert "2 matrices stay in f16" in log and "the file's context is 5 tokens" in log
-    tensors = {
-        tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors
-    }
-    exact = load_file(model / "model.safetensors")["lm_head.weight"].numpy()
-    assert numpy.array_equal(
-        tensors["output.weight"], gguf.quantize(exact, gguf.GGMLQuantizationType.Q8_0)
-    )
 
 
 def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(tmp_path, job):

@@ -13,6 +13,14 @@ from support.chats import TEMPLATES
 from support.template_trial import CHATS, MARKER, Trial
 
 IN_CI = {"qwen3", "qwen3_coder", "gptoss", "llama3_1", "deepseekv3", "glm4moe", "gemma3"}
+IN_CI |= {
+    "gemma4_v5",
+    "gemma4_v10",
+    "qwen3_5_think",
+    "olmo3_instruct",
+    "phi4_mini",
+    "mistral_medium_3_5",
+}
 # After the served prompt, these write a header or the end of a turn before a call or an answer.
 HEADER_IN_THE_ANSWER = ("diffusion_gemma", "GigaChat3-")
 MORE = sorted(Path(os.environ.get("TEMPLATE_CORPUS", "/nonexistent")).glob("*.jinja"))

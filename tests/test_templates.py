@@ -9,6 +9,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from support.chats import CHAT, TEMPLATES, learnt
 from support.models import DISTILGPT2, SMOLLM, copy_pretrained, edit_json, make_model, pretrained
 from support.programs import ROOT, hone, refusal, train, write_rows
+from support.template_trial import ASK, FIRST, MARKER, THOUGHT, TOOLS, call, result
+from support.vocabularies import ROWS, save_tokenizer
 
 
 def render(tokenizer, messages, template, **options):
@@ -293,3 +295,50 @@ def test_a_base_model_that_is_taught_a_template_stops_at_its_end_token(tmp_path)
     )
     stops = GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
     assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
+
+
+GEMMA4_CALL = '<|tool_call>call:tide{port:<|"|>Hull<|"|>}<tool_call|><|tool_response>'
+HARMONY_CALL = ' to=functions.tide<|channel|>commentary json<|message|>{"port": "Hull"}<|call|>'
+
+
+@pytest.mark.parametrize(
+    ("template", "wanted", "stops"),
+    [
+        (
+            "gemma4_v5",
+            [
+                f"<|channel>thought\nPonder it.\n<channel|>{GEMMA4_CALL}",
+                # After a result, the prompt has opened that channel.
+                "<channel|>At five past two.<turn|>",
+            ],
+            ["<turn|>", "<|tool_response>"],
+        ),
+        (
+            "gptoss",
+            [
+                f"<|channel|>analysis<|message|>Ponder it.<|end|><|start|>assistant{HARMONY_CALL}",
+                "<|channel|>final<|message|>At five past two.<|return|>",
+            ],
+            ["<|return|>", "<|call|>"],
+        ),
+    ],
+)
+def test_channels_are_closed_and_the_result_stops_after_a_call(
+    tmp_path, examples_of, template, wanted, stops
+):
+    file = TEMPLATES / f"{template}.jinja"
+    model = make_model(tmp_path / "model", vocab_size=ROWS, max_position_embeddings=2048)
+    save_tokenizer(model, "o200k", sorted(set(MARKER.findall(file.read_text()))))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    asking = call("Hull", **THOUGHT)
+    asking["tool_calls"][0]["function"]["arguments"] = {"port": "Hull"}
+    rows = [{"tools": TOOLS, "messages": [ASK, asking, result("t1405"), FIRST]}]
+    keys = dict(chat_template=file, chat_template_kwargs={"enable_thinking": True})
+    examples = examples_of(model, rows, **keys)
+    found = [text for example in examples for text in learnt(tokenizer, example)]
+    assert sorted(found) == sorted(wanted)
+
+    train(tmp_path / "out", model=model, train_file=tmp_path / "rows.jsonl", max_steps=1, **keys)
+    ids = GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
+    assert tokenizer.convert_ids_to_tokens(ids[1:]) == stops
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == stops[0]

@@ -16,12 +16,15 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from support.chats import CHAT, TEMPLATES, learnt, write_config
+from support.families import WITH_TOWER, of_text_model
+from support.hub import REPOSITORY, Hub
 from support.llava import make_llava, make_tower
-from support.models import DISTILGPT2, SMOLLM, copy_pretrained, make_model, pretrained
-from support.programs import refusal, train, write_rows
+from support.models import DISTILGPT2, SMOLLM, copy_pretrained, edit_json, make_model, pretrained
+from support.programs import generate, hone, refusal, train, write_rows
+from support.vocabularies import ROWS, TEXTS, save_tokenizer
 
 T5 = "google-t5/t5-small"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
@@ -118,6 +121,32 @@ def test_text_has_autotokenizers_ids_and_an_end(tmp_path, examples_of, family, s
     assert all(example["labels"][1:] == example["input_ids"][1:] for example in examples)
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("gemma2", "gemma3_text", "gemma4_text", "olmo3", "smollm3", "granite"),
+        *("granitemoehybrid", "ministral", "ministral3", "mixtral", "qwen3_moe", "gpt_oss"),
+        *("qwen3_5_text", "qwen3_5_moe_text", *WITH_TOWER),
+    ],
+)
+def test_a_family_takes_the_class_that_autotokenizer_does(tmp_path, examples_of, family):
+    """Each class would split these files' texts in its own way."""
+    write_config(tmp_path, family)
+    if family.startswith("gemma"):
+        save_tokenizer(tmp_path, "gemma")
+        edit_json(tmp_path / "tokenizer.json", normalizer=dict(type="Lowercase"))
+        classes = ["GemmaTokenizer"]
+    else:
+        save_tokenizer(tmp_path, "cl100k")
+        classes = ["GPT2Tokenizer", "Qwen3_5Tokenizer"]
+    texts = [*AWKWARD, *TEXTS]
+    for name in [*classes, None]:
+        edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=name)
+        examples = examples_of(tmp_path, [{"text": text} for text in texts])
+        wanted = AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids
+        assert [example["input_ids"][:-1] for example in examples] == wanted, name
+
+
 def split_by(pattern):
     split = pre_tokenizers.Split(Regex(pattern), "isolated")
     return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
@@ -204,6 +233,71 @@ def test_there_is_one_start_token(tmp_path, examples_of):
     for example in examples_of(tmp_path, rows, chat_template=TEMPLATES / "mistral.jinja"):
         ids = example["input_ids"]
         assert (ids[0], ids[-1], ids.count(1), ids.count(2)) == (1, 2, 1, 1)
+
+
+def test_gemmas_start_token_is_not_doubled_in_training_or_in_a_prompt(tmp_path, examples_of):
+    model = make_model(tmp_path / "model", "gemma3_text", vocab_size=ROWS)
+    save_tokenizer(model, "gemma", ["<start_of_turn>", "<end_of_turn>"])
+    (model / "chat_template.jinja").write_text((TEMPLATES / "gemma3.jinja").read_text())
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    prompt = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, tokenize=False)
+    rows = [{"messages": CHAT[:2]}, {"prompt": prompt, "completion": "A"}, {"text": prompt}]
+    for example in examples_of(model, rows):
+        assert tokenizer.decode(example["input_ids"]).startswith(prompt)
+
+    asked = write_rows(tmp_path / "asked.jsonl", [{"messages": CHAT[:1]}, {"prompt": prompt}])
+    as_chat, as_text = generate(model=model, messages=asked, max_new_tokens=8)
+    assert as_chat["token_ids"] == as_text["token_ids"]
+
+
+def test_a_checkpoint_with_a_tower_keeps_its_processor_and_its_stops(tmp_path, service):
+    model = make_model(tmp_path / "model", "qwen3_5", **of_text_model("qwen3_5", vocab_size=ROWS))
+    save_tokenizer(model, "qwen3.5", ["<|im_start|>", "<|im_end|>"])
+    # As published: the only stop token is in the text model's config, and it is not that of turns.
+    (model / "generation_config.json").unlink()
+    edit_json(model / "tokenizer_config.json", eos_token="<|im_end|>")
+    template = (TEMPLATES / "qwen3_5_nothink.jinja").read_text()
+    files = {
+        "preprocessor_config.json": {"processor_class": "Qwen3VLProcessor", "patch_size": 4},
+        "video_preprocessor_config.json": {"video_processor_type": "Qwen3VLVideoProcessor"},
+        "chat_template.json": {"chat_template": template},
+    }
+    for name, content in files.items():
+        (model / name).write_text(json.dumps(content))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT[:2]}])
+    keys = dict(model=model, train_file=rows, max_steps=1, lora_r=2)
+    assert "embeddings are frozen" not in hone("check", **keys).stderr
+
+    name = service.submit(**keys)
+    service.hone("wait", name)
+    service.hone("download", name, output_dir=tmp_path / "adapter")
+    hone("export", tmp_path / "adapter", format="merged", output=tmp_path / "merged")
+    end_of_turn = AutoTokenizer.from_pretrained(model).eos_token_id
+    hub = Hub(model)
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": "", "no_proxy": "*"}
+    try:
+        train(tmp_path / "from the hub", **keys | dict(model=REPOSITORY), env=env)
+    finally:
+        hub.shutdown()
+    for folder in (tmp_path / name for name in ("adapter", "merged", "from the hub")):
+        assert {name: json.loads((folder / name).read_text()) for name in files} == files
+        assert GenerationConfig.from_pretrained(folder).eos_token_id == [2, end_of_turn]
+
+
+def test_a_checkpoint_that_trains_as_text_refuses_images(tmp_path, examples_of):
+    write_config(tmp_path, "gemma3")
+    save_tokenizer(tmp_path, "gemma")
+    parts = [{"type": "image"}, {"type": "text", "text": "What is it?"}]
+    rows = [
+        {"messages": CHAT[:2], "images": []},
+        {"messages": CHAT[:2], "images": ["a.png"]},
+        {"messages": [{"role": "user", "content": parts}, CHAT[1]]},
+    ]
+    assert len(examples_of(tmp_path, rows, chat_template="gemma", skip_invalid_rows=True)) == 1
+    for what in ("the field images", "a part of type image"):
+        assert f"without its vision tower, so it cannot read {what}" in examples_of.log
+    keys = dict(model=tmp_path, train_file=tmp_path / "rows.jsonl", freeze_vision_tower=False)
+    assert "Hone trains gemma3 as text" in refusal("check", **keys)
 
 
 def test_max_length_cuts_drops_and_says_so(tmp_path, job, examples_of):

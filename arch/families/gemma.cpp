@@ -14,7 +14,23 @@ Architecture describe_gemma2_like(Fields& config, std::int64_t vocab_size, std::
   Architecture model = describe_gemma_like(config, {vocab_size, 26, context, true});
   for (Block& block : model.decoder().blocks)
     block.op<Attention>().scale = 1 / std::sqrt(read_factor(config, "query_pre_attn_scalar", 256));
+  model.tokenizer.default_class = "GemmaTokenizer";
   return model;
+}
+
+// llama.cpp reads no scale for the scores. It knows the one model that has another by its depth.
+GgufRules gemma_gguf(Fields& config, Stack& decoder, const char* architecture,
+                     std::size_t blocks_of_27b) {
+  const auto& attention = decoder.blocks.front().op<Attention>();
+  const std::int64_t scalar = decoder.blocks.size() == blocks_of_27b
+                                  ? decoder.width() / attention.heads
+                                  : attention.head_dim;
+  GgufRules rules{
+      .architecture = architecture, .activation = Activation::kGeluTanh, .rope_types = {"linear"}};
+  rules.require(config.get("query_pre_attn_scalar", 256.0) == static_cast<double>(scalar),
+                fmt::format("with a query_pre_attn_scalar of {}, at these sizes", scalar));
+  rules.require(!attention.qkv.has_bias, "without attention_bias");
+  return rules;
 }
 
 }  // namespace
@@ -52,6 +68,12 @@ Architecture describe_gemma2(Fields& config) {
   for (Block& block : model.decoder().blocks)
     block.op<Attention>().soft_cap = read_soft_cap(config, "attn_logit_softcapping", 50);
   model.head.soft_cap = read_soft_cap(config, "final_logit_softcapping", 30);
+  model.gguf = gemma_gguf(config, model.decoder(), "gemma2", 46);
+  model.gguf->head = GgufRules::Head::kTied;
+  model.gguf->windows = GgufRules::Windows::kPeriodic;
+  model.gguf->require(
+      model.head.soft_cap > 0 && model.decoder().blocks.front().op<Attention>().soft_cap > 0,
+      "with attn_logit_softcapping and final_logit_softcapping");
   return model;
 }
 
@@ -66,6 +88,9 @@ Architecture describe_gemma3_text(Fields& config) {
   apply_rope_of_layers(config, model, slides, 1e6, config.get("rope_local_base_freq", 1e4));
   for (Block& block : decoder.blocks) add_head_norms(decoder, block.op<Attention>());
   model.overflows_fp16 = true;
+  model.gguf = gemma_gguf(config, decoder, "gemma3", 62);
+  model.gguf->scales_sliding_rope = false;
+  if (std::ranges::count(slides, true) > 0) model.gguf->windows = GgufRules::Windows::kPeriodic;
   return model;
 }
 

@@ -134,6 +134,26 @@ void add_layer_inputs(Fields& config, Stack& decoder, std::int64_t narrow) {
   }
 }
 
+// `first` is the first block that borrows its keys.
+GgufRules gemma4_gguf(const Stack& decoder, const std::vector<bool>& slides, std::size_t first) {
+  const std::optional<LayerInputs>& inputs = decoder.text_input().layer_inputs;
+  GgufRules rules{.architecture = "gemma4",
+                  .activation = Activation::kGeluTanh,
+                  .windows = GgufRules::Windows::kAny,
+                  .rope_types = {"proportional"},
+                  .scales_sliding_rope = false,
+                  .pieces_by_merges = "gemma4"};
+  for (const std::string name : {"ffn_gate", "ffn_up", "ffn_down"})
+    rules.renames[name + "_shexp"] = name;
+  rules.settings = {{"attention.shared_kv_layers", slides.size() - first},
+                    {"embedding_length_per_layer_input", inputs ? inputs->norm.width : 0}};
+  rules.shown_tokens = {"<|channel>",       "<channel|>",       "<|tool_call>", "<tool_call|>",
+                        "<|tool_response>", "<tool_response|>", "<|\"|>"};
+  rules.require(first == slides.size() || (first > 1 && slides[first - 2] && !slides[first - 1]),
+                "with a sliding and then a full layer before its num_kv_shared_layers");
+  return rules;
+}
+
 Architecture describe_gemma4_like(Fields& config, const Gemma4Defaults& defaults) {
   // It is then only the tokens of images that see each other.
   refuse_unless(config, "use_bidirectional_attention", "vision");
@@ -160,6 +180,8 @@ Architecture describe_gemma4_like(Fields& config, const Gemma4Defaults& defaults
   const char* key = "hidden_size_per_layer_input";
   if (config.get(key, config.mentions(key) ? 0 : defaults.layer_input_width) != 0)
     add_layer_inputs(config, decoder, read_size(config, key, defaults.layer_input_width, 4096));
+  model.gguf = gemma4_gguf(decoder, slides, blocks - sharing);
+  model.gguf->require(!config.get("attention_bias", false), "without attention_bias");
   if (!config.get("enable_moe_block", false)) return model;
   for (Block& block : decoder.blocks) add_experts(config, decoder, block.sublayer<Mlp>());
   return model;

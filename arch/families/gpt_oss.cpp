@@ -44,6 +44,13 @@ Architecture describe_gpt_oss(Fields& config) {
   model.peft_targets.clear();
   model.router_aux_loss_coef = read_balancing(config);
   model.overflows_fp16 = true;
+  model.gguf = {.architecture = "gpt-oss",
+                .activation = experts.activation,
+                .head = GgufRules::Head::kOwn,
+                .windows = GgufRules::Windows::kPeriodic,
+                .takes_untruncated_yarn = true,
+                .renames = {{"ffn_norm", "post_attention_norm"}}};
+  model.gguf->require(config.get("attention_bias", true), "with attention_bias");
   return model;
 }
 

@@ -16,6 +16,14 @@ Architecture describe_granite_like(Fields& config) {
       sublayer.scale = read_factor(config, "residual_multiplier", 1);
   }
   model.head.input_scale = 1 / read_factor(config, "logits_scaling", 1);
+  model.tokenizer.ignores_named_class = true;
+  model.gguf = llama_gguf();
+  model.gguf->architecture = "granite";
+  const Sublayer& attention = decoder.blocks.front().sublayer<Attention>();
+  model.gguf->settings = {{"embedding_scale", decoder.text_input().scale},
+                          {"attention.scale", std::get<Attention>(attention.op).scale},
+                          {"residual_scale", attention.scale},
+                          {"logit_scale", 1 / model.head.input_scale}};
   return model;
 }
 
@@ -41,13 +49,15 @@ Architecture describe_granitemoehybrid(Fields& config) {
   Architecture model = describe_granite_like(config);
   const std::int64_t width = model.decoder().width();
   const std::int64_t wide = read_size(config, "shared_intermediate_size", 1024);
+  const bool has_rope = config.get<std::string>("position_embedding_type", "") == "rope";
   for (Block& block : model.decoder().blocks) {
     auto& mlp = block.op<Mlp>();
     mlp.up = {{{"shared_mlp.input_linear", 2 * wide}}, width};
     mlp.down = {{{"shared_mlp.output_linear", width}}, wide};
-    if (config.get<std::string>("position_embedding_type", "") != "rope")
-      block.op<Attention>().rope.reset();
+    if (!has_rope) block.op<Attention>().rope.reset();
   }
+  // For this family, that is llama.cpp's switch of RoPE.
+  model.gguf->settings["rope.scaling.finetuned"] = has_rope;
   return model;
 }
 

@@ -16,6 +16,7 @@ Architecture describe_mistral_like(Fields& config, const LlamaDefaults& defaults
   for (Block& block : model.decoder().blocks)
     block.op<Attention>().window = read_window(config, window);
   model.tokenizer.ignores_named_class = true;
+  model.gguf = llama_gguf();
   return model;
 }
 
@@ -24,9 +25,7 @@ Architecture describe_mistral_like(Fields& config, const LlamaDefaults& defaults
 Architecture describe_mistral(Fields& config) {
   // So transformers takes it.
   if (config.mentions("layer_types")) return describe_ministral(config);
-  Architecture model = describe_mistral_like(config, mistral_defaults(), 4096);
-  model.gguf = llama_gguf();
-  return model;
+  return describe_mistral_like(config, mistral_defaults(), 4096);
 }
 
 Architecture describe_ministral(Fields& config) {
@@ -58,6 +57,7 @@ Architecture describe_ministral3(Fields& config) {
   const auto rope = std::make_shared<Rope>(*model.decoder().blocks.front().op<Attention>().rope);
   rope->query_growth = Fields(rope->scaling, "config.json: rope").get("llama_4_scaling_beta", 0.0);
   for (Block& block : model.decoder().blocks) block.op<Attention>().rope = rope;
+  model.gguf->architecture = "mistral3";
   return model;
 }
 

@@ -19,27 +19,28 @@ Architecture describe_olmo(Fields& config) {
     block.sublayer<Mlp>().after = norm_like_last(decoder, "post_feedforward_layernorm");
   }
   model.tokenizer.ignores_named_class = true;
+  model.gguf = {
+      .architecture = "olmo2", .head = GgufRules::Head::kOwn, .scales_sliding_rope = false};
+  model.gguf->require(!config.get("attention_bias", false), "without attention_bias");
+  model.gguf->require(decoder.blocks.front().op<Attention>().query_width() == decoder.width(),
+                      "with heads that add up to hidden_size");
   return model;
 }
 
 }  // namespace
 
-Architecture describe_olmo2(Fields& config) {
-  Architecture model = describe_olmo(config);
-  const auto& attention = model.decoder().blocks.front().op<Attention>();
-  model.gguf = {.architecture = "olmo2"};
-  if (attention.qkv.has_bias)
-    model.gguf->obstacle = "llama.cpp runs OLMo 2 only without attention_bias";
-  if (attention.query_width() != model.decoder().width())
-    model.gguf->obstacle = "llama.cpp runs OLMo 2 only with heads that add up to hidden_size";
-  return model;
-}
+Architecture describe_olmo2(Fields& config) { return describe_olmo(config); }
 
 Architecture describe_olmo3(Fields& config) {
   Architecture model = describe_olmo(config);
   const std::vector<bool> slides =
       apply_windows(config, model.decoder(), read_window(config, 4096), all_but_every(4));
   apply_rope_of_layers(config, model, slides, 5e5, 5e5);
+  if (std::ranges::count(slides, true) > 0) model.gguf->windows = GgufRules::Windows::kPeriodic;
+  const double theta = model.decoder().blocks.front().op<Attention>().rope->theta;
+  for_each_op<Attention>(model.decoder(), [&](const Attention& attention) {
+    model.gguf->require(attention.rope->theta == theta, "with one rope_theta for all layers");
+  });
   return model;
 }
 

@@ -30,7 +30,7 @@ Architecture describe_phi3(Fields& config) {
   model.tokenizer.ignores_named_class = true;
   // PEFT has no default for this family. These are the queries and values, as it takes of Llama.
   model.peft_targets = {"qkv_proj"};
-  model.gguf = {.architecture = "phi3", .rope_types = {"longrope"}};
+  model.gguf = {.architecture = "phi3", .joins_gate = true, .rope_types = {"longrope"}};
   return model;
 }
 

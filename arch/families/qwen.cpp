@@ -31,8 +31,8 @@ Architecture describe_qwen2(Fields& config) {
   for (Block& block : decoder.blocks) block.op<Attention>().qkv.has_bias = true;
   model.tokenizer.ignores_named_class = true;
   model.gguf = {.architecture = "qwen2"};
-  if (decoder.blocks.front().op<Attention>().query_width() != decoder.width())
-    model.gguf->obstacle = "llama.cpp runs Qwen2 only with heads that add up to hidden_size";
+  model.gguf->require(decoder.blocks.front().op<Attention>().query_width() == decoder.width(),
+                      "with heads that add up to hidden_size");
   return model;
 }
 
@@ -42,8 +42,7 @@ Architecture describe_qwen3(Fields& config) {
   read_attention_bias(config, decoder);
   for (Block& block : decoder.blocks) add_head_norms(decoder, block.op<Attention>());
   model.gguf = {.architecture = "qwen3"};
-  if (config.get("attention_bias", false))
-    model.gguf->obstacle = "llama.cpp runs Qwen3 only without attention_bias";
+  model.gguf->require(!config.get("attention_bias", false), "without attention_bias");
   return model;
 }
 
@@ -73,6 +72,11 @@ Architecture describe_qwen3_moe(Fields& config) {
   model.peft_targets.clear();
   model.peft_finds_experts = true;
   if (model.count_of<Experts>() > 0) model.router_aux_loss_coef = read_balancing(config);
+  model.gguf = {.architecture = "qwen3moe"};
+  model.gguf->require(!config.get("attention_bias", false), "without attention_bias");
+  model.gguf->require(
+      model.count_of<Experts>() == model.text_block_count(),
+      "with experts in every layer, and so without mlp_only_layers or decoder_sparse_step");
   return model;
 }
 

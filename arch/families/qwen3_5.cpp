@@ -34,7 +34,7 @@ DeltaNet read_delta_net(Fields& config, const Stack& decoder) {
 
 // Its RoPE has three axes for images. A text's positions are the same on each, so it is the usual
 // one.
-Architecture describe_hybrid(Fields& config, LlamaDefaults defaults) {
+Architecture describe_hybrid(Fields& config, LlamaDefaults defaults, const char* in_gguf) {
   refuse_unless(config, "hidden_act", "silu");
   refuse_unless(config, "attn_output_gate", true);
   defaults.vocab_size = 248320;
@@ -50,6 +50,13 @@ Architecture describe_hybrid(Fields& config, LlamaDefaults defaults) {
   centre_norms_on_zero(decoder);
   read_attention_bias(config, decoder);
 
+  // llama.cpp deals the pairs out to the axes in turn, and a text has no positions on its fourth.
+  const std::int64_t pairs = decoder.blocks.front().op<Attention>().rope->rotated_width() / 2;
+  model.gguf = {.architecture = in_gguf, .renames = {{"ffn_norm", "post_attention_norm"}}};
+  model.gguf->settings["rope.dimension_sections"] = {(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3,
+                                                     0};
+  model.gguf->require(!config.get("attention_bias", false), "without attention_bias");
+
   const DeltaNet delta_net = read_delta_net(config, decoder);
   const std::vector<bool> is_recurrent =
       read_layer_types(config, decoder, "linear_attention",
@@ -61,6 +68,7 @@ Architecture describe_hybrid(Fields& config, LlamaDefaults defaults) {
     attention.qkv.parts.front().outputs *= 2;
     if (is_recurrent[index++]) block.sublayer<Attention>().op = delta_net;
   }
+  model.gguf->require(model.count_of<DeltaNet>() > 0, "with linear_attention in some layers");
   // These blocks guess further tokens for engines that decode by speculation.
   model.files.carried = {"mtp."};
   // PEFT has no default for this family. These reach the queries and values of every block.
@@ -69,18 +77,24 @@ Architecture describe_hybrid(Fields& config, LlamaDefaults defaults) {
 }
 
 Architecture describe_with_qwen_tower(Fields& config, const char* text_type) {
-  return describe_text_of(
+  Architecture model = describe_text_of(
       config, {.text_type = text_type, .ties_embeddings = false, .towers = {"model.visual"}});
+  model.tokenizer.default_class = "Qwen3_5Tokenizer";
+  return model;
 }
 
 }  // namespace
 
 Architecture describe_qwen3_5_text(Fields& config) {
-  return describe_hybrid(config, {.intermediate_size = 12288, .kv_heads = 4});
+  Architecture model =
+      describe_hybrid(config, {.intermediate_size = 12288, .kv_heads = 4}, "qwen35");
+  model.tokenizer.default_class = "Qwen3_5Tokenizer";
+  return model;
 }
 
 Architecture describe_qwen3_5_moe_text(Fields& config) {
-  Architecture model = describe_hybrid(config, {.hidden_size = 2048, .layers = 40, .kv_heads = 2});
+  Architecture model =
+      describe_hybrid(config, {.hidden_size = 2048, .layers = 40, .kv_heads = 2}, "qwen35moe");
   const std::int64_t width = model.decoder().width();
   const SharedExpert shared{
       .mlp =

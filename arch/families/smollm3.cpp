@@ -30,6 +30,13 @@ Architecture describe_smollm3(Fields& config) {
   }
   apply_windows(config, decoder,
                 config.get("use_sliding_window", false) ? read_window(config, 0) : 0, lacks_rope);
+
+  model.gguf = {.architecture = "smollm3", .turns_neighbours = true};
+  model.gguf->require(!config.get("attention_bias", false), "without attention_bias");
+  model.gguf->require(!config.get("mlp_bias", false), "without mlp_bias");
+  for (std::size_t index = 0; index < decoder.blocks.size(); ++index)
+    model.gguf->require(lacks_rope(index) != all_but_every(4)(index),
+                        "with no_rope_layers that leave out every fourth");
   return model;
 }
 

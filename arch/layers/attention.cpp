@@ -84,16 +84,13 @@ double attention_bytes(const Attention& layer, double queries, double keys, doub
 }  // namespace
 
 void list_modules(const Attention& layer, const ModuleLister& list) {
-  using Names = std::vector<std::string>;
   if (layer.qk_norms) {
-    list.add(layer.qk_norms->query, "attn_q_norm");
-    if (!layer.borrows_keys) list.add(layer.qk_norms->key, "attn_k_norm");
+    list.add(layer.qk_norms->query);
+    if (!layer.borrows_keys) list.add(layer.qk_norms->key);
   }
-  Names names = {"attn_q", "attn_k", "attn_v"};
-  if (layer.qkv.parts.size() == 1 && !layer.borrows_keys) names = {"attn_qkv"};
-  list.add(layer.qkv, names);
-  if (layer.sinks) list.add(*layer.sinks, "attn_sinks");
-  list.add(layer.output, {"attn_output"});
+  list.add(layer.qkv);
+  if (layer.sinks) list.add(*layer.sinks);
+  list.add(layer.output);
 }
 
 void list_modules(const CrossAttention& layer, const ModuleLister& list) {

@@ -15,8 +15,6 @@ struct Attention {
     Norm query;
     Norm key;
   };
-  static constexpr const char* kGgufNormBefore = "attn_norm";
-  static constexpr const char* kGgufNormAfter = "post_attention_norm";
 
   // [queries | keys | values], as three parts or as one. It may lack the values, or both, as below.
   Linear qkv;
@@ -58,9 +56,6 @@ struct Attention {
 
 // From a decoder's tokens to the encoder's output for their source.
 struct CrossAttention {
-  static constexpr const char* kGgufNormBefore = "cross_attn_norm";
-  static constexpr const char* kGgufNormAfter = "";
-
   Linear query;
   // [keys | values]
   Linear key_value;

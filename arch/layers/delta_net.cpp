@@ -3,14 +3,14 @@
 namespace hone::arch {
 
 void list_modules(const DeltaNet& layer, const ModuleLister& list) {
-  list.add(layer.input, {"attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"});
-  Module& convolution = list.add(layer.convolution, {"ssm_conv1d"});
+  list.add(layer.input);
+  Module& convolution = list.add(layer.convolution);
   convolution.kind = Module::Kind::kConvolution;
   convolution.shape = {layer.convolution.outputs(), 1, layer.convolution.inputs};
-  list.add(layer.a_log, "ssm_a");
-  list.add(layer.dt_bias, "ssm_dt");
-  list.add(layer.norm, "ssm_norm");
-  list.add(layer.output, {"ssm_out"});
+  list.add(layer.a_log);
+  list.add(layer.dt_bias);
+  list.add(layer.norm);
+  list.add(layer.output);
 }
 
 LayerMemory memory_of(const DeltaNet& layer, const StackLoad& load, const TrainingMode& mode) {

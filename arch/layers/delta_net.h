@@ -7,9 +7,6 @@
 namespace hone::arch {
 
 struct DeltaNet {
-  static constexpr const char* kGgufNormBefore = "attn_norm";
-  static constexpr const char* kGgufNormAfter = "";
-
   // [queries, keys and values | the output's gate | strength of writing | decay]
   Linear input;
   // Causal, and of each channel of the queries, keys and values by itself. Its inputs are its taps.

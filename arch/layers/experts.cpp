@@ -4,14 +4,14 @@ namespace hone::arch {
 namespace {
 
 void list_router(const Router& router, const ModuleLister& list) {
-  Module& logits = list.add(router.logits, {"ffn_gate_inp"});
+  Module& logits = list.add(router.logits);
   if (!router.is_linear_layer) logits.kind = Module::Kind::kRouter;
   if (router.norm_weight) list.add(*router.norm_weight);
   if (router.expert_scales) list.add(*router.expert_scales);
 }
 
 void list_shared(const SharedExpert& shared, const ModuleLister& list) {
-  if (shared.before) list.add(*shared.before, Mlp::kGgufNormBefore);
+  if (shared.before) list.add(*shared.before);
   list_modules(shared.mlp, list);
   if (shared.after) list.add(*shared.after);
   if (shared.gate) list.add(*shared.gate);
@@ -22,9 +22,9 @@ void list_shared(const SharedExpert& shared, const ModuleLister& list) {
 void list_modules(const Experts& layer, const ModuleLister& list) {
   list_router(layer.router, list);
   if (layer.before) list.add(*layer.before);
-  list.add(layer.gate_up, "ffn_gate_up_exps");
+  list.add(layer.gate_up);
   if (layer.gate_up_bias) list.add(*layer.gate_up_bias);
-  list.add(layer.down, "ffn_down_exps");
+  list.add(layer.down);
   if (layer.down_bias) list.add(*layer.down_bias);
   if (layer.after) list.add(*layer.after);
   if (layer.shared) list_shared(*layer.shared, list);

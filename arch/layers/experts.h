@@ -33,9 +33,6 @@ struct SharedExpert {
 
 // after(mixture(before(x))) + shared(x). The router reads x itself.
 struct Experts {
-  static constexpr const char* kGgufNormBefore = "ffn_norm";
-  static constexpr const char* kGgufNormAfter = "post_ffw_norm";
-
   Router router;
   StackedLinear gate_up;
   StackedLinear down;

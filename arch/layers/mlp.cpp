@@ -31,9 +31,8 @@ double gradient_bytes(const Mlp& layer, const TrainingMode& mode) {
 }  // namespace
 
 void list_modules(const Mlp& layer, const ModuleLister& list) {
-  using Names = std::vector<std::string>;
-  list.add(layer.up, layer.up.parts.size() == 1 ? Names{"ffn_up"} : Names{"ffn_gate", "ffn_up"});
-  list.add(layer.down, {"ffn_down"});
+  list.add(layer.up);
+  list.add(layer.down);
 }
 
 LayerMemory memory_of(const Mlp& layer, const StackLoad& load, const TrainingMode& mode) {

@@ -6,9 +6,6 @@
 namespace hone::arch {
 
 struct Mlp {
-  static constexpr const char* kGgufNormBefore = "ffn_norm";
-  static constexpr const char* kGgufNormAfter = "post_ffw_norm";
-
   // In a gated MLP it gives [gate | up], twice as much as `down` takes, as two parts or as one.
   Linear up;
   Linear down;

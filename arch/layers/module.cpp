@@ -40,42 +40,38 @@ Module& ModuleLister::append(Module module) const {
   return list_->emplace_back(std::move(module));
 }
 
-Module& ModuleLister::add(const Linear& linear, const std::vector<std::string>& gguf_names) const {
+Module& ModuleLister::add(const Linear& linear) const {
   Module module{.kind = Module::Kind::kLinear,
                 .columns = linear.inputs,
                 .has_bias = linear.has_bias,
                 .transposed = linear.transposed};
-  for (const auto& [path, outputs] : linear.parts)
-    module.parts.push_back(
-        {path, outputs, gguf_names.empty() ? "" : gguf_names.at(module.parts.size())});
+  for (const auto& [path, outputs] : linear.parts) module.parts.push_back({path, outputs});
   return append(std::move(module));
 }
 
-Module& ModuleLister::add(const Norm& norm, const std::string& gguf_name) const {
-  return append({.kind = Module::Kind::kNorm,
-                 .parts = {{norm.path, norm.width, gguf_name}},
-                 .has_bias = norm.has_bias});
+Module& ModuleLister::add(const Norm& norm) const {
+  return append(
+      {.kind = Module::Kind::kNorm, .parts = {{norm.path, norm.width}}, .has_bias = norm.has_bias});
 }
 
-Module& ModuleLister::add(const Embedding& embedding, const std::string& gguf_name) const {
+Module& ModuleLister::add(const Embedding& embedding) const {
   return append({.kind = Module::Kind::kEmbedding,
-                 .parts = {{embedding.path, embedding.rows, gguf_name}},
+                 .parts = {{embedding.path, embedding.rows}},
                  .columns = embedding.width});
 }
 
-Module& ModuleLister::add(const BareTensor& tensor, const std::string& gguf_name) const {
+Module& ModuleLister::add(const BareTensor& tensor) const {
   std::int64_t size = 1;
   for (const std::int64_t side : tensor.shape) size *= side;
-  return append({.kind = Module::Kind::kBareTensor,
-                 .parts = {{tensor.path, size, gguf_name}},
-                 .shape = tensor.shape});
+  return append(
+      {.kind = Module::Kind::kBareTensor, .parts = {{tensor.path, size}}, .shape = tensor.shape});
 }
 
-Module& ModuleLister::add(const StackedLinear& stack, const std::string& gguf_name) const {
+Module& ModuleLister::add(const StackedLinear& stack) const {
   std::vector shape = {stack.experts, stack.outputs, stack.inputs};
   if (stack.transposed) std::swap(shape[1], shape[2]);
   return append({.kind = Module::Kind::kExperts,
-                 .parts = {{stack.path, stack.experts * stack.outputs, gguf_name}},
+                 .parts = {{stack.path, stack.experts * stack.outputs}},
                  .columns = stack.inputs,
                  .transposed = stack.transposed,
                  .shape = shape,

@@ -100,8 +100,6 @@ struct Module {
   struct Part {
     std::string path;
     std::int64_t rows;
-    // llama.cpp's name for it, without the block's prefix; empty if it has none.
-    std::string gguf_name;
   };
 
   Kind kind;
@@ -169,12 +167,11 @@ class ModuleLister {
   // The same place, for paths that start at the model's root.
   ModuleLister from_root() const { return {*list_, "", role_, unit_, is_unused_}; }
 
-  // There is a GGUF name for each part, or none.
-  Module& add(const Linear& linear, const std::vector<std::string>& gguf_names = {}) const;
-  Module& add(const Norm& norm, const std::string& gguf_name = "") const;
-  Module& add(const Embedding& embedding, const std::string& gguf_name = "") const;
-  Module& add(const BareTensor& tensor, const std::string& gguf_name = "") const;
-  Module& add(const StackedLinear& stack, const std::string& gguf_name = "") const;
+  Module& add(const Linear& linear) const;
+  Module& add(const Norm& norm) const;
+  Module& add(const Embedding& embedding) const;
+  Module& add(const BareTensor& tensor) const;
+  Module& add(const StackedLinear& stack) const;
 
  private:
   Module& append(Module module) const;

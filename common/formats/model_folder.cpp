@@ -25,6 +25,7 @@ std::vector<std::string> text_file_names(const fs::path& folder) {
                                     "chat_template.jinja",
                                     "chat_template.json",
                                     "preprocessor_config.json",
+                                    "video_preprocessor_config.json",
                                     "processor_config.json",
                                     "generation_config.json"};
   for (const fs::path& file : list_folder(folder / kTemplatesFolder)) {

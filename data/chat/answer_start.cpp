@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <span>
 
 #include "common/base/text.h"
 
@@ -26,16 +27,28 @@ std::string_view without_leading_spaces(std::string_view text) {
   return text.substr(stripped(text).data() - text.data());
 }
 
+bool names_reasoning(std::string_view atom) {
+  const std::string name = absl::AsciiStrToLower(std::string(atom));
+  const auto has = [&](const char* word) { return absl::StrContains(name, word); };
+  return (has("think") || has("reason") || has("thought")) && !has("/") && !has("end");
+}
+
 // The tag that closes the reasoning which this one opens; empty if it opens none.
 std::string closing_tag(std::string_view tag) {
-  const std::string name = absl::AsciiStrToLower(std::string(tag));
-  const auto has = [&](const char* word) { return absl::StrContains(name, word); };
-  if ((tag.front() != '<' && tag.front() != '[') || has("/") || has("end") ||
-      !(has("think") || has("reason") || has("thought")))
-    return "";
-  if (has("start"))
+  if ((tag.front() != '<' && tag.front() != '[') || !names_reasoning(tag)) return "";
+  if (absl::StrContains(absl::AsciiStrToLower(std::string(tag)), "start"))
     return absl::StrReplaceAll(std::string(tag), {{"START", "END"}, {"start", "end"}});
   return fmt::format("{}/{}", tag.front(), tag.substr(1));
+}
+
+// The same for a prompt that ends with a tag and a name, as `<|channel>thought` is closed by
+// `<channel|>`.
+std::string closing_of_channel(std::span<const std::string_view> prompt) {
+  if (prompt.size() < 2 || !is_in_a_word(prompt.back().front()) || !names_reasoning(prompt.back()))
+    return "";
+  const std::string_view tag = prompt[prompt.size() - 2];
+  if (!tag.starts_with("<|") || tag.ends_with("|>")) return "";
+  return fmt::format("<{}|>", tag.substr(2, tag.size() - 3));
 }
 
 }  // namespace
@@ -119,6 +132,10 @@ std::string continuation(const Atoms& atoms, const Tails& tails, std::string_vie
   if (const std::string closing = closing_tag(prompt.back()); !closing.empty()) {
     if (before_answer.find(closing) != std::string_view::npos) return std::string(rest);
     return fmt::format("{}\n{}\n\n{}", reasoning, closing, without_leading_spaces(rest));
+  }
+  if (const std::string closing = closing_of_channel(prompt); !closing.empty()) {
+    if (before_answer.find(closing) != std::string_view::npos) return std::string(rest);
+    return fmt::format("{}{}{}{}", reasoning, reasoning.empty() ? "" : "\n", closing, rest);
   }
   const bool ends_in_a_tag = prompt.back().size() > 2 && !is_in_a_word(prompt.back().front());
   const std::size_t closed =

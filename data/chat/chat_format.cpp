@@ -26,10 +26,22 @@ std::string_view first_word(std::string_view text) {
   return {begin, std::find_if_not(begin, text.end(), absl::ascii_isalnum)};
 }
 
-// What any template can be expected to keep of a message: they trim it, and move its reasoning.
+// Up to the first switch, such as `/no_think`, that has text before it.
+std::string_view without_switches(std::string_view text) {
+  while (text.starts_with('/'))
+    text = stripped(text.substr(std::min(text.find_first_of(" \n"), text.size())));
+  std::size_t slash = text.find('/');
+  while (slash != kNowhere && absl::ascii_isalnum(text[slash - 1]))
+    slash = text.find('/', slash + 1);
+  return stripped(text.substr(0, slash));
+}
+
+// What any template can be expected to keep of a message: they trim it, move its reasoning, and
+// take switches out of a system message.
 std::string_view sure_text(const Json& message) {
-  return is_tool_result(message) ? first_word(visible_text(message))
-                                 : last_text_in(visible_text(message));
+  if (is_tool_result(message)) return first_word(visible_text(message));
+  const std::string_view text = last_text_in(visible_text(message));
+  return message["role"] == "system" ? without_switches(text) : text;
 }
 
 // Refuses a render that lacks something of the first `count` messages.
@@ -80,7 +92,12 @@ ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer,
     template_ends_turns_ = true;
     reached = at;
   }
-  if (template_ends_turns_) return;
+  if (template_ends_turns_) {
+    const std::vector<std::string_view> call = atoms_.of(template_.call_suffix());
+    if (!call.empty() && std::ranges::count(call, end_of_turn_) == 0)
+      end_of_call_ = atoms_.added_token_at(call.back());
+    return;
+  }
   if (!end_token)
     refuse("neither the chat template nor the tokenizer ends an answer; set eos_token");
   end_of_turn_ = *end_token;

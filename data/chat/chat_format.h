@@ -48,6 +48,8 @@ class ChatFormat {
 
   const ChatTemplate& chat_template() const { return template_; }
   const std::string& end_of_turn() const { return end_of_turn_; }
+  // The token at which a model hands over to a tool; empty if a call ends as any turn does.
+  const std::string& end_of_call() const { return end_of_call_; }
 
  private:
   // The served prompt of the message, and its answer.
@@ -67,6 +69,7 @@ class ChatFormat {
   ChatTemplate template_;
   Atoms atoms_;
   std::string end_of_turn_;
+  std::string end_of_call_;
   bool template_ends_turns_ = false;
 };
 

@@ -63,6 +63,15 @@ Conversation sample_with_tool(const Json& arguments, const Json& result) {
   return sample;
 }
 
+// As Mistral's templates take it.
+void put_reasoning_in_a_part(Json& message) {
+  const std::string reasoning = message.value("reasoning_content", "");
+  if (reasoning.empty()) return;
+  Json& content = message["content"];
+  if (content.is_string()) content = Json::array({{{"type", "text"}, {"text", content}}});
+  content.insert(content.begin(), Json{{"type", "thinking"}, {"thinking", reasoning}});
+}
+
 }  // namespace
 
 std::map<std::string, std::string> chosen_templates(const std::string& name_or_text) {
@@ -108,6 +117,7 @@ ChatTemplate::ChatTemplate(const std::string& source, const Json& variables, std
         hone_template_free);
   }
   study_turns();
+  study_reasoning();
   study_tools();
 }
 
@@ -152,15 +162,33 @@ void ChatTemplate::study_turns() {
   refuse("the chat template cannot render a question and its answer: {}", reason);
 }
 
+std::string ChatTemplate::try_render(const Conversation& conversation, std::size_t count) const
+    try {
+  return Chat(*this, conversation).render(count, false);
+} catch (const Error& error) {
+  if (error.code() != Code::kInvalidArgument) throw;
+  return "";
+}
+
+void ChatTemplate::study_reasoning() {
+  const std::string thought = "tracedthought";
+  const Conversation sample{.messages = {{{"role", "user"}, {"content", kSampleQuestion}},
+                                         {{"role", "assistant"},
+                                          {"content", kSampleAnswer},
+                                          {"reasoning_content", thought},
+                                          {"thinking", thought}}}};
+  if (try_render(sample, 2).find(thought) != std::string::npos) return;
+  wants_reasoning_part_ = true;
+  const std::string text = try_render(sample, 2);
+  // A template that knows no parts may print their list.
+  wants_reasoning_part_ =
+      text.find(thought) != std::string::npos && text.find(kSampleAnswer) != std::string::npos &&
+      text.find("'type'") == std::string::npos && text.find("\"type\"") == std::string::npos;
+}
+
 void ChatTemplate::study_tools() {
   const auto shows = [&](const Json& arguments, const Json& result, std::string_view piece) {
-    try {
-      return Chat(*this, sample_with_tool(arguments, result)).render(4, false).find(piece) !=
-             std::string::npos;
-    } catch (const Error& error) {
-      if (error.code() != Code::kInvalidArgument) throw;
-      return false;
-    }
+    return try_render(sample_with_tool(arguments, result), 4).find(piece) != std::string::npos;
   };
   const Json arguments = {{"key", "tracedvalue"}};
   const std::string text = python_json(arguments);
@@ -174,6 +202,9 @@ void ChatTemplate::study_tools() {
   takes_lists_ = shows(arguments, Json::array({"traceditem", "more"}), "traceditem") &&
                  !shows(arguments, Json::array({"traceditem", "more"}), "traceditemmore");
   takes_objects_ = shows(arguments, {{"key", "traceditem"}}, "traceditem");
+
+  const std::string call = try_render(sample_with_tool(arguments, 0), 2);
+  call_suffix_ = call.substr(std::min(call.rfind("tracedvalue"), call.size()));
 }
 
 Json ChatTemplate::as_read(Json message, const Json* structured) const {
@@ -184,6 +215,7 @@ Json ChatTemplate::as_read(Json message, const Json* structured) const {
   } else if (wants_parts_) {
     message["content"] = Json::array({{{"type", "text"}, {"text", message["content"]}}});
   }
+  if (wants_reasoning_part_ && message["role"] == "assistant") put_reasoning_in_a_part(message);
   if (!message.contains("tool_calls")) return message;
   for (Json& call : message["tool_calls"]) {
     Json& function = function_of(call);

@@ -22,9 +22,9 @@ std::string with_variable(const std::string& source, const std::string& name,
 std::string taking_image_parts(const std::string& source);
 
 // A Jinja chat template that renders as it does in transformers. It learns from sample
-// conversations in which form the template reads content, arguments and results. One that computes
-// for longer than limits::kTemplateSeconds ends the process with SIGXCPU. Safe to share between
-// threads.
+// conversations in which form the template reads content, reasoning, arguments and results. One
+// that computes for longer than limits::kTemplateSeconds ends the process with SIGXCPU. Safe to
+// share between threads.
 class ChatTemplate {
  public:
   // A conversation, ready to be rendered up to any message. The template must outlive it.
@@ -54,12 +54,18 @@ class ChatTemplate {
   const std::string& answer_suffix() const { return answer_suffix_; }
   // What it writes from an earlier answer up to the next question.
   const std::string& between_turns() const { return between_turns_; }
+  // What it writes from the last argument of a call that ends a conversation; empty if it has no
+  // calls.
+  const std::string& call_suffix() const { return call_suffix_; }
 
  private:
   enum class Arguments { kObject, kText, kAsGiven };
 
   void study_turns();
+  void study_reasoning();
   void study_tools();
+  // Empty if the template fails.
+  std::string try_render(const Conversation& conversation, std::size_t count) const;
   // `structured` is the list or the object that a tool's result was given as, if any.
   Json as_read(Json message, const Json* structured) const;
 
@@ -67,6 +73,8 @@ class ChatTemplate {
   std::shared_ptr<HoneTemplate> handle_;
   bool sees_images_;
   bool wants_parts_ = false;
+  // It reads reasoning only from a part of the content.
+  bool wants_reasoning_part_ = false;
   Arguments arguments_ = Arguments::kObject;
   // As a tool's result.
   bool takes_lists_ = false;
@@ -76,6 +84,7 @@ class ChatTemplate {
   std::string generation_prompt_;
   std::string answer_suffix_;
   std::string between_turns_;
+  std::string call_suffix_;
 };
 
 }  // namespace hone::data

@@ -10,10 +10,12 @@
 namespace hone::data {
 namespace {
 
-// Without a file of their own, a model's generation settings are in its config.
+// Without a file of their own, a model's generation settings are in its config, or else in that of
+// its text model.
 Json generation_settings_of(const fs::path& model) {
   if (fs::exists(model / kGenerationFile)) return read_json(model / kGenerationFile);
   Fields config(read_json(model / "config.json"), "config.json");
+  Fields text(config.get("text_config", Json::object()), "config.json: text_config");
   Json settings = Json::object();
   for (const char* key : {"bos_token_id",
                           "eos_token_id",
@@ -38,7 +40,9 @@ Json generation_settings_of(const fs::path& model) {
                           "encoder_no_repeat_ngram_size",
                           "encoder_repetition_penalty",
                           "exponential_decay_length_penalty"}) {
-    if (const auto value = config.find<Json>(key)) settings[key] = *value;
+    for (Fields* source : {&text, &config}) {
+      if (const auto value = source->find<Json>(key)) settings[key] = *value;
+    }
   }
   return settings;
 }
@@ -70,17 +74,18 @@ void set_end_token(const fs::path& folder, const std::string& token) {
     edit_json(folder / name, {{"eos_token", token}});
 }
 
-void end_at_turns(const fs::path& folder, const arch::TokenizerRules& rules,
+bool end_at_turns(const fs::path& folder, const arch::TokenizerRules& rules,
                   std::int32_t end_of_turn) {
   const Tokenizer tokenizer(read_tokenizer(folder, rules));
   const auto& named = tokenizer.definition().named_tokens;
   const std::string token = tokenizer.decode({&end_of_turn, 1}, /*keep_special_tokens=*/true);
   const std::string earlier = named.contains("eos_token") ? named.at("eos_token") : "";
-  if (token == earlier) return;
+  if (token == earlier) return false;
   set_end_token(folder, token);
   auto templates = tokenizer.definition().chat_templates;
   for (auto& [name, source] : templates) source = with_variable(source, "eos_token", earlier);
   if (templates != tokenizer.definition().chat_templates) set_templates(folder, templates);
+  return true;
 }
 
 bool write_text_files(const fs::path& from, const fs::path& model, const v1::JobSpec& spec,
@@ -102,13 +107,17 @@ bool write_text_files(const fs::path& from, const fs::path& model, const v1::Job
 
   if (!fs::exists(to / kGenerationFile))
     write_json(to / kGenerationFile, generation_settings_of(model));
-  std::vector<std::int32_t> stops = read_stop_tokens(to);
+  return add_stop_tokens(to, end_tokens);
+}
+
+bool add_stop_tokens(const fs::path& folder, std::span<const std::int32_t> tokens) {
+  std::vector<std::int32_t> stops = read_stop_tokens(folder);
   const std::size_t known = stops.size();
-  for (const std::int32_t id : end_tokens) {
+  for (const std::int32_t id : tokens) {
     if (std::ranges::count(stops, id) == 0) stops.push_back(id);
   }
   if (stops.size() == known) return false;
-  edit_json(to / kGenerationFile, {{"eos_token_id", stops}, {"_from_model_config", nullptr}});
+  edit_json(folder / kGenerationFile, {{"eos_token_id", stops}, {"_from_model_config", nullptr}});
   return true;
 }
 

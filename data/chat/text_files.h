@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "common/base/json.h"
@@ -21,8 +22,9 @@ void set_templates(const std::filesystem::path& folder,
                    const std::map<std::string, std::string>& templates);
 
 void set_end_token(const std::filesystem::path& folder, const std::string& token);
-// Makes that the tokenizer's end token, and leaves what its templates write as it is.
-void end_at_turns(const std::filesystem::path& folder, const arch::TokenizerRules& rules,
+// Makes that the tokenizer's end token, and leaves what its templates write as it is. Returns
+// whether it had another.
+bool end_at_turns(const std::filesystem::path& folder, const arch::TokenizerRules& rules,
                   std::int32_t end_of_turn);
 
 // Copies them from `from` to `to` with the job's own template and end token, and takes generation
@@ -32,6 +34,8 @@ bool write_text_files(const std::filesystem::path& from, const std::filesystem::
                       const v1::JobSpec& spec, const std::vector<std::int32_t>& end_tokens,
                       const std::filesystem::path& to);
 
+// Makes a folder's generation settings stop at those tokens too. Returns whether any is new.
+bool add_stop_tokens(const std::filesystem::path& folder, std::span<const std::int32_t> tokens);
 // The tokens at which a folder's generation settings end an answer.
 std::vector<std::int32_t> read_stop_tokens(const std::filesystem::path& folder);
 

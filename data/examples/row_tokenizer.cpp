@@ -115,7 +115,7 @@ RowTokenizer::RowTokenizer(const std::filesystem::path& folder, const arch::Arch
                            const v1::JobSpec& spec, Settings settings)
     : spec_(spec),
       settings_(std::move(settings)),
-      form_(spec, model.vision.has_value()),
+      form_(spec, model.vision.has_value(), model.carries_towers),
       vocab_size_(model.vocab_size()),
 
       sees_images_(model.vision),
@@ -253,6 +253,27 @@ bool RowTokenizer::adds_start_to_chat(const std::string& text) const {
   return sees_images_ && !(named.contains("bos_token") && text.starts_with(named.at("bos_token")));
 }
 
+// The text may already open with the start token that the tokenizer has just added.
+void RowTokenizer::drop_second_start(const std::string& text, TokenizedRow& example) const {
+  const auto& named = tokenizer().definition().named_tokens;
+  if (named.contains("bos_token") && text.starts_with(named.at("bos_token")) &&
+      example.ids.size() > 2 && example.ids[0] == example.ids[1]) {
+    example.ids.erase(example.ids.begin());
+    example.labels.erase(example.labels.begin());
+  }
+}
+
+void RowTokenizer::note_ends(const ChatFormat& format, const Conversation& conversation,
+                             EncodedRow& encoded) const {
+  encoded.end_token = tokenizer().id_of(format.end_of_turn());
+  const bool has_tools = job_has_tools_ || conversation.variables.contains("tools") ||
+                         std::ranges::any_of(conversation.messages, [](const Json& message) {
+                           return message.contains("tool_calls");
+                         });
+  if (has_tools && !format.end_of_call().empty())
+    encoded.call_end_token = tokenizer().id_of(format.end_of_call());
+}
+
 EncodedRow RowTokenizer::encode(Row row, bool running_text, bool held_out) const {
   EncodedRow encoded = begin(row);
   row = as_completion(std::move(row), spec_, pairs_.has_value(), /*needs_answer=*/true);
@@ -298,11 +319,12 @@ EncodedRow RowTokenizer::prompt(Row row) const {
     const ChatFormat& format = format_for(conversation);
     const std::string text = format.prompt(conversation);
     encoded.examples = {tokenise({text, {}}, adds_start_to_chat(text))};
-    encoded.end_token = tokenizer().id_of(format.end_of_turn());
+    note_ends(format, conversation, encoded);
   } else if (row.shape->kind == Kind::kTokenIds) {
     encoded.examples = {from_ids(row.fields)};
   } else {
-    encoded.examples = {tokenise({with_marks(request_of(row.fields, field), encoded), {}}, true)};
+    const std::string text = with_marks(request_of(row.fields, field), encoded);
+    drop_second_start(text, encoded.examples.emplace_back(tokenise({text, {}}, true)));
   }
   return encoded;
 }
@@ -316,7 +338,7 @@ void RowTokenizer::add_chat(Conversation conversation, bool answers_only,
                             EncodedRow& encoded) const {
   conversation = with_marks(std::move(conversation), encoded);
   const ChatFormat& format = format_for(conversation);
-  const std::int32_t end_of_turn = tokenizer().id_of(format.end_of_turn());
+  note_ends(format, conversation, encoded);
   const auto mark = [&](const Conversation& chat,
                         const std::function<bool(const MarkedText&)>& use) {
     answers_only ? format.mark_answers(chat, use)
@@ -334,7 +356,7 @@ void RowTokenizer::add_chat(Conversation conversation, bool answers_only,
   mark(conversation, [&](const MarkedText& marked) {
     TokenizedRow& example =
         encoded.examples.emplace_back(tokenise(marked, adds_start_to_chat(marked.text)));
-    teach_base_stop(end_of_turn, example);
+    teach_base_stop(*encoded.end_token, example);
     losses.see(marked);
     const auto first =
         std::ranges::find_if(example.labels, [](std::int32_t label) { return label >= 0; });
@@ -344,7 +366,6 @@ void RowTokenizer::add_chat(Conversation conversation, bool answers_only,
   encoded.lost_reasoning = is_whole && losses.has_reasoning();
   encoded.lost_tools = losses.has_tools();
   note_messages(conversation, format.chat_template(), encoded);
-  encoded.end_token = end_of_turn;
   encoded.used_template = true;
 }
 
@@ -378,13 +399,7 @@ void RowTokenizer::add_text(const std::string& prompt, const std::string& comple
     example.labels.push_back(end);
   }
   example.labels.back() = end;
-  // The text may already open with the start token that the tokenizer has just added.
-  const auto& named = tokenizer().definition().named_tokens;
-  if (named.contains("bos_token") && text.starts_with(named.at("bos_token")) &&
-      example.ids.size() > 2 && example.ids[0] == example.ids[1]) {
-    example.ids.erase(example.ids.begin());
-    example.labels.erase(example.labels.begin());
-  }
+  drop_second_start(text, example);
 }
 
 TokenizedRow RowTokenizer::from_ids(const Json& row) const {

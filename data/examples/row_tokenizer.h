@@ -43,6 +43,8 @@ struct EncodedRow {
   std::vector<RowImage> images;
   // The token that Hone or the template ended it with.
   std::optional<std::int32_t> end_token;
+  // Of a chat with tools, if its template ends a call with another.
+  std::optional<std::int32_t> call_end_token;
   // A line of running text, and no row in its own right.
   bool is_fragment = false;
   bool used_template = false;
@@ -95,6 +97,9 @@ class RowTokenizer {
   // The row's shape, its unused fields and its images, which it then no longer has.
   EncodedRow begin(Row& row) const;
   bool adds_start_to_chat(const std::string& text) const;
+  void drop_second_start(const std::string& text, TokenizedRow& example) const;
+  void note_ends(const ChatFormat& format, const Conversation& conversation,
+                 EncodedRow& encoded) const;
   ChatFormat make_chat_format(const char* name) const;
   const ChatFormat& format_for(const Conversation& conversation) const;
   void teach_base_stop(std::int32_t end_of_turn, TokenizedRow& example) const;

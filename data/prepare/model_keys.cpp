@@ -60,6 +60,12 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture&
   const bool has_image_keys = spec.has_image_folder() || spec.has_image_aspect_ratio() ||
                               spec.freeze_language_model() || !spec.freeze_vision_tower() ||
                               spec.has_mm_projector_lr() || spec.has_vision_tower_lr();
+  if (has_image_keys && model.carries_towers) {
+    refuse(
+        "Hone trains {} as text, without its vision tower, so image_folder, image_aspect_ratio and "
+        "the keys of a tower and a projector do not apply",
+        model.model_type);
+  }
   if (has_image_keys && !model.vision) {
     refuse(
         "image_folder, image_aspect_ratio and the keys of a tower and a projector are for a model "

@@ -39,6 +39,8 @@ std::int32_t write_tokenizer(const fs::path& folder, const arch::TokenizerRules&
 void describe_new_llava(const fs::path& language_model, const fs::path& tower, const fs::path& to) {
   const arch::Architecture language = arch::read_architecture(language_model);
   if (language.vision) refuse("vision_tower starts a new LLaVA, and the model is one already");
+  if (language.carries_towers)
+    refuse("vision_tower starts a new LLaVA, and {} has a tower of its own", language.model_type);
   write_text_files(language_model, language_model, {}, {}, to);
   const std::int32_t token = write_tokenizer(to, language.tokenizer);
   Json text = read_json(language_model / "config.json");

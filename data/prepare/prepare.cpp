@@ -171,6 +171,7 @@ class Preparation {
           reporter_.warn("prompt {} is cut to its first {} tokens", number, prompt.ids.size());
         writer.add(number, prompt);
         if (row.end_token) end_tokens = {*row.end_token};
+        if (row.call_end_token) call_end_tokens_ = {*row.call_end_token};
       } catch (const Error& error) {
         if (error.code() != Code::kInvalidArgument) throw;
         problems_.add("prompt {}: {}", number, error.what());
@@ -202,6 +203,7 @@ class Preparation {
     if (cached) reporter_.info("the tokens come from the cache");
     for (const std::string& warning : warnings_of(report)) reporter_.warn("{}", warning);
     if (!cached && !images_) cache.store(report);
+    call_end_tokens_.assign(report.call_end_tokens().begin(), report.call_end_tokens().end());
     return {report.end_tokens().begin(), report.end_tokens().end()};
   }
 
@@ -273,24 +275,25 @@ class Preparation {
   }
 
   void write_text(const std::vector<std::int32_t>& end_tokens) {
-    const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens,
-                                           text_files_path(task_.output_dir()));
-    if (model_.vision) write_processor(text_files_path(task_.output_dir()));
+    const fs::path folder = text_files_path(task_.output_dir());
+    const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens, folder);
+    if (model_.vision) write_processor(folder);
     if (!model_.vision && !model_.seq2seq && task_.job().kind() != v1::Job::GENERATE)
-      settle_tokenizer(text_files_path(task_.output_dir()), model_.tokenizer);
+      settle_tokenizer(folder, model_.tokenizer);
     // Programs that serve a model stop at its tokenizer's end token.
-    if (new_stop && spec::trains(spec_) && !spec_.has_eos_token()) {
-      end_at_turns(text_files_path(task_.output_dir()), model_.tokenizer,
-                   read_stop_tokens(text_files_path(task_.output_dir())).back());
-    }
+    const bool is_new_end =
+        new_stop && spec::trains(spec_) &&
+        (spec_.has_eos_token() ||
+         end_at_turns(folder, model_.tokenizer, read_stop_tokens(folder).back()));
+    add_stop_tokens(folder, call_end_tokens_);
     if (model_.seq2seq && task_.job().kind() != v1::Job::EXPORT)
-      PairFormat(text_folder_, model_, spec_).note_languages(text_files_path(task_.output_dir()));
+      PairFormat(text_folder_, model_, spec_).note_languages(folder);
     if (spec_.predict_with_generate() && !AnyTokenizer::can_spell(text_folder_))
       reporter_.warn("the model has no tokenizer, so answers are scored as their token ids");
     const auto& saved = spec_.modules_to_save();
     const bool head_is_frozen = spec::uses_lora(spec_) && !spec_.has_adapter_name_or_path() &&
                                 std::count(saved.begin(), saved.end(), "lm_head") == 0;
-    if (new_stop && head_is_frozen && spec::trains(spec_)) {
+    if (is_new_end && head_is_frozen) {
       reporter_.warn(
           "answers end with a token that this model does not stop at, and its embeddings are "
           "frozen; "
@@ -306,6 +309,7 @@ class Preparation {
   arch::Architecture model_;
   fs::path text_folder_;
   std::optional<ImagePlacer> images_;
+  std::vector<std::int32_t> call_end_tokens_;
   Problems problems_;
   v1::Summary summary_;
 };

@@ -111,6 +111,7 @@ class Tokenisation {
     }
     if (const auto chosen = row_tokenizer_.chosen_end_token()) end_tokens_.insert(*chosen);
     report_.mutable_end_tokens()->Add(end_tokens_.begin(), end_tokens_.end());
+    report_.mutable_call_end_tokens()->Add(call_end_tokens_.begin(), call_end_tokens_.end());
     add_notices();
     return report_;
   }
@@ -156,6 +157,7 @@ class Tokenisation {
         if (&writer != &own && outcome.row.if_held_out)
           outcome.row = EncodedRow(*outcome.row.if_held_out);
         if (outcome.row.end_token) end_tokens_.insert(*outcome.row.end_token);
+        if (outcome.row.call_end_token) call_end_tokens_.insert(*outcome.row.call_end_token);
         used_template_ |= outcome.row.used_template;
         if (images_ && !writer.is_full()) images_->pack(outcome.row);
         writer.add(file.offset() + outcome.number, std::move(outcome.row));
@@ -265,6 +267,7 @@ class Tokenisation {
   BadRowList bad_rows_{report_};
   std::map<std::string, PartWriter> writers_;
   std::set<std::int32_t> end_tokens_;
+  std::set<std::int32_t> call_end_tokens_;
   bool used_template_ = false;
   bool has_running_text_ = false;
 };

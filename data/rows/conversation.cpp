@@ -105,7 +105,7 @@ bool take_marks(Json& message) {
 }
 
 // Leaves the text of the parts in `content`, and their reasoning beside it.
-void join_parts(Json& message) {
+void join_parts(Json& message, const RowForm& form) {
   std::string text;
   std::string reasoning;
   Json calls = Json::array();
@@ -120,6 +120,8 @@ void join_parts(Json& message) {
     // LLaMA-Factory's parts have a `value`.
     const char* text_key = part.mentions("value") && !part.mentions("text") ? "value" : "text";
     if (type == "thinking" || type == "reasoning") {
+      if (message["role"] != "assistant")
+        refuse("only an answer can have a part of type {}; write it into the text", type);
       reasoning += part.require<std::string>(part.find<Json>(type) ? type : text_key);
     } else if (type == "text" || type == "input_text" || type == "output_text") {
       text += part.require<std::string>(text_key);
@@ -127,7 +129,7 @@ void join_parts(Json& message) {
       for (Json& call : read_calls(part.require<Json>("value"), true))
         calls.push_back(std::move(call));
     } else {
-      refuse("this model reads only text, not a part of type {}", type);
+      form.refuse_media("a part of type " + type);
     }
   }
   message["content"] = text;
@@ -187,6 +189,10 @@ Json read_message(Json given, const RowForm& form, std::optional<Json>& structur
     if (message["tool_calls"].empty()) message.erase("tool_calls");
   }
 
+  // Gemma 4's own form.
+  if (!message.value("tool_responses", Json()).empty())
+    refuse("tool_responses would be learnt with the answer; make each a message of the role tool");
+
   if (message["content"].is_null()) {
     // Text under another name must not become an empty turn.
     if (!message.contains("tool_calls") && role != "tool") refuse_missing("content");
@@ -198,7 +204,7 @@ Json read_message(Json given, const RowForm& form, std::optional<Json>& structur
     if (message["content"].is_structured()) structured = message["content"];
     message["content"] = python_json(message["content"]);
   }
-  if (message["content"].is_array()) join_parts(message);
+  if (message["content"].is_array()) join_parts(message, form);
   if (!message["content"].is_string()) message["content"] = text_of(message["content"], "content");
   // Templates know it under either name.
   if (message.contains("reasoning_content")) {

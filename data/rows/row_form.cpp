@@ -35,6 +35,11 @@ bool is_blank(const Json& value) {
          (value.is_string() && stripped(value.get_ref<const std::string&>()).empty());
 }
 
+bool holds_media(const std::string& name, const Json& value) {
+  static const Names kFields = {"image", "images", "video", "videos", "audio", "audios"};
+  return is_in(kFields, name) && !is_blank(value) && !unquoted(value).empty();
+}
+
 void refuse_python_messages(const Json& value, std::string_view field) {
   if (!value.is_string()) return;
   const std::string_view text = stripped(value.get_ref<const std::string&>());
@@ -127,9 +132,10 @@ void add_pairs(const v1::JobSpec& spec, std::vector<Shape>& shapes) {
 
 }  // namespace
 
-RowForm::RowForm(const v1::JobSpec& spec, bool reads_images)
+RowForm::RowForm(const v1::JobSpec& spec, bool reads_images, bool has_idle_tower)
     : text_field_(plain_name(spec.dataset_text_field())),
       text_is_named_(spec.has_dataset_text_field()),
+      has_idle_tower_(has_idle_tower),
       shapes_(all_shapes(text_field_, text_is_named_)) {
   for (Shape& shape : shapes_) {
     if (reads_images) shape.optional.insert(shape.optional.end(), {"image", "images"});
@@ -266,6 +272,8 @@ std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
       const bool is_meant = row.shape->kind == Kind::kText && text_is_named_;
       if (needs_answer && !is_meant && !is_blank(*values[index]))
         refuse_verdict(*row.shape, name, *values[index]);
+      if (has_idle_tower_ && holds_media(name, *values[index]))
+        refuse_media("the field " + columns[index]);
       row.unused.push_back(columns[index]);
       continue;
     }
@@ -319,6 +327,11 @@ std::string RowForm::role(std::string_view typed) const {
   refuse(
       "the role '{}' is not system, user, assistant or tool; map it with rename_roles, as in '{}'",
       typed, Json{{std::string(typed), "user"}}.dump());
+}
+
+void RowForm::refuse_media(std::string_view what) const {
+  if (!has_idle_tower_) refuse("this model reads only text, not {}", what);
+  refuse("Hone runs this model as text, without its vision tower, so it cannot read {}", what);
 }
 
 Names RowForm::notices() const {

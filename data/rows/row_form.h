@@ -46,7 +46,9 @@ using TypedRow = Json::object_t;
 // Safe to share between threads. It must outlive its rows.
 class RowForm {
  public:
-  RowForm(const v1::JobSpec& spec, bool reads_images);
+  // A model that `has_idle_tower` could see images, but runs as text. Rows that have any are
+  // refused, where another text model ignores that field.
+  RowForm(const v1::JobSpec& spec, bool reads_images, bool has_idle_tower = false);
 
   // Nothing for an empty row. Refuses one of no known shape.
   std::optional<Row> read(TypedRow typed) const;
@@ -61,6 +63,9 @@ class RowForm {
   std::string name_in_message(std::string_view typed) const;
   // Refuses a role that is not known.
   std::string role(std::string_view typed) const;
+
+  // `what` is something of a row that is not text.
+  [[noreturn]] void refuse_media(std::string_view what) const;
 
   // About keys that no row has needed so far, and rows that may not be meant as they were read.
   std::vector<std::string> notices() const;
@@ -84,6 +89,7 @@ class RowForm {
 
   std::string text_field_;
   bool text_is_named_;
+  bool has_idle_tower_;
   // The first that a row fits is its shape.
   std::vector<Shape> shapes_;
   std::vector<std::string> known_fields_;

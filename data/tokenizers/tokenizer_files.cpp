@@ -13,16 +13,31 @@ namespace {
 // Sorted, not ordered: a vocabulary has too many keys for Json.
 using Pipeline = nlohmann::json;
 
-enum class Class { kAsStored, kGpt2, kQwen2, kLlama, kUnigram, kRoberta, kMbart, kMbart50 };
+enum class Class {
+  kAsStored,
+  kGpt2,
+  kQwen2,
+  kQwen35,
+  kLlama,
+  kGemma,
+  kUnigram,
+  kRoberta,
+  kMbart,
+  kMbart50
+};
+
+bool is_qwen(Class type) { return type == Class::kQwen2 || type == Class::kQwen35; }
 
 Class class_named(const std::string& name) {
-  constexpr std::array<std::pair<const char*, Class>, 9> kStarts = {
+  constexpr std::array<std::pair<const char*, Class>, 11> kStarts = {
       {{"BartTokenizer", Class::kRoberta},
        {"GPT2Tokenizer", Class::kGpt2},
+       {"GemmaTokenizer", Class::kGemma},
        {"LlamaTokenizer", Class::kLlama},
        {"MBart50Tokenizer", Class::kMbart50},
        {"MBartTokenizer", Class::kMbart},
        {"Qwen2Tokenizer", Class::kQwen2},
+       {"Qwen3_5Tokenizer", Class::kQwen35},
        {"RobertaTokenizer", Class::kRoberta},
        {"T5Tokenizer", Class::kUnigram},
        {"XLMRobertaTokenizer", Class::kUnigram}}};
@@ -75,18 +90,26 @@ Pipeline byte_level(bool add_prefix_space, bool use_regex) {
 void rebuild_byte_level(Pipeline& pipeline, Class type, Fields& config) {
   const bool add_prefix_space = config.get("add_prefix_space", false);
   pipeline["decoder"] = byte_level(true, true);
-  if (type != Class::kQwen2) {
+  if (!is_qwen(type)) {
     pipeline["normalizer"] = nullptr;
     pipeline["pre_tokenizer"] = byte_level(add_prefix_space, true);
     return;
   }
-  const Pipeline split = {{"type", "Split"},
-                          {"pattern", {{"Regex", kQwenPattern}}},
-                          {"behavior", "Isolated"},
-                          {"invert", false}};
+  const Pipeline split = {
+      {"type", "Split"},
+      {"pattern", {{"Regex", type == Class::kQwen2 ? kQwenPattern : kQwen35Pattern}}},
+      {"behavior", "Isolated"},
+      {"invert", false}};
   pipeline["normalizer"] = {{"type", "NFC"}};
   pipeline["pre_tokenizer"] = {{"type", "Sequence"},
                                {"pretokenizers", {split, byte_level(add_prefix_space, false)}}};
+}
+
+// From SentencePiece's pieces back to text.
+Pipeline joining_steps() {
+  return {{{"type", "Replace"}, {"pattern", {{"String", "▁"}}}, {"content", " "}},
+          {{"type", "ByteFallback"}},
+          {{"type", "Fuse"}}};
 }
 
 void rebuild_llama(Pipeline& pipeline, Fields& config) {
@@ -98,13 +121,23 @@ void rebuild_llama(Pipeline& pipeline, Fields& config) {
                                {"replacement", "▁"},
                                {"prepend_scheme", add_prefix_space ? when : "never"},
                                {"split", false}};
-  Pipeline steps = {{{"type", "Replace"}, {"pattern", {{"String", "▁"}}}, {"content", " "}},
-                    {{"type", "ByteFallback"}},
-                    {{"type", "Fuse"}}};
+  Pipeline steps = joining_steps();
   if (add_prefix_space) {
     steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
   }
   pipeline["decoder"] = {{"type", "Sequence"}, {"decoders", steps}};
+}
+
+// No space is left for its split to find, so merges go across words.
+void rebuild_gemma(Pipeline& pipeline) {
+  pipeline["model"]["fuse_unk"] = pipeline["model"]["byte_fallback"] = true;
+  if (pipeline["model"]["vocab"].contains("<unk>")) pipeline["model"]["unk_token"] = "<unk>";
+  pipeline["normalizer"] = {{"type", "Replace"}, {"pattern", {{"String", " "}}}, {"content", "▁"}};
+  pipeline["pre_tokenizer"] = {{"type", "Split"},
+                               {"pattern", {{"String", " "}}},
+                               {"behavior", "MergedWithPrevious"},
+                               {"invert", false}};
+  pipeline["decoder"] = {{"type", "Sequence"}, {"decoders", joining_steps()}};
 }
 
 // Of the stored normalisers, only SentencePiece's own table stays.
@@ -150,6 +183,8 @@ void rebuild(Pipeline& pipeline, Class type, Fields& config) {
            {"merges", std::move(model["merges"])}};
   if (type == Class::kLlama) {
     rebuild_llama(pipeline, config);
+  } else if (type == Class::kGemma) {
+    rebuild_gemma(pipeline);
   } else {
     rebuild_byte_level(pipeline, type, config);
   }
@@ -192,9 +227,16 @@ Json with_class_defaults(const Json& config, Class type) {
   const std::string end = "<|endoftext|>";
   Json merged = Json::object();
   if (type == Class::kGpt2) merged = {{"unk_token", end}, {"bos_token", end}, {"eos_token", end}};
-  if (type == Class::kQwen2) merged = {{"unk_token", end}, {"eos_token", end}, {"pad_token", end}};
+  if (is_qwen(type)) merged = {{"unk_token", end}, {"eos_token", end}, {"pad_token", end}};
   if (type == Class::kLlama) {
     merged = {{"unk_token", "<unk>"}, {"bos_token", "<s>"}, {"eos_token", "</s>"}};
+  }
+  if (type == Class::kGemma) {
+    merged = {{"unk_token", "<unk>"},
+              {"bos_token", "<bos>"},
+              {"eos_token", "<eos>"},
+              {"pad_token", "<pad>"},
+              {"mask_token", "<mask>"}};
   }
   if (type == Class::kUnigram)
     merged = {{"unk_token", "<unk>"}, {"eos_token", "</s>"}, {"pad_token", "<pad>"}};
@@ -343,9 +385,7 @@ void settle_tokenizer(const fs::path& folder, const arch::TokenizerRules& rules)
       if (!settings.contains(role)) settings[role] = token;
     }
   }
-  settings["tokenizer_class"] = is_as_stored            ? "PreTrainedTokenizerFast"
-                                : type == Class::kQwen2 ? "Qwen2Tokenizer"
-                                                        : "GPT2Tokenizer";
+  settings["tokenizer_class"] = is_as_stored ? "PreTrainedTokenizerFast" : rules.default_class;
   write_json(folder / "tokenizer_config.json", settings);
 } catch (const Json::exception& error) {
   refuse("the tokenizer's files are not in the expected form: {}", hone::describe(error));

@@ -8,7 +8,7 @@ from pathlib import Path
 import trl
 from transformers import AutoTokenizer
 
-from support.families import FAMILIES
+from support.families import FAMILIES, of_text_model
 from support.models import SMOLLM, pretrained
 from support.programs import hone, json_lines
 
@@ -27,8 +27,9 @@ CHAT = [
 
 
 def write_config(folder, family):
-    config = {"model_type": family, **FAMILIES[family], "vocab_size": 260_000}
-    config |= {"n_positions" if family == "gpt2" else "max_position_embeddings": 2048}
+    context = "n_positions" if family == "gpt2" else "max_position_embeddings"
+    config = {"model_type": family, **FAMILIES[family]}
+    config |= of_text_model(family, vocab_size=260_000, **{context: 2048})
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -187,6 +187,14 @@ WITH_TOWER = {
 FAMILIES |= WITH_TOWER
 
 
+def of_text_model(family, **changes):
+    """Those changes as changes to the family's config, which may hold its text model's."""
+    text = FAMILIES[family].get("text_config", FAMILIES[family])
+    if "vocab_size" in changes and "vocab_size_per_layer_input" in text:
+        changes["vocab_size_per_layer_input"] = changes["vocab_size"]
+    return {"text_config": text | changes} if family in WITH_TOWER else changes
+
+
 def each_family(*in_ci, also=()):
     """Parametrises a test over all families. The others than these run with --long."""
     assert set(in_ci) <= set(FAMILIES)

@@ -23,7 +23,7 @@ void choose_packed(models::Model& model, const models::BaseWeights& base, const 
     if (weight.trained && (!arch::is_text(weight.role) || is_stack)) continue;
     ops::PackedMatrix packed;
     for (const arch::Module::Part& part : linear.module->parts) {
-      const auto& [module, rows, gguf_name] = part;
+      const auto& [module, rows] = part;
       Format format = base.format_of(linear.module->weight_name(part));
       if (format == Format::kDense && (is_stack || !config.stored_in_4_bits) &&
           arch::storage_of(config, *linear.module, part, spec, lora) == arch::Storage::kNf4)

@@ -28,16 +28,27 @@ std::vector<Pipeline> steps_of(const Pipeline& stage, const char* key) {
                              : std::vector<Pipeline>(1, stage);
 }
 
+// Tekken's and o200k's, which cut a word where its case changes.
+std::string pattern_by_case(std::string_view after_a_word, std::string_view number) {
+  return fmt::format(
+      R"({0}{1}*{2}+{3}|{0}{1}+{2}*{3}|{4}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+      R"([^\r\n\p{L}\p{N}]?)", R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])",
+      after_a_word, number);
+}
+
 // llama.cpp does not read a pattern, but has a name for each that it knows.
 std::string name_of_split(const Pipeline& pipeline) {
-  static const std::map<std::string, std::string> kNames = {
+  // Under Llama 3's name, a word that is a token is taken whole, whatever the merges say.
+  const bool takes_words_whole = pipeline["model"].value("ignore_merges", false);
+  const std::map<std::string, std::string> names = {
       {"bytes with their own split;", "gpt-2"},
       {"digits;bytes with their own split;", "smollm"},
       {std::string(data::kQwenPattern) + ";bytes;", "qwen2"},
+      {std::string(data::kQwen35Pattern) + ";bytes;", "qwen35"},
       {absl::StrReplaceAll(data::kQwenPattern, {{R"(|\p{N}|)", R"(|\p{N}{1,3}|)"}}) + ";bytes;",
-       "llama-bpe"},
-      {R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+;bytes;)",
-       "tekken"}};
+       takes_words_whole ? "llama-bpe" : "dbrx"},
+      {pattern_by_case("", R"(\p{N})") + ";bytes;", "tekken"},
+      {pattern_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", R"(\p{N}{1,3})") + ";bytes;", "gpt-4o"}};
   std::string steps;
   for (const Pipeline& step :
        steps_of(pipeline.value("pre_tokenizer", Pipeline()), "pretokenizers")) {
@@ -48,11 +59,11 @@ std::string name_of_split(const Pipeline& pipeline) {
       steps += step.value("use_regex", true) ? "bytes with their own split" : "bytes";
     steps += ";";
   }
-  if (!kNames.contains(steps))
+  if (!names.contains(steps))
     refuse(
         "the tokenizer splits text in a way that Hone knows no name of llama.cpp's for; export it "
         "as merged, and convert that");
-  return kNames.at(steps);
+  return names.at(steps);
 }
 
 // Each as its two parts with a space between.
@@ -68,7 +79,8 @@ std::vector<std::string> merges_of(const Pipeline& pipeline) {
 class Vocabulary {
  public:
   Vocabulary(const fs::path& folder, const arch::Architecture& config)
-      : tokenizer_(data::read_tokenizer(folder, config.tokenizer)),
+      : rules_(*config.gguf),
+        tokenizer_(data::read_tokenizer(folder, config.tokenizer)),
         pipeline_(Pipeline::parse(tokenizer_.definition().pipeline)),
         types_(config.vocab_size(), kUnused) {
     if (!pipeline_["model"].contains("merges")) refuse("GGUF takes only a BPE tokenizer from Hone");
@@ -80,21 +92,19 @@ class Vocabulary {
           has_pieces_ && text.size() == 6 && text.starts_with("<0x") && text.ends_with('>')
               ? kByte
               : kNormal);
-    for (const Pipeline& token : pipeline_["added_tokens"]) {
-      const std::string text = token["content"];
-      set(id_of(text), text,
-          text == named("unk_token") && has_pieces_ ? kUnknown
-          : token["special"] == true                ? kControl
-                                                    : kUserDefined);
-    }
+    for (const Pipeline& token : pipeline_["added_tokens"])
+      set(id_of(token["content"]), token["content"], type_of_added(token));
   }
 
   void describe_tokens(GgufFile& file) const {
-    file.set_text("tokenizer.ggml.model", has_pieces_ ? "llama" : "gpt2");
+    const bool is_own = has_pieces_ && !rules_.pieces_by_merges.empty();
+    file.set_text("tokenizer.ggml.model", is_own        ? rules_.pieces_by_merges
+                                          : has_pieces_ ? "llama"
+                                                        : "gpt2");
     file.set_text("tokenizer.ggml.pre", has_pieces_ ? "default" : name_of_split(pipeline_));
     file.set_list("tokenizer.ggml.tokens", tokens_);
     file.set_list("tokenizer.ggml.token_type", types_);
-    if (!has_pieces_) return file.set_list("tokenizer.ggml.merges", merges_of(pipeline_));
+    if (is_own || !has_pieces_) return file.set_list("tokenizer.ggml.merges", merges_of(pipeline_));
 
     // For SentencePiece's kind, llama.cpp joins the pair that makes the token of the highest score.
     const std::vector<std::string> merges = merges_of(pipeline_);
@@ -167,6 +177,15 @@ class Vocabulary {
     return std::nullopt;
   }
 
+  TokenType type_of_added(const Pipeline& token) const {
+    const std::string text = token["content"];
+    if (has_pieces_ && text == named("unk_token")) return kUnknown;
+    if (token["special"] == true)
+      return std::ranges::count(rules_.shown_tokens, text) > 0 ? kUserDefined : kControl;
+    // Gemma lists its runs of spaces here, but merges make them, and they must print as spaces.
+    return has_pieces_ && text.starts_with("▁") ? kNormal : kUserDefined;
+  }
+
   // A token without a row in the embeddings is left out.
   void set(std::size_t id, const std::string& text, TokenType type) {
     if (id >= tokens_.size()) return;
@@ -186,6 +205,7 @@ class Vocabulary {
                                   : tokenizer_.encode(token, false).back().id;
   }
 
+  const arch::GgufRules& rules_;
   data::Tokenizer tokenizer_;
   Pipeline pipeline_;
   bool has_pieces_;

@@ -24,6 +24,7 @@ _DESCRIPTIONS = (
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     "generation_config.json",
     *CONFIGS,
