@@ -28,8 +28,6 @@ struct TrainingMode {
   // The ranks of the adapter's terms on the experts' two projections; 0 for none.
   std::int64_t gate_up_rank = 0;
   std::int64_t down_rank = 0;
-  // The experts are in 4 bits, and are expanded for each product.
-  bool expands_experts = false;
 
   // The bytes a value of a dropout's mask, which only the twin keeps.
   double mask_bytes(const Dropout& dropout) const {

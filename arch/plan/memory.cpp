@@ -51,12 +51,10 @@ MemoryModel::MemoryModel(Architecture model, const v1::JobSpec& spec,
   for (const Module& module : modules_of(model_)) {
     inputs_.resize(std::max(inputs_.size(), module.unit + 1));
     if (module.is_product() && module.in_text_block()) count_inputs(module, lora);
-    if (module.kind != Module::Kind::kExperts) continue;
+    if (module.kind != Module::Kind::kExperts || !lora || !lora->adapts(module)) continue;
     const Module::Part& stack = module.parts.front();
-    mode_.expands_experts = storage_of(model_, module, stack, spec, lora) != Storage::kDense;
-    if (lora && lora->adapts(module))
-      (stack.path.ends_with("down_proj") ? mode_.down_rank : mode_.gate_up_rank) =
-          lora->term_for(module, stack).rank;
+    (stack.path.ends_with("down_proj") ? mode_.down_rank : mode_.gate_up_rank) =
+        lora->term_for(module, stack).rank;
   }
 }
 

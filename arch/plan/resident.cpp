@@ -91,13 +91,18 @@ struct Counter {
     // A gate and its neighbour are copied as one matrix.
     if (is_linear)
       add_copy(values, &part == &module.parts.front() ? 1 : 2, storage != Storage::kDense);
+    if (module.kind == Kind::kExperts) {
+      const bool all_at_once = !plan.is_cpu && plan.has(Kernel::kGroupedProducts);
+      add_copy(all_at_once ? values : values / module.experts, 1, storage != Storage::kDense);
+    }
   }
 
   void add_copy(double values, int parts, bool in_4_bits) {
     const double copy = (in_4_bits ? element : 0) +
                         (plan.widens_products() && element < kFloatBytes ? kFloatBytes : 0);
+    const bool has_kernel = plan.has(Kernel::kNf4) || plan.has(Kernel::kMxfp4);
     const double pieces =
-        in_4_bits && !plan.has(Kernel::kNf4) ? 6 * std::min(values, 2.0 * plan.piece_values()) : 0;
+        in_4_bits && !has_kernel ? 6 * std::min(values, 2.0 * plan.piece_values()) : 0;
     whole.matrix_copy = std::max(whole.matrix_copy, pieces + copy * values * parts);
   }
 

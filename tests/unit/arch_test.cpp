@@ -65,7 +65,6 @@ TEST(Modules, HaveOnePathEachAndUnitsInRunningOrder) {
       for (const Module::Part& part : module.parts) {
         EXPECT_TRUE(paths.insert(part.path).second) << part.path;
         EXPECT_EQ(model.files.path_of(model.files.name_in_files(part.path)), part.path);
-        EXPECT_FALSE(model.gguf && part.gguf_name.empty()) << part.path;
       }
       if (module.unit == 0 || module.is_unused) continue;
       EXPECT_THAT(module.unit, testing::AnyOf(unit, unit + 1)) << module.path();

@@ -162,11 +162,13 @@ __global__ void __launch_bounds__(kConvolverThreads)
       writer.put(own.run.first + token - kReach, own.channel, d_window[0]);
   }
   writer.finish();
-  if (!kTrains || !own.is_active) return;
+  if constexpr (kTrains) {
+    if (!own.is_active) return;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    store<float>(args.d_weight_parts,
-                 (Index{own.number} * args.channels + own.channel + i) * kDeltaTaps, d_taps[i]);
+    for (int i = 0; i < kPack; ++i) {
+      store<float>(args.d_weight_parts,
+                   (Index{own.number} * args.channels + own.channel + i) * kDeltaTaps, d_taps[i]);
+    }
   }
 }
 
