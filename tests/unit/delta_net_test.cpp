@@ -251,8 +251,7 @@ TEST(DeltaNetKernels, LeaveTheMaximaOfWhatTheyWrite) {
   for (const Tensor& matrix : {out, torch::autograd::grad({out}, {x}, {net.d_out(lengths)})[0]}) {
     ASSERT_NE(maxima_of(matrix), nullptr);
     const Tensor maxima =
-        matrix.new_empty({0}, at::kFloat)
-            .set_(matrix.storage(), matrix.nbytes() / sizeof(float), {kernels::kMaxima});
+        matrix.detach().as_strided({2 * kernels::kMaxima}, {1}, matrix.numel()).cpu().view(at::kFloat);
     EXPECT_EQ(maxima.max().item<float>(), matrix.abs().max().item<float>());
   }
 }

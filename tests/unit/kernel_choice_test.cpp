@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "arch/families/families.h"
+
 namespace hone::arch {
 namespace {
 
@@ -11,7 +13,7 @@ using testing::Optional;
 
 struct Job {
   v1::JobSpec spec;
-  Architecture config;
+  Architecture config = parse_architecture(families().at("llama").example);
   std::optional<LoraConfig> lora = LoraConfig{.rank = 16};
 
   Job() { spec.set_train_file("rows"); }
