@@ -246,7 +246,7 @@ struct Architecture {
   std::optional<double> router_aux_loss_coef;
   // Its checkpoint also has towers, which are among `files.carried`.
   bool carries_towers = false;
-  // Its published weights give activations beyond fp16's range.
+  // Its activations or their gradients go beyond fp16's range.
   bool overflows_fp16 = false;
   std::optional<Stored4Bits> stored_in_4_bits;
   bool has_mxfp4_experts = false;

@@ -52,7 +52,7 @@ CASES = {
     "phi3": ("phi3", "pieces", dict(sliding_window=None, **LONGROPE)),
     "phi4": ("phi3", "o200k", dict(sliding_window=None, tie_word_embeddings=True)),
     "olmo2": ("olmo2", "cl100k", dict(attention_bias=False, tie_word_embeddings=True)),
-    "olmo3": ("olmo3", "cl100k", dict(rope_scaling=dict(YARN, attention_factor=1.3))),
+    "olmo3": ("olmo3", "cl100k", dict(rope_scaling=dict(YARN, rope_theta=5e5, attention_factor=1.3))),
     "gemma2": ("gemma2", "gemma", GEMMA),
     "gemma3_text": ("gemma3_text", "gemma", GEMMA),
     "gemma3": ("gemma3", "gemma", GEMMA),
@@ -153,7 +153,6 @@ def test_llama_cpp_runs_each_family_as_transformers_does(tmp_path, name):
         spaced = tokenizer("Two   spaces", add_special_tokens=False).input_ids
         assert call("detokenize", tokens=spaced)["content"].strip() == "Two   spaces"
         error = largest_error(call, oracle.load(model, adapter))
-        print("ERROR", name, error)
         assert error < 1e-3
 
 
@@ -169,7 +168,6 @@ def test_the_smaller_types_change_only_the_rounding(tmp_path, name):
         assert types.get("blk.0.ffn_gate_inp.weight", "F32") == "F32"
         with llama_cpp(file) as call:
             error = largest_error(call, oracle.load(model))
-            print("ERROR", name, kind, error)
             assert error < bound
 
 
@@ -183,7 +181,7 @@ def test_the_smaller_types_change_only_the_rounding(tmp_path, name):
         ("gemma3_text", dict(layer_types=SLIDING_AND_FULL[::-1]), "layer_types"),
         ("gemma4_text", dict(num_kv_shared_layers=1), "num_kv_shared_layers"),
         ("smollm3", dict(no_rope_layer_interval=2), "no_rope_layers"),
-        ("olmo3", dict(rope_scaling=dict(YARN, beta_fast=8.0)), "beta_fast"),
+        ("olmo3", dict(rope_scaling=dict(YARN, rope_theta=5e5, beta_fast=8.0)), "beta_fast"),
         ("qwen2", dict(rope_parameters=dict(YARN, truncate=False)), "truncate"),
         ("qwen3_moe", dict(mlp_only_layers=[1]), "mlp_only_layers"),
         ("qwen3_moe", dict(norm_topk_prob=False), "norm_topk_prob"),

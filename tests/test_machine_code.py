@@ -22,8 +22,11 @@ SCALAR_STORES = {
     "attention_forward": 1,
     "attention_queries_backward": 1,
     "delta_chunk_backward": 2,
-    "router_forward": 4,
-    "router_backward": 1,
+    # The state that a prompt leaves, which is written once.
+    "delta_scan": 16,
+    # nvcc makes up to three copies of their loops, in which a warp writes neighbouring scalars.
+    "router_forward": 6,
+    "router_backward": 3,
     "sort_picks": 3,
     "spread_rows": 1,
 }

@@ -212,7 +212,12 @@ Architecture describe_gemma4(Fields& config) {
 }
 
 Architecture describe_gemma4_unified(Fields& config) {
-  return describe_with_gemma4_towers(config, "gemma4_unified_text");
+  Architecture model = describe_with_gemma4_towers(config, "gemma4_unified_text");
+  model.files.renames = {{"model.vision_embedder.patch_", "model.embed_vision.patch_"},
+                         {"model.vision_embedder.pos_", "model.embed_vision.pos_"},
+                         {"model.embed_vision.embedding_projection",
+                          "model.embed_vision.multimodal_embedder.embedding_projection"}};
+  return model;
 }
 
 }  // namespace hone::arch

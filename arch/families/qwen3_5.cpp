@@ -49,6 +49,8 @@ Architecture describe_hybrid(Fields& config, LlamaDefaults defaults, const char*
     refuse("config.json: rope_type 'longrope' is not supported for this family");
   centre_norms_on_zero(decoder);
   read_attention_bias(config, decoder);
+  // The norm after the delta rule magnifies the gradient of a head that gives nearly nothing.
+  model.overflows_fp16 = true;
 
   // llama.cpp deals the pairs out to the axes in turn, and a text has no positions on its fourth.
   const std::int64_t pairs = decoder.blocks.front().op<Attention>().rope->rotated_width() / 2;

@@ -127,7 +127,10 @@ void print_findings(const DryRun& run, const Json& memory, const Json& shown, bo
                counted(summary.examples_per_step(), "example"),
                counted(summary.steps_per_epoch(), "step"));
   }
-  if (!memory.empty()) print_memory(memory);
+  if (!memory.empty()) {
+    for (const std::string& note : data::notes_on(run.task())) fmt::print("{}\n", note);
+    print_memory(memory);
+  }
   print_examples(shown);
 }
 

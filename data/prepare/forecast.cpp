@@ -54,4 +54,14 @@ Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& 
   return result;
 }
 
+std::vector<std::string> notes_on(const Task& task) {
+  const v1::JobSpec& spec = task.job().spec();
+  const arch::Architecture model = arch::read_architecture(model_description(task));
+  const auto lora = arch::LoraConfig::of_job(spec, model, find_input(task, spec::kAdapterKey));
+  std::vector<std::string> notes;
+  if (lora && spec::trains(spec) && model.count_of<arch::Experts>() > 0)
+    notes.push_back(lora->describe_experts(model));
+  return notes;
+}
+
 }  // namespace hone::data

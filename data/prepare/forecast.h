@@ -17,4 +17,7 @@ struct Forecast {
 // and its tokens are in `prepared`.
 Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& device);
 
+// What a prepared job's log and `hone check` both say of how it will train.
+std::vector<std::string> notes_on(const Task& task);
+
 }  // namespace hone::data

@@ -10,6 +10,7 @@
 #include "common/spec/resolve.h"
 #include "data/chat/text_files.h"
 #include "data/generation/decoding.h"
+#include "data/prepare/forecast.h"
 #include "data/prepare/model_keys.h"
 #include "data/prepare/new_llava.h"
 #include "data/prepare/pinned_inputs.h"
@@ -41,8 +42,6 @@ class Preparation {
     check_remote_code();
     const auto lora = arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
     if (lora) lora->check_modules(model_);
-    if (lora && spec::trains(spec_) && model_.count_of<arch::Experts>() > 0)
-      reporter_.info("{}", lora->describe_experts(model_));
     const v1::Job::Kind kind = task_.job().kind();
     if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
     std::vector<std::int32_t> end_tokens;
@@ -62,8 +61,13 @@ class Preparation {
       arch::summarise_memory(model_, spec_, lora, summary_);
       if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora, reporter_);
     }
-    check_checkpoint(lora);
+    Task planned = task_;
+    planned.mutable_job()->mutable_summary()->MergeFrom(summary_);
+    check_checkpoint(planned, lora);
     check_weights(task_, model_, lora);
+    if (kind == v1::Job::TRAIN) {
+      for (const std::string& note : notes_on(planned)) reporter_.info("{}", note);
+    }
     return summary_;
   }
 
@@ -81,11 +85,9 @@ class Preparation {
   }
 
   // The trainer checks it again, with the weights, and is the one to warn.
-  void check_checkpoint(const std::optional<arch::LoraConfig>& lora) const {
+  void check_checkpoint(const Task& planned, const std::optional<arch::LoraConfig>& lora) const {
     const auto folder = find_input(task_, spec::kResumeKey);
     if (!folder || !spec::trains(spec_) || task_.job().attempt() > 0) return;
-    Task planned = task_;
-    planned.mutable_job()->mutable_summary()->MergeFrom(summary_);
     check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir(), model_, lora),
                read_resume_state(*folder));
   }

@@ -30,6 +30,8 @@ def tool(name):
 
 def flags(**keys):
     def text(value):
+        if isinstance(value, list):
+            return ",".join(map(str, value))
         return json.dumps(value) if isinstance(value, dict) else str(value)
 
     return [f"--{key}={text(value)}" for key, value in keys.items() if value is not None]

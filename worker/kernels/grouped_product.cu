@@ -180,6 +180,7 @@ __global__ void __launch_bounds__(kThreads, kSquaresAtOnce<T>)
   for (int number = 0; number < 2; ++number) {
     const GroupedProduct::Term term = number == 0 ? args.first : args.second;
     const int depth = term.x.width;
+    if (depth == 0) break;
     const Panel<T, true> x(term.x.values, Index{first_row} * term.x.stride, term.x.stride, rows,
                            depth);
     const Index matrix = Index{group} * depth * args.width;
