@@ -10,6 +10,7 @@ using Rename = FileRules::Rename;
 std::string renamed(std::string name, const std::vector<Rename>& renames,
                     std::string Rename::* from, std::string Rename::* to) {
   for (const Rename& rename : renames) {
+    if (rename.is_outdated && from == &Rename::path) continue;
     const std::size_t place = name.find(rename.*from);
     if (place == 0 || (place != std::string::npos && (rename.*from).starts_with('.')))
       return name.replace(place, (rename.*from).size(), rename.*to);
@@ -64,6 +65,12 @@ bool Architecture::limits_positions() const {
   return decoder().text_input().positions || decoder().text_input().has_sinusoids;
 }
 
+bool Architecture::is_causal() const {
+  bool is_causal = true;
+  for_each_op<Attention>(decoder(), [&](const Attention& layer) { is_causal &= layer.causal; });
+  return is_causal;
+}
+
 bool Architecture::switches_rope_at(std::int64_t length) const {
   bool switches = false;
   for_each_op<Attention>(decoder(), [&](const Attention& layer) {
@@ -83,6 +90,7 @@ std::optional<std::string> Architecture::vocabulary_tensor(
   std::string name =
       absl::StrReplaceAll(name_in_adapter, {{"base_model.model.", ""}, {".base_layer.", "."}});
   for (const std::string& module : {decoder().text_input().tokens.path, head.path}) {
+    if (gives_scores && module == head.path) continue;
     if (("." + name).ends_with(fmt::format(".{}.weight", module))) return name;
   }
   return std::nullopt;

@@ -10,6 +10,7 @@
 #include "arch/layers/delta_net.h"
 #include "arch/layers/experts.h"
 #include "arch/layers/mlp.h"
+#include "arch/layers/score_head.h"
 #include "arch/layers/vision.h"
 
 namespace hone::arch {
@@ -53,7 +54,7 @@ struct LayerInputs {
   Norm norm;
 };
 
-// How an encoder or a decoder begins: dropout(norm(tokens * scale + positions)).
+// How an encoder or a decoder begins: dropout(norm(tokens * scale + positions + token_types)).
 struct TokenInput {
   Embedding tokens;
   // If several stacks share that table, its path from the model's root.
@@ -69,6 +70,8 @@ struct TokenInput {
   std::optional<Norm> norm;
   Dropout dropout;
   std::optional<LayerInputs> layer_inputs;
+  // A row for the first text of a pair, and perhaps one for the second.
+  std::optional<Embedding> token_types;
 };
 
 // How a vision tower begins: norm([class_token, patches] + positions).
@@ -159,6 +162,8 @@ struct FileRules {
   struct Rename {
     std::string in_files;
     std::string path;
+    // Files are written with the path.
+    bool is_outdated = false;
   };
 
   // Starts of tensors' names, or with a dot in front any part of them. The first that fits counts,
@@ -175,6 +180,8 @@ struct FileRules {
   bool saves_tying = true;
   // What else a saved config must say.
   Json config_additions = Json::object();
+  // Starts of the paths of other heads than the model's, which are passed over.
+  std::vector<std::string> other_heads;
 
   std::string path_of(const std::string& name_in_files) const;
   std::string name_in_files(const std::string& path) const;
@@ -225,7 +232,8 @@ struct Architecture {
   };
 
   std::string model_type;
-  // In running order, so the decoder is last.
+  // In running order, so the decoder is last. A model that is only an encoder has that in the
+  // decoder's place and role.
   std::vector<Stack> stacks;
   Head head;
   // The longest sequence that it was made for.
@@ -253,12 +261,22 @@ struct Architecture {
   // The ends of the paths of modules that never go into 4 bits, or the starts.
   std::vector<std::string> unquantised;
 
+  // Set if transformers has the family as a classifier.
+  std::optional<ScoreHead> score_head;
+  // That head is the one it runs, and `head` has only the path of its last layer.
+  bool gives_scores = false;
+
   Stack& decoder() { return stacks.back(); }
   const Stack& decoder() const { return stacks.back(); }
   // Null if it has no such stack.
   const Stack* find(Role role) const;
 
   std::int64_t vocab_size() const { return decoder().vocab_size(); }
+  std::int64_t head_outputs() const {
+    return gives_scores ? std::ssize(score_head->labels) : vocab_size();
+  }
+  // Whether no token sees a later one.
+  bool is_causal() const;
   // The decoder's layers of one kind.
   template <class Kind>
   std::int64_t count_of() const;

@@ -103,6 +103,11 @@ LoraConfig LoraConfig::from_spec(const v1::JobSpec& spec, const Architecture& mo
     config.targets = {"q_proj", "v_proj"};
   config.only_in_text = model.carries_towers;
   config.modules_to_save.assign(spec.modules_to_save().begin(), spec.modules_to_save().end());
+  for (const std::string& name :
+       model.gives_scores ? model.score_head->saved_as : std::vector<std::string>()) {
+    if (std::ranges::count(config.modules_to_save, name) == 0)
+      config.modules_to_save.push_back(name);
+  }
   // Beside an adapter, the stacks that read images are trained whole or not at all.
   for (const Stack& stack : model.stacks | std::views::reverse) {
     if (is_text(stack.role)) continue;
@@ -153,7 +158,9 @@ Json LoraConfig::to_peft(const std::string& base, const std::string& commit,
   };
   Json json = {
       {"peft_type", "LORA"},
-      {"task_type", model.seq2seq ? "SEQ_2_SEQ_LM" : "CAUSAL_LM"},
+      {"task_type", model.gives_scores ? "SEQ_CLS"
+                    : model.seq2seq    ? "SEQ_2_SEQ_LM"
+                                       : "CAUSAL_LM"},
       {"base_model_name_or_path", base},
       {"revision", commit.empty() ? Json() : Json(commit)},
       {"r", rank},

@@ -14,6 +14,8 @@ namespace {
 // name a module that holds others, such as the whole tower.
 bool is_saved_as(const Module& module, const Module::Part& part, const std::string& name) {
   const std::string path = parent_of(module.weight_name(part));
+  // PEFT finds any end of a name, and so `pre_classifier` by `classifier`.
+  if (module.in_score_head) return (path + ".").find(name + ".") != std::string::npos;
   // Only the experts' module holds nothing but its bare tensors.
   const bool is_stray = module.kind == Module::Kind::kBareTensor && last_part(path) != "experts";
   return is_text(module.role) ? !is_stray && path_ends_with(path, name)
@@ -229,7 +231,7 @@ void LoraConfig::write_out_targets(const Architecture& model) {
            !names_a_linear_layer(target, modules);
   });
   for (const Module& module : modules) {
-    if (!takes_all || !module.is_text_linear()) continue;
+    if (!takes_all || !module.is_text_linear() || module.in_score_head) continue;
     for (const Module::Part& part : module.parts) {
       if (!ends_with_any(part.path, targets)) targets.push_back(last_part(part.path));
     }

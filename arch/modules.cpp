@@ -13,6 +13,15 @@ void list_block(const Block& block, const ModuleLister& list) {
   if (block.output_scale) list.add(*block.output_scale).is_constant = true;
 }
 
+void list_score_head(const ScoreHead& head, std::int64_t width, const ModuleLister& list) {
+  if (head.dense) list.add(*head.dense).in_score_head = true;
+  if (head.norm) list.add(*head.norm).in_score_head = true;
+  Module& output =
+      list.add(Linear{{{head.output_path, std::ssize(head.labels)}}, width, head.has_bias});
+  output.kind = Module::Kind::kHead;
+  output.in_score_head = true;
+}
+
 class StackLister {
  public:
   StackLister(const Architecture& model, const Stack& stack, std::vector<Module>& modules)
@@ -53,6 +62,7 @@ class StackLister {
       own_.add(input.tokens);
     }
     if (input.positions) own_.add(*input.positions);
+    if (input.token_types) own_.add(*input.token_types);
     if (input.norm) own_.add(*input.norm);
     if (!input.layer_inputs) return;
     own_.add(input.layer_inputs->table);
@@ -89,6 +99,10 @@ std::vector<Module> modules_of(const Architecture& model) {
   for (const Stack& stack : model.stacks) StackLister(model, stack, modules).run();
 
   const ModuleLister root(modules, "", Role::kDecoder, 0);
+  if (model.gives_scores) {
+    list_score_head(*model.score_head, model.decoder().width(), root);
+    return modules;
+  }
   if (model.head.bias) {
     Module& bias = root.add(*model.head.bias);
     bias.is_constant = bias.is_optional = true;

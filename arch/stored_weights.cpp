@@ -44,6 +44,7 @@ StoredWeights::StoredWeights(const fs::path& folder, Architecture model,
     }
   }
   own_ = tensors_;
+  if (model_.gives_scores) drop_head_of_other_labels();
   if (adapter_with_vocabulary) take_vocabulary_from(*adapter_with_vocabulary);
 }
 
@@ -83,7 +84,16 @@ void StoredWeights::take_vocabulary_from(const fs::path& adapter) {
   if (!replaced_.empty()) files_.push_back(std::move(files));
 }
 
+void StoredWeights::drop_head_of_other_labels() {
+  const StoredTensor* head = first_of({head_name()});
+  if (!head || head->shape.size() != 2 || head->shape.front() == model_.head_outputs()) return;
+  tensors_.erase(head_name());
+  tensors_.erase(model_.head.path + ".bias");
+}
+
 bool StoredWeights::is_leftover(const std::string& name) const {
+  const auto is_of_head = [&](const std::string& start) { return name.starts_with(start); };
+  if (std::ranges::any_of(model_.files.other_heads, is_of_head)) return true;
   const auto describes_a_weight = [&](const char* ending) {
     return name.ends_with(std::string(".weight") + ending);
   };
@@ -109,6 +119,7 @@ bool StoredWeights::is_in_4_bits(const std::string& weight) const {
 }
 
 bool StoredWeights::is_new(const Module& module) const {
+  if (module.in_score_head) return !find(module.weight_name(module.parts.front()));
   return has_new_tower_ && module.role == Role::kProjector;
 }
 

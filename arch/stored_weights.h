@@ -36,6 +36,7 @@ class StoredWeights {
   // for each other.
   const StoredTensor* find(const std::string& name) const;
   const StoredTensors& tensors() const { return tensors_; }
+  const Architecture& model() const { return model_; }
   // Without an adapter's.
   const StoredTensors& own_tensors() const { return own_; }
   // Those of FileRules::carried, which are among both: their paths, and their names in the files.
@@ -49,7 +50,8 @@ class StoredWeights {
   // reads both.
   bool has_own_head() const;
   bool is_in_4_bits(const std::string& weight) const;
-  // Whether the files lack the whole module, or only its last rows, because the tower is new.
+  // Whether the files lack the whole module, or only its last rows, because the tower or the head
+  // of scores is new.
   bool is_new(const Module& module) const;
   bool has_grown(const StoredTensor& stored, const Module& module) const;
 
@@ -62,6 +64,7 @@ class StoredWeights {
   void add(const std::string& path, StoredTensor stored);
   void add_stack(const fs::path& folder, const Stack& stack);
   void take_vocabulary_from(const fs::path& adapter);
+  void drop_head_of_other_labels();
   std::string head_name() const { return model_.head.path + ".weight"; }
   bool is_leftover(const std::string& name) const;
   std::vector<std::string> table_names() const;

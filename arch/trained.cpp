@@ -25,7 +25,8 @@ Storage storage_of(const Architecture& model, const Module& module, const Module
   if (is_stack && model.has_mxfp4_experts) return Storage::kMxfp4;
   // bitsandbytes leaves stacks of experts as they are, but they are most of such a model.
   const bool is_asked_for =
-      (spec.load_in_4bit() && is_text(module.role)) || (model.stored_in_4_bits && !is_stack);
+      (spec.load_in_4bit() && is_text(module.role) && !module.in_score_head) ||
+      (model.stored_in_4_bits && !is_stack);
   return is_asked_for && model.quantises(part.path) ? Storage::kNf4 : Storage::kDense;
 }
 

@@ -28,10 +28,17 @@ TRAINING: dict[str, Keys] = {
     "gpt2": {"family": "gpt2"},
     "soft_caps": {"family": "gemma2"},
     "wide_heads": {"family": "gemma4_text"},
-    "delta_net": {"family": "qwen3_5_text"},
+    "delta_net": {"family": "qwen3_5_text", "dtype": "bf16"},
     "experts": {"family": "qwen3_moe"},
     "experts_qlora": LORA | {"family": "qwen3_moe", "load_in_4bit": True},
     "sinks": {"family": "gpt_oss"},
+    "prefixes": {"shared": 70, "dtype": "bf16"},
+    "prefixes_tiled": {"shared": 70, "family": "gemma2"},
+    "prefixes_delta": {"shared": 70, "family": "qwen3_5_text", "dtype": "bf16"},
+    "dpo": LORA | {"method": "dpo", "dtype": "bf16"},
+    "kto": {"method": "kto", "dtype": "bf16"},
+    "reward": {"method": "reward", "dtype": "fp32"},
+    "encoder": {"method": "classify", "family": "modernbert", "dtype": "bf16"},
     "cudnn": {"experiments": "cudnn_attention", "lengths": [64, 64]},
     "wide_lora": LORA | {"experiments": "wide_lora"},
     "qlora": LORA | {"load_in_4bit": True, "lora_dropout": 0.1, "gradient_checkpointing": True},
@@ -49,8 +56,16 @@ class Checks:
     def __init__(self, options: argparse.Namespace, folder: Path, there: Service, cpu: Service):
         self.options, self.folder, self.there, self.cpu = options, folder, there, cpu
 
-    def job(self, family: str = "llama", lengths: list[int] | None = None, **keys: object) -> Keys:
-        job = write_job(self.folder, family, self.options.width, lengths or [75, 29, 3])
+    def job(
+        self,
+        family: str = "llama",
+        lengths: list[int] | None = None,
+        method: str = "sft",
+        shared: int = 0,
+        **keys: object,
+    ) -> Keys:
+        lengths = lengths or [75, 29, 3]
+        job = write_job(self.folder, family, self.options.width, lengths, method, shared)
         return job | {"dtype": "fp16"} | keys
 
     def follows(self, service: Service, keys: Keys) -> str:

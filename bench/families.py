@@ -92,6 +92,10 @@ class StepTimer(TrainerCallback):
             torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
 
+    def beside(self, losses: list[float]) -> Steps:
+        seconds = [end - start for start, end in itertools.pairwise(self.ends)]
+        return list(zip(seconds, losses, strict=True))
+
 
 def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, on_cpu: bool) -> Steps:
     keep_freed_memory()
@@ -124,9 +128,7 @@ def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, on_cpu: bool) -> St
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    seconds = [end - start for start, end in itertools.pairwise(timer.ends)]
-    return list(zip(seconds, losses, strict=True))
+    return timer.beside([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
 def run_hone(options: argparse.Namespace, model: Path, rows: Rows, keys: Keys) -> Steps:

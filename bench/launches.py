@@ -30,6 +30,7 @@ CASES: dict[str, tuple[str, str, Keys]] = {
     "Qwen3.5": ("h100", "qwen3_5_text", {}),
     "Qwen3-MoE": ("h100", "qwen3_moe", {}),
     "Qwen3-MoE, LoRA": ("h100", "qwen3_moe", {"lora_r": 16}),
+    "DPO, LoRA": ("h100", "llama", {"method": "dpo", "lora_r": 16}),
     "Every weight, T4": ("t4", "llama", {}),
     "QLoRA, T4": ("t4", "llama", {"lora_r": 16, "load_in_4bit": True}),
 }
@@ -42,7 +43,7 @@ def count(name: str, options: argparse.Namespace, folder: Path) -> list[object]:
     environment = {"HONE_DEVICE": f"standin:{card}", "STANDIN_LOG": str(log)}
     with start_service(options, environment) as service:
         log.write_text("")
-        service.train(write_job(folder, family, options.width, lengths) | keys)
+        service.train(write_job(folder, family, options.width, lengths, keys.get("method", "sft")) | keys)
     waits = [json.loads(line) for line in log.read_text().splitlines()]
     # A steady step lies between two of the delayed reads of a result.
     reads = [i for i, wait in enumerate(waits) if wait["cause"] == "event" and wait["still_queued"]]

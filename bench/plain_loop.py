@@ -4,6 +4,7 @@ A step is one row of all its examples, so the products are large and nothing is 
 runs on each example alone, with no mask. Only tokens with a label reach the head.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,34 +44,49 @@ AttentionInterface.register("ragged", ragged_attention)
 def loss_of(base: Any, rows: Rows) -> torch.Tensor:
     lengths = [len(row["input_ids"]) for row in rows]
     targets = torch.tensor([label for row in rows for label in (*row["labels"][1:], -100)])
+    ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
     hidden = base.model(
-        input_ids=torch.tensor([[token for row in rows for token in row["input_ids"]]]),
-        position_ids=torch.cat([torch.arange(length) for length in lengths])[None],
+        input_ids=ids.to(base.device),
+        position_ids=torch.cat([torch.arange(length) for length in lengths])[None].to(base.device),
         use_cache=False,
         lengths=lengths,
     ).last_hidden_state[0]
-    labelled = targets != -100
-    return cross_entropy(base.lm_head(hidden[labelled]), targets[labelled])
+    labelled = (targets != -100).nonzero()[:, 0]
+    logits = base.lm_head(hidden[labelled.to(base.device)])
+    return cross_entropy(logits.float(), targets[labelled].to(base.device))
 
 
-def train(model: Path, adapter: LoraConfig, rows: Rows, batch_size: int, output: Path) -> float:
-    """One pass in order, with Trainer's default settings. Gives the mean loss."""
-    base = AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="ragged"
+def dtype_on(device: str) -> torch.dtype:
+    return torch.float32 if device == "cpu" else torch.bfloat16
+
+
+def load(model: Path, device: str = "cpu") -> Any:
+    base: Any = AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype_on(device), attn_implementation="ragged"
     )
-    adapted = get_peft_model(base, adapter).train()
+    return base.to(device)
+
+
+def steps(adapted: Any, rows: Rows, batch_size: int) -> Iterator[float]:
+    """One pass in order, with Trainer's default settings. Gives each step's loss."""
+    base = adapted.train().get_base_model()
     trained = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=5e-5, weight_decay=0.0, fused=True)
-    steps = [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / len(steps))
-    total = 0.0
-    for step in steps:
-        loss = loss_of(base, step)
+    batches = [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / len(batches))
+    for batch in batches:
+        loss = loss_of(base, batch)
         torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        total += loss.item()
+        yield loss.item()
+
+
+def train(model: Path, adapter: LoraConfig, rows: Rows, batch_size: int, output: Path) -> float:
+    """From the model's folder to a saved adapter. Gives the mean loss."""
+    adapted = get_peft_model(load(model), adapter)
+    losses = list(steps(adapted, rows, batch_size))
     adapted.save_pretrained(str(output))
-    return total / len(steps)
+    return sum(losses) / len(losses)

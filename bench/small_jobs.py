@@ -6,11 +6,25 @@ from pathlib import Path
 
 import torch
 from service import Keys
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 
-def write_job(folder: Path, family: str, width: int, lengths: list[int]) -> Keys:
-    """Two blocks of `width`, and steps that each have one row of each of the lengths."""
+def make_row(method: str, ids: list[int], number: int) -> Keys:
+    if method == "sft":
+        return {"input_ids": ids}
+    if method == "classify":
+        return {"input_ids": ids, "label": number % 3}
+    half = len(ids) // 2
+    return {"prompt_ids": ids[:half], "chosen_ids": ids[half:], "rejected_ids": ids[1 : half + 1]}
+
+
+def write_job(
+    folder: Path, family: str, width: int, lengths: list[int], method: str = "sft", shared: int = 0
+) -> Keys:
+    """Two blocks of `width`, and steps that each have one row of each of the lengths.
+
+    All rows begin with the same `shared` tokens more.
+    """
     llama: Keys = dict(
         vocab_size=8 * width,
         hidden_size=width,
@@ -39,6 +53,7 @@ def write_job(folder: Path, family: str, width: int, lengths: list[int]) -> Keys
         ),
         "qwen3_moe": llama | experts,
         "gpt_oss": llama | sliding | dict(num_local_experts=8, intermediate_size=width),
+        "modernbert": llama | dict(local_attention=16, pad_token_id=0, cls_token_id=1, sep_token_id=2),
         # Its vocabulary is odd, as the real one is, and it keeps its dropout.
         "gpt2": dict(vocab_size=8 * width + 1, n_embd=width, n_layer=2, n_head=4),
     }
@@ -46,12 +61,18 @@ def write_job(folder: Path, family: str, width: int, lengths: list[int]) -> Keys
     if not model.exists():
         torch.manual_seed(0)
         config = AutoConfig.for_model(family, bos_token_id=1, eos_token_id=2, **sizes[family])
-        AutoModelForCausalLM.from_config(config).save_pretrained(model)  # type: ignore[no-untyped-call]
+        kind = AutoModelForMaskedLM if family == "modernbert" else AutoModelForCausalLM
+        kind.from_config(config).save_pretrained(model)  # type: ignore[no-untyped-call]
     draw = random.Random(0)
-    rows = [{"input_ids": draw.choices(range(3, 8 * width), k=n)} for n in 4 * lengths]
+    common = draw.choices(range(3, 8 * width), k=shared)
+    rows = [
+        make_row(method, common + draw.choices(range(3, 8 * width), k=length), number)
+        for number, length in enumerate(4 * lengths)
+    ]
     file = folder / "rows.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return {
+        "method": method,
         "model": model,
         "train_file": file,
         "per_device_train_batch_size": len(lengths),

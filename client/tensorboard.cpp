@@ -28,6 +28,7 @@ std::map<std::string, double> scalars_of(const v1::Event& event) {
         {"train/epoch", metrics.epoch()},
         {"train/tokens_per_second", metrics.tokens_per_second()}};
     if (metrics.has_aux_loss()) scalars["train/aux_loss"] = metrics.aux_loss();
+    for (const auto& [name, value] : metrics.metrics()) scalars["train/" + name] = value;
     return scalars;
   }
   std::map<std::string, double> scalars;

@@ -235,8 +235,8 @@ def test_calls_as_llama_factory_writes_them(answers):
     [
         ({"prompt": "6 x 7?", "completion": "54", "label": False}, "as for KTO"),
         ({"messages": CHAT, "kto_tag": False}, "as for KTO"),
-        ({"text": "A dull film.", "label": 0}, "for a classifier"),
-        ({"text": "A dull film.", "labels": [0, 2]}, "for a classifier"),
+        ({"text": "A dull film.", "label": 0}, "for method: classify"),
+        ({"text": "A dull film.", "labels": [0, 2]}, "for method: classify"),
         ({"prompt": "6 x 7?", "completion": "54", "label": -1}, "as for KTO"),
         ({"prompt": "6 x 7?", "completion": "54", "labels": "Bad"}, "as for KTO"),
         ({"messages": CHAT, "weight": 0}, "its weight is 0"),
@@ -250,8 +250,8 @@ def test_calls_as_llama_factory_writes_them(answers):
         ({"text": str(CHAT)}, "Python's single quotes"),
         (calling({"id": 12345678901234567890123}), "more digits than can be kept"),
         (calling(result={"id": 12345678901234567890123}), "more digits than can be kept"),
-        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT}, "as for DPO"),
-        ({"prompt": "Hi", "chosen": "Hello", "rejected": "Go"}, "as for DPO"),
+        ({"messages": CHAT, "chosen": CHAT, "rejected": CHAT}, "set method to dpo"),
+        ({"prompt": "Hi", "chosen": "Hello", "rejected": "Go"}, "set method to dpo"),
         ({"prompt": str(CHAT[:1]), "completion": str(CHAT[1:2])}, "Python's single quotes"),
     ],
 )

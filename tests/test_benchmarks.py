@@ -18,6 +18,7 @@ import memory
 import pytest
 import random_models
 import ranks
+import sharing
 import translation
 from pytest import approx
 
@@ -185,6 +186,15 @@ def test_families_starts_from_the_peers_loss(run, monkeypatch):
     assert float(ours["First loss"]) == approx(float(theirs["First loss"]), abs=2e-4)
     lead = float(ours["Tokens/s"]) / float(theirs["Tokens/s"])
     assert float(theirs["Hone's lead"]) == approx(lead, abs=0.02)
+
+
+def test_sharing_starts_from_the_peers_loss(run, monkeypatch):
+    monkeypatch.setitem(sharing.SHAPES["cpu"], "num_hidden_layers", 1)
+    rows = table(run(sharing, "shared", "dpo", steps=1, batch_size=2))
+    assert [row["Trainer"] for row in rows if row["Target"]] == ["The plain loop", "TRL"]
+    for workload in ("shared", "dpo"):
+        first = [float(row["First loss"]) for row in rows if row["Workload"] == workload]
+        assert max(first) - min(first) <= 2e-4
 
 
 def test_launches_counts_a_steady_step(run):

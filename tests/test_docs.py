@@ -125,7 +125,7 @@ def test_transcripts_run_and_show_what_they_say(tmp_path, cluster, tiny_smollm, 
         return text if is_real else text.replace(SMOLLM, str(tiny_smollm))
 
     folder = tmp_path / "checkout"
-    for job in shutil.copytree(ROOT / "examples", folder / "examples").glob("*/job.yaml"):
+    for job in shutil.copytree(ROOT / "examples", folder / "examples").glob("*/*.yaml"):
         job.write_text(localised(job.read_text()))
     environment = os.environ | cluster.environment() | {"PATH": f"{BIN}:{os.environ['PATH']}"}
     for language, title, text in blocks_of(page):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from support import oracle
 from support.families import FAMILIES, each_family
+from support.methods import ENCODERS
 from support.models import MODEL_FILES, make_model, pretrained
 from support.parity import (
     HELD_OUT,
@@ -22,8 +23,8 @@ from support.parity import (
 )
 from support.programs import ROOT, column, generate, hone, json_lines, write_rows
 
-# They have tests of their own, which give them sources or images.
-OTHER_KINDS = {"bart", "marian", "mbart", "t5", "llava", "llava_next"}
+# They have tests of their own, which give them sources, images or labels.
+OTHER_KINDS = {"bart", "marian", "mbart", "t5", "llava", "llava_next", *ENCODERS}
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 

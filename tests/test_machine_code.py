@@ -16,7 +16,7 @@ CARDS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 SCALAR_STORES = {
     "norm_forward": 2,
     "adamw_8bit": 2,
-    "cross_entropy": 1,
+    "cross_entropy": 2,
     "find_maxima": 1,
     "choose_scale": 1,
     "attention_forward": 1,

@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 
 from support.families import FAMILIES
+from support.methods import make_scorer
 from support.models import make_model
 from support.pairs import FAMILIES as WITH_ENCODER
 from support.pairs import make_pair_model
@@ -109,6 +110,34 @@ def test_the_prediction_is_within_a_tenth_of_the_peak(tmp_path, service, family,
     keys = job_for(tmp_path, family, **keys)
     parts = predicted(keys)
     assert parts["peak_bytes"] == approx(peak_of(service, service.submit(**keys)), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "keys"),
+    [
+        ("dpo", "llama", {}),
+        ("dpo", "qwen3_5_text", dict(lora_r=8)),
+        ("kto", "llama", dict(lora_r=8, dtype="bf16")),
+        ("reward", "llama", dict(lora_r=8, load_in_4bit=True)),
+        ("classify", "bert", {}),
+        ("classify", "modernbert", dict(lora_r=8)),
+    ],
+    ids=str,
+)
+def test_so_it_is_for_each_method(tmp_path, service, method, family, keys):
+    draw = random.Random(0)
+    lengths = dict(prompt_ids=90, chosen_ids=40, rejected_ids=40)
+    rows = [
+        {name: draw.choices(range(3, 1000), k=draw.randint(n // 2, n)) for name, n in lengths.items()}
+        for _ in range(12)
+    ]
+    keys = job_for(tmp_path, "llama" if method == "classify" else family, method=method, **keys)
+    if method == "classify":
+        rows = [{"input_ids": row["prompt_ids"], "label": n % 2} for n, row in enumerate(rows)]
+        dropout = dict(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1)
+        keys["model"] = make_scorer(tmp_path / "encoder", family, 2, **DECODER | dropout)
+    write_rows(keys["train_file"], rows)
+    assert predicted(keys)["peak_bytes"] == approx(peak_of(service, service.submit(**keys)), rel=0.1)
 
 
 @pytest.mark.long

@@ -52,6 +52,7 @@ def test_a_fault_in_any_operation_is_laid_at_its_own_door():
         "flash_attention": "_flash_attention_backward",
         "cudnn_attention": "cudnn_attention_backward",
         "tiled_attention": "TiledAttentionBackward",
+        "shared_prefixes": "SumOverPaths",
         "delta_rule": "DeltaConvolutionBackward",
         "routing": "RouterBackward",
         "mxfp4": "Mxfp4Expand",

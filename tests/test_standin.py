@@ -6,7 +6,7 @@ import re
 import pytest
 from pytest import approx
 
-from support import pairs, standin
+from support import methods, pairs, standin
 from support.families import each_family
 from support.llava import make_llava, token_rows
 from support.models import counting_rows, make_model
@@ -127,6 +127,29 @@ def test_each_family_trains_in_each_dtype_and_a_step_never_waits(tmp_path, fleet
         assert_only_the_delayed_read_waits(waits)
         assert "hone::kernels::CrossEntropy" in standin.launched(waits)
         assert ("aten::_scaled_mm" in standin.launched(waits)) == (dtype == "fp8")
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "card", "dtype", "keys"),
+    [
+        ("dpo", "llama", "h100", "bf16", dict(lora_r=4)),
+        ("dpo", "gemma2", "h100", "fp8", {}),
+        ("kto", "qwen3_5_moe_text", "h100", "fp32", dict(lora_r=4)),
+        ("reward", "qwen3", "t4", "fp16", dict(lora_r=4, load_in_4bit=True)),
+        ("classify", "modernbert", "h100", "bf16", {}),
+        ("classify", "bert", "t4", "fp32", {}),
+    ],
+    ids=str,
+)
+def test_so_does_each_method(tmp_path, fleet, small, method, family, card, dtype, keys):
+    make = methods.make_writer if method in ("dpo", "kto") else methods.make_scorer
+    rows = methods.pairs(8)
+    if method == "classify":
+        rows = [{"text": row["prompt"][0]["content"], "label": n % 3} for n, row in enumerate(rows)]
+    files = dict(model=make(tmp_path / "model", family), train_file=write_rows(tmp_path / "rows.jsonl", rows))
+    _, waits = fleet.follows_the_cpu(card, dtype, **small | files | keys, method=method)
+    assert {wait["still_queued"] > 0 for wait in standin.steady_steps(waits)} == {True}
+    assert ("hone::kernels::SumOverPaths" in standin.launched(waits)) == (method != "classify")
 
 
 @pytest.mark.parametrize(

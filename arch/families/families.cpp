@@ -4,6 +4,8 @@
 
 #include <ranges>
 
+#include "arch/families/classifiers.h"
+#include "arch/lora_config.h"
 #include "common/formats/model_folder.h"
 #include "common/formats/tensor_files.h"
 
@@ -37,6 +39,22 @@ void read_quantisation(Fields& config, Architecture& model) {
     model.unquantised.push_back(module);
 }
 
+// Nothing unless it gives scores. PEFT itself records only the shape of their head.
+std::optional<Json> head_config_of(const std::filesystem::path& adapter,
+                                   const Architecture& model) {
+  if (std::filesystem::exists(adapter / kHeadConfigFile))
+    return read_json(adapter / kHeadConfigFile);
+  if (read_json(adapter / "adapter_config.json").value("task_type", Json()) != "SEQ_CLS")
+    return std::nullopt;
+  if (!model.score_head) return Json::object();
+  const TensorFiles files(adapter, kAdapterStem);
+  const auto head =
+      files.tensors().find(fmt::format("{}{}.weight", kPeftPrefix, model.score_head->output_path));
+  if (head == files.tensors().end() || head->second.shape.empty()) return Json::object();
+  return Json{
+      {"num_labels", head->second.shape.front()}, {"id2label", nullptr}, {"problem_type", nullptr}};
+}
+
 }  // namespace
 
 const std::map<std::string, Family>& families() {
@@ -63,14 +81,25 @@ Architecture parse_architecture(const Json& config) {
       !fields.get("per_layer_config", Json()).empty())
     refuse("config.json: per_layer_config is not supported for this family");
   model.model_type = type;
+  offer_score_head(model);
   read_quantisation(fields, model);
   return model;
 }
 
 Architecture read_architecture(const std::filesystem::path& folder,
-                               const std::optional<std::filesystem::path>& adapter) {
+                               const std::optional<std::filesystem::path>& adapter,
+                               const std::optional<Json>& head_config) {
   if (!std::filesystem::exists(folder / "config.json")) refuse("the model has no config.json");
-  Architecture model = parse_architecture(read_json(folder / "config.json"));
+  Json config = read_json(folder / "config.json");
+  Architecture model = parse_architecture(config);
+  const std::optional<Json> of_adapter = adapter ? head_config_of(*adapter, model) : std::nullopt;
+  const bool is_in_files = of_adapter || asks_for_scores(config);
+  if (is_in_files || head_config || model.gives_scores) {
+    config.update(of_adapter.value_or(Json::object()));
+    config.update(head_config.value_or(Json::object()));
+    give_scores(model, config);
+    model.score_head->is_in_files = is_in_files;
+  }
   if (!adapter) return model;
 
   const TensorFiles files(*adapter, kAdapterStem);

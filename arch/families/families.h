@@ -26,9 +26,11 @@ std::string families_page();
 Architecture parse_architecture(const Json& config);
 
 // The same for a model's folder. An adapter that holds resized embeddings decides the size of the
-// vocabulary.
+// vocabulary, and one that gives scores its labels. With `head_config`, as ScoreHead::settings has
+// it, the model gives those scores whatever its files say.
 Architecture read_architecture(const std::filesystem::path& folder,
-                               const std::optional<std::filesystem::path>& adapter = {});
+                               const std::optional<std::filesystem::path>& adapter = {},
+                               const std::optional<Json>& head_config = {});
 
 // Each gives a setting that the config leaves out the default that transformers gives it.
 #define FAMILY(name, ...) Architecture describe_##name(Fields& config);

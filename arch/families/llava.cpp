@@ -17,7 +17,8 @@ Architecture describe_language_model(Fields& config) {
   // transformers' LLaVA has a plain head of its own, and no balancing loss.
   const bool is_plain = model.head.soft_cap == 0 && model.head.input_scale == 1 &&
                         model.decoder().text_input().scale == 1 && model.count_of<Experts>() == 0;
-  if (model.stacks.size() > 1 || model.decoder().path_alone.empty() || !is_plain)
+  if (model.stacks.size() > 1 || model.decoder().path_alone.empty() || !is_plain ||
+      model.gives_scores)
     refuse("LLaVA's language model must be built as Llama is, and this one is {}",
            model.model_type);
   model.decoder().path = "model.language_model";

@@ -8,7 +8,7 @@ Architecture describe_text_of(Fields& config, const Multimodal& family) {
   text.emplace("model_type", family.text_type);
   Architecture model = parse_architecture(text);
   Stack& decoder = model.decoder();
-  if (model.stacks.size() > 1 || decoder.path != "model")
+  if (model.stacks.size() > 1 || decoder.path != "model" || model.gives_scores)
     refuse("config.json: text_config cannot be of the model_type {}", model.model_type);
 
   for (std::string& path : model.files.carried) {

@@ -13,11 +13,11 @@ constexpr const char* kIntroduction = R"(# Families
 <!-- `hone families` writes this page. -->
 
 Hone knows a model by the `model_type` in its `config.json`. Each of these trains every weight, LoRA and QLoRA, in each dtype and
-at each stage of ZeRO. Each also resumes exactly, generates with a cache, and exports with its adapter merged.
-[Models](models.md) explains what differs.
+at each stage of ZeRO. Each also resumes exactly and exports with its adapter merged, and those that have `sft` generate with a cache.
+[Models](models.md) explains what differs, and [Methods](methods.md) what each method learns.
 
-| `model_type` | Models | Reads | Has | `all-linear` reaches experts | GGUF | `dtype` on a T4 |
-|---|---|---|---|---|---|---|
+| `model_type` | Models | Reads | Has | Methods | `all-linear` reaches experts | GGUF | `dtype` on a T4 |
+|---|---|---|---|---|---|---|---|
 )";
 
 const char* inputs_of(const Architecture& model) {
@@ -36,6 +36,7 @@ std::string traits_of(const Architecture& model) {
   std::vector<const char*> traits;
   for (const auto& [has, name] : std::initializer_list<std::pair<bool, const char*>>{
            {model.seq2seq.has_value(), "an encoder"},
+           {!model.is_causal(), "only an encoder"},
            {model.count_of<DeltaNet>() > 0, "delta nets"},
            {model.count_of<Experts>() > 0, "experts"},
            {model.router_aux_loss_coef.has_value(), "a balancing loss"},
@@ -47,6 +48,12 @@ std::string traits_of(const Architecture& model) {
     if (has) traits.push_back(name);
   }
   return fmt::to_string(fmt::join(traits, ", "));
+}
+
+const char* methods_of(const Architecture& model) {
+  if (model.seq2seq) return "sft";
+  if (model.gives_scores) return "reward, classify";
+  return model.score_head ? "all" : "sft, dpo, kto";
 }
 
 const char* reach_of_all_linear(const Architecture& model) {
@@ -65,9 +72,10 @@ std::string families_page() {
   std::string page = kIntroduction;
   for (const auto& [type, family] : families()) {
     const Architecture model = parse_architecture(family.example);
-    page += fmt::format("| `{}` | {} | {} | {} | {} | {} | {} |\n", type, family.models,
-                        inputs_of(model), traits_of(model), reach_of_all_linear(model),
-                        model.gguf ? "yes" : "no", model.overflows_fp16 ? "fp32" : "fp16");
+    page += fmt::format("| `{}` | {} | {} | {} | {} | {} | {} | {} |\n", type, family.models,
+                        inputs_of(model), traits_of(model), methods_of(model),
+                        reach_of_all_linear(model), model.gguf ? "yes" : "no",
+                        model.overflows_fp16 ? "fp32" : "fp16");
   }
   return page;
 }

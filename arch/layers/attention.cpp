@@ -41,8 +41,8 @@ double gate_bytes(const Attention& layer, const KernelPlan& plan) {
 }
 
 // It follows the choice of path in worker/ops/attention.cpp.
-double attention_bytes(const Attention& layer, double queries, double keys, double pairs,
-                       const TrainingMode& mode) {
+LayerMemory attention_bytes(const Attention& layer, double queries, double keys, double pairs,
+                            const TrainingMode& mode, double shared_keys = 0) {
   const KernelPlan& plan = mode.plan;
   const double element = plan.element_size();
   const double wide = plan.is_cpu ? kFloatBytes : element;
@@ -54,7 +54,7 @@ double attention_bytes(const Attention& layer, double queries, double keys, doub
   const bool slides = layer.window > 0 && pairs > layer.window * queries;
   const bool is_flash = plan.has(Kernel::kFlashAttention) && !caps && layer.head_dim <= 256;
   const bool is_efficient =
-      plan.has(Kernel::kEfficientAttention) && !is_flash && is_basic && !slides;
+      plan.has(Kernel::kEfficientAttention) && !is_flash && is_basic && !slides && shared_keys == 0;
   const bool is_fused = is_flash || is_efficient || plan.has(Kernel::kTiledAttention);
   if (drops || layer.has_relative_bias ||
       !(is_basic || is_fused || plan.has(Kernel::kCpuAttention))) {
@@ -62,23 +62,27 @@ double attention_bytes(const Attention& layer, double queries, double keys, doub
     const double per_pair = kFloatBytes * (caps ? 2 : 1) +
                             (drops || wide != kFloatBytes ? wide : 0) +
                             mode.mask_bytes(layer.dropout);
-    return kPadding * (kFloatBytes * queries * query + (kFloatBytes + wide) * keys * key +
-                       per_pair * layer.heads * pairs);
+    return {kPadding *
+            (kFloatBytes * queries * query + (kFloatBytes + wide) * (keys + shared_keys) * key +
+             per_pair * layer.heads * pairs)};
   }
-  if (plan.has(Kernel::kCpuAttention)) return element * (queries * query + 2 * keys * key);
+  if (plan.has(Kernel::kCpuAttention)) return {element * (queries * query + 2 * keys * key)};
 
   if (is_fused) {
     // These keep their output, which the next layer counts if it keeps that very tensor.
     const bool shares_output = plan.margin == 0 && !(mode.trains_weights && plan.has(Kernel::kFp8));
-    return element *
-           (queries * query * (shares_output ? 1 : 2) + 2 * keys * (is_efficient ? query : key));
+    // Shared keys and values are gathered for each sequence, and have gradients there.
+    const double gathered = shared_keys > 0 ? 4 * element * (keys + shared_keys) * key : 0;
+    return {element * (queries * query * (shares_output ? 1 : 2) +
+                       2 * keys * (is_efficient ? query : key)),
+            gathered};
   }
   // One sequence at a time, with the keys repeated for each head, and its output. An unrotated
   // value is a view, which keeps the whole projection.
   const bool keeps_projection = layer.rope && !rotates_in_kernel(layer, plan) && key == query &&
                                 element == wide && !layer.norms_each_head();
-  const double masks = slides ? wide * pairs : 0;
-  return wide * query * (queries * (keeps_projection ? 4 : 2) + 2 * keys) + masks;
+  const double masks = slides || shared_keys > 0 ? wide * pairs : 0;
+  return {wide * query * (queries * (keeps_projection ? 4 : 2) + 2 * (keys + shared_keys)) + masks};
 }
 
 }  // namespace
@@ -100,8 +104,10 @@ void list_modules(const CrossAttention& layer, const ModuleLister& list) {
 }
 
 LayerMemory memory_of(const Attention& layer, const StackLoad& load, const TrainingMode& mode) {
-  return {load.tokens * (qk_norm_bytes(layer, mode) + gate_bytes(layer, mode.plan)) +
-          attention_bytes(layer, load.tokens, load.tokens, load.pairs, mode)};
+  LayerMemory memory =
+      attention_bytes(layer, load.tokens, load.tokens, load.pairs, mode, load.shared_tokens);
+  memory.kept += load.tokens * (qk_norm_bytes(layer, mode) + gate_bytes(layer, mode.plan));
+  return memory;
 }
 
 LayerMemory memory_of(const CrossAttention& layer, const StackLoad& load,
@@ -110,7 +116,7 @@ LayerMemory memory_of(const CrossAttention& layer, const StackLoad& load,
                         .kv_heads = layer.heads,
                         .head_dim = layer.head_dim,
                         .dropout = {.probability = layer.dropout.probability}};
-  return {attention_bytes(alike, load.tokens, load.source_tokens, load.source_pairs, mode)};
+  return attention_bytes(alike, load.tokens, load.source_tokens, load.source_pairs, mode);
 }
 
 LayerProducts products_of(const Attention& layer, std::int64_t tokens,

@@ -25,7 +25,8 @@ struct Attention {
   // Multiplies the scores.
   double scale = 1;
   bool causal = true;
-  // A query sees this many keys, its own among them; 0 for all.
+  // A query sees this many keys, its own among them, and without a causal mask as many again on
+  // its other side; 0 for all.
   std::int64_t window = 0;
   // Layers that point to the same one share its angles. Null without rotary positions.
   std::shared_ptr<const Rope> rope;

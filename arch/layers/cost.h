@@ -16,6 +16,11 @@ struct StackLoad {
   // The encoder's tokens, and the sum of the products of each sequence's length and its source's.
   double source_tokens = 0;
   double source_pairs = 0;
+  // Those that sequences take over from others, and that `tokens` does not count again.
+  double shared_tokens = 0;
+
+  // The sum of its sequences' lengths.
+  double path_tokens() const { return tokens + shared_tokens; }
 };
 
 // What decides a layer's memory, besides its sizes.
@@ -37,9 +42,9 @@ struct TrainingMode {
   // What a norm keeps for each token. The twins keep its input in fp32, and RMSNorm's also its
   // output before a weight that is trained.
   double norm_bytes(const Norm& norm) const {
-    if (plan.has(norm.has_bias ? Kernel::kLayerNorm : Kernel::kRmsNorm))
+    if (plan.has(norm.centres ? Kernel::kLayerNorm : Kernel::kRmsNorm))
       return static_cast<double>(norm.width) * plan.element_size();
-    return norm.width * kFloatBytes * (trains_weights && !norm.has_bias ? 2 : 1);
+    return norm.width * kFloatBytes * (trains_weights && !norm.centres ? 2 : 1);
   }
 };
 

@@ -50,10 +50,11 @@ LayerMemory memory_of(const DeltaNet& layer, const StackLoad& load, const Traini
   const double projected = element * layer.input.outputs();
   const double values = layer.value_heads * layer.value_dim;
   // What the tokens wrote and read. The twin keeps neither, and runs again.
-  const double kept =
-      runs_in_kernels(layer, mode.plan) ? 2 * values * (mode.plan.is_cpu ? kFloatBytes : element) : 0;
-  return {load.tokens * (projected + kept),
-          load.tokens * (projected + element * values + working_bytes(layer, mode))};
+  const double kept = runs_in_kernels(layer, mode.plan)
+                          ? 2 * values * (mode.plan.is_cpu ? kFloatBytes : element)
+                          : 0;
+  return {load.path_tokens() * (projected + kept),
+          load.path_tokens() * (projected + element * values + working_bytes(layer, mode))};
 }
 
 LayerProducts products_of(const DeltaNet& layer, std::int64_t tokens,

@@ -19,7 +19,7 @@ constexpr bool is_text(Role role) { return role >= Role::kEncoder; }
 // Such as `tower`. Checkpoints store it.
 const char* name_of(Role role);
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu };
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kTanh };
 
 // One matrix product. Modules that read the same input, such as the query, key and value
 // projections, are parts of one Linear, and their outputs lie side by side.
@@ -39,7 +39,7 @@ struct Linear {
   double size() const { return static_cast<double>(inputs) * outputs(); }
 };
 
-// LayerNorm if it has a bias, and otherwise RMSNorm.
+// RMSNorm, or if it centres its input LayerNorm.
 struct Norm {
   std::string path;
   std::int64_t width = 0;
@@ -47,6 +47,7 @@ struct Norm {
   bool has_bias = false;
   // Added to the weight. Where it is 1, a new weight is zeros.
   double offset = 0;
+  bool centres = has_bias;
 };
 
 // A matrix for each expert of a mixture, as one parameter whose path does not end in `.weight`.
@@ -132,6 +133,8 @@ struct Module {
   bool is_optional = false;
   // A head whose matrix is the decoder's embeddings.
   bool is_tied = false;
+  // It is part of a head of scores, which a job may make anew.
+  bool in_score_head = false;
 
   const std::string& path() const { return parts.front().path; }
   bool is_product() const {

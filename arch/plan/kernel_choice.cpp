@@ -103,7 +103,7 @@ Abilities Abilities::of_card(int compute_capability) {
   card.usable =
       card.usable | on_cpus_too() | KernelSet{kFp32Sums,  kAlignedHead, kGradientNorm,      kAdamW,
                                               kAdamW8Bit, kRouting,     kEfficientAttention};
-  card.usable.set(kTiledAttention);
+  card.usable = card.usable | KernelSet{kTiledAttention, kSharedPrefixes};
   if (compute_capability >= kAmpere)
     card.usable = card.usable | KernelSet{kFlashAttention, kCudnnAttention};
   card.usable.set(kFp8, compute_capability >= kAda);

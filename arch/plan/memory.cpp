@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "arch/dropouts.h"
 #include "common/spec/resolve.h"
 
 namespace hone::arch {
@@ -18,7 +19,7 @@ double bytes_around(const Sublayer& sublayer, std::int64_t width, const Training
 
 StackLoad load_on(const Stack& stack, const PassSize& pass) {
   if (stack.role == Role::kEncoder) return {pass.source_tokens, pass.source_pairs};
-  return {pass.tokens, pass.pairs, pass.source_tokens, pass.cross_pairs};
+  return {pass.tokens, pass.pairs, pass.source_tokens, pass.cross_pairs, pass.shared_tokens};
 }
 
 }  // namespace
@@ -33,11 +34,21 @@ void PassSize::add(std::int64_t source_length, std::int64_t length, std::int64_t
   cross_pairs += times * length * source_length;
 }
 
+void PassSize::add_branch(std::int64_t shared, std::int64_t length, std::int64_t labelled) {
+  labels += labelled;
+  if (shared == length) return;
+  tokens += length - shared;
+  shared_tokens += shared;
+  pairs += static_cast<double>(length - shared) * length;
+}
+
 MemoryModel::MemoryModel(Architecture model, const v1::JobSpec& spec,
                          const std::optional<LoraConfig>& lora, const KernelPlan& plan,
                          int zero_stage)
-    : model_(std::move(model)),
-      mode_{plan, !lora && is_trained_whole(spec, Role::kDecoder), lora && lora->dropout > 0},
+    : sharing_(Sharing::of_job(spec, model, lora)),
+      model_(spec::applies_dropout(spec) ? std::move(model) : without_dropout(std::move(model))),
+      mode_{plan, !lora && is_trained_whole(spec, Role::kDecoder),
+            lora && lora->dropout > 0 && spec::applies_dropout(spec)},
       trains_(spec::trains(spec)),
       trains_tower_(trains_ && model_.vision &&
                     trained_roles(model_, spec, lora).contains(Role::kTower)),
@@ -122,8 +133,8 @@ LayerMemory MemoryModel::of_images(const Layout& layout, const PassSize& pass) c
 
 double MemoryModel::bytes_per_logit_row() const {
   const double element = plan().element_size();
-  if (plan().has(Kernel::kCrossEntropy)) return model_.vocab_size() * element;
-  return model_.vocab_size() * (element + (element < kFloatBytes ? 2 : 1) * kFloatBytes);
+  if (plan().has(Kernel::kCrossEntropy)) return model_.head_outputs() * element;
+  return model_.head_outputs() * (element + (element < kFloatBytes ? 2 : 1) * kFloatBytes);
 }
 
 double MemoryModel::temporary_in_head(const Layout& layout, const PassSize& pass) const {
@@ -131,8 +142,8 @@ double MemoryModel::temporary_in_head(const Layout& layout, const PassSize& pass
   const double rows = std::min<double>(layout.rows_per_head_chunk, pass.labels);
   double logits = rows * bytes_per_logit_row();
   if (plan().widens_products() && element < kFloatBytes)
-    logits = std::max(logits, model_.vocab_size() * (kFloatBytes * model_.decoder().width() +
-                                                     rows * (kFloatBytes + element)));
+    logits = std::max(logits, model_.head_outputs() * (kFloatBytes * model_.decoder().width() +
+                                                       rows * (kFloatBytes + element)));
   // The labelled states, and their gradients.
   return logits + 2 * pass.labels * element * model_.decoder().width();
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "arch/plan/resident.h"
+#include "arch/plan/sharing.h"
 
 namespace hone::arch {
 
@@ -21,6 +22,7 @@ struct Layout {
   std::int64_t recomputed_blocks = 0;
   // Those inputs wait in the host's memory.
   bool inputs_on_host = false;
+  Sharing sharing;
 };
 
 // The size of one pass.
@@ -35,9 +37,13 @@ struct PassSize {
   double cross_pairs = 0;
   // What a vision tower reads.
   double tiles = 0;
+  // Those that sequences take over from others, and that `tokens` does not count again.
+  double shared_tokens = 0;
 
   void add(std::int64_t source_length, std::int64_t length, std::int64_t labelled,
            double times = 1);
+  // A sequence whose first `shared` tokens the pass already has.
+  void add_branch(std::int64_t shared, std::int64_t length, std::int64_t labelled);
 };
 
 // In bytes, for one rank at its peak.
@@ -70,6 +76,7 @@ class MemoryModel {
   // Without wide LoRA at stage 3, which divides the weights that it writes to.
   const KernelPlan& plan() const { return mode_.plan; }
   int zero_stage() const { return zero_stage_; }
+  const Sharing& sharing() const { return sharing_; }
   // What a labelled token takes while its chunk goes through the head.
   double bytes_per_logit_row() const;
 
@@ -86,6 +93,7 @@ class MemoryModel {
   LayerMemory of_images(const Layout& layout, const PassSize& pass) const;
   double temporary_in_head(const Layout& layout, const PassSize& pass) const;
 
+  Sharing sharing_;
   Architecture model_;
   TrainingMode mode_;
   bool trains_;

@@ -104,7 +104,8 @@ Layout Planner::plan(std::int64_t device_bytes) const {
       .tokens_per_pass = std::min(longest_, most_tokens),
       .rows_per_head_chunk = static_cast<std::int64_t>(
           std::clamp<double>(free / 4 / model_.bytes_per_logit_row(), kFewestRows, most_rows)),
-      .recomputed_blocks = spec_.gradient_checkpointing() == "true" ? most_recomputed() : 0};
+      .recomputed_blocks = spec_.gradient_checkpointing() == "true" ? most_recomputed() : 0,
+      .sharing = model_.sharing()};
   while (!fits(layout) && layout.recomputed_blocks < most_recomputed()) ++layout.recomputed_blocks;
   layout.inputs_on_host = !fits(layout) && may_use_host();
   while (!fits(layout) && layout.rows_per_head_chunk > kFewestRows)
@@ -180,12 +181,13 @@ void summarise_memory(const Architecture& model, const v1::JobSpec& spec,
   }
   if (model.seq2seq || model.vision || !spec::trains(spec)) return;
   // Shorter rows, as the job is and with the last of those changes.
-  const std::uint64_t longest = summary.longest_example();
+  const int sides = spec::takes_pairs(spec) ? 2 : 1;
+  const std::uint64_t longest = summary.longest_example() / sides;
   for (const auto& [settings, keys] : bases) {
     for (auto length = std::bit_ceil(longest) / 2;
          length >= std::max<std::uint64_t>(longest / 16, 64); length /= 2) {
       v1::Summary rows;
-      rows.set_longest_example(length);
+      rows.set_longest_example(sides * length);
       offer(fmt::format("{}max_length: {}", settings, length), keys, rows);
     }
   }

@@ -13,7 +13,7 @@ namespace {
 
 using data::DataReport;
 
-Table tabulate(const DataReport& report) {
+Table tabulate(const DataReport& report, const v1::JobSpec& spec) {
   using Part = const DataReport::Part&;
   Table table;
   const auto add = [&](const char* title, const auto& value_of) {
@@ -33,10 +33,15 @@ Table tabulate(const DataReport& report) {
   add("rows", [](Part part) { return part.rows(); });
   add("examples", [](Part part) { return part.examples(); });
   add("tokens", [](Part part) { return part.tokens(); });
-  add("learnt tokens", [](Part part) {
-    return fmt::format("{} ({}%)", part.learnt_tokens(),
-                       100 * part.learnt_tokens() / std::max<std::int64_t>(part.tokens(), 1));
-  });
+  if (!spec::learns_scores(spec)) {
+    add("learnt tokens", [](Part part) {
+      return fmt::format("{} ({}%)", part.learnt_tokens(),
+                         100 * part.learnt_tokens() / std::max<std::int64_t>(part.tokens(), 1));
+    });
+  }
+  if (!report.problem_type().empty()) add("problem", [&](Part) { return report.problem_type(); });
+  if (std::ranges::any_of(report.parts(), &DataReport::Part::labels_size))
+    add("labels", data::describe_labels);
   if (std::ranges::any_of(report.parts(), &DataReport::Part::images)) {
     add("images", [](Part part) { return part.images(); });
     add("image tokens", [](Part part) { return part.image_tokens(); });
@@ -113,24 +118,25 @@ void print_memory(const Json& devices) {
 
 void print_findings(const DryRun& run, const Json& memory, const Json& shown, bool as_json) {
   const v1::Summary& summary = run.task().job().summary();
+  const std::vector notes =
+      memory.empty() ? std::vector<std::string>() : data::notes_on(run.task());
   if (as_json) {
     Json json = to_json(summary);
     json.update(to_json(run.report()));
     json["memory"] = memory;
+    json["notes"] = notes;
     json["shown"] = shown;
     return print_json(json);
   }
-  print_table(tabulate(run.report()));
+  print_table(tabulate(run.report(), run.task().job().spec()));
   fmt::print("\n{}\n", counted(run.report().bad_row_count(), "bad row"));
   if (summary.examples_per_step() > 0) {
     fmt::print("{} of {}, {} an epoch\n", counted(summary.total_steps(), "step"),
                counted(summary.examples_per_step(), "example"),
                counted(summary.steps_per_epoch(), "step"));
   }
-  if (!memory.empty()) {
-    for (const std::string& note : data::notes_on(run.task())) fmt::print("{}\n", note);
-    print_memory(memory);
-  }
+  for (const std::string& note : notes) fmt::print("{}\n", note);
+  if (!memory.empty()) print_memory(memory);
   print_examples(shown);
 }
 

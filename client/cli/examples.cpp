@@ -3,10 +3,10 @@
 #include <fstream>
 
 #include "arch/architecture.h"
-#include "arch/families/families.h"
 #include "common/base/text.h"
 #include "common/spec/resolve.h"
 #include "data/examples/token_file.h"
+#include "data/prepare/job_model.h"
 #include "data/tokenizers/any_tokenizer.h"
 
 namespace hone::cli {
@@ -17,10 +17,6 @@ using Side = data::AnyTokenizer::Side;
 
 fs::path training_tokens(const DryRun& run) {
   return data::tokens_path(run.task().output_dir(), spec::kTrainKey);
-}
-
-arch::Architecture model_of(const DryRun& run) {
-  return arch::read_architecture(model_description(run.task()));
 }
 
 std::int32_t image_token_of(const arch::Architecture& model) {
@@ -68,13 +64,60 @@ Json pieces_of(const Example& sequence, const data::AnyTokenizer& tokenizer) {
   return pieces;
 }
 
+// What an example is to be given, under the name that a row has for it. Null if nothing.
+std::pair<const char*, Json> target_of(const Example& example, const DryRun& run) {
+  const data::DataReport& report = run.report();
+  const spec::Method method = spec::method_of(run.task().job().spec());
+  if (method == spec::Method::kKto) return {"label", example.values.front() > 0};
+  if (method != spec::Method::kClassify)
+    return {"margin", example.values.empty() ? Json() : Json(example.values.front())};
+  using enum arch::ScoreHead::Problem;
+  const auto is = [&](arch::ScoreHead::Problem problem) {
+    return report.problem_type() == arch::kProblemTypes.at(static_cast<int>(problem));
+  };
+  if (is(kRegression)) return {"label", example.values.front()};
+  Json names = Json::array();
+  for (const float number : example.values)
+    names.push_back(report.classes(static_cast<int>(number)));
+  return {"label", is(kMultiLabel) ? names : names.front()};
+}
+
+// As a row of token ids for the job's method, which is not `sft`.
+Json as_row(const Example& example, const DryRun& run, std::int32_t image_token) {
+  const std::vector<Example> sides = data::sequences_of({&example, 1});
+  const auto ids = [&](std::span<const std::int32_t> some) {
+    return data::without_images(some, image_token);
+  };
+  const spec::Method method = spec::method_of(run.task().job().spec());
+  const auto answer = std::ranges::find_if(example.labels, [](int label) { return label >= 0; });
+  const std::size_t prompt = answer == example.labels.end() ? 0 : answer - example.labels.begin();
+  Json row = Json::object();
+  if (prompt > 0) row["prompt_ids"] = ids(example.ids.first(prompt));
+  row[sides.size() > 1               ? "chosen_ids"
+      : method == spec::Method::kKto ? "completion_ids"
+                                     : "input_ids"] = ids(sides.front().ids.subspan(prompt));
+  if (sides.size() > 1) row["rejected_ids"] = ids(sides.back().ids.subspan(prompt));
+  if (const auto second = std::ranges::find(example.labels, data::kSecondText);
+      second != example.labels.end()) {
+    std::vector types(second - example.labels.begin(), 0);
+    types.resize(example.ids.size(), 1);
+    row["token_type_ids"] = types;
+  }
+  if (const auto [name, target] = target_of(example, run); !target.is_null()) row[name] = target;
+  return row;
+}
+
 }  // namespace
 
 void dump_examples(const DryRun& run, const std::string& path) {
   const data::TokenFile file(training_tokens(run));
-  const std::int32_t image_token = image_token_of(model_of(run));
+  const std::int32_t image_token = image_token_of(data::read_job_model(run.task()));
   std::ofstream out(path);
   for (const Example& example : file.examples()) {
+    if (spec::method_of(run.task().job().spec()) != spec::Method::kSft) {
+      out << as_row(example, run, image_token).dump() << '\n';
+      continue;
+    }
     // As transformers takes a pair: the source, and the labels without the decoder's start.
     const std::size_t source = example.source_size();
     const auto ids =
@@ -96,13 +139,13 @@ void dump_examples(const DryRun& run, const std::string& path) {
 
 Json shown_examples(const DryRun& run, std::size_t count) {
   const data::TokenFile file(training_tokens(run), count);
-  const arch::Architecture model = model_of(run);
+  const arch::Architecture model = data::read_job_model(run.task());
   const data::AnyTokenizer tokenizer(data::text_files_path(run.task().output_dir()),
                                      model.tokenizer);
   Json shown = Json::array();
   for (const Example& example : file.examples()) {
     Json sequences = Json::array();
-    for (const Example& sequence : data::unpack({&example, 1})) {
+    for (const Example& sequence : data::sequences_of(data::unpack({&example, 1}))) {
       const data::TokenizedRow tokens = abridged(sequence, image_token_of(model));
       sequences.push_back(pieces_of({sequence.place, tokens.ids, tokens.labels}, tokenizer));
     }
@@ -111,17 +154,27 @@ Json shown_examples(const DryRun& run, std::size_t count) {
                      {"tokens", example.size()},
                      {"learnt_tokens", data::count_learnt(example.labels)},
                      {"sequences", sequences}});
+    if (spec::takes_pairs(run.task().job().spec())) shown.back()["is_pair"] = true;
+    if (const auto [name, target] = target_of(example, run); !target.is_null())
+      shown.back()[name] = target;
   }
   return shown;
 }
 
 void print_examples(const Json& shown) {
   for (const Json& example : shown) {
-    std::string text = fmt::format(
-        "\n== {}: {}, {} of them ⟦learnt⟧", example["place"].get<std::string>(),
-        counted(example["tokens"], "token"), example["learnt_tokens"].get<std::int64_t>());
-    for (const char* lead = "\n"; const Json& sequence : example["sequences"]) {
-      text += std::exchange(lead, "\n-- packed with it, and unseen by it:\n");
+    std::string text = fmt::format("\n== {}: {}", example["place"].get<std::string>(),
+                                   counted(example["tokens"], "token"));
+    if (example["learnt_tokens"] > 0)
+      text += fmt::format(", {} of them ⟦learnt⟧", example["learnt_tokens"].dump());
+    for (const char* target : {"label", "margin"}) {
+      if (example.contains(target)) text += fmt::format(", {} {}", target, example[target].dump());
+    }
+    const bool is_pair = example.contains("is_pair");
+    for (const char* lead = is_pair ? "\n-- chosen:\n" : "\n";
+         const Json& sequence : example["sequences"]) {
+      text += std::exchange(
+          lead, is_pair ? "\n-- rejected:\n" : "\n-- packed with it, and unseen by it:\n");
       for (const Json& piece : sequence) {
         const std::string words = piece["text"];
         text += piece["learnt"] == true ? fmt::format("⟦{}⟧", words) : words;

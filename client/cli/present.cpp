@@ -12,14 +12,19 @@
 namespace hone::cli {
 namespace {
 
-std::string describe_evaluation(const v1::Event::Evaluation& evaluation) {
-  std::string text = fmt::format("step {}  epoch {:.2f}", evaluation.step(), evaluation.epoch());
-  for (const auto& [name, value] :
-       std::map(evaluation.metrics().begin(), evaluation.metrics().end())) {
-    if (name.ends_with("_per_second") || name.ends_with("_runtime")) continue;
+std::string describe_metrics(const google::protobuf::Map<std::string, double>& metrics) {
+  std::string text;
+  for (const auto& [name, value] : std::map(metrics.begin(), metrics.end())) {
+    if (name.ends_with("_per_second") || name.ends_with("_runtime") || name == "num_tokens")
+      continue;
     text += fmt::format("  {} {:.4f}", name, value);
   }
   return text;
+}
+
+std::string describe_evaluation(const v1::Event::Evaluation& evaluation) {
+  return fmt::format("step {}  epoch {:.2f}{}", evaluation.step(), evaluation.epoch(),
+                     describe_metrics(evaluation.metrics()));
 }
 
 }  // namespace
@@ -45,13 +50,14 @@ std::string describe(const v1::Event& event) {
       const auto& m = event.metrics();
       return fmt::format(
           "step {}  epoch {:.2f}  loss {:.4f}{}  grad_norm {:.3g}  lr {:.3g}  {:.0f} tokens/s  "
-          "{}{}",
+          "{}{}{}",
           m.step(), m.epoch(), m.loss(),
           m.has_aux_loss() ? fmt::format("  aux_loss {:.4f}", m.aux_loss()) : "", m.grad_norm(),
           m.learning_rate(), m.tokens_per_second(), format_bytes(m.peak_memory_bytes()),
           m.has_peak_flops_share()
               ? fmt::format("  {:.0f}% of peak FLOPs", 100 * m.peak_flops_share())
-              : "");
+              : "",
+          describe_metrics(m.metrics()));
     }
     case v1::Event::kEvaluation:
       return describe_evaluation(event.evaluation());

@@ -12,6 +12,7 @@
 #include "client/report/chart.h"
 #include "common/base/text.h"
 #include "common/spec/keys.h"
+#include "common/spec/methods.h"
 
 namespace hone::client {
 namespace {
@@ -78,6 +79,28 @@ Reading of_evaluations(const std::string& name) {
   };
 }
 
+// The metrics of the runs' methods, in training and in evaluations, by their names.
+std::map<std::string, Reading> of_methods(const Runs& runs) {
+  std::map<std::string, Reading> readings;
+  for (const Run& run : runs) {
+    if (spec::method_of(run.job.spec()) == spec::Method::kSft) continue;
+    for (const std::string& name : spec::main_metrics(run.job.spec()))
+      readings["eval_" + name] = of_evaluations("eval_" + name);
+    for (const v1::Event& event : run.events) {
+      for (const auto& entry : event.metrics().metrics()) {
+        readings[entry.first] = [name =
+                                     entry.first](const v1::Event& step) -> std::optional<Point> {
+          if (!step.metrics().metrics().contains(name)) return std::nullopt;
+          return Point{static_cast<double>(step.metrics().step()),
+                       step.metrics().metrics().at(name)};
+        };
+      }
+    }
+  }
+  readings.erase("num_tokens");
+  return readings;
+}
+
 std::vector<Point> points_of(const Run& run, const Reading& reading) {
   std::vector<Point> points;
   for (const v1::Event& event : run.events) {
@@ -107,13 +130,14 @@ Html overview(const Runs& runs) {
 
 Html charts(const Runs& runs) {
   using Metrics = v1::Event::Metrics;
-  const std::vector<std::pair<std::string, Reading>> subjects = {
+  std::vector<std::pair<std::string, Reading>> subjects = {
       {"Loss", of_steps(&Metrics::loss)},
       {"Evaluation loss", of_evaluations("eval_loss")},
       {"BLEU", of_evaluations("eval_bleu")},
       {"Learning rate", of_steps(&Metrics::learning_rate)},
       {"Tokens a second", of_steps(&Metrics::tokens_per_second)},
       {"Gradient norm", of_steps(&Metrics::grad_norm)}};
+  std::ranges::copy(of_methods(runs), std::back_inserter(subjects));
   Html figures;
   for (const auto& [title, reading] : subjects) {
     std::vector<Curve> curves;

@@ -16,6 +16,7 @@ std::vector<std::string> text_file_names(const fs::path& folder) {
                                     "added_tokens.json",
                                     "vocab.json",
                                     "merges.txt",
+                                    "vocab.txt",
                                     "tokenizer.model",
                                     "spiece.model",
                                     "sentencepiece.bpe.model",
@@ -36,7 +37,8 @@ std::vector<std::string> text_file_names(const fs::path& folder) {
 
 std::vector<std::string> description_file_names(const fs::path& folder) {
   std::vector<std::string> names = text_file_names(folder);
-  names.insert(names.end(), {"config.json", "adapter_config.json", kTrainingBaseFile});
+  names.insert(names.end(),
+               {"config.json", "adapter_config.json", kTrainingBaseFile, kHeadConfigFile});
   return names;
 }
 

@@ -16,6 +16,8 @@ inline constexpr const char* kAdapterStem = "adapter_model";
 // It holds the chat templates beside the default one, each as NAME.jinja.
 inline constexpr const char* kTemplatesFolder = "additional_chat_templates";
 inline constexpr const char* kTrainingBaseFile = "training_base.json";
+// Beside an adapter that gives scores: what its base's config.json must also say.
+inline constexpr const char* kHeadConfigFile = "head_config.json";
 
 // The files that a result takes over from `folder`: tokenizer, templates, processor and generation
 // settings. It may lack any of them.

@@ -81,6 +81,18 @@ std::vector<Setting> read_job_file(const std::string& path, ReadText read) {
   return settings;
 }
 
+// As HfArgumentParser has it, `--no_KEY` is `--KEY false`.
+constexpr std::string_view kNegation = "no_";
+
+bool is_negation(const std::string& key) {
+  const auto is_known = [](const std::string& name) {
+    return find_field(name) || std::ranges::any_of(foreign_keys(), [&](const ForeignKeys& keys) {
+             return std::ranges::count(keys.names, name) > 0;
+           });
+  };
+  return key.starts_with(kNegation) && !is_known(key) && is_known(key.substr(kNegation.size()));
+}
+
 std::vector<Setting> read_flags(std::span<const std::string> words) {
   std::vector<Setting> settings;
   for (std::size_t at = 0; at < words.size();) {
@@ -93,8 +105,11 @@ std::vector<Setting> read_flags(std::span<const std::string> words) {
     while (at < words.size() && !words[at].starts_with("--")) values.push_back(words[at++]);
 
     const bool bare = values.empty();
-    if (bare) values.emplace_back("true");
-    settings.push_back({normalised(flag.substr(2, equals - 2)),
+    std::string key = normalised(flag.substr(2, equals - 2));
+    const bool negates = bare && is_negation(key);
+    if (negates) key.erase(0, kNegation.size());
+    if (bare) values.emplace_back(negates ? "false" : "true");
+    settings.push_back({key,
                         values.size() == 1 ? YAML::Node(values[0]) : YAML::Node(values), "", bare});
   }
   return settings;

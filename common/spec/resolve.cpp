@@ -38,6 +38,7 @@ class Resolver {
     check_hub_token();
     resolve_device();
     if (job_.kind() == v1::Job::TRAIN) {
+      resolve_method(spec_, problems_, notices_);
       resolve_data();
       resolve_adapter();
       resolve_optimizer(spec_, problems_, notices_);
@@ -204,11 +205,6 @@ class Resolver {
     }
     if (s.predict_with_generate() && (s.has_eval_packing() ? s.eval_packing() : s.packing()))
       problems_.add("predict_with_generate needs whole rows: set eval_packing to false");
-    if (best_metric(s) == "eval_loss") return;
-    if (!s.has_greater_is_better()) s.set_greater_is_better(true);
-    if (!s.predict_with_generate())
-      problems_.add("metric_for_best_model: {} needs predict_with_generate",
-                    s.metric_for_best_model());
   }
 
   void resolve_images() {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/spec/data_parts.h"
+#include "common/spec/methods.h"
 #include "common/spec/uses.h"
 #include "hone/v1/job.pb.h"
 

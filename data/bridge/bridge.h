@@ -32,6 +32,10 @@ void hone_tokenizer_free(HoneTokenizer* tokenizer);
 // Three uint32 a token: its id, and the bytes of `text` where it begins and ends.
 bool hone_tokenizer_encode(const HoneTokenizer* tokenizer, HoneSlice text, bool add_special_tokens,
                            HoneBuffer* out);
+// One text or two, with the tokenizer's special tokens, and cut to `max_length` from the longer
+// one's end. It gives uint32 values: 1 if they were cut, and then each token's id and type.
+bool hone_tokenizer_encode_pair(const HoneTokenizer* tokenizer, HoneSlice first, HoneSlice second,
+                                bool has_second, std::size_t max_length, HoneBuffer* out);
 // `ids` holds uint32 values.
 bool hone_tokenizer_decode(const HoneTokenizer* tokenizer, HoneSlice ids, bool keep_special_tokens,
                            HoneBuffer* out);

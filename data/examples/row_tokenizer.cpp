@@ -12,14 +12,6 @@ namespace {
 
 using Kind = Shape::Kind;
 
-std::vector<std::int64_t> integers(const Json& row, const std::string& field) {
-  const Json list = unquoted(row[field]);
-  if (!list.is_array() || list.empty() || !std::ranges::all_of(list, &Json::is_number_integer)) {
-    refuse("{} must be a list of whole numbers", field);
-  }
-  return list;
-}
-
 void separate_sequences(const std::vector<std::int64_t>& lengths, TokenizedRow& example) {
   std::int64_t start = 0;
   for (const std::int64_t length : lengths) {
@@ -90,7 +82,8 @@ bool has_mark(const Json& text) {
   return text.get_ref<const std::string&>().find(kImageMark) != std::string::npos;
 }
 
-// Images that a row gives no place go before what it asks.
+}  // namespace
+
 std::string with_marks(std::string text, const EncodedRow& row) {
   if (has_mark(text)) return text;
   for (std::size_t count = 0; count < row.images.size(); ++count)
@@ -109,15 +102,14 @@ Conversation with_marks(Conversation chat, const EncodedRow& row) {
   return chat;
 }
 
-}  // namespace
-
 RowTokenizer::RowTokenizer(const std::filesystem::path& folder, const arch::Architecture& model,
                            const v1::JobSpec& spec, Settings settings)
     : spec_(spec),
       settings_(std::move(settings)),
       form_(spec, model.vision.has_value(), model.carries_towers),
       vocab_size_(model.vocab_size()),
-
+      has_second_type_(model.decoder().text_input().token_types.value_or(arch::Embedding()).rows >
+                       1),
       sees_images_(model.vision),
       chat_format_(std::async(std::launch::deferred, &RowTokenizer::make_chat_format, this,
                               kDefaultTemplate)),
@@ -275,6 +267,9 @@ void RowTokenizer::note_ends(const ChatFormat& format, const Conversation& conve
 }
 
 EncodedRow RowTokenizer::encode(Row row, bool running_text, bool held_out) const {
+  if (row.shape->kind == Kind::kLabelled) return encode_labelled(row);
+  if (row.shape->kind == Kind::kPreference || row.shape->kind == Kind::kVerdict)
+    return encode_answers(row);
   EncodedRow encoded = begin(row);
   row = as_completion(std::move(row), spec_, pairs_.has_value(), /*needs_answer=*/true);
   const Kind kind = row.shape->kind;
@@ -403,10 +398,7 @@ void RowTokenizer::add_text(const std::string& prompt, const std::string& comple
 }
 
 TokenizedRow RowTokenizer::from_ids(const Json& row) const {
-  TokenizedRow example;
-  for (const std::int64_t id : integers(row, "input_ids")) {
-    example.ids.push_back(checked_id(id, "input_ids"));
-  }
+  TokenizedRow example{checked_ids(row, "input_ids")};
   const auto beside_ids = [&](const char* field) {
     std::vector<std::int64_t> values = integers(row, field);
     if (values.size() != example.ids.size()) {
@@ -459,6 +451,13 @@ TokenizedRow RowTokenizer::tokenise(const MarkedText& marked, bool add_special_t
     ends = ends.subspan(1);
   }
   return example;
+}
+
+std::vector<std::int32_t> RowTokenizer::checked_ids(const Json& row,
+                                                    const std::string& field) const {
+  std::vector<std::int32_t> ids;
+  for (const std::int64_t id : integers(row, field)) ids.push_back(checked_id(id, field.c_str()));
+  return ids;
 }
 
 std::int32_t RowTokenizer::checked_id(std::int64_t id, const char* source) const {

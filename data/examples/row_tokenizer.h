@@ -12,6 +12,8 @@
 #include "data/examples/pair_format.h"
 #include "data/examples/token_file.h"
 #include "data/rows/image_references.h"
+#include "data/rows/labels.h"
+#include "data/rows/preference_rows.h"
 #include "data/tokenizers/tokenizer.h"
 #include "hone/v1/job_spec.pb.h"
 
@@ -39,6 +41,12 @@ struct EncodedRow {
   std::vector<std::string> unused_fields;
   // Not yet cut to length; usually one.
   std::vector<TokenizedRow> examples;
+  // Its two examples are the chosen and the rejected side of one.
+  bool is_pair = false;
+  // The values of each example, or of that pair; empty if there are none.
+  std::vector<std::vector<float>> values;
+  // A classifier's. Its values are known only once all labels are.
+  std::optional<Label> label;
   // The examples have one token for each, until an ImagePlacer expands them.
   std::vector<RowImage> images;
   // The token that Hone or the template ended it with.
@@ -53,7 +61,7 @@ struct EncodedRow {
   bool has_unknown_characters = false;
   bool lost_reasoning = false;
   bool lost_tools = false;
-  // Of a pair for a model with an encoder, which comes cut to length.
+  // Of a classifier's text or a pair for a model with an encoder, which come cut to length.
   bool is_cut = false;
   bool source_is_cut = false;
   // Its target as it was written.
@@ -61,6 +69,10 @@ struct EncodedRow {
   // The same row with a held-out row's limits, where those differ and it may yet be held out.
   std::shared_ptr<EncodedRow> if_held_out;
 };
+
+// Images that a row gives no place go before what it asks.
+std::string with_marks(std::string text, const EncodedRow& row);
+Conversation with_marks(Conversation chat, const EncodedRow& row);
 
 // Turns rows into tokens for one model and one job. What is wrong with a row is thrown as an Error
 // that does not say where the row is. Safe to share between threads.
@@ -87,6 +99,8 @@ class RowTokenizer {
   EncodedRow encode(Row row, bool running_text = false, bool held_out = false) const;
   // Its one example has the tokens that the row asks the model to continue.
   EncodedRow prompt(Row row) const;
+  // Only a classifier's label, which takes no tokenising.
+  EncodedRow label(const Row& row) const;
   // The job's `eos_token`, if it has one.
   std::optional<std::int32_t> chosen_end_token() const;
 
@@ -108,6 +122,14 @@ class RowTokenizer {
   void add_text(const std::string& prompt, const std::string& completion,
                 EncodedRow& encoded) const;
   TokenizedRow from_ids(const Json& row) const;
+  // These are in method_rows.cpp.
+  EncodedRow encode_answers(const Row& row) const;
+  // Returns how many of its first tokens are the prompt's.
+  std::size_t add_answer(Answer answer, EncodedRow& encoded) const;
+  EncodedRow encode_labelled(const Row& row) const;
+  TypedTokens typed_tokens_of(const Row& row) const;
+
+  std::vector<std::int32_t> checked_ids(const Json& row, const std::string& field) const;
   TokenizedRow tokenise(const MarkedText& marked, bool add_special_tokens) const;
   std::int32_t checked_id(std::int64_t id, const char* source) const;
 
@@ -115,7 +137,7 @@ class RowTokenizer {
   Settings settings_;
   RowForm form_;
   std::int64_t vocab_size_;
-
+  bool has_second_type_;
   bool sees_images_;
   std::optional<Tokenizer> tokenizer_;
   // For a model with an encoder, in place of the tokenizer.

@@ -8,16 +8,6 @@
 
 namespace hone::data {
 
-// Cuts examples, in order, into the fewest passes of at most `limit` tokens, as evenly as that
-// allows.
-std::vector<Examples> split_into_passes(Examples examples, std::int64_t limit);
-
-// The examples that one rank runs, in their order within the step.
-using RankShare = std::vector<Example>;
-
-// The ranks get about as many tokens each, and the first gets the longest example.
-std::vector<RankShare> split_by_rank(Examples examples, std::size_t ranks);
-
 // Decides which examples each step takes, from the seed and the step alone. For a given seed the
 // random order is Trainer's. Its arguments must outlive it.
 class Sampler {

@@ -10,7 +10,30 @@ namespace {
 
 constexpr std::string_view kMagic = "HONETOK1";
 
+std::vector<Example> split_at(std::int32_t label, Examples examples) {
+  std::vector<Example> pieces;
+  for (Example rest : examples) {
+    while (!rest.ids.empty()) {
+      const std::size_t length =
+          std::find(rest.labels.begin() + 1, rest.labels.end(), label) - rest.labels.begin();
+      Example& piece = pieces.emplace_back(rest);
+      piece.ids = rest.ids.first(length);
+      piece.labels = rest.labels.first(length);
+      rest.ids = rest.ids.subspan(length);
+      rest.labels = rest.labels.subspan(length);
+    }
+  }
+  return pieces;
+}
+
 }  // namespace
+
+void TokenizedRow::add_second_side(const TokenizedRow& side) {
+  const std::size_t start = ids.size();
+  ids.insert(ids.end(), side.ids.begin(), side.ids.end());
+  labels.insert(labels.end(), side.labels.begin(), side.labels.end());
+  labels.at(start) = kSecondSide;
+}
 
 std::int64_t Example::source_size() const {
   const auto start = std::ranges::find(labels, kTargetStart);
@@ -40,18 +63,12 @@ std::int64_t count_learnt(std::span<const std::int32_t> labels) {
 }
 
 std::vector<Example> unpack(Examples examples) {
-  std::vector<Example> unpacked;
-  for (Example rest : examples) {
-    while (!rest.ids.empty()) {
-      const std::size_t length =
-          std::find(rest.labels.begin() + 1, rest.labels.end(), kNewSequence) - rest.labels.begin();
-      unpacked.push_back(
-          {rest.place, rest.ids.first(length), rest.labels.first(length), unpacked.size()});
-      rest = {rest.place, rest.ids.subspan(length), rest.labels.subspan(length)};
-    }
-  }
+  std::vector<Example> unpacked = split_at(kNewSequence, examples);
+  for (std::size_t index = 0; Example & example : unpacked) example.index = index++;
   return unpacked;
 }
+
+std::vector<Example> sequences_of(Examples unpacked) { return split_at(kSecondSide, unpacked); }
 
 TokenWriter::TokenWriter(const fs::path& path) : file_(File::for_writing(path)), buffer_(kMagic) {
   file_.truncate();
@@ -59,10 +76,13 @@ TokenWriter::TokenWriter(const fs::path& path) : file_(File::for_writing(path)),
 
 void TokenWriter::add(std::int64_t place, const TokenizedRow& example) {
   const std::array header = {static_cast<std::int32_t>(place),
-                             static_cast<std::int32_t>(example.ids.size())};
+                             static_cast<std::int32_t>(example.ids.size() + example.values.size())};
+  const std::vector marks(example.values.size(), kGivenValue);
   buffer_ += bytes_of(std::span<const std::int32_t>(header));
   buffer_ += bytes_of(std::span(example.ids));
+  buffer_ += bytes_of(std::span(example.values));
   buffer_ += bytes_of(std::span(example.labels));
+  buffer_ += bytes_of(std::span(marks));
   if (buffer_.size() > 1 << 20) flush();
 }
 
@@ -87,7 +107,15 @@ TokenFile::TokenFile(const fs::path& path, std::size_t most_examples) : file_(pa
       fail(Code::kDataLoss, "{} is cut short", path.string());
     }
     const std::size_t length = values[1];
-    examples_.push_back({values[0], values.subspan(2, length), values.subspan(2 + length, length)});
+    const std::span ids = values.subspan(2, length);
+    const std::span labels = values.subspan(2 + length, length);
+    std::size_t tokens = length;
+    while (tokens > 0 && labels[tokens - 1] == kGivenValue) --tokens;
+    examples_.push_back(
+        {.place = values[0],
+         .ids = ids.first(tokens),
+         .labels = labels.first(tokens),
+         .values = {reinterpret_cast<const float*>(ids.data() + tokens), length - tokens}});
     values = values.subspan(2 + 2 * length);
   }
 }

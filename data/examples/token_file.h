@@ -1,7 +1,8 @@
 // The training, validation or test examples, as a preparation leaves them for every attempt.
 //
 // After the eight bytes "HONETOK1" come little-endian int32 values: for each example the place of
-// its first row (see DataReport), its length n, n ids and n labels.
+// its first row (see DataReport), its length n, n ids and n labels. An example's
+// values come last among its ids, each as the bits of a float, with the label kGivenValue.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +20,11 @@ inline constexpr std::int32_t kNoLabel = -100;
 inline constexpr std::int32_t kNewSequence = -101;
 // For a model with an encoder, the label of the decoder's start token. The source comes before it.
 inline constexpr std::int32_t kTargetStart = -102;
+// In a preference pair, the label of the first token of the rejected side.
+inline constexpr std::int32_t kSecondSide = -103;
+inline constexpr std::int32_t kGivenValue = -104;
+// For a model with types of token, the label of the first token of the second type.
+inline constexpr std::int32_t kSecondText = -105;
 
 // Each token of an image has, in place of an id, one that gives the image's number.
 constexpr bool is_image_id(std::int32_t id) { return id < 0; }
@@ -29,10 +35,15 @@ constexpr std::int32_t image_of(std::int32_t id) { return -1 - id; }
 struct TokenizedRow {
   std::vector<std::int32_t> ids;
   std::vector<std::int32_t> labels;
+  // What else its loss needs, such as its class.
+  std::vector<float> values;
+
+  // Makes it a pair.
+  void add_second_side(const TokenizedRow& side);
 };
 
-// A view of one row's tokens, or of several rows that are packed end to end. It goes under this
-// name from the sampler to the loss.
+// A view of one row's tokens, of the two sides of a preference pair, or of several rows that are
+// packed end to end. It goes under this name from the sampler to the loss.
 struct Example {
   // Of its first row, as DataReport counts them.
   std::int32_t place;
@@ -40,6 +51,7 @@ struct Example {
   std::span<const std::int32_t> labels;
   // Its number within its step, which seeds its dropout. `unpack` sets it.
   std::size_t index = 0;
+  std::span<const float> values;
 
   std::int64_t size() const { return std::ssize(ids); }
   // 0 for a model without an encoder.
@@ -60,6 +72,8 @@ std::int64_t count_learnt(std::span<const std::int32_t> labels);
 
 // Takes packed examples apart, and numbers the results from 0. None of them may see another.
 std::vector<Example> unpack(Examples examples);
+// Takes pairs apart too. Both sides keep their pair's number.
+std::vector<Example> sequences_of(Examples unpacked);
 
 class TokenWriter {
  public:

@@ -85,6 +85,48 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture&
   }
 }
 
+void check_method(const v1::Job& job, const arch::Architecture& model) {
+  const v1::JobSpec& spec = job.spec();
+  if (model.seq2seq && spec::method_of(spec) != spec::Method::kSft)
+    refuse("a model with an encoder and a decoder, as {} is, takes only method: sft",
+           model.model_type);
+  if (!model.gives_scores || job.kind() == v1::Job::EXPORT) return;
+  if (job.kind() == v1::Job::GENERATE) refuse("the model gives scores, and cannot write text");
+  if (!spec::learns_scores(spec))
+    refuse("the model {}, so it takes only method: classify or reward",
+           model.is_causal() ? "gives scores" : "is an encoder");
+}
+
+void check_best_metric(const v1::JobSpec& spec, const DataReport& report, Problems& problems) {
+  const std::string metric = spec::best_metric(spec);
+  const bool is_regression = report.problem_type() == arch::kProblemTypes.front();
+  if (!report.problem_type().empty() && metric != "eval_loss" &&
+      is_regression != (metric == "eval_mse"))
+    problems.add("metric_for_best_model: {} is not measured, as the labels are {}",
+                 spec.metric_for_best_model(), is_regression ? "numbers" : "classes");
+  const auto& labels = find_part(report, spec::kValidationKey).labels();
+  const bool lacks_a_kind =
+      !labels.contains("true") || (!labels.contains("false") && metric == "eval_rewards/margins");
+  if (spec::method_of(spec) == spec::Method::kKto && metric != "eval_loss" && !labels.empty() &&
+      lacks_a_kind)
+    problems.add("metric_for_best_model: {} is not measured, as the validation rows are all {}",
+                 spec.metric_for_best_model(), labels.contains("true") ? "good" : "bad");
+}
+
+void check_balance(const v1::JobSpec& spec, const DataReport::Part& rows, Reporter& reporter) {
+  const auto weight_of = [&](const char* label, double weight) {
+    return rows.labels().contains(label) ? weight * static_cast<double>(rows.labels().at(label))
+                                         : 0;
+  };
+  const double good = weight_of("true", spec.desirable_weight());
+  const double bad = weight_of("false", spec.undesirable_weight());
+  if (good >= bad / 1.5 && good <= bad * 1.5) return;
+  reporter.warn(
+      "the good answers weigh {:g} in all, and the bad ones {:g}; KTO learns best when "
+      "desirable_weight and undesirable_weight make those about equal",
+      good, bad);
+}
+
 void check_image_parts(const v1::JobSpec& spec, const arch::Architecture& model,
                        const std::optional<arch::LoraConfig>& lora, Reporter& reporter) {
   using enum arch::Role;

@@ -34,9 +34,10 @@ DataReport::Lengths percentiles(const std::map<std::int64_t, std::int64_t>& rows
 
 }  // namespace
 
-PartWriter::PartWriter(const spec::DataPart& part, std::int64_t max_length, const fs::path& file,
-                       const PartWriter* training)
+PartWriter::PartWriter(const spec::DataPart& part, spec::Method method, std::int64_t max_length,
+                       const fs::path& file, const PartWriter* training)
     : part_(part),
+      method_(method),
       max_length_(max_length),
       training_(training),
       writer_(file),
@@ -59,10 +60,16 @@ bool PartWriter::is_full() const {
 void PartWriter::add(std::int64_t place, EncodedRow row) {
   if (is_full()) return;
   count(place, row);
+  for (std::size_t at = 0; at < row.values.size(); ++at) row.examples[at].values = row.values[at];
   if (row.reference && part_.key != spec::kTrainKey)
     references_[std::to_string(place)] = *row.reference;
   if (packer_ && row.shape->kind == Shape::Kind::kText && row.images.empty()) {
     packer_->add_text(place, row.examples.front().ids);
+  } else if (row.is_pair) {
+    cut_and_write_pair(place, row);
+  } else if (row.label) {
+    cut(row.examples.front());
+    write(place, row.examples.front());
   } else {
     cut_and_write(place, row);
   }
@@ -76,7 +83,8 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
     if (listed.size() < kMostListed && std::count(listed.begin(), listed.end(), field) == 0)
       report_.add_unused_fields(field);
   }
-  if (row.examples.size() > 1) note(report_.mutable_split(), place);
+  if (row.examples.size() > 1 && method_ == spec::Method::kSft)
+    note(report_.mutable_split(), place);
   if (row.has_empty_answer) note(report_.mutable_empty_answers(), place);
   if (row.has_empty_prompt) note(report_.mutable_empty_prompts(), place);
   if (row.has_unknown_characters) note(report_.mutable_unknown_characters(), place);
@@ -91,6 +99,7 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
     length = std::max(length, std::ssize(example.ids));
     hash = 31 * hash + std::hash<std::string_view>()(bytes_of(std::span(example.ids)));
   }
+  if (method_ == spec::Method::kKto) hash += row.values.front().front() > 0 ? 1 : 0;
   ++rows_by_length_[length];
   if (!row.is_fragment && !seen_.emplace(hash, place).second)
     note(report_.mutable_duplicates(), place);
@@ -101,16 +110,41 @@ void PartWriter::cut_and_write(std::int64_t place, EncodedRow& row) {
   std::int64_t kept = 0;
   for (TokenizedRow& example : row.examples) {
     whole += count_learnt(example.labels);
-    example.ids.resize(std::min(std::ssize(example.ids), max_length_));
-    example.labels.resize(example.ids.size());
+    cut(example);
     const std::int64_t learnt = count_learnt(example.labels);
     kept += learnt;
     if (learnt == 0) continue;
     count_images(example, row.images);
+    if (method_ == spec::Method::kKto) count_label(example.values.front() > 0 ? "true" : "false");
     packer_ ? packer_->add_whole(place, example) : write(place, example);
   }
   if (kept < whole || kept == 0)
     note(kept == 0 ? report_.mutable_dropped() : report_.mutable_cut(), place);
+}
+
+void PartWriter::cut(TokenizedRow& example) const {
+  example.ids.resize(std::min(std::ssize(example.ids), max_length_));
+  example.labels.resize(example.ids.size());
+}
+
+// As in TRL, a reward model's pair is never cut.
+void PartWriter::cut_and_write_pair(std::int64_t place, EncodedRow& row) {
+  TokenizedRow& chosen = row.examples.front();
+  TokenizedRow& rejected = row.examples.back();
+  const bool were_equal = chosen.ids == rejected.ids;
+  const bool is_long = std::max(std::ssize(chosen.ids), std::ssize(rejected.ids)) > max_length_;
+  cut(chosen);
+  cut(rejected);
+  if (method_ == spec::Method::kReward
+          ? is_long
+          : count_learnt(chosen.labels) == 0 || count_learnt(rejected.labels) == 0)
+    return note(report_.mutable_dropped(), place);
+  if (is_long) note(report_.mutable_cut(), place);
+  if (chosen.ids == rejected.ids)
+    note(were_equal ? report_.mutable_equal_answers() : report_.mutable_equal_once_cut(), place);
+  for (const TokenizedRow& side : row.examples) count_images(side, row.images);
+  chosen.add_second_side(rejected);
+  write(place, chosen);
 }
 
 // An example has the first of its row's images, each whole.

@@ -15,24 +15,29 @@ namespace hone::data {
 class PartWriter {
  public:
   // `training` is the writer whose rows these should not repeat, if any. It must outlive this one.
-  PartWriter(const spec::DataPart& part, std::int64_t max_length, const fs::path& file,
-             const PartWriter* training);
+  PartWriter(const spec::DataPart& part, spec::Method method, std::int64_t max_length,
+             const fs::path& file, const PartWriter* training);
   PartWriter(const PartWriter&) = delete;
   PartWriter& operator=(const PartWriter&) = delete;
 
   // Whether it has all that the job takes.
   bool is_full() const;
   void add(std::int64_t place, EncodedRow row);
+  // For the report, of a row that it has room for.
+  void count_label(const std::string& name) { ++(*report_.mutable_labels())[name]; }
   // The report lacks the files.
   DataReport::Part finish();
 
  private:
   void count(std::int64_t place, const EncodedRow& row);
   void cut_and_write(std::int64_t place, EncodedRow& row);
+  void cut_and_write_pair(std::int64_t place, EncodedRow& row);
+  void cut(TokenizedRow& example) const;
   void count_images(const TokenizedRow& example, const std::vector<RowImage>& images);
   void write(std::int64_t place, const TokenizedRow& example);
 
   spec::DataPart part_;
+  spec::Method method_;
   std::int64_t max_length_;
   const PartWriter* training_;
   TokenWriter writer_;

@@ -6,6 +6,7 @@
 #include "common/formats/model_folder.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
+#include "data/images/pack.h"
 #include "data/images/processor.h"
 #include "data/prepare/report.h"
 
@@ -44,6 +45,7 @@ ResumeState pin_inputs(const Task& task, const fs::path& prepared, const arch::A
   pinned[kExamplesAStep] = std::to_string(task.job().summary().examples_per_step());
   pinned[kExamplesAnEpoch] = std::to_string(task.job().summary().train_examples());
   pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
+  pinned["method"] = spec.method();
   pinned["seed"] = std::to_string(spec.seed());
   pinned["data_seed"] = std::to_string(spec::data_seed(spec));
   pinned["LoRA scale"] = lora ? fmt::to_string(lora->scale()) : "none";

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "arch/families/families.h"
+#include "arch/modules.h"
 #include "arch/plan/planner.h"
 #include "common/base/proto_json.h"
 #include "common/base/text.h"
@@ -11,6 +11,7 @@
 #include "data/chat/text_files.h"
 #include "data/generation/decoding.h"
 #include "data/prepare/forecast.h"
+#include "data/prepare/job_model.h"
 #include "data/prepare/model_keys.h"
 #include "data/prepare/new_llava.h"
 #include "data/prepare/pinned_inputs.h"
@@ -23,7 +24,6 @@
 namespace hone::data {
 namespace {
 
-constexpr std::int64_t kPackedLength = 1024;
 constexpr std::int64_t kDay = 86'400;
 
 class Preparation {
@@ -34,10 +34,11 @@ class Preparation {
         reporter_(reporter),
         fetch_(fetch),
         model_folder_(model_description(task)),
-        model_(arch::read_architecture(model_folder_, find_input(task, spec::kAdapterKey))),
+        model_(read_job_model(task)),
         text_folder_(text_folder()) {}
 
   v1::Summary run() {
+    check_method(task_.job(), model_);
     check_keys_against_model(spec_, model_, reporter_);
     check_remote_code();
     const auto lora = arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
@@ -53,7 +54,11 @@ class Preparation {
     if (images_) images_->finish();
     if (spec_.has_image_folder() && images_ && !images_->has_read_a_path())
       reporter_.warn("image_folder has no effect: no row gives the path of an image");
-    write_text(end_tokens);
+    write_text(model_.gives_scores ? std::vector<std::int32_t>() : end_tokens);
+    if (spec::learns_scores(spec_)) {
+      settle_head(task_, read_report(task_.output_dir()), text_files_path(task_.output_dir()));
+      model_ = read_job_model(task_);
+    }
     if (kind == v1::Job::GENERATE || spec_.predict_with_generate())
       read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
     summary_.set_parameter_count(arch::parameter_count(model_));
@@ -107,8 +112,7 @@ class Preparation {
   std::int64_t max_length() const {
     if (model_.seq2seq) return PairLimits(model_, spec_).whole();
     if (spec_.has_max_length()) return spec_.max_length();
-    return spec_.packing() || spec_.eval_packing() ? std::min(model_.context, kPackedLength)
-                                                   : model_.context;
+    return std::min(model_.context, spec::usual_max_length(spec_));
   }
 
   // A template that asks for the time sees the start of the day, so that its tokens can be cached.
@@ -131,6 +135,9 @@ class Preparation {
     std::string description =
         fmt::format("{} {} {} {}", max_length(), sha256(read_file(model_folder_ / "config.json")),
                     model_.vocab_size(), fmt::join(stops_of_base(), ","));
+    if (model_.gives_scores)
+      description += fmt::format(" {} {}", model_.score_head->is_in_files,
+                                 model_.score_head->settings().dump());
     bool is_dated = asks_for_time(spec_.chat_template());
     for (const std::string& name : text_file_names(text_folder_)) {
       if (!fs::exists(text_folder_ / name)) continue;
@@ -196,11 +203,12 @@ class Preparation {
     const std::optional<DataReport> cached = images_ ? std::nullopt : cache.fetch();
     DataReport report = cached ? *cached
                                : tokenise_rows(task_, make_encoder(), images_ ? &*images_ : nullptr,
-                                               max_length(), fetch_);
+                                               model_.score_head, max_length(), fetch_);
     report.set_source_sha256(source);
     write_message(report_path(task_.output_dir()), report);
     judge_faults(report);
     for (const DataReport::Part& part : report.parts()) judge(part);
+    check_best_metric(spec_, report, problems_);
     problems_.refuse_if_any();
     if (cached) reporter_.info("the tokens come from the cache");
     for (const std::string& warning : warnings_of(report)) reporter_.warn("{}", warning);
@@ -235,14 +243,20 @@ class Preparation {
 
   void judge(const DataReport::Part& part) {
     if (part.rows() == 0) return problems_.add("{}: there are no rows", part.name());
+    if (part.examples() == 0 && model_.gives_scores)
+      return problems_.add("{}: every pair is longer than {} tokens (max_length)", part.name(),
+                           max_length());
     if (part.examples() == 0) {
       return problems_.add("{}: no row has a token to learn within its first {} (max_length)",
                            part.name(), max_length());
     }
-    reporter_.info("{}: {} of {}; {}, {}, {} of them learnt; the longest has {}", part.name(),
-                   counted(part.rows(), "row"), describe_shapes(part),
-                   counted(part.examples(), "example"), counted(part.tokens(), "token"),
-                   part.learnt_tokens(), part.longest_example());
+    reporter_.info(
+        "{}: {} of {}; {}, {}{}; the longest has {}", part.name(), counted(part.rows(), "row"),
+        describe_shapes(part), counted(part.examples(), "example"), counted(part.tokens(), "token"),
+        model_.gives_scores ? "" : fmt::format(", {} of them learnt", part.learnt_tokens()),
+        part.longest_example());
+    if (!part.labels().empty())
+      reporter_.info("{}: the labels are {}", part.name(), describe_labels(part));
     if (!part.unused_fields().empty())
       reporter_.info("{}: these fields are ignored: {}", part.name(),
                      without_controls(fmt::to_string(fmt::join(part.unused_fields(), ", "))));
@@ -258,6 +272,7 @@ class Preparation {
     summary_.set_longest_target(std::max(summary_.longest_target(), part.longest_target()));
     summary_.set_tiles_per_token(std::max(summary_.tiles_per_token(), part.tiles_per_token()));
     if (part.key() != spec::kTrainKey) return;
+    if (spec::method_of(spec_) == spec::Method::kKto) check_balance(spec_, part, reporter_);
     if (spec_.freeze_language_model() && part.images() == 0)
       problems_.add("freeze_language_model leaves nothing to train: no row has an image");
     if ((spec_.has_mm_projector_lr() || spec_.has_vision_tower_lr()) && part.images() == 0)
@@ -288,6 +303,7 @@ class Preparation {
         (spec_.has_eos_token() ||
          end_at_turns(folder, model_.tokenizer, read_stop_tokens(folder).back()));
     add_stop_tokens(folder, call_end_tokens_);
+    if (model_.gives_scores) fs::remove(folder / "generation_config.json");
     if (model_.seq2seq && task_.job().kind() != v1::Job::EXPORT)
       PairFormat(text_folder_, model_, spec_).note_languages(folder);
     if (spec_.predict_with_generate() && !AnyTokenizer::can_spell(text_folder_))

@@ -26,6 +26,19 @@ std::optional<std::string> stray_split(const DataReport::Part& part) {
   return names.front();
 }
 
+constexpr std::size_t kMostLabelsShown = 20;
+
+std::vector<std::string> labels_never_trained(const DataReport& report,
+                                              const DataReport::Part& part) {
+  const DataReport::Part& training = find_part(report, spec::kTrainKey);
+  std::vector<std::string> unseen;
+  for (const auto& [name, count] : part.labels()) {
+    if (training.rows() > 0 && !training.labels().contains(name)) unseen.push_back(name);
+  }
+  std::ranges::sort(unseen);
+  return unseen;
+}
+
 }  // namespace
 
 DataReport read_report(const fs::path& prepared) {
@@ -114,6 +127,17 @@ std::string describe_shapes(const DataReport::Part& part) {
   return fmt::to_string(fmt::join(shapes, ", "));
 }
 
+std::string describe_labels(const DataReport::Part& part) {
+  std::vector<std::string> counts;
+  for (const auto& [name, count] : std::map(part.labels().begin(), part.labels().end())) {
+    if (counts.size() == kMostLabelsShown)
+      return fmt::format("{}, and {} more", fmt::join(counts, ", "),
+                         part.labels_size() - kMostLabelsShown);
+    counts.push_back(without_controls(fmt::format("{} ({})", name, count)));
+  }
+  return fmt::to_string(fmt::join(counts, ", "));
+}
+
 std::vector<std::string> warnings_of(const DataReport& report) {
   std::vector<std::string> warnings(report.notices().begin(), report.notices().end());
   for (const DataReport::Part& part : report.parts()) {
@@ -130,12 +154,19 @@ std::vector<std::string> warnings_of(const DataReport& report) {
           part.name(), *name));
     }
     warn(part.cut(),
-         part.longest_source() > 0
-             ? "with a target that is cut at max_target_length"
+         part.longest_source() > 0 ? "with a target that is cut at max_target_length"
+         : part.learnt_tokens() == 0
+             ? fmt::format("cut at max_length {}", report.max_length())
              : fmt::format("cut, with learnt tokens beyond max_length {}", report.max_length()));
     warn(part.cut_sources(), "with a source that is cut at max_source_length");
-    warn(part.dropped(),
-         fmt::format("dropped, with nothing to learn within max_length {}", report.max_length()));
+    warn(part.dropped(), fmt::format("dropped, {} max_length {}",
+                                     part.learnt_tokens() == 0 && part.examples() > 0
+                                         ? "being longer than"
+                                         : "with nothing to learn within",
+                                     report.max_length()));
+    warn(part.equal_answers(), "whose two answers are equal");
+    warn(part.equal_once_cut(),
+         fmt::format("whose two answers are equal once cut to max_length {}", report.max_length()));
     warn(part.empty_answers(), "with an empty answer");
     warn(part.empty_prompts(), "with an empty prompt");
     warn(part.unknown_characters(),
@@ -144,6 +175,14 @@ std::vector<std::string> warnings_of(const DataReport& report) {
     warn(part.lost_tools(), "with tools that the chat template leaves out");
     warn(part.duplicates(), "duplicating an earlier one");
     warn(part.overlap(), "overlapping with the training rows");
+    if (const std::vector<std::string> unseen = labels_never_trained(report, part);
+        !unseen.empty()) {
+      warnings.push_back(fmt::format(
+          "{}: no training row has the {} {:?}{}", part.name(),
+          unseen.size() > 1 ? "labels" : "label",
+          fmt::join(std::span(unseen).first(std::min(unseen.size(), kMostLabelsShown)), ", "),
+          unseen.size() > kMostLabelsShown ? ", ..." : ""));
+    }
   }
   return warnings;
 }

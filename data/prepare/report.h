@@ -29,6 +29,9 @@ bool is_outdated(const fs::path& prepared);
 // Empty if the report has none with this key.
 const DataReport::Part& find_part(const DataReport& report, const std::string& key);
 
+// "bad (3), good (12)"; empty if its rows have no classes.
+std::string describe_labels(const DataReport::Part& part);
+
 // "lines 3, 7", with the files' names where the part has several.
 std::string describe_places(const DataReport::Part& part, const std::vector<std::int64_t>& places);
 // One for each fault of each file: "a.jsonl, lines 3, 7 to 120 (115 rows): the reason".

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "arch/families/families.h"
+#include "arch/modules.h"
+#include "arch/trained.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
 
@@ -14,9 +16,21 @@ bool has_weights(const fs::path& folder, const char* stem) {
                              [&](const std::string& name) { return fs::exists(folder / name); });
 }
 
+// Random weights that nothing trains or saves would give scores that mean nothing.
+void check_head(const arch::StoredWeights& weights, const v1::JobSpec& spec,
+                const std::optional<arch::LoraConfig>& lora) {
+  for (const arch::Module& module : arch::modules_of(weights.model())) {
+    if (!module.in_score_head || !weights.is_new(module) || arch::is_trained(module, spec, lora))
+      continue;
+    refuse("the model has no {} for these labels, and {}", module.path(),
+           lora ? "the adapter's modules_to_save do not hold it" : "the job does not train one");
+  }
+}
+
 }  // namespace
 
-arch::StoredWeights open_weights(const Task& task, const arch::Architecture& model) {
+arch::StoredWeights open_weights(const Task& task, const arch::Architecture& model,
+                                 const std::optional<arch::LoraConfig>& lora) {
   const auto adapter = find_input(task, spec::kAdapterKey);
   const bool brings_vocabulary =
       adapter &&
@@ -25,6 +39,7 @@ arch::StoredWeights open_weights(const Task& task, const arch::Architecture& mod
                               find_input(task, spec::kTowerKey),
                               brings_vocabulary ? adapter : std::nullopt);
   weights.check();
+  check_head(weights, task.job().spec(), lora);
   return weights;
 }
 
@@ -33,7 +48,7 @@ void check_weights(const Task& task, const arch::Architecture& model,
   const auto tower = find_input(task, spec::kTowerKey);
   if (has_weights(task.inputs().at(spec::kModelKey), kModelStem) &&
       (!tower || has_weights(*tower, kModelStem)))
-    open_weights(task, model);
+    open_weights(task, model, lora);
   for (const char* key : {spec::kAdapterKey, spec::kResumeKey}) {
     const auto folder = find_input(task, key);
     if (lora && folder && has_weights(*folder, kAdapterStem))

@@ -8,7 +8,8 @@ namespace hone::data {
 
 // Maps them, with those of any new tower and any vocabulary that the adapter brings. Refuses files
 // that do not fit the description.
-arch::StoredWeights open_weights(const Task& task, const arch::Architecture& model);
+arch::StoredWeights open_weights(const Task& task, const arch::Architecture& model,
+                                 const std::optional<arch::LoraConfig>& lora);
 
 // The same check, and that of the adapter and the checkpoint. It passes over a model whose weights
 // are not on this disk.

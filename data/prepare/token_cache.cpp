@@ -31,6 +31,7 @@ v1::JobSpec deciding_keys(const v1::JobSpec& spec) {
       v1::JobSpec::GetReflection()->ClearField(&keys, field);
   }
   keys.clear_overwrite_cache();
+  if (spec.method() != "sft") keys.set_method(spec.method());
   if (spec.validation_split_percentage() > 0)
     keys.set_data_seed(static_cast<std::int64_t>(spec::data_seed(spec)));
   return keys;

@@ -90,11 +90,12 @@ class Tokenisation {
     report_.set_max_length(max_length);
   }
 
-  DataReport run() {
+  DataReport run(const std::optional<arch::ScoreHead>& head) {
     const std::vector<spec::DataPart> parts = spec::data_parts(spec_);
+    if (spec::method_of(spec_) == spec::Method::kClassify) find_classes(parts, *head);
     for (const spec::DataPart& part : parts) {
       const auto training = writers_.find(spec::kTrainKey);
-      writers_.try_emplace(part.key, part, report_.max_length(),
+      writers_.try_emplace(part.key, part, spec::method_of(spec_), report_.max_length(),
                            tokens_path(task_.output_dir(), part.key),
                            training == writers_.end() ? nullptr : &training->second);
     }
@@ -132,6 +133,30 @@ class Tokenisation {
   // Says whether to go on.
   using Use = std::function<bool(const DataReport::File&, Outcome&)>;
 
+  void find_classes(const std::vector<spec::DataPart>& parts, const arch::ScoreHead& head) {
+    const Encode read_label = [&](const auto&, const auto&, const Row& row) {
+      return row_tokenizer_.label(row);
+    };
+    for (const spec::DataPart& part : parts) {
+      read_part(part.key, read_label, [&](const auto&, const Outcome& outcome) {
+        if (outcome.fault.empty()) classes_.see(*outcome.row.label);
+        return true;
+      });
+    }
+    // The second reading meets them again.
+    report_.clear_bad_files();
+    for (const std::string& notice : classes_.settle(spec_, head)) report_.add_notices(notice);
+    report_.set_problem_type(arch::kProblemTypes.at(static_cast<int>(classes_.problem())));
+    report_.mutable_classes()->Add(classes_.names().begin(), classes_.names().end());
+  }
+
+  void give_values(EncodedRow& row, PartWriter& writer) const {
+    row.values = {classes_.values_of(*row.label)};
+    if (classes_.problem() == Classes::Problem::kRegression || writer.is_full()) return;
+    for (const float number : row.values.front())
+      writer.count_label(classes_.names()[static_cast<std::size_t>(number)]);
+  }
+
   Files write_part(const std::string& key) {
     PartWriter& own = writers_.at(key);
     std::optional<HoldOut> hold_out;
@@ -160,6 +185,7 @@ class Tokenisation {
         if (outcome.row.call_end_token) call_end_tokens_.insert(*outcome.row.call_end_token);
         used_template_ |= outcome.row.used_template;
         if (images_ && !writer.is_full()) images_->pack(outcome.row);
+        if (outcome.row.label) give_values(outcome.row, writer);
         writer.add(file.offset() + outcome.number, std::move(outcome.row));
       } else {
         bad_rows_.add(file, outcome.number, outcome.fault);
@@ -266,6 +292,7 @@ class Tokenisation {
   DataReport report_;
   BadRowList bad_rows_{report_};
   std::map<std::string, PartWriter> writers_;
+  Classes classes_;
   std::set<std::int32_t> end_tokens_;
   std::set<std::int32_t> call_end_tokens_;
   bool used_template_ = false;
@@ -275,8 +302,9 @@ class Tokenisation {
 }  // namespace
 
 DataReport tokenise_rows(const internal::Task& task, const RowTokenizer& encoder,
-                         ImagePlacer* images, std::int64_t max_length, const Fetch& fetch) {
-  return Tokenisation(task, encoder, images, max_length, fetch).run();
+                         ImagePlacer* images, const std::optional<arch::ScoreHead>& head,
+                         std::int64_t max_length, const Fetch& fetch) {
+  return Tokenisation(task, encoder, images, max_length, fetch).run(head);
 }
 
 }  // namespace hone::data

@@ -11,8 +11,9 @@ namespace hone::data {
 
 // Reads every row of the task's data files, on several threads and in flat memory, and writes each
 // part's tokens to the task's output folder. Bad rows and files are reported, not thrown.
-// `images` is null for a model that sees none.
+// `images` is null for a model that sees none. `head` is a classifier's, as the job found it.
 DataReport tokenise_rows(const internal::Task& task, const RowTokenizer& encoder,
-                         ImagePlacer* images, std::int64_t max_length, const Fetch& fetch);
+                         ImagePlacer* images, const std::optional<arch::ScoreHead>& head,
+                         std::int64_t max_length, const Fetch& fetch);
 
 }  // namespace hone::data

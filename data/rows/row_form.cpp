@@ -57,7 +57,8 @@ void refuse_preferences(const Names& names) {
   for (const char* rejected : {"rejected", "rejected_response", "non_preferred_output"}) {
     if (!is_in(names, rejected)) continue;
     refuse(
-        "it is a preference pair, as for DPO, which Hone does not do; to learn one side alone, map "
+        "it is a preference pair: set method to dpo, kto or reward, or to learn one side alone, "
+        "map "
         "'{}' to null in rename_columns",
         rejected);
   }
@@ -72,75 +73,41 @@ void refuse_verdict(const Shape& shape, const std::string& name, const Json& val
   if (!is_in({"label", "labels", "kto_tag"}, name) || shape.kind == Kind::kTokenIds) return;
   if (shape.kind == Kind::kText) {
     refuse(
-        "a text with a label is for a classifier, which Hone does not train; to learn the text "
+        "a text with a label is for method: classify; to learn the text "
         "itself, set dataset_text_field");
   }
   if (!is_bad_verdict(value)) return;
   refuse(
-      "its {0} marks a bad answer, as for KTO, which Hone does not do; if it means something else, "
+      "its {0} marks a bad answer, as for method: kto; if it means something else, "
       "map '{0}' to null in rename_columns",
       name);
 }
 
-std::vector<Shape> all_shapes(const std::string& text_field, bool text_is_named) {
-  const Names of_chats = {"system",    "system_prompt", "tools",
-                          "functions", "documents",     "chat_template_kwargs"};
-  Names of_questions = of_chats;
-  of_questions.emplace_back("context");
-  Names of_alpaca = of_questions;
-  of_alpaca.insert(of_alpaca.end(), {"input", "history"});
-  std::vector<Shape> shapes = {
-      {Kind::kTokenIds,
-       "token ids",
-       {"input_ids"},
-       {"labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths"}},
-      {Kind::kMessages, "messages", {"messages"}, of_chats},
-      {Kind::kShareGpt, "ShareGPT", {"conversations"}, of_chats},
-      {Kind::kCompletion, "prompt and completion", {"prompt", "completion"}, of_questions},
-      {Kind::kAlpaca, "Alpaca", {"instruction", "output"}, of_alpaca},
-      {Kind::kQuestion, "question and answer", {"question", "answer"}, of_questions},
-      {Kind::kAlpaca, "Dolly", {"instruction", "response"}, of_alpaca},
-      {Kind::kQuestion, "OpenOrca", {"question", "response"}, of_questions}};
-  // A field that the job names goes before the shapes that TRL does not read.
-  shapes.insert(
-      text_is_named ? std::ranges::find(shapes, Kind::kAlpaca, &Shape::kind) : shapes.end(),
-      {Kind::kText, "text", {text_field}, {}});
-  return shapes;
-}
-
-// Those that the job names go before all others.
-void add_pairs(const v1::JobSpec& spec, std::vector<Shape>& shapes) {
-  shapes.insert(shapes.end() - 1, {{Kind::kTranslation, "translation", {"translation"}, {}},
-                                   {Kind::kPair, "source and target", {"source", "target"}, {}}});
-  if (spec.has_source_lang() && spec.has_target_lang()) {
-    const Names sources = names_of_language(spec.source_lang());
-    const Names targets = names_of_language(spec.target_lang());
-    for (const Names& pair :
-         {Names{sources.back(), targets.back()}, {sources.front(), targets.front()}}) {
-      if (pair.front() != pair.back())
-        shapes.insert(shapes.begin(), {Kind::kPair, "translation", pair, {}});
-    }
+// Of the methods whose rows have these fields, the likeliest.
+std::optional<std::string> method_for(const Names& names) {
+  for (const char* method : {"dpo", "kto", "classify", "sft"}) {
+    v1::JobSpec spec;
+    spec.set_method(method);
+    const auto fits = [&](const Shape& shape) {
+      return std::ranges::all_of(shape.required, std::bind_front(is_in, names));
+    };
+    if (std::ranges::any_of(shapes_for(spec), fits)) return method;
   }
-  if (spec.has_text_column()) {
-    shapes.insert(shapes.begin(),
-                  {Kind::kPair,
-                   "text and summary",
-                   {plain_name(spec.text_column()), plain_name(spec.summary_column())},
-                   {}});
-  }
+  return std::nullopt;
 }
 
 }  // namespace
 
 RowForm::RowForm(const v1::JobSpec& spec, bool reads_images, bool has_idle_tower)
-    : text_field_(plain_name(spec.dataset_text_field())),
-      text_is_named_(spec.has_dataset_text_field()),
+    : method_(spec::method_of(spec)),
+      text_field_(plain_name(spec.dataset_text_field())),
+      text_is_named_(spec.has_dataset_text_field() && method_ == spec::Method::kSft),
       has_idle_tower_(has_idle_tower),
-      shapes_(all_shapes(text_field_, text_is_named_)) {
+      shapes_(shapes_for(spec)) {
   for (Shape& shape : shapes_) {
-    if (reads_images) shape.optional.insert(shape.optional.end(), {"image", "images"});
+    if (reads_images && shape.kind != Kind::kPair && shape.kind != Kind::kTranslation)
+      shape.optional.insert(shape.optional.end(), {"image", "images"});
   }
-  add_pairs(spec, shapes_);
   for (const auto member : {&Shape::required, &Shape::optional}) {
     for (const Shape& shape : shapes_) {
       std::ranges::copy_if(shape.*member, std::back_inserter(known_fields_),
@@ -223,7 +190,19 @@ const Shape* RowForm::shape_of(const Names& columns) const {
 
 void RowForm::refuse_shape(const Names& columns) const {
   const Names names = names_of(columns);
+  if (method_ != spec::Method::kSft) {
+    const Shape& usual = *std::ranges::find(shapes_, shapes_.back().kind, &Shape::kind);
+    const Names wanted = usual.required.front() == "input_ids"
+                             ? Names{"text", usual.required.back()}
+                             : usual.required;
+    const std::optional<std::string> other = method_for(names);
+    refuse("it has the fields [{}], and this method needs [{}]; {}map yours with rename_columns",
+           fmt::join(columns, ", "), fmt::join(wanted, ", "),
+           other ? fmt::format("such rows are for method: {}, or else ", *other) : "");
+  }
   refuse_preferences(names);
+  if (const auto other = method_for(names); other && other != "sft")
+    refuse("it has the fields [{}], which are for method: {}", fmt::join(columns, ", "), *other);
   const std::optional<std::string> missing = missing_half(names);
   refuse("it has the fields [{}], and no {}; map yours with rename_columns, as in '{}'",
          fmt::join(columns, ", "), missing.value_or("known shape"),
@@ -264,13 +243,14 @@ std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
     if (missing_half(filled)) has_half_a_shape_ = true;
   }
 
-  if (needs_answer) refuse_preferences(filled);
+  const bool learns_answer = needs_answer && method_ == spec::Method::kSft;
+  if (learns_answer) refuse_preferences(filled);
   bool is_empty = true;
   for (std::size_t index = 0; index < names.size(); ++index) {
     const std::string& name = names[index];
     if (!reads(*row.shape, name)) {
       const bool is_meant = row.shape->kind == Kind::kText && text_is_named_;
-      if (needs_answer && !is_meant && !is_blank(*values[index]))
+      if (learns_answer && !is_meant && !is_blank(*values[index]))
         refuse_verdict(*row.shape, name, *values[index]);
       if (has_idle_tower_ && holds_media(name, *values[index]))
         refuse_media("the field " + columns[index]);
@@ -297,6 +277,9 @@ Row RowForm::read_prompt(TypedRow typed) const {
 }
 
 Row RowForm::text_row(std::string_view text) const {
+  if (method_ != spec::Method::kSft)
+    fail(Code::kFailedPrecondition,
+         "the lines of a text file have no fields, and so are only for method: sft");
   if (text.starts_with("{\"") && Json::accept(text)) has_json_as_text_ = true;
   return {&*std::ranges::find(shapes_, Kind::kText, &Shape::kind), {{text_field_, text}}, {}};
 }
@@ -356,11 +339,6 @@ Names RowForm::notices() const {
   return notices;
 }
 
-Names names_of_language(const std::string& language) {
-  const std::string name = plain_name(language);
-  return {name, name.substr(0, name.find('_'))};
-}
-
 Json unquoted(Json value) {
   if (!value.is_string() || !Json::accept(value.get_ref<const std::string&>())) return value;
   Json parsed = parse_json(value.get_ref<const std::string&>(), "a quoted value");
@@ -387,6 +365,14 @@ std::string request_of(const Json& fields, const std::string& field) {
       request += (request.empty() ? "" : "\n") + text_of(fields[passage], passage);
   }
   return request;
+}
+
+std::vector<std::int64_t> integers(const Json& row, const std::string& field) {
+  const Json list = unquoted(row[field]);
+  if (!list.is_array() || list.empty() || !std::ranges::all_of(list, &Json::is_number_integer)) {
+    refuse("{} must be a list of whole numbers", field);
+  }
+  return list;
 }
 
 std::string text_of(const Json& value, std::string_view field) {

@@ -1,4 +1,4 @@
-// The shapes that a row can have, and how a user's names become theirs.
+// Which shape a row has, and how a user's names become that shape's.
 #pragma once
 
 #include <atomic>
@@ -8,29 +8,9 @@
 #include <vector>
 
 #include "common/base/json.h"
-#include "hone/v1/job_spec.pb.h"
+#include "data/rows/shapes.h"
 
 namespace hone::data {
-
-struct Shape {
-  enum class Kind {
-    kTokenIds,
-    kMessages,
-    kShareGpt,
-    kCompletion,
-    kAlpaca,
-    kQuestion,
-    kText,
-    kPair,
-    kTranslation
-  };
-
-  Kind kind;
-  std::string name;
-  // What is asked comes first, and any answer last.
-  std::vector<std::string> required;
-  std::vector<std::string> optional;
-};
 
 struct Row {
   const Shape* shape;
@@ -87,6 +67,7 @@ class RowForm {
   std::optional<std::string> missing_half(const std::vector<std::string>& names) const;
   std::optional<Row> read(TypedRow& typed, bool needs_answer) const;
 
+  spec::Method method_;
   std::string text_field_;
   bool text_is_named_;
   bool has_idle_tower_;
@@ -100,9 +81,6 @@ class RowForm {
   mutable std::atomic<bool> has_json_as_text_ = false;
 };
 
-// The names that a language may have in a row: `en_XX` is also `en`.
-std::vector<std::string> names_of_language(const std::string& language);
-
 // Many files hold nested JSON as a string. Other values pass through.
 Json unquoted(Json value);
 // True, false, 1 or 0, also as a cell spells it; nothing for any other value.
@@ -111,6 +89,8 @@ std::optional<bool> truth_of(const Json& value);
 bool is_bad_verdict(const Json& value);
 // The text of a field that asks, and on new lines any `input` and `context` of the row.
 std::string request_of(const Json& fields, const std::string& field);
+// Refuses a field that is not a list of some whole numbers.
+std::vector<std::int64_t> integers(const Json& row, const std::string& field);
 // A string as it is, or the digits of a whole number.
 std::string text_of(const Json& value, std::string_view field);
 

@@ -63,6 +63,22 @@ std::vector<Token> Tokenizer::encode_part(std::string_view text, Span part,
   return tokens;
 }
 
+TypedTokens Tokenizer::encode_pair(std::string_view first, const std::optional<std::string>& second,
+                                   std::int64_t max_length) const {
+  note_progress();
+  Reply reply("the text cannot be tokenised");
+  reply.check(hone_tokenizer_encode_pair(handle_.get(), slice(first), slice(second.value_or("")),
+                                         second.has_value(), max_length, reply.out()));
+  std::vector<std::int32_t> values(reply.bytes().size() / sizeof(std::int32_t));
+  std::memcpy(values.data(), reply.bytes().data(), reply.bytes().size());
+  TypedTokens tokens{.is_cut = values.front() != 0};
+  for (std::size_t at = 1; at < values.size(); at += 2) {
+    tokens.ids.push_back(values[at]);
+    tokens.types.push_back(values[at + 1]);
+  }
+  return tokens;
+}
+
 std::string Tokenizer::decode(std::span<const std::int32_t> ids, bool keep_special_tokens) const {
   Reply reply("the tokens cannot be decoded");
   reply.check(

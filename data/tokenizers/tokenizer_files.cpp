@@ -13,6 +13,8 @@ namespace {
 // Sorted, not ordered: a vocabulary has too many keys for Json.
 using Pipeline = nlohmann::json;
 
+constexpr const char* kWordPieces = "vocab.txt";
+
 enum class Class {
   kAsStored,
   kGpt2,
@@ -21,6 +23,7 @@ enum class Class {
   kLlama,
   kGemma,
   kUnigram,
+  kBert,
   kRoberta,
   kMbart,
   kMbart50
@@ -29,8 +32,10 @@ enum class Class {
 bool is_qwen(Class type) { return type == Class::kQwen2 || type == Class::kQwen35; }
 
 Class class_named(const std::string& name) {
-  constexpr std::array<std::pair<const char*, Class>, 11> kStarts = {
+  constexpr std::array<std::pair<const char*, Class>, 13> kStarts = {
       {{"BartTokenizer", Class::kRoberta},
+       {"BertTokenizer", Class::kBert},
+       {"DistilBertTokenizer", Class::kBert},
        {"GPT2Tokenizer", Class::kGpt2},
        {"GemmaTokenizer", Class::kGemma},
        {"LlamaTokenizer", Class::kLlama},
@@ -65,6 +70,14 @@ Pipeline read_stored(const fs::path& folder, Class type, Fields& config) {
     return t5_pipeline(folder, config.get("extra_ids", 100));
   if ((type == Class::kMbart || type == Class::kMbart50) && fs::exists(folder / kMbartPieces))
     return mbart_pipeline(folder, type == Class::kMbart50);
+  if (type == Class::kBert && fs::exists(folder / kWordPieces)) {
+    Pipeline vocab = Pipeline::object();
+    for_each_line(folder / kWordPieces, [&](std::int64_t number, std::string_view line) {
+      vocab[std::string(line)] = number - 1;
+      return true;
+    });
+    return {{"model", {{"vocab", vocab}}}, {"added_tokens", Pipeline::array()}};
+  }
   if (type == Class::kAsStored || !fs::exists(folder / "merges.txt")) {
     fail(Code::kFailedPrecondition,
          "Hone reads a tokenizer of the class '{}' only from a tokenizer.json; saving it with "
@@ -169,10 +182,45 @@ void rebuild_mbart(Pipeline& pipeline, Class type, Fields& config) {
   pipeline["pre_tokenizer"] = pipeline["decoder"];
 }
 
+// A token is written as its text, or as an object with `content` and options.
+std::string content_of(const Json& token) {
+  return token.is_object() ? token.at("content") : token;
+}
+
+// The step that puts an encoder's two special tokens around its texts.
+Pipeline enclosing(const char* type, const Pipeline& pipeline, Fields& config, const char* first,
+                   const char* last) {
+  const auto token = [&](const char* role, const char* usual) {
+    const std::string text = content_of(config.get<Json>(role, usual));
+    return Pipeline::array({text, pipeline["model"]["vocab"].at(text)});
+  };
+  return {{"type", type}, {"cls", token("cls_token", first)}, {"sep", token("sep_token", last)}};
+}
+
+void rebuild_bert(Pipeline& pipeline, Fields& config) {
+  pipeline["model"] = {{"type", "WordPiece"},
+                       {"vocab", std::move(pipeline["model"]["vocab"])},
+                       {"unk_token", content_of(config.get<Json>("unk_token", "[UNK]"))},
+                       {"continuing_subword_prefix", "##"},
+                       {"max_input_chars_per_word", 100}};
+  const auto strips_accents = config.find<bool>("strip_accents");
+  pipeline["normalizer"] = {
+      {"type", "BertNormalizer"},
+      {"clean_text", true},
+      {"handle_chinese_chars", config.get("tokenize_chinese_chars", true)},
+      {"strip_accents", strips_accents ? Pipeline(*strips_accents) : Pipeline()},
+      {"lowercase", config.get("do_lower_case", true)}};
+  pipeline["pre_tokenizer"] = {{"type", "BertPreTokenizer"}};
+  pipeline["decoder"] = {{"type", "WordPiece"}, {"prefix", "##"}, {"cleanup", true}};
+  if (pipeline["post_processor"].is_null())
+    pipeline["post_processor"] = enclosing("BertProcessing", pipeline, config, "[CLS]", "[SEP]");
+}
+
 // Some repositories name Llama's class for a byte-level vocabulary, which that class would garble.
 bool is_sentencepiece(const Pipeline& pipeline) { return pipeline["model"]["vocab"].contains("▁"); }
 
 void rebuild(Pipeline& pipeline, Class type, Fields& config) {
+  if (type == Class::kBert) return rebuild_bert(pipeline, config);
   if (type == Class::kUnigram) return rebuild_unigram(pipeline, config);
   if (type == Class::kMbart || type == Class::kMbart50)
     return rebuild_mbart(pipeline, type, config);
@@ -188,6 +236,10 @@ void rebuild(Pipeline& pipeline, Class type, Fields& config) {
   } else {
     rebuild_byte_level(pipeline, type, config);
   }
+  if (type == Class::kRoberta && pipeline["post_processor"].is_null()) {
+    pipeline["post_processor"] = enclosing("RobertaProcessing", pipeline, config, "<s>", "</s>");
+    pipeline["post_processor"].update({{"trim_offsets", false}, {"add_prefix_space", false}});
+  }
 }
 
 // Masks are found by offsets, which must therefore cover spaces too.
@@ -195,11 +247,6 @@ void keep_whole_offsets(Pipeline& step) {
   if (step.contains("trim_offsets")) step["trim_offsets"] = false;
   if (!step.contains("processors")) return;
   for (Pipeline& inner : step["processors"]) keep_whole_offsets(inner);
-}
-
-// A token is written as its text, or as an object with `content` and options.
-std::string content_of(const Json& token) {
-  return token.is_object() ? token.at("content") : token;
 }
 
 // Of the pipeline's added tokens, by their text.
@@ -237,6 +284,13 @@ Json with_class_defaults(const Json& config, Class type) {
               {"eos_token", "<eos>"},
               {"pad_token", "<pad>"},
               {"mask_token", "<mask>"}};
+  }
+  if (type == Class::kBert) {
+    merged = {{"unk_token", "[UNK]"},
+              {"sep_token", "[SEP]"},
+              {"pad_token", "[PAD]"},
+              {"cls_token", "[CLS]"},
+              {"mask_token", "[MASK]"}};
   }
   if (type == Class::kUnigram)
     merged = {{"unk_token", "<unk>"}, {"eos_token", "</s>"}, {"pad_token", "<pad>"}};
@@ -319,7 +373,7 @@ Pipeline splitting_of(const Pipeline& pipeline) {
 
 bool has_tokenizer(const fs::path& folder) {
   return fs::exists(folder / "tokenizer.json") || fs::exists(folder / kT5Pieces) ||
-         fs::exists(folder / kMbartPieces) ||
+         fs::exists(folder / kMbartPieces) || fs::exists(folder / kWordPieces) ||
          (fs::exists(folder / "vocab.json") && fs::exists(folder / "merges.txt"));
 }
 

@@ -44,7 +44,7 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
   const Tensor distance = place.unsqueeze(1) - place;
   const Tensor hidden = sequence.unsqueeze(1).ne(sequence) |
                         distance.lt(options.causal ? 0 : INT32_MIN) |
-                        distance.ge(options.window > 0 ? options.window : INT32_MAX);
+                        distance.abs().ge(options.window > 0 ? options.window : INT32_MAX);
   const auto wide = [](const Tensor& x) {
     return x.to(at::kDouble).repeat_interleave(kHeads / x.size(1), 1);
   };
@@ -64,10 +64,10 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows =
   sequences.key_rows.resize(by_rows ? std::reduce(lengths.begin(), lengths.end()) : 0);
   std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);
   for (const at::ScalarType dtype : test_dtypes()) {
-    for (const std::int64_t window : {-1, 0, 1, 5, 500}) {
+    for (const std::int64_t window : {-5, -1, 0, 1, 5, 500}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(dtype, window)));
       const AttentionOptions options{
-          .scale = 0.2, .window = std::max(window, 0L), .causal = window >= 0};
+          .scale = 0.2, .window = window == -1 ? 0 : std::abs(window), .causal = window >= 0};
       const auto results_of = [&](const std::function<Tensor(const Qkv&)>& attend) {
         const Qkv qkv = heads_for(std::reduce(lengths.begin(), lengths.end()), dtype);
         const Tensor out = attend(qkv);

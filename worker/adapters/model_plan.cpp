@@ -1,9 +1,9 @@
 #include "worker/adapters/model_plan.h"
 
-#include "arch/families/families.h"
 #include "arch/trained.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
+#include "data/prepare/job_model.h"
 #include "data/prepare/stored_model.h"
 #include "worker/ops/dispatch.h"
 
@@ -45,9 +45,10 @@ void choose_packed(models::Model& model, const models::BaseWeights& base, const 
 ModelPlan::ModelPlan(const Task& task)
     : folder(model_description(task)), adapter_folder(find_input(task, spec::kAdapterKey)) {
   const v1::JobSpec& spec = task.job().spec();
-  arch::Architecture architecture = arch::read_architecture(folder, adapter_folder);
-  base = std::make_unique<models::BaseWeights>(data::open_weights(task, architecture), spec.seed());
+  arch::Architecture architecture = data::read_job_model(task);
   lora = LoraConfig::of_job(spec, architecture, adapter_folder);
+  base = std::make_unique<models::BaseWeights>(data::open_weights(task, architecture, lora),
+                                               spec.seed());
 
   if (architecture.head.is_tied &&
       (base->stored().has_own_head() || (lora && lora->unties_embeddings(architecture))))
@@ -120,6 +121,12 @@ Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
   config.erase("auto_map");
   config.erase("transformers_weights");
   config.update(files.config_additions);
+  if (model->architecture().gives_scores) {
+    config.erase("num_labels");
+    config.update(model->architecture().score_head->settings());
+    if (config.contains("text_config") && config.contains("pad_token_id"))
+      config["text_config"]["pad_token_id"] = config["pad_token_id"];
+  }
   if (files.saves_tying) config["tie_word_embeddings"] = tied;
   for (const std::string& nested : files.nested_configs) {
     if (config[nested].is_null()) config.erase(nested);
@@ -128,7 +135,8 @@ Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
     }
   }
   const bool is_nested = !files.nested_configs.empty();
-  if (is_nested && config.contains(files.nested_configs.front()))
+  if (is_nested && !model->architecture().gives_scores &&
+      config.contains(files.nested_configs.front()))
     config[files.nested_configs.front()]["tie_word_embeddings"] = tied;
   if (!base->stored().replaced().empty())
     (is_nested ? config[files.nested_configs.front()] : config)["vocab_size"] =

@@ -24,18 +24,70 @@ void BatchBuilder::Row::add(Ids tokens, std::int64_t first_position,
   sequences.key_lengths.push_back(first_position + std::ssize(tokens));
 }
 
-void BatchBuilder::add_example(const data::Example& example,
-                               std::optional<std::uint64_t> dropout_key) {
-  const data::Example target = example.target();
-  const std::size_t start = own_.ids.size();
-  own_.add(target.ids.first(example.decoder_size()), 0, dropout_key);
-  if (target.size() < example.size())
-    see_source(example.decoder_size(), example.ids.first(example.source_size()), dropout_key);
-  for (std::size_t i = 1; i < target.ids.size(); ++i) {
-    if (target.labels[i] == data::kNoLabel) continue;
-    output_rows_.push_back(static_cast<std::int32_t>(start + i - 1));
-    labels_.push_back(target.labels[i]);
+void BatchBuilder::add_examples(Examples examples, const arch::Architecture& model,
+                                const arch::Sharing& sharing,
+                                std::optional<std::uint64_t> step_key) {
+  const std::vector<data::Branch> branches = data::branches_of(examples, sharing);
+  shares_ = std::ranges::any_of(branches, &data::Branch::shared);
+  std::vector<std::int32_t> path;
+  for (const data::Branch& branch : branches) {
+    const data::Example& sequence = branch.sequence;
+    std::optional<std::uint64_t> key;
+    if (step_key) key = ops::derive(*step_key, sequence.index);
+    if (key && sequence.labels.front() == data::kSecondSide) key = ops::derive(*key, "second side");
+    const Ids tokens = sequence.target().ids.first(sequence.decoder_size());
+    path.resize(branch.shared);
+    for (auto row = static_cast<std::int32_t>(own_.ids.size()); path.size() < tokens.size(); ++row)
+      path.push_back(row);
+    if (branch.shared < std::ssize(tokens))
+      own_.add(tokens.subspan(branch.shared), branch.shared, key);
+    if (sequence.source_size() > 0)
+      see_source(std::ssize(tokens), sequence.ids.first(sequence.source_size()), key);
+
+    if (shares_) {
+      repeats_.resize(own_.ids.size());
+      for (const std::int32_t row : path) ++repeats_[row];
+    }
+    if (model.decoder().text_input().token_types) {
+      const auto second = std::ranges::find(sequence.labels, data::kSecondText);
+      token_types_.insert(token_types_.end(), second - sequence.labels.begin(), 0);
+      token_types_.resize(own_.ids.size(), 1);
+    }
+    model.gives_scores ? add_pooled(branch, path, *model.score_head) : add_labels(branch, path);
   }
+}
+
+void BatchBuilder::add_labels(const data::Branch& branch, Ids path) {
+  const Ids labels = branch.sequence.target().labels;
+  for (std::size_t i = 1; i < labels.size(); ++i) {
+    if (labels[i] < 0) continue;
+    const auto next = static_cast<std::int32_t>(labels_.size());
+    const std::int32_t output =
+        shares_ ? outputs_.try_emplace({path[i - 1], labels[i]}, next).first->second : next;
+    if (output == next) {
+      output_rows_.push_back(path[i - 1]);
+      labels_.push_back(labels[i]);
+      label_repeats_.push_back(0);
+    }
+    ++label_repeats_[output];
+    use_output(branch, output);
+  }
+}
+
+void BatchBuilder::add_pooled(const data::Branch& branch, Ids path, const arch::ScoreHead& head) {
+  using enum arch::ScoreHead::Pooling;
+  std::size_t last = path.size() - 1;
+  while (last > 0 && branch.sequence.ids[last] == head.pad_token) --last;
+  for (const std::int32_t row :
+       head.pooling == kMean ? path : path.subspan(head.pooling == kLast ? last : 0, 1)) {
+    use_output(branch, static_cast<std::int32_t>(output_rows_.size()));
+    output_rows_.push_back(row);
+  }
+}
+
+void BatchBuilder::use_output(const data::Branch& branch, std::int32_t output) {
+  used_outputs_.push_back(output);
+  users_.push_back(static_cast<std::int32_t>(branch.number));
 }
 
 void BatchBuilder::add_continuation(Ids ids, Ids cache_rows, std::optional<std::int32_t> parent) {
@@ -63,11 +115,11 @@ void BatchBuilder::see_cached_source(std::int64_t queries, std::int64_t first_ro
 }
 
 LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* cache) const {
-  const ops::Tensors sent =
-      ops::send_together({own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids,
-                          sources_.positions, sources_.bounds, sources_.token_keys, output_rows_,
-                          cache_rows_, labels_, own_.image_rows, parents_},
-                         engine.model.device());
+  const ops::Tensors sent = ops::send_together(
+      {own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids, sources_.positions,
+       sources_.bounds, sources_.token_keys, output_rows_, cache_rows_, labels_, own_.image_rows,
+       parents_, label_repeats_, used_outputs_, users_, repeats_, token_types_},
+      engine.model.device());
   const auto batch_of = [](const Row& row, std::span<const at::Tensor> tensors) {
     models::Batch batch{.ids = tensors[0],
                         .positions = tensors[1],
@@ -79,6 +131,11 @@ LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* c
     return batch;
   };
   models::Batch batch = batch_of(own_, sent);
+  if (shares_) {
+    batch.sequences.share_prefixes(engine.model.device());
+    batch.repeats = sent[16];
+  }
+  if (!token_types_.empty()) batch.token_types = sent[17];
   batch.output_rows = sent[8];
   batch.images = engine.images.images_for(own_.image_ids);
   batch.image_rows = sent[11];
@@ -92,7 +149,8 @@ LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* c
     batch.across.query_bounds = batch.sequences.query_bounds;
     batch.across.key_bounds = batch.source->sequences.key_bounds;
   }
-  return {batch, sent[10]};
+  return {batch, sent[10], used_outputs_.size() > output_rows_.size() ? sent[13] : at::Tensor(),
+          sent[14], sent[15]};
 }
 
 }  // namespace hone::train

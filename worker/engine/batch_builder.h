@@ -1,10 +1,11 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "data/examples/token_file.h"
+#include "data/examples/prefix_tree.h"
 #include "worker/engine/engine.h"
 
 namespace hone::train {
@@ -13,17 +14,24 @@ using Ids = std::span<const std::int32_t>;
 
 struct LabelledBatch {
   models::Batch batch;
-  // One for each of `batch.output_rows`.
+  // One for each of `batch.output_rows`. Sequences that share a token and its label share an
+  // output, and `label_repeats` then says how many do.
   at::Tensor labels;
+  at::Tensor label_repeats;
+  // For each use of an output: which one it is, and the number of the sequence.
+  at::Tensor used_outputs;
+  at::Tensor users;
 };
 
 // Lays sequences out in one flat row on the host, and their sources in another, and sends all of it
 // to the device in one copy that does not wait.
 class BatchBuilder {
  public:
-  // A whole example, with outputs for the tokens whose successor has a label. Dropout, if there is
-  // a key, is a function of it and of the position.
-  void add_example(const data::Example& example, std::optional<std::uint64_t> dropout_key);
+  // Whole examples, once for a batch. A head of logits gets outputs for the tokens whose successor
+  // has a label, and a head of scores for those that it pools. Dropout, if there is a key, is a
+  // function of it, of the example's index and of the position.
+  void add_examples(Examples examples, const arch::Architecture& model,
+                    const arch::Sharing& sharing, std::optional<std::uint64_t> step_key);
 
   // The next tokens of a sequence, with an output for the last. `cache_rows` has a row for each of
   // its tokens so far, these too. `parent` is its number in the cache's last pass, if it had one.
@@ -48,11 +56,24 @@ class BatchBuilder {
     void add(Ids tokens, std::int64_t first_position, std::optional<std::uint64_t> dropout_key);
   };
 
+  // `path` has the row of each of the sequence's tokens.
+  void add_labels(const data::Branch& branch, Ids path);
+  void add_pooled(const data::Branch& branch, Ids path, const arch::ScoreHead& head);
+  void use_output(const data::Branch& branch, std::int32_t output);
+
   Row own_;
   Row sources_;
   ops::Sequences across_;
   std::vector<std::int32_t> output_rows_;
   std::vector<std::int32_t> labels_;
+  std::vector<std::int32_t> label_repeats_;
+  std::vector<std::int32_t> used_outputs_;
+  std::vector<std::int32_t> users_;
+  std::vector<std::int32_t> repeats_;
+  std::vector<std::int32_t> token_types_;
+  bool shares_ = false;
+  // By row and label.
+  std::map<std::pair<std::int32_t, std::int32_t>, std::int32_t> outputs_;
   std::vector<std::int32_t> cache_rows_;
   std::vector<std::int32_t> parents_;
 };

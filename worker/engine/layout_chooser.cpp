@@ -18,6 +18,7 @@ void set_layout(NumericSettings& settings, const arch::Layout& layout) {
 
   settings.set_recomputed_blocks(layout.recomputed_blocks);
   settings.set_inputs_on_host(layout.inputs_on_host);
+  settings.set_shares_prefixes(layout.sharing.is_on);
 }
 
 // Why the checkpoint's settings cannot be taken over; empty if it can.
@@ -41,6 +42,9 @@ std::string find_mismatch(const NumericSettings& saved, const NumericSettings& o
                                 (spec.gradient_checkpointing() != "auto" &&
                                  saved.recomputed_blocks() != ours.recomputed_blocks());
   if (asks_for_another) return "max_tokens_per_pass or gradient_checkpointing has changed";
+  if (saved.shares_prefixes() != ours.shares_prefixes() &&
+      (saved.shares_prefixes() || spec.has_share_prefixes()))
+    return fmt::format("it {} prefixes", saved.shares_prefixes() ? "shared" : "did not share");
   const bool needs_more = saved.tokens_per_pass() > ours.tokens_per_pass() ||
                           saved.rows_per_head_chunk() > ours.rows_per_head_chunk() ||
                           saved.recomputed_blocks() < ours.recomputed_blocks();
@@ -93,12 +97,19 @@ void LayoutChooser::take_over(const NumericSettings& saved) {
                    saved.threads(), settings_.threads());
     at::set_num_threads(saved.threads());
   }
+  if (settings_.shares_prefixes() && !saved.shares_prefixes()) {
+    reporter_.info(
+        "prefixes are not shared, to keep the checkpoint's rounding; share_prefixes: true shares "
+        "them");
+  }
   settings_ = saved;
 }
 
 arch::Layout LayoutChooser::layout() const {
-  return {settings_.tokens_per_pass(), settings_.rows_per_head_chunk(),
-          settings_.recomputed_blocks(), settings_.inputs_on_host()};
+  return {
+      settings_.tokens_per_pass(), settings_.rows_per_head_chunk(), settings_.recomputed_blocks(),
+      settings_.inputs_on_host(),
+      settings_.shares_prefixes() ? arch::Sharing::of(network_.architecture()) : arch::Sharing()};
 }
 
 std::optional<arch::Layout> LayoutChooser::shrink_for_any_step(const arch::Layout& layout) const {

@@ -78,6 +78,11 @@ LoadedModel::LoadedModel(const Task& task, const Device& device, const parallel:
   model_plan_.check_base(task, hash_base, reporter);
   if (spec::trains(task.job().spec())) base_hash_ = hash_base();
   load(apply_plan(reporter), kept, reporter);
+  for (const models::Linear& linear : model_plan_.model->linears()) {
+    if (linear.module->in_score_head && base().stored().is_new(*linear.module) &&
+        !model_plan_.adapter)
+      reporter.info("{} is new, and starts from random weights", linear.module->path());
+  }
   engine_.emplace(network(), sharding_, images_.emplace(task, network()));
   if (model_plan_.adapter_folder) {
     load_trained(*model_plan_.adapter_folder);
@@ -215,6 +220,8 @@ void LoadedModel::save(const parallel::Group& group, const fs::path& folder, Pur
     base.set_load_in_4bit(job.spec().load_in_4bit());
     base.set_use_bnb_nested_quant(job.spec().load_in_4bit() && job.spec().use_bnb_nested_quant());
     write_message(folder / kTrainingBaseFile, base);
+    if (const arch::Architecture& model = network().architecture(); model.gives_scores)
+      write_json(folder / kHeadConfigFile, model.score_head->settings());
   } else {
     write_json(folder / "config.json",
                model_plan_.config_for(dtype, network().architecture().head.is_tied));

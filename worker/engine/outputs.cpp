@@ -2,77 +2,113 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
-#include "worker/ops/cross_entropy.h"
-#include "worker/ops/random.h"
+#include "worker/kernels/kernels.h"
 
 namespace hone::train {
 
 Outputs::Outputs(const Engine& engine, Examples examples, const arch::Layout& layout,
-                 std::optional<Training> training, bool sums_router_load)
-    : model_(engine.model), rows_per_chunk_(layout.rows_per_head_chunk) {
+                 Options options)
+    : model_(engine.model),
+      rows_per_chunk_(layout.rows_per_head_chunk),
+      sequences_(std::ssize(data::sequences_of(examples))),
+      scale_(std::move(options.scale)) {
   BatchBuilder builder;
-  for (const data::Example& example : examples)
-    builder.add_example(example, training
-                                     ? std::optional(ops::derive(training->step_key, example.index))
-                                     : std::nullopt);
-  auto [batch, labels] = builder.build(engine);
-  batch.sums_router_load = sums_router_load;
+  builder.add_examples(examples, model_.architecture(), layout.sharing, options.step_key);
+  inputs_ = builder.build(engine);
+  models::Batch& batch = inputs_.batch;
+  batch.sums_router_load = options.sums_router_load;
+  batch.without_adapter = options.without_adapter;
   const models::Model::Output output = model_.forward(batch, engine.sharding, layout);
+  batch.images.clear();
   hidden_ = output.states;
   router_load_ = output.router_load;
-  labels_ = labels;
-  if (!training) return;
-  scale_ = std::move(training->scale);
-  keys_ = batch.token_keys.index_select(0, batch.output_rows);
 }
 
-template <class Body>
-void Outputs::for_each_chunk(const Tensor& states, const Body& body) const {
-  for (std::int64_t first = 0; first < states.size(0); first += rows_per_chunk_) {
+Outputs::Sweep Outputs::sweep(double label_smoothing, const Tensor& scale,
+                              const ops::RowExtras& extras) const {
+  const at::AutoGradMode gradients(scale.defined());
+  const models::Batch& batch = inputs_.batch;
+  const Tensor keys =
+      batch.token_keys.defined() ? batch.token_keys.index_select(0, batch.output_rows) : Tensor();
+  const bool needs_d_hidden = scale.defined() && hidden_.requires_grad();
+  ops::Tensors losses;
+  ops::Tensors d_hidden;
+  for (std::int64_t first = 0; first < hidden_.size(0); first += rows_per_chunk_) {
     const auto chunk_of = [&](const Tensor& rows) {
-      return rows.defined() ? rows.slice(0, first, first + rows_per_chunk_) : rows;
+      return rows.defined() ? rows.detach().slice(0, first, first + rows_per_chunk_) : rows;
     };
-    body(chunk_of(states), chunk_of(labels_), chunk_of(keys_));
+    const Tensor states = chunk_of(hidden_).requires_grad_(needs_d_hidden);
+    const Tensor logits = model_.head().forward(states, {.token_keys = chunk_of(keys),
+                                                         .without_adapter = batch.without_adapter,
+                                                         .plan = model_.plan()});
+    const Tensor d_logits = logits.detach();
+    losses.push_back(ops::cross_entropy_(
+        model_.plan(), d_logits, chunk_of(inputs_.labels), label_smoothing, scale,
+        model_.architecture().head.soft_cap, {chunk_of(extras.scales), chunk_of(extras.figures)}));
+    if (logits.requires_grad()) logits.backward(d_logits);
+    if (needs_d_hidden) d_hidden.push_back(states.grad());
   }
+  // A pass may have no label at all.
+  if (losses.empty()) return {hidden_.new_zeros({0}, at::kFloat)};
+  return {at::cat(losses), needs_d_hidden ? at::cat(d_hidden) : Tensor()};
 }
 
 Tensor Outputs::cross_entropy(double label_smoothing) {
-  const ops::KernelPlan& plan = model_.plan();
-  ops::Tensors losses;
-  for_each_chunk(
-      hidden_.detach(), [&](const Tensor& states, const Tensor& labels, const Tensor& keys) {
-        const Tensor logits =
-            model_.uncapped_logits(states.requires_grad_(hidden_.requires_grad()), keys);
-        const Tensor d_logits = logits.detach();
-        losses.push_back(ops::cross_entropy_(plan, d_logits, labels, label_smoothing, scale_,
-                                             model_.architecture().head.soft_cap));
-        if (logits.requires_grad()) logits.backward(d_logits);
-        if (hidden_.requires_grad()) d_hidden_.push_back(states.grad());
-      });
-  // A pass may have no label at all.
-  return losses.empty() ? hidden_.new_zeros({}, ops::sum_dtype(plan))
-                        : at::cat(losses).sum(ops::sum_dtype(plan));
+  const Tensor repeats =
+      inputs_.label_repeats.defined() ? inputs_.label_repeats.to(at::kFloat) : Tensor();
+  const auto [losses, d_hidden] = sweep(label_smoothing, scale_, {.scales = repeats});
+  d_hidden_ = d_hidden;
+  return (repeats.defined() ? losses * repeats : losses).sum(ops::sum_dtype(model_.plan()));
 }
 
-Tensor Outputs::log_probs() const {
-  ops::Tensors chunks = {hidden_.new_zeros({0}, at::kFloat)};
-  for_each_chunk(hidden_, [&](const Tensor& states, const Tensor& labels, const Tensor& keys) {
-    const auto picked = [&model = model_, labels, keys](const ops::Tensors& inputs) {
-      const Tensor all = model.logits(inputs[0], keys).log_softmax(1, at::kFloat);
-      return ops::Tensors{all.gather(1, labels.to(at::kLong).unsqueeze(1)).squeeze(1)};
-    };
-    chunks.push_back(
-        (scale_.defined() ? ops::recomputed({states}, picked) : picked({states})).front());
-  });
-  return at::cat(chunks);
+Tensor Outputs::sum_by_sequence(const Tensor& rows) const {
+  std::vector<std::int64_t> shape = rows.sizes().vec();
+  shape.front() = sequences_;
+  const Tensor terms = rows.to(ops::sum_dtype(model_.plan())).index_select(0, inputs_.used_outputs);
+  return terms.new_zeros(shape).index_add(0, inputs_.users, terms).to(at::kFloat);
+}
+
+// A token's factor is known only in the backward pass. A trained head must then make its logits
+// again. A frozen one can send each token's gradient back at once, to be scaled later.
+Outputs::LogProbs Outputs::log_probs() const {
+  // It keeps the gradients of unlikely tokens within fp16's range.
+  static constexpr double kBoost = 256;
+  const ops::Projection& head = model_.head().projection;
+  const bool trains_head = head.weight->trained() || !head.low_rank.empty();
+  const bool is_eager = scale_.defined() && !trains_head;
+  const Tensor figures = hidden_.new_empty({hidden_.size(0), kernels::kLabelFigures}, at::kFloat);
+  const Tensor losses = ops::record({hidden_}, trains_head, [&]() -> ops::Recording {
+    const Sweep first =
+        sweep(0, is_eager ? at::full_like(scale_, kBoost) : Tensor(), {.figures = figures});
+    return {{first.losses}, [this, is_eager, boosted = first.d_hidden](const ops::Tensors& d) {
+              if (d[0].numel() == 0) return ops::Tensors{};
+              if (is_eager) return ops::Tensors{boosted.mul_((d[0] / kBoost).unsqueeze(1))};
+              return ops::Tensors{
+                  sweep(0, at::ones_like(scale_), {.scales = d[0].contiguous()}).d_hidden};
+            }};
+  })[0];
+  const ops::Tensors sums = sum_by_sequence(figures).unbind(1);
+  return {-sum_by_sequence(losses), sums[0], sums[1], sums[2]};
+}
+
+Tensor Outputs::scores() const {
+  const Tensor counts = sum_by_sequence(hidden_.new_ones({hidden_.size(0), 1}, at::kFloat));
+  const Tensor pooled = (sum_by_sequence(hidden_) / counts).to(hidden_.scalar_type());
+  // With dropout nothing is shared, so each sequence has a first token of its own.
+  const models::Batch& batch = inputs_.batch;
+  const Tensor keys =
+      batch.token_keys.defined()
+          ? batch.token_keys.index_select(0, batch.sequences.query_bounds.slice(0, 0, -1))
+          : Tensor();
+  return model_.scores(pooled, keys);
 }
 
 void Outputs::backward(const Tensor& loss) {
   ops::Tensors roots;
   ops::Tensors gradients;
-  if (!d_hidden_.empty()) {
+  if (d_hidden_.defined()) {
     roots.push_back(hidden_);
-    gradients.push_back(at::cat(std::exchange(d_hidden_, {})));
+    gradients.push_back(std::exchange(d_hidden_, {}));
   }
   if (loss.requires_grad()) {
     roots.push_back(loss);

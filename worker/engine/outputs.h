@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/engine/batch_builder.h"
+#include "worker/ops/cross_entropy.h"
 
 namespace hone::train {
 
@@ -8,20 +9,34 @@ namespace hone::train {
 // would be the largest tensor of a step, so each call takes the head in chunks, and none keeps
 // them.
 //
-// A labelled token is one whose label is learnt. They are in the order of the examples.
+// A labelled token is one whose label is learnt. Results for sequences are in the order of
+// `data::sequences_of` the examples, whatever they share.
 class Outputs {
  public:
-  // What turns a pass into a training pass.
-  struct Training {
-    // Dropout is a function of it, of each example's index and of the position.
-    std::uint64_t step_key;
-    // What the pass's loss is multiplied by before its backward pass: an fp32 scalar on the device.
+  struct Options {
+    // What turns a pass into a training pass: the factor of its loss in the backward pass, as an
+    // fp32 scalar on the device.
     Tensor scale;
+    // Dropout is a function of it, of each example's index and of the position.
+    std::optional<std::uint64_t> step_key;
+    bool sums_router_load = false;
+    bool without_adapter = false;
+    // For several passes that no step has announced: each one's images are decoded during the last.
+    bool decodes_ahead = false;
+  };
+
+  // Sums over each sequence's labelled tokens.
+  struct LogProbs {
+    // [sequences], fp32 and differentiable.
+    Tensor sums;
+    // [sequences] each: of the entropy, of the mean logit, and of 1 where the label is likeliest.
+    Tensor entropy;
+    Tensor mean_logit;
+    Tensor correct;
   };
 
   // Runs the examples up to the head. The engine must outlive it.
-  Outputs(const Engine& engine, Examples examples, const arch::Layout& layout,
-          std::optional<Training> training, bool sums_router_load = false);
+  Outputs(const Engine& engine, Examples examples, const arch::Layout& layout, Options options);
 
   // As models::Slot::Kind::kRouterLoad, if it was asked for.
   const Tensor& router_load() const { return router_load_; }
@@ -31,30 +46,39 @@ class Outputs {
   // of the loss as it is, and cannot be weighted.
   Tensor cross_entropy(double label_smoothing);
 
-  // Each labelled token's log probability, in fp32, for any other loss to be made from. The
-  // backward pass makes the logits again.
-  Tensor log_probs() const;
+  // For any other loss to be made from. It must not outlive this.
+  LogProbs log_probs() const;
 
-  // Adds the gradient of `scale` times the loss to the model's buffers. Call it once, and only for
-  // a training pass.
+  // [sequences, labels], fp32 and differentiable, of a model that gives scores.
+  Tensor scores() const;
+
+  // Adds the gradient of the scale times the loss to the model's buffers. Call it once, and only
+  // for a training pass.
   void backward(const Tensor& loss);
 
  private:
-  // Calls `body` with each chunk's states, labels and dropout keys.
-  template <class Body>
-  void for_each_chunk(const Tensor& states, const Body& body) const;
+  // What a sweep through the head gives, with a row for each output.
+  struct Sweep {
+    Tensor losses;
+    // Undefined without a scale, or if nothing before the head is trained.
+    Tensor d_hidden;
+  };
+
+  // With a scale, it also sends the gradient back through the head.
+  Sweep sweep(double label_smoothing, const Tensor& scale, const ops::RowExtras& extras) const;
+  // From a row for each output to a sum for each sequence.
+  Tensor sum_by_sequence(const Tensor& rows) const;
 
   const models::Model& model_;
   std::int64_t rows_per_chunk_;
-  // Undefined outside training, as the keys are.
+  std::int64_t sequences_;
   Tensor scale_;
+  LabelledBatch inputs_;
   Tensor router_load_;
-  // These have a row for each labelled token.
+  // It has a row for each output.
   Tensor hidden_;
-  Tensor labels_;
-  Tensor keys_;
-  // What `cross_entropy` has already sent back through the head, chunk by chunk.
-  ops::Tensors d_hidden_;
+  // What `cross_entropy` has already sent back through the head.
+  Tensor d_hidden_;
 };
 
 }  // namespace hone::train

@@ -17,6 +17,8 @@ void write_gguf(const MergedWeights& weights, const fs::path& text, const std::s
                                                                      {"q8_0", {Type::kQ8, 7}},
                                                                      {"bf16", {Type::kBf16, 32}}};
   const arch::Architecture& model = weights.model_plan().model->architecture();
+  if (model.gives_scores)
+    refuse("GGUF is for models that write text, and this one gives scores; export it as merged");
   if (!model.gguf)
     refuse(
         "GGUF is for decoders that are built as Llama is, and this model is {}; export it as "

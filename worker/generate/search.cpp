@@ -1,6 +1,6 @@
 #include "worker/generate/search.h"
 
-#include "data/examples/sampler.h"
+#include "data/examples/step_split.h"
 #include "worker/engine/device_memory.h"
 #include "worker/generate/token_choice.h"
 #include "worker/ops/random.h"

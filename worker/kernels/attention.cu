@@ -56,13 +56,17 @@ struct Sequence {
   __device__ int shift() const { return keys.end - queries.end; }
   __device__ Range keys_seen_by(Range some) const {
     return {window > 0 ? at_least(some.begin + shift() + 1 - window, keys.begin) : keys.begin,
-            causal ? some.end + shift() : keys.end};
+            causal       ? some.end + shift()
+            : window > 0 ? at_most(some.end + shift() - 1 + window, keys.end)
+                         : keys.end};
   }
   __device__ Range keys_seen_by(int query) const {
     return queries.has(query) ? keys_seen_by(Range{query, query + 1}) : Range{0, 0};
   }
   __device__ Range queries_that_see(Range some) const {
-    return {causal ? at_least(some.begin - shift(), queries.begin) : queries.begin,
+    return {causal       ? at_least(some.begin - shift(), queries.begin)
+            : window > 0 ? at_least(some.begin - shift() + 1 - window, queries.begin)
+                         : queries.begin,
             window > 0 ? at_most(some.end - shift() - 1 + window, queries.end) : queries.end};
   }
 };

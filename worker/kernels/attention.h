@@ -25,7 +25,8 @@ struct Attention {
   const float* sinks;
   // A sequence's queries are then the last of its keys.
   bool causal;
-  // A query sees this many keys, its own among them; 0 for all.
+  // A query sees this many keys, its own among them, and without a causal mask as many again on
+  // its other side; 0 for all.
   int window;
   // [sequences + 1], running totals from 0.
   const std::int32_t* query_bounds;

@@ -33,6 +33,8 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
   float own_peak = -FLT_MAX;
   float own_mass = 0;
   float own_total = 0;
+  // The terms of the mass, each times its logit.
+  float own_moment = 0;
   for (int column = threadIdx.x * N; column < args.vocabulary; column += kRowThreads * N) {
     Values<N> logits = load<T, N>(args.logits, row + column);
     float peak = own_peak;
@@ -40,12 +42,18 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
       const bool is_logit = column + i < args.vocabulary;
       logits[i] = cap<kCaps>(args, logits[i]).value;
       own_total += is_logit ? logits[i] : 0;
-      if (!is_logit) logits[i] = -INFINITY;
+      if (!is_logit) logits[i] = -FLT_MAX;
       peak = fmaxf(peak, logits[i]);
     }
-    own_mass *= __expf(own_peak - peak);
+    const float shrinks = __expf(own_peak - peak);
+    own_mass *= shrinks;
+    own_moment *= shrinks;
     own_peak = peak;
-    for (int i = 0; i < N; ++i) own_mass += __expf(logits[i] - peak);
+    for (int i = 0; i < N; ++i) {
+      const float term = __expf(logits[i] - peak);
+      own_mass += term;
+      own_moment += term * logits[i];
+    }
   }
   const float peak = reduce_block(own_peak, Max{});
   const float mass = reduce_block(own_mass * __expf(own_peak - peak));
@@ -54,9 +62,18 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) 
   const float smoothed = args.smoothing > 0 ? on_each * reduce_block(own_total) : 0;
   if (threadIdx.x == 0)
     write(args.losses + blockIdx.x, peak - on_label * labelled - smoothed + logf(mass));
+  if (args.figures) {
+    const float moment = reduce_block(own_moment * __expf(own_peak - peak));
+    const float total = reduce_block(own_total);
+    const float figure = threadIdx.x == 0   ? peak - moment / mass + logf(mass)
+                         : threadIdx.x == 1 ? total / args.vocabulary
+                                            : labelled >= peak;
+    if (threadIdx.x < kLabelFigures)
+      write(args.figures + Index{blockIdx.x} * kLabelFigures + threadIdx.x, figure);
+  }
   if (!args.scale) return;
 
-  const float scale = read(args.scale);
+  const float scale = read(args.scale) * (args.row_scales ? read(args.row_scales + blockIdx.x) : 1);
   const float inverse_mass = 1 / mass;
   for (int column = threadIdx.x * N; column < args.vocabulary; column += kRowThreads * N) {
     Values<N> values = load<T, N>(args.logits, row + column);

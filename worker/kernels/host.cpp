@@ -319,17 +319,22 @@ void cross_entropy(const CrossEntropy args, Index number) {
   constexpr int kRun = 64 * kPack;
   double mass = 0;
   double total = 0;
+  double moment = 0;
   for (int first = 0; first < args.vocabulary; first += kRun) {
     Lanes masses{};
     Lanes totals{};
+    Lanes moments{};
     const int rest = args.vocabulary - first;
     for_each_pack(rest < kRun ? rest : kRun, [&](int column, int count) {
       const Lanes logits = logits_at(first + column, count).value;
-      masses += exp_of((kLaneNumbers < count ? logits : lowest) - peak);
+      const Lanes terms = exp_of((kLaneNumbers < count ? logits : lowest) - peak);
+      masses += terms;
+      moments += terms * (logits - peak);
       totals += logits;
     });
     mass += sum_of(masses);
     total += sum_of(totals);
+    moment += sum_of(moments);
   }
 
   const float on_label = 1 - args.smoothing;
@@ -338,9 +343,15 @@ void cross_entropy(const CrossEntropy args, Index number) {
   const double smoothed =
       args.smoothing > 0 ? args.smoothing * (peak - total / args.vocabulary) : 0;
   args.losses[number] = on_label * (peak - labelled) + smoothed + __builtin_log(mass);
+  if (args.figures) {
+    float* const figures = args.figures + number * kLabelFigures;
+    figures[0] = __builtin_log(mass) - moment / mass;
+    figures[1] = total / args.vocabulary;
+    figures[2] = labelled >= peak ? 1 : 0;
+  }
   if (!args.scale) return;
 
-  const float scale = *args.scale;
+  const float scale = *args.scale * (args.row_scales ? args.row_scales[number] : 1);
   const auto inverse_mass = static_cast<float>(1 / mass);
   for_each_pack(args.vocabulary, [&](int column, int count) {
     const Lanes target = on_each + (kLaneNumbers + column == label ? Lanes{} + on_label : Lanes{});

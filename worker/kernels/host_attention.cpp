@@ -3,6 +3,9 @@
 //
 // A block of queries has all of its scores at once, for just the keys that one of them sees. The
 // backward pass makes them again, so nothing is kept for it but q, k and v.
+//
+// Sequences that share a prefix follow each other, so the keys and their gradients are a stack: a
+// sequence pushes its own, and a key's gradient is written once, when no later sequence has it.
 #include "worker/kernels/host_attention.h"
 
 #include "worker/kernels/host_matrices.h"
@@ -28,24 +31,24 @@ class Attender {
   // A range of items has sequences of all lengths. Taken sequence by sequence, the heads that share
   // keys follow each other, and those are read once.
   void run(Items items) {
-    for (Index sequence = 0; sequence < args_.sequences; ++sequence) {
-      first_query_ = args_.query_bounds[sequence];
-      first_key_ = args_.key_bounds[sequence];
-      queries_ = args_.query_bounds[sequence + 1] - first_query_;
-      keys_ = args_.key_bounds[sequence + 1] - first_key_;
+    for (Index first = 0, end = 0; first < args_.sequences; first = end) {
+      for (++end; shared_by(end) > 0;) ++end;
       Index kv_head = -1;
       for (head_ = 0; head_ < args_.heads; ++head_) {
-        const Index item = head_ * args_.sequences + sequence;
+        const Index item = head_ * args_.sequences + first;
         if (item < items.begin || item >= items.end) continue;
-        if (const Index own = head_ / (args_.heads / args_.kv_heads); own != kv_head) {
-          kv_head = own;
-          read_keys(kv_head);
+        const Index own = head_ / (args_.heads / args_.kv_heads);
+        for (Index sequence = first; sequence < end; ++sequence) {
+          go_to(sequence);
+          if (own != kv_head || end > first + 1) read_keys(own);
+          if constexpr (kBackward) {
+            args_.d_sinks[item + sequence - first] = backward();
+            write_key_gradients(shared_by(sequence + 1));
+          } else {
+            forward();
+          }
         }
-        if constexpr (kBackward) {
-          args_.d_sinks[item] = backward();
-        } else {
-          forward();
-        }
+        kv_head = own;
       }
     }
   }
@@ -60,11 +63,43 @@ class Attender {
     Index keys;
   };
 
+  // The keys that a sequence has in common with the one before it.
+  Index shared_by(Index sequence) const {
+    if (!args_.path_rows || sequence == args_.sequences) return 0;
+    const auto length = [&](const std::int32_t* bounds) {
+      return bounds[sequence + 1] - bounds[sequence];
+    };
+    return length(args_.key_bounds) - length(args_.query_bounds);
+  }
+
+  void go_to(Index sequence) {
+    first_query_ = args_.query_bounds[sequence];
+    first_key_ = args_.key_bounds[sequence];
+    queries_ = args_.query_bounds[sequence + 1] - first_query_;
+    keys_ = args_.key_bounds[sequence + 1] - first_key_;
+    shared_ = shared_by(sequence);
+  }
+
+  Index row_of(Index key) const {
+    return args_.path_rows ? args_.path_rows[first_key_ + key] : first_key_ + key;
+  }
+
   void read_keys(Index kv_head) {
-    read(k_, args_.k, first_key_, keys_, kv_head);
-    read(v_, args_.v, first_key_, keys_, kv_head);
-    transpose(k_transposed_, k_, round_up(keys_), args_.head_dim);
-    if (kBackward) transpose(v_transposed_, v_, round_up(keys_), args_.head_dim);
+    read(k_, args_.k, row_of(shared_), keys_ - shared_, kv_head, shared_);
+    read(v_, args_.v, row_of(shared_), keys_ - shared_, kv_head, shared_);
+    const Index from = shared_ / kPack * kPack;
+    const auto turn = [&](View to, View rows) {
+      transpose(to.from(0, from), rows.from(from, 0), round_up(keys_) - from, args_.head_dim);
+    };
+    turn(k_transposed_, k_);
+    if (kBackward) turn(v_transposed_, v_);
+  }
+
+  void write_key_gradients(Index first) {
+    for (Index key = first; key < keys_; ++key) {
+      write<float>(args_.d_k, d_k_.from(key, 0), row_of(key), 1);
+      write<float>(args_.d_v, d_v_.from(key, 0), row_of(key), 1);
+    }
   }
 
   void forward() {
@@ -77,8 +112,8 @@ class Attender {
 
   // Returns the sink's gradient.
   float backward() {
-    clear(d_k_, 0, round_up(keys_));
-    clear(d_v_, 0, round_up(keys_));
+    clear(d_k_, shared_, round_up(keys_));
+    clear(d_v_, shared_, round_up(keys_));
     float d_sink = 0;
     for (Index first = 0; first < queries_; first += kBlockQueries) {
       const auto [queries, first_key, keys] = weigh(first);
@@ -91,15 +126,17 @@ class Attender {
       multiply<true>(d_v_.from(first_key, 0), weights_.transposed(), d_out_,
                      {keys, width_, queries});
     }
-    write<float>(args_.d_k, d_k_, first_key_, keys_);
-    write<float>(args_.d_v, d_v_, first_key_, keys_);
     return d_sink;
   }
 
   Index first_seen(Index query) const {
     return args_.window > 0 ? most(query + keys_ - queries_ + 1 - args_.window, 0) : 0;
   }
-  Index end_seen(Index query) const { return args_.causal ? query + keys_ - queries_ + 1 : keys_; }
+  Index end_seen(Index query) const {
+    const Index own = query + keys_ - queries_;
+    if (args_.causal) return own + 1;
+    return args_.window > 0 ? least(own + args_.window, keys_) : keys_;
+  }
 
   // Leaves the block's queries in `q_`, and their softmax in `weights_`, from its first key on.
   Block weigh(Index first) {
@@ -176,14 +213,15 @@ class Attender {
   }
 
   // The rest of the last tile is cleared, so that no sequence's values reach another's.
-  void read(View to, Attention::Heads from, Index first, Index tokens, Index head) const {
+  void read(View to, Attention::Heads from, Index first, Index tokens, Index head,
+            Index into = 0) const {
     const int head_dim = args_.head_dim;
     for (Index token = 0; token < tokens; ++token) {
       const Index start = (first + token) * from.stride + head * head_dim;
       for (int at = 0; at < head_dim; at += kPack)
-        store<float>(to.at(token, 0), at, load<T>(from.values, start + at));
+        store<float>(to.at(into + token, 0), at, load<T>(from.values, start + at));
     }
-    clear(to, tokens, round_up(tokens));
+    clear(to, into + tokens, round_up(into + tokens));
   }
 
   template <class Stored>
@@ -202,6 +240,7 @@ class Attender {
   Index first_key_ = 0;
   Index queries_ = 0;
   Index keys_ = 0;
+  Index shared_ = 0;
 
   Index width_ = round_up(args_.head_dim);
   Index most_keys_ = args_.most_keys;

@@ -43,7 +43,7 @@ struct Rows {
   float* maxima;
 };
 
-// sum = x + residual; out = (sum - mean) * inverse_rms * (weight + offset) + bias. Without a bias
+// sum = x + residual; out = (sum - mean) * inverse_rms * (weight + offset) + bias. For RMSNorm
 // it is RMSNorm, whose mean is taken as 0.
 struct NormForward {
   Element element;
@@ -58,7 +58,7 @@ struct NormForward {
   void* sum;
   Rows out;
   float* inverse_rms;  // [rows]
-  float* mean;         // [rows]; null without a bias.
+  float* mean;         // [rows]; null for RMSNorm.
 };
 
 struct NormBackward {
@@ -179,6 +179,8 @@ struct SigmoidGateBackward : SigmoidGate {
   void* d_gate;
 };
 
+inline constexpr int kLabelFigures = 3;
+
 // The loss of each row, and its gradient times `*scale` in place of the logits.
 struct CrossEntropy {
   Element element;
@@ -193,6 +195,11 @@ struct CrossEntropy {
   const float* scale;  // Null leaves the logits as they are.
   void* logits;
   float* losses;
+  // [rows], or null: further factors of the rows' gradients.
+  const float* row_scales;
+  // [rows, kLabelFigures], or null: the entropy, the mean logit, and 1 if no logit is above the
+  // label's.
+  float* figures;
 };
 
 // Keeps a value, times `gain`, where scramble(row_keys[row] ^ scramble(column + site)) is at least

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) norm_forward(NormForward args) {
   for (int column = threadIdx.x * kPack; column < args.width; column += kStep) {
     const Values<> sum = load<T>(summed, row + column);
     const Values<> weight = load_weight<T>(args, column);
-    Values<> out = kCentres ? load<T>(args.bias, column) : Values<>{};
+    Values<> out = kCentres && args.bias ? load<T>(args.bias, column) : Values<>{};
     for (int i = 0; i < kPack; ++i) out[i] += (sum[i] - mean) * inverse_rms * weight[i];
     writer.put(blockIdx.x, column, out);
   }

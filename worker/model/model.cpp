@@ -25,9 +25,23 @@ Model::Output Model::forward(const Batch& batch, BlockHooks& hooks,
 }
 
 Tensor Model::logits(const Tensor& states, const Tensor& token_keys) const {
-  const Tensor raw = uncapped_logits(states, token_keys);
+  const Tensor raw = ops::linear(plan(), states, head().projection, token_keys);
   const double cap = architecture_.head.soft_cap;
   return cap > 0 ? (raw.to(at::kFloat) / cap).tanh() * cap : raw;
+}
+
+Tensor Model::scores(const Tensor& pooled, const Tensor& sequence_keys) const {
+  const arch::ScoreHead& described = *architecture_.score_head;
+  const Scope scope{modules_};
+  const Batch batch{.token_keys = sequence_keys, .plan = plan()};
+  const auto dropped = [&](const Tensor& x, const arch::Dropout& dropout) {
+    return ops::dropout(plan(), x, scope.dropout(dropout), sequence_keys);
+  };
+  Tensor states = dropped(pooled, described.input_dropout);
+  if (described.dense)
+    states = activate(scope.linear(*described.dense).forward(states, batch), described.activation);
+  if (described.norm) states = scope.norm(*described.norm).forward(states, batch);
+  return head().forward(dropped(states, described.dropout), batch).to(at::kFloat);
 }
 
 }  // namespace hone::models

@@ -36,10 +36,8 @@ class Model {
   // From those states to logits. It is apart so that a loss can take it in chunks.
   const Linear& head() const { return *modules_.at(architecture_.head.path).linear; }
   Tensor logits(const Tensor& states, const Tensor& token_keys = {}) const;
-  // Without the head's soft cap, for a loss that fuses it.
-  Tensor uncapped_logits(const Tensor& states, const Tensor& token_keys) const {
-    return ops::linear(plan(), states, head().projection, token_keys);
-  }
+  // For a model that gives scores: from a state for each sequence to those, in fp32.
+  Tensor scores(const Tensor& pooled, const Tensor& sequence_keys) const;
 
  private:
   arch::Architecture architecture_;

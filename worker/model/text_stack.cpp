@@ -20,6 +20,7 @@ TextStack::TextStack(const arch::Architecture& model, const arch::Stack& stack,
       blocks_(make_blocks(model, stack, modules)) {
   const Scope scope{modules, stack.path};
   if (input_.positions) positions_ = scope.embedding(*input_.positions);
+  if (input_.token_types) token_types_ = scope.embedding(*input_.token_types);
   input_norm_ = scope.norm(input_.norm);
   input_dropout_ = scope.dropout(input_.dropout);
   if (const auto& inputs = input_.layer_inputs)
@@ -54,6 +55,7 @@ Tensor TextStack::embed(const Batch& batch, const std::function<Tensor()>& image
   if (input_.scale != 1)
     embedded =
         input_.rounds_scale ? times_rounded(embedded, input_.scale) : embedded * input_.scale;
+  if (token_types_) embedded = embedded + token_types_->forward(batch.token_types, batch);
   if (positions_)
     embedded = embedded + positions_->forward(batch.positions + input_.first_position, batch);
   if (input_.has_sinusoids) embedded = embedded + sinusoids_for(batch);

@@ -31,6 +31,7 @@ class TextStack {
   const arch::TokenInput& input_;
   Embedding tokens_;
   std::optional<Embedding> positions_;
+  std::optional<Embedding> token_types_;
   std::optional<Norm> input_norm_;
   ops::Dropout input_dropout_;
   std::optional<LayerInputs> layer_inputs_;

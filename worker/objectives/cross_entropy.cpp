@@ -13,8 +13,8 @@ class CrossEntropy final : public Objective {
     return static_cast<double>(labels);
   }
 
-  Tensor loss(Examples /*pass*/, Outputs& outputs) const override {
-    return outputs.cross_entropy(label_smoothing_);
+  Loss loss(Outputs& outputs, const Tensor& /*given*/) const override {
+    return {outputs.cross_entropy(label_smoothing_)};
   }
 
  private:

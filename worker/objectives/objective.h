@@ -1,31 +1,56 @@
 #pragma once
 
-#include "worker/engine/outputs.h"
+#include "worker/objectives/reference.h"
 
 namespace hone::train {
 
+using Metrics = std::map<std::string, double>;
+
 // What a job minimises. The loss of a step is the sum of its passes' losses, over the step's
 // divisor. So it does not depend on how the step is split among ranks and passes, which only the
-// loop knows. All examples here are unpacked.
+// loop knows. All examples here are unpacked, and no function but `foresee` may wait for the
+// device.
 class Objective {
  public:
+  struct Loss {
+    // Over the examples of one pass, as a scalar on the device.
+    Tensor sum;
+    // [examples, figure_count()], for `metrics`.
+    Tensor figures;
+  };
+
   virtual ~Objective() = default;
 
-  // Such as the number of labelled tokens. Every rank is given the whole step, and must find the
-  // same.
-  virtual double divisor(Examples step) const = 0;
+  // Every rank is given the whole step for these three, and must find the same.
 
-  // The sum over the examples of one pass, as a scalar on the device. It must not wait for the
-  // device.
-  virtual Tensor loss(Examples pass, Outputs& outputs) const = 0;
+  // Called for every step before the model first changes, if the reference is kept.
+  virtual void foresee(Examples /*step*/, const arch::Layout& /*layout*/) const {}
+  // What the loss takes as given, such as targets or the reference's scores: a row for each
+  // example, on the device. It may run the model without gradients.
+  virtual Tensor prepare(Examples /*step*/, const arch::Layout& /*layout*/) const { return {}; }
+  // Such as the number of labelled tokens.
+  virtual double divisor(Examples step) const { return static_cast<double>(step.size()); }
+
+  // `given` has the pass's rows of what `prepare` returned.
+  virtual Loss loss(Outputs& outputs, const Tensor& given) const = 0;
+
+  virtual std::int64_t figure_count() const { return 0; }
+  // From the figures of a whole step or evaluation, in fp64 on the host.
+  virtual Metrics metrics(const Tensor& /*figures*/, bool /*is_evaluation*/) const { return {}; }
 };
 
 // The mean cross-entropy of a step's labelled tokens, as Trainer has it.
 std::unique_ptr<Objective> make_cross_entropy(const v1::JobSpec& spec);
+// The others keep their arguments, which must outlive them.
+std::unique_ptr<Objective> make_dpo(const v1::JobSpec& spec, Reference& reference);
+// No sequence that it makes is longer than `max_length`.
+std::unique_ptr<Objective> make_kto(const v1::JobSpec& spec, Reference& reference,
+                                    std::int64_t max_length);
+std::unique_ptr<Objective> make_reward(const v1::JobSpec& spec, const Engine& engine);
+std::unique_ptr<Objective> make_classify(const v1::JobSpec& spec, const Engine& engine);
 
 // The one that the job's keys ask for.
-inline std::unique_ptr<Objective> make_objective(const v1::JobSpec& spec) {
-  return make_cross_entropy(spec);
-}
+std::unique_ptr<Objective> make_objective(const v1::JobSpec& spec, Reference& reference,
+                                          std::int64_t max_length);
 
 }  // namespace hone::train

@@ -14,10 +14,13 @@ bool slides(const AttentionOptions& options, std::int64_t keys) {
 }
 
 // [queries, keys], true where the query sees the key.
-Tensor visibility(std::int64_t length, std::int64_t window, at::Device device) {
-  return at::ones({length, length}, at::TensorOptions(device).dtype(at::kBool))
-      .tril()
-      .triu(1 - window);
+Tensor visibility(const Qkv& sequence, const AttentionOptions& options) {
+  const std::int64_t keys = sequence.k.size(0);
+  const std::int64_t shift = keys - sequence.q.size(0);
+  const std::int64_t reach = options.window > 0 ? options.window - 1 : keys;
+  return sequence.q.new_ones({sequence.q.size(0), keys}, at::kBool)
+      .tril(shift + (options.causal ? 0 : reach))
+      .triu(shift - reach);
 }
 
 // From [tokens, its heads, head_dim] to [1, tokens, heads, head_dim].
@@ -26,16 +29,15 @@ Tensor with_heads(const Tensor& x, std::int64_t heads) {
 }
 
 Tensor attend_one(const KernelPlan& plan, const Qkv& sequence, const AttentionOptions& options) {
-  const std::int64_t length = sequence.q.size(0);
+  const std::int64_t keys = sequence.k.size(0);
   const auto by_head = [&](const Tensor& x) {
     return with_heads(plan.is_cpu ? x.to(at::kFloat) : x, sequence.q.size(1)).transpose(1, 2);
   };
-  const bool is_masked = slides(options, length);
+  const bool is_masked = slides(options, keys) || (options.causal && keys > sequence.q.size(0));
   const Tensor out = at::scaled_dot_product_attention(
       by_head(sequence.q), by_head(sequence.k), by_head(sequence.v),
-      is_masked ? std::optional(visibility(length, options.window, sequence.q.device()))
-                : std::nullopt,
-      0, options.causal && !is_masked, options.scale);
+      is_masked ? std::optional(visibility(sequence, options)) : std::nullopt, 0,
+      options.causal && !is_masked, options.scale);
   return out.squeeze(0).transpose(0, 1).to(sequence.q.scalar_type());
 }
 
@@ -55,13 +57,15 @@ Tensor attend_each(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequ
 // A sink only adds a term to the softmax's denominator, so it shrinks the output by a factor that
 // the log-sum-exp gives. The backward pass takes the softmax from the log-sum-exp and the output
 // that it is handed, so it is right once both count the sink.
-Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
+//
+// It takes each sequence's keys as one run of rows, so shared ones are gathered for either pass.
+Tensor flash_attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
                        const AttentionOptions& options) {
   const std::optional<double> scale = options.scale;
   const bool causal = options.causal;
   // The window counts the keys before the query's own; -1 is no limit.
   const std::optional<std::int64_t> before = options.window - 1;
-  const std::optional<std::int64_t> after = causal ? 0 : -1;
+  const std::optional<std::int64_t> after = causal ? 0 : *before;
   const Tensor query_bounds = sequences.query_bounds;
   const Tensor key_bounds = sequences.key_bounds;
   const std::int64_t most_queries = longest(sequences.query_lengths);
@@ -70,7 +74,8 @@ Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
   return record({qkv.q, qkv.k, qkv.v}, sinks.trained(),
                 [&]() -> Recording {
                   const auto result = at::_flash_attention_forward(
-                      qkv.q, qkv.k, qkv.v, query_bounds, key_bounds, most_queries, most_keys,
+                      qkv.q, gather_paths(qkv.k, sequences), gather_paths(qkv.v, sequences),
+                      query_bounds, key_bounds, most_queries, most_keys,
                       /*dropout_p=*/0, causal, /*return_debug_mask=*/false, scale, before, after);
                   const Tensor& out = std::get<0>(result);
                   // [heads, queries]
@@ -89,10 +94,11 @@ Tensor flash_attention(const Qkv& qkv, const Sequences& sequences,
                               add_sinks_gradient(sinks, log_sum_exp.t(),
                                                  d[0].to(at::kFloat).mul_(out).sum(2));
                             const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-                                d[0], q, k, v, out, log_sum_exp, query_bounds, key_bounds,
-                                most_queries, most_keys,
+                                d[0], q, gather_paths(k, sequences), gather_paths(v, sequences),
+                                out, log_sum_exp, query_bounds, key_bounds, most_queries, most_keys,
                                 /*dropout_p=*/0, causal, rng_state, unused, scale, before, after);
-                            return Tensors{d_q, d_k, d_v};
+                            return Tensors{d_q, sum_over_paths(plan, d_k, sequences),
+                                           sum_over_paths(plan, d_v, sequences)};
                           }};
                 })[0]
       .flatten(1);
@@ -137,24 +143,29 @@ Tensor cudnn_attention(const Qkv& qkv, const Sequences& sequences, double scale)
 
 Tensor attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
                  const AttentionOptions& options, const Tensor& token_keys) {
+  const auto whole_paths = [&] {
+    return Qkv{qkv.q, along_paths(plan, qkv.k, sequences), along_paths(plan, qkv.v, sequences)};
+  };
   // Flash attention has no bias, and its own dropout depends on a token's place in the batch.
   if (!sequences.key_rows.empty() || options.dropout.applies(token_keys) || options.bias.table)
-    return padded_attention(plan, qkv, sequences, options, token_keys);
+    return padded_attention(plan, whole_paths(), sequences, options, token_keys);
   const Tensor& q = qkv.q;
   if (takes(plan, Kernel::kCpuAttention, q)) return cpu_attention(qkv, sequences, options);
+  const bool has_plain_softmax = options.soft_cap == 0 && !options.sinks;
   // All that every one of LibTorch's paths can do.
-  const bool is_basic = options.soft_cap == 0 && !options.sinks &&
-                        (!options.causal || sequences.query_lengths == sequences.key_lengths);
+  const bool is_basic =
+      has_plain_softmax && (!options.causal || sequences.query_lengths == sequences.key_lengths);
   if (is_basic && takes(plan, Kernel::kCudnnAttention, q) && suits_cudnn(q, sequences, options))
     return cudnn_attention(qkv, sequences, options.scale);
   if (options.soft_cap == 0 && takes(plan, Kernel::kFlashAttention, q) && q.size(2) <= 256)
-    return flash_attention(qkv, sequences, options);
+    return flash_attention(plan, qkv, sequences, options);
   if (is_basic && takes(plan, Kernel::kEfficientAttention, q) &&
       !slides(options, longest(sequences.key_lengths)))
     return efficient_attention(qkv, sequences, options);
-  if (takes(plan, Kernel::kTiledAttention, q)) return tiled_attention(qkv, sequences, options);
-  return is_basic ? attend_each(plan, qkv, sequences, options)
-                  : padded_attention(plan, qkv, sequences, options, token_keys);
+  if (takes(plan, Kernel::kTiledAttention, q))
+    return tiled_attention(plan, qkv, sequences, options);
+  return has_plain_softmax ? attend_each(plan, whole_paths(), sequences, options)
+                           : padded_attention(plan, whole_paths(), sequences, options, token_keys);
 }
 
 }  // namespace hone::ops

@@ -1,29 +1,10 @@
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "worker/ops/dropout.h"
 #include "worker/ops/rope.h"
+#include "worker/ops/sequences.h"
 
 namespace hone::ops {
-
-struct Padding;
-
-// Where the sequences of a flat batch lie. Under a causal mask, a sequence's queries are the last
-// of its keys.
-struct Sequences {
-  // The queries of the sequences follow each other without gaps.
-  std::vector<std::int64_t> query_lengths;
-  std::vector<std::int64_t> key_lengths;
-  // Their running totals from 0, as int32 on the device.
-  Tensor query_bounds;
-  Tensor key_bounds;
-  // The keys' rows in a cache, sequence after sequence. Empty if they too follow each other.
-  std::vector<std::int32_t> key_rows;
-  // Made by the first block that pads, for all the others.
-  mutable std::shared_ptr<const Padding> padding;
-};
 
 // T5's bias on the scores: a learnt value for each head and each range of distances.
 struct RelativeBias {
@@ -35,7 +16,8 @@ struct RelativeBias {
 
 struct AttentionOptions {
   double scale = 1;
-  // A query sees this many keys, its own among them; 0 for all.
+  // A query sees this many keys, its own among them, and without a causal mask as many again on
+  // its other side; 0 for all.
   std::int64_t window = 0;
   Dropout dropout;
   bool causal = true;

@@ -61,10 +61,11 @@ Tensor cpu_attention(const Qkv& qkv, const Sequences& sequences, const Attention
                   [&](host::Items some) { host::run(args, some); });
     };
     const Tensor out = in.q.new_empty(in.q.sizes());
-    run(host::AttentionForward{in.args, data_of(out)});
+    const Tensor path_rows = sequences.tree ? sequences.tree->path_rows : Tensor();
+    const host::TreeAttention args{in.args, sequences.tree ? path_rows.data_ptr<std::int32_t>() : nullptr};
+    run(host::AttentionForward{args, data_of(out)});
 
-    return {{out}, [in, run](const Tensors& d) {
-              const kernels::Attention& args = in.args;
+    return {{out}, [in, run, args, held = path_rows](const Tensors& d) {
               const std::int64_t group = args.heads / args.kv_heads;
               const Tensor d_out = as_rows(d[0]);
               const Tensor d_q = in.new_heads(in.q);
@@ -81,16 +82,22 @@ Tensor cpu_attention(const Qkv& qkv, const Sequences& sequences, const Attention
   })[0];
 }
 
-Tensor tiled_attention(const Qkv& qkv, const Sequences& sequences,
+Tensor tiled_attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequences,
                        const AttentionOptions& options) {
+  // Shared keys are gathered for either pass, rather than kept.
+  const auto inputs = [q = qkv.q, k = qkv.k, v = qkv.v, sequences, options] {
+    return AttentionInputs({q, gather_paths(k, sequences), gather_paths(v, sequences)}, sequences,
+                           options);
+  };
   return record({qkv.q, qkv.k, qkv.v}, is_trained(options.sinks), [&]() -> Recording {
-    const AttentionInputs in(qkv, sequences, options);
+    const AttentionInputs in = inputs();
     const Tensor out = in.q.new_empty(in.q.sizes());
     const Tensor log_sum_exp = out.new_empty({out.size(0), in.args.heads}, at::kFloat);
     launch(kernels::TiledAttentionForward{in.args, data_of(out), floats_of(log_sum_exp)},
            stream_of(out));
 
-    return {{out}, [in, log_sum_exp, out = out.detach()](const Tensors& d) {
+    return {{out}, [plan, sequences, inputs, log_sum_exp, out = out.detach()](const Tensors& d) {
+              const AttentionInputs in = inputs();
               const Tensor d_out = as_rows(d[0]);
               const Tensor out_dots = at::empty_like(log_sum_exp);
               Tensors d_qkv = {in.new_heads(in.q), in.new_heads(in.k), in.new_heads(in.v)};
@@ -103,7 +110,8 @@ Tensor tiled_attention(const Qkv& qkv, const Sequences& sequences,
                                                   data_of(d_qkv[2])},
                   stream_of(out));
               if (in.sinks.trained()) add_sinks_gradient(in.sinks, log_sum_exp, out_dots);
-              return d_qkv;
+              return Tensors{d_qkv[0], sum_over_paths(plan, d_qkv[1], sequences),
+                             sum_over_paths(plan, d_qkv[2], sequences)};
             }};
   })[0];
 }

@@ -269,6 +269,12 @@ Tensor delta_net_by_twin(const Tensor& projected, const DeltaNet& layer,
 
 Tensor delta_net(const KernelPlan& plan, const Tensor& projected, const DeltaNet& layer,
                  const Sequences& sequences, RecurrentState* state) {
+  if (sequences.tree) {
+    const Sequences paths{sequences.key_lengths, sequences.key_lengths, sequences.key_bounds,
+                          sequences.key_bounds};
+    return delta_net(plan, along_paths(plan, projected, sequences), layer, paths)
+        .index_select(0, sequences.tree->own_places);
+  }
   const std::vector<std::int64_t>& lengths = sequences.query_lengths;
   TORCH_CHECK(std::ranges::min(lengths) > 0, "a delta net was given a sequence without tokens");
   if (!plan.has(Kernel::kDeltaRule) || !suits_kernels(layer, projected))

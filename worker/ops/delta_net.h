@@ -2,7 +2,7 @@
 // delta rule, and a gated norm of each head.
 #pragma once
 
-#include "worker/ops/attention.h"
+#include "worker/ops/sequences.h"
 
 namespace hone::ops {
 
@@ -39,7 +39,8 @@ struct RecurrentState {
 
 // `projected` has rows of [queries | keys | values | z | b | a], and the result is
 // [tokens, value_heads * value_dim]. Nothing passes from one sequence to the next; of `sequences`
-// it reads the queries' lengths, none of which may be 0, and their bounds.
+// it reads the queries' lengths, none of which may be 0, and their bounds. In a tree, the rule
+// runs along each whole path.
 //
 // With a `state`, which is for passes without gradients, each sequence goes on from its row, or
 // from nothing if the tensors are undefined. It is replaced by the state after the last tokens.

@@ -177,8 +177,9 @@ Tensor linear(const KernelPlan& plan, const Tensor& x, const Projection& project
   const bool trains =
       projection.weight->trained() || is_trained(projection.bias) || !projection.low_rank.empty();
   return record({x}, trains, [&] {
-    return projection.weight->margin > 0 ? wide_lora(plan, x, projection)
-                                         : record_linear(plan, x, projection, token_keys);
+    return projection.weight->margin > 0 && !projection.low_rank.empty()
+               ? wide_lora(plan, x, projection)
+               : record_linear(plan, x, projection, token_keys);
   })[0];
 }
 

@@ -50,7 +50,7 @@ Recording forward_kernel(const KernelPlan& plan, const Tensor& x, const Tensor& 
   const Tensor sum = residual.defined() ? at::empty_like(x) : x;
   const Tensor out = new_rows(plan, x, x.size(0), x.size(1));
   const auto for_each_row = [&] { return x.new_empty({x.size(0)}, at::kFloat); };
-  const Statistics kept{sum.detach(), for_each_row(), norm.bias ? for_each_row() : Tensor()};
+  const Statistics kept{sum.detach(), for_each_row(), norm.centres ? for_each_row() : Tensor()};
   run_kernel(kernels::NormForward{.element = element_of(x),
                                   .rows = x.size(0),
                                   .width = static_cast<int>(x.size(1)),
@@ -78,9 +78,9 @@ Tensor plain_gain(const Weight& weight, double offset) {
 }
 
 Tensor plain_norm(const Tensor& x, const Norm& norm) {
-  if (!norm.bias) return plain_rms_norm(x, *norm.weight, norm.epsilon, norm.offset);
+  if (!norm.centres) return plain_rms_norm(x, *norm.weight, norm.epsilon, norm.offset);
   return at::layer_norm(x.to(at::kFloat), {x.size(1)}, plain_gain(*norm.weight, norm.offset),
-                        tracked(*norm.bias).to(at::kFloat), norm.epsilon);
+                        norm.bias ? tracked(*norm.bias).to(at::kFloat) : Tensor(), norm.epsilon);
 }
 
 }  // namespace
@@ -96,7 +96,7 @@ Tensor plain_rms_norm(const Tensor& x, const Weight& weight, double epsilon, dou
 
 Normed add_and_norm(const KernelPlan& plan, const Tensor& x, const Tensor& residual,
                     const Norm& norm) {
-  if (!takes(plan, norm.bias ? Kernel::kLayerNorm : Kernel::kRmsNorm, x)) {
+  if (!takes(plan, norm.centres ? Kernel::kLayerNorm : Kernel::kRmsNorm, x)) {
     const Tensor sum = residual.defined() ? x + residual : x;
     return {plain_norm(sum, norm).to(x.scalar_type()), sum};
   }

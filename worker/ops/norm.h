@@ -10,13 +10,15 @@ struct Normed {
   Tensor sum;
 };
 
-// LayerNorm if it has a bias, else RMSNorm. The weights must outlive the backward pass.
+// RMSNorm, or if it centres its input LayerNorm, which may have a bias. The weights must outlive
+// the backward pass.
 struct Norm {
   const Weight* weight = nullptr;
   const Weight* bias = nullptr;
   double epsilon = 0;
   // Added to the weight, in fp32. Gemma's is 1.
   double offset = 0;
+  bool centres = bias != nullptr;
 };
 
 // Adds `residual`, which may be undefined, to x and normalises the sum with fp32 statistics.

@@ -131,7 +131,7 @@ Tensors offsets_for(const Padding::Group& group, const Tensor& key_counts,
   if (group.continues) ahead = ahead - first_positions.view({-1, 1, 1, 1});
   // A causal mask also hides the padding from every query that is not padding itself.
   Tensor hidden = options.causal ? ahead.gt(0) : keys.ge(key_counts.view({-1, 1, 1, 1}));
-  if (options.window > 0) hidden = hidden | ahead.le(-options.window);
+  if (options.window > 0) hidden = hidden | ahead.abs().ge(options.window);
   Tensors offsets = {hidden.to(at::kFloat) * kHidden};
   if (!options.bias.table) return offsets;
   const Tensor by_head = tracked(*options.bias.table).to(at::kFloat).t();

@@ -136,6 +136,12 @@ Routes route(const KernelPlan& plan, const Tensor& logits, const Routing& routin
                                              : route_plain(logits, routing);
 }
 
+Tensor repeated_load(const Tensor& logits, const Routes& routes, const Tensor& repeats) {
+  const Tensor probabilities = logits.softmax(1, at::kFloat);
+  const Tensor picked = at::zeros_like(probabilities).scatter_(1, routes.picks.to(at::kLong), 1);
+  return (at::stack({picked, probabilities}) * repeats.unsqueeze(1)).sum(1);
+}
+
 SortedPicks sort_picks(const KernelPlan& plan, const Tensor& picks, std::int64_t experts) {
   if (!plan.has(Kernel::kRouting)) return sort_plain(picks, experts);
   SortedPicks sorted{at::empty_like(picks), picks.new_empty({experts + 1})};

@@ -28,6 +28,10 @@ struct Routing {
 // From [tokens, experts].
 Routes route(const KernelPlan& plan, const Tensor& logits, const Routing& routing);
 
+// [2, experts]: the routes' counts and probabilities, as if each token were there as many times as
+// the fp32 `repeats` says.
+Tensor repeated_load(const Tensor& logits, const Routes& routes, const Tensor& repeats);
+
 // The experts work on a row for each pick, in the order of the experts and then of the tokens.
 struct SortedPicks {
   // [tokens, top_k], int32: each pick's row.

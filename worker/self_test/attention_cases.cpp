@@ -14,6 +14,7 @@ struct AttentionForm {
   bool has_sinks = false;
   // A head has the whole width, up to this.
   std::int64_t widest_head = 128;
+  bool shares_prefixes = false;
 };
 
 constexpr AttentionForm kRound{.ragged = false};
@@ -23,6 +24,9 @@ constexpr AttentionForm kWindowed{.window = 5};
 constexpr AttentionForm kWithSinks{.window = 70, .has_sinks = true};
 // The tiled kernel divides so wide a head among blocks.
 constexpr AttentionForm kCapped{.window = 20, .soft_cap = 2, .has_sinks = true, .widest_head = 272};
+constexpr AttentionForm kTwoSided{.causal = false, .window = 9};
+constexpr AttentionForm kTree{.shares_prefixes = true};
+constexpr AttentionForm kCappedTree{.window = 20, .soft_cap = 2, .shares_prefixes = true};
 
 Operation attending(Trial& trial, Size size, const AttentionForm& form) {
   const std::int64_t round = std::clamp<std::int64_t>(size.rows / 64 * 64, 64, 2048);
@@ -31,6 +35,13 @@ Operation attending(Trial& trial, Size size, const AttentionForm& form) {
                   : std::vector(std::max<std::int64_t>(size.rows / round, 2), round);
   const Tensor bounds =
       at::constant_pad_nd(at::tensor(lengths).cumsum(0), {1, 0}).to(at::kInt).to(trial.device());
+  ops::Sequences sequences{lengths, lengths, bounds, bounds};
+  if (form.shares_prefixes) {
+    // The third sequence leaves the second near its end, and the fourth leaves it half way.
+    sequences.key_lengths[2] += lengths[1] - 3;
+    sequences.key_lengths[3] += lengths[1] / 2;
+    sequences.share_prefixes(trial.device());
+  }
   const std::int64_t head_dim = std::min<std::int64_t>(size.width, form.widest_head);
   const std::int64_t kv_heads = std::max<std::int64_t>(size.width / head_dim / 4, 1);
   const std::int64_t heads = (size.width > head_dim ? 4 : 3) * kv_heads;
@@ -45,8 +56,7 @@ Operation attending(Trial& trial, Size size, const AttentionForm& form) {
       .soft_cap = form.soft_cap,
       .sinks = form.has_sinks ? &trial.weight({1, heads}) : nullptr};
   return [=, &trial] {
-    return trial.backward(
-        {ops::attention(trial.plan(), qkv, {lengths, lengths, bounds, bounds}, options, {})});
+    return trial.backward({ops::attention(trial.plan(), qkv, sequences, options, {})});
   };
 }
 
@@ -64,9 +74,11 @@ Case attention_case(Kernel kernel) {
   if (kernel == Kernel::kCudnnAttention) return attending_in<kRound>();
   if (kernel == Kernel::kEfficientAttention) return attending_in<kRound, kRagged, kUnmasked>();
   if (kernel == Kernel::kFlashAttention)
-    return attending_in<kRound, kRagged, kUnmasked, kWindowed, kWithSinks>();
-  if (kernel == Kernel::kTiledAttention) return attending_in<kRound, kCapped>();
-  return attending_in<kRound, kRagged, kUnmasked, kWindowed, kCapped>();
+    return attending_in<kRound, kRagged, kUnmasked, kWindowed, kWithSinks, kTwoSided, kTree>();
+  if (kernel == Kernel::kTiledAttention)
+    return attending_in<kRound, kCapped, kTwoSided, kCappedTree>();
+  if (kernel == Kernel::kSharedPrefixes) return attending_in<kTree>();
+  return attending_in<kRound, kRagged, kUnmasked, kWindowed, kCapped, kTwoSided, kCappedTree>();
 }
 
 }  // namespace hone::self_test

@@ -168,8 +168,16 @@ Operation loss(Trial& trial, Size size) {
   labels[0].fill_(vocabulary - 1);
   const Tensor scale = at::full({}, 3.0, trial.device());
   const double soft_cap = size.form > 2 ? 8 : 0;
+  const ops::RowExtras extras =
+      size.form % 2 == 0
+          ? ops::RowExtras()
+          : ops::RowExtras{trial.noise({size.rows}, 1, at::kFloat),
+                           trial.noise({size.rows, kernels::kLabelFigures}, 1, at::kFloat)};
   return [=, plan = trial.plan()] {
-    return Tensors{cross_entropy_(plan, logits, labels, 0.1 * size.form, scale, soft_cap), logits};
+    Tensors results = {
+        cross_entropy_(plan, logits, labels, 0.1 * size.form, scale, soft_cap, extras), logits};
+    if (extras.figures.defined()) results.push_back(extras.figures);
+    return results;
   };
 }
 
@@ -318,6 +326,7 @@ Case case_of(Kernel kernel) {
     case kFlashAttention:
     case kCudnnAttention:
     case kTiledAttention:
+    case kSharedPrefixes:
       return attention_case(kernel);
     case kWideLora:
       return {lora, 2};

@@ -63,6 +63,8 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
          "the model overflows fp16, and its loss is not finite; use bf16 or fp32");
 
   Metrics figures = decoding_ ? score_answers(examples, key, step) : Metrics();
+  if (losses.figures.defined())
+    figures.merge(objective_.metrics(losses.figures.cpu().to(at::kDouble), /*is_evaluation=*/true));
   figures["loss"] = loss;
   if (losses.balancing.defined()) figures["aux_loss"] = losses.balancing.item<double>();
   figures["runtime"] = watch.seconds();

@@ -15,20 +15,22 @@ struct StepLoss {
   Tensor total;
   // The loss that balances the experts, before its weight. Undefined if that is 0.
   Tensor balancing;
+  // The objective's, of all examples. Undefined if it has none.
+  Tensor figures;
 };
 
 // Also adds the gradient of `loss_scale` times the loss to the model's buffers. Dropout is a
-// function of `step_key` and of each example's index.
+// function of `step_key` and of each example's index, and without that key there is none.
 StepLoss forward_backward(const Engine& engine, const Objective& objective, Examples examples,
                           const arch::Layout& layout, const Tensor& loss_scale,
-                          std::uint64_t step_key, double balancing_weight = 0);
+                          std::optional<std::uint64_t> step_key, double balancing_weight = 0);
 
 // Without dropout or gradients.
 StepLoss evaluate_loss(const Engine& engine, const Objective& objective, Examples examples,
                        const arch::Layout& layout, double balancing_weight = 0);
 
 // Starts to decode the images that this rank will need for a later step.
-void prefetch(const Engine& engine, Examples examples);
+void prefetch(const Engine& engine, Examples examples, const arch::Layout& layout);
 
 // The roles of the stacks that the examples go through.
 std::set<arch::Role> roles_run_by(Examples examples);

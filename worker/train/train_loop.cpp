@@ -12,6 +12,7 @@
 #include "worker/train/checkpoint/saver.h"
 #include "worker/train/evaluation.h"
 #include "worker/train/passes.h"
+#include "worker/train/reference_scores.h"
 #include "worker/train/report/model_card.h"
 #include "worker/train/report/profiler.h"
 #include "worker/train/report/step_monitor.h"
@@ -32,10 +33,11 @@ struct Context {
   Device device = agree_on(own_device, ranks);
   LoadedModel model{task, device, ranks, kept, reporter};
   LayoutChooser layouts{task, model, device, reporter};
-  std::unique_ptr<Objective> objective = make_objective(spec);
+  data::DataReport rows = data::read_report(task.prepared_dir());
+  Reference reference{model.engine(), keeps_reference(spec, model)};
+  std::unique_ptr<Objective> objective = make_objective(spec, reference, rows.max_length());
   Evaluator evaluator{task, model.engine(), *objective, layouts, reporter};
   History history{job, reporter};
-  data::DataReport rows = data::read_report(task.prepared_dir());
 
   // A later rank hands in only its shards, and not what else it leaves in the output folder.
   fs::path weights_folder() const {
@@ -63,7 +65,7 @@ class TrainLoop {
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
         monitor_(state_, context.history, context.reporter, context.model.network(),
-                 data::find_part(context.rows, spec::kTrainKey)),
+                 *context.objective, data::find_part(context.rows, spec::kTrainKey)),
         saver_(context.task, context.ranks, checkpoints_, context.history, context.reporter),
         meter_(context.model, context.task.device()),
         profiler_(context.task, context.device, context.reporter) {}
@@ -117,15 +119,16 @@ class TrainLoop {
 
   void prefetch_images(std::int64_t step) {
     if (plan_.tiles_per_token() > 0 && step <= plan_.total_steps())
-      prefetch(context_.model.engine(), data::unpack(look_ahead_.examples_of(step)));
+      prefetch(context_.model.engine(), data::unpack(look_ahead_.examples_of(step)),
+               context_.layouts.layout());
   }
 
-  // Returns what Updater::step does, and then any loss that balances the experts.
-  Tensor learn_from(Examples examples, std::int64_t step) {
+  StepMonitor::Result learn_from(Examples examples, std::int64_t step) {
     const Engine& engine = context_.model.engine();
     prefetch_images(step + 1);
     if (updater_.begin_step()) engine.sharding.spread_weights();
-    const std::uint64_t step_key = ops::derive(ops::derive(0, spec_.seed()), step);
+    std::optional<std::uint64_t> step_key;
+    if (spec::applies_dropout(spec_)) step_key = ops::derive(ops::derive(0, spec_.seed()), step);
     StepLoss loss;
     context_.layouts.run_step(step, examples, [&](const arch::Layout& layout) {
       loss = forward_backward(engine, *context_.objective, examples, layout, updater_.loss_scale(),
@@ -135,16 +138,17 @@ class TrainLoop {
     Tensor result =
         updater_.step(loss.total, engine.sharding.sum_of_squares(), roles_run_by(examples));
     engine.sharding.spread_weights();
-    return loss.balancing.defined() ? at::cat({result, loss.balancing.view(1)}) : result;
+    return {loss.balancing.defined() ? at::cat({result, loss.balancing.view(1)}) : result,
+            loss.figures};
   }
 
   void take_step(std::int64_t step) {
     profiler_.before_step(step);
     const Examples packed = sampler_.examples_of(step);
     const std::vector<data::Example> examples = data::unpack(packed);
-    const Tensor result = learn_from(examples, step);
+    const StepMonitor::Result result = learn_from(examples, step);
     const Due due = due_after(step, context_.job);
-    monitor_.add(step, packed, meter_.of(examples), result, due.log);
+    monitor_.add(step, packed, meter_.of(examples, context_.layouts.layout()), result, due.log);
     state_.clear_evaluation();
     // What the clock or a worker asks for, all ranks do at one step.
     const parallel::Group& all = context_.ranks.host;
@@ -180,7 +184,10 @@ class TrainLoop {
     const Metrics metrics = context_.evaluator.measure(spec::kValidationKey, state_.step());
     state_.mutable_evaluation()->insert(metrics.begin(), metrics.end());
     context_.history.add_evaluation(state_.step(), metrics);
-    return metrics.at(spec::best_metric(spec_));
+    const auto best = metrics.find(spec::best_metric(spec_));
+    if (best == metrics.end())
+      refuse("metric_for_best_model: the validation rows give no {}", spec::best_metric(spec_));
+    return best->second;
   }
 
   // Lets an evaluation steer the job. Returns whether it is the best so far.
@@ -207,6 +214,10 @@ class TrainLoop {
     context_.reporter.info("trained {} in {:.1f} s; the mean loss was {:.4f}",
                            counted(state_.step(), "step"), seconds,
                            results["train_loss"].get<double>());
+    if (const auto& whole = state_.whole(); whole.shared_tokens() > 0)
+      context_.reporter.info("shared prefixes saved {} of {} tokens ({:.0f}%)",
+                             whole.shared_tokens(), whole.tokens(),
+                             100.0 * whole.shared_tokens() / whole.tokens());
     if (const ImageFeed::Counts& images = context_.model.engine().images.counts(); images.all > 0)
       context_.reporter.info("of {}, {} were decoded ahead and {} had their features in the cache",
                              counted(images.all, "image"), images.decoded_ahead, images.cached);
@@ -246,6 +257,8 @@ class TrainLoop {
 void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
   Context context{task, reporter, kept};
   reporter.info("{}", context.model.plan().describe());
+  if (context.reference.is_kept())
+    foresee_job(task, *context.objective, context.reference, context.layouts, reporter);
   std::int64_t step = 0;
   Metrics evaluation;
   if (spec::trains(context.spec)) {
@@ -260,7 +273,8 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
       context.history.announce_result(step, evaluation);
     }
     evaluation["epoch"] = context.history.epoch_at(step);
-    evaluation["perplexity"] = std::exp(evaluation.at("eval_loss"));
+    if (spec::method_of(context.spec) == spec::Method::kSft)
+      evaluation["perplexity"] = std::exp(evaluation.at("eval_loss"));
     context.write_results("eval", evaluation);
   }
   if (spec::has_part(context.spec, spec::kTestKey)) {

@@ -1,6 +1,6 @@
 use crate::ffi::{attempt, reply, Buffer, Slice};
 use crate::words::{encode_whole, Token, WordCache};
-use tokenizers::{PostProcessor, Result};
+use tokenizers::{truncate_encodings, PostProcessor, Result, TruncationParams};
 
 struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
@@ -16,6 +16,28 @@ impl Tokenizer {
             Some(words) if !gains_tokens => words.encode(&self.pipeline, text),
             _ => encode_whole(&self.pipeline, text, add_special_tokens),
         }
+    }
+
+    fn encode_pair(&self, first: &str, second: Option<&str>, limit: usize) -> Result<Vec<u32>> {
+        let last_step = self.pipeline.get_post_processor();
+        let added = last_step.map_or(0, |step| step.added_tokens(second.is_some()));
+        let first = self.pipeline.encode_fast(first, false)?;
+        let second = second.map(|text| self.pipeline.encode_fast(text, false));
+        let second = second.transpose()?;
+        let room = TruncationParams {
+            max_length: limit.saturating_sub(added),
+            ..Default::default()
+        };
+        let is_cut = first.len() + second.as_ref().map_or(0, |text| text.len()) > room.max_length;
+        let (mut first, mut second) = truncate_encodings(first, second, &room)?;
+        for text in std::iter::once(&mut first).chain(&mut second) {
+            text.take_overflowing();
+        }
+        let whole = self.pipeline.post_process(first, second, true)?;
+        let tokens = whole.get_ids().iter().zip(whole.get_type_ids());
+        Ok(std::iter::once(u32::from(is_cut))
+            .chain(tokens.flat_map(|(&id, &kind)| [id, kind]))
+            .collect())
     }
 }
 
@@ -59,6 +81,22 @@ extern "C" fn hone_tokenizer_encode(
             .flatten()
             .flat_map(u32::to_ne_bytes)
             .collect())
+    })
+}
+
+#[no_mangle]
+extern "C" fn hone_tokenizer_encode_pair(
+    tokenizer: &Tokenizer,
+    first: Slice,
+    second: Slice,
+    has_second: bool,
+    max_length: usize,
+    out: &mut Buffer,
+) -> bool {
+    reply(out, || {
+        let second = has_second.then_some(second.text()?);
+        let values = tokenizer.encode_pair(first.text()?, second, max_length)?;
+        Ok(values.into_iter().flat_map(u32::to_ne_bytes).collect())
     })
 }
 

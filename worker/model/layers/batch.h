@@ -53,6 +53,12 @@ struct Batch {
   Tensor output_rows;
   // Seeds of dropout; undefined outside training.
   Tensor token_keys;
+  // How many sequences have the token; undefined if none is shared.
+  Tensor repeats;
+  // 1 in the second text of a pair; undefined for a model without types.
+  Tensor token_types;
+  // LoRA's terms are left out. It is for passes without gradients.
+  bool without_adapter = false;
 
   // With a cache, each token's keys and values go to its row of it, given as int64.
   KeyValueCache* cache = nullptr;

@@ -21,11 +21,18 @@ class Router {
       norm_ = {{.weight = scope.tensor(described.norm_weight), .epsilon = described.norm_epsilon}};
   }
 
-  ops::Routes forward(const Tensor& x, const Batch& batch) const {
+  ops::Routes forward(const Tensor& x, Slots& slots, const Batch& batch) const {
     Tensor logits = logits_.forward(normed(norm_, x, batch), batch);
     if (described_.scale != 1) logits = logits * described_.scale;
     ops::Routes routes = ops::route(
         batch.plan, logits, {described_.top_k, described_.renormalises, batch.sums_router_load});
+    if (batch.sums_router_load) {
+      const Tensor load = batch.repeats.defined()
+                              ? ops::repeated_load(logits, routes, batch.repeats.to(at::kFloat))
+                              : at::stack({routes.counts, routes.probabilities});
+      Tensor& sum = slots[kRouterLoad];
+      sum = sum.defined() ? sum + load : load;
+    }
     if (expert_scales_) {
       // The backward pass of a look-up in rows of their own adds nothing atomically.
       const Tensor scales = ops::tracked(*expert_scales_).to(at::kFloat).expand({x.size(0), -1});
@@ -63,8 +70,9 @@ class SharedExpert {
 };
 
 // An adapter is attached after the layers are made, so this is put together for each pass.
-ops::StackedProjection stacked(const Linear& stack, const ops::Weight* bias) {
+ops::StackedProjection stacked(const Linear& stack, const ops::Weight* bias, const Batch& batch) {
   ops::StackedProjection projection{stack.projection.weight, stack.projection.packed, bias};
+  if (batch.without_adapter) return projection;
   for (const ops::LowRank& term : stack.projection.low_rank) {
     projection.down = term.down;
     projection.up = term.ups.front().weight;
@@ -93,14 +101,9 @@ class Experts final : public Layer {
   Tensor forward(const Tensor& given, Slots& slots, const Batch& batch) const override {
     // Several products read it, so none may take the room after its rows for wide_lora.
     const Tensor x = given.contiguous();
-    const ops::Routes routes = router_.forward(x, batch);
-    if (batch.sums_router_load) {
-      const Tensor load = at::stack({routes.counts, routes.probabilities});
-      Tensor& sum = slots[kRouterLoad];
-      sum = sum.defined() ? sum + load : load;
-    }
-    const ops::Experts experts{count_, stacked(gate_up_, gate_up_bias_), stacked(down_, down_bias_),
-                               gate_};
+    const ops::Routes routes = router_.forward(x, slots, batch);
+    const ops::Experts experts{count_, stacked(gate_up_, gate_up_bias_, batch),
+                               stacked(down_, down_bias_, batch), gate_};
     const Tensor out = normed(
         after_, ops::mix_experts(batch.plan, normed(before_, x, batch), routes, experts), batch);
     return shared_ ? out + shared_->forward(x, slots, batch) : out;

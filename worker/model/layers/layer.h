@@ -53,4 +53,6 @@ class Block {
 std::vector<Block> make_blocks(const arch::Architecture& model, const arch::Stack& stack,
                                const Modules& modules);
 
+Tensor activate(const Tensor& x, arch::Activation activation);
+
 }  // namespace hone::models

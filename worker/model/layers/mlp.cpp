@@ -4,14 +4,6 @@
 namespace hone::models {
 namespace {
 
-Tensor activate(const Tensor& x, arch::Activation activation) {
-  using enum arch::Activation;
-  if (activation == kSilu) return at::silu(x);
-  if (activation == kRelu) return at::relu(x);
-  if (activation == kQuickGelu) return x * (1.702 * x).sigmoid_();
-  return at::gelu(x, activation == kGeluTanh ? "tanh" : "none");
-}
-
 class Mlp final : public Layer {
  public:
   Mlp(const arch::Mlp& described, const Scope& scope)
@@ -52,6 +44,15 @@ class Mlp final : public Layer {
 };
 
 }  // namespace
+
+Tensor activate(const Tensor& x, arch::Activation activation) {
+  using enum arch::Activation;
+  if (activation == kSilu) return at::silu(x);
+  if (activation == kTanh) return at::tanh(x);
+  if (activation == kRelu) return at::relu(x);
+  if (activation == kQuickGelu) return x * (1.702 * x).sigmoid_();
+  return at::gelu(x, activation == kGeluTanh ? "tanh" : "none");
+}
 
 std::unique_ptr<Layer> make_layer(const arch::Mlp& described, const Scope& scope) {
   return std::make_unique<Mlp>(described, scope);

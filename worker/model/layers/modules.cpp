@@ -30,7 +30,7 @@ Modules::Modules(const arch::Architecture& model, Parameters& parameters)
                                : &parameters.declare(weight_parameter(module))};
     if (module.has_bias) entry.bias = &parameters.declare(bias_parameter(module)).weight;
     const bool is_head = module.kind == arch::Module::Kind::kHead;
-    if (is_head) entry.bias = Scope{*this}.tensor(model.head.bias);
+    if (is_head && model.head.bias) entry.bias = Scope{*this}.tensor(model.head.bias);
     if (module.is_product() || module.kind == arch::Module::Kind::kConvolution ||
         module.kind == arch::Module::Kind::kExperts) {
       entry.linear = &linears_.emplace_back(&module, entry.weight,
@@ -58,7 +58,7 @@ Embedding Scope::embedding(const arch::Embedding& embedding) const {
 
 Norm Scope::norm(const arch::Norm& norm) const {
   const Modules::Entry& entry = modules.at(arch::join_path(path, norm.path));
-  return {{&entry.weight->weight, entry.bias, norm.epsilon, norm.offset}};
+  return {{&entry.weight->weight, entry.bias, norm.epsilon, norm.offset, norm.centres}};
 }
 
 std::optional<Norm> Scope::norm(const std::optional<arch::Norm>& norm) const {

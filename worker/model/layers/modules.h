@@ -18,7 +18,10 @@ struct Linear {
   ops::Projection projection;
 
   Tensor forward(const Tensor& x, const Batch& batch) const {
-    return ops::linear(batch.plan, x, projection, batch.token_keys);
+    if (!batch.without_adapter) return ops::linear(batch.plan, x, projection, batch.token_keys);
+    ops::Projection base = projection;
+    base.low_rank.clear();
+    return ops::linear(batch.plan, x, base, {});
   }
 };
 

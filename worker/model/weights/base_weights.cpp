@@ -12,13 +12,17 @@ namespace {
 
 using Format = ops::PackedRows::Format;
 
-// As torch starts a linear layer, but with a bias of zero.
-Tensor drawn(const Parameter& parameter, std::uint64_t seed) {
+// A head of scores starts as in transformers. A projector starts as torch's linear layers do, but
+// with a bias of zero.
+Tensor drawn(const arch::Architecture& model, const Parameter& parameter, std::uint64_t seed) {
+  const std::string& name = parameter.parts.front().name;
   Tensor values = at::zeros(parameter.stored_shape(0));
-  if (parameter.columns == 0) return values;
+  if (parameter.columns == 0) return values.fill_(name.ends_with(".bias") ? 0 : 1);
+  const at::Generator generator = ops::generator_for(ops::derive(seed, name));
+  if (parameter.module->in_score_head)
+    return values.normal_(0, model.score_head->deviation, generator);
   const double bound = 1 / std::sqrt(parameter.columns);
-  return values.uniform_(-bound, bound,
-                         ops::generator_for(ops::derive(seed, parameter.parts.front().name)));
+  return values.uniform_(-bound, bound, generator);
 }
 
 }  // namespace
@@ -110,7 +114,8 @@ Tensor BaseWeights::read_dense(const Parameter& parameter, std::size_t part) con
 
   const StoredTensor* stored = stored_.find(name);
   if (!stored)
-    return stored_.is_new(*parameter.module) ? drawn(parameter, seed_) : at::zeros(shape);
+    return stored_.is_new(*parameter.module) ? drawn(stored_.model(), parameter, seed_)
+                                             : at::zeros(shape);
   if (format_of(stored->name) != Format::kDense || !stored_.has_grown(*stored, *parameter.module))
     return read_stored(*stored, shape);
   const Tensor old = weight_of(*stored, {stored->shape[0], shape[1]});

@@ -91,7 +91,10 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
                  {.stem = kOptimizerStem,
                   .shards = moments,
                   .max_shard_bytes = task_.job().spec().max_shard_size()});
-    if (group.rank() == 0) write_resume_state(folder, state);
+    if (group.rank() > 0) return;
+    if (const fs::path scores = fs::path(task_.scratch_dir()) / kReferenceFile; fs::exists(scores))
+      fs::copy_file(scores, folder / kReferenceFile);
+    write_resume_state(folder, state);
   };
   return {write, copies};
 }

@@ -9,6 +9,9 @@
 
 namespace hone::train {
 
+// The reference's scores, if the job keeps them. It lies in the scratch folder, and in checkpoints.
+inline constexpr const char* kReferenceFile = "reference_scores.bin";
+
 // Saves and restores one job's training, on all ranks together. Its arguments must outlive it.
 class Checkpoints {
  public:

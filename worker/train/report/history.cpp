@@ -25,6 +25,7 @@ void History::add_metrics(v1::Event::Metrics metrics) {
                       {"grad_norm", metrics.grad_norm()},
                       {"learning_rate", metrics.learning_rate()}});
   if (metrics.has_aux_loss()) entries_.back()["aux_loss"] = metrics.aux_loss();
+  entries_.back().update(Metrics(metrics.metrics().begin(), metrics.metrics().end()));
   v1::Event event;
   *event.mutable_metrics() = metrics;
   reporter_.event(event);

@@ -6,10 +6,9 @@
 #include "common/base/json.h"
 #include "common/tasks/task.h"
 #include "hone/internal/checkpoint.pb.h"
+#include "worker/objectives/objective.h"
 
 namespace hone::train {
-
-using Metrics = std::map<std::string, double>;
 
 // Keeps a job's figures in Trainer's form, and sends each to the job's log as it is added. Its
 // arguments must outlive it.

@@ -49,10 +49,11 @@ v1::JobSpec without_folders(v1::JobSpec spec) {
 std::string header(const v1::Job& job) {
   const v1::JobSpec& spec = job.spec();
   const bool is_adapter = spec::uses_lora(spec);
-  const char* use = job.summary().longest_source() == 0 ? "text-generation"
-                    : spec.has_target_lang()            ? "translation"
-                    : spec.has_summary_column()         ? "summarization"
-                                                        : "text-generation";
+  const char* use = spec::learns_scores(spec)             ? "text-classification"
+                    : job.summary().longest_source() == 0 ? "text-generation"
+                    : spec.has_target_lang()              ? "translation"
+                    : spec.has_summary_column()           ? "summarization"
+                                                          : "text-generation";
   std::string text = fmt::format("library_name: {}\npipeline_tag: {}\ntags: [hone]\n",
                                  is_adapter ? "peft" : "transformers", use);
   // The Hub refuses a card that names a folder here.
@@ -82,6 +83,8 @@ std::string origin(const ModelCard& card) {
   return text;
 }
 
+bool ends_in(const std::string& name, const char* end) { return name.ends_with(end); }
+
 std::string metrics(const ModelCard& card) {
   std::string text = "| Metric | Before | After |\n|---|---|---|\n";
   std::vector<std::string> losses;
@@ -93,12 +96,14 @@ std::string metrics(const ModelCard& card) {
     const std::int64_t step = entry["step"];
     if (has("loss"))
       losses.push_back(fmt::format("{:.4f} (step {})", entry["loss"].get<double>(), step));
-    for (const char* name : {"eval_loss", "eval_bleu", "eval_chrf"}) {
-      if (has(name) && step == 0) before[name] = entry[name];
+    for (const auto& [name, value] : entry.items()) {
+      if (value.is_number() && step == 0) before[name] = value;
     }
   }
   for (const auto& [name, after] : card.measured) {
-    if (!name.ends_with("_loss") && !name.ends_with("_bleu") && !name.ends_with("_chrf")) continue;
+    constexpr std::array kShown = {"_loss", "_bleu", "_chrf",       "_accuracy",
+                                   "_f1",   "_mse",  "/accuracies", "/margins"};
+    if (std::ranges::none_of(kShown, std::bind_front(ends_in, name))) continue;
     text += fmt::format(
         "| `{}` | {} | {:.4f} |\n", name,
         before.contains(name) ? fmt::format("{:.4f}", before.at(name)) : "not measured", after);

@@ -11,16 +11,22 @@ constexpr int kMostFailuresAtTheEnd = 3;
 
 }  // namespace
 
-void StepMonitor::add(std::int64_t step, Examples examples, const Work& work, const Tensor& result,
+void StepMonitor::add(std::int64_t step, Examples examples, const Work& work, const Result& result,
                       bool log) {
-  Pending next{step, {}, 0, work, log, HostCopy(result)};
+  Pending next{step,
+               {},
+               0,
+               work,
+               log,
+               result.figures.defined() ? std::optional(HostCopy(result.figures)) : std::nullopt,
+               HostCopy(result.update)};
   for (const data::Example& example : examples) {
     next.places.push_back(example.place);
     next.tokens += example.size();
   }
   catch_up();
   pending_.emplace(std::move(next));
-  if (result.is_cpu()) catch_up();
+  if (result.update.is_cpu()) catch_up();
 }
 
 void StepMonitor::catch_up() {
@@ -32,6 +38,7 @@ void StepMonitor::catch_up() {
     totals->set_steps(totals->steps() + 1);
     totals->set_examples(totals->examples() + std::ssize(pending_->places));
     totals->set_tokens(totals->tokens() + pending_->tokens);
+    totals->set_shared_tokens(totals->shared_tokens() + pending_->work.shared_tokens);
     totals->set_flops(totals->flops() + pending_->work.flops);
     totals->set_seconds_at_peak(totals->seconds_at_peak() + pending_->work.seconds_at_peak);
     totals->set_seconds(totals->seconds() + took.count());
@@ -40,6 +47,7 @@ void StepMonitor::catch_up() {
     totals->set_aux_loss(totals->aux_loss() + result.aux_loss.value_or(0));
     totals->set_losses(totals->losses() + 1);
   }
+  if (pending_->figures && std::isfinite(result.loss)) add_metrics(pending_->figures->wait());
   state_.set_step(pending_->step);
   if (result.skipped) {
     note_skip(*pending_, result);
@@ -49,6 +57,15 @@ void StepMonitor::catch_up() {
   if (pending_->log) log(result);
   reporter_.step_finished(pending_->step);
   pending_.reset();
+}
+
+void StepMonitor::add_metrics(const Tensor& figures) {
+  auto& totals = *state_.mutable_since_log();
+  for (const auto& [name, value] :
+       objective_.metrics(figures.to(at::kDouble), /*is_evaluation=*/false)) {
+    (*totals.mutable_metric_sums())[name] += value;
+    ++(*totals.mutable_metric_counts())[name];
+  }
 }
 
 void StepMonitor::note_skip(const Pending& pending, const optim::UpdateResult& result) {
@@ -71,6 +88,10 @@ void StepMonitor::log(const optim::UpdateResult& result) {
   metrics.set_loss(totals.loss() / static_cast<double>(totals.losses()));
   if (result.aux_loss)
     metrics.set_aux_loss(totals.aux_loss() / static_cast<double>(totals.losses()));
+  for (const auto& [name, sum] : totals.metric_sums())
+    (*metrics.mutable_metrics())[name] = sum / static_cast<double>(totals.metric_counts().at(name));
+  if (!metrics.metrics().empty())
+    (*metrics.mutable_metrics())["num_tokens"] = static_cast<double>(state_.whole().tokens());
   metrics.set_grad_norm(result.grad_norm);
   metrics.set_learning_rate(result.rate);
   metrics.set_steps(totals.steps());

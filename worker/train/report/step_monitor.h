@@ -17,13 +17,26 @@ namespace hone::train {
 // always has work. Its arguments must outlive it.
 class StepMonitor {
  public:
+  // On the device.
+  struct Result {
+    // What Updater::step returned, and then any loss that balances the experts.
+    Tensor update;
+    // As in StepLoss.
+    Tensor figures;
+  };
+
   // `rows` tells the examples' places.
   StepMonitor(internal::ResumeState& state, History& history, Reporter& reporter,
-              const models::Model& model, const data::DataReport::Part& rows)
-      : state_(state), history_(history), reporter_(reporter), model_(model), rows_(rows) {}
+              const models::Model& model, const Objective& objective,
+              const data::DataReport::Part& rows)
+      : state_(state),
+        history_(history),
+        reporter_(reporter),
+        model_(model),
+        objective_(objective),
+        rows_(rows) {}
 
-  // `result` is what Updater::step returned.
-  void add(std::int64_t step, Examples examples, const Work& work, const Tensor& result, bool log);
+  void add(std::int64_t step, Examples examples, const Work& work, const Result& result, bool log);
   // Waits for the step in flight, after which the state is up to date.
   void catch_up();
   // Leaves the time since the last step out of the speed, as after an evaluation.
@@ -42,9 +55,11 @@ class StepMonitor {
     std::int64_t tokens;
     Work work;
     bool log;
+    std::optional<HostCopy> figures;
     HostCopy result;
   };
 
+  void add_metrics(const Tensor& figures);
   void note_skip(const Pending& pending, const optim::UpdateResult& result);
   void log(const optim::UpdateResult& result);
   [[noreturn]] void fail_diverged() const;
@@ -53,6 +68,7 @@ class StepMonitor {
   History& history_;
   Reporter& reporter_;
   const models::Model& model_;
+  const Objective& objective_;
   const data::DataReport::Part& rows_;
   std::optional<Pending> pending_;
   Clock::time_point last_finish_ = Clock::now();

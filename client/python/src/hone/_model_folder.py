@@ -15,6 +15,7 @@ _DESCRIPTIONS = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     "tokenizer.model",
     "spiece.model",
     "sentencepiece.bpe.model",
@@ -29,6 +30,7 @@ _DESCRIPTIONS = (
     "generation_config.json",
     *CONFIGS,
     "training_base.json",
+    "head_config.json",
 )
 TEMPLATES = "additional_chat_templates"
 _WEIGHTS_AND_FIGURES = re.compile(

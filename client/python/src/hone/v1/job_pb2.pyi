@@ -712,6 +712,26 @@ class Event(_message.Message):
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        @_typing.final
+        class MetricsEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.float
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.float = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         STEP_FIELD_NUMBER: _builtins.int
         EPOCH_FIELD_NUMBER: _builtins.int
         LOSS_FIELD_NUMBER: _builtins.int
@@ -725,6 +745,7 @@ class Event(_message.Message):
         FLOPS_PER_SECOND_FIELD_NUMBER: _builtins.int
         PEAK_FLOPS_SHARE_FIELD_NUMBER: _builtins.int
         AUX_LOSS_FIELD_NUMBER: _builtins.int
+        METRICS_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         """The last of those steps, from 1."""
         epoch: _builtins.float
@@ -751,6 +772,10 @@ class Event(_message.Message):
         """That as a share of the card's peak, from 0 to 1. Unset in fp32, and on a device whose peak is unknown."""
         aux_loss: _builtins.float
         """The mean of the steps' balancing losses, before their weight. Set only if `loss` has such a term."""
+        @_builtins.property
+        def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+            """The method's own, under TRL's names, such as `rewards/margins`. Each is the mean over the steps."""
+
         def __init__(
             self,
             *,
@@ -767,10 +792,11 @@ class Event(_message.Message):
             flops_per_second: _builtins.float = ...,
             peak_flops_share: _builtins.float | None = ...,
             aux_loss: _builtins.float | None = ...,
+            metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "peak_flops_share", b"peak_flops_share"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "epoch", b"epoch", "flops_per_second", b"flops_per_second", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "peak_flops_share", b"peak_flops_share", "peak_memory_bytes", b"peak_memory_bytes", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "epoch", b"epoch", "flops_per_second", b"flops_per_second", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "metrics", b"metrics", "peak_flops_share", b"peak_flops_share", "peak_memory_bytes", b"peak_memory_bytes", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__aux_loss: _TypeAlias = _typing.Literal["aux_loss"]  # noqa: Y015
         _WhichOneofArgType__aux_loss: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss"]  # noqa: Y015

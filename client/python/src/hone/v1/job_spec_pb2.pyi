@@ -98,6 +98,17 @@ class JobSpec(_message.Message):
     EXPERIMENTS_FIELD_NUMBER: _builtins.int
     FULL_DETERMINISM_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_PER_PASS_FIELD_NUMBER: _builtins.int
+    SHARE_PREFIXES_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
+    LOSS_TYPE_FIELD_NUMBER: _builtins.int
+    LOSS_WEIGHTS_FIELD_NUMBER: _builtins.int
+    BETA_FIELD_NUMBER: _builtins.int
+    LABEL_SMOOTHING_FIELD_NUMBER: _builtins.int
+    PRECOMPUTE_REF_LOG_PROBS_FIELD_NUMBER: _builtins.int
+    DESIRABLE_WEIGHT_FIELD_NUMBER: _builtins.int
+    UNDESIRABLE_WEIGHT_FIELD_NUMBER: _builtins.int
+    CENTER_REWARDS_COEFFICIENT_FIELD_NUMBER: _builtins.int
+    DISABLE_DROPOUT_FIELD_NUMBER: _builtins.int
     TRAIN_FILE_FIELD_NUMBER: _builtins.int
     VALIDATION_FILE_FIELD_NUMBER: _builtins.int
     TEST_FILE_FIELD_NUMBER: _builtins.int
@@ -131,6 +142,10 @@ class JobSpec(_message.Message):
     ASSISTANT_ONLY_LOSS_FIELD_NUMBER: _builtins.int
     COMPLETION_ONLY_LOSS_FIELD_NUMBER: _builtins.int
     DATASET_TEXT_FIELD_FIELD_NUMBER: _builtins.int
+    TEXT_COLUMN_NAMES_FIELD_NUMBER: _builtins.int
+    TEXT_COLUMN_DELIMITER_FIELD_NUMBER: _builtins.int
+    LABEL_COLUMN_NAME_FIELD_NUMBER: _builtins.int
+    DO_REGRESSION_FIELD_NUMBER: _builtins.int
     OVERWRITE_CACHE_FIELD_NUMBER: _builtins.int
     PER_DEVICE_TRAIN_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     GRADIENT_ACCUMULATION_STEPS_FIELD_NUMBER: _builtins.int
@@ -244,7 +259,7 @@ class JobSpec(_message.Message):
     """The same as `backend: cpu`."""
     dtype: _builtins.str
     """The type that products run in. `auto` is bf16 on a GPU that has it, fp16 on a T4 (but fp32 for
-    T5, which overflows fp16), and fp32 on a CPU. `fp8` is bf16
+    a family that overflows fp16), and fp32 on a CPU. `fp8` is bf16
     with the blocks' products in E4M3; it needs an Ada or Hopper card or later, and a CPU only imitates it.
     """
     bf16: _builtins.bool
@@ -261,6 +276,30 @@ class JobSpec(_message.Message):
     """The most tokens in one forward and backward pass. Unset, it follows from the device's memory.
     It changes speed, memory and rounding, never the mathematics.
     """
+    share_prefixes: _builtins.bool
+    """Tokens that several examples of a step begin with are computed once. It changes speed, memory and
+    rounding, never the mathematics, and so is off under dropout.
+    """
+    method: _builtins.str
+    """What is learnt. Each method takes the keys, the defaults and the rows of its trainer in TRL, and
+    `classify` those of transformers' `run_classification.py`.
+    """
+    beta: _builtins.float
+    """For `dpo` and `kto`: the higher, the closer the model stays to the reference."""
+    label_smoothing: _builtins.float
+    """For `dpo`'s `robust` loss, the share of pairs that are taken to be the wrong way round."""
+    precompute_ref_log_probs: _builtins.bool
+    """For `dpo` and `kto`, score the rows with the reference before the first step, also where a new
+    adapter could be turned off for that. It saves time from the second epoch of `dpo` on.
+    """
+    desirable_weight: _builtins.float
+    """For `kto`, the weight of a good answer's loss."""
+    undesirable_weight: _builtins.float
+    """For `kto`, the weight of a bad answer's loss."""
+    center_rewards_coefficient: _builtins.float
+    """For `reward`, the weight of a loss that keeps the rewards near 0."""
+    disable_dropout: _builtins.bool
+    """Turn off the model's dropout, and LoRA's. Unset, it is true for `dpo`, `kto` and `reward`."""
     train_file: _builtins.str
     """The rows to train on: a file, a folder or a list of them."""
     validation_file: _builtins.str
@@ -299,7 +338,7 @@ class JobSpec(_message.Message):
     """Leave bad rows out and list them, where they would otherwise refuse the job."""
     max_length: _builtins.int
     """Longer examples are cut to this many tokens. Unset, it is the model's context, and at most 1,024
-    under `packing`.
+    under `packing` and for `dpo`, `kto` and `reward`, and 128 for `classify`.
     """
     packing: _builtins.bool
     """Fill examples of `max_length` tokens. Plain text is joined and cut; other rows go in whole, and
@@ -337,6 +376,14 @@ class JobSpec(_message.Message):
     """In `prompt` and `completion` rows, learn only the completion."""
     dataset_text_field: _builtins.str
     """The field that holds plain text."""
+    text_column_delimiter: _builtins.str
+    """What joins them."""
+    label_column_name: _builtins.str
+    """For `classify`, the field that holds the label."""
+    do_regression: _builtins.bool
+    """For `classify`, whether labels are numbers to predict, and not classes. Unset, they are if any has
+    a fraction.
+    """
     overwrite_cache: _builtins.bool
     """Tokenise the rows again, even if their tokens are in the cache."""
     per_device_train_batch_size: _builtins.int
@@ -366,7 +413,7 @@ class JobSpec(_message.Message):
     adafactor: _builtins.bool
     """The same as `optim: adafactor`."""
     learning_rate: _builtins.float
-    """The peak learning rate."""
+    """The peak learning rate. Unset, it is 1e-6 for `dpo` and `kto`, and 1e-4 for `reward`."""
     lr_scheduler_type: _builtins.str
     """How the rate changes after the warm-up. Unset, it is `constant` for a schedule-free optimizer."""
     lr_scheduler_kwargs: _builtins.str
@@ -516,9 +563,11 @@ class JobSpec(_message.Message):
     load_best_model_at_end: _builtins.bool
     """The result is the model at its best evaluation, which is also saved as a checkpoint."""
     metric_for_best_model: _builtins.str
-    """What decides the best evaluation."""
+    """What decides the best evaluation: `loss`, `bleu`, `chrf`, or one of the method's own, such as
+    `accuracy`, `f1` or `rewards/accuracies`. It may begin with `eval_`.
+    """
     greater_is_better: _builtins.bool
-    """Whether a higher value of that metric is better. Unset, it is for all but the loss."""
+    """Whether a higher value of that metric is better. Unset, it is for all but the loss and `mse`."""
     early_stopping_patience: _builtins.int
     """Stop after this many evaluations in a row without improvement."""
     early_stopping_threshold: _builtins.float
@@ -536,6 +585,20 @@ class JobSpec(_message.Message):
         """Forces a variant of attention or of LoRA, where Hone would take the one that its self-test timed
         as faster. They change only rounding, and a name stays accepted once its variant is gone.
         """
+
+    @_builtins.property
+    def loss_type(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For `dpo`, one or more of `sigmoid`, `hinge`, `ipo`, `robust`, `sigmoid_norm`, `sft`, `apo_zero`,
+        `apo_down`, `bco_pair`, `nca_pair` and `sppo_hard`. For `kto`, `kto` or `apo_zero_unpaired`. Unset, it is the first of those.
+        """
+
+    @_builtins.property
+    def loss_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For `dpo`, the weight of each `loss_type`. Unset, each is 1."""
+
+    @_builtins.property
+    def text_column_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For `classify`, the fields that hold the text, which are joined."""
 
     @_builtins.property
     def optim_target_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -595,6 +658,17 @@ class JobSpec(_message.Message):
         experiments: _abc.Iterable[_builtins.str] | None = ...,
         full_determinism: _builtins.bool | None = ...,
         max_tokens_per_pass: _builtins.int | None = ...,
+        share_prefixes: _builtins.bool | None = ...,
+        method: _builtins.str | None = ...,
+        loss_type: _abc.Iterable[_builtins.str] | None = ...,
+        loss_weights: _abc.Iterable[_builtins.str] | None = ...,
+        beta: _builtins.float | None = ...,
+        label_smoothing: _builtins.float | None = ...,
+        precompute_ref_log_probs: _builtins.bool | None = ...,
+        desirable_weight: _builtins.float | None = ...,
+        undesirable_weight: _builtins.float | None = ...,
+        center_rewards_coefficient: _builtins.float | None = ...,
+        disable_dropout: _builtins.bool | None = ...,
         train_file: _builtins.str | None = ...,
         validation_file: _builtins.str | None = ...,
         test_file: _builtins.str | None = ...,
@@ -628,6 +702,10 @@ class JobSpec(_message.Message):
         assistant_only_loss: _builtins.bool | None = ...,
         completion_only_loss: _builtins.bool | None = ...,
         dataset_text_field: _builtins.str | None = ...,
+        text_column_names: _abc.Iterable[_builtins.str] | None = ...,
+        text_column_delimiter: _builtins.str | None = ...,
+        label_column_name: _builtins.str | None = ...,
+        do_regression: _builtins.bool | None = ...,
         overwrite_cache: _builtins.bool | None = ...,
         per_device_train_batch_size: _builtins.int | None = ...,
         gradient_accumulation_steps: _builtins.int | None = ...,
@@ -721,9 +799,9 @@ class JobSpec(_message.Message):
         priority: _builtins.int | None = ...,
         worker_labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "share_prefixes", b"share_prefixes", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "zero_stage", b"zero_stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp", b"fsdp", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lora_target_parameters", b"lora_target_parameters", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "sharded_ddp", b"sharded_ddp", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp", b"fsdp", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lora_target_parameters", b"lora_target_parameters", "loss_type", b"loss_type", "loss_weights", b"loss_weights", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "sharded_ddp", b"sharded_ddp", "share_prefixes", b"share_prefixes", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "text_column_names", b"text_column_names", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

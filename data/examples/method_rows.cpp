@@ -1,0 +1,160 @@
+// RowTokenizer's share for the rows of other methods than `sft`.
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_replace.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/base/text.h"
+#include "data/examples/row_tokenizer.h"
+
+namespace hone::data {
+namespace {
+
+bool is_of_ids(const Row& row) { return row.shape->name == "token ids"; }
+
+float margin_of(const Json& value) {
+  const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+  float margin = 0;
+  if (!absl::SimpleAtof(absl::StrReplaceAll(text, {{",", "."}}), &margin) || !std::isfinite(margin))
+    refuse("margin must be a number, got {:.40}", value.dump());
+  return margin;
+}
+
+std::size_t common_start(const TokenizedRow& one, const TokenizedRow& other) {
+  return std::ranges::mismatch(one.ids, other.ids).in1 - one.ids.begin();
+}
+
+}  // namespace
+
+// As in TRL, the answer is all that follows the tokens which the prompt has by itself too.
+std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
+  Json& fields = answer.row.fields;
+  std::vector<RowImage> images = begin(answer.row).images;
+  if (encoded.examples.empty()) encoded.images = std::move(images);
+  const bool has_prompt = fields.contains("prompt");
+  const bool needs_prompt = !spec::learns_scores(spec_);
+  if (!has_prompt && needs_prompt)
+    refuse("it has no prompt, and its answers begin with no common message");
+
+  if (answer.is_written_out || (fields["completion"].is_string() && !is_chat(answer.row))) {
+    const std::string prompt = with_marks(fields["prompt"].get<std::string>(), encoded);
+    const std::string completion = fields["completion"];
+    encoded.has_empty_answer |= stripped(completion).empty();
+    encoded.has_empty_prompt |= needs_prompt && stripped(prompt).empty();
+    add_text(prompt, completion, encoded);
+    TokenizedRow alone = tokenise({prompt, {}}, true);
+    drop_second_start(prompt, alone);
+    return common_start(alone, encoded.examples.back());
+  }
+
+  const Conversation chat = with_marks(to_conversation(answer.row, form_), encoded);
+  const ChatFormat& format = format_for(chat);
+  const std::string whole = format.mark_everything(chat).text;
+  encoded.examples.push_back(tokenise({whole, {}}, adds_start_to_chat(whole)));
+  const Json& last = chat.messages.back();
+  encoded.has_empty_answer |= visible_text(last).empty() && !last.contains("tool_calls");
+  encoded.used_template = true;
+  if (!needs_prompt) return 0;
+  if (std::ranges::none_of(chat.learnt, std::identity()))
+    refuse("its answer has no message of the assistant's");
+  note_ends(format, chat, encoded);
+  const std::size_t answer_size = fields["completion"].is_array() ? fields["completion"].size() : 1;
+  const std::string prompt = format.prompt(chat.excerpt({{0, chat.messages.size() - answer_size}}));
+  return common_start(tokenise({prompt, {}}, adds_start_to_chat(prompt)), encoded.examples.back());
+}
+
+EncodedRow RowTokenizer::encode_answers(const Row& row) const {
+  EncodedRow encoded{row.shape, row.unused};
+  const bool has_two = row.shape->kind == Shape::Kind::kPreference;
+  std::vector<std::size_t> prompt_sizes;
+  if (is_of_ids(row)) {
+    for (const std::string& name : std::span(row.shape->required).first(has_two ? 2 : 1)) {
+      std::vector<std::int32_t>& ids = encoded.examples.emplace_back().ids;
+      if (row.fields.contains("prompt_ids")) ids = checked_ids(row.fields, "prompt_ids");
+      prompt_sizes.push_back(ids.size());
+      std::ranges::copy(checked_ids(row.fields, name), std::back_inserter(ids));
+    }
+  } else {
+    for (Answer& answer : answers_of(row, form_))
+      prompt_sizes.push_back(add_answer(std::move(answer), encoded));
+  }
+
+  encoded.is_pair = spec::takes_pairs(spec_);
+  if (encoded.is_pair) prompt_sizes.assign(2, std::ranges::min(prompt_sizes));
+  for (std::size_t side = 0; TokenizedRow & example : encoded.examples) {
+    if (example.ids.empty()) refuse("it has an answer without any token");
+    example.labels = example.ids;
+    std::fill_n(example.labels.begin(),
+                spec::learns_scores(spec_) ? example.ids.size() : prompt_sizes[side++], kNoLabel);
+  }
+  if (row.fields.contains("margin")) encoded.values = {{margin_of(row.fields["margin"])}};
+  if (!encoded.is_pair) {
+    encoded.values.push_back({has_two || is_good(row) ? 1.0F : 0.0F});
+    if (has_two) encoded.values.push_back({0.0F});
+  }
+  return encoded;
+}
+
+EncodedRow RowTokenizer::label(const Row& row) const {
+  const std::string& field = row.shape->required.back();
+  return {.shape = row.shape,
+          .unused_fields = row.unused,
+          .label = read_label(row.fields[field], field, spec_)};
+}
+
+TypedTokens RowTokenizer::typed_tokens_of(const Row& row) const {
+  if (!is_of_ids(row)) {
+    std::vector<std::string> texts;
+    for (const std::string& name :
+         std::span(row.shape->required).first(row.shape->required.size() - 1)) {
+      if (row.fields.contains(name)) texts.push_back(text_of(row.fields[name], name));
+    }
+    const std::string& second = row.shape->optional.front();
+    TypedTokens tokens = tokenizer().encode_pair(
+        fmt::to_string(fmt::join(texts, spec_.text_column_delimiter())),
+        row.fields.contains(second) ? std::optional(text_of(row.fields[second], second))
+                                    : std::nullopt,
+        settings_.max_length);
+    for (const std::int32_t id : tokens.ids) checked_id(id, "the tokenizer");
+    return tokens;
+  }
+  const std::vector<std::int32_t> ids = checked_ids(row.fields, "input_ids");
+  const auto beside_ids = [&](const char* field, std::int64_t usual) {
+    std::vector values =
+        row.fields.contains(field) ? integers(row.fields, field) : std::vector(ids.size(), usual);
+    if (values.size() != ids.size())
+      refuse("{} has {} values, but input_ids has {}", field, values.size(), ids.size());
+    return values;
+  };
+  const std::vector types = beside_ids("token_type_ids", 0);
+  TypedTokens tokens;
+  for (std::size_t at = 0; const std::int64_t attended : beside_ids("attention_mask", 1)) {
+    if (attended != 0) {
+      tokens.ids.push_back(ids[at]);
+      tokens.types.push_back(static_cast<std::int32_t>(std::clamp<std::int64_t>(types[at], -1, 2)));
+    }
+    ++at;
+  }
+  return tokens;
+}
+
+EncodedRow RowTokenizer::encode_labelled(const Row& row) const {
+  EncodedRow encoded = label(row);
+  TypedTokens tokens = typed_tokens_of(row);
+  if (tokens.ids.empty()) refuse("its text is empty");
+  const Json& text = row.fields[row.shape->required.front()];
+  encoded.has_empty_prompt =
+      text.is_string() && stripped(text.get_ref<const std::string&>()).empty();
+  encoded.is_cut = tokens.is_cut || std::ssize(tokens.ids) > settings_.max_length;
+  TokenizedRow& example =
+      encoded.examples.emplace_back(tokens.ids, std::vector(tokens.ids.size(), kNoLabel));
+  if (!has_second_type_) return encoded;
+  if (!std::ranges::is_sorted(tokens.types) || tokens.types.front() != 0 || tokens.types.back() > 1)
+    refuse("its token_type_ids must be zeros and then ones");
+  if (const auto second = std::ranges::find(tokens.types, 1); second != tokens.types.end())
+    example.labels[second - tokens.types.begin()] = kSecondText;
+  return encoded;
+}
+
+}  // namespace hone::data

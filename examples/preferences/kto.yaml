@@ -1,0 +1,12 @@
+# Takes each answer of a pair as a good or a bad one by itself. Run it from the root of the checkout:
+#
+#   build/bin/hone run examples/preferences/kto.yaml --output_dir out/kto
+method: kto
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+train_file: examples/preferences/train.jsonl
+validation_file: examples/preferences/validation.jsonl
+
+lora_r: 16
+learning_rate: 3.0e-4
+num_train_epochs: 1
+logging_steps: 3
