@@ -2,6 +2,7 @@
 
 #include "arch/modules.h"
 #include "common/spec/data_parts.h"
+#include "common/spec/methods.h"
 
 namespace hone::arch {
 
@@ -31,9 +32,13 @@ Storage storage_of(const Architecture& model, const Module& module, const Module
 }
 
 double balancing_weight(const Architecture& model, const v1::JobSpec& spec) {
-  if (!model.router_aux_loss_coef) return 0;
+  if (!model.router_aux_loss_coef || spec::method_of(spec) == spec::Method::kDistill) return 0;
   return spec.has_router_aux_loss_coef() ? spec.router_aux_loss_coef()
                                          : *model.router_aux_loss_coef;
+}
+
+bool keeps_base_intact(const v1::JobSpec& spec, const std::optional<LoraConfig>& lora) {
+  return lora && !spec.has_adapter_name_or_path() && lora->modules_to_save.empty();
 }
 
 std::set<Role> trained_roles(const Architecture& model, const v1::JobSpec& spec,

@@ -29,4 +29,7 @@ std::set<Role> trained_roles(const Architecture& model, const v1::JobSpec& spec,
 // The role's learning rate, as a multiple of `learning_rate`.
 double relative_rate(const v1::JobSpec& spec, Role role);
 
+// Whether the model with its adapter turned off stays the model as the job found it.
+bool keeps_base_intact(const v1::JobSpec& spec, const std::optional<LoraConfig>& lora);
+
 }  // namespace hone::arch

@@ -20,6 +20,8 @@ from tables import print_head, print_row
 # The relative difference that rounding may make in a loss or a gradient's norm.
 ROUNDING = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 5e-2, "fp8": 1e-1}
 LORA = {"lora_r": 16}
+# Without a tokenizer, an answer is spelt as its ids.
+ODD_END = json.dumps({"type": "regex", "pattern": r"[0-4]\D*$"})
 TRAINING: dict[str, Keys] = {
     "bf16": {"dtype": "bf16"},
     "fp16": {},
@@ -39,6 +41,20 @@ TRAINING: dict[str, Keys] = {
     "kto": {"method": "kto", "dtype": "bf16"},
     "reward": {"method": "reward", "dtype": "fp32"},
     "encoder": {"method": "classify", "family": "modernbert", "dtype": "bf16"},
+    # Only in fp32 do both devices sample the same answers.
+    "grpo": LORA
+    | {
+        "method": "grpo",
+        "dtype": "fp32",
+        "lengths": [75, 29, 3, 40],
+        "graders": ODD_END,
+        "num_generations": 4,
+        "max_completion_length": 6,
+        "temperature": 0.8,
+        "beta": 0.1,
+        "num_iterations": 2,
+    },
+    "distill": {"method": "distill", "dtype": "bf16", "teacher": "gemma2", "lmbda": 0, "beta": 0.5},
     "cudnn": {"experiments": "cudnn_attention", "lengths": [64, 64]},
     "wide_lora": LORA | {"experiments": "wide_lora"},
     "qlora": LORA | {"load_in_4bit": True, "lora_dropout": 0.1, "gradient_checkpointing": True},
@@ -62,8 +78,11 @@ class Checks:
         lengths: list[int] | None = None,
         method: str = "sft",
         shared: int = 0,
+        teacher: str | None = None,
         **keys: object,
     ) -> Keys:
+        if teacher:
+            keys["teacher_model_name_or_path"] = self.job(teacher)["model"]
         lengths = lengths or [75, 29, 3]
         job = write_job(self.folder, family, self.options.width, lengths, method, shared)
         return job | {"dtype": "fp16"} | keys
@@ -74,7 +93,8 @@ class Checks:
         worst = max(
             abs(ours[step].metrics[name] / plain[step].metrics[name] - 1)
             for step in plain
-            for name in ("loss", "grad_norm")
+            # GRPO's loss is close to 0.
+            for name in (["grad_norm"] if keys["method"] == "grpo" else ["loss", "grad_norm"])
         )
         if not worst <= ROUNDING[keys["dtype"]]:
             raise ValueError(f"off by {worst:.1e}")
@@ -111,10 +131,17 @@ class Checks:
                 raise ValueError("it did not run out")
         return found
 
-    def generation(self) -> str:
-        prompts = self.folder / "prompts.jsonl"
-        prompts.write_text('{"input_ids": [5, 6, 7]}\n{"input_ids": [9]}\n')
-        keys = {"model": self.job()["model"], "messages": prompts, "max_new_tokens": 8}
+    def generation(self, family: str) -> str:
+        prompts, common = self.folder / "prompts.jsonl", list(range(5, 45))
+        prompts.write_text(
+            "".join(json.dumps({"input_ids": ids}) + "\n" for ids in (common, [*common, 7], [9]))
+        )
+        keys = {
+            "model": self.job(family)["model"],
+            "messages": prompts,
+            "max_new_tokens": 8,
+            "n": 2,
+        }
         words = ["generate", "--json", "--dtype=fp32", "--temperature=1", "--top_k=5", *flags(keys)]
         answers = {self.there.hone(*words, f"--device={on}") for on in (self.options.device, "cpu")}
         if len(answers) > 1:
@@ -122,7 +149,14 @@ class Checks:
         return "the same answers"
 
     def by_name(self) -> dict[str, Callable[[], str]]:
-        others = {"resume": self.resume, "retry": self.retry, "generation": self.generation}
+        writers = {
+            "generation": "llama",
+            "generation_delta": "qwen3_5_text",
+            "generation_sinks": "gpt_oss",
+        }
+        others = {"resume": self.resume, "retry": self.retry} | {
+            name: partial(self.generation, family) for name, family in writers.items()
+        }
         return {name: partial(self.training, name) for name in TRAINING} | others
 
 

@@ -79,7 +79,7 @@ PEERS: dict[str, tuple[Keys, Keys]] = {
     "Trainer with Liger": ({}, {"use_liger_kernel": True}),
     "Trainer, compiled": ({}, {"torch_compile": True}),
 }
-# The seconds and the loss of each step.
+# The seconds of each step, and its loss or another figure.
 Steps = list[tuple[float, float]]
 
 
@@ -131,13 +131,18 @@ def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, on_cpu: bool) -> St
     return timer.beside([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
-def run_hone(options: argparse.Namespace, model: Path, rows: Rows, keys: Keys) -> Steps:
+def run_hone(
+    options: argparse.Namespace, model: Path, rows: Rows, keys: Keys, figure: str = "loss"
+) -> Steps:
     file = model.parent / "rows.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     worker = {"HONE_DEVICE": options.device, "HONE_MODEL_ROOT": str(model)}
     with start_service(options, worker | {"HONE_THREADS": str(torch.get_num_threads())}) as service:
         steps = service.train(keys | {"model": model, "train_file": file, "lora_r": RANK})
-    return [(step.metrics["seconds"], step.metrics["loss"]) for step in steps.values()]
+    return [
+        (step.metrics["seconds"], (step.metrics | step.metrics["metrics"])[figure])
+        for step in steps.values()
+    ]
 
 
 def compare(name: str, options: argparse.Namespace, folder: Path) -> None:

@@ -9,12 +9,15 @@
 #include "worker/ops/adamw.h"
 #include "worker/ops/cross_entropy.h"
 #include "worker/ops/dispatch.h"
+#include "worker/ops/divergence.h"
 #include "worker/ops/dropout.h"
 #include "worker/ops/fp8.h"
 #include "worker/ops/gate.h"
 #include "worker/ops/nf4.h"
 #include "worker/ops/norm.h"
+#include "worker/ops/paged_attention.h"
 #include "worker/ops/rope.h"
+#include "worker/ops/sampling.h"
 #include "worker/self_test/checks.h"
 
 namespace hone::ops {
@@ -88,6 +91,9 @@ class Bench {
          seconds_of([&](int) { cross_entropy_(plan_, logits, labels, 0, one); }));
     show("cross-entropy with a soft cap", 2.0 * logits.nbytes(),
          seconds_of([&](int) { cross_entropy_(plan_, logits, labels, 0, one, 30); }));
+    const Tensor teacher = logits.clone();
+    show("divergence from a teacher", 3.0 * logits.nbytes(),
+         seconds_of([&](int) { divergence_(plan_, logits, teacher, {}, one, {}); }));
 
     const Tensor master = matrix(kInner).detach().flatten().to(at::kFloat);
     const Trained trained{master, master.to(at::kBFloat16), master.clone()};
@@ -111,6 +117,27 @@ class Bench {
     rows.assign(plan_, master, at::kBFloat16);
     show("NF4 to bf16", buffer.nbytes() + 2.0 * master.numel(),
          seconds_of([&](int) { expand(plan_, {rows}, at::kBFloat16); }));
+  }
+
+  // A token for each of up to 64 sequences of 2,048.
+  void generation() const {
+    constexpr std::int32_t kPages = 2048 / kPageTokens;
+    const std::int64_t count = std::min<std::int64_t>(rows_, 64);
+    const auto options = at::TensorOptions(device_).dtype(at::kBFloat16);
+    const Tensor cache = at::randn({2, count * kPages * kPageTokens, kKvHeads, kHeadDim}, options);
+    const Qkv qkv{at::randn({count, kHeads, kHeadDim}, options), cache[0], cache[1]};
+    PagedSequences sequences;
+    for (std::vector<std::int32_t> pages(kPages); sequences.size() < count;) {
+      std::iota(pages.begin(), pages.end(), sequences.size() * kPages);
+      sequences.add(1, kPages * kPageTokens, pages);
+    }
+    show("paged attention", cache.nbytes(),
+         seconds_of([&](int) { paged_attention(plan_, qkv, sequences, {.scale = 0.1}); }));
+    const Tensor logits = at::randn({count, kVocabulary}, device_);
+    for (const auto& [name, top_p] : {std::pair("sampling", 1.0F), {"sampling with top_p", 0.9F}}) {
+      const std::vector rules(count, SamplingRule{.temperature = 1, .top_p = top_p});
+      show(name, logits.nbytes(), seconds_of([&](int) { sample(plan_, logits, rules); }));
+    }
   }
 
  private:
@@ -173,6 +200,7 @@ int main(int argc, char** argv) {
     const hone::ops::Bench bench(rows);
     bench.layers();
     bench.loss_and_update();
+    bench.generation();
     return 0;
   });
 }

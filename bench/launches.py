@@ -43,7 +43,9 @@ def count(name: str, options: argparse.Namespace, folder: Path) -> list[object]:
     environment = {"HONE_DEVICE": f"standin:{card}", "STANDIN_LOG": str(log)}
     with start_service(options, environment) as service:
         log.write_text("")
-        service.train(write_job(folder, family, options.width, lengths, keys.get("method", "sft")) | keys)
+        service.train(
+            write_job(folder, family, options.width, lengths, keys.get("method", "sft")) | keys
+        )
     waits = [json.loads(line) for line in log.read_text().splitlines()]
     # A steady step lies between two of the delayed reads of a result.
     reads = [i for i, wait in enumerate(waits) if wait["cause"] == "event" and wait["still_queued"]]

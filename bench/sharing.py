@@ -1,9 +1,9 @@
 """Shared prefixes beside a plain PyTorch loop, and DPO beside TRL. All train LoRA 16.
 
 `shared` has 16 rows a step, with 384 tokens in common and 32 of their own. `apart` has rows of that
-length with nothing in common. `dpo` has pairs whose prompts are three times as long as their answers.
-The model has SmolLM2 135M's shape on a CPU and Qwen3 0.6B's on a GPU, with random weights. Only the
-steps after the warm-up are timed.
+length with nothing in common. `dpo` has pairs whose prompts are three times as long as their
+answers. The model has SmolLM2 135M's shape on a CPU and Qwen3 0.6B's on a GPU, with random weights.
+Only the steps after the warm-up are timed.
 """
 
 import argparse

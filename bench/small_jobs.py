@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 
 def make_row(method: str, ids: list[int], number: int) -> Keys:
-    if method == "sft":
+    if method in ("sft", "grpo", "distill"):
         return {"input_ids": ids}
     if method == "classify":
         return {"input_ids": ids, "label": number % 3}
@@ -53,7 +53,8 @@ def write_job(
         ),
         "qwen3_moe": llama | experts,
         "gpt_oss": llama | sliding | dict(num_local_experts=8, intermediate_size=width),
-        "modernbert": llama | dict(local_attention=16, pad_token_id=0, cls_token_id=1, sep_token_id=2),
+        "modernbert": llama
+        | dict(local_attention=16, pad_token_id=0, cls_token_id=1, sep_token_id=2),
         # Its vocabulary is odd, as the real one is, and it keeps its dropout.
         "gpt2": dict(vocab_size=8 * width + 1, n_embd=width, n_layer=2, n_head=4),
     }

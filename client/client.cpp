@@ -149,6 +149,40 @@ v1::Job Client::watch(const std::string& job, bool follow,
   return latest;
 }
 
+void Client::serve_as_scorer(const std::string& job,
+                             const std::function<v1::Scores(const v1::Rollouts&)>& score,
+                             const std::function<void()>& on_ready) const {
+  const rpc::Connection patient = connection_.with_patience(std::nullopt);
+  Jobs& stub = *std::get<0>(stubs_);
+  v1::WatchRolloutsRequest request;
+  request.set_name(job_name(job));
+  const auto answer = [&](const v1::Rollouts& rollouts) {
+    v1::SubmitScoresRequest reply;
+    reply.set_name(request.name());
+    try {
+      *reply.mutable_scores() = score(rollouts);
+    } catch (const Error& error) {
+      if (error.code() == Code::kCancelled) throw;
+      reply.set_failure(as_valid_utf8(error.what()));
+    }
+    reply.mutable_scores()->set_rollouts_id(rollouts.id());
+    patient.call(stub, &Jobs::SubmitScores, reply, stop_);
+    if (!reply.failure().empty())
+      fail(Code::kFailedPrecondition, "the scorer failed: {}", reply.failure());
+  };
+  bool is_ready = false;
+  patient.repeat(
+      [&](grpc::ClientContext& context, const auto& progressed) {
+        const auto stream = stub.WatchRollouts(&context, request);
+        for (v1::WatchRolloutsResponse news; stream->Read(&news); progressed()) {
+          if (!std::exchange(is_ready, true)) on_ready();
+          if (news.has_rollouts()) answer(news.rollouts());
+        }
+        return stream->Finish();
+      },
+      stop_);
+}
+
 std::vector<v1::Event> Client::history(const std::string& job) const {
   std::vector<v1::Event> events;
   watch(job, false, [&](const v1::WatchJobResponse& news) {

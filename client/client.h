@@ -60,6 +60,12 @@ class Client {
   v1::Job watch(const std::string& job, bool follow,
                 const std::function<void(const v1::WatchJobResponse&)>& on_news,
                 std::int64_t after_sequence = 0) const;
+  // Is the job's scorer until the job ends, across restarts of the server. `on_ready` is called
+  // once the server knows. If `score` throws an Error, the job's log gets it, and so does the
+  // caller.
+  void serve_as_scorer(const std::string& job,
+                       const std::function<v1::Scores(const v1::Rollouts&)>& score,
+                       const std::function<void()>& on_ready) const;
   // The log so far, with each step once.
   std::vector<v1::Event> history(const std::string& job) const;
 

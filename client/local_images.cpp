@@ -29,7 +29,8 @@ void passing_over_faults(const std::function<void()>& read) try {
 
 struct Collector {
   const v1::JobSpec& spec;
-  data::RowForm form{spec, /*reads_images=*/true};
+  data::Reading reading;
+  data::RowForm form{spec, reading, /*reads_images=*/true};
   std::optional<fs::path> folder =
       spec.has_image_folder() ? std::optional(expand_home(spec.image_folder())) : std::nullopt;
   // For each path that a row gives: what it means for each file of rows.
@@ -62,7 +63,7 @@ struct Collector {
 
   void add_prompt(const std::string& text, const fs::path& file) {
     const Json typed = parse_object(text, "");
-    add(form.read_prompt(typed.get_ref<const data::TypedRow&>()), file);
+    add(form.read_one(typed.get_ref<const data::TypedRow&>()), file);
   }
 
   void add_whole_folder() {
@@ -96,7 +97,8 @@ struct Collector {
 std::optional<LocalInput> pack_local_images(const v1::Job& job,
                                             const std::vector<LocalInput>& inputs,
                                             const fs::path& prompts_file) {
-  Collector collector{job.spec()};
+  const bool reads_prompts = job.kind() == v1::Job::GENERATE || spec::reads_prompts(job.spec());
+  Collector collector{job.spec(), reads_prompts ? data::Reading::kPrompt : data::Reading::kExample};
   if (collector.folder && !fs::is_directory(*collector.folder))
     refuse("{}: {} is not a folder", spec::kImagesKey, job.spec().image_folder());
   bool rows_are_elsewhere = job.spec().has_dataset_name();

@@ -9,6 +9,7 @@
 #include "common/formats/data_format.h"
 #include "common/formats/model_folder.h"
 #include "common/hub/repository.h"
+#include "common/spec/keys.h"
 #include "common/spec/resolve.h"
 #include "data/files/records.h"
 
@@ -134,9 +135,14 @@ struct Finder {
     }
     name = folder;
     if (models == Models::kReadInPlace) return;
-    for (const auto& names :
-         {description_file_names(folder),
-          weight_file_names(folder, key == spec::kAdapterKey ? kAdapterStem : kModelStem)}) {
+    // A teacher or a reward model may be either, or an adapter beside its base.
+    const bool is_frozen = key == spec::kTeacherKey || key == spec::kRewardModelKey;
+    std::vector<std::vector<std::string>> lists = {description_file_names(folder)};
+    if (key == spec::kAdapterKey || (is_frozen && has_adapter(folder)))
+      lists.push_back(weight_file_names(folder, kAdapterStem));
+    if (is_frozen ? has_model(folder) : key != spec::kAdapterKey)
+      lists.push_back(weight_file_names(folder, kModelStem));
+    for (const std::vector<std::string>& names : lists) {
       for (const std::string& file : names) {
         if (fs::exists(folder / file)) inputs.push_back({folder / file, fs::path(key) / file});
       }
@@ -179,16 +185,12 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models,
 
   Finder finder{models, {}};
   Problems problems;
-  if (has_model) {
-    problems.collect(
-        [&] { finder.add_model(spec::kModelKey, *spec.mutable_model_name_or_path()); });
+  for (const auto& [key, resolved_name] : spec::named_models(resolved.spec())) {
+    const auto& reflection = *v1::JobSpec::GetReflection();
+    std::string name = reflection.GetString(spec, spec::find_field(key));
+    problems.collect([&, key = key] { finder.add_model(key, name); });
+    reflection.SetString(&spec, spec::find_field(key), name);
   }
-  if (resolved.spec().has_adapter_name_or_path()) {
-    problems.collect(
-        [&] { finder.add_model(spec::kAdapterKey, *spec.mutable_adapter_name_or_path()); });
-  }
-  if (resolved.spec().has_vision_tower())
-    problems.collect([&] { finder.add_model(spec::kTowerKey, *spec.mutable_vision_tower()); });
   if (resolved.spec().has_resume_from_checkpoint()) {
     problems.collect([&] { finder.add_checkpoint(spec.resume_from_checkpoint()); });
   }

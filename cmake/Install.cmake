@@ -64,6 +64,6 @@ set(CPACK_DEBIAN_LIBTORCH_PACKAGE_SHLIBDEPS OFF)
 set(CPACK_DEBIAN_LIBTORCH_PACKAGE_DEPENDS "libstdc++6, zlib1g")
 set(CPACK_DEBIAN_DEV_PACKAGE_SHLIBDEPS OFF)
 string(JOIN ", " CPACK_DEBIAN_DEV_PACKAGE_DEPENDS libabsl-dev "libcurl4-openssl-dev | libcurl-dev"
-       libexif-dev libgrpc++-dev libjpeg-dev libminizip-dev libpcre2-dev libpng-dev libprotobuf-dev
-       libspdlog-dev libssl-dev libwebp-dev libyaml-cpp-dev nlohmann-json3-dev pkg-config)
+       libexif-dev libgrpc++-dev libjpeg-dev libminizip-dev libmuparser-dev libpcre2-dev libpng-dev
+       libprotobuf-dev libspdlog-dev libssl-dev libwebp-dev libyaml-cpp-dev nlohmann-json3-dev pkg-config)
 include(CPack)

@@ -6,7 +6,7 @@ add_library(hone_common STATIC
   formats/checkpoint_folder.cpp formats/data_format.cpp formats/model_folder.cpp formats/pickle.cpp
   formats/safetensors.cpp formats/tensor_files.cpp formats/torch_file.cpp
   spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/methods.cpp spec/optimizers.cpp spec/parse.cpp
-  spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/schedule.cpp spec/uses.cpp
+  spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/rollouts.cpp spec/schedule.cpp spec/uses.cpp
   tasks/devices.cpp tasks/self_test.cpp tasks/task.cpp)
 target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"

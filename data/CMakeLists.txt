@@ -19,8 +19,7 @@ add_custom_target(hone_bridge DEPENDS "${bridge}")
 file(GLOB_RECURSE deciding_sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS *.cpp *.h
      bridge/src/*.rs bridge/Cargo.lock ../arch/families/*)
 list(APPEND deciding_sources common/base/text.cpp common/formats/data_format.cpp common/spec/data_parts.cpp
-  common/spec/methods.cpp
-     proto/hone/v1/job_spec.proto)
+     common/spec/methods.cpp proto/hone/v1/job_spec.proto)
 list(TRANSFORM deciding_sources PREPEND "${PROJECT_SOURCE_DIR}/" OUTPUT_VARIABLE deciding_paths)
 set(hashes "${CMAKE_CURRENT_BINARY_DIR}/source_hashes")
 add_custom_command(
@@ -42,18 +41,20 @@ add_library(hone_data STATIC
   examples/packer.cpp examples/pair_format.cpp examples/row_tokenizer.cpp examples/sampler.cpp
   examples/method_rows.cpp examples/prefix_tree.cpp examples/step_split.cpp examples/token_file.cpp
   images/decode.cpp images/pack.cpp images/processor.cpp images/resample.cpp
-  generation/decoding.cpp generation/scores.cpp
-  prepare/forecast.cpp prepare/image_placer.cpp prepare/model_keys.cpp prepare/new_llava.cpp
+  generation/decoding.cpp generation/scores.cpp generation/stop_strings.cpp
+  rewards/graders.cpp rewards/json_schema.cpp rewards/text_template.cpp
+  prepare/forecast.cpp prepare/frozen_models.cpp prepare/image_placer.cpp prepare/model_keys.cpp prepare/new_llava.cpp
   prepare/job_model.cpp prepare/part_writer.cpp prepare/pinned_inputs.cpp prepare/prepare.cpp prepare/report.cpp
   prepare/steps.cpp prepare/stored_model.cpp prepare/token_cache.cpp prepare/tokenisation.cpp
   source_hashes.inc)
 add_dependencies(hone_data hone_bridge)
+target_include_directories(hone_data SYSTEM PRIVATE "${HONE_VALIJSON_INCLUDE_DIR}")
 target_link_libraries(hone_data PUBLIC hone_arch
                       PRIVATE "$<BUILD_INTERFACE:${bridge}>"
                               "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/hone/libhone_bridge.a>"
-                              PkgConfig::images Threads::Threads ${CMAKE_DL_LIBS})
+                              PkgConfig::images PkgConfig::muparser Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(hone_data REUSE_FROM hone_common)
-hone_unity(hone_data)
+hone_unity(hone_data APART rewards/graders.cpp rewards/json_schema.cpp)
 
 add_library(hone_sentencepiece MODULE tokenizers/sentencepiece_module.cpp)
 target_link_libraries(hone_sentencepiece PRIVATE PkgConfig::sentencepiece)

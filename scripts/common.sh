@@ -49,7 +49,7 @@ install_build_packages() {
   install_packages \
     build-essential ca-certificates ccache cmake file mold ninja-build pkg-config python3-venv time \
     libabsl-dev libcli11-dev libcurl4-openssl-dev libgloo-dev libgmock-dev libgrpc++-dev libgtest-dev \
-    libexif-dev libjpeg-dev libpng-dev libwebp-dev \
+    libexif-dev libjpeg-dev libmuparser-dev libpng-dev libvalijson-dev libwebp-dev \
     libminizip-dev libpcre2-dev libprotobuf-dev libsentencepiece-dev libspdlog-dev libsqlite3-dev libssl-dev \
     libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
   install_rust

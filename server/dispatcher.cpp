@@ -60,7 +60,9 @@ void make_room(ServerState& server) {
   const std::vector<v1::Worker> workers = server.fleet.workers();
   int devices = 0;
   for (const v1::Worker& worker : workers) devices += worker.devices_size();
-  const auto can_run = [&](const v1::Job& job) { return find_obstacle(job, workers).empty(); };
+  const auto can_run = [&](const v1::Job& job) {
+    return find_obstacle(job, workers).empty() && !server.scorers.lacks_one(job);
+  };
   const std::vector<JobRecord> waiting = server.store.read([&](Tables& tables) {
     const bool is_urgent = !tables.jobs.waiting(v1::Job::QUEUED, lowest + 1, 1, can_run).empty();
     // The jobs before an urgent one would get the device that it cleared.
@@ -128,6 +130,7 @@ std::optional<JobRecord> Dispatcher::find_next(Tables& tables, const v1::ClaimJo
   // A job that can never have enough devices holds none.
   const auto suits = [&](const v1::Job& job) {
     if (!request.has_device()) return !why_not(job, worker);
+    if (server_.scorers.lacks_one(job)) return false;
     if (is_cpu(request.device()) && job.spec().backend() == "auto" &&
         !server_.fleet.gpu_workers().empty() &&
         (server_.fleet.awaits_gpu_worker() || waits_for_gpu(job, server_.fleet.workers())))
@@ -206,6 +209,15 @@ v1::ReportProgressResponse Dispatcher::report(const v1::ReportProgressRequest& r
   response.set_stopping(record->job().stopping());
   response.set_meeting_place(record->meeting_place());
   return response;
+}
+
+v1::RequestScoresResponse Dispatcher::request_scores(
+    const v1::RequestScoresRequest& request) const {
+  const JobId id = job_id(request.lease().job());
+  server_.store.read([&](Tables& tables) {
+    require_lease(tables.jobs.find(id), request.lease().id(), caller_, 0);
+  });
+  return server_.scorers.request(id, request.rollouts());
 }
 
 void Dispatcher::finish(const v1::FinishLeaseRequest& request) const {

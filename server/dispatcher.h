@@ -15,6 +15,8 @@ class Dispatcher {
   // the device is held for it until enough are free, and then all of them are granted at once.
   v1::ClaimJobResponse claim(const v1::ClaimJobRequest& request) const;
   v1::ReportProgressResponse report(const v1::ReportProgressRequest& request) const;
+  // Does not wait.
+  v1::RequestScoresResponse request_scores(const v1::RequestScoresRequest& request) const;
   void finish(const v1::FinishLeaseRequest& request) const;
 
  private:

@@ -293,6 +293,7 @@ void JobChange::interrupt(Interruption interruption, int most_crashes) {
     case Interruption::WORKER_STOPPED:
     case Interruption::PREEMPTED:
     case Interruption::PAUSED:
+    case Interruption::NO_SCORER:
       break;
     case Interruption::DAMAGED_FILE:
       if (job().state() == Job::RUNNING && forget_lost_files()) break;

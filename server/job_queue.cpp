@@ -4,7 +4,7 @@
 #include "common/base/hash.h"
 #include "common/base/text.h"
 #include "common/rpc/connection.h"
-#include "common/spec/uses.h"
+#include "common/spec/resolve.h"
 #include "server/placement.h"
 #include "server/submission.h"
 
@@ -43,6 +43,9 @@ void JobQueue::add_obstacles(std::span<v1::Job> jobs) const {
     if (waits(job)) {
       if (!workers) workers = server_.fleet.workers();
       job.set_obstacle(find_obstacle(job, *workers));
+      if (job.state() == v1::Job::QUEUED && job.obstacle().empty() &&
+          server_.scorers.lacks_one(job))
+        job.set_obstacle(spec::kAwaitsScorer);
     }
     const bool is_live = waits(job) || job.state() == v1::Job::RUNNING;
     if (is_live && !of_the_server.empty()) job.set_obstacle(of_the_server);
@@ -114,6 +117,16 @@ std::vector<v1::Job> JobQueue::list(JobId before, int limit) const {
 v1::Job JobQueue::act(JobId id, const std::function<void(JobChange&)>& action) const {
   return with_obstacle(
       server_.change([&](Tables& tables) { return find(tables, id); }, action)->job());
+}
+
+void JobQueue::score(const v1::SubmitScoresRequest& request) const {
+  const JobId id = job_id(request.name());
+  const JobRecord record = server_.store.read([&](Tables& tables) { return find(tables, id); });
+  if (request.failure().empty()) return server_.scorers.answer(record.job(), request.scores());
+  if (!server_.scorers.dismiss(id, request.scores().rollouts_id())) return;
+  act(id, [&](JobChange& change) {
+    change.warn(fmt::format("the scorer failed: {:.2000}", request.failure()));
+  });
 }
 
 JobQueue::Log JobQueue::read_log(JobId id, std::int64_t after_sequence) const {

@@ -18,6 +18,7 @@ class JobQueue {
   std::vector<v1::Job> list(JobId before, int limit) const;
   // `action` is one of those that JobChange has for users.
   v1::Job act(JobId id, const std::function<void(JobChange&)>& action) const;
+  void score(const v1::SubmitScoresRequest& request) const;
 
   struct Log {
     // The job and some of its events, as they were at one moment.

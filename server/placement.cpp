@@ -13,10 +13,7 @@ namespace {
 
 std::vector<std::string> read_in_place(const v1::Job& job) {
   std::vector<std::string> paths;
-  for (const auto& [key, path] :
-       {std::pair(spec::kModelKey, job.spec().model_name_or_path()),
-        std::pair(spec::kTowerKey, job.spec().vision_tower()),
-        std::pair(spec::kAdapterKey, job.spec().adapter_name_or_path())}) {
+  for (const auto& [key, path] : spec::named_models(job.spec())) {
     if (path.starts_with('/') && !spec::has_input(job, key)) paths.push_back(path);
   }
   return paths;
@@ -95,6 +92,7 @@ std::string needs_of(const v1::Job& job) {
   for (const std::string& label : job.spec().worker_labels())
     needs += fmt::format(" label {:?}", label);
   for (const std::string& path : read_in_place(job)) needs += fmt::format(" path {:?}", path);
+  if (spec::needs_scorer(job.spec())) needs += " the scorer of " + job.name();
   return needs;
 }
 

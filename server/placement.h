@@ -29,7 +29,8 @@ bool waits_for_gpu(const v1::Job& job, const std::vector<v1::Worker>& workers);
 // What its priority counts for against other users' jobs.
 std::int64_t shared_priority(const v1::Job& job);
 
-// The same for two jobs only if the answers above are. It is never empty.
+// The same for two jobs only if the answers above are, and neither needs a scorer. It is never
+// empty.
 std::string needs_of(const v1::Job& job);
 
 // The text of Job.obstacle, for a job that waits.

@@ -7,6 +7,7 @@
 #include "server/fleet.h"
 #include "server/job_change.h"
 #include "server/notifier.h"
+#include "server/scorers.h"
 
 namespace hone::server {
 
@@ -57,6 +58,7 @@ class ServerState {
   Store store;
   Fleet fleet;
   Notifier notifier;
+  Scorers scorers{options.clock, notifier};
 
  private:
   void announce(const JobRecord& before, const JobChange& change);

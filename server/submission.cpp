@@ -57,8 +57,7 @@ void take_model_from(const v1::Job& source, v1::Job& job) {
 void check_inputs(const v1::Job& job) {
   const v1::JobSpec& spec = job.spec();
   std::map<std::string, int> counts = {{spec::kModelKey, 0}, {spec::kImagesKey, 0}};
-  if (spec.has_vision_tower()) counts[spec::kTowerKey];
-  if (spec.has_adapter_name_or_path()) counts[spec::kAdapterKey];
+  for (const auto& [key, name] : spec::named_models(spec)) counts[key];
   if (spec.has_resume_from_checkpoint()) counts[spec::kResumeKey];
   if (spec.has_dataset_name()) counts[spec::kDatasetKey];
   std::vector<spec::DataPart> parts = spec::data_parts(spec);

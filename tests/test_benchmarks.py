@@ -12,6 +12,8 @@ import cpu
 import each_path
 import families
 import final_loss
+import generation
+import grpo
 import launches
 import llava
 import memory
@@ -197,6 +199,24 @@ def test_sharing_starts_from_the_peers_loss(run, monkeypatch):
         assert max(first) - min(first) <= 2e-4
 
 
+def test_generation_writes_as_many_tokens_as_transformers(run, chatting_model):
+    rows = table(run(generation, model=chatting_model, tokens=3, rounds=1))
+    assert [row["Tokens"] for row in rows[:4]] == ["96", "96", "3", "3"]
+    assert [row["Generator"] for row in rows if row["Target"]] == [
+        "transformers",
+        "The memory's limit",
+    ]
+
+
+def test_grpo_has_answers_as_long_as_trls(run, monkeypatch):
+    monkeypatch.setitem(sharing.SHAPES["cpu"], "num_hidden_layers", 1)
+    rows = table(run(grpo, "even", steps=1, batch_size=8, tokens=3))
+    assert [(row["Trainer"], row["Tokens an answer"]) for row in rows] == [
+        ("Hone", "3.0"),
+        ("TRL", "3.0"),
+    ]
+
+
 def test_launches_counts_a_steady_step(run):
     rows = table(run(launches, "--cases", "Every weight", "Adafactor", width=64, tokens=64))
     assert [row["Waits"] for row in rows] == ["1", "2"]
@@ -206,6 +226,7 @@ def test_launches_counts_a_steady_step(run):
 @pytest.mark.long
 def test_each_path_of_the_newer_layers_passes_on_the_stand_in(run):
     jobs = ["soft_caps", "wide_heads", "delta_net", "experts", "experts_qlora", "sinks"]
+    jobs += ["grpo", "distill", "generation_delta", "generation_sinks"]
     rows = table(run(each_path, "--only", *jobs, device="standin:h100", width=32))
     assert [row["Result"] for row in rows] == len(jobs) * ["passed"]
 

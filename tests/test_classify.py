@@ -7,12 +7,11 @@ import tempfile
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from pytest import approx
 from transformers import (
     AutoConfig,
     AutoModelForMaskedLM,
-    AutoModelForSequenceClassification,
     AutoTokenizer,
     Trainer,
     TrainingArguments,
@@ -100,7 +99,9 @@ def run(folder, model, rows, held_out, name="result", **keys):
         train_file=write_rows(folder / "train.jsonl", rows),
         validation_file=write_rows(folder / "validation.jsonl", held_out),
     )
-    return train_warm(folder / name, method="classify", model=model, logging_steps=1, **KEYS | files | keys)
+    return train_warm(
+        folder / name, method="classify", model=model, logging_steps=1, **KEYS | files | keys
+    )
 
 
 def compare(folder, model, kind="one", adapter=None, ours=None, **keys):
@@ -111,7 +112,9 @@ def compare(folder, model, kind="one", adapter=None, ours=None, **keys):
     assert_same_log(run(folder, model, rows, held_out, **own), state)
     result = load_scorer(model, folder / "result") if adapter else load_scorer(folder / "result")
     ids = torch.tensor([[1, 20, 21, 30, 31, 9, 2]])
-    torch.testing.assert_close(result.eval()(ids).logits, theirs.eval()(ids).logits, rtol=0, atol=2e-3)
+    torch.testing.assert_close(
+        result.eval()(ids).logits, theirs.eval()(ids).logits, rtol=0, atol=2e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,7 +154,9 @@ def test_so_does_an_adapter_of_pefts(tmp_path, family):
 
 
 def test_so_do_ranks_that_recompute_in_several_passes(tmp_path):
-    model = make_scorer(tmp_path / "model", "modernbert", 3, classifier_pooling="cls", norm_bias=True)
+    model = make_scorer(
+        tmp_path / "model", "modernbert", 3, classifier_pooling="cls", norm_bias=True
+    )
     ranks = dict(num_processes=2, zero_stage=3, per_device_train_batch_size=2)
     compare(tmp_path, model, ours=ranks | dict(gradient_checkpointing=True, max_tokens_per_pass=25))
 
@@ -168,7 +173,9 @@ def named(count, seed=0):
     draw = random.Random(seed)
     classes = [draw.randrange(3) for _ in range(count)]
     names = ["spam", "ham", "eggs"]
-    return [{"text": f"{WORDS[one]} {sentence(draw, 0, 2)}", "label": names[one]} for one in classes]
+    return [
+        {"text": f"{WORDS[one]} {sentence(draw, 0, 2)}", "label": names[one]} for one in classes
+    ]
 
 
 @pytest.mark.parametrize("family", ENCODERS)
@@ -180,7 +187,7 @@ def test_a_new_head_is_saved_whole_with_its_names(tmp_path, family, keys):
     if keys == dict(lora_r=4):
         head = json.loads((result / "head_config.json").read_text())
         head["id2label"] = dict(enumerate(head["id2label"].values()))
-        scorers.append(AutoModelForSequenceClassification.from_pretrained(result, **head))
+        scorers.append(AutoPeftModelForSequenceClassification.from_pretrained(result, **head))
     if keys:
         hone("export", result, format="merged", output=(result := tmp_path / "merged"))
     batch = AutoTokenizer.from_pretrained(result)([row["text"] for row in held_out], padding=True)
@@ -210,7 +217,9 @@ def test_f1_chooses_the_best_and_a_resume_under_dropout_ends_with_the_same_bytes
     assert whole["best_metric"] == max(column(whole, "eval_f1"))
     train_warm(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-6", **keys)
     train_warm(tmp_path / "undropped", disable_dropout=True, **keys)
-    weights = {run.name: (run / "model.safetensors").read_bytes() for run in tmp_path.glob("[wru]*/")}
+    weights = {
+        run.name: (run / "model.safetensors").read_bytes() for run in tmp_path.glob("[wru]*/")
+    }
     assert weights["whole"] == weights["resumed"] != weights["undropped"]
 
 
@@ -229,8 +238,12 @@ def test_an_encoder_is_refused_for_what_it_cannot_do(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", named(6))
     assert "only method: classify or reward" in refusal("check", model=model, train_file=rows)
     assert "cannot write text" in refusal("generate", model=model, prompt="ba")
-    assert "does not train one" in refusal("check", method="classify", model=model, validation_file=rows)
-    assert "does not train one" in refusal("export", model, format="merged", output=tmp_path / "out")
+    assert "does not train one" in refusal(
+        "check", method="classify", model=model, validation_file=rows
+    )
+    assert "does not train one" in refusal(
+        "export", model, format="merged", output=tmp_path / "out"
+    )
 
 
 PUBLISHED = {
@@ -270,6 +283,10 @@ def test_a_real_encoder_learns_the_example(tmp_path, monkeypatch, name):
     texts, labels = zip(*(line.rsplit(",", 1) for line in lines), strict=True)
     answers = pipeline("text-classification", tmp_path)(list(texts), top_k=None)
     chances = [{each["label"]: each["score"] for each in answer} for answer in answers]
-    loss = -torch.tensor([chance[label] for chance, label in zip(chances, labels)]).log().mean()
+    loss = (
+        -torch.tensor([chance[label] for chance, label in zip(chances, labels, strict=True)])
+        .log()
+        .mean()
+    )
     results = json.loads((tmp_path / "eval_results.json").read_text())
     assert results["eval_loss"] == approx(loss.item(), rel=1e-3, abs=1e-5)

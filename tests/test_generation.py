@@ -1,10 +1,12 @@
 import json
 
 import torch
+from pytest import approx
 from transformers import AutoTokenizer
 
 from support import oracle
 from support.families import LONGROPE, each_family
+from support.methods import make_writer
 from support.models import SMOLLM, counting_rows, make_model, pretrained
 from support.programs import ROOT, column, generate, hone, json_lines, train, write_rows
 
@@ -77,6 +79,43 @@ def test_sampling_depends_on_the_seed_alone(tmp_path, job):
     assert sample(temperature=1, seed=1, max_tokens_per_pass=1) == first
     assert sample(temperature=1, seed=2) != first
     assert sample(temperature=1, top_k=1) == sample()
+
+
+def test_several_answers_with_their_log_probabilities(tmp_path, job):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"input_ids": [5, 6]}, {"input_ids": [7]}])
+    keys = dict(model=job["model"], messages=prompts, max_new_tokens=6, temperature=1.5, logprobs=3)
+    answers = generate(n=3, min_p=0.5, **keys)
+    assert [(answer["row"], answer["index"]) for answer in answers] == [
+        (row, index) for row in (0, 1) for index in range(3)
+    ]
+    assert len({tuple(answer["token_ids"]) for answer in answers}) == 6
+    reference = oracle.load(job["model"]).eval()
+    for answer in answers:
+        prompt = [[5, 6], [7]][answer["row"]]
+        logits = reference(torch.tensor([prompt + answer["token_ids"][:-1]])).logits[
+            0, len(prompt) - 1 :
+        ]
+        for found, wanted in zip(answer["logprobs"], logits.detach().log_softmax(1), strict=True):
+            assert found["logprob"] == approx(wanted[found["token_id"]].item(), abs=1e-5)
+            assert [top["token_id"] for top in found["top_logprobs"]] == wanted.topk(
+                3
+            ).indices.tolist()
+            assert ((found["logprob"] - wanted.max()) / 1.5).exp() >= 0.5
+
+
+def test_a_stop_string_and_a_penalty_act_as_in_transformers(tmp_path):
+    model = make_writer(tmp_path / "model", template=None, eos_token_id=None)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = tokenizer("ba be bi", return_tensors="pt").input_ids
+    options = dict(max_new_tokens=12, repetition_penalty=1.5)
+    wanted = oracle.load(model).generate(ids, do_sample=False, **options)[0, 3:].tolist()
+    [whole] = generate(model=model, prompt="ba be bi", **options)
+    assert whole["token_ids"] == wanted and not whole["stopped"]
+    words = whole["text"].split()
+    stop = f"{words[1][1:]} {words[2][0]}"
+    [cut] = generate("--stop=never", model=model, prompt="ba be bi", stop=stop, **options)
+    assert cut["text"] == whole["text"].partition(stop)[0] and cut["stopped"]
+    assert cut["token_ids"] == wanted[:3]
 
 
 def test_a_real_chat_model_answers_as_in_transformers(tmp_path):

@@ -52,7 +52,11 @@ CASES = {
     "phi3": ("phi3", "pieces", dict(sliding_window=None, **LONGROPE)),
     "phi4": ("phi3", "o200k", dict(sliding_window=None, tie_word_embeddings=True)),
     "olmo2": ("olmo2", "cl100k", dict(attention_bias=False, tie_word_embeddings=True)),
-    "olmo3": ("olmo3", "cl100k", dict(rope_scaling=dict(YARN, rope_theta=5e5, attention_factor=1.3))),
+    "olmo3": (
+        "olmo3",
+        "cl100k",
+        dict(rope_scaling=dict(YARN, rope_theta=5e5, attention_factor=1.3)),
+    ),
     "gemma2": ("gemma2", "gemma", GEMMA),
     "gemma3_text": ("gemma3_text", "gemma", GEMMA),
     "gemma3": ("gemma3", "gemma", GEMMA),

@@ -128,7 +128,10 @@ def test_so_it_is_for_each_method(tmp_path, service, method, family, keys):
     draw = random.Random(0)
     lengths = dict(prompt_ids=90, chosen_ids=40, rejected_ids=40)
     rows = [
-        {name: draw.choices(range(3, 1000), k=draw.randint(n // 2, n)) for name, n in lengths.items()}
+        {
+            name: draw.choices(range(3, 1000), k=draw.randint(n // 2, n))
+            for name, n in lengths.items()
+        }
         for _ in range(12)
     ]
     keys = job_for(tmp_path, "llama" if method == "classify" else family, method=method, **keys)
@@ -137,7 +140,9 @@ def test_so_it_is_for_each_method(tmp_path, service, method, family, keys):
         dropout = dict(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1)
         keys["model"] = make_scorer(tmp_path / "encoder", family, 2, **DECODER | dropout)
     write_rows(keys["train_file"], rows)
-    assert predicted(keys)["peak_bytes"] == approx(peak_of(service, service.submit(**keys)), rel=0.1)
+    assert predicted(keys)["peak_bytes"] == approx(
+        peak_of(service, service.submit(**keys)), rel=0.1
+    )
 
 
 @pytest.mark.long

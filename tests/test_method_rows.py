@@ -84,7 +84,10 @@ def test_kto_takes_verdicts_as_users_spell_them_and_splits_pairs(check):
     table = "prompt,completion,label\nba be,ca ce,TRUE\nba be,da,0\nba be,ca ce,Yes\nba be,da,bad\n"
     printed, tokens = check("kto", table)
     assert tokens == 2 * [good, bad] and "answers weigh" not in printed
-    assert "the good answers weigh 6 in all, and the bad ones 2" in check("kto", table, desirable_weight=3)[0]
+    assert (
+        "the good answers weigh 6 in all, and the bad ones 2"
+        in check("kto", table, desirable_weight=3)[0]
+    )
 
 
 def test_pairs_that_teach_nothing_are_named(check):
@@ -100,7 +103,9 @@ def test_pairs_that_teach_nothing_are_named(check):
     assert "1 row dropped, with nothing to learn within max_length 9: line 4" in printed
     assert "-- chosen:\n<s> <user> ba be </s> <assistant>⟦ ca ce </s>⟧\n-- rejected:" in printed
     assert len(tokens) == 3
-    assert "2 rows dropped, being longer than max_length 9" in check("reward", rows, max_length=9)[0]
+    assert (
+        "2 rows dropped, being longer than max_length 9" in check("reward", rows, max_length=9)[0]
+    )
 
 
 def labels_of(check, labels, **keys):
@@ -127,7 +132,9 @@ def test_the_kind_of_label_follows_from_the_rows(check, labels, keys, wanted):
 
 def test_a_class_that_is_spelt_two_ways_or_never_trained_on_is_named(tmp_path, check):
     held_out = write_rows(tmp_path / "held_out.jsonl", [{"text": "be", "label": "neutral"}])
-    printed, labels = labels_of(check, ["good", "Good ", "good", "bad"], validation_file=held_out, show=1)
+    printed, labels = labels_of(
+        check, ["good", "Good ", "good", "bad"], validation_file=held_out, show=1
+    )
     assert labels == ["good", "good", "good", "bad"]
     assert 'the labels "Good" and "good" are taken as one class, "good"' in printed
     assert 'no training row has the label "neutral"' in printed
@@ -165,7 +172,12 @@ TEXT = {"text": "ba", "label": "a"}
         ("sft", [PAIR], dict(beta=0.2), "beta is for method: dpo or kto"),
         ("sft", [PAIR], dict(loss_type="ipo"), "ipo is for method: dpo"),
         ("dpo", [PAIR], dict(loss_type="aot"), "'aot' is not supported; method: dpo has sigmoid"),
-        ("dpo", [PAIR], dict(loss_weights=[1, 2]), "loss_weights has 2 values, and loss_type has 1"),
+        (
+            "dpo",
+            [PAIR],
+            dict(loss_weights=[1, 2]),
+            "loss_weights has 2 values, and loss_type has 1",
+        ),
         ("dpo", [PAIR], dict(packing=True), "packing is for method: sft"),
         ("dpo", [PAIR], dict(ld_alpha=0.5), "ld_alpha"),
         ("dpo", [PAIR], dict(metric_for_best_model="f1"), "rewards/accuracies"),

@@ -6,7 +6,7 @@ import math
 import numpy
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from pytest import approx
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -52,7 +52,7 @@ def compare(folder, method, model, adapter=None, rows=ROWS, held_out=HELD_OUT, o
     load = load_scorer if method == "reward" else oracle.load
     theirs = load(model, adapter)
     # Beside an adapter TRL keeps a copy of that, and otherwise a second model.
-    reference = None if adapter or method == "reward" else load(model)
+    reference = None if adapter or method == "reward" else {"ref_model": load(model)}
     given = rows
     if method == "kto":
         # TRL shuffles the rows once, and this undoes it.
@@ -63,7 +63,9 @@ def compare(folder, method, model, adapter=None, rows=ROWS, held_out=HELD_OUT, o
     assert_same_log(run(folder, method, model, rows, held_out, **own), state)
     result = load(model, folder / "result") if adapter else load(folder / "result")
     ids = torch.tensor([[1, 3, 20, 21, 2, 4, 30, 31, 2]])
-    torch.testing.assert_close(result.eval()(ids).logits, theirs.eval()(ids).logits, rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        result.eval()(ids).logits, theirs.eval()(ids).logits, rtol=0, atol=1e-3
+    )
 
 
 def verdicts(rows):
@@ -87,7 +89,9 @@ def model(tmp_path_factory):
         dict(loss_type=["hinge", "sigmoid_norm"], beta=1.5),
         dict(loss_type=["robust"], label_smoothing=0.2),
         dict(loss_type=["sigmoid", "bco_pair", "sft"], loss_weights=[0.8, 0.2, 1.0]),
-        dict(loss_type=["apo_zero", "apo_down", "nca_pair", "sppo_hard"], loss_weights=[1, 2, 3, 0.1]),
+        dict(
+            loss_type=["apo_zero", "apo_down", "nca_pair", "sppo_hard"], loss_weights=[1, 2, 3, 0.1]
+        ),
         dict(max_length=17),
     ],
     ids=str,
@@ -143,7 +147,9 @@ def test_a_new_adapter_turned_off_gives_what_kept_scores_do(tmp_path, model, met
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "bert"])
 def test_reward_follows_trl(tmp_path, family):
     # Without a padding token, the end token is one, and the score is read before it.
-    model = make_scorer(tmp_path / "model", family, pad_token=None if family == "llama" else "<pad>")
+    model = make_scorer(
+        tmp_path / "model", family, pad_token=None if family == "llama" else "<pad>"
+    )
     rows = [row | {"margin": index / 10} for index, row in enumerate(ROWS)]
     compare(tmp_path, "reward", model, rows=rows, center_rewards_coefficient=0.05, max_length=25)
 
@@ -162,12 +168,15 @@ def test_a_language_model_becomes_a_reward_model_that_transformers_loads(tmp_pat
     state = run(tmp_path, "reward", model, rows, held_out, lora_r=4 if lora else None)
     result = tmp_path / "result"
     head = json.loads((result / "head_config.json").read_text()) if lora else {}
-    scorers = [AutoModelForSequenceClassification.from_pretrained(result, **head)]
+    kind = AutoPeftModelForSequenceClassification if lora else AutoModelForSequenceClassification
+    scorers = [kind.from_pretrained(result, **head)]
     if lora:
         hone("export", result, format="merged", output=tmp_path / "merged")
     scorers.append(load_scorer(tmp_path / "merged" if lora else result))
     tokenizer = AutoTokenizer.from_pretrained(result)
-    texts = [row["prompt"] + row[side] + "</s>" for row in held_out for side in ("chosen", "rejected")]
+    texts = [
+        row["prompt"] + row[side] + "</s>" for row in held_out for side in ("chosen", "rejected")
+    ]
     for scorer in scorers:
         rewards = scorer(**tokenizer(texts, padding=True, return_tensors="pt")).logits.view(-1, 2)
         margin = (rewards[:, 0] - rewards[:, 1]).mean().item()
@@ -192,8 +201,12 @@ def test_ranks_and_passes_change_only_the_rounding(tmp_path, method, keys):
     common = {name: value for name, value in keys.items() if name != "zero_stage"}
     # An epoch's last step has one row.
     whole = run(tmp_path, method, model, ROWS[:21], name="whole", share_prefixes=False, **common)
-    pieces = dict(per_device_train_batch_size=2, max_tokens_per_pass=30, gradient_checkpointing=True)
-    assert_same_log(run(tmp_path, method, model, ROWS[:21], num_processes=2, **keys | pieces), whole)
+    pieces = dict(
+        per_device_train_batch_size=2, max_tokens_per_pass=30, gradient_checkpointing=True
+    )
+    assert_same_log(
+        run(tmp_path, method, model, ROWS[:21], num_processes=2, **keys | pieces), whole
+    )
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "reward"])
@@ -228,7 +241,9 @@ def test_a_longer_resume_still_has_the_first_model_as_its_reference(tmp_path, mo
     keys = dict(lr_scheduler_type="constant", warmup_steps=0, train_sampling_strategy="random")
     whole = run(tmp_path, "kto", model, name="whole", max_steps=20, **keys)
     files = dict(train_file=tmp_path / "train.jsonl", validation_file=tmp_path / "validation.jsonl")
-    train(tmp_path / "short", method="kto", model=model, **SETTINGS | files | keys | dict(max_steps=6))
+    train(
+        tmp_path / "short", method="kto", model=model, **SETTINGS | files | keys | dict(max_steps=6)
+    )
     checkpoint = tmp_path / "short" / "checkpoint-6"
     longer = run(tmp_path, "kto", model, max_steps=20, resume_from_checkpoint=checkpoint, **keys)
     assert column(longer, "loss") == column(whole, "loss")
@@ -272,8 +287,8 @@ def test_the_metrics_reach_the_log_the_report_and_tensorboard(tmp_path, model):
         " --warmup_steps 0.1 --logging_first_step --use_peft --load_in_4bit"
         " --lora_target_modules=all-linear --lora_r=16 --lora_alpha=16",
         "reward --per_device_train_batch_size 8 --num_train_epochs 1 --learning_rate 1.0e-4"
-        " --eval_strategy steps --eval_steps 50 --max_length 2048 --use_peft --lora_task_type SEQ_CLS"
-        " --lora_r 32 --lora_alpha 16",
+        " --eval_strategy steps --eval_steps 50 --max_length 2048 --use_peft"
+        " --lora_task_type SEQ_CLS --lora_r 32 --lora_alpha 16",
     ],
     ids=lambda command: command.split()[0],
 )
@@ -281,7 +296,9 @@ def test_trls_commands_run_with_a_method(tmp_path, model, command):
     (tmp_path / "data").mkdir()
     for split, rows in {"train": ROWS, "test": HELD_OUT}.items():
         write_rows(tmp_path / "data" / f"{split}.jsonl", rows)
-    keys = dict(model_name_or_path=model, dataset_name=tmp_path / "data", output_dir=tmp_path / "out")
+    keys = dict(
+        model_name_or_path=model, dataset_name=tmp_path / "data", output_dir=tmp_path / "out"
+    )
     hone("run", "--method", *command.split(), **keys)
     assert load_file(tmp_path / "out" / "adapter_model.safetensors")
     assert column(read_state(tmp_path / "out"), "eval_loss")

@@ -1,4 +1,4 @@
-"""Whole jobs whose rows begin alike. tests/unit/prefix_test.cpp has the property over random trees."""
+"""Whole jobs whose rows begin alike. tests/unit/prefix_test.cpp has random trees."""
 
 import json
 import random
@@ -22,7 +22,10 @@ def forking_rows(count, seed=0):
         start = draw.choice(rows[-3:])[: draw.randint(6, 18)]
         rows.append(start + draw.choices(range(3, VOCABULARY), k=draw.randrange(7)))
     prompts = [draw.randrange(1, 6) for _ in rows]
-    return [{"input_ids": ids, "labels": [-100] * n + ids[n:]} for ids, n in zip(rows, prompts)]
+    return [
+        {"input_ids": ids, "labels": [-100] * n + ids[n:]}
+        for ids, n in zip(rows, prompts, strict=True)
+    ]
 
 
 ROWS, HELD_OUT = forking_rows(29), forking_rows(9, seed=1)
@@ -82,7 +85,9 @@ def test_the_check_and_the_log_say_what_is_saved_and_the_memory_plan_knows_it(pr
         checked = json.loads(hone("check", "--json", **keys).stdout)
         job, log = log_of(**keys)
         peaks[shares] = warm_cluster().events(job, "metrics")[-1]["peak_memory_bytes"]
-        assert checked["notes"] == (["shared prefixes save about 79% of the tokens"] if shares else [])
+        assert checked["notes"] == (
+            ["shared prefixes save about 79% of the tokens"] if shares else []
+        )
         assert ("shared prefixes saved 2520 of 3200 tokens (79%)" in log) == shares
         assert checked["memory"]["cpu"]["peak_bytes"] == approx(peaks[shares], rel=0.1)
     assert peaks[True] < peaks[False] / 2
@@ -95,7 +100,9 @@ def test_under_dropout_nothing_is_shared_and_the_log_says_why(prompted):
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_a_resume_shares_as_its_checkpoint_did_and_ends_with_the_same_bytes(tmp_path, prompted, shared):
+def test_a_resume_shares_as_its_checkpoint_did_and_ends_with_the_same_bytes(
+    tmp_path, prompted, shared
+):
     keys = prompted | dict(save_steps=2, dtype="bf16")
     cluster = warm_cluster()
     whole, _ = log_of(**keys, share_prefixes=shared)

@@ -57,6 +57,9 @@ def test_a_fault_in_any_operation_is_laid_at_its_own_door():
         "routing": "RouterBackward",
         "mxfp4": "Mxfp4Expand",
         "grouped_products": "GroupedGradient",
+        "paged_attention": "PagedAttention",
+        "sampling": "Sampling",
+        "divergence": "Divergence",
     }
     checks = checks_of("standin", ",".join(f"{name}=wrong" for name in faults.values()))
     assert failures(checks) == dict.fromkeys(faults, "WRONG")

@@ -62,7 +62,9 @@ class Fleet(Cluster):
         for figure, roundings in (("loss", 1), ("grad_norm", 10)):
             # A step whose gradient overflows fp16 is skipped, and has no norm.
             both = [(one[figure], other[figure]) for one, other in zip(steps, wanted, strict=True)]
-            got, right = zip(*(pair for pair in both if dtype != "fp16" or None not in pair))
+            got, right = zip(
+                *(pair for pair in both if dtype != "fp16" or None not in pair), strict=True
+            )
             assert got == approx(right, rel=roundings * ROUNDING[dtype]), figure
         return log, waits
 
@@ -146,7 +148,9 @@ def test_so_does_each_method(tmp_path, fleet, small, method, family, card, dtype
     rows = methods.pairs(8)
     if method == "classify":
         rows = [{"text": row["prompt"][0]["content"], "label": n % 3} for n, row in enumerate(rows)]
-    files = dict(model=make(tmp_path / "model", family), train_file=write_rows(tmp_path / "rows.jsonl", rows))
+    files = dict(
+        model=make(tmp_path / "model", family), train_file=write_rows(tmp_path / "rows.jsonl", rows)
+    )
     _, waits = fleet.follows_the_cpu(card, dtype, **small | files | keys, method=method)
     assert {wait["still_queued"] > 0 for wait in standin.steady_steps(waits)} == {True}
     assert ("hone::kernels::SumOverPaths" in standin.launched(waits)) == (method != "classify")

@@ -43,6 +43,10 @@ enum class Kernel {
   kMxfp4,
   kGroupedProducts,
   kCutlassProducts,
+  kDivergence,
+  kThinProducts,
+  kPagedAttention,
+  kSampling,
 };
 
 // In the same order. Logs, metrics and checkpoints have these names, so they never change.
@@ -73,7 +77,11 @@ inline constexpr std::array kKernelNames = {"fp32_sums",
                                             "routing",
                                             "mxfp4",
                                             "grouped_products",
-                                            "cutlass_products"};
+                                            "cutlass_products",
+                                            "divergence",
+                                            "thin_products",
+                                            "paged_attention",
+                                            "sampling"};
 
 inline const char* name_of(Kernel kernel) { return kKernelNames[static_cast<int>(kernel)]; }
 std::optional<Kernel> find_kernel(std::string_view name);

@@ -14,8 +14,8 @@ constexpr double kClearWin = 0.98;
 // These are made of ATen's operators alone.
 KernelSet on_any_device() { return {kLinear, kWideLora}; }
 KernelSet on_cpus_too() {
-  return {kDropout,      kRmsNorm, kLayerNorm, kRope,      kSwiglu,
-          kCrossEntropy, kNf4,     kMxfp4,     kDeltaRule, kGroupedProducts};
+  return {kDropout, kRmsNorm,   kLayerNorm,       kRope,           kSwiglu,  kCrossEntropy, kNf4,
+          kMxfp4,   kDeltaRule, kGroupedProducts, kPagedAttention, kSampling};
 }
 
 Abilities of_this_cpu() {
@@ -54,6 +54,8 @@ KernelSet candidates(const JobTraits& job, Dtype dtype, const Abilities& device)
   };
 
   only_if(in_4_bits, {kNf4});
+  only_if(spec::generates(job.spec), {kThinProducts, kPagedAttention, kSampling});
+  only_if(spec::method_of(job.spec) == spec::Method::kDistill, {kDivergence});
   only_if(job.model.count_of<DeltaNet>() > 0, {kDeltaRule});
   only_if(job.model.count_of<Experts>() > 0, {kRouting, kGroupedProducts});
   only_if(kernels.has(kGroupedProducts), {kCutlassProducts});
@@ -93,7 +95,7 @@ KernelSet kernels_for(Dtype dtype) {
 }
 
 Abilities Abilities::of_usual_cpu() {
-  return {.usable = on_any_device() | on_cpus_too() | KernelSet{kCpuAttention}};
+  return {.usable = on_any_device() | on_cpus_too() | KernelSet{kCpuAttention, kThinProducts}};
 }
 
 Abilities Abilities::of_card(int compute_capability) {
@@ -103,7 +105,7 @@ Abilities Abilities::of_card(int compute_capability) {
   card.usable =
       card.usable | on_cpus_too() | KernelSet{kFp32Sums,  kAlignedHead, kGradientNorm,      kAdamW,
                                               kAdamW8Bit, kRouting,     kEfficientAttention};
-  card.usable = card.usable | KernelSet{kTiledAttention, kSharedPrefixes};
+  card.usable = card.usable | KernelSet{kTiledAttention, kSharedPrefixes, kDivergence};
   if (compute_capability >= kAmpere)
     card.usable = card.usable | KernelSet{kFlashAttention, kCudnnAttention};
   card.usable.set(kFp8, compute_capability >= kAda);

@@ -44,7 +44,7 @@ void PassSize::add_branch(std::int64_t shared, std::int64_t length, std::int64_t
 
 MemoryModel::MemoryModel(Architecture model, const v1::JobSpec& spec,
                          const std::optional<LoraConfig>& lora, const KernelPlan& plan,
-                         int zero_stage)
+                         int zero_stage, const v1::Summary& summary)
     : sharing_(Sharing::of_job(spec, model, lora)),
       model_(spec::applies_dropout(spec) ? std::move(model) : without_dropout(std::move(model))),
       mode_{plan, !lora && is_trained_whole(spec, Role::kDecoder),
@@ -52,13 +52,18 @@ MemoryModel::MemoryModel(Architecture model, const v1::JobSpec& spec,
       trains_(spec::trains(spec)),
       trains_tower_(trains_ && model_.vision &&
                     trained_roles(model_, spec, lora).contains(Role::kTower)),
-      zero_stage_(zero_stage) {
+      zero_stage_(zero_stage),
+      has_teacher_(spec.has_teacher_model_name_or_path()) {
   if (lora && lora->unties_embeddings(model_)) model_.head.is_tied = false;
   if (zero_stage == 3) {
     mode_.plan.kernels.set(Kernel::kWideLora, false);
     mode_.plan.margin = 0;
   }
   resident_ = count_resident(model_, spec, lora, mode_.plan, zero_stage);
+  const auto& frozen =
+      plan.dtype == Dtype::kFp32 ? summary.frozen_in_fp32() : summary.frozen_in_half();
+  resident_.frozen_weights += static_cast<double>(frozen.weight_bytes());
+  frozen_token_bytes_ = static_cast<double>(frozen.token_bytes());
   for (const Module& module : modules_of(model_)) {
     inputs_.resize(std::max(inputs_.size(), module.unit + 1));
     if (module.is_product() && module.in_text_block()) count_inputs(module, lora);
@@ -133,6 +138,7 @@ LayerMemory MemoryModel::of_images(const Layout& layout, const PassSize& pass) c
 
 double MemoryModel::bytes_per_logit_row() const {
   const double element = plan().element_size();
+  if (has_teacher_) return 2 * element * model_.head_outputs();
   if (plan().has(Kernel::kCrossEntropy)) return model_.head_outputs() * element;
   return model_.head_outputs() * (element + (element < kFloatBytes ? 2 : 1) * kFloatBytes);
 }
@@ -159,6 +165,7 @@ MemoryUse MemoryModel::use(const Layout& layout, const PassSize& pass) const {
     kept_at_peak = kept;
   };
   reach(resident_.update_workspace);
+  reach(pass.tokens * frozen_token_bytes_);
   const LayerMemory images = of_images(layout, pass);
   kept += images.kept;
   reach(images.temporary);
@@ -186,6 +193,7 @@ MemoryUse MemoryModel::use(const Layout& layout, const PassSize& pass) const {
     kept += load.tokens * bytes_around(stack.blocks.back().sublayers.back(), stack.width(), mode_);
     if (stack.role == Role::kEncoder) kept += states;
   }
+  if (has_teacher_) reach(pass.tokens * frozen_token_bytes_);
   reach(temporary_in_head(layout, pass));
 
   // Far beyond any device, and within the range of the sum.
@@ -200,6 +208,15 @@ MemoryUse MemoryModel::use(const Layout& layout, const PassSize& pass) const {
           .activations = bytes(kept_at_peak),
           .workspace = bytes(peak - kept_at_peak + resident_.exchanged),
           .on_host = bytes(on_host + resident_.on_host)};
+}
+
+MemoryUse MemoryModel::use(const GenerationLimits& load) const {
+  const GenerationCosts costs(model_, plan());
+  MemoryUse use = this->use({1, 1}, {});
+  use.activations = std::llround(costs.of({0, 0, load.cached_tokens}));
+  use.workspace = std::llround(costs.of({load.tokens_per_pass, load.sequences, 0}) +
+                               resident_.matrix_copy + resident_.exchanged);
+  return use;
 }
 
 }  // namespace hone::arch

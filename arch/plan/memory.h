@@ -6,8 +6,10 @@
 #include <optional>
 #include <vector>
 
+#include "arch/plan/generation.h"
 #include "arch/plan/resident.h"
 #include "arch/plan/sharing.h"
+#include "hone/v1/job.pb.h"
 
 namespace hone::arch {
 
@@ -66,11 +68,13 @@ struct MemoryUse {
 
 class MemoryModel {
  public:
-  // The spec has been resolved.
+  // The spec has been resolved. The summary tells of any frozen models beside this one.
   MemoryModel(Architecture model, const v1::JobSpec& spec, const std::optional<LoraConfig>& lora,
-              const KernelPlan& plan, int zero_stage = 0);
+              const KernelPlan& plan, int zero_stage = 0, const v1::Summary& summary = {});
 
   MemoryUse use(const Layout& layout, const PassSize& pass) const;
+  // While it generates that much at once. Its cache counts as activations.
+  MemoryUse use(const GenerationLimits& load) const;
 
   const Architecture& architecture() const { return model_; }
   // Without wide LoRA at stage 3, which divides the weights that it writes to.
@@ -100,6 +104,8 @@ class MemoryModel {
   bool trains_tower_;
   int zero_stage_;
   Resident resident_;
+  bool has_teacher_;
+  double frozen_token_bytes_ = 0;
   // By Module::unit.
   std::vector<KeptInputs> inputs_;
 };

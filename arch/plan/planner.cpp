@@ -81,7 +81,21 @@ std::int64_t Planner::peak(const Layout& layout) const {
   pass.add(source_, target_, target_,
            std::max(static_cast<double>(layout.tokens_per_pass) / longest_, 1.0));
   pass.tiles = pass.tokens * tiles_per_token_;
-  return model_.use(layout, pass).total();
+  const std::int64_t to_write_one =
+      spec::samples_answers(spec_) ? model_.use(GenerationLimits{1, 1, longest_}).total() : 0;
+  return std::max(model_.use(layout, pass).total(), to_write_one);
+}
+
+GenerationLimits Planner::plan_generation(const Layout& layout, std::int64_t device_bytes,
+                                          int retries) const {
+  const KernelPlan& kernels = model_.plan();
+  const double room = kUsableShare * (device_bytes - reserved_on(kernels)) -
+                      model_.use(GenerationLimits{0, 0, 0}).total();
+  GenerationLimits limits =
+      GenerationCosts(model_.architecture(), kernels)
+          .within(std::ldexp(room, -retries), layout.tokens_per_pass, kernels.is_cpu ? 256 : 1024);
+  limits.shares_prefixes = spec_.share_prefixes();
+  return limits;
 }
 
 std::int64_t Planner::most_recomputed() const {
@@ -144,7 +158,7 @@ MemoryModel choose_stage(const JobTraits& job, const KernelPlan& plan, const v1:
                          std::int64_t device_bytes) {
   std::vector<MemoryModel> models;
   for (const int stage : spec::usable_stages(job.spec))
-    models.emplace_back(job.model, job.spec, job.lora, plan, stage);
+    models.emplace_back(job.model, job.spec, job.lora, plan, stage, rows);
   return *std::ranges::min_element(models, {}, [&](const MemoryModel& model) {
     return std::max(Planner(model, job.spec, rows).least_device_bytes(), device_bytes);
   });
@@ -186,7 +200,7 @@ void summarise_memory(const Architecture& model, const v1::JobSpec& spec,
   for (const auto& [settings, keys] : bases) {
     for (auto length = std::bit_ceil(longest) / 2;
          length >= std::max<std::uint64_t>(longest / 16, 64); length /= 2) {
-      v1::Summary rows;
+      v1::Summary rows = summary;
       rows.set_longest_example(sides * length);
       offer(fmt::format("{}max_length: {}", settings, length), keys, rows);
     }

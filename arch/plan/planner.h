@@ -18,6 +18,9 @@ class Planner {
 
   // It recomputes no more blocks than that example needs, and then makes passes as large as fit.
   Layout plan(std::int64_t device_bytes) const;
+  // For the room that the weights and the optimizer leave. Each of the `retries` halves it.
+  GenerationLimits plan_generation(const Layout& layout, std::int64_t device_bytes,
+                                   int retries = 0) const;
   // The smallest device for which that plan fits.
   std::int64_t least_device_bytes() const;
 

@@ -21,7 +21,8 @@ using client::short_name;
 
 // A mistyped path would otherwise wait for ever for a worker that has it.
 void check_remote_folders(const Client& client, const v1::JobSpec& spec) {
-  for (const std::string& path : {spec.model_name_or_path(), spec.adapter_name_or_path()}) {
+  for (const auto& named : spec::named_models(spec)) {
+    const std::string& path = named.second;
     if (!path.starts_with('/') || fs::is_directory(path)) continue;
     const auto has_it = [&](const v1::Worker& worker) {
       return is_within(path, worker.model_root());
@@ -48,6 +49,8 @@ Client connect(const Options& options) { return Client(endpoint_of(options), opt
 v1::Job parse_job(const Options& options) {
   const spec::Parsed parsed = spec::parse(options.spec_arguments, data::read_text);
   for (const std::string& notice : parsed.notices) spdlog::warn("warning: {}", notice);
+  if (!parsed.spec.reward_funcs().empty())
+    refuse("reward_funcs are functions for the Python client; here, give a reward_command");
   v1::Job job;
   *job.mutable_spec() = parsed.spec;
   return job;
@@ -75,13 +78,20 @@ void submit(const Options& options) {
 
   const Client client = connect(options);
   check_remote_folders(client, job.spec());
-  job = client.submit(job, inputs, options.request_id);
-  if (!job.obstacle().empty()) spdlog::warn("waiting: {}", job.obstacle());
-  if (options.json) {
-    print_json(job_to_json(job));
-  } else {
-    fmt::print("{}\n", short_name(job.name()));
+  const v1::Job queued = client.submit(job, inputs, options.request_id);
+  const std::string id = short_name(queued.name());
+  if (!options.json) fmt::print("{}\n", id);
+  if (options.follow) {
+    std::fflush(stdout);
+    return see_through(options, id, job.spec().reward_command());
   }
+  if (!queued.obstacle().empty()) spdlog::warn("waiting: {}", queued.obstacle());
+  if (job.spec().has_reward_command())
+    spdlog::warn(
+        "the job waits for `hone score {} --reward_command PROGRAM`; with --follow, this command "
+        "would run it",
+        id);
+  if (options.json) print_json(job_to_json(queued));
 }
 
 void cancel(const Options& options) { tell_state(options, connect(options).cancel(options.job)); }

@@ -27,6 +27,7 @@ struct Options {
   int threads = 0;
 
   std::string request_id;
+  std::string reward_command;
   std::string dump_file;
   std::size_t show = 0;
   std::string job_file = "job.yaml";
@@ -51,6 +52,7 @@ struct Options {
   std::vector<std::string> prompts;
   std::vector<std::string> images;
   std::string messages_file;
+  std::string input;
   v1::Generation generation;
 
   std::string output;
@@ -64,6 +66,7 @@ void init(const Options& options);
 // The child process of those two.
 void serve_dry_runs(const Options& options);
 void generate(const Options& options);
+void predict(const Options& options);
 void export_model(const Options& options);
 
 void submit(const Options& options);
@@ -73,6 +76,7 @@ void list_checkpoints(const Options& options);
 void status(const Options& options);
 void logs(const Options& options);
 void wait(const Options& options);
+void score(const Options& options);
 void cancel(const Options& options);
 void pause(const Options& options);
 void resume(const Options& options);
@@ -92,6 +96,10 @@ client::Endpoint endpoint_of(const Options& options);
 client::Client connect(const Options& options);
 // Parses the job keys, and prints their notices.
 v1::Job parse_job(const Options& options);
+// Prints a job's log to its end, and is its scorer meanwhile if there is a command. Throws unless
+// it succeeds.
+void see_through(const Options& options, const std::string& id,
+                 const std::string& reward_command = "");
 // Throws unless the job succeeded, with its own reason if it has one.
 void require_success(const v1::Job& job);
 

@@ -82,7 +82,7 @@ std::pair<const char*, Json> target_of(const Example& example, const DryRun& run
   return {"label", is(kMultiLabel) ? names : names.front()};
 }
 
-// As a row of token ids for the job's method, which is not `sft`.
+// As a row of token ids for the job's method, which does not read rows as `sft` does.
 Json as_row(const Example& example, const DryRun& run, std::int32_t image_token) {
   const std::vector<Example> sides = data::sequences_of({&example, 1});
   const auto ids = [&](std::span<const std::int32_t> some) {
@@ -114,7 +114,11 @@ void dump_examples(const DryRun& run, const std::string& path) {
   const std::int32_t image_token = image_token_of(data::read_job_model(run.task()));
   std::ofstream out(path);
   for (const Example& example : file.examples()) {
-    if (spec::method_of(run.task().job().spec()) != spec::Method::kSft) {
+    const v1::JobSpec& spec = run.task().job().spec();
+    const bool has_usual_rows =
+        spec::method_of(spec) == spec::Method::kSft ||
+        (spec::method_of(spec) == spec::Method::kDistill && !spec::reads_prompts(spec));
+    if (!has_usual_rows) {
       out << as_row(example, run, image_token).dump() << '\n';
       continue;
     }

@@ -54,21 +54,9 @@ void export_folder(const Options& options, const v1::Job& job) {
 
 void export_file(const Options& options, const v1::Job& job) {
   const fs::path path = expand_home(options.output);
-  if (fs::is_directory(path) || !path.has_filename())
-    refuse("--output must name a file, such as {}",
-           (fs::path(options.output) / "model.gguf").string());
-  if (fs::exists(path) && path.extension() != ".gguf")
+  if (fs::is_regular_file(path) && path.extension() != ".gguf")
     refuse_writing_over_input(job.spec(), fs::absolute(path).parent_path());
-  if (fs::exists(path) && !options.overwrite)
-    refuse("{} exists: choose another --output, or pass --overwrite", options.output);
-  const TemporaryFolder scratch(path.parent_path());
-  run_model_job(
-      options, job, scratch.path(), [](const auto&) {},
-      [&](const client::Client& client, const v1::Job& ended) {
-        client.download(ended.result(), scratch.path());
-        rename_durably(scratch.path() / "model.gguf", path);
-        report_end(options, ended);
-      });
+  report_end(options, run_job_for_file(options, job, "model.gguf"));
 }
 
 }  // namespace

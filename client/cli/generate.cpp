@@ -7,6 +7,7 @@
 #include "client/cli/model_job.h"
 #include "client/cli/present.h"
 #include "common/base/text.h"
+#include "common/spec/resolve.h"
 #include "data/files/records.h"
 
 namespace hone::cli {
@@ -35,11 +36,20 @@ void read_conversations(const std::string& file, v1::Generation& generation) {
   });
 }
 
-v1::Job make_job(const Options& options) {
+v1::Job generation_job(const Options& options) {
   v1::Job job = parse_job(options);
+  if (job.spec().has_test_file())
+    refuse("test_file does not apply here; `hone predict --input` takes a file");
   job.set_kind(v1::Job::GENERATE);
-  v1::Generation& generation = *job.mutable_generation() = options.generation;
-  if (!options.job.empty()) generation.set_source_job(client::job_name(options.job));
+  *job.mutable_generation() = options.generation;
+  if (!options.job.empty()) job.mutable_generation()->set_source_job(client::job_name(options.job));
+  return job;
+}
+
+v1::Job job_for_prompts(const Options& options) {
+  v1::Job job = generation_job(options);
+  v1::Generation& generation = *job.mutable_generation();
+  if (generation.has_logprobs() && !options.json) refuse("--logprobs needs --json");
   if (!options.images.empty() && options.prompts.empty()) refuse("--image needs a --prompt");
   for (const std::string& prompt : options.prompts) {
     Json row = {{"prompt", checked_utf8(prompt, "--prompt")}};
@@ -54,25 +64,37 @@ v1::Job make_job(const Options& options) {
 }  // namespace
 
 void generate(const Options& options) {
-  const v1::Job job = make_job(options);
-  // By row, since a second attempt answers again.
-  std::map<std::int32_t, v1::Event::Completion> answers;
+  const v1::Job job = job_for_prompts(options);
+  // By row and index, since a second attempt answers again.
+  std::map<std::pair<std::int32_t, std::int32_t>, v1::Event::Completion> answers;
   const auto on_event = [&](const v1::Event& event) {
-    if (event.has_completion()) answers[event.completion().row()] = event.completion();
+    if (event.has_completion())
+      answers[{event.completion().row(), event.completion().index()}] = event.completion();
   };
   run_model_job(options, job, fs::temp_directory_path(), on_event, [](const auto&, const auto&) {});
 
-  for (const auto& [row, answer] : answers) {
+  for (int number = 0; const auto& [place, answer] : answers) {
     if (options.json) {
       print_json(to_json(answer));
       continue;
     }
     // A program that reads the answer gets it as it is.
-    fmt::print("{}{}\n", row > 0 ? "\n" : "",
+    fmt::print("{}{}\n", number++ > 0 ? "\n" : "",
                ::isatty(STDOUT_FILENO) ? without_controls(answer.text(), "\n\t") : answer.text());
     std::fflush(stdout);
-    if (!answer.stopped()) spdlog::info("(answer {} was cut off at its limit of tokens)", row + 1);
+    if (!answer.stopped()) spdlog::info("(answer {} was cut off at its limit of tokens)", number);
   }
+}
+
+void predict(const Options& options) {
+  v1::Job job = generation_job(options);
+  job.mutable_spec()->set_test_file(checked_utf8(options.input, "--input"));
+  const fs::path path = expand_home(options.output);
+  if (std::error_code not_there; fs::equivalent(expand_home(options.input), path, not_there))
+    refuse("--output is the input; choose another");
+  const v1::Job ended = run_job_for_file(options, job, spec::kPredictionsFile);
+  spdlog::info("the predictions are in {}", options.output);
+  if (options.json) print_json(job_to_json(ended));
 }
 
 }  // namespace hone::cli

@@ -6,7 +6,8 @@
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
 #include "client/cli/progress.h"
-#include "common/spec/methods.h"
+#include "client/cli/scorer.h"
+#include "common/spec/resolve.h"
 
 namespace hone::cli {
 namespace {
@@ -57,12 +58,12 @@ std::optional<std::string> line_for(const v1::Event& event, const std::string& f
   return format_time(event.create_time()) + "  " + describe(event);
 }
 
-v1::Job follow(const Options& options, std::int64_t after_sequence,
+v1::Job follow(const Options& options, const std::string& job, std::int64_t after_sequence,
                const std::function<void(const v1::WatchJobResponse&)>& on_news) try {
-  return connect(options).watch(options.job, true, on_news, after_sequence);
+  return connect(options).watch(job, true, on_news, after_sequence);
 } catch (const Error& error) {
   if (error.code() != Code::kCancelled) throw;
-  fail(Code::kCancelled, "detached from job {0}, which `hone cancel {0}` would stop", options.job);
+  fail(Code::kCancelled, "detached from job {0}, which `hone cancel {0}` would stop", job);
 }
 
 }  // namespace
@@ -89,20 +90,37 @@ void logs(const Options& options) {
     print(client.history(options.job));
   }
   if (!options.follow) return;
-  follow(options, last, [&](const v1::WatchJobResponse& news) {
+  follow(options, options.job, last, [&](const v1::WatchJobResponse& news) {
     print(news.events());
     progress.update(news);
   });
 }
 
-void wait(const Options& options) {
+void see_through(const Options& options, const std::string& id, const std::string& reward_command) {
+  std::optional<Scorer> scorer;
+  if (!reward_command.empty())
+    scorer.emplace(endpoint_of(options), connect(options).get(id), reward_command, options.stop);
   Progress progress;
-  const v1::Job job = follow(options, 0, [&](const v1::WatchJobResponse& news) {
+  const v1::Job job = follow(options, id, 0, [&](const v1::WatchJobResponse& news) {
     progress.print_events(news);
     progress.update(news);
+    if (scorer && !is_final(news.job().state())) scorer->check();
   });
   if (options.json) print_json(job_to_json(job));
   require_success(job);
+}
+
+void wait(const Options& options) { see_through(options, options.job); }
+
+void score(const Options& options) {
+  const std::int64_t columns =
+      std::ssize(spec::scorer_columns(connect(options).get(options.job).spec()));
+  if (columns == 0) refuse("job {} has no reward_command, and no reward_funcs", options.job);
+  if (columns > 1)
+    refuse("job {} has {} reward_funcs, and a command gives one reward; use Job.score in Python",
+           options.job, columns);
+  if (options.reward_command.empty()) refuse("reward_command is empty");
+  see_through(options, options.job, options.reward_command);
 }
 
 }  // namespace hone::cli

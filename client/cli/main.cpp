@@ -2,6 +2,7 @@
 
 #include "arch/families/families.h"
 #include "client/cli/commands.h"
+#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/program.h"
 #include "common/base/stop.h"
@@ -20,6 +21,7 @@ class CommandLine {
     add_training_commands();
     add_job_commands();
     add_generate();
+    add_predict();
     add_export();
     add_administration();
     add("keys", "Print the reference of job keys, in Markdown",
@@ -91,6 +93,8 @@ class CommandLine {
         add_remote("submit", "Upload a job's files and queue it; prints its id", submit);
     queued->add_option("--request_id", options_.request_id,
                        "A repeat with the same id gives the same job");
+    queued->add_flag("-f,--follow", options_.follow,
+                     "Follow the job to its end, and run its reward_command");
     CLI::App* dry =
         with_json(add("check", "Check a job's keys and rows, without weights or a server", check));
     dry->add_option("--dump", options_.dump_file,
@@ -124,6 +128,12 @@ class CommandLine {
     log->add_option("--format", options_.format, "csv has only the figures (text)")
         ->check(CLI::IsMember({"text", "csv", "jsonl"}));
     add_for_job("wait", "Follow a job to its end; exits 0 only if it succeeded", wait);
+    add_for_job("score", "Compute a job's rewards here, and follow it to its end", score)
+        ->add_option("--reward_command", options_.reward_command,
+                     "A shell command that prints a reward for each JSON line")
+        ->required()
+        // Only what is typed here ever runs.
+        ->configurable(false);
     add_for_job("cancel", "End a job, and keep its checkpoints", cancel);
     add_for_job("pause", "Save a job at the end of its step, and set it aside", pause);
     add_for_job("resume", "Queue a paused, failed or cancelled job again", resume);
@@ -175,16 +185,35 @@ class CommandLine {
     add("list", "List the tokens", list_tokens, tokens);
   }
 
-  void add_generate() {
-    CLI::App* sub =
-        add_remote("generate", "Try a model or an adapter, here or on a worker", generate);
+  // A command that has a model answer, here or on a worker.
+  CLI::App* add_answering(const std::string& name, const std::string& description, Command command,
+                          const std::vector<std::string>& keys) {
+    CLI::App* sub = add_remote(name, description, command);
     sub->allow_extras()->footer(
         "Name a folder or a Hub id with --model to run here, or a job with --job to run on a "
         "worker.\n"
         "These job keys also apply: " +
-        fmt::to_string(fmt::join(spec::keys_of(v1::Job::GENERATE), ", ")) + ".");
+        fmt::to_string(fmt::join(keys, ", ")) + ".");
     sub->add_option("--job", options_.job, "Use this job's result");
     add_device_flag(sub);
+    add_sampling_flags(sub);
+    return sub;
+  }
+
+  void add_predict() {
+    std::vector<std::string> keys = spec::keys_of(v1::Job::GENERATE);
+    std::ranges::remove_copy(spec::keys_of_file(), std::back_inserter(keys), spec::kTestKey);
+    CLI::App* sub = add_answering(
+        "predict", "Write answers, classes or scores for every row of a file", predict, keys);
+    sub->add_option("--input", options_.input, "The rows, in any format that training reads")
+        ->required();
+    sub->add_option("--output", options_.output, "The JSON Lines file to write")->required();
+    sub->add_flag("--overwrite", options_.overwrite, "Replace what is there");
+  }
+
+  void add_generate() {
+    CLI::App* sub = add_answering("generate", "Try a model or an adapter, here or on a worker",
+                                  generate, spec::keys_of(v1::Job::GENERATE));
     sub->add_option("--prompt", options_.prompts, "What to ask; may be repeated")
         ->allow_extra_args(false)
         ->take_all();
@@ -195,6 +224,9 @@ class CommandLine {
     sub->add_option("--messages", options_.messages_file,
                     "A JSON or JSON Lines file of conversations")
         ->excludes("--image");
+  }
+
+  void add_sampling_flags(CLI::App* sub) {
     v1::Generation& settings = options_.generation;
     sub->add_option_function<int>(
         "--max_new_tokens", [&](int value) { settings.set_max_new_tokens(value); },
@@ -208,6 +240,25 @@ class CommandLine {
     sub->add_option_function<double>(
         "--top_p", [&](double value) { settings.set_top_p(value); },
         "Sample from the fewest tokens that hold this much probability (1)");
+    sub->add_option_function<double>(
+        "--min_p", [&](double value) { settings.set_min_p(value); },
+        "Leave out the tokens that are less likely than this share of the likeliest (0)");
+    sub->add_option_function<double>(
+        "--repetition_penalty", [&](double value) { settings.set_repetition_penalty(value); },
+        "Above 1, tokens that have been there are less likely (by the model's generation config)");
+    sub->add_option_function<std::vector<std::string>>(
+           "--stop",
+           [&](const std::vector<std::string>& texts) {
+             for (const std::string& text : texts) settings.add_stop(checked_utf8(text, "--stop"));
+           },
+           "End an answer before this text; may be repeated")
+        ->allow_extra_args(false)
+        ->take_all();
+    sub->add_option_function<int>(
+        "-n,--n", [&](int value) { settings.set_n(value); }, "The answers to each prompt (1)");
+    sub->add_option_function<int>(
+        "--logprobs", [&](int value) { settings.set_logprobs(value); },
+        "In JSON, give each token's log probability, and those of so many of the likeliest");
   }
 
   void add_export() {

@@ -74,4 +74,22 @@ void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
   on_end(client, ended);
 }
 
+v1::Job run_job_for_file(const Options& options, const v1::Job& job, const std::string& name) {
+  const fs::path path = expand_home(options.output);
+  if (fs::is_directory(path) || !path.has_filename())
+    refuse("--output must name a file, such as {}", (fs::path(options.output) / name).string());
+  if (fs::exists(path) && !options.overwrite)
+    refuse("{} exists: choose another --output, or pass --overwrite", options.output);
+  const TemporaryFolder scratch(path.parent_path());
+  v1::Job result;
+  run_model_job(
+      options, job, scratch.path(), [](const auto&) {},
+      [&](const client::Client& client, const v1::Job& ended) {
+        client.download(ended.result(), scratch.path());
+        rename_durably(scratch.path() / name, path);
+        result = ended;
+      });
+  return result;
+}
+
 }  // namespace hone::cli

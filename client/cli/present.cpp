@@ -7,6 +7,7 @@
 #include <map>
 
 #include "client/client.h"
+#include "common/base/pattern.h"
 #include "common/base/text.h"
 
 namespace hone::cli {
@@ -15,9 +16,26 @@ namespace {
 std::string describe_metrics(const google::protobuf::Map<std::string, double>& metrics) {
   std::string text;
   for (const auto& [name, value] : std::map(metrics.begin(), metrics.end())) {
-    if (name.ends_with("_per_second") || name.ends_with("_runtime") || name == "num_tokens")
-      continue;
+    // The log's other formats have them all.
+    static const Pattern kMinor(
+        "(_per_second|_runtime|^num_tokens|terminated_length|(min|max)_length|/std|/"
+        "(low|high)_[a-z]+)$",
+        "metrics", Pattern::Reach::kAnywhere);
+    if (kMinor.matches(name)) continue;
     text += fmt::format("  {} {:.4f}", name, value);
+  }
+  return text;
+}
+
+std::string describe_samples(const v1::Event::Metrics& metrics) {
+  const auto one_line = [](const std::string& text) {
+    return absl::StrReplaceAll(text, {{"\n", "\\n"}});
+  };
+  std::string text;
+  for (const v1::Event::Sample& sample : metrics.samples()) {
+    text += fmt::format("\n  prompt: {}\n  answer{}: {}", one_line(sample.prompt()),
+                        sample.has_reward() ? fmt::format(" (reward {:.4g})", sample.reward()) : "",
+                        one_line(sample.completion()));
   }
   return text;
 }
@@ -57,7 +75,7 @@ std::string describe(const v1::Event& event) {
           m.has_peak_flops_share()
               ? fmt::format("  {:.0f}% of peak FLOPs", 100 * m.peak_flops_share())
               : "",
-          describe_metrics(m.metrics()));
+          describe_metrics(m.metrics()) + describe_samples(m));
     }
     case v1::Event::kEvaluation:
       return describe_evaluation(event.evaluation());

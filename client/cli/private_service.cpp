@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "client/cli/scorer.h"
 #include "common/base/process.h"
 #include "common/base/stop.h"
 #include "common/spec/resolve.h"
@@ -95,13 +96,21 @@ void run_privately(
   try {
     const client::Client client({address}, calls.get_token());
     wait_for_worker(client, calls.get_token());
-    const std::string name = client.submit(job, inputs).name();
+    const v1::Job queued = client.submit(job, inputs);
+    const std::string& name = queued.name();
+    std::optional<Scorer> scorer;
+    if (spec.has_reward_command())
+      scorer.emplace(client::Endpoint{address}, queued, spec.reward_command(), calls.get_token());
     on_stop.reset();
     const std::stop_callback save_first(stop, [&] { pause_for_exit(client, name); });
     on_end(client, client.watch(name, true, [&](const v1::WatchJobResponse& news) {
-      on_news(client, news);
+      v1::WatchJobResponse shown = news;
+      if (news.job().obstacle() == spec::kAwaitsScorer) shown.mutable_job()->clear_obstacle();
+      on_news(client, shown);
+      // By then it has saved.
+      if (scorer && news.job().state() == v1::Job::QUEUED) scorer->check();
       // No other worker will come, and nobody will make room on the disk.
-      if (!news.job().obstacle().empty())
+      if (!shown.job().obstacle().empty())
         refuse("the job cannot run here: {}", news.job().obstacle());
       for (const v1::Event& event : news.events()) {
         if (event.state_change().state() == v1::Job::PAUSED) fail(Code::kCancelled, "interrupted");

@@ -53,7 +53,8 @@ void claim_folder(v1::Job job, OutputFolder& output, bool chose_checkpoint) {
   if (!goes_on && !spec.overwrite_output_dir()) output.require_empty();
   if (!spec::trains(spec)) return;
 
-  for (const std::string& input : {spec.model_name_or_path(), spec.adapter_name_or_path()}) {
+  for (const auto& named : spec::named_models(spec)) {
+    const std::string& input = named.second;
     const fs::path folder = fs::canonical(output.path());
     const bool is_a_checkpoint = std::ranges::any_of(checkpoints, [&](const auto& entry) {
       return fs::path(input) == folder / entry.second.filename();
@@ -110,8 +111,10 @@ void run(const Options& options) {
   Progress progress;
   std::optional<client::EventFile> board;
   std::vector<std::int64_t> on_server;
+  bool lacks_scorer = false;
   const auto on_news = [&](const client::Client& client, const v1::WatchJobResponse& news) {
     keep_checkpoints(client, news, output, on_server);
+    lacks_scorer = news.job().last_interruption().cause() == v1::Interruption::NO_SCORER;
     for (const v1::Event& event : news.events()) {
       const v1::JobSpec& spec = news.job().spec();
       if (!board && spec::reports_to_tensorboard(spec) &&
@@ -134,8 +137,9 @@ void run(const Options& options) {
   try {
     run_privately(job, inputs, output.scratch(), options, on_news, on_end);
   } catch (const Error& error) {
-    if (error.code() != Code::kCancelled || output.checkpoints().empty()) throw;
-    fail(Code::kCancelled, "interrupted; add --resume_from_checkpoint to go on from step {}",
+    if ((error.code() != Code::kCancelled && !lacks_scorer) || output.checkpoints().empty()) throw;
+    fail(error.code(), "{}; add --resume_from_checkpoint to go on from step {}",
+         error.code() == Code::kCancelled ? "interrupted" : error.what(),
          output.checkpoints().rbegin()->first);
   }
 }

@@ -210,6 +210,30 @@ Html attempts(const Runs& runs) {
                  rows, "None yet.");
 }
 
+// Those of a few steps, from the first to the last.
+Html answers(const Runs& runs) {
+  constexpr std::size_t kMostSteps = 8;
+  std::vector<Row> rows;
+  for (const Run& run : runs) {
+    std::vector<const v1::Event::Metrics*> steps;
+    for (const v1::Event& event : run.events) {
+      if (!event.metrics().samples().empty()) steps.push_back(&event.metrics());
+    }
+    const std::size_t count = std::min(steps.size(), kMostSteps);
+    for (std::size_t number = 0; number < count; ++number) {
+      const v1::Event::Metrics& step =
+          *steps[count == 1 ? 0 : number * (steps.size() - 1) / (count - 1)];
+      for (const v1::Event::Sample& sample : step.samples())
+        rows.push_back({keyed_label(runs, run), std::to_string(step.step()), sample.prompt(),
+                        sample.completion(),
+                        sample.has_reward() ? fmt::format("{:.4g}", sample.reward()) : ""});
+    }
+  }
+  return rows.empty()
+             ? Html()
+             : section("Sampled answers", {"Run", "Step", "Prompt", "Answer", "Reward"}, rows, "");
+}
+
 Html checkpoints(const Runs& runs) {
   std::vector<Row> rows;
   for (const Run& run : runs) {
@@ -229,8 +253,8 @@ Html checkpoints(const Runs& runs) {
 std::string render_page(const Runs& runs) {
   const Html title = runs.size() == 1 ? "Hone: " + label_of(runs.front())
                                       : fmt::format("Hone: {} jobs", runs.size());
-  const Html body = tag("h1", title) + overview(runs) + charts(runs) + settings(runs) +
-                    attempts(runs) + checkpoints(runs);
+  const Html body = tag("h1", title) + overview(runs) + charts(runs) + answers(runs) +
+                    settings(runs) + attempts(runs) + checkpoints(runs);
   return fmt::format(R"(<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">

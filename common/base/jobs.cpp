@@ -61,6 +61,22 @@ void drop_superseded(std::vector<v1::Event>& events) {
   events = std::move(kept);
 }
 
+std::vector<std::string> places_of_answers(const v1::Rollouts& rollouts) {
+  std::vector<std::string> places;
+  for (const v1::Rollouts::Group& group : rollouts.groups())
+    places.insert(places.end(), group.answers_size(), group.place());
+  return places;
+}
+
+std::string describe_rows(const v1::Rollouts& rollouts) {
+  constexpr int kMostNamed = 4;
+  std::string text;
+  for (int at = 0; at < std::min(rollouts.groups_size(), kMostNamed); ++at)
+    text += (at > 0 ? "; " : "") + rollouts.groups(at).place();
+  const int more = rollouts.groups_size() - kMostNamed;
+  return more > 0 ? fmt::format("{} and {}", text, counted(more, "more row")) : text;
+}
+
 std::optional<std::string> why_not_in_dtype(const v1::JobSpec& spec, const v1::Device& device) {
   const auto lacks = [&](const char* cards) {
     return fmt::format("dtype: {} needs {} or later, and {} is {}", spec.dtype(), cards,

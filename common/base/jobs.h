@@ -26,6 +26,11 @@ std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>&
 // Removes the events that a later Resumed event supersedes, which leaves each step once.
 void drop_superseded(std::vector<v1::Event>& events);
 
+// The place of each answer's row.
+std::vector<std::string> places_of_answers(const v1::Rollouts& rollouts);
+// The first few places, as "a.jsonl, line 3; a.jsonl, line 9 and 4 more rows".
+std::string describe_rows(const v1::Rollouts& rollouts);
+
 // The compute capabilities that bring something: the first that LibTorch has code for, bf16 with
 // flash attention, and FP8.
 inline constexpr int kTuring = 75;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,13 +14,17 @@ namespace hone {
 class Pattern {
  public:
   // Refuses text that is no regular expression. `key` opens the messages.
-  Pattern(const std::string& text, std::string_view key);
+  enum class Reach { kWhole, kAnywhere };
+  Pattern(const std::string& text, std::string_view key, Reach reach = Reach::kWhole);
 
-  // Whether all of `subject` matches. Refuses a pattern that takes too many steps to decide.
-  bool matches(std::string_view subject) const;
+  // What its first group matches, or without one all of it. Refuses a pattern that takes too many
+  // steps to decide.
+  std::optional<std::string_view> find(std::string_view subject) const;
+  bool matches(std::string_view subject) const { return find(subject).has_value(); }
 
  private:
   std::string description_;
+  Reach reach_;
   std::shared_ptr<pcre2_real_code_8> code_;
 };
 

@@ -1,6 +1,11 @@
 #include "common/spec/keys.h"
 
+#include <absl/strings/numbers.h>
+
 #include <algorithm>
+#include <cmath>
+
+#include "common/base/error.h"
 
 namespace hone::spec {
 
@@ -35,6 +40,16 @@ bool is_set(const v1::JobSpec& spec, const Field& field) {
   const auto& reflection = *v1::JobSpec::GetReflection();
   return field.is_repeated() ? reflection.FieldSize(spec, &field) > 0
                              : reflection.HasField(spec, &field);
+}
+
+std::vector<double> numbers_in(const google::protobuf::RepeatedPtrField<std::string>& texts,
+                               std::string_view key) {
+  std::vector<double> numbers;
+  for (const std::string& text : texts) {
+    if (!absl::SimpleAtod(text, &numbers.emplace_back()) || !std::isfinite(numbers.back()))
+      refuse("{}: '{}' is not a number", key, text);
+  }
+  return numbers;
 }
 
 }  // namespace hone::spec

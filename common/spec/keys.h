@@ -19,4 +19,8 @@ std::vector<std::string> all_names();
 const v1::Key& key_of(const Field& field);
 bool is_set(const v1::JobSpec& spec, const Field& field);
 
+// The values of a key that is a list of numbers. Refuses any that is not a finite one.
+std::vector<double> numbers_in(const google::protobuf::RepeatedPtrField<std::string>& texts,
+                               std::string_view key);
+
 }  // namespace hone::spec

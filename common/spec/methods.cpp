@@ -1,9 +1,6 @@
 #include "common/spec/methods.h"
 
-#include <absl/strings/numbers.h>
-
 #include <algorithm>
-#include <cmath>
 
 #include "common/base/text.h"
 #include "common/spec/keys.h"
@@ -25,9 +22,17 @@ struct MethodRules {
   // Beside the loss.
   Names metrics;
   std::optional<double> learning_rate;
+  std::optional<double> beta;
   std::int64_t max_length = 1024;
   bool disables_dropout = true;
 };
+
+Names with_sampling_keys(Names keys) {
+  keys.insert(keys.end(), {"beta", "dataset_text_field", "max_completion_length", "temperature",
+                           "top_k", "top_p", "min_p", "repetition_penalty", "shuffle_dataset",
+                           "log_completions", "num_completions_to_print"});
+  return keys;
+}
 
 const std::vector<MethodRules>& all_methods() {
   static const std::vector<MethodRules> kMethods = {
@@ -66,7 +71,28 @@ const std::vector<MethodRules>& all_methods() {
                 "dataset_text_field", "label_smoothing_factor"},
        .metrics = {"accuracy", "f1", "mse"},
        .max_length = 128,
-       .disables_dropout = false}};
+       .disables_dropout = false},
+      {.method = Method::kGrpo,
+       .name = "grpo",
+       .keys = with_sampling_keys(
+           {"num_generations", "num_generations_eval", "num_iterations", "steps_per_generation",
+            "generation_batch_size", "epsilon", "epsilon_high", "delta",
+            "importance_sampling_level", "scale_rewards", "mask_truncated_completions",
+            "use_bias_correction_kl", "graders", "reward_model_name_or_path", "reward_command",
+            "reward_funcs", "reward_weights", "reward_timeout_seconds"}),
+       .loss_types = {"dapo", "grpo", "dr_grpo", "bnpo", "cispo"},
+       .metrics = {"reward", "reward_std", "completions/mean_length", "entropy"},
+       .learning_rate = 1e-6,
+       .beta = 0,
+       .max_length = INT64_MAX},
+      {.method = Method::kDistill,
+       .name = "distill",
+       .keys = with_sampling_keys({"teacher_model_name_or_path", "teacher_model_revision", "lmbda",
+                                   "assistant_only_loss", "completion_only_loss"}),
+       .metrics = {"entropy"},
+       .learning_rate = 1e-6,
+       .beta = 1,
+       .max_length = INT64_MAX}};
   return kMethods;
 }
 
@@ -125,10 +151,7 @@ void check_loss_types(const v1::JobSpec& spec, Problems& problems, Names& notice
   if (!spec.loss_weights().empty() && spec.loss_weights_size() != types)
     problems.add("loss_weights has {}, and loss_type has {}",
                  counted(spec.loss_weights_size(), "value"), types);
-  for (const std::string& text : spec.loss_weights()) {
-    if (double weight = 0; !absl::SimpleAtod(text, &weight) || !std::isfinite(weight))
-      problems.add("loss_weights: '{}' is not a number", text);
-  }
+  problems.collect([&] { numbers_in(spec.loss_weights(), "loss_weights"); });
   if (spec.label_smoothing() > 0 && std::ranges::count(spec.loss_type(), "robust") == 0)
     notices.emplace_back("label_smoothing has no effect: as in TRL, it needs loss_type: robust");
 }
@@ -153,7 +176,14 @@ void resolve_best_metric(v1::JobSpec& spec, Problems& problems) {
 
 void resolve_method(v1::JobSpec& spec, Problems& problems, std::vector<std::string>& notices) {
   const MethodRules& own = rules_of(spec);
+  const bool may_sample = own.method == Method::kGrpo || own.method == Method::kDistill;
+  // To TRL's other trainers it asks for one more shuffle.
+  if (!may_sample && !spec.shuffle_dataset()) spec.clear_shuffle_dataset();
   check_keys(spec, problems);
+  if (own.beta && !spec.has_beta()) spec.set_beta(*own.beta);
+  if (!own.beta && lists(own.keys, "beta") && spec.beta() == 0)
+    problems.add("beta must be above 0 for method: {}", own.name);
+  if (may_sample) resolve_rollouts(spec, problems, notices);
   check_loss_types(spec, problems, notices);
   resolve_best_metric(spec, problems);
   if (own.learning_rate && !spec.has_learning_rate()) spec.set_learning_rate(*own.learning_rate);
@@ -169,7 +199,7 @@ void resolve_method(v1::JobSpec& spec, Problems& problems, std::vector<std::stri
     problems.add("give either dataset_text_field or text_column_names");
   if (spec.lora_dropout() > 0 && own.disables_dropout && !spec.has_disable_dropout())
     notices.push_back(
-        fmt::format("lora_dropout has no effect: as in TRL, method: {} turns dropout off unless "
+        fmt::format("lora_dropout has no effect: method: {} turns dropout off unless "
                     "disable_dropout is false",
                     own.name));
 }
@@ -182,6 +212,18 @@ bool takes_pairs(const v1::JobSpec& spec) {
 
 bool learns_scores(const v1::JobSpec& spec) {
   return method_of(spec) == Method::kReward || method_of(spec) == Method::kClassify;
+}
+
+bool samples_answers(const v1::JobSpec& spec) {
+  return method_of(spec) == Method::kGrpo ||
+         (method_of(spec) == Method::kDistill && spec.lmbda() > 0);
+}
+
+bool reads_prompts(const v1::JobSpec& spec) { return samples_answers(spec) && spec.lmbda() == 1; }
+
+bool generates(const v1::JobSpec& spec) {
+  return samples_answers(spec) || spec.predict_with_generate() ||
+         !(trains(spec) || has_part(spec, kValidationKey));
 }
 
 bool applies_dropout(const v1::JobSpec& spec) {
@@ -202,8 +244,9 @@ std::vector<std::pair<std::string, double>> loss_terms(const v1::JobSpec& spec) 
   std::vector<std::pair<std::string, double>> terms;
   for (const std::string& type : spec.loss_type()) terms.emplace_back(type, 1);
   if (terms.empty()) terms.emplace_back(rules_of(spec).loss_types.at(0), 1);
-  for (auto term = terms.begin(); const std::string& weight : spec.loss_weights())
-    std::ignore = absl::SimpleAtod(weight, &term++->second);
+  for (auto term = terms.begin();
+       const double weight : numbers_in(spec.loss_weights(), "loss_weights"))
+    term++->second = weight;
   return terms;
 }
 

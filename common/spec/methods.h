@@ -9,7 +9,7 @@
 
 namespace hone::spec {
 
-enum class Method { kSft, kDpo, kKto, kReward, kClassify };
+enum class Method { kSft, kDpo, kKto, kReward, kClassify, kGrpo, kDistill };
 
 // The share of `resolve` that concerns these.
 void resolve_method(v1::JobSpec& spec, Problems& problems, std::vector<std::string>& notices);
@@ -20,6 +20,12 @@ Method method_of(const v1::JobSpec& spec);
 bool takes_pairs(const v1::JobSpec& spec);
 // Whether the model gives scores for a whole sequence, and not logits for its tokens.
 bool learns_scores(const v1::JobSpec& spec);
+// Whether any step learns from answers that the model writes; and whether all do, so that the rows
+// need only prompts.
+bool samples_answers(const v1::JobSpec& spec);
+bool reads_prompts(const v1::JobSpec& spec);
+// Whether a job of any kind with these keys writes text.
+bool generates(const v1::JobSpec& spec);
 bool applies_dropout(const v1::JobSpec& spec);
 // For a job without max_length, unless the model's context is shorter.
 std::int64_t usual_max_length(const v1::JobSpec& spec);

@@ -109,8 +109,8 @@ std::vector<Setting> read_flags(std::span<const std::string> words) {
     const bool negates = bare && is_negation(key);
     if (negates) key.erase(0, kNegation.size());
     if (bare) values.emplace_back(negates ? "false" : "true");
-    settings.push_back({key,
-                        values.size() == 1 ? YAML::Node(values[0]) : YAML::Node(values), "", bare});
+    settings.push_back(
+        {key, values.size() == 1 ? YAML::Node(values[0]) : YAML::Node(values), "", bare});
   }
   return settings;
 }
@@ -180,7 +180,8 @@ bool takes_boolean(const Field& field) {
 }
 
 std::string to_text(const Field& field, const YAML::Node& value) {
-  if (key_of(field).json() && value.IsMap()) return parse_json(to_json_text(value), "").dump();
+  if (key_of(field).json_list() ? !value.IsScalar() : key_of(field).json() && value.IsMap())
+    return parse_json(to_json_text(value), "").dump();
   if (key_of(field).paths() && value.IsSequence()) {
     std::vector<std::string> paths;
     for (const YAML::Node& item : value) paths.push_back(scalar(item));

@@ -118,7 +118,8 @@ std::string yaml_line(const v1::JobSpec& spec, const Field& field) {
   Json value = field_to_json(spec, &field);
   if (value.is_string()) {
     const std::string text = value;
-    if (key_of(field).json() && Json::accept(text)) value = parse_json(text, field.name());
+    if ((key_of(field).json() || key_of(field).json_list()) && Json::accept(text))
+      value = parse_json(text, field.name());
     if (key_of(field).paths() && text.find('\n') != std::string::npos) {
       value = std::vector<std::string>(absl::StrSplit(text, '\n'));
     }

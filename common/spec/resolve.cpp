@@ -307,6 +307,7 @@ bool tracks_best(const JobSpec& spec) {
 }
 
 std::string best_metric(const JobSpec& spec) {
+  if (!spec.has_metric_for_best_model() && method_of(spec) == Method::kGrpo) return "eval_reward";
   const std::string& name = spec.metric_for_best_model();
   return name.starts_with("eval_") ? name : "eval_" + name;
 }
@@ -319,6 +320,15 @@ bool reports_to_tensorboard(const JobSpec& spec) {
 
 bool tries(const JobSpec& spec, const std::string& experiment) {
   return std::ranges::count(spec.experiments(), experiment) > 0;
+}
+
+std::vector<std::pair<std::string, std::string>> named_models(const JobSpec& spec) {
+  std::vector<std::pair<std::string, std::string>> named;
+  for (const char* key : kModelKeys) {
+    const std::string name = JobSpec::GetReflection()->GetString(spec, find_field(key));
+    if (!name.empty()) named.emplace_back(key, name);
+  }
+  return named;
 }
 
 bool has_input(const v1::Job& job, const std::string& key) {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
 #include "common/spec/data_parts.h"
 #include "common/spec/methods.h"
+#include "common/spec/rollouts.h"
 #include "common/spec/uses.h"
 #include "hone/v1/job.pb.h"
 
@@ -14,6 +16,10 @@ namespace hone::spec {
 inline constexpr const char* kModelKey = "model_name_or_path";
 inline constexpr const char* kAdapterKey = "adapter_name_or_path";
 inline constexpr const char* kTowerKey = "vision_tower";
+inline constexpr const char* kTeacherKey = "teacher_model_name_or_path";
+inline constexpr const char* kRewardModelKey = "reward_model_name_or_path";
+inline constexpr std::array kModelKeys = {kModelKey, kTowerKey, kAdapterKey, kTeacherKey,
+                                          kRewardModelKey};
 inline constexpr const char* kImagesKey = "image_folder";
 inline constexpr const char* kResumeKey = "resume_from_checkpoint";
 
@@ -29,6 +35,8 @@ bool tracks_best(const v1::JobSpec& spec);
 std::string best_metric(const v1::JobSpec& spec);
 bool reports_to_tensorboard(const v1::JobSpec& spec);
 bool tries(const v1::JobSpec& spec, const std::string& experiment);
+// Each of kModelKeys that is set, with its value.
+std::vector<std::pair<std::string, std::string>> named_models(const v1::JobSpec& spec);
 bool has_input(const v1::Job& job, const std::string& key);
 
 // The steps that a key such as `logging_steps` stands for; under 1 it is a share of `total_steps`.

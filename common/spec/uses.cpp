@@ -11,9 +11,14 @@
 namespace hone::spec {
 namespace {
 
+constexpr int kMostAnswers = 128;
+constexpr int kMostLogProbs = 20;
+
 void check_generation(const v1::Job& job, Problems& problems, std::vector<std::string>& notices) {
   const v1::Generation& generation = job.generation();
-  if (generation.rows().empty()) problems.add("there is nothing to answer: give a prompt");
+  if (generation.rows().empty() != job.spec().has_test_file())
+    problems.add("{}", generation.rows().empty() ? "there is nothing to answer: give a prompt"
+                                                 : "give prompts or a test_file, not both");
   if (generation.has_max_new_tokens() && generation.max_new_tokens() < 1) {
     problems.add("max_new_tokens must be at least 1");
   }
@@ -24,8 +29,20 @@ void check_generation(const v1::Job& job, Problems& problems, std::vector<std::s
   if (generation.has_top_p() && !(generation.top_p() > 0 && generation.top_p() <= 1)) {
     problems.add("top_p must be above 0 and at most 1");
   }
-  if (generation.temperature() == 0 && (generation.top_k() > 0 || generation.has_top_p())) {
-    notices.emplace_back("top_k and top_p have no effect: the temperature is 0");
+  if (!(generation.min_p() >= 0 && generation.min_p() <= 1))
+    problems.add("min_p must be from 0 to 1");
+  if (generation.has_repetition_penalty() &&
+      !(generation.repetition_penalty() >= 1e-3 && generation.repetition_penalty() <= 1e3))
+    problems.add("repetition_penalty must be from 0.001 to 1000");
+  if (generation.has_n() && (generation.n() < 1 || generation.n() > kMostAnswers))
+    problems.add("n must be from 1 to {}", kMostAnswers);
+  if (generation.logprobs() < 0 || generation.logprobs() > kMostLogProbs)
+    problems.add("logprobs must be from 0 to {}", kMostLogProbs);
+  if (generation.temperature() == 0 && generation.n() > 1)
+    problems.add("the n answers would be equal: give a temperature above 0");
+  if (generation.temperature() == 0 &&
+      (generation.top_k() > 0 || generation.has_top_p() || generation.min_p() > 0)) {
+    notices.emplace_back("min_p, top_k and top_p have no effect: the temperature is 0");
   }
   if (generation.temperature() > 0 && job.spec().num_beams() > 1)
     problems.add("a beam search does not sample: give num_beams or temperature");
@@ -61,7 +78,9 @@ void resolve_use(v1::Job& job, Problems& problems, std::vector<std::string>& not
   std::vector<const Field*> set_fields;
   v1::JobSpec::GetReflection()->ListFields(job.spec(), &set_fields);
   for (const Field* field : set_fields) {
-    if (std::ranges::count(allowed, field->name()) > 0) continue;
+    const bool is_for_file = job.spec().has_test_file() && !exports &&
+                             std::ranges::count(keys_of_file(), field->name()) > 0;
+    if (is_for_file || std::ranges::count(allowed, field->name()) > 0) continue;
     problems.add("{} does not apply to {}", field->name(), exports ? "an export" : "generation");
   }
 }
@@ -87,6 +106,12 @@ std::vector<std::string> keys_of(v1::Job::Kind kind) {
                            "target_lang", "source_prefix", "max_source_length", "forced_bos_token",
                            "image_folder", "image_aspect_ratio"});
   return keys;
+}
+
+std::vector<std::string> keys_of_file() {
+  return {"test_file",         "max_predict_samples",   "encoding",       "rename_columns",
+          "rename_roles",      "dataset_text_field",    "text_column",    "summary_column",
+          "text_column_names", "text_column_delimiter", "overwrite_cache"};
 }
 
 const std::string& source_job(const v1::Job& job) {

@@ -14,6 +14,9 @@ void resolve_use(v1::Job& job, Problems& problems, std::vector<std::string>& not
 
 // The keys that mean something to such a job.
 std::vector<std::string> keys_of(v1::Job::Kind kind);
+// Those that a generation also takes for a file of rows.
+std::vector<std::string> keys_of_file();
+inline constexpr const char* kPredictionsFile = "predictions.jsonl";
 
 // The job whose result is this one's model; empty if there is none.
 const std::string& source_job(const v1::Job& job);

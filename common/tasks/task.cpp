@@ -61,6 +61,19 @@ class ChannelReporter final : public Reporter {
     hand_over(update);
   }
 
+  std::optional<v1::Scores> request_scores(const v1::Rollouts& rollouts) override {
+    TaskUpdate update;
+    *update.mutable_rollouts() = rollouts;
+    send(update);
+    std::unique_lock lock(mutex_);
+    // The scorer has a time limit of its own.
+    while (!answered_.wait_for(lock, 100ms, [&] { return scores_ || worker_has_gone_; }))
+      note_progress();
+    if (!scores_) fail_without_worker();
+    std::optional<v1::Scores> scores = std::exchange(scores_, std::nullopt);
+    return scores->columns().empty() ? std::nullopt : scores;
+  }
+
   void located(const Task& task) override {
     TaskUpdate update;
     *update.mutable_located() = task;
@@ -116,6 +129,7 @@ class ChannelReporter final : public Reporter {
       const std::lock_guard lock(mutex_);
       worker_has_gone_ = !open;
       if (command.has_sent()) sent_ = command.sent().files();
+      if (command.has_scores()) scores_ = command.scores();
       if (command.has_yield()) must_yield_ = true;
       if (command.has_task()) {
         task_ = command.task();
@@ -140,6 +154,7 @@ class ChannelReporter final : public Reporter {
   std::condition_variable answered_;
   std::optional<Task> task_;
   std::optional<Files> sent_;
+  std::optional<v1::Scores> scores_;
   bool worker_has_gone_ = false;
   std::jthread listener_;
   std::jthread health_file_;
@@ -152,6 +167,8 @@ TaskUpdate attempt(const std::function<v1::Summary()>& work) {
     *last.mutable_done() = summary;
   } catch (const Yielded&) {
     last.set_yielded(true);
+  } catch (const LacksScorer&) {
+    last.set_lacks_scorer(true);
   } catch (const std::exception& exception) {
     const Error error = to_error(exception);
     last.mutable_failure()->set_code(static_cast<int>(error.code()));

@@ -25,6 +25,10 @@ class Reporter {
   // Whether the job is to save and leave its device. It then throws Yielded.
   virtual bool must_yield() const = 0;
 
+  // Waits for what the job's scorer makes of them. Nothing if there is none, or the job is to
+  // leave.
+  virtual std::optional<v1::Scores> request_scores(const v1::Rollouts& /*rollouts*/) { return {}; }
+
   // Gives the task back with its models found.
   virtual void located(const Task& /*task*/) {}
 
@@ -58,6 +62,8 @@ class Reporter {
 };
 
 struct Yielded : std::exception {};
+// As that, after a request for scores that got none.
+struct LacksScorer : std::exception {};
 // One of several ranks ran out of memory, and another attempt may fit.
 struct NeedsSmallerLayout : std::runtime_error {
   using std::runtime_error::runtime_error;

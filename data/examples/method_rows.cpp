@@ -33,7 +33,7 @@ std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
   std::vector<RowImage> images = begin(answer.row).images;
   if (encoded.examples.empty()) encoded.images = std::move(images);
   const bool has_prompt = fields.contains("prompt");
-  const bool needs_prompt = !spec::learns_scores(spec_);
+  const bool needs_prompt = !gives_scores_;
   if (!has_prompt && needs_prompt)
     refuse("it has no prompt, and its answers begin with no common message");
 
@@ -80,14 +80,16 @@ EncodedRow RowTokenizer::encode_answers(const Row& row) const {
       prompt_sizes.push_back(add_answer(std::move(answer), encoded));
   }
 
-  encoded.is_pair = spec::takes_pairs(spec_);
+  encoded.is_unlabelled = form_.reading() == Reading::kToScore;
+  encoded.is_pair = has_two && spec::method_of(spec_) != spec::Method::kKto;
   if (encoded.is_pair) prompt_sizes.assign(2, std::ranges::min(prompt_sizes));
   for (std::size_t side = 0; TokenizedRow & example : encoded.examples) {
     if (example.ids.empty()) refuse("it has an answer without any token");
     example.labels = example.ids;
-    std::fill_n(example.labels.begin(),
-                spec::learns_scores(spec_) ? example.ids.size() : prompt_sizes[side++], kNoLabel);
+    std::fill_n(example.labels.begin(), gives_scores_ ? example.ids.size() : prompt_sizes[side++],
+                kNoLabel);
   }
+  if (encoded.is_unlabelled) return encoded;
   if (row.fields.contains("margin")) encoded.values = {{margin_of(row.fields["margin"])}};
   if (!encoded.is_pair) {
     encoded.values.push_back({has_two || is_good(row) ? 1.0F : 0.0F});
@@ -140,7 +142,10 @@ TypedTokens RowTokenizer::typed_tokens_of(const Row& row) const {
 }
 
 EncodedRow RowTokenizer::encode_labelled(const Row& row) const {
-  EncodedRow encoded = label(row);
+  EncodedRow encoded =
+      form_.reading() == Reading::kToScore
+          ? EncodedRow{.shape = row.shape, .unused_fields = row.unused, .is_unlabelled = true}
+          : label(row);
   TypedTokens tokens = typed_tokens_of(row);
   if (tokens.ids.empty()) refuse("its text is empty");
   const Json& text = row.fields[row.shape->required.front()];
@@ -149,11 +154,14 @@ EncodedRow RowTokenizer::encode_labelled(const Row& row) const {
   encoded.is_cut = tokens.is_cut || std::ssize(tokens.ids) > settings_.max_length;
   TokenizedRow& example =
       encoded.examples.emplace_back(tokens.ids, std::vector(tokens.ids.size(), kNoLabel));
+  example.ids.resize(std::min(std::ssize(example.ids), settings_.max_length));
+  example.labels.resize(example.ids.size());
   if (!has_second_type_) return encoded;
   if (!std::ranges::is_sorted(tokens.types) || tokens.types.front() != 0 || tokens.types.back() > 1)
     refuse("its token_type_ids must be zeros and then ones");
-  if (const auto second = std::ranges::find(tokens.types, 1); second != tokens.types.end())
-    example.labels[second - tokens.types.begin()] = kSecondText;
+  if (const auto second = std::ranges::find(tokens.types, 1) - tokens.types.begin();
+      second < std::ssize(example.ids))
+    example.labels[second] = kSecondText;
   return encoded;
 }
 

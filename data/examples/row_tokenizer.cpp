@@ -106,8 +106,9 @@ RowTokenizer::RowTokenizer(const std::filesystem::path& folder, const arch::Arch
                            const v1::JobSpec& spec, Settings settings)
     : spec_(spec),
       settings_(std::move(settings)),
-      form_(spec, model.vision.has_value(), model.carries_towers),
+      form_(spec, settings_.reading, model.vision.has_value(), model.carries_towers),
       vocab_size_(model.vocab_size()),
+      gives_scores_(model.gives_scores),
       has_second_type_(model.decoder().text_input().token_types.value_or(arch::Embedding()).rows >
                        1),
       sees_images_(model.vision),
@@ -267,6 +268,7 @@ void RowTokenizer::note_ends(const ChatFormat& format, const Conversation& conve
 }
 
 EncodedRow RowTokenizer::encode(Row row, bool running_text, bool held_out) const {
+  if (form_.reading() == Reading::kPrompt) return prompt(std::move(row));
   if (row.shape->kind == Kind::kLabelled) return encode_labelled(row);
   if (row.shape->kind == Kind::kPreference || row.shape->kind == Kind::kVerdict)
     return encode_answers(row);
@@ -303,9 +305,16 @@ EncodedRow RowTokenizer::encode(Row row, bool running_text, bool held_out) const
 }
 
 EncodedRow RowTokenizer::prompt(Row row) const {
+  Json whole = std::move(row.whole);
   EncodedRow encoded = begin(row);
+  encoded.is_unlabelled = true;
   row = as_completion(std::move(row), spec_, pairs_.has_value(), /*needs_answer=*/false);
   const std::string& field = row.shape->required.front();
+  Json own_prompt = unquoted(row.fields[field]);
+  const bool is_text = row.shape->kind == Kind::kText ||
+                       (row.shape->kind == Kind::kCompletion && !own_prompt.is_array());
+  if (is_text) own_prompt = row.fields[field];
+  Json asked = {{"prompt", own_prompt}};
   if (pairs_) {
     const std::vector<std::int32_t> source = source_of(row, encoded.source_is_cut);
     encoded.examples = {{source, std::vector(source.size(), kNoLabel)}};
@@ -315,12 +324,26 @@ EncodedRow RowTokenizer::prompt(Row row) const {
     const std::string text = format.prompt(conversation);
     encoded.examples = {tokenise({text, {}}, adds_start_to_chat(text))};
     note_ends(format, conversation, encoded);
+    encoded.used_template = true;
+    Json& messages = asked["prompt"] = conversation.messages;
+    if (messages.size() > 1 && messages.back()["role"] == "assistant")
+      messages.erase(messages.size() - 1);
+    if (!is_text) own_prompt = messages;
+    if (conversation.variables.contains("tools")) asked["tools"] = conversation.variables["tools"];
   } else if (row.shape->kind == Kind::kTokenIds) {
+    if (spec_.has_reward_model_name_or_path())
+      refuse("a reward model reads the prompt's text, and the row has only its ids");
     encoded.examples = {from_ids(row.fields)};
   } else {
     const std::string text = with_marks(request_of(row.fields, field), encoded);
     drop_second_start(text, encoded.examples.emplace_back(tokenise({text, {}}, true)));
   }
+  TokenizedRow& tokens = encoded.examples.front();
+  if (tokens.ids.empty()) refuse("it is empty");
+  tokens.labels.assign(tokens.ids.size(), kNoLabel);
+  if (whole.is_null()) return encoded;
+  whole["prompt"] = own_prompt;
+  encoded.for_rewards = {whole, spec_.has_reward_model_name_or_path() ? asked : Json()};
   return encoded;
 }
 

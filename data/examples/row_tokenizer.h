@@ -36,6 +36,14 @@ struct RowImage {
   std::string_view bytes() const { return reference.path.empty() ? reference.bytes : uploaded; }
 };
 
+// What a job's rewards know of a row.
+struct RewardRow {
+  // As typed, but for `prompt`, which is a text or messages without a last answer.
+  Json fields;
+  // For a reward model: the row that has only to get its `completion`.
+  Json asked;
+};
+
 struct EncodedRow {
   const Shape* shape;
   std::vector<std::string> unused_fields;
@@ -66,6 +74,9 @@ struct EncodedRow {
   bool source_is_cut = false;
   // Its target as it was written.
   std::optional<std::string> reference;
+  std::optional<RewardRow> for_rewards;
+  // It is a prompt or is to be scored, so it has no labels and is never cut.
+  bool is_unlabelled = false;
   // The same row with a held-out row's limits, where those differ and it may yet be held out.
   std::shared_ptr<EncodedRow> if_held_out;
 };
@@ -85,6 +96,7 @@ class RowTokenizer {
     std::int64_t max_length = INT64_MAX;
     // For an adapter, the tokens at which its base ends an answer.
     std::vector<std::int32_t> stops_of_base;
+    Reading reading = Reading::kExample;
   };
 
   // `folder` may lack a tokenizer, which rows of token ids do not need. The spec must outlive the
@@ -97,8 +109,6 @@ class RowTokenizer {
   // A line of `running_text` gets no start token and no end token. A `held_out` row is not trained
   // on.
   EncodedRow encode(Row row, bool running_text = false, bool held_out = false) const;
-  // Its one example has the tokens that the row asks the model to continue.
-  EncodedRow prompt(Row row) const;
   // Only a classifier's label, which takes no tokenising.
   EncodedRow label(const Row& row) const;
   // The job's `eos_token`, if it has one.
@@ -106,6 +116,8 @@ class RowTokenizer {
 
  private:
   const Tokenizer& tokenizer() const;
+  // Its one example has the tokens that the row asks the model to continue.
+  EncodedRow prompt(Row row) const;
   void add_pair(const Row& row, bool held_out, EncodedRow& encoded) const;
   std::vector<std::int32_t> source_of(const Row& row, bool& is_cut) const;
   // The row's shape, its unused fields and its images, which it then no longer has.
@@ -137,6 +149,7 @@ class RowTokenizer {
   Settings settings_;
   RowForm form_;
   std::int64_t vocab_size_;
+  bool gives_scores_;
   bool has_second_type_;
   bool sees_images_;
   std::optional<Tokenizer> tokenizer_;

@@ -26,9 +26,8 @@ Examples Sampler::examples_of(std::int64_t step) {
   const v1::Summary& plan = job_.summary();
   const std::int64_t epoch = (step - 1) / plan.steps_per_epoch();
   if (epoch != epoch_) arrange(epoch);
-  const std::int64_t first = (step - 1) % plan.steps_per_epoch() * plan.examples_per_step();
-  return std::span(order_).subspan(
-      first, std::min(plan.examples_per_step(), plan.train_examples() - first));
+  const std::int64_t first = (step - 1) % plan.steps_per_epoch() / rounds_.steps() * per_round();
+  return std::span(order_).subspan(first, std::min(per_round(), plan.train_examples() - first));
 }
 
 void Sampler::arrange(std::int64_t epoch) {
@@ -42,7 +41,7 @@ void Sampler::arrange(std::int64_t epoch) {
   for (std::size_t next = 0; next + 1 < order_.size(); ++next)
     std::swap(order_[next], order_[next + random() % (order_.size() - next)]);
   if (spec.train_sampling_strategy() == "group_by_length") {
-    group_by_length(order_, job_.summary().examples_per_step());
+    group_by_length(order_, per_round());
   }
 }
 

@@ -50,6 +50,25 @@ std::int64_t Example::decoder_size() const {
   return source > 0 ? size() - source - 1 : size();
 }
 
+std::pair<std::span<const std::int32_t>, std::span<const std::int32_t>>
+Example::question_and_answer() const {
+  if (const std::size_t source = source_size(); source > 0)
+    return {ids.first(source), ids.subspan(source + 1)};
+  if (count_learnt(labels) == 0) return {ids, {}};
+  std::size_t end = labels.size();
+  while (labels[end - 1] < 0) --end;
+  std::size_t start = end;
+  while (start > 1 && labels[start - 1] >= 0) --start;
+  return {ids.first(start), labels.subspan(start, end - start)};
+}
+
+std::vector<Example> examples_in(std::span<const TokenizedRow> rows) {
+  std::vector<Example> examples;
+  for (const TokenizedRow& row : rows)
+    examples.push_back({0, row.ids, row.labels, examples.size(), row.values});
+  return examples;
+}
+
 std::vector<std::int32_t> without_images(std::span<const std::int32_t> ids,
                                          std::int32_t image_token) {
   std::vector plain(ids.begin(), ids.end());

@@ -60,8 +60,15 @@ struct Example {
   Example target() const;
   // The tokens that the decoder reads. After a source, a target's last is only a label.
   std::int64_t decoder_size() const;
+  // What it asks, and the answer that it expects: a target, or else its last run of learnt tokens.
+  // Without any, all of it asks.
+  std::pair<std::span<const std::int32_t>, std::span<const std::int32_t>> question_and_answer()
+      const;
 };
 using Examples = std::span<const Example>;
+
+// Numbered from 0, and valid while the rows live.
+std::vector<Example> examples_in(std::span<const TokenizedRow> rows);
 
 // The ids as a tokenizer has them.
 std::vector<std::int32_t> without_images(std::span<const std::int32_t> ids,

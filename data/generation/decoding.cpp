@@ -22,8 +22,7 @@ void refuse_unknown_searches(Fields& settings) {
                         {"penalty_alpha", 0},
                         {"sequence_bias", nullptr},
                         {"force_words_ids", nullptr},
-                        {"exponential_decay_length_penalty", nullptr},
-                        {"stop_strings", nullptr}};
+                        {"exponential_decay_length_penalty", nullptr}};
   for (const auto& [key, value] : neutral.items()) {
     if (settings.get(key, value) != value) refuse("{}: {} is not supported", kGenerationFile, key);
   }
@@ -42,6 +41,20 @@ Ids read_tokens(Fields& settings, const std::string& key, std::int64_t vocab_siz
   Ids ids = is_one ? Ids{settings.require<std::int32_t>(key)} : settings.get(key, Ids());
   check_tokens(ids, key, vocab_size);
   return ids;
+}
+
+Ids read_end_tokens(const fs::path& folder, const arch::Architecture& model) {
+  Ids tokens = read_stop_tokens(folder);
+  std::erase_if(tokens, [&](std::int32_t id) { return id < 0 || id >= model.vocab_size(); });
+  return tokens;
+}
+
+// The job's, or else the model's one or several.
+std::vector<std::string> read_stop_strings(Fields& settings, const v1::Generation& asked) {
+  if (!asked.stop().empty()) return {asked.stop().begin(), asked.stop().end()};
+  if (const Json one = settings.get("stop_strings", Json()); one.is_string())
+    return {one.get<std::string>()};
+  return settings.get<std::vector<std::string>>("stop_strings", {});
 }
 
 void read_lengths(Fields& settings, const arch::Architecture& model, const v1::Job& job,
@@ -85,18 +98,23 @@ Decoding read_decoding(const fs::path& folder, const arch::Architecture& model,
   decoding.early_stopping = early == "never" ? kNever : early == true ? kYes : kNo;
   decoding.renormalize_logits = settings.get("renormalize_logits", false);
   decoding.no_repeat_ngram_size = settings.get("no_repeat_ngram_size", 0);
-  decoding.repetition_penalty = settings.get("repetition_penalty", 1.0);
+  decoding.repetition_penalty = job.generation().has_repetition_penalty()
+                                    ? job.generation().repetition_penalty()
+                                    : settings.get("repetition_penalty", 1.0);
   if (decoding.num_beams < 1 || decoding.num_beams > kMostBeams || decoding.repetition_penalty <= 0)
     refuse("{}: num_beams must be from 1 to {}, and repetition_penalty above 0", kGenerationFile,
            kMostBeams);
+  if (decoding.num_beams > 1 && job.generation().has_logprobs())
+    refuse("a beam search gives no log probabilities: set num_beams to 1");
   read_lengths(settings, model, job, decoding);
 
   const auto tokens = [&](const std::string& key) {
     return read_tokens(settings, key, model.vocab_size());
   };
-  decoding.end_tokens = read_stop_tokens(folder);
-  std::erase_if(decoding.end_tokens,
-                [&](std::int32_t id) { return id < 0 || id >= model.vocab_size(); });
+  decoding.end_tokens = read_end_tokens(folder, model);
+  if (const std::vector stops = read_stop_strings(settings, job.generation()); !stops.empty())
+    decoding.stop_strings =
+        std::make_shared<StopStrings>(stops, AnyTokenizer(folder, model.tokenizer));
   decoding.forced_bos_token = tokens("forced_bos_token_id");
   decoding.forced_eos_tokens = tokens("forced_eos_token_id");
   decoding.suppress_tokens = tokens("suppress_tokens");
@@ -115,6 +133,24 @@ Decoding read_decoding(const fs::path& folder, const arch::Architecture& model,
   if (start.empty()) start = tokens("bos_token_id");
   if (start.empty()) refuse("{} has no decoder_start_token_id", kGenerationFile);
   decoding.decoder_start_token = start.front();
+  return decoding;
+}
+
+Decoding rollout_decoding(const fs::path& folder, const arch::Architecture& model,
+                          const v1::JobSpec& spec, std::int64_t max_length) {
+  Decoding decoding{.max_new_tokens = spec.max_completion_length(),
+                    .max_length = max_length,
+                    .end_tokens = read_end_tokens(folder, model),
+                    .repetition_penalty = spec.repetition_penalty(),
+                    .seed = static_cast<std::uint64_t>(spec.seed())};
+  // It would stand for an image that is not there.
+  if (model.vision)
+    decoding.suppress_tokens = {static_cast<std::int32_t>(model.vision->image_token)};
+  decoding.sampling.set_temperature(spec.temperature());
+  decoding.sampling.set_top_k(
+      static_cast<std::int32_t>(std::min(spec.top_k(), model.vocab_size())));
+  decoding.sampling.set_top_p(spec.top_p());
+  decoding.sampling.set_min_p(spec.min_p());
   return decoding;
 }
 

@@ -6,6 +6,7 @@
 
 #include "arch/architecture.h"
 #include "common/base/files.h"
+#include "data/generation/stop_strings.h"
 #include "hone/v1/job.pb.h"
 
 namespace hone::data {
@@ -35,6 +36,8 @@ struct Decoding {
   Ids begin_suppress_tokens;
   std::int64_t no_repeat_ngram_size = 0;
   double repetition_penalty = 1;
+  // Null if there are none.
+  std::shared_ptr<const StopStrings> stop_strings;
 
   // Only the job can ask for sampling, by its temperature.
   v1::Generation sampling;
@@ -43,5 +46,10 @@ struct Decoding {
 
 // `folder` has the job's text files. Refuses, by name, a setting that Hone lacks.
 Decoding read_decoding(const fs::path& folder, const arch::Architecture& model, const v1::Job& job);
+
+// For the answers that a job learns from. As in TRL, only the job's keys and the model's end tokens
+// count.
+Decoding rollout_decoding(const fs::path& folder, const arch::Architecture& model,
+                          const v1::JobSpec& spec, std::int64_t max_length);
 
 }  // namespace hone::data

@@ -13,21 +13,50 @@ namespace {
 // Later ones are hardly larger, and `hone check` is to stay quick and small.
 constexpr std::int64_t kMostExamples = 100'000;
 
+// The prompts of a step, each with its answers at their longest. Those differ from their first
+// token on.
+std::vector<TokenizedRow> with_longest_answers(Examples prompts, const v1::Job& job) {
+  const spec::Rounds rounds = spec::rounds_of(job.spec());
+  std::vector<TokenizedRow> rows;
+  for (const Example& example : prompts) {
+    const auto prompt = example.question_and_answer().first;
+    const std::int64_t length = std::min(std::ssize(prompt) + job.spec().max_completion_length(),
+                                         job.summary().longest_example());
+    for (std::int64_t answer = 0; answer < rounds.answers_per_prompt; ++answer) {
+      const auto token = static_cast<std::int32_t>(rows.size());
+      TokenizedRow& row = rows.emplace_back(std::vector(prompt.begin(), prompt.end()),
+                                            std::vector(prompt.size(), kNoLabel));
+      row.ids.resize(length, token);
+      row.labels.resize(length, token);
+    }
+  }
+  rows.resize(rows.size() / rounds.slices);
+  return rows;
+}
+
 // Calls `visit` with the passes of the job's first steps, until they have had so many examples.
 void follow_passes(v1::Job job, const fs::path& prepared, const arch::Layout& layout,
                    std::int64_t examples,
                    const std::function<void(Examples, const arch::Sharing&)>& visit) {
   const v1::JobSpec& spec = job.spec();
-  const auto follow = [&](Examples step) {
+  const auto follow_as_they_are = [&](Examples step) {
     const StepSplit split(unpack(step), spec.num_processes(), layout);
     for (const Examples pass : split.passes()) visit(pass, split.layout().sharing);
+  };
+  const auto follow = [&](Examples step) {
+    if (!spec::reads_prompts(spec)) follow_as_they_are(step);
+    if (spec::samples_answers(spec))
+      follow_as_they_are(examples_in(with_longest_answers(step, job)));
   };
   const TokenFile file(tokens_path(prepared, spec::data_parts(spec).front().key), kMostExamples);
   if (!spec::trains(spec)) return follow(file.examples());
   v1::Summary& plan = *job.mutable_summary();
   plan.set_train_examples(std::min(plan.train_examples(), kMostExamples));
-  plan.set_steps_per_epoch((plan.train_examples() + plan.examples_per_step() - 1) /
-                           plan.examples_per_step());
+  const spec::Rounds rounds = spec::rounds_of(spec);
+  plan.set_steps_per_epoch(
+      ((plan.train_examples() - 1) / rounds.prompts(plan.examples_per_step()) + 1) *
+      rounds.steps());
+  if (spec::samples_answers(spec)) examples /= 20;
   Sampler sampler(file.examples(), job);
   for (std::int64_t step = 1;
        step <= std::min(plan.total_steps(), examples / plan.examples_per_step() + 1); ++step)
@@ -72,6 +101,16 @@ Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& 
                   const arch::MemoryUse use = model.use(result.layout, pass);
                   if (use.total() > result.peak.total()) result.peak = use;
                 });
+  if (!spec::samples_answers(spec)) return result;
+  arch::GenerationLimits load = planner.plan_generation(result.layout, device.memory_bytes());
+  const std::int64_t answers = job.summary().examples_per_step() * spec::rounds_of(spec).slices;
+  load.sequences =
+      std::min(load.sequences, std::max<std::int64_t>(answers / spec.num_processes(), 1));
+  load.cached_tokens =
+      std::min(load.cached_tokens, load.sequences * job.summary().longest_example());
+  load.tokens_per_pass = std::min(load.tokens_per_pass, load.cached_tokens);
+  if (const arch::MemoryUse use = model.use(load); use.total() > result.peak.total())
+    result.peak = use;
   return result;
 }
 
@@ -95,7 +134,8 @@ std::vector<std::string> notes_on(const Task& task) {
                           100 * saved)
             : ""));
   } else if (saved > 0) {
-    notes.push_back(fmt::format("shared prefixes save about {:.0f}% of the tokens", 100 * saved));
+    notes.push_back(fmt::format("shared prefixes save {} {:.0f}% of the tokens",
+                                spec::samples_answers(spec) ? "at least" : "about", 100 * saved));
   }
   return notes;
 }

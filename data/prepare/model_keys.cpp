@@ -90,9 +90,17 @@ void check_method(const v1::Job& job, const arch::Architecture& model) {
   if (model.seq2seq && spec::method_of(spec) != spec::Method::kSft)
     refuse("a model with an encoder and a decoder, as {} is, takes only method: sft",
            model.model_type);
+  if (!model.gives_scores && !spec.text_column_names().empty())
+    refuse("text_column_names is for a classifier");
   if (!model.gives_scores || job.kind() == v1::Job::EXPORT) return;
-  if (job.kind() == v1::Job::GENERATE) refuse("the model gives scores, and cannot write text");
-  if (!spec::learns_scores(spec))
+  if (job.kind() == v1::Job::GENERATE) {
+    if (!spec.has_test_file())
+      refuse("the model gives scores, and cannot write text; `hone predict` runs it");
+    v1::Generation settings = job.generation();
+    settings.clear_source_job();
+    if (settings.ByteSizeLong() > 0 || spec.has_num_beams())
+      refuse("the model gives scores, so the settings of sampling and search do not apply");
+  } else if (!spec::learns_scores(spec))
     refuse("the model {}, so it takes only method: classify or reward",
            model.is_causal() ? "gives scores" : "is an encoder");
 }

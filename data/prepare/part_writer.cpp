@@ -63,13 +63,16 @@ void PartWriter::add(std::int64_t place, EncodedRow row) {
   for (std::size_t at = 0; at < row.values.size(); ++at) row.examples[at].values = row.values[at];
   if (row.reference && part_.key != spec::kTrainKey)
     references_[std::to_string(place)] = *row.reference;
-  if (packer_ && row.shape->kind == Shape::Kind::kText && row.images.empty()) {
+  if (const auto& known = row.for_rewards)
+    references_[std::to_string(place)] = Json::array({known->fields, known->asked}).dump();
+  if (row.is_unlabelled || row.label) {
+    for (const TokenizedRow& side : row.examples) count_images(side, row.images);
+    if (row.is_pair) row.examples.front().add_second_side(row.examples.back());
+    write(place, row.examples.front());
+  } else if (packer_ && row.shape->kind == Shape::Kind::kText && row.images.empty()) {
     packer_->add_text(place, row.examples.front().ids);
   } else if (row.is_pair) {
     cut_and_write_pair(place, row);
-  } else if (row.label) {
-    cut(row.examples.front());
-    write(place, row.examples.front());
   } else {
     cut_and_write(place, row);
   }
@@ -83,7 +86,7 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
     if (listed.size() < kMostListed && std::count(listed.begin(), listed.end(), field) == 0)
       report_.add_unused_fields(field);
   }
-  if (row.examples.size() > 1 && method_ == spec::Method::kSft)
+  if (row.examples.size() > 1 && !row.is_pair && method_ != spec::Method::kKto)
     note(report_.mutable_split(), place);
   if (row.has_empty_answer) note(report_.mutable_empty_answers(), place);
   if (row.has_empty_prompt) note(report_.mutable_empty_prompts(), place);

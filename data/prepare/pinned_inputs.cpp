@@ -54,6 +54,12 @@ ResumeState pin_inputs(const Task& task, const fs::path& prepared, const arch::A
                             : spec.use_bnb_nested_quant() ? "nested nf4"
                                                           : "nf4";
   pinned["model's config"] = config_fingerprint(model_description(task));
+  if (spec::method_of(spec) == spec::Method::kGrpo) {
+    const spec::Rounds rounds = spec::rounds_of(spec);
+    pinned["answers a prompt"] = std::to_string(rounds.answers_per_prompt);
+    pinned["steps on a batch of answers"] =
+        fmt::format("{} by {}", rounds.slices, rounds.iterations);
+  }
   if (!model.vision) return state;
 
   const fs::path images = images_path(prepared);

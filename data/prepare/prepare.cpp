@@ -11,6 +11,7 @@
 #include "data/chat/text_files.h"
 #include "data/generation/decoding.h"
 #include "data/prepare/forecast.h"
+#include "data/prepare/frozen_models.h"
 #include "data/prepare/job_model.h"
 #include "data/prepare/model_keys.h"
 #include "data/prepare/new_llava.h"
@@ -35,7 +36,7 @@ class Preparation {
         fetch_(fetch),
         model_folder_(model_description(task)),
         model_(read_job_model(task)),
-        text_folder_(text_folder()) {}
+        text_folder_(text_folder_of(task)) {}
 
   v1::Summary run() {
     check_method(task_.job(), model_);
@@ -46,8 +47,14 @@ class Preparation {
     const v1::Job::Kind kind = task_.job().kind();
     if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
     std::vector<std::int32_t> end_tokens;
-    if (kind == v1::Job::GENERATE) end_tokens = write_prompts();
-    if (kind == v1::Job::TRAIN) end_tokens = write_examples();
+    check_frozen_models(task_, model_, lora, summary_);
+    if (kind != v1::Job::EXPORT)
+      end_tokens = spec::data_parts(spec_).empty() ? write_prompts() : write_examples();
+    if (model_.seq2seq && kind == v1::Job::GENERATE)
+      summary_.set_longest_source(summary_.longest_example());
+    if (spec::samples_answers(spec_))
+      summary_.set_longest_example(
+          std::min(summary_.longest_example() + spec_.max_completion_length(), max_length()));
     if (kind == v1::Job::EXPORT && spec_.has_eos_token())
       end_tokens = {*make_encoder().chosen_end_token()};
     problems_.refuse_if_any();
@@ -59,7 +66,7 @@ class Preparation {
       settle_head(task_, read_report(task_.output_dir()), text_files_path(task_.output_dir()));
       model_ = read_job_model(task_);
     }
-    if (kind == v1::Job::GENERATE || spec_.predict_with_generate())
+    if ((kind == v1::Job::GENERATE && !model_.gives_scores) || spec_.predict_with_generate())
       read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
     summary_.set_parameter_count(arch::parameter_count(model_));
     if (kind != v1::Job::EXPORT) {
@@ -97,12 +104,6 @@ class Preparation {
                read_resume_state(*folder));
   }
 
-  // An adapter that was saved with a tokenizer was trained with it.
-  fs::path text_folder() const {
-    const auto adapter = find_input(task_, spec::kAdapterKey);
-    return adapter && AnyTokenizer::can_spell(*adapter) ? *adapter : model_folder_;
-  }
-
   Json image_settings() const {
     const Json own = read_image_settings(text_folder_);
     return with_aspect_ratio(own.empty() ? read_image_settings(model_folder_) : own,
@@ -123,8 +124,14 @@ class Preparation {
                                                          : std::vector<std::int32_t>();
   }
 
+  Reading reading() const {
+    if (task_.job().kind() == v1::Job::GENERATE)
+      return model_.gives_scores ? Reading::kToScore : Reading::kPrompt;
+    return spec::reads_prompts(spec_) ? Reading::kPrompt : Reading::kExample;
+  }
+
   RowTokenizer make_encoder() const {
-    return {text_folder_, model_, spec_, {today(), max_length(), stops_of_base()}};
+    return {text_folder_, model_, spec_, {today(), max_length(), stops_of_base(), reading()}};
   }
 
   // All that the encoder takes from the model, and whether it also asks for the time.
@@ -138,6 +145,9 @@ class Preparation {
     if (model_.gives_scores)
       description += fmt::format(" {} {}", model_.score_head->is_in_files,
                                  model_.score_head->settings().dump());
+    if (reading() != Reading::kExample)
+      description +=
+          fmt::format(" unlabelled {} {}", spec_.has_reward_model_name_or_path(), spec_.graders());
     bool is_dated = asks_for_time(spec_.chat_template());
     for (const std::string& name : text_file_names(text_folder_)) {
       if (!fs::exists(text_folder_ / name)) continue;
@@ -164,17 +174,12 @@ class Preparation {
     for (std::int64_t number = 1; const std::string& text : task_.job().generation().rows()) {
       try {
         const Json typed = parse_object(text, "");
-        EncodedRow row =
-            encoder.prompt(encoder.form().read_prompt(typed.get_ref<const TypedRow&>()));
+        EncodedRow row = encoder.encode(encoder.form().read_one(typed.get_ref<const TypedRow&>()));
         if (images_) place_images(row);
         if (!images_ && (typed.contains("image") || typed.contains("images")))
           refuse("this model reads only text, not images");
         const TokenizedRow& prompt = row.examples.front();
-        if (prompt.ids.empty()) refuse("it is empty");
-        if (std::ssize(prompt.ids) >= max_length()) {
-          refuse("its {} tokens leave no room for an answer within {}", prompt.ids.size(),
-                 max_length());
-        }
+        check_room(prompt, Reading::kPrompt, max_length());
         summary_.set_longest_example(std::max(summary_.longest_example(), std::ssize(prompt.ids)));
         if (row.source_is_cut)
           reporter_.warn("prompt {} is cut to its first {} tokens", number, prompt.ids.size());
@@ -188,7 +193,6 @@ class Preparation {
       ++number;
     }
     writer.finish();
-    if (model_.seq2seq) summary_.set_longest_source(summary_.longest_example());
     if (spec_.has_chat_template_kwargs() && end_tokens.empty())
       reporter_.warn("{}", kIdleTemplateKeys);
     if (const auto chosen = encoder.chosen_end_token()) end_tokens.push_back(*chosen);
@@ -237,8 +241,10 @@ class Preparation {
     if (skips || lines.empty()) return problems_.refuse_if_any();
     for (const std::string& line : lines) problems_.add("{}", line);
     problems_.refuse_if_any(fmt::format(
-        "Correct the {}, or set skip_invalid_rows to train on the rest.",
-        report.bad_row_count() == 1 ? "bad row" : counted(report.bad_row_count(), "bad row")));
+        "Correct the {}{}.",
+        report.bad_row_count() == 1 ? "bad row" : counted(report.bad_row_count(), "bad row"),
+        task_.job().kind() == v1::Job::TRAIN ? ", or set skip_invalid_rows to train on the rest"
+                                             : ""));
   }
 
   void judge(const DataReport::Part& part) {
@@ -253,7 +259,7 @@ class Preparation {
     reporter_.info(
         "{}: {} of {}; {}, {}{}; the longest has {}", part.name(), counted(part.rows(), "row"),
         describe_shapes(part), counted(part.examples(), "example"), counted(part.tokens(), "token"),
-        model_.gives_scores ? "" : fmt::format(", {} of them learnt", part.learnt_tokens()),
+        part.learnt_tokens() == 0 ? "" : fmt::format(", {} of them learnt", part.learnt_tokens()),
         part.longest_example());
     if (!part.labels().empty())
       reporter_.info("{}: the labels are {}", part.name(), describe_labels(part));

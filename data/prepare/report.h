@@ -15,7 +15,8 @@ using internal::DataReport;
 inline fs::path tokens_path(const fs::path& prepared, const std::string& key) {
   return prepared / (key + ".tokens");
 }
-// The targets of held-out pairs as they were written: a JSON object by the places of their rows.
+// A JSON object of texts, by the places of their rows: the targets of held-out pairs as they were
+// written, or for a job's rewards each RewardRow as the JSON of a list.
 inline fs::path references_path(const fs::path& prepared, const std::string& key) {
   return prepared / (key + ".references.json");
 }

@@ -13,6 +13,7 @@ namespace {
 
 // The trainer keeps a table with the rate of every step.
 constexpr std::int64_t kMostSteps = 10'000'000;
+constexpr std::int64_t kMostAnswers = 1 << 20;
 
 std::int64_t pinned_count(const ResumeState& state, const char* name) {
   const auto found = state.pinned().find(name);
@@ -47,10 +48,23 @@ void plan_steps(const Task& task, std::int64_t examples, Reporter& reporter, v1:
                     asked);
     }
   }
+  const spec::Rounds rounds = spec::rounds_of(spec);
+  if (spec::reads_prompts(spec) && (per_step > kMostAnswers / rounds.slices ||
+                                    per_step * rounds.slices % rounds.answers_per_prompt != 0))
+    refuse("at most {} answers can be written at a time, and num_generations must divide them",
+           kMostAnswers);
+  const std::int64_t per_round = rounds.prompts(per_step);
+  if (spec::reads_prompts(spec)) {
+    // As in TRL, the prompts that do not fill a round are left out of that epoch.
+    per_epoch = examples - examples % per_round;
+    if (per_epoch == 0)
+      refuse("a batch of answers takes {} prompts, and there are only {}; lower the batch size",
+             per_round, examples);
+  }
   if (per_epoch == 0)
     refuse("dataloader_drop_last leaves nothing: there are fewer than {} examples", batch);
 
-  const std::int64_t steps = (per_epoch - 1) / per_step + 1;
+  const std::int64_t steps = ((per_epoch - 1) / per_round + 1) * rounds.steps();
   const double by_epochs = std::ceil(spec.num_train_epochs() * static_cast<double>(steps));
   summary.set_train_examples(per_epoch);
   summary.set_examples_per_step(per_step);

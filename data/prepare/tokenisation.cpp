@@ -8,6 +8,7 @@
 #include "data/files/row_file.h"
 #include "data/prepare/ordered_pool.h"
 #include "data/prepare/part_writer.h"
+#include "data/rewards/graders.h"
 
 namespace hone::data {
 namespace {
@@ -157,6 +158,12 @@ class Tokenisation {
       writer.count_label(classes_.names()[static_cast<std::size_t>(number)]);
   }
 
+  void check_unlabelled(const EncodedRow& row) const {
+    for (const TokenizedRow& side : row.examples)
+      check_room(side, row_tokenizer_.form().reading(), report_.max_length());
+    for (const Grader& grader : graders_) grader.grade({row.for_rewards->fields, ""});
+  }
+
   Files write_part(const std::string& key) {
     PartWriter& own = writers_.at(key);
     std::optional<HoldOut> hold_out;
@@ -173,6 +180,7 @@ class Tokenisation {
           row_tokenizer_.encode(std::move(row), rows.is_running_text(), key != spec::kTrainKey);
       encoded.if_held_out = std::move(if_held_out);
       if (images_) images_->expand(encoded, file.sha256());
+      if (encoded.is_unlabelled) check_unlabelled(encoded);
       return encoded;
     };
     return read_part(key, encode, [&](const DataReport::File& file, Outcome& outcome) {
@@ -293,6 +301,7 @@ class Tokenisation {
   BadRowList bad_rows_{report_};
   std::map<std::string, PartWriter> writers_;
   Classes classes_;
+  std::vector<Grader> graders_ = make_graders(spec_);
   std::set<std::int32_t> end_tokens_;
   std::set<std::int32_t> call_end_tokens_;
   bool used_template_ = false;
@@ -300,6 +309,13 @@ class Tokenisation {
 };
 
 }  // namespace
+
+void check_room(const TokenizedRow& row, Reading reading, std::int64_t max_length) {
+  if (reading == Reading::kPrompt && std::ssize(row.ids) >= max_length)
+    refuse("its {} tokens leave no room for an answer within {}", row.ids.size(), max_length);
+  if (std::ssize(row.ids) > max_length)
+    refuse("its {} tokens are more than the {} of max_length", row.ids.size(), max_length);
+}
 
 DataReport tokenise_rows(const internal::Task& task, const RowTokenizer& encoder,
                          ImagePlacer* images, const std::optional<arch::ScoreHead>& head,

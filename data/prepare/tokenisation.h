@@ -9,6 +9,9 @@
 
 namespace hone::data {
 
+// Refuses a prompt that leaves no room for an answer, and a row to score that is too long.
+void check_room(const TokenizedRow& row, Reading reading, std::int64_t max_length);
+
 // Reads every row of the task's data files, on several threads and in flat memory, and writes each
 // part's tokens to the task's output folder. Bad rows and files are reported, not thrown.
 // `images` is null for a model that sees none. `head` is a classifier's, as the job found it.

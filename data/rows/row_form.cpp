@@ -98,12 +98,15 @@ std::optional<std::string> method_for(const Names& names) {
 
 }  // namespace
 
-RowForm::RowForm(const v1::JobSpec& spec, bool reads_images, bool has_idle_tower)
-    : method_(spec::method_of(spec)),
+RowForm::RowForm(const v1::JobSpec& spec, Reading reading, bool reads_images, bool has_idle_tower)
+    : reading_(reading),
+      has_usual_shapes_(std::ranges::count(shapes_for(spec, reading), Kind::kText, &Shape::kind) >
+                        0),
+      keeps_whole_(spec::method_of(spec) == spec::Method::kGrpo),
       text_field_(plain_name(spec.dataset_text_field())),
-      text_is_named_(spec.has_dataset_text_field() && method_ == spec::Method::kSft),
+      text_is_named_(spec.has_dataset_text_field() && has_usual_shapes_),
       has_idle_tower_(has_idle_tower),
-      shapes_(shapes_for(spec)) {
+      shapes_(shapes_for(spec, reading)) {
   for (Shape& shape : shapes_) {
     if (reads_images && shape.kind != Kind::kPair && shape.kind != Kind::kTranslation)
       shape.optional.insert(shape.optional.end(), {"image", "images"});
@@ -173,7 +176,8 @@ Names RowForm::names_of(const Names& columns) const {
   return names;
 }
 
-const Shape* RowForm::find_shape(const Names& names, const Names& filled, bool needs_answer) const {
+const Shape* RowForm::find_shape(const Names& names, const Names& filled) const {
+  const bool needs_answer = reading_ == Reading::kExample;
   const auto found = std::ranges::find_if(shapes_, [&](const Shape& shape) {
     const std::string& first = shape.required.front();
     const std::string& last = shape.required.back();
@@ -185,12 +189,18 @@ const Shape* RowForm::find_shape(const Names& names, const Names& filled, bool n
 
 const Shape* RowForm::shape_of(const Names& columns) const {
   const Names names = names_of(columns);
-  return find_shape(names, names, true);
+  return find_shape(names, names);
 }
 
 void RowForm::refuse_shape(const Names& columns) const {
   const Names names = names_of(columns);
-  if (method_ != spec::Method::kSft) {
+  if (reading_ != Reading::kExample) {
+    const char* wanted = reading_ == Reading::kPrompt ? "prompt" : "text";
+    refuse("it has the fields [{}], and no {}; map yours with rename_columns, as in '{}'",
+           fmt::join(columns, ", "), wanted,
+           Json{{columns.empty() ? "problem" : columns.front(), wanted}}.dump());
+  }
+  if (!has_usual_shapes_) {
     const Shape& usual = *std::ranges::find(shapes_, shapes_.back().kind, &Shape::kind);
     const Names wanted = usual.required.front() == "input_ids"
                              ? Names{"text", usual.required.back()}
@@ -220,7 +230,7 @@ std::optional<std::string> RowForm::missing_half(const Names& names) const {
   return std::nullopt;
 }
 
-std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
+std::optional<Row> RowForm::read(TypedRow typed) const {
   if (std::ranges::all_of(typed, is_blank, &TypedRow::value_type::second)) return std::nullopt;
   Names columns;
   std::vector<Json*> values;
@@ -235,26 +245,31 @@ std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
   for (std::size_t index = 0; index < names.size(); ++index) {
     if (!is_blank(*values[index])) filled.push_back(names[index]);
   }
-  Row row{find_shape(names, filled, needs_answer), Json::object(), {}};
-  if (!row.shape) row.shape = find_shape(names, names, needs_answer);
+  Row row{find_shape(names, filled), Json::object(), {}};
+  if (!row.shape) row.shape = find_shape(names, names);
   if (!row.shape) refuse_shape(columns);
   if (row.shape->kind == Kind::kText) {
     has_text_ = true;
-    if (missing_half(filled)) has_half_a_shape_ = true;
+    if (reading_ == Reading::kExample && missing_half(filled)) has_half_a_shape_ = true;
   }
 
-  const bool learns_answer = needs_answer && method_ == spec::Method::kSft;
+  for (std::size_t index = 0; keeps_whole_ && index < names.size(); ++index) {
+    if (!names[index].empty()) row.whole[columns[index]] = *values[index];
+  }
+  const bool learns_answer = reading_ == Reading::kExample && has_usual_shapes_;
   if (learns_answer) refuse_preferences(filled);
   bool is_empty = true;
   for (std::size_t index = 0; index < names.size(); ++index) {
     const std::string& name = names[index];
+    const bool is_answer = row.shape->required.size() > 1 && name == row.shape->required.back();
+    if (reading_ == Reading::kPrompt && is_answer) continue;
     if (!reads(*row.shape, name)) {
       const bool is_meant = row.shape->kind == Kind::kText && text_is_named_;
       if (learns_answer && !is_meant && !is_blank(*values[index]))
         refuse_verdict(*row.shape, name, *values[index]);
       if (has_idle_tower_ && holds_media(name, *values[index]))
         refuse_media("the field " + columns[index]);
-      row.unused.push_back(columns[index]);
+      if (!keeps_whole_) row.unused.push_back(columns[index]);
       continue;
     }
     if (row.shape->kind != Kind::kText || !text_is_named_)
@@ -268,16 +283,15 @@ std::optional<Row> RowForm::read(TypedRow& typed, bool needs_answer) const {
   return row;
 }
 
-std::optional<Row> RowForm::read(TypedRow typed) const { return read(typed, true); }
-
-Row RowForm::read_prompt(TypedRow typed) const {
-  std::optional<Row> row = read(typed, false);
+Row RowForm::read_one(TypedRow typed) const {
+  std::optional<Row> row = read(std::move(typed));
   if (!row) refuse("it is empty");
   return std::move(*row);
 }
 
 Row RowForm::text_row(std::string_view text) const {
-  if (method_ != spec::Method::kSft)
+  if (reading_ != Reading::kExample) return read_one({{text_field_, text}});
+  if (!has_usual_shapes_)
     fail(Code::kFailedPrecondition,
          "the lines of a text file have no fields, and so are only for method: sft");
   if (text.starts_with("{\"") && Json::accept(text)) has_json_as_text_ = true;

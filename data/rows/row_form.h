@@ -18,6 +18,8 @@ struct Row {
   Json fields;
   // The others, as typed.
   std::vector<std::string> unused;
+  // For a job's rewards: all of them, as typed. Null for other jobs.
+  Json whole;
 };
 
 // A row's fields as a file has them, where a name may come twice.
@@ -28,12 +30,14 @@ class RowForm {
  public:
   // A model that `has_idle_tower` could see images, but runs as text. Rows that have any are
   // refused, where another text model ignores that field.
-  RowForm(const v1::JobSpec& spec, bool reads_images, bool has_idle_tower = false);
+  RowForm(const v1::JobSpec& spec, Reading reading, bool reads_images, bool has_idle_tower = false);
+
+  Reading reading() const { return reading_; }
 
   // Nothing for an empty row. Refuses one of no known shape.
   std::optional<Row> read(TypedRow typed) const;
-  // The same for a row that need not have an answer.
-  Row read_prompt(TypedRow typed) const;
+  // The same for a row that must be there.
+  Row read_one(TypedRow typed) const;
   Row text_row(std::string_view text) const;
 
   // Null if these columns give no shape.
@@ -63,11 +67,13 @@ class RowForm {
   const std::string* find_rename(const std::string& name, bool in_message) const;
   std::vector<std::string> names_of(const std::vector<std::string>& columns) const;
   const Shape* find_shape(const std::vector<std::string>& names,
-                          const std::vector<std::string>& filled, bool needs_answer) const;
+                          const std::vector<std::string>& filled) const;
   std::optional<std::string> missing_half(const std::vector<std::string>& names) const;
-  std::optional<Row> read(TypedRow& typed, bool needs_answer) const;
 
-  spec::Method method_;
+  Reading reading_;
+  // Whether its shapes are those of supervised tuning.
+  bool has_usual_shapes_;
+  bool keeps_whole_;
   std::string text_field_;
   bool text_is_named_;
   bool has_idle_tower_;

@@ -125,7 +125,12 @@ std::vector<Shape> labelled_shapes(const v1::JobSpec& spec) {
 
 }  // namespace
 
-std::vector<Shape> shapes_for(const v1::JobSpec& spec) {
+std::vector<Shape> shapes_for(const v1::JobSpec& spec, Reading reading) {
+  if (reading == Reading::kToScore) {
+    std::vector<Shape> shapes = labelled_shapes(spec);
+    std::ranges::copy(verdict_shapes(), std::back_inserter(shapes));
+    return shapes;
+  }
   switch (spec::method_of(spec)) {
     case spec::Method::kDpo:
       return preference_shapes({});
@@ -136,6 +141,8 @@ std::vector<Shape> shapes_for(const v1::JobSpec& spec) {
     case spec::Method::kClassify:
       return labelled_shapes(spec);
     case spec::Method::kSft:
+    case spec::Method::kGrpo:
+    case spec::Method::kDistill:
       break;
   }
   std::vector<Shape> shapes =

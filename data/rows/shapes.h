@@ -34,8 +34,18 @@ struct Shape {
   std::vector<std::string> optional;
 };
 
-// Those of the job's method. The first that a row fits is its shape.
-std::vector<Shape> shapes_for(const v1::JobSpec& spec);
+// What is made of a row.
+enum class Reading {
+  // An example of the job's method.
+  kExample,
+  // What it asks, without any answer that it has.
+  kPrompt,
+  // What a classifier or a reward model is to score, without any label that it has.
+  kToScore
+};
+
+// The first that a row fits is its shape.
+std::vector<Shape> shapes_for(const v1::JobSpec& spec, Reading reading = Reading::kExample);
 
 // The names that a language may have in a row: `en_XX` is also `en`.
 std::vector<std::string> names_of_language(const std::string& language);

@@ -6,6 +6,7 @@
 #include "common/formats/model_folder.h"
 #include "common/formats/tensor_files.h"
 #include "common/spec/resolve.h"
+#include "data/prepare/frozen_models.h"
 
 namespace hone::data {
 namespace {
@@ -64,10 +65,37 @@ class ModelFinder {
       summary_.set_adapter_commit(take(spec::kAdapterKey, *adapter, kAdapterStem));
       follow_quantisation(adapter->folder);
     }
+    if (spec_.has_teacher_model_name_or_path())
+      take_frozen(spec::kTeacherKey, spec_.teacher_model_name_or_path(),
+                  spec_.teacher_model_revision(), model);
+    if (spec_.has_reward_model_name_or_path())
+      take_frozen(spec::kRewardModelKey, spec_.reward_model_name_or_path(), "main", model);
     return std::move(held_);
   }
 
  private:
+  // An adapter brings its base, which is often the job's own.
+  void take_frozen(const std::string& key, const std::string& name, const std::string& revision,
+                   const Located& own_model) {
+    auto& commits = *summary_.mutable_frozen_model_commits();
+    const Located named = locate(key, name, commits[key], revision);
+    if (!has_adapter(named.folder)) {
+      arch::read_architecture(named.folder);
+      commits[key] = take(key, named, kModelStem);
+      return;
+    }
+    commits[key] = take(key, named, kAdapterStem);
+    v1::JobSpec of_base;
+    use_base_of_adapter(named.folder, of_base);
+    const std::string base = base_key(key);
+    const Located found =
+        has_model(named.folder) ? named
+        : of_base.model_name_or_path() == spec_.model_name_or_path()
+            ? own_model
+            : locate(base, of_base.model_name_or_path(), commits[base], of_base.model_revision());
+    commits[base] = take(base, found, kModelStem);
+  }
+
   // The worker's own folder holds other users' files, and is closed wherever it lies.
   fs::path resolve_in_root(const fs::path& path) const {
     fs::path real = fs::weakly_canonical(path);

@@ -1,6 +1,8 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
+#include "common/base/stopwatch.h"
+#include "common/spec/rollouts.h"
 #include "hone/v1/job_service.grpc.pb.h"
 #include "server/api/page.h"
 #include "server/api/services.h"
@@ -14,6 +16,24 @@ using grpc::Status;
 
 // How often a quiet stream looks for a client that has left, or an obstacle that has.
 constexpr std::chrono::seconds kQuietLook{1};
+// How often a scorer without answers hears that it still is one.
+constexpr Seconds kScorersBeat{0.5};
+
+// A client that can end its own program has first say, as it knows at which answer that hangs.
+void dismiss_if_late(const JobQueue& queue, const std::string& job,
+                     const Scorers::Attachment& scorer, double seconds) {
+  constexpr double kMarginSeconds = 3;
+  const std::optional<v1::Rollouts> late = scorer.overdue(Seconds(seconds + kMarginSeconds));
+  if (!late) return;
+  v1::SubmitScoresRequest request;
+  request.set_name(job);
+  request.mutable_scores()->set_rollouts_id(late->id());
+  request.set_failure(
+      fmt::format("it took more than {:g} s (reward_timeout_seconds) for the answers to {}",
+                  seconds, describe_rows(*late)));
+  queue.score(request);
+  fail(Code::kAborted, "the scorer failed: {}", request.failure());
+}
 
 void drop_bulk(v1::Job& job) {
   job.clear_inputs();
@@ -110,6 +130,37 @@ class JobService final : public v1::JobService::Service {
         if (request->stop_at_end() || is_final(response.job().state())) return;
         news.wait_for(kQuietLook);
       }
+    });
+  }
+
+  Status WatchRollouts(ServerContext* context, const v1::WatchRolloutsRequest* request,
+                       grpc::ServerWriter<v1::WatchRolloutsResponse>* stream) override {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      const JobId id = job_id(request->name());
+      const JobQueue queue(server_, caller);
+      const v1::JobSpec spec = queue.get(id).spec();
+      if (!spec::needs_scorer(spec))
+        fail(Code::kFailedPrecondition, "job {} has no reward_command, and no reward_funcs", id);
+      Notifier::Subscription news(server_.notifier, id);
+      Scorers::Attachment scorer(server_.scorers, id);
+      server_.notifier.notify(ServerState::kWaitingJobs);
+      for (std::optional<Stopwatch> quiet;; news.wait_for(kScorersBeat)) {
+        authorizer_.require_present(context, caller);
+        dismiss_if_late(queue, request->name(), scorer, spec.reward_timeout_seconds());
+        v1::WatchRolloutsResponse response;
+        if (auto rollouts = scorer.take()) *response.mutable_rollouts() = *std::move(rollouts);
+        if (!response.has_rollouts() && quiet && Seconds(quiet->seconds()) < kScorersBeat) continue;
+        if (!response.has_rollouts() && is_final(queue.get(id).state())) return;
+        if (!stream->Write(response)) fail(Code::kCancelled, "the stream was closed");
+        quiet.emplace();
+      }
+    });
+  }
+
+  Status SubmitScores(ServerContext* context, const v1::SubmitScoresRequest* request,
+                      google::protobuf::Empty*) override {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      JobQueue(server_, caller).score(*request);
     });
   }
 

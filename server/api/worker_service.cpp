@@ -1,3 +1,4 @@
+#include "common/base/stopwatch.h"
 #include "hone/v1/worker_service.grpc.pb.h"
 #include "server/api/services.h"
 #include "server/dispatcher.h"
@@ -38,6 +39,18 @@ class WorkerService final : public v1::WorkerService::Service {
                         v1::ReportProgressResponse* response) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       *response = Dispatcher(server_, caller).report(*request);
+    });
+  }
+
+  Status RequestScores(ServerContext* context, const v1::RequestScoresRequest* request,
+                       v1::RequestScoresResponse* response) override {
+    return authorizer_.serve(context, __func__, [&](const Caller& caller) {
+      constexpr double kSecondsToWait = 1;
+      Notifier::Subscription news(server_.notifier, job_id(request->lease().job()));
+      for (const Stopwatch watch;; news.wait_for(Seconds(kSecondsToWait - watch.seconds()))) {
+        *response = Dispatcher(server_, caller).request_scores(*request);
+        if (response->has_scores() || watch.seconds() >= kSecondsToWait) return;
+      }
     });
   }
 

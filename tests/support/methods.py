@@ -123,9 +123,21 @@ def pairs(count, seed=0, chats=True):
     return rows
 
 
-def train_in_trl(method, model, folder, rows, held_out, reference=None, **settings):
-    """Trains `model` in place with the tokenizer of that folder, and returns its TrainerState."""
-    name = {"dpo": "DPO", "kto": "KTO", "reward": "Reward"}[method]
+def prompts(count, seed=0, chats=True):
+    """Each has a word that a reward may ask for."""
+    return [
+        {"prompt": row["prompt"], "word": WORDS[index % len(WORDS)]}
+        for index, row in enumerate(pairs(count, seed, chats))
+    ]
+
+
+def train_in_trl(method, model, folder, rows, held_out, beside=None, **settings):
+    """Trains `model` in place with the tokenizer of that folder, and returns its TrainerState.
+
+    `beside` has the trainer's further arguments, such as a reference.
+    """
+    names = dict(dpo="DPO", kto="KTO", reward="Reward", grpo="GRPO", distill="Distillation")
+    name = names[method]
     options = dict(
         use_cpu=True,
         bf16=False,
@@ -139,7 +151,7 @@ def train_in_trl(method, model, folder, rows, held_out, reference=None, **settin
     with tempfile.TemporaryDirectory() as output:
         trainer = getattr(trl, name + "Trainer")(
             model,
-            **({"ref_model": reference} if reference else {}),
+            **beside or {},
             args=getattr(trl, name + "Config")(output, **options | settings),
             train_dataset=Dataset.from_list(rows),
             eval_dataset=Dataset.from_list(held_out),
@@ -149,12 +161,15 @@ def train_in_trl(method, model, folder, rows, held_out, reference=None, **settin
     return vars(trainer.state)
 
 
-def assert_same_log(ours, theirs):
-    """Hone must have each figure of the oracle's, at each step. Many of them start at 0."""
+def assert_same_log(ours, theirs, but=(), exact=("loss", "grad_norm", "eval_loss")):
+    """Hone must have each figure of the oracle's, at each step. All but the `exact` may be 0."""
     names = {name for entry in theirs["log_history"] for name in entry}
     names = {name for name in names if not name.endswith(("_second", "runtime", "_time", "flos"))}
     assert len(column(theirs, "loss")) >= 10
-    for name in sorted(names - {"eval_num_tokens"}):
-        exact = name in ("loss", "grad_norm", "eval_loss")
-        wanted = approx(column(theirs, name), rel=1e-4, abs=0 if exact else 1e-5)
-        assert column(ours, name) == wanted, name
+    for name in sorted(
+        names - {"eval_num_tokens", *but}, key=lambda name: (name not in exact, name)
+    ):
+        wanted = approx(column(theirs, name), rel=1e-4, abs=0 if name in exact else 1e-5)
+        assert column(ours, name) == wanted, (
+            f"{name}: {column(ours, name)}, not {column(theirs, name)}"
+        )

@@ -31,7 +31,7 @@ endif()
 # The same tests of the trainer run on a GPU, if there is one, or else on the CPU, and on the
 # stand-in device.
 add_library(trainer_tests OBJECT
-  attention_test.cpp delta_net_test.cpp experts_test.cpp fp8_test.cpp kernels_test.cpp
+  attention_test.cpp delta_net_test.cpp experts_test.cpp fp8_test.cpp generator_test.cpp kernels_test.cpp
   objective_test.cpp prefix_test.cpp profile_table_test.cpp quantised_test.cpp updater_test.cpp)
 target_link_libraries(trainer_tests PUBLIC hone_self_test hone_train)
 hone_uses_torch(trainer_tests)

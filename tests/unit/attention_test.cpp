@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "tests/unit/tensors.h"
+#include "worker/ops/paged_attention.h"
 
 namespace hone::ops {
 namespace {
@@ -57,12 +58,8 @@ Tensor by_the_book(const Qkv& qkv, const std::vector<std::int64_t>& lengths,
   return at::einsum("hqk,khd->qhd", {weights, wide(qkv.v)}).flatten(1).to(qkv.q.scalar_type());
 }
 
-// Keys that come by their rows take the path that pads.
-void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows = false,
-                        arch::KernelSet variants = {}) {
-  Sequences sequences = sequences_of(lengths);
-  sequences.key_rows.resize(by_rows ? std::reduce(lengths.begin(), lengths.end()) : 0);
-  std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);
+void expect_by_the_book(const std::vector<std::int64_t>& lengths, arch::KernelSet variants = {}) {
+  const Sequences sequences = sequences_of(lengths);
   for (const at::ScalarType dtype : test_dtypes()) {
     for (const std::int64_t window : {-5, -1, 0, 1, 5, 500}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(dtype, window)));
@@ -91,7 +88,7 @@ void expect_by_the_book(const std::vector<std::int64_t>& lengths, bool by_rows =
 TEST(Attention, FollowsItsDefinitionOnRaggedSequences) { expect_by_the_book({1, 131, 2, 17}); }
 
 TEST(Attention, FollowsItsDefinitionWhenItPads) {
-  expect_by_the_book({1, 131, 16, 120, 2, 17, 17}, true);
+  expect_by_the_book({1, 131, 16, 120, 2, 17, 17});
 }
 
 // The queries are the last `query_lengths` tokens of each sequence. The sinks are trained.
@@ -184,37 +181,42 @@ TEST(Attention, SeesAllOfASourceAndNoOther) {
     Sequences sequences = sequences_of({11, 10});
     sequences.query_lengths = {3, 1};
     sequences.query_bounds = sequences_of({3, 1}).query_bounds;
-    for (const int cached : {0, 21}) {
-      sequences.key_rows.resize(cached);
-      std::iota(sequences.key_rows.begin(), sequences.key_rows.end(), 0);
-      EXPECT_TRUE(is_close(attention(tuned_plan(dtype), {all.q.index_select(0, rows), all.k, all.v},
-                                     sequences, options, {}),
-                           by_the_book(all, {11, 10}, options).index_select(0, rows),
-                           attention_rounding(dtype)));
-    }
+    EXPECT_TRUE(is_close(attention(tuned_plan(dtype), {all.q.index_select(0, rows), all.k, all.v},
+                                   sequences, options, {}),
+                         by_the_book(all, {11, 10}, options).index_select(0, rows),
+                         attention_rounding(dtype)));
   }
 }
 
 // Those of equal lengths and no window are cuDNN's.
 TEST(Attention, FollowsItsDefinitionUnderCudnn) {
   if (!test_abilities().usable.has(Kernel::kCudnnAttention)) GTEST_SKIP() << "the device lacks it";
-  expect_by_the_book({64, 64, 64}, false, {Kernel::kCudnnAttention});
-  expect_by_the_book({64, 128}, false, {Kernel::kCudnnAttention});
+  expect_by_the_book({64, 64, 64}, {Kernel::kCudnnAttention});
+  expect_by_the_book({64, 128}, {Kernel::kCudnnAttention});
 }
 
 TEST(Attention, TakesQueriesAsTheLastOfTheCachedKeys) {
   const Qkv all = heads_for(30, at::kFloat);
+  // The first sequence has the pages 2 and 0, and the second page 1.
+  const Tensor in_cache =
+      at::cat({at::arange(32, 48), at::arange(3), at::arange(16, 27)}).to(test_device());
+  const auto cache_of = [&](const Tensor& x) {
+    return x.new_zeros({48, x.size(1), x.size(2)}).index_copy(0, in_cache, x.detach());
+  };
+  const Tensor rows = at::tensor({18L, 27L, 28L, 29L}).to(test_device());
+  PagedSequences sequences;
+  sequences.add(1, 19, std::array{2, 0});
+  sequences.add(3, 11, std::array{1});
   for (const std::int64_t window : {0, 4}) {
     const AttentionOptions options{.scale = 0.2, .window = window};
-    const Tensor rows = at::tensor({8L, 9L, 10L, 29L}).to(test_device());
-    Sequences sequences = sequences_of({3, 1});
-    sequences.key_lengths = {11, 19};
-    // The cache holds them backwards.
-    for (int row = 29; row >= 0; --row) sequences.key_rows.push_back(row);
-    EXPECT_TRUE(is_close(
-        attention(tuned_plan(), {all.q.index_select(0, rows), all.k.flip(0), all.v.flip(0)},
-                  sequences, options, {}),
-        by_the_book(all, {11, 19}, options).index_select(0, rows), attention_rounding(at::kFloat)));
+    for (const KernelPlan& plan : {tuned_plan(), plain_plan()}) {
+      EXPECT_TRUE(is_close(
+          paged_attention(plan,
+                          {all.q.detach().index_select(0, rows), cache_of(all.k), cache_of(all.v)},
+                          sequences, options),
+          by_the_book(all, {19, 11}, options).index_select(0, rows),
+          attention_rounding(at::kFloat)));
+    }
   }
 }
 

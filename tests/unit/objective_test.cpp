@@ -3,7 +3,6 @@
 
 #include "data/examples/step_split.h"
 #include "tests/unit/tiny_models.h"
-#include "worker/generate/token_choice.h"
 
 namespace hone::train {
 namespace {
@@ -198,29 +197,6 @@ TEST(SplitByRank, GivesTheRanksLikeNumbersOfTokens) {
     for (const data::Example& example : share) sum += example.size();
   }
   EXPECT_THAT(tokens, testing::ElementsAre(9, 10, 8));
-}
-
-TEST(Sampling, FollowsTheProbabilitiesWithinTopKAndTopP) {
-  const auto shares = [](double temperature, int top_k, double top_p) {
-    v1::Generation settings;
-    settings.set_temperature(temperature);
-    settings.set_top_k(top_k);
-    settings.set_top_p(top_p);
-    std::vector<int> counts(4);
-    const Tensor logits =
-        at::tensor({0.1F, 0.4F, 0.2F, 0.3F}).log().expand({210, -1}).to(test_device());
-    std::vector<double> draws(210);
-    for (int draw = 0; draw < 210; ++draw) draws[draw] = (draw + 0.5) / 210;
-    for (const Tensor& token : sample_tokens(tuned_plan(), logits, settings, draws).cpu().unbind())
-      ++counts[token.item<int>()];
-    return counts;
-  };
-  using testing::ElementsAre;
-  EXPECT_THAT(shares(1, 1, 1), ElementsAre(0, 210, 0, 0));
-  EXPECT_THAT(shares(1, 0, 1), ElementsAre(21, 84, 42, 63));
-  EXPECT_THAT(shares(0.5, 0, 1), ElementsAre(7, 112, 28, 63));
-  EXPECT_THAT(shares(1, 2, 1), ElementsAre(0, 120, 0, 90));
-  EXPECT_THAT(shares(1, 0, 0.5), ElementsAre(0, 120, 0, 90));
 }
 
 }  // namespace

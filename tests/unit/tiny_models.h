@@ -47,18 +47,21 @@ inline arch::Architecture tiny(const std::string& type, const Json& more = Json:
 
 // Between them they have each kind of layer and of slot.
 inline std::vector<arch::Architecture> hybrids_and_mixtures(double dropout = 0.2) {
-  const Json keys = {{"num_hidden_layers", 4},
-                     {"sliding_window", 3},
-                     {"attention_dropout", dropout},
-                     {"num_experts", 4},
-                     {"num_experts_per_tok", 2},
-                     {"moe_intermediate_size", 16},
-                     {"shared_expert_intermediate_size", 16},
-                     {"router_aux_loss_coef", 1},
-                     {"linear_num_key_heads", 2},
-                     {"linear_num_value_heads", 4},
-                     {"linear_key_head_dim", 16},
-                     {"linear_value_head_dim", 16}};
+  const Json keys = {
+      {"num_hidden_layers", 4},
+      {"sliding_window", 3},
+      // A delta net's first outputs can be all but 0, and a norm then magnifies their rounding.
+      {"rms_norm_eps", 1e-3},
+      {"attention_dropout", dropout},
+      {"num_experts", 4},
+      {"num_experts_per_tok", 2},
+      {"moe_intermediate_size", 16},
+      {"shared_expert_intermediate_size", 16},
+      {"router_aux_loss_coef", 1},
+      {"linear_num_key_heads", 2},
+      {"linear_num_value_heads", 4},
+      {"linear_key_head_dim", 16},
+      {"linear_value_head_dim", 16}};
   Json gemma = keys;
   gemma.update({{"layer_types",
                  {"sliding_attention", "full_attention", "sliding_attention", "full_attention"}},

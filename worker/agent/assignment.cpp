@@ -20,6 +20,8 @@ using Outcome = v1::FinishLeaseRequest;
 
 // How long a worker that is stopping waits for a server that does not answer.
 constexpr double kLastPatienceSeconds = 10;
+// How long a job keeps its device for a scorer that may only be connecting again.
+constexpr double kScorersGraceSeconds = 5;
 
 // The server has no room for a file, so no other worker could store it either.
 struct StorageFull : Error {
@@ -55,6 +57,10 @@ class Assignment {
       *outcome.mutable_interruption() = interruption(Interruption::STORAGE_FULL, error.what());
     } catch (const NeedsSmallerLayout& error) {
       *outcome.mutable_interruption() = interruption(Interruption::OUT_OF_MEMORY, error.what());
+    } catch (const LacksScorer&) {
+      auto none = Interruption::CAUSE_UNSPECIFIED;
+      leaving_for_.compare_exchange_strong(none, Interruption::NO_SCORER);
+      *outcome.mutable_interruption() = departure();
     } catch (const std::exception& exception) {
       *outcome.mutable_interruption() = explain(to_error(exception));
     }
@@ -83,6 +89,7 @@ class Assignment {
   Interruption departure() const {
     const Interruption::Cause cause = leaving_for_;
     if (cause == Interruption::PAUSED) return interruption(cause, "it was paused");
+    if (cause == Interruption::NO_SCORER) return interruption(cause, "its scorer has gone");
     if (cause == Interruption::PREEMPTED)
       return interruption(cause, "it made room for a higher priority");
     const bool is_ours =
@@ -129,7 +136,8 @@ class Assignment {
                                   .on_step = [&] { has_stepped_ = true; },
                                   .on_located = on_located,
                                   .publish = std::bind_front(&Assignment::publish, this),
-                                  .upload_share = std::bind_front(&Assignment::upload_share, this)};
+                                  .upload_share = std::bind_front(&Assignment::upload_share, this),
+                                  .score = std::bind_front(&Assignment::score, this)};
     auto child = std::make_unique<ChildProcess>("/proc/self/exe", "prepare");
     std::optional<Done> done = run_child(*child, internal::Task(task), supervision);
     if (slot_ && done) {
@@ -162,6 +170,23 @@ class Assignment {
   Interruption explain(const Error& error) const {
     if (error.code() == Code::kResourceExhausted) context_.cache.trim(0);
     return interruption(cause_of(error.code()), error.what());
+  }
+
+  v1::Scores score(const v1::Rollouts& rollouts, const std::stop_token& stop) const try {
+    v1::RequestScoresRequest request;
+    *request.mutable_lease() = claim_.lease();
+    *request.mutable_rollouts() = rollouts;
+    for (std::optional<Stopwatch> alone; !alone || alone->seconds() < kScorersGraceSeconds;) {
+      const auto response =
+          context_.connection.call(*context_.stub, &Stub::RequestScores, request, stop);
+      if (response.has_scores()) return response.scores();
+      if (response.has_scorer()) alone.reset();
+      if (!response.has_scorer() && !alone) alone.emplace();
+    }
+    return {};
+  } catch (const Error& error) {
+    if (error.code() != Code::kCancelled) spdlog::warn("{}: {}", claim_.job().name(), error.what());
+    return {};
   }
 
   // The event follows those up to its step, which were posted before this began.

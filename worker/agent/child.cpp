@@ -40,6 +40,7 @@ class Child {
     throw_if_stopped(supervision_.stop);
     if (last.has_done()) return Done{last.done(), adopted_};
     if (last.has_yielded()) return std::nullopt;
+    if (last.has_lacks_scorer()) throw LacksScorer();
     if (last.failure().needs_smaller_layout()) throw NeedsSmallerLayout(last.failure().message());
     if (last.has_failure())
       throw Error(static_cast<Code>(last.failure().code()), last.failure().message());
@@ -55,7 +56,9 @@ class Child {
   TaskUpdate relay_updates() {
     for (TaskUpdate update; channel_.receive(update);) {
       keeper_.note_sign_of_life();
-      if (update.has_done() || update.has_yielded() || update.has_failure()) return update;
+      if (update.has_done() || update.has_yielded() || update.has_lacks_scorer() ||
+          update.has_failure())
+        return update;
       if (update.has_event()) keeper_.post(update.event(), supervision_.stop);
       if (update.has_step()) {
         supervision_.on_step();
@@ -64,6 +67,10 @@ class Child {
       if (update.has_meeting_place()) keeper_.set_meeting_place(update.meeting_place());
       if (update.has_located()) supervision_.on_located(update.located());
       if (update.has_adopted()) adopted_ = update.adopted().files();
+      if (update.has_rollouts())
+        scoring_ = std::jthread([this, rollouts = update.rollouts()](const std::stop_token& stop) {
+          score(rollouts, stop);
+        });
       if (update.has_checkpoint() || update.has_share()) {
         if (publishing_.valid()) publishing_.get();
         publishing_ = std::async(std::launch::async, &Child::publish, this, update,
@@ -71,6 +78,15 @@ class Child {
       }
     }
     return {};
+  }
+
+  // A child that is to leave does not wait for its scores.
+  void score(const v1::Rollouts& rollouts, const std::stop_token& stop) {
+    const ChildStop waiting(stop);
+    const std::stop_callback on_leave(supervision_.leave, [&] { waiting.request_stop(); });
+    TaskCommand answer;
+    *answer.mutable_scores() = supervision_.score(rollouts, waiting.get_token());
+    channel_.send(answer);
   }
 
   void publish(const TaskUpdate& written, const Files& adopted) try {
@@ -93,6 +109,7 @@ class Child {
   Channel& channel_;
   Files adopted_;
   std::future<void> publishing_;
+  std::jthread scoring_;
 };
 
 }  // namespace

@@ -24,6 +24,8 @@ struct Supervision {
   // `adopted` are the other ranks' files of the checkpoint, and a share is this rank's of one.
   std::function<void(const internal::TaskUpdate::CheckpointWritten&, const Files& adopted)> publish;
   std::function<Files(const fs::path&)> upload_share;
+  // It runs beside the child too, and gives no columns if there will be no scores.
+  std::function<v1::Scores(const v1::Rollouts&, const std::stop_token&)> score;
 };
 
 struct Done {
@@ -32,8 +34,8 @@ struct Done {
   Files adopted;
 };
 
-// Has the child do the task. Returns nothing if it left as it was asked to. A failure or a crash is
-// thrown, but only once a checkpoint that was written has been published.
+// Has the child do the task. Returns nothing if it left as it was asked to. A failure, a crash or
+// the lack of a scorer is thrown, but only once a checkpoint that was written has been published.
 std::optional<Done> run_child(ChildProcess& child, const internal::Task& task,
                               const Supervision& supervision);
 

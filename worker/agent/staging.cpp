@@ -7,6 +7,10 @@
 namespace hone::agent {
 namespace {
 
+std::string key_of(const v1::File& file) { return file.path().substr(0, file.path().find('/')); }
+
+bool names_model(const std::string& key) { return std::ranges::count(spec::kModelKeys, key) > 0; }
+
 struct Stager {
   const Context& context;
   const rpc::Transfers& transfers;
@@ -19,8 +23,8 @@ struct Stager {
   // Models are large and come again, so they are kept between jobs. So is any file that several
   // ranks may need, which then share one copy.
   void download(const v1::File& file, const fs::path& target) {
-    const bool is_model =
-        file.path().starts_with(spec::kModelKey) || file.path().starts_with(spec::kTowerKey);
+    const std::string key = key_of(file);
+    const bool is_model = names_model(key) && key != spec::kAdapterKey;
     const bool is_shared = task.job().spec().num_processes() > 1 &&
                            task.job().state() != v1::Job::PREPARING &&
                            context.identity.devices_size() > 1;
@@ -51,9 +55,8 @@ struct Stager {
     const bool preparing = claim.job().state() == v1::Job::PREPARING;
     auto& inputs = *task.mutable_inputs();
     for (const v1::File& file : claim.job().inputs()) {
-      const std::string key = file.path().substr(0, file.path().find('/'));
-      const bool is_model =
-          key == spec::kModelKey || key == spec::kAdapterKey || key == spec::kTowerKey;
+      const std::string key = key_of(file);
+      const bool is_model = names_model(key);
       const bool is_data = !is_model && key != spec::kResumeKey;
       const bool is_state = file.path() == fs::path(spec::kResumeKey) / kResumeStateFile;
       const bool wanted =

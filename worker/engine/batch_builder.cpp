@@ -1,7 +1,5 @@
 #include "worker/engine/batch_builder.h"
 
-#include <ranges>
-
 #include "worker/ops/random.h"
 #include "worker/ops/transfer.h"
 
@@ -87,16 +85,14 @@ void BatchBuilder::add_pooled(const data::Branch& branch, Ids path, const arch::
 
 void BatchBuilder::use_output(const data::Branch& branch, std::int32_t output) {
   used_outputs_.push_back(output);
-  users_.push_back(static_cast<std::int32_t>(branch.number));
+  const auto user = static_cast<std::int32_t>(branch.number);
+  earlier_uses_.push_back(!users_.empty() && users_.back() == user ? earlier_uses_.back() + 1 : 0);
+  users_.push_back(user);
 }
 
-void BatchBuilder::add_continuation(Ids ids, Ids cache_rows, std::optional<std::int32_t> parent) {
-  if (parent) parents_.push_back(*parent);
-  own_.add(ids, std::ssize(cache_rows) - std::ssize(ids), {});
-  cache_rows_.insert(cache_rows_.end(), cache_rows.end() - std::ssize(ids), cache_rows.end());
-  own_.sequences.key_rows.insert(own_.sequences.key_rows.end(), cache_rows.begin(),
-                                 cache_rows.end());
-  output_rows_.push_back(own_.bounds.back() - 1);
+void BatchBuilder::add_continuation(Ids ids, std::int64_t first_position, bool has_output) {
+  own_.add(ids, first_position, {});
+  if (has_output) output_rows_.push_back(own_.bounds.back() - 1);
 }
 
 void BatchBuilder::see_source(std::int64_t queries, Ids source,
@@ -106,19 +102,11 @@ void BatchBuilder::see_source(std::int64_t queries, Ids source,
   across_.key_lengths.push_back(std::ssize(source));
 }
 
-void BatchBuilder::see_cached_source(std::int64_t queries, std::int64_t first_row,
-                                     std::int64_t length) {
-  across_.query_lengths.push_back(queries);
-  across_.key_lengths.push_back(length);
-  for (std::int64_t row = first_row; row < first_row + length; ++row)
-    across_.key_rows.push_back(static_cast<std::int32_t>(row));
-}
-
-LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* cache) const {
+LabelledBatch BatchBuilder::build(const Engine& engine) const {
   const ops::Tensors sent = ops::send_together(
       {own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids, sources_.positions,
-       sources_.bounds, sources_.token_keys, output_rows_, cache_rows_, labels_, own_.image_rows,
-       parents_, label_repeats_, used_outputs_, users_, repeats_, token_types_},
+       sources_.bounds, sources_.token_keys, output_rows_, earlier_uses_, labels_, own_.image_rows,
+       label_repeats_, used_outputs_, users_, repeats_, token_types_},
       engine.model.device());
   const auto batch_of = [](const Row& row, std::span<const at::Tensor> tensors) {
     models::Batch batch{.ids = tensors[0],
@@ -126,31 +114,25 @@ LabelledBatch BatchBuilder::build(const Engine& engine, models::KeyValueCache* c
                         .sequences = row.sequences,
                         .token_keys = row.token_keys.empty() ? at::Tensor() : tensors[3]};
     batch.sequences.query_bounds = batch.sequences.key_bounds = tensors[2];
-    // A pass that has all of its keys need not read them back from the cache.
-    if (row.sequences.key_rows.size() == row.ids.size()) batch.sequences.key_rows.clear();
     return batch;
   };
   models::Batch batch = batch_of(own_, sent);
   if (shares_) {
     batch.sequences.share_prefixes(engine.model.device());
-    batch.repeats = sent[16];
+    batch.repeats = sent[15];
   }
-  if (!token_types_.empty()) batch.token_types = sent[17];
+  if (!token_types_.empty()) batch.token_types = sent[16];
   batch.output_rows = sent[8];
   batch.images = engine.images.images_for(own_.image_ids);
   batch.image_rows = sent[11];
-  batch.cache = cache;
-  if (cache) batch.cache_rows = sent[9].to(at::kLong);
-  if (!std::ranges::equal(parents_, std::views::iota(0, std::ssize(parents_))))
-    batch.parents = sent[12];
   batch.across = across_;
   if (!sources_.ids.empty()) {
     batch.source = std::make_shared<models::Batch>(batch_of(sources_, std::span(sent).subspan(4)));
     batch.across.query_bounds = batch.sequences.query_bounds;
     batch.across.key_bounds = batch.source->sequences.key_bounds;
   }
-  return {batch, sent[10], used_outputs_.size() > output_rows_.size() ? sent[13] : at::Tensor(),
-          sent[14], sent[15]};
+  return {batch,    sent[10], used_outputs_.size() > output_rows_.size() ? sent[12] : at::Tensor(),
+          sent[13], sent[14], sent[9]};
 }
 
 }  // namespace hone::train

@@ -18,9 +18,11 @@ struct LabelledBatch {
   // output, and `label_repeats` then says how many do.
   at::Tensor labels;
   at::Tensor label_repeats;
-  // For each use of an output: which one it is, and the number of the sequence.
+  // For each use of an output: which one it is, the number of the sequence, and how many uses that
+  // has had before.
   at::Tensor used_outputs;
   at::Tensor users;
+  at::Tensor earlier_uses;
 };
 
 // Lays sequences out in one flat row on the host, and their sources in another, and sends all of it
@@ -33,14 +35,13 @@ class BatchBuilder {
   void add_examples(Examples examples, const arch::Architecture& model,
                     const arch::Sharing& sharing, std::optional<std::uint64_t> step_key);
 
-  // The next tokens of a sequence, with an output for the last. `cache_rows` has a row for each of
-  // its tokens so far, these too. `parent` is its number in the cache's last pass, if it had one.
-  void add_continuation(Ids ids, Ids cache_rows, std::optional<std::int32_t> parent);
-  // Has the last `queries` tokens see a source: a new one, or one in the cache.
+  // The next tokens of a sequence that a cache has the rest of, perhaps with an output for the
+  // last.
+  void add_continuation(Ids ids, std::int64_t first_position, bool has_output);
+  // Has the encoder read a source, which the last `queries` tokens see.
   void see_source(std::int64_t queries, Ids source, std::optional<std::uint64_t> dropout_key = {});
-  void see_cached_source(std::int64_t queries, std::int64_t first_row, std::int64_t length);
 
-  LabelledBatch build(const Engine& engine, models::KeyValueCache* cache = nullptr) const;
+  LabelledBatch build(const Engine& engine) const;
 
  private:
   struct Row {
@@ -69,13 +70,12 @@ class BatchBuilder {
   std::vector<std::int32_t> label_repeats_;
   std::vector<std::int32_t> used_outputs_;
   std::vector<std::int32_t> users_;
+  std::vector<std::int32_t> earlier_uses_;
   std::vector<std::int32_t> repeats_;
   std::vector<std::int32_t> token_types_;
   bool shares_ = false;
   // By row and label.
   std::map<std::pair<std::int32_t, std::int32_t>, std::int32_t> outputs_;
-  std::vector<std::int32_t> cache_rows_;
-  std::vector<std::int32_t> parents_;
 };
 
 }  // namespace hone::train

@@ -24,6 +24,11 @@ class LayoutChooser {
 
   const NumericSettings& settings() const { return settings_; }
   arch::Layout layout() const;
+  // It follows from the settings, so a resume has the same.
+  arch::GenerationLimits generation_limits() const {
+    return planner_.plan_generation(layout(), settings_.device_memory_bytes(),
+                                    settings_.memory_retries());
+  }
   std::string describe_layout() const { return describe(layout()); }
 
   // These run `attempt` on the examples, which are unpacked. If it runs out of memory, they clear

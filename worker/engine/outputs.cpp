@@ -9,7 +9,8 @@ namespace hone::train {
 Outputs::Outputs(const Engine& engine, Examples examples, const arch::Layout& layout,
                  Options options)
     : model_(engine.model),
-      rows_per_chunk_(layout.rows_per_head_chunk),
+      examples_(examples),
+      layout_(layout),
       sequences_(std::ssize(data::sequences_of(examples))),
       scale_(std::move(options.scale)) {
   BatchBuilder builder;
@@ -24,27 +25,25 @@ Outputs::Outputs(const Engine& engine, Examples examples, const arch::Layout& la
   router_load_ = output.router_load;
 }
 
-Outputs::Sweep Outputs::sweep(double label_smoothing, const Tensor& scale,
-                              const ops::RowExtras& extras) const {
-  const at::AutoGradMode gradients(scale.defined());
+Outputs::Sweep Outputs::sweep(bool with_gradients, const ChunkLoss& loss) const {
+  const at::AutoGradMode gradients(with_gradients);
   const models::Batch& batch = inputs_.batch;
   const Tensor keys =
       batch.token_keys.defined() ? batch.token_keys.index_select(0, batch.output_rows) : Tensor();
-  const bool needs_d_hidden = scale.defined() && hidden_.requires_grad();
+  const bool needs_d_hidden = with_gradients && hidden_.requires_grad();
   ops::Tensors losses;
   ops::Tensors d_hidden;
-  for (std::int64_t first = 0; first < hidden_.size(0); first += rows_per_chunk_) {
+  for (std::int64_t first = 0; first < hidden_.size(0); first += layout_.rows_per_head_chunk) {
     const auto chunk_of = [&](const Tensor& rows) {
-      return rows.defined() ? rows.detach().slice(0, first, first + rows_per_chunk_) : rows;
+      return rows.defined() ? rows.detach().slice(0, first, first + layout_.rows_per_head_chunk)
+                            : rows;
     };
     const Tensor states = chunk_of(hidden_).requires_grad_(needs_d_hidden);
     const Tensor logits = model_.head().forward(states, {.token_keys = chunk_of(keys),
                                                          .without_adapter = batch.without_adapter,
                                                          .plan = model_.plan()});
     const Tensor d_logits = logits.detach();
-    losses.push_back(ops::cross_entropy_(
-        model_.plan(), d_logits, chunk_of(inputs_.labels), label_smoothing, scale,
-        model_.architecture().head.soft_cap, {chunk_of(extras.scales), chunk_of(extras.figures)}));
+    losses.push_back(loss(d_logits, chunk_of));
     if (logits.requires_grad()) logits.backward(d_logits);
     if (needs_d_hidden) d_hidden.push_back(states.grad());
   }
@@ -53,42 +52,102 @@ Outputs::Sweep Outputs::sweep(double label_smoothing, const Tensor& scale,
   return {at::cat(losses), needs_d_hidden ? at::cat(d_hidden) : Tensor()};
 }
 
+// Dividing what goes into a cap, and the cap itself, divides what comes out.
+Outputs::Sweep Outputs::sweep_labels(const Tensor& scale, const ops::RowExtras& extras,
+                                     double label_smoothing, double temperature) const {
+  const Tensor own_scale = scale.defined() && temperature != 1 ? scale / temperature : scale;
+  return sweep(scale.defined(), [&](const Tensor& logits, const ChunkOf& chunk_of) {
+    if (temperature != 1) logits.div_(temperature);
+    return ops::cross_entropy_(model_.plan(), logits, chunk_of(inputs_.labels), label_smoothing,
+                               own_scale, model_.architecture().head.soft_cap / temperature,
+                               {chunk_of(extras.scales), chunk_of(extras.figures)});
+  });
+}
+
+Tensor Outputs::repeats() const {
+  return inputs_.label_repeats.defined() ? inputs_.label_repeats.to(at::kFloat) : Tensor();
+}
+
+Tensor Outputs::total(const Tensor& losses) const {
+  return (inputs_.label_repeats.defined() ? losses * inputs_.label_repeats : losses)
+      .sum(ops::sum_dtype(model_.plan()));
+}
+
 Tensor Outputs::cross_entropy(double label_smoothing) {
-  const Tensor repeats =
-      inputs_.label_repeats.defined() ? inputs_.label_repeats.to(at::kFloat) : Tensor();
-  const auto [losses, d_hidden] = sweep(label_smoothing, scale_, {.scales = repeats});
+  const auto [losses, d_hidden] = sweep_labels(scale_, {.scales = repeats()}, label_smoothing, 1);
   d_hidden_ = d_hidden;
-  return (repeats.defined() ? losses * repeats : losses).sum(ops::sum_dtype(model_.plan()));
+  return total(losses);
+}
+
+Outputs::Divergence Outputs::divergence(const Engine& teacher, double beta, double temperature) {
+  const at::NoGradGuard no_gradients;
+  teacher.sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
+  // The same examples and layout give it the same outputs, in the same order.
+  const Tensor taught = Outputs(teacher, examples_, layout_, {}).hidden_;
+  const ops::DivergenceOptions options{beta, temperature, model_.architecture().head.soft_cap,
+                                       teacher.model.architecture().head.soft_cap};
+  const Tensor row_scales = repeats();
+  const auto [results, d_hidden] = sweep(scale_.defined(), [&](const Tensor& logits,
+                                                               const ChunkOf& chunk_of) {
+    const at::NoGradGuard frozen;
+    const Tensor theirs =
+        teacher.model.head().forward(chunk_of(taught), {.plan = teacher.model.plan()});
+    return ops::divergence_(model_.plan(), logits, theirs, options, scale_, chunk_of(row_scales));
+  });
+  d_hidden_ = d_hidden;
+  const ops::Tensors columns = results.view({-1, 2}).unbind(1);
+  return {total(columns[0]), sum_by_sequence(columns[1])};
+}
+
+Tensor Outputs::by_use(const Tensor& rows) const {
+  return rows.to(ops::sum_dtype(model_.plan())).index_select(0, inputs_.used_outputs);
 }
 
 Tensor Outputs::sum_by_sequence(const Tensor& rows) const {
   std::vector<std::int64_t> shape = rows.sizes().vec();
   shape.front() = sequences_;
-  const Tensor terms = rows.to(ops::sum_dtype(model_.plan())).index_select(0, inputs_.used_outputs);
+  const Tensor terms = by_use(rows);
   return terms.new_zeros(shape).index_add(0, inputs_.users, terms).to(at::kFloat);
 }
 
 // A token's factor is known only in the backward pass. A trained head must then make its logits
 // again. A frozen one can send each token's gradient back at once, to be scaled later.
-Outputs::LogProbs Outputs::log_probs() const {
+std::pair<Tensor, Tensor> Outputs::label_losses(double temperature) const {
   // It keeps the gradients of unlikely tokens within fp16's range.
-  static constexpr double kBoost = 256;
+  const double boost = 256 * temperature;
   const ops::Projection& head = model_.head().projection;
   const bool trains_head = head.weight->trained() || !head.low_rank.empty();
   const bool is_eager = scale_.defined() && !trains_head;
   const Tensor figures = hidden_.new_empty({hidden_.size(0), kernels::kLabelFigures}, at::kFloat);
   const Tensor losses = ops::record({hidden_}, trains_head, [&]() -> ops::Recording {
-    const Sweep first =
-        sweep(0, is_eager ? at::full_like(scale_, kBoost) : Tensor(), {.figures = figures});
-    return {{first.losses}, [this, is_eager, boosted = first.d_hidden](const ops::Tensors& d) {
+    const Sweep first = sweep_labels(is_eager ? at::full_like(scale_, boost) : Tensor(),
+                                     {.figures = figures}, 0, temperature);
+    return {{first.losses}, [=, this, boosted = first.d_hidden](const ops::Tensors& d) {
               if (d[0].numel() == 0) return ops::Tensors{};
-              if (is_eager) return ops::Tensors{boosted.mul_((d[0] / kBoost).unsqueeze(1))};
+              if (is_eager) return ops::Tensors{boosted.mul_((d[0] / boost).unsqueeze(1))};
               return ops::Tensors{
-                  sweep(0, at::ones_like(scale_), {.scales = d[0].contiguous()}).d_hidden};
+                  sweep_labels(at::ones_like(scale_), {.scales = d[0].contiguous()}, 0, temperature)
+                      .d_hidden};
             }};
   })[0];
+  return {losses, figures};
+}
+
+Outputs::LogProbs Outputs::log_probs() const {
+  const auto [losses, figures] = label_losses(1);
   const ops::Tensors sums = sum_by_sequence(figures).unbind(1);
   return {-sum_by_sequence(losses), sums[0], sums[1], sums[2]};
+}
+
+Outputs::TokenLogProbs Outputs::token_log_probs(std::int64_t width, double temperature) const {
+  const auto [losses, figures] = label_losses(temperature);
+  const Tensor cells = inputs_.users.to(at::kLong) * width + inputs_.earlier_uses;
+  const auto table_of = [&](const Tensor& rows) {
+    return rows.new_zeros({sequences_ * width})
+        .index_copy(0, cells, by_use(rows).to(at::kFloat))
+        .view({sequences_, width});
+  };
+  return {table_of(-losses), table_of(figures.select(1, 0))};
 }
 
 Tensor Outputs::scores() const {

@@ -2,6 +2,7 @@
 
 #include "worker/engine/batch_builder.h"
 #include "worker/ops/cross_entropy.h"
+#include "worker/ops/divergence.h"
 
 namespace hone::train {
 
@@ -35,7 +36,22 @@ class Outputs {
     Tensor correct;
   };
 
-  // Runs the examples up to the head. The engine must outlive it.
+  // [sequences, width] each, in fp32: a column for each of a sequence's labelled tokens, and then
+  // zeros.
+  struct TokenLogProbs {
+    // Differentiable.
+    Tensor values;
+    Tensor entropy;
+  };
+
+  struct Divergence {
+    // Of all labelled tokens, and as the result of `cross_entropy`.
+    Tensor sum;
+    // [sequences]: the sum of the entropy of its labelled tokens.
+    Tensor entropy;
+  };
+
+  // Runs the examples up to the head. They and the engine must outlive it.
   Outputs(const Engine& engine, Examples examples, const arch::Layout& layout, Options options);
 
   // As models::Slot::Kind::kRouterLoad, if it was asked for.
@@ -46,8 +62,13 @@ class Outputs {
   // of the loss as it is, and cannot be weighted.
   Tensor cross_entropy(double label_smoothing);
 
-  // For any other loss to be made from. It must not outlive this.
+  // From a teacher with the same vocabulary, by the same fast path. The caps are the models' own.
+  Divergence divergence(const Engine& teacher, double beta, double temperature);
+
+  // For any other loss to be made from. They must not outlive this. The temperature divides the
+  // logits.
   LogProbs log_probs() const;
+  TokenLogProbs token_log_probs(std::int64_t width, double temperature) const;
 
   // [sequences, labels], fp32 and differentiable, of a model that gives scores.
   Tensor scores() const;
@@ -64,13 +85,28 @@ class Outputs {
     Tensor d_hidden;
   };
 
-  // With a scale, it also sends the gradient back through the head.
-  Sweep sweep(double label_smoothing, const Tensor& scale, const ops::RowExtras& extras) const;
+  // Cuts the rows of the present chunk from a tensor with a row for each output.
+  using ChunkOf = std::function<Tensor(const Tensor&)>;
+  // Gives a chunk's losses. With a scale, it overwrites the logits with their gradient.
+  using ChunkLoss = std::function<Tensor(const Tensor& logits, const ChunkOf& chunk_of)>;
+
+  // With gradients, it also sends those back through the head.
+  Sweep sweep(bool with_gradients, const ChunkLoss& loss) const;
+  Sweep sweep_labels(const Tensor& scale, const ops::RowExtras& extras, double label_smoothing,
+                     double temperature) const;
+  // Each output's cross-entropy, which is differentiable, and its figures as in RowExtras.
+  std::pair<Tensor, Tensor> label_losses(double temperature) const;
+  // In fp32; undefined if no output is shared.
+  Tensor repeats() const;
+  Tensor total(const Tensor& losses) const;
+  // From a row for each output to one for each of its uses.
+  Tensor by_use(const Tensor& rows) const;
   // From a row for each output to a sum for each sequence.
   Tensor sum_by_sequence(const Tensor& rows) const;
 
   const models::Model& model_;
-  std::int64_t rows_per_chunk_;
+  Examples examples_;
+  arch::Layout layout_;
   std::int64_t sequences_;
   Tensor scale_;
   LabelledBatch inputs_;

@@ -4,7 +4,8 @@
 
 namespace hone::train {
 
-// Runs a GENERATE job, and reports each answer as an event.
+// Runs a GENERATE job. The answers to prompts are events, and those to a file's rows are its
+// result.
 void run_generation(const Task& task, Reporter& reporter, KeptWeights& kept);
 
 }  // namespace hone::train

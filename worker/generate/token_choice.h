@@ -1,28 +1,14 @@
-// From a row of logits to a token.
+// From rows of logits to the tokens that searches go on with.
 #pragma once
 
-#include <ATen/ATen.h>
-
-#include "data/generation/decoding.h"
-#include "worker/engine/batch_builder.h"
+#include "worker/generate/search.h"
 
 namespace hone::train {
 
-// A sequence that is about to get a token.
-struct Growing {
-  // With the prompt, or the decoder's start.
-  Ids tokens;
-  std::int64_t prompt_length;
-  std::int64_t length_limit;
-};
-
-// Applies the penalties, bans and forced tokens of the settings to fp32 scores, a row for each
-// sequence.
-void steer_(const at::Tensor& scores, const std::vector<Growing>& sequences,
-            const data::Decoding& decoding);
-
-// Samples a token from each row of logits, where they lie. Each row has a draw, uniform in [0, 1).
-at::Tensor sample_tokens(const ops::KernelPlan& plan, const at::Tensor& logits,
-                         const v1::Generation& settings, const std::vector<double>& draws);
+// The candidates of each search, from a row of logits for each of its beams. The logits may be
+// overwritten. It waits for the device.
+std::vector<std::vector<Candidate>> choose_tokens(const ops::KernelPlan& plan,
+                                                  const at::Tensor& logits,
+                                                  const std::vector<Search*>& searches);
 
 }  // namespace hone::train

@@ -81,6 +81,11 @@ inline Index blocks_for(Index items, int per_block = kThreads) {
 
 __device__ inline Index thread_index() { return Index{blockIdx.x} * blockDim.x + threadIdx.x; }
 
+__device__ inline std::uint32_t scramble(std::uint32_t bits) {
+  bits = (bits ^ (bits >> 16)) * kScrambleFirst;
+  return (bits ^ (bits >> 15)) * kScrambleSecond;
+}
+
 // N neighbouring values in registers.
 template <int N = kPack>
 struct Values {

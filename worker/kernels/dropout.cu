@@ -5,11 +5,6 @@
 namespace hone::kernels {
 namespace {
 
-__device__ std::uint32_t scramble(std::uint32_t bits) {
-  bits = (bits ^ (bits >> 16)) * kScrambleFirst;
-  return (bits ^ (bits >> 15)) * kScrambleSecond;
-}
-
 template <class T>
 __global__ void __launch_bounds__(kThreads) dropout(Dropout args) {
   const Index offset = thread_index() * kPack;

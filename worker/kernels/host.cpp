@@ -361,11 +361,6 @@ void cross_entropy(const CrossEntropy args, Index number) {
   });
 }
 
-Bits scramble(Bits bits) {
-  bits = (bits ^ (bits >> 16)) * kScrambleFirst;
-  return (bits ^ (bits >> 15)) * kScrambleSecond;
-}
-
 template <class T>
 void dropout(const Dropout args, Index row) {
   const auto key = static_cast<std::uint32_t>(args.row_keys[row]);

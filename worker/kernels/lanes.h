@@ -85,6 +85,23 @@ static inline float sum_of(Lanes x) {
   return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
 }
 
+// The sum of each of eight packs, in about as many steps as two of `sum_of` take.
+static inline Lanes sums_of(const Lanes* packs) {
+  const auto in_pairs = [](Lanes a, Lanes b) {
+    return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+           __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+  };
+  const Lanes low = in_pairs(in_pairs(packs[0], packs[1]), in_pairs(packs[2], packs[3]));
+  const Lanes high = in_pairs(in_pairs(packs[4], packs[5]), in_pairs(packs[6], packs[7]));
+  return __builtin_shufflevector(low, high, 0, 1, 2, 3, 8, 9, 10, 11) +
+         __builtin_shufflevector(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+}
+
+static inline Bits scramble(Bits bits) {
+  bits = (bits ^ (bits >> 16)) * kScrambleFirst;
+  return (bits ^ (bits >> 15)) * kScrambleSecond;
+}
+
 static inline float largest_of(Lanes x) {
   float largest = x[0];
   for (int lane = 1; lane < kPack; ++lane) largest = x[lane] > largest ? x[lane] : largest;

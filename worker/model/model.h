@@ -18,6 +18,7 @@ class Model {
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
   std::deque<Linear>& linears() { return modules_.linears(); }
+  const std::deque<Linear>& linears() const { return modules_.linears(); }
 
   // These three are known once the parameters are allocated.
   at::Device device() const { return parameters_.units().front().working.whole.device(); }

@@ -84,12 +84,13 @@ ops::Angles TextStack::angles_of(const arch::Rope& rope, const Batch& batch) con
     table = at::tensor(both).view({-1, std::ssize(rope.frequencies)}).to(batch.positions.device());
   }
   Tensor frequencies = table[0];
-  if (const ops::Sequences& sequences = batch.sequences;
-      rope.is_long(std::ranges::max(sequences.key_lengths))) {
+  if (const auto& lengths =
+          batch.cached ? batch.cached->whole_lengths : batch.sequences.key_lengths;
+      rope.is_long(std::ranges::max(lengths))) {
     std::vector<std::int32_t> rows;
-    for (std::size_t index = 0; index < sequences.key_lengths.size(); ++index)
-      rows.insert(rows.end(), sequences.query_lengths[index],
-                  rope.is_long(sequences.key_lengths[index]) ? 1 : 0);
+    for (std::size_t index = 0; index < lengths.size(); ++index)
+      rows.insert(rows.end(), batch.sequences.query_lengths[index],
+                  rope.is_long(lengths[index]) ? 1 : 0);
     frequencies = table.index_select(0, ops::send_together({rows}, table.device()).front());
   }
   const Tensor angles = batch.positions.to(at::kFloat).unsqueeze(1) * frequencies;

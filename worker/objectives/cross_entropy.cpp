@@ -7,11 +7,7 @@ class CrossEntropy final : public Objective {
  public:
   explicit CrossEntropy(double label_smoothing) : label_smoothing_(label_smoothing) {}
 
-  double divisor(Examples step) const override {
-    std::int64_t labels = 0;
-    for (const data::Example& example : step) labels += data::count_learnt(example.labels);
-    return static_cast<double>(labels);
-  }
+  double divisor(Examples step) const override { return count_labels(step); }
 
   Loss loss(Outputs& outputs, const Tensor& /*given*/) const override {
     return {outputs.cross_entropy(label_smoothing_)};

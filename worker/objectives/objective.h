@@ -39,6 +39,8 @@ class Objective {
   virtual Metrics metrics(const Tensor& /*figures*/, bool /*is_evaluation*/) const { return {}; }
 };
 
+double count_labels(Examples examples);
+
 // The mean cross-entropy of a step's labelled tokens, as Trainer has it.
 std::unique_ptr<Objective> make_cross_entropy(const v1::JobSpec& spec);
 // The others keep their arguments, which must outlive them.
@@ -48,9 +50,12 @@ std::unique_ptr<Objective> make_kto(const v1::JobSpec& spec, Reference& referenc
                                     std::int64_t max_length);
 std::unique_ptr<Objective> make_reward(const v1::JobSpec& spec, const Engine& engine);
 std::unique_ptr<Objective> make_classify(const v1::JobSpec& spec, const Engine& engine);
+// Its examples are answers, with the values of answer_values.h.
+std::unique_ptr<Objective> make_grpo(const v1::JobSpec& spec, const Engine& engine);
+std::unique_ptr<Objective> make_distill(const v1::JobSpec& spec, const Engine& teacher);
 
-// The one that the job's keys ask for.
+// The one that the job's keys ask for. The teacher is null unless it has one.
 std::unique_ptr<Objective> make_objective(const v1::JobSpec& spec, Reference& reference,
-                                          std::int64_t max_length);
+                                          const Engine* teacher, std::int64_t max_length);
 
 }  // namespace hone::train

@@ -147,7 +147,7 @@ Tensor attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequen
     return Qkv{qkv.q, along_paths(plan, qkv.k, sequences), along_paths(plan, qkv.v, sequences)};
   };
   // Flash attention has no bias, and its own dropout depends on a token's place in the batch.
-  if (!sequences.key_rows.empty() || options.dropout.applies(token_keys) || options.bias.table)
+  if (options.dropout.applies(token_keys) || options.bias.table)
     return padded_attention(plan, whole_paths(), sequences, options, token_keys);
   const Tensor& q = qkv.q;
   if (takes(plan, Kernel::kCpuAttention, q)) return cpu_attention(qkv, sequences, options);

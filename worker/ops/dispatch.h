@@ -2,7 +2,7 @@
 // twin unless the plan has its kernel and the sizes suit that.
 #pragma once
 
-#include "worker/kernels/host.h"
+#include "worker/kernels/host_generation.h"
 #include "worker/ops/autograd.h"
 
 namespace hone::ops {

@@ -12,17 +12,6 @@ std::int32_t threshold_of(const Dropout& where) {
 
 float gain_of(const Dropout& where) { return static_cast<float>(1 / (1 - where.probability)); }
 
-// The kernel's hash in int32, where a right shift copies the sign and so needs a mask.
-Tensor scramble(const Tensor& bits) {
-  const auto round = [&](int shift, std::uint32_t multiplier) {
-    bits.bitwise_xor_(bits.bitwise_right_shift(shift).bitwise_and_((1 << (32 - shift)) - 1));
-    bits.mul_(static_cast<std::int32_t>(multiplier));
-  };
-  round(16, kernels::kScrambleFirst);
-  round(15, kernels::kScrambleSecond);
-  return bits;
-}
-
 Tensor apply_plain(const Tensor& x, const Dropout& where, const Tensor& token_keys) {
   const Tensor columns =
       at::arange(x.size(1), token_keys.options()).add_(static_cast<std::int32_t>(where.site));
@@ -51,6 +40,17 @@ Tensor apply_kernel(const Tensor& input, const Dropout& where, const Tensor& tok
 }
 
 }  // namespace
+
+Tensor scramble(const Tensor& bits) {
+  // A right shift copies the sign, and so needs a mask.
+  const auto round = [&](int shift, std::uint32_t multiplier) {
+    bits.bitwise_xor_(bits.bitwise_right_shift(shift).bitwise_and_((1 << (32 - shift)) - 1));
+    bits.mul_(static_cast<std::int32_t>(multiplier));
+  };
+  round(16, kernels::kScrambleFirst);
+  round(15, kernels::kScrambleSecond);
+  return bits;
+}
 
 Dropout Dropout::at(std::string_view name, double probability) {
   return {probability, static_cast<std::uint32_t>(derive(0, name))};

@@ -24,4 +24,7 @@ Tensor dropout(const KernelPlan& plan, const Tensor& x, const Dropout& where,
 void add_dropout(const KernelPlan& plan, const Tensor& sum, const Tensor& x, const Dropout& where,
                  const Tensor& token_keys);
 
+// The kernels' hash of int32 values, in their place.
+Tensor scramble(const Tensor& bits);
+
 }  // namespace hone::ops

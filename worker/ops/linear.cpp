@@ -183,6 +183,14 @@ Tensor linear(const KernelPlan& plan, const Tensor& x, const Projection& project
   })[0];
 }
 
+void add_low_rank_(const KernelPlan& plan, const Tensor& y, const Tensor& x,
+                   const std::vector<LowRank>& terms, const Tensor& rows) {
+  const Tensor inputs = rows.defined() ? x.index_select(0, rows) : x;
+  const Tensor sums = rows.defined() ? y.index_select(0, rows) : y;
+  for (const LowRank& term : terms) add_low_rank(plan, sums, inputs, term, {});
+  if (rows.defined()) y.index_copy_(0, rows, sums);
+}
+
 Tensor embedding(const KernelPlan& plan, const Tensor& ids, const Weight& table,
                  std::optional<std::int64_t> padding_index) {
   if (!plan.has(Kernel::kLinear))

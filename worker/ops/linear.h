@@ -52,6 +52,11 @@ struct Projection {
 Tensor linear(const KernelPlan& plan, const Tensor& x, const Projection& projection,
               const Tensor& token_keys);
 
+// Adds further terms to its result: to the int64 `rows`, or if those are undefined to all. It is
+// for passes without gradients.
+void add_low_rank_(const KernelPlan& plan, const Tensor& y, const Tensor& x,
+                   const std::vector<LowRank>& terms, const Tensor& rows);
+
 // The table's rows. The row `padding_index`, if there is one, gets no gradient.
 Tensor embedding(const KernelPlan& plan, const Tensor& ids, const Weight& table,
                  std::optional<std::int64_t> padding_index);

@@ -96,10 +96,8 @@ Padding pad(const KernelPlan& plan, const Sequences& sequences, at::Device devic
       // Padding repeats the last row.
       for (std::int64_t i = 0; i < group.queries; ++i)
         query_rows.push_back(query_starts[index] + std::min(i, queries - 1));
-      for (std::int64_t i = 0; i < group.keys; ++i) {
-        const std::int64_t key = key_starts[index] + std::min(i, keys - 1);
-        key_rows.push_back(sequences.key_rows.empty() ? key : sequences.key_rows[key]);
-      }
+      for (std::int64_t i = 0; i < group.keys; ++i)
+        key_rows.push_back(key_starts[index] + std::min(i, keys - 1));
       key_counts.push_back(keys);
       first_positions.push_back(keys - queries);
     }

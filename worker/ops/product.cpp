@@ -1,6 +1,9 @@
 #include "worker/ops/product.h"
 
+#include <ATen/ceil_div.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+
+#include "worker/ops/dispatch.h"
 
 namespace hone::ops {
 namespace {
@@ -11,12 +14,38 @@ Tensor widened(const KernelPlan& plan, const Tensor& x) {
   return plan.widens_products() ? x.to(at::kFloat) : x;
 }
 
+bool is_recorded(const Tensor& a, const Tensor& b) {
+  return at::GradMode::is_enabled() && (a.requires_grad() || b.requires_grad());
+}
+
+bool suits_thin_product(const KernelPlan& plan, const Tensor& a, const Tensor& b) {
+  return takes(plan, Kernel::kThinProducts, a) && a.size(0) <= kMostThinRows && a.numel() > 0 &&
+         b.stride(0) == 1 && b.scalar_type() == a.scalar_type() && !is_recorded(a, b);
+}
+
+Tensor thin_product(const Tensor& a, const Tensor& b, double scale, const Tensor& bias) {
+  const Tensor x = a.to(at::kFloat).contiguous();
+  Tensor out = a.new_empty({a.size(0), b.size(1)});
+  const kernels::host::ThinProduct args{.element = element_of(a),
+                                        .rows = static_cast<int>(a.size(0)),
+                                        .inputs = static_cast<int>(a.size(1)),
+                                        .outputs = b.size(1),
+                                        .scale = static_cast<float>(scale),
+                                        .x = floats_of(x),
+                                        .weight = b.data_ptr(),
+                                        .stride = b.stride(1),
+                                        .bias = bias.defined() ? bias.data_ptr() : nullptr,
+                                        .out = out.data_ptr()};
+  in_parallel(typeid(args), at::ceil_div<std::int64_t>(b.size(1), kernels::host::kPanelOutputs),
+              b.numel(), [&](kernels::host::Items some) { kernels::host::run(args, some); });
+  return out;
+}
+
 // It has no backward pass, and a call costs more than a small product. For a matrix with gaps it
 // falls back on a loop that is a thousand times slower.
 bool suits_onednn(const Tensor& a, const Tensor& b) {
   constexpr std::int64_t kLeastValues = 1 << 14;
-  const bool is_recorded = at::GradMode::is_enabled() && (a.requires_grad() || b.requires_grad());
-  return a.scalar_type() == at::kFloat && !is_recorded && b.numel() >= kLeastValues &&
+  return a.scalar_type() == at::kFloat && !is_recorded(a, b) && b.numel() >= kLeastValues &&
          a.is_contiguous() && b.is_non_overlapping_and_dense() && at::hasMKLDNN();
 }
 
@@ -43,6 +72,8 @@ Tensor multiply_as_given(const KernelPlan& plan, const Tensor& a, const Tensor& 
 
 Tensor product(const KernelPlan& plan, const Tensor& a, const Tensor& b, double scale,
                const Tensor& bias) {
+  const bool trains_bias = bias.defined() && bias.requires_grad();
+  if (suits_thin_product(plan, a, b) && !trains_bias) return thin_product(a, b, scale, bias);
   Tensor result = multiply_as_given(plan, widened(plan, a), widened(plan, b),
                                     bias.defined() ? widened(plan, bias) : bias);
   if (scale != 1) result = result * scale;

@@ -5,7 +5,10 @@
 
 namespace hone::ops {
 
-// scale * a b + bias
+// With more rows than this, a library's product is faster than Hone's own for a CPU.
+inline constexpr std::int64_t kMostThinRows = 48;
+
+// scale * (a b + bias)
 Tensor product(const KernelPlan& plan, const Tensor& a, const Tensor& b, double scale = 1,
                const Tensor& bias = {});
 

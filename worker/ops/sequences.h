@@ -34,8 +34,6 @@ struct Sequences {
   // Their running totals from 0, as int32 on the device.
   Tensor query_bounds;
   Tensor key_bounds;
-  // The keys' rows in a cache, sequence after sequence. Empty if they too follow each other.
-  std::vector<std::int32_t> key_rows;
   std::optional<PrefixTree> tree;
   // Made by the first block that pads, for all the others.
   mutable std::shared_ptr<const Padding> padding;

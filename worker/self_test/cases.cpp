@@ -14,6 +14,7 @@
 #include "worker/self_test/attention_cases.h"
 #include "worker/self_test/delta_net_cases.h"
 #include "worker/self_test/expert_cases.h"
+#include "worker/self_test/generation_cases.h"
 
 namespace hone::self_test {
 namespace {
@@ -339,6 +340,14 @@ Case case_of(Kernel kernel) {
     case kGroupedProducts:
     case kCutlassProducts:
       return experts_case();
+    case kDivergence:
+      return divergence_case();
+    case kThinProducts:
+      return thin_products_case();
+    case kPagedAttention:
+      return paged_attention_case();
+    case kSampling:
+      return sampling_case();
   }
   TORCH_CHECK(false, "a kernel has no case");
 }

@@ -1,8 +1,9 @@
 add_library(hone_train STATIC
-  evaluation.cpp passes.cpp reference_scores.cpp strategies.cpp train_loop.cpp
+  evaluation.cpp passes.cpp reference_scores.cpp step_feed.cpp strategies.cpp train_loop.cpp
   checkpoint/checkpoint.cpp checkpoint/saver.cpp
   report/history.cpp report/model_card.cpp report/profile_table.cpp report/profiler.cpp
-  report/step_monitor.cpp report/work_meter.cpp)
+  report/step_monitor.cpp report/work_meter.cpp
+  rollouts/advantages.cpp rollouts/rewards.cpp rollouts/rollouts.cpp)
 target_link_libraries(hone_train PUBLIC hone_engine hone_optim)
 hone_uses_torch(hone_train)
 

@@ -8,7 +8,7 @@
 #include "common/spec/resolve.h"
 #include "data/generation/scores.h"
 #include "data/prepare/report.h"
-#include "worker/generate/search.h"
+#include "worker/generate/answers.h"
 #include "worker/train/passes.h"
 
 namespace hone::train {
@@ -18,18 +18,6 @@ constexpr std::size_t kSamples = 3;
 // Of the end of a sample's prompt, and the start of its answers.
 constexpr std::size_t kShownTokens = 100;
 
-// What an example asks, and the answer that it expects: a target, or else its last run of learnt
-// tokens.
-std::pair<Ids, Ids> split(const data::Example& example) {
-  if (const std::size_t source = example.source_size(); source > 0)
-    return {example.ids.first(source), example.ids.subspan(source + 1)};
-  std::size_t end = example.labels.size();
-  while (example.labels[end - 1] < 0) --end;
-  std::size_t start = end;
-  while (start > 1 && example.labels[start - 1] >= 0) --start;
-  return {example.ids.first(start), example.labels.subspan(start, end - start)};
-}
-
 std::string on_one_line(std::string_view text) {
   return absl::StrReplaceAll(std::string(text), {{"\n", " "}, {"\r", " "}});
 }
@@ -37,8 +25,13 @@ std::string on_one_line(std::string_view text) {
 }  // namespace
 
 Evaluator::Evaluator(const Task& task, const Engine& engine, const Objective& objective,
-                     const LayoutChooser& layouts, Reporter& reporter)
-    : task_(task), engine_(engine), objective_(objective), layouts_(layouts), reporter_(reporter) {
+                     Rollouts* rollouts, const LayoutChooser& layouts, Reporter& reporter)
+    : task_(task),
+      engine_(engine),
+      objective_(objective),
+      rollouts_(rollouts),
+      layouts_(layouts),
+      reporter_(reporter) {
   if (!task.job().spec().predict_with_generate()) return;
   const fs::path text = data::text_files_path(task.prepared_dir());
   decoding_ = data::read_decoding(text, engine.model.architecture(), task.job());
@@ -49,7 +42,10 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
   const Stopwatch watch;
   const data::TokenFile file(data::tokens_path(task_.prepared_dir(), key));
   const Examples examples = file.examples();
-  const std::vector<data::Example> unpacked = data::unpack(examples);
+  const bool has_only_prompts = spec::reads_prompts(task_.job().spec());
+  const Written written = has_only_prompts ? rollouts_->write(key, examples, step) : Written();
+  const std::vector<data::Example> unpacked =
+      data::unpack(has_only_prompts ? written.examples : examples);
   StepLoss losses;
   const auto attempt = [&](const arch::Layout& layout) {
     losses =
@@ -62,7 +58,7 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
     fail(Code::kFailedPrecondition,
          "the model overflows fp16, and its loss is not finite; use bf16 or fp32");
 
-  Metrics figures = decoding_ ? score_answers(examples, key, step) : Metrics();
+  Metrics figures = decoding_ ? score_answers(examples, key, step) : written.metrics;
   if (losses.figures.defined())
     figures.merge(objective_.metrics(losses.figures.cpu().to(at::kDouble), /*is_evaluation=*/true));
   figures["loss"] = loss;
@@ -77,18 +73,16 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
 
 Metrics Evaluator::score_answers(Examples examples, const std::string& key,
                                  std::int64_t step) const {
-  std::vector<Ids> prompts;
+  std::vector<Request> requests;
   std::vector<Ids> references;
   for (const data::Example& example : examples) {
-    auto [prompt, reference] = split(example);
+    auto [prompt, reference] = example.question_and_answer();
     if (std::ranges::count(decoding_->end_tokens, reference.back()) > 0)
       reference = reference.first(reference.size() - 1);
-    prompts.push_back(prompt);
+    requests.push_back({prompt, &*decoding_});
     references.push_back(reference);
   }
-  const std::vector<Answer> answers =
-      search(engine_, prompts, *decoding_, layouts_.layout().tokens_per_pass,
-             layouts_.settings().memory_retries());
+  const std::vector<Answer> answers = answer_all(engine_, requests, layouts_.generation_limits());
 
   const auto spell = [&](Ids ids) { return std::string(stripped(tokenizer_->text_of(ids))); };
   const auto opening = [&](Ids ids) {
@@ -109,7 +103,7 @@ Metrics Evaluator::score_answers(Examples examples, const std::string& key,
     tokens += static_cast<double>(answers[row].tokens.size());
     if (row >= kSamples) continue;
     std::vector<std::int32_t> words;
-    std::ranges::remove_copy_if(prompts[row], std::back_inserter(words), data::is_image_id);
+    std::ranges::remove_copy_if(requests[row].prompt, std::back_inserter(words), data::is_image_id);
     const Ids asked = Ids(words).last(std::min(words.size(), kShownTokens));
     reporter_.info_at(step, "sample {}: {}\n  answer:   {}\n  expected: {}", row + 1,
                       on_one_line(tokenizer_->text_of(asked, data::AnyTokenizer::Side::kSource)),

@@ -5,13 +5,15 @@
 #include "worker/engine/layout_chooser.h"
 #include "worker/objectives/objective.h"
 #include "worker/train/report/history.h"
+#include "worker/train/rollouts/rollouts.h"
 
 namespace hone::train {
 
 // Measures a model on a job's validation or test rows. Its arguments must outlive it.
 class Evaluator {
  public:
-  Evaluator(const Task& task, const Engine& engine, const Objective& objective,
+  // The rollouts are null for a job that samples no answers.
+  Evaluator(const Task& task, const Engine& engine, const Objective& objective, Rollouts* rollouts,
             const LayoutChooser& layouts, Reporter& reporter);
 
   // The names begin with `eval_` or `predict_`. Under predict_with_generate, a few answers go into
@@ -24,6 +26,7 @@ class Evaluator {
   const Task& task_;
   Engine engine_;
   const Objective& objective_;
+  Rollouts* rollouts_;
   const LayoutChooser& layouts_;
   Reporter& reporter_;
   // Only under predict_with_generate.

@@ -1,5 +1,6 @@
 #include "worker/train/reference_scores.h"
 
+#include "arch/trained.h"
 #include "common/base/stopwatch.h"
 #include "common/spec/resolve.h"
 #include "data/examples/sampler.h"
@@ -10,10 +11,8 @@ namespace hone::train {
 
 bool keeps_reference(const v1::JobSpec& spec, const LoadedModel& model) {
   const spec::Method method = spec::method_of(spec);
-  const bool is_base_intact =
-      model.lora() && !spec.has_adapter_name_or_path() && model.lora()->modules_to_save.empty();
   return (method == spec::Method::kDpo || method == spec::Method::kKto) &&
-         (spec.precompute_ref_log_probs() || !is_base_intact);
+         (spec.precompute_ref_log_probs() || !arch::keeps_base_intact(spec, model.lora()));
 }
 
 void foresee_job(const Task& task, const Objective& objective, Reference& reference,

@@ -5,7 +5,7 @@
 #include "arch/trained.h"
 #include "common/base/text.h"
 #include "common/spec/resolve.h"
-#include "data/examples/sampler.h"
+#include "data/prepare/frozen_models.h"
 #include "data/prepare/report.h"
 #include "worker/engine/layout_chooser.h"
 #include "worker/ops/random.h"
@@ -16,6 +16,7 @@
 #include "worker/train/report/model_card.h"
 #include "worker/train/report/profiler.h"
 #include "worker/train/report/step_monitor.h"
+#include "worker/train/step_feed.h"
 #include "worker/train/strategies.h"
 
 namespace hone::train {
@@ -35,8 +36,15 @@ struct Context {
   LayoutChooser layouts{task, model, device, reporter};
   data::DataReport rows = data::read_report(task.prepared_dir());
   Reference reference{model.engine(), keeps_reference(spec, model)};
-  std::unique_ptr<Objective> objective = make_objective(spec, reference, rows.max_length());
-  Evaluator evaluator{task, model.engine(), *objective, layouts, reporter};
+  std::unique_ptr<FrozenModel> teacher =
+      FrozenModel::load(data::teacher_task(task), device, ranks, reporter);
+  std::unique_ptr<Objective> objective =
+      make_objective(spec, reference, teacher ? &teacher->engine() : nullptr, rows.max_length());
+  std::unique_ptr<Rollouts> rollouts =
+      spec::samples_answers(spec)
+          ? std::make_unique<Rollouts>(task, model, device, layouts, reporter)
+          : nullptr;
+  Evaluator evaluator{task, model.engine(), *objective, rollouts.get(), layouts, reporter};
   History history{job, reporter};
 
   // A later rank hands in only its shards, and not what else it leaves in the output folder.
@@ -58,9 +66,7 @@ class TrainLoop {
         plan_(context.job.summary()),
         memory_(spec_.skip_memory_metrics() ? std::nullopt
                                             : std::optional<MemoryMetrics>(context.device.id)),
-        tokens_(data::tokens_path(context.task.prepared_dir(), spec::kTrainKey)),
-        sampler_(tokens_.examples(), context.job),
-        look_ahead_(tokens_.examples(), context.job),
+        feed_(context.task, context.rollouts.get()),
         updater_(context.model.network().parameters(), spec_, plan_.total_steps()),
         checkpoints_(context.task, context.model, updater_),
         state_(checkpoints_.initial_state()),
@@ -76,20 +82,23 @@ class TrainLoop {
     if (const auto folder = find_input(context_.task, spec::kResumeKey)) {
       state_ = checkpoints_.restore(*folder, context_.reporter);
       context_.history.restore(*folder);
+      saved_step_ = state_.step();
       context_.reporter.info("going on from the checkpoint of step {}", state_.step());
     }
     const double earlier_seconds = state_.whole().seconds();
     const Stopwatch watch;
-    if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
-    monitor_.restart_clock();
-    prefetch_images(state_.step() + 1);
-    for (std::int64_t step = state_.step() + 1; step <= plan_.total_steps(); ++step) {
-      if (state_.stopped_early()) break;
-      take_step(step);
+    try {
+      take_steps();
+    } catch (const LacksScorer&) {
+      save_for_scorer();
+      saver_.wait();
+      throw;
     }
     monitor_.catch_up();
     profiler_.finish();
     context_.reporter.step_finished(state_.step());
+    // The last evaluations come after the result has taken the place of the training's state.
+    if (spec::needs_scorer(spec_) && spec::data_parts(spec_).size() > 1) save_for_scorer();
     saver_.wait();
     finish(earlier_seconds + watch.seconds());
     return state_.step();
@@ -118,9 +127,20 @@ class TrainLoop {
   }
 
   void prefetch_images(std::int64_t step) {
-    if (plan_.tiles_per_token() > 0 && step <= plan_.total_steps())
-      prefetch(context_.model.engine(), data::unpack(look_ahead_.examples_of(step)),
-               context_.layouts.layout());
+    if (const Examples ahead = plan_.tiles_per_token() > 0 ? feed_.look_ahead(step) : Examples();
+        !ahead.empty())
+      prefetch(context_.model.engine(), data::unpack(ahead), context_.layouts.layout());
+  }
+
+  void take_steps() {
+    if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
+    if (state_.evaluation_is_due())
+      pause_after(due_after(state_.step(), context_.job), /*own_time_is_up=*/false);
+    monitor_.restart_clock();
+    prefetch_images(state_.step() + 1);
+    for (std::int64_t step = state_.step() + 1;
+         step <= plan_.total_steps() && !state_.stopped_early(); ++step)
+      take_step(step);
   }
 
   StepMonitor::Result learn_from(Examples examples, std::int64_t step) {
@@ -144,7 +164,8 @@ class TrainLoop {
 
   void take_step(std::int64_t step) {
     profiler_.before_step(step);
-    const Examples packed = sampler_.examples_of(step);
+    const auto [packed, written] = feed_.examples_of(step);
+    if (written) monitor_.add_answers(step, *written);
     const std::vector<data::Example> examples = data::unpack(packed);
     const StepMonitor::Result result = learn_from(examples, step);
     const Due due = due_after(step, context_.job);
@@ -155,24 +176,42 @@ class TrainLoop {
     const bool own_time_is_up = saver_.is_due_by_time();
     const bool is_asked =
         all.any(own_time_is_up || context_.reporter.must_yield() || profiler_.has_enough());
-    if (!due.evaluate && !due.save && !is_asked) return;
-    const bool due_by_time = all.any(own_time_is_up);
+    if (due.evaluate || due.save || is_asked) pause_after(due, own_time_is_up);
+  }
 
-    // A checkpoint follows its step's evaluation, so that a resume has only whole steps to do.
+  // A checkpoint follows its step's evaluation, so that a resume has only whole steps to do.
+  void pause_after(const Due& due, bool own_time_is_up) {
+    const parallel::Group& all = context_.ranks.host;
+    const bool due_by_time = all.any(own_time_is_up);
     monitor_.catch_up();
     profiler_.finish();
+    state_.set_evaluation_is_due(due.evaluate);
     const bool is_best = due.evaluate && judge(evaluate());
+    state_.set_evaluation_is_due(false);
     const bool scheduled = due.save || (is_best && spec_.save_strategy() != "no");
     const bool yields = all.any(context_.reporter.must_yield());
     if (monitor_.is_failing()) {
       if (scheduled)
-        context_.reporter.warn_at(step, "no checkpoint at step {}, which was not finite", step);
+        context_.reporter.warn_at(state_.step(), "no checkpoint at step {}, which was not finite",
+                                  state_.step());
     } else if (scheduled || due_by_time || yields) {
-      *state_.mutable_arithmetic() = context_.layouts.settings();
-      saver_.save(state_, flops(), scheduled, due_by_time || yields);
+      save(scheduled, due_by_time || yields);
       if (yields) leave();
     }
     monitor_.restart_clock();
+  }
+
+  void save(bool scheduled, bool must_resume) {
+    *state_.mutable_arithmetic() = context_.layouts.settings();
+    saver_.save(state_, flops(), scheduled, must_resume);
+    if (must_resume || !spec_.save_only_model()) saved_step_ = state_.step();
+  }
+
+  // So that no step is lost if the scorer has gone, or goes now.
+  void save_for_scorer() {
+    monitor_.catch_up();
+    if (state_.step() > saved_step_ && !monitor_.is_failing())
+      save(/*scheduled=*/false, /*must_resume=*/true);
   }
 
   [[noreturn]] void leave() {
@@ -240,9 +279,7 @@ class TrainLoop {
   const v1::JobSpec& spec_;
   const v1::Summary& plan_;
   std::optional<MemoryMetrics> memory_;
-  data::TokenFile tokens_;
-  data::Sampler sampler_;
-  data::Sampler look_ahead_;
+  StepFeed feed_;
   optim::Updater updater_;
   Checkpoints checkpoints_;
   ResumeState state_;
@@ -250,6 +287,8 @@ class TrainLoop {
   Saver saver_;
   WorkMeter meter_;
   Profiler profiler_;
+  // Of the last checkpoint that the job could go on from.
+  std::int64_t saved_step_ = 0;
 };
 
 }  // namespace

@@ -4,17 +4,6 @@
 namespace hone::models {
 namespace {
 
-// Makes `held` at least `rows` long, with room to grow, and writes the new rows into it.
-const Tensor& store(Tensor& held, std::int64_t rows, const Tensor& at_rows, const Tensor& values) {
-  if (const std::int64_t had = held.defined() ? held.size(0) : 0; had < rows) {
-    const Tensor larger =
-        values.new_empty({std::max(rows, had * 3 / 2), values.size(1), values.size(2)});
-    if (had > 0) larger.narrow(0, 0, had).copy_(held);
-    held = larger;
-  }
-  return held.index_copy_(0, at_rows, values);
-}
-
 class Attention final : public Layer {
  public:
   Attention(const arch::Attention& described, const Scope& scope)
@@ -56,15 +45,19 @@ class Attention final : public Layer {
     if (borrows_keys_) {
       heads.k = slots.at({Slot::Kind::kKeys, *borrows_keys_});
       heads.v = slots.at({Slot::Kind::kValues, *borrows_keys_});
-    } else if (batch.cache) {
-      go_through_cache(heads, batch);
+    } else if (batch.cached) {
+      Cache::Entry& entry = batch.cached->cache.entries[this];
+      batch.cached->own.store(entry, {heads.k, heads.v});
+      std::tie(heads.k, heads.v) = std::tie(entry.keys, entry.values);
     }
     if (lends_keys_) {
       slots[{Slot::Kind::kKeys, *lends_keys_}] = heads.k;
       slots[{Slot::Kind::kValues, *lends_keys_}] = heads.v;
     }
     const Tensor out =
-        ops::attention(batch.plan, heads, batch.sequences, options_, batch.token_keys);
+        batch.cached
+            ? ops::paged_attention(batch.plan, heads, batch.cached->own.sequences, options_)
+            : ops::attention(batch.plan, heads, batch.sequences, options_, batch.token_keys);
     return output_.forward(layout_.has_gate ? ops::sigmoid_gated(batch.plan, out, heads.gate) : out,
                            batch);
   }
@@ -77,13 +70,6 @@ class Attention final : public Layer {
   }
 
  private:
-  void go_through_cache(ops::Qkv& heads, const Batch& batch) const {
-    KeyValueCache::Entry& entry = batch.cache->entries[this];
-    const Tensor& keys = store(entry.keys, batch.cache->rows, batch.cache_rows, heads.k);
-    const Tensor& values = store(entry.values, batch.cache->rows, batch.cache_rows, heads.v);
-    if (!batch.sequences.key_rows.empty()) std::tie(heads.k, heads.v) = std::tie(keys, values);
-  }
-
   Tensor grown(const Tensor& queries, const Batch& batch) const {
     if (std::ranges::max(batch.sequences.key_lengths) <= rope_->original_context) return queries;
     const Tensor spans = (batch.positions / rope_->original_context).floor();
@@ -128,10 +114,17 @@ class CrossAttention final : public Layer {
   Tensor forward(const Tensor& x, Slots& slots, const Batch& batch) const override {
     const Tensor& encoded = slots.at({Slot::Kind::kEncoded});
     const Tensor queries = by_head(query_.forward(x, batch));
-    const auto [keys, values] =
-        encoded.defined() ? read_source(encoded, batch) : batch.cache->entries.at(this);
-    return output_.forward(ops::attention(batch.plan, {queries, keys, values}, batch.across,
-                                          options_, batch.token_keys),
+    if (!batch.cached) {
+      const auto [keys, values] = read_source(encoded, batch);
+      return output_.forward(ops::attention(batch.plan, {queries, keys, values}, batch.across,
+                                            options_, batch.token_keys),
+                             batch);
+    }
+    const CachedPass::Pages& sources = batch.cached->sources;
+    Cache::Entry& entry = batch.cached->cache.entries[this];
+    if (encoded.defined()) sources.store(entry, read_source(encoded, batch));
+    return output_.forward(ops::paged_attention(batch.plan, {queries, entry.keys, entry.values},
+                                                sources.sequences, options_),
                            batch);
   }
 
@@ -142,10 +135,9 @@ class CrossAttention final : public Layer {
  private:
   Tensor by_head(const Tensor& rows) const { return rows.unflatten(1, {-1, head_dim_}); }
 
-  KeyValueCache::Entry read_source(const Tensor& encoded, const Batch& batch) const {
+  Cache::Entry read_source(const Tensor& encoded, const Batch& batch) const {
     const Batch source{.token_keys = batch.source->token_keys, .plan = batch.plan};
     const ops::Tensors halves = by_head(key_value_.forward(encoded, source)).chunk(2, 1);
-    if (batch.cache) batch.cache->entries[this] = {halves[0].contiguous(), halves[1].contiguous()};
     return {halves[0], halves[1]};
   }
 

@@ -6,30 +6,27 @@
 
 #include "arch/layers/rope.h"
 #include "arch/layers/vision.h"
-#include "worker/ops/attention.h"
-#include "worker/ops/delta_net.h"
+#include "worker/model/layers/cache.h"
+#include "worker/ops/linear.h"
 
 namespace hone::models {
 
 using at::Tensor;
 
-class Layer;
+struct Linear;
 
-// The keys and values of earlier tokens. Each attention layer has its own entry, which it makes and
-// enlarges as it needs.
-struct KeyValueCache {
-  // Each is [rows, kv_heads, head_dim].
-  struct Entry {
-    Tensor keys;
-    Tensor values;
-  };
+// An adapter that is not attached to the model, so that several can share a pass through it.
+using GuestTerms = std::map<const Linear*, std::vector<ops::LowRank>>;
+struct GuestUse {
+  // Null for the model as it is.
+  const GuestTerms* terms;
+  // Its tokens, as int64; undefined for all.
+  Tensor rows;
 
-  // How many rows the next pass needs of self-attention's entries.
-  std::int64_t rows = 0;
-  // Cross-attention's hold the sources, from the first pass on.
-  std::map<const Layer*, Entry> entries;
-  // A recurrent layer has no keys, but a state for each sequence of the last pass.
-  std::map<const Layer*, ops::RecurrentState> states;
+  // Null if it has none for that module.
+  const std::vector<ops::LowRank>* terms_for(const Linear& linear) const {
+    return terms && terms->contains(&linear) ? &terms->at(&linear) : nullptr;
+  }
 };
 
 // An image, by its tiles or by what a frozen tower has already made of them.
@@ -60,18 +57,16 @@ struct Batch {
   // LoRA's terms are left out. It is for passes without gradients.
   bool without_adapter = false;
 
-  // With a cache, each token's keys and values go to its row of it, given as int64.
-  KeyValueCache* cache = nullptr;
-  Tensor cache_rows;
-  // For each sequence, the one of the cache's last pass that it continues. Undefined if those are
-  // the first ones, in order.
-  Tensor parents;
+  // Between them they have every token, unless there are none. Likewise without gradients.
+  std::vector<GuestUse> guests;
+  // Null unless it generates.
+  const CachedPass* cached = nullptr;
 
   // Whether the experts' routers are to add up their load, for the loss that balances it.
   bool sums_router_load = false;
 
-  // What an encoder reads; null once the cache has it. Through `across`, the tokens see their
-  // sources.
+  // What an encoder reads; null if the cache has it all. Through `across`, or else through the
+  // cache, the tokens see their sources.
   std::shared_ptr<const Batch> source;
   ops::Sequences across;
 

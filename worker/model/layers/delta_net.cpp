@@ -23,23 +23,11 @@ class DeltaNet final : public Layer {
   Tensor forward(const Tensor& x, Slots& /*slots*/, const Batch& batch) const override {
     return output_.forward(
         ops::delta_net(batch.plan, input_.forward(x, batch), core_, batch.sequences,
-                       batch.cache ? &state_for(batch) : nullptr),
+                       batch.cached ? &batch.cached->state_of(*this) : nullptr),
         batch);
   }
 
  private:
-  // Beams that branch each get a copy of their parent's state.
-  ops::RecurrentState& state_for(const Batch& batch) const {
-    ops::RecurrentState& state = batch.cache->states[this];
-    for (Tensor* rows : {&state.inputs, &state.memory}) {
-      if (!rows->defined()) continue;
-      *rows = batch.parents.defined()
-                  ? rows->index_select(0, batch.parents)
-                  : rows->narrow(0, 0, std::ssize(batch.sequences.query_lengths));
-    }
-    return state;
-  }
-
   const Linear& input_;
   const Linear& output_;
   ops::DeltaNet core_;

@@ -73,7 +73,8 @@ class SharedExpert {
 ops::StackedProjection stacked(const Linear& stack, const ops::Weight* bias, const Batch& batch) {
   ops::StackedProjection projection{stack.projection.weight, stack.projection.packed, bias};
   if (batch.without_adapter) return projection;
-  for (const ops::LowRank& term : stack.projection.low_rank) {
+  const auto* of_guest = batch.guests.empty() ? nullptr : batch.guests.front().terms_for(stack);
+  for (const ops::LowRank& term : of_guest ? *of_guest : stack.projection.low_rank) {
     projection.down = term.down;
     projection.up = term.ups.front().weight;
     projection.scale = term.scale;
@@ -99,6 +100,11 @@ class Experts final : public Layer {
   }
 
   Tensor forward(const Tensor& given, Slots& slots, const Batch& batch) const override {
+    const auto adapts_experts = [&](const GuestUse& guest) {
+      return guest.terms_for(gate_up_) || guest.terms_for(down_);
+    };
+    if (batch.guests.size() > 1 && std::ranges::any_of(batch.guests, adapts_experts))
+      return forward_each_guest(given, slots, batch);
     // Several products read it, so none may take the room after its rows for wide_lora.
     const Tensor x = given.contiguous();
     const ops::Routes routes = router_.forward(x, slots, batch);
@@ -116,6 +122,17 @@ class Experts final : public Layer {
   }
 
  private:
+  // A grouped product takes one adapter.
+  Tensor forward_each_guest(const Tensor& x, Slots& slots, const Batch& batch) const {
+    Tensor out = x.new_empty(x.sizes());
+    for (const auto& [terms, rows] : batch.guests) {
+      Batch own{.plan = batch.plan};
+      own.guests.push_back({terms});
+      out.index_copy_(0, rows, forward(x.index_select(0, rows), slots, own));
+    }
+    return out;
+  }
+
   std::int64_t count_;
   ops::Gate gate_;
   Router router_;

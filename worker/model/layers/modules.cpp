@@ -23,6 +23,20 @@ Parameter weight_parameter(const arch::Module& module) {
 
 }  // namespace
 
+Tensor Linear::forward(const Tensor& x, const Batch& batch) const {
+  if (batch.without_adapter) {
+    ops::Projection base = projection;
+    base.low_rank.clear();
+    return ops::linear(batch.plan, x, base, {});
+  }
+  Tensor y = ops::linear(batch.plan, x, projection, batch.token_keys);
+  for (const GuestUse& guest : batch.guests) {
+    if (const auto* terms = guest.terms_for(*this))
+      ops::add_low_rank_(batch.plan, y, x, *terms, guest.rows);
+  }
+  return y;
+}
+
 Modules::Modules(const arch::Architecture& model, Parameters& parameters)
     : described_(arch::modules_of(model)) {
   for (const arch::Module& module : described_) {

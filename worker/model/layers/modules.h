@@ -17,12 +17,7 @@ struct Linear {
   Parameter* weight;
   ops::Projection projection;
 
-  Tensor forward(const Tensor& x, const Batch& batch) const {
-    if (!batch.without_adapter) return ops::linear(batch.plan, x, projection, batch.token_keys);
-    ops::Projection base = projection;
-    base.low_rank.clear();
-    return ops::linear(batch.plan, x, base, {});
-  }
+  Tensor forward(const Tensor& x, const Batch& batch) const;
 };
 
 struct Embedding {
@@ -70,6 +65,7 @@ class Modules {
   const Entry& at(const std::string& path) const { return entries_.at(path); }
   // The head is the last.
   std::deque<Linear>& linears() { return linears_; }
+  const std::deque<Linear>& linears() const { return linears_; }
 
  private:
   std::vector<arch::Module> described_;

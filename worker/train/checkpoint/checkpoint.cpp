@@ -83,6 +83,11 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
     fs::copy(best_, make_folder(folder) / kBestFolder,
              fs::copy_options::recursive | fs::copy_options::create_hard_links);
   }
+  for (const char* name : {kReferenceFile, kRolloutsFile}) {
+    if (const fs::path file = fs::path(task_.scratch_dir()) / name;
+        fs::exists(file) && !model_only && group.rank() == 0)
+      fs::create_hard_link(file, make_folder(folder) / name);
+  }
 
   const auto write = [=, this] {
     model_.save(group, folder, LoadedModel::Purpose::kCheckpoint, weights);
@@ -92,8 +97,6 @@ Checkpoints::Remainder Checkpoints::begin(const fs::path& folder, ResumeState st
                   .shards = moments,
                   .max_shard_bytes = task_.job().spec().max_shard_size()});
     if (group.rank() > 0) return;
-    if (const fs::path scores = fs::path(task_.scratch_dir()) / kReferenceFile; fs::exists(scores))
-      fs::copy_file(scores, folder / kReferenceFile);
     write_resume_state(folder, state);
   };
   return {write, copies};

@@ -9,8 +9,10 @@
 
 namespace hone::train {
 
-// The reference's scores, if the job keeps them. It lies in the scratch folder, and in checkpoints.
+// Files in the scratch folder that checkpoints carry, and that are therefore never overwritten: the
+// reference's scores, and the answers that later steps still learn from.
 inline constexpr const char* kReferenceFile = "reference_scores.bin";
+inline constexpr const char* kRolloutsFile = "rollouts.tokens";
 
 // Saves and restores one job's training, on all ranks together. Its arguments must outlive it.
 class Checkpoints {

@@ -35,14 +35,17 @@ std::string without_folders(const std::string& paths) {
 }
 
 v1::JobSpec without_folders(v1::JobSpec spec) {
-  for (const char* key : {spec::kModelKey, spec::kAdapterKey, spec::kTowerKey, spec::kImagesKey,
-                          spec::kResumeKey, spec::kTrainKey, spec::kValidationKey, spec::kTestKey,
-                          spec::kDatasetKey, "output_dir", "logging_dir"}) {
+  for (const char* key :
+       {spec::kModelKey, spec::kAdapterKey, spec::kTowerKey, spec::kTeacherKey,
+        spec::kRewardModelKey, spec::kImagesKey, spec::kResumeKey, spec::kTrainKey,
+        spec::kValidationKey, spec::kTestKey, spec::kDatasetKey, "output_dir", "logging_dir"}) {
     const spec::Field* field = spec::find_field(key);
     const auto& reflection = *v1::JobSpec::GetReflection();
     if (spec::is_set(spec, *field))
       reflection.SetString(&spec, field, without_folders(reflection.GetString(spec, field)));
   }
+  // It may hold a path, or a secret.
+  if (spec.has_reward_command()) spec.set_reward_command("PROGRAM");
   return spec;
 }
 
@@ -79,6 +82,12 @@ std::string origin(const ModelCard& card) {
   add("Base model", spec.model_name_or_path(), summary.model_commit());
   add("Fingerprint of its weights", card.base_fingerprint, "");
   add("Earlier adapter", spec.adapter_name_or_path(), summary.adapter_commit());
+  const auto commit_of = [&](const char* key) {
+    return summary.frozen_model_commits().contains(key) ? summary.frozen_model_commits().at(key)
+                                                        : "";
+  };
+  add("Teacher", spec.teacher_model_name_or_path(), commit_of(spec::kTeacherKey));
+  add("Reward model", spec.reward_model_name_or_path(), commit_of(spec::kRewardModelKey));
   add("Data set", spec.dataset_name(), summary.dataset_commit());
   return text;
 }

@@ -8,8 +8,28 @@ namespace {
 // One bad row may spoil a step, but not this many in a row.
 constexpr int kMostFailures = 10;
 constexpr int kMostFailuresAtTheEnd = 3;
+// Batches of answers, in a row, that teach nothing before the log says so, and says so again.
+constexpr int kFirstIdleBatches = 5;
+constexpr int kMoreIdleBatches = 100;
 
 }  // namespace
+
+void StepMonitor::add_answers(std::int64_t step, const Written& written) {
+  catch_up();
+  add_metrics(written.metrics);
+  state_.mutable_since_log()->mutable_samples()->Assign(written.samples.begin(),
+                                                        written.samples.end());
+  const std::int64_t idle = written.has_signal ? 0 : state_.batches_without_signal() + 1;
+  state_.set_batches_without_signal(idle);
+  if (idle % kMoreIdleBatches != kFirstIdleBatches) return;
+  reporter_.warn_at(step,
+                    "for {} batches in a row, all answers to a prompt have had the same reward, "
+                    "which teaches nothing; "
+                    "if the task is not yet learnt, check the rewards against the sampled answers, "
+                    "give partial credit, or raise "
+                    "temperature or num_generations",
+                    idle);
+}
 
 void StepMonitor::add(std::int64_t step, Examples examples, const Work& work, const Result& result,
                       bool log) {
@@ -47,7 +67,9 @@ void StepMonitor::catch_up() {
     totals->set_aux_loss(totals->aux_loss() + result.aux_loss.value_or(0));
     totals->set_losses(totals->losses() + 1);
   }
-  if (pending_->figures && std::isfinite(result.loss)) add_metrics(pending_->figures->wait());
+  if (pending_->figures && std::isfinite(result.loss))
+    add_metrics(
+        objective_.metrics(pending_->figures->wait().to(at::kDouble), /*is_evaluation=*/false));
   state_.set_step(pending_->step);
   if (result.skipped) {
     note_skip(*pending_, result);
@@ -59,10 +81,9 @@ void StepMonitor::catch_up() {
   pending_.reset();
 }
 
-void StepMonitor::add_metrics(const Tensor& figures) {
+void StepMonitor::add_metrics(const Metrics& metrics) {
   auto& totals = *state_.mutable_since_log();
-  for (const auto& [name, value] :
-       objective_.metrics(figures.to(at::kDouble), /*is_evaluation=*/false)) {
+  for (const auto& [name, value] : metrics) {
     (*totals.mutable_metric_sums())[name] += value;
     ++(*totals.mutable_metric_counts())[name];
   }
@@ -92,6 +113,7 @@ void StepMonitor::log(const optim::UpdateResult& result) {
     (*metrics.mutable_metrics())[name] = sum / static_cast<double>(totals.metric_counts().at(name));
   if (!metrics.metrics().empty())
     (*metrics.mutable_metrics())["num_tokens"] = static_cast<double>(state_.whole().tokens());
+  *metrics.mutable_samples() = totals.samples();
   metrics.set_grad_norm(result.grad_norm);
   metrics.set_learning_rate(result.rate);
   metrics.set_steps(totals.steps());

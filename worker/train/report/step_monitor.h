@@ -9,6 +9,7 @@
 #include "worker/optim/updater.h"
 #include "worker/train/report/history.h"
 #include "worker/train/report/work_meter.h"
+#include "worker/train/rollouts/rollouts.h"
 
 namespace hone::train {
 
@@ -36,6 +37,8 @@ class StepMonitor {
         objective_(objective),
         rows_(rows) {}
 
+  // Before the step that first learns from them.
+  void add_answers(std::int64_t step, const Written& written);
   void add(std::int64_t step, Examples examples, const Work& work, const Result& result, bool log);
   // Waits for the step in flight, after which the state is up to date.
   void catch_up();
@@ -59,7 +62,7 @@ class StepMonitor {
     HostCopy result;
   };
 
-  void add_metrics(const Tensor& figures);
+  void add_metrics(const Metrics& metrics);
   void note_skip(const Pending& pending, const optim::UpdateResult& result);
   void log(const optim::UpdateResult& result);
   [[noreturn]] void fail_diverged() const;

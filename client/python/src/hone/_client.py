@@ -12,6 +12,7 @@ from hone._error import file_errors
 from hone._inputs import gather
 from hone._job import Job
 from hone._progress import each_file, warn
+from hone._rewards import make_scorer
 from hone._transfer import describe, upload
 from hone.v1 import job_pb2
 from hone.v1 import job_service_pb2 as api
@@ -58,7 +59,8 @@ class Client:
         """Uploads those of a job's files that the server lacks, and queues it.
 
         `keys` are the job keys. A data key takes a path, or an iterable of rows as dicts. A repeat
-        with the same `request_id` returns the first call's job.
+        with the same `request_id` returns the first call's job. `reward_funcs` and a
+        `reward_command` run here, while the job's `wait` or `events` does.
         """
         # Finds out that there is no server before rows are drawn or a model is hashed.
         self._connection.call("AccessService/GetCaller", GetCallerRequest(), Token)
@@ -72,7 +74,11 @@ class Client:
             job=job_pb2.Job(spec=spec, inputs=files), request_id=request_id or uuid.uuid4().hex
         )
         info = self._connection.call("JobService/SubmitJob", request, job_pb2.Job)
-        return Job(self._connection, info)
+        return Job(
+            self._connection,
+            info,
+            make_scorer(keys.get("reward_funcs"), spec.reward_command or None),
+        )
 
     def job(self, id: int | str) -> Job:
         """The job named `12` or `jobs/12`."""

@@ -16,7 +16,9 @@ from hone.v1.job_spec_pb2 import JobSpec
 _PHASES = {"train_file": "do_train", "validation_file": "do_eval", "test_file": "do_predict"}
 _SPOOL = "rows.jsonl"
 _IMAGES = "images.zip"
-_MODELS = ("model_name_or_path", "adapter_name_or_path", "vision_tower")
+# Each may be a model, an adapter, or an adapter beside its base.
+_FROZEN = ("teacher_model_name_or_path", "reward_model_name_or_path")
+_MODELS = ("model_name_or_path", "adapter_name_or_path", "vision_tower", *_FROZEN)
 _HUB_ID = re.compile(r"(?!.*--)(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -108,7 +110,9 @@ def _model(spec: JobSpec, key: str, is_path: bool) -> dict[str, Path]:
     if os.path.isdir(os.path.expanduser(name)):
         folder = Path(os.path.expanduser(name)).resolve()
         setattr(spec, key, str(folder))
-        return {file: folder / file for file in model_files(folder, key == "adapter_name_or_path")}
+        files = model_files(folder, key == "adapter_name_or_path")
+        files += model_files(folder, as_adapter=True) if key in _FROZEN else []
+        return {file: folder / file for file in files}
     # An absolute path may lie under a worker's --model_root.
     if name.startswith("/") or (not is_path and _HUB_ID.fullmatch(name)):
         return {}

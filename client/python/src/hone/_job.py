@@ -11,23 +11,31 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from hone import _output
+from hone import _output, _scoring
 from hone._connection import Connection, Patience
 from hone._error import Error, as_log_entry, file_errors
 from hone._progress import bar, warn
+from hone._rewards import RewardFunctions, Scorer, as_functions, make_scorer
 from hone.v1 import job_pb2
 from hone.v1 import job_service_pb2 as api
 from hone.v1.job_pb2 import Checkpoint, Event
+
+_FINAL = ("SUCCEEDED", "FAILED", "CANCELLED")
 
 
 class Job:
     """A job, from `Client.submit`, `Client.job` or `Client.jobs`.
 
     `info` is the API's Job message as the last call saw it; `refresh` fetches it again.
+
+    If it was given `reward_funcs` or a `reward_command`, `wait` and `events` compute those.
     """
 
-    def __init__(self, connection: Connection, info: job_pb2.Job) -> None:
+    def __init__(
+        self, connection: Connection, info: job_pb2.Job, scorer: Scorer | None = None
+    ) -> None:
         self._connection = connection
+        self._scorer = scorer
         self.info = info
 
     def __repr__(self) -> str:
@@ -71,7 +79,7 @@ class Job:
         It waits out broken connections and restarts of the server, and ends when the job has.
         Without `follow`, it ends at the log's present end.
         """
-        for news in self._watch(after, follow):
+        for news in self._follow(after) if follow else self._watch(after, False):
             yield from news.events
 
     def history(self) -> list[Event]:
@@ -91,7 +99,7 @@ class Job:
         DEADLINE_EXCEEDED after `timeout` seconds, which leaves the job as it is.
         """
         with bar(progress, desc=f"job {self.id}", unit="step", initial=self.info.step) as shown:
-            for news in self._watch(0, True, math.inf if timeout is None else timeout):
+            for news in self._follow(0, math.inf if timeout is None else timeout):
                 for event in news.events:
                     if event.message.level == Event.Message.WARNING:
                         warn(f"job {self.id}: {event.message.text}")
@@ -108,6 +116,25 @@ class Job:
         if self.state != "SUCCEEDED":
             raise Error(f"job {self.id} failed: {self.info.state_reason}", StatusCode.ABORTED)
         return self
+
+    def score(
+        self,
+        reward_funcs: RewardFunctions | None = None,
+        *,
+        reward_command: str | None = None,
+        timeout: float | None = None,
+        progress: bool | None = None,
+    ) -> "Job":
+        """As `wait`, and computes the job's rewards meanwhile, in place of any other scorer."""
+        scorer = make_scorer(reward_funcs, reward_command)
+        wanted = len(self.info.spec.reward_funcs) or int(self.info.spec.HasField("reward_command"))
+        given = int(scorer is not None) if reward_funcs is None else len(as_functions(reward_funcs))
+        if given != wanted or scorer is None:
+            raise Error(
+                f"job {self.id} takes {wanted} rewards from a scorer, and {given} are given"
+            )
+        self._scorer = scorer
+        return self.wait(timeout=timeout, progress=progress)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Those that the job still has, oldest first."""
@@ -170,6 +197,29 @@ class Job:
         self.info = self._connection.call(f"JobService/{method}", request, job_pb2.Job)
         return self
 
+    def _follow(self, after: int, seconds: float = math.inf) -> Iterator[api.WatchJobResponse]:
+        if self._scorer is None:
+            yield from self._watch(after, True, seconds)
+            return
+        deadline = time.monotonic() + seconds
+        with closing(_scoring.serve(self._connection, self.info, self._scorer)) as turns:
+            for _ in turns:
+                try:
+                    for news in self._watch(after, False):
+                        after = news.events[-1].sequence if news.events else after
+                        yield news
+                except Error as error:
+                    # The scorer waits for a server that is away, and a later turn has the news.
+                    if error.code != StatusCode.UNAVAILABLE:
+                        raise
+                if time.monotonic() >= deadline and self.state not in _FINAL:
+                    raise self._timed_out(seconds)
+        yield from self._watch(after, True)
+
+    def _timed_out(self, seconds: float) -> Error:
+        message = f"job {self.id} was last seen {self.state}, after {seconds:g} s"
+        return Error(message, StatusCode.DEADLINE_EXCEEDED)
+
     def _watch(
         self, after: int, follow: bool, seconds: float = math.inf
     ) -> Generator[api.WatchJobResponse, None, None]:
@@ -195,8 +245,7 @@ class Job:
                 return
             except Error as error:
                 if error.code == StatusCode.UNAVAILABLE and time.monotonic() >= deadline:
-                    message = f"job {self.id} was last seen {self.state}, after {seconds:g} s"
-                    raise Error(message, StatusCode.DEADLINE_EXCEEDED) from None
+                    raise self._timed_out(seconds) from None
                 patience.bear(error)
 
 

@@ -10,6 +10,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.descriptor_pb2 import FieldOptions
 
 from hone._error import Error, Problems
+from hone._rewards import as_functions, name_of
 from hone.v1 import job_spec_pb2
 from hone.v1.job_spec_pb2 import JobSpec, Key
 
@@ -50,7 +51,11 @@ def by_field_name(keys: Mapping[str, object], problems: Problems) -> dict[str, o
 def assign(spec: JobSpec, name: str, value: object) -> None:
     field = _FIELDS[name]
     try:
-        if isinstance(field.default_value, list):
+        if name == "reward_funcs":
+            spec.reward_funcs.extend(map(name_of, as_functions(value)))
+        elif name in ("loss_weights", "reward_weights") and not isinstance(value, str):
+            getattr(spec, name).extend(repr(_to_number(weight)) for weight in value)  # type: ignore[attr-defined]
+        elif isinstance(field.default_value, list):
             is_switch = name in ("fsdp", "sharded_ddp") and isinstance(value, bool)
             getattr(spec, name).extend(_to_list(str(value).lower() if is_switch else value))
         elif field.type == FieldDescriptor.TYPE_BOOL:
@@ -104,6 +109,8 @@ def _to_list(value: object) -> list[str]:
 def _to_text(name: str, key: Key, value: object) -> str:
     if key.json and isinstance(value, Mapping):
         return json.dumps(dict(value), allow_nan=False)
+    if key.json_list and isinstance(value, Mapping | list | tuple):
+        return json.dumps(value, allow_nan=False)
     takes_boolean = "true" in key.choices or name in ("hub_token", "resume_from_checkpoint")
     if takes_boolean and str(value).lower() in _BOOLEANS:
         return "true" if _to_bool(value) else "false"
@@ -113,6 +120,6 @@ def _to_text(name: str, key: Key, value: object) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if not isinstance(value, str):
-        expected = "a dict" if key.json else "a string"
+        expected = "a dict" if key.json else "a list of dicts" if key.json_list else "a string"
         raise Error(f"expected {expected}, got {type(value).__name__}")
     return value

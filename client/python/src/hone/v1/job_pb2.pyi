@@ -68,7 +68,9 @@ class Job(_message.Message):
         TRAIN: Job._Kind.ValueType  # 1
         """Fine-tunes and evaluates a model."""
         GENERATE: Job._Kind.ValueType  # 2
-        """Answers prompts."""
+        """Answers prompts. With a `test_file` in their place, its result is `predictions.jsonl`, which has
+        answers, classes or scores for that file's rows.
+        """
         EXPORT: Job._Kind.ValueType  # 3
         """Writes a model, with its adapter merged in, for other programs."""
 
@@ -80,7 +82,9 @@ class Job(_message.Message):
     TRAIN: Job.Kind.ValueType  # 1
     """Fine-tunes and evaluates a model."""
     GENERATE: Job.Kind.ValueType  # 2
-    """Answers prompts."""
+    """Answers prompts. With a `test_file` in their place, its result is `predictions.jsonl`, which has
+    answers, classes or scores for that file's rows.
+    """
     EXPORT: Job.Kind.ValueType  # 3
     """Writes a model, with its adapter merged in, for other programs."""
 
@@ -304,6 +308,8 @@ class Interruption(_message.Message):
         """One of several ranks ran out of memory, and smaller passes may fit. Free."""
         OUTDATED: Interruption._Cause.ValueType  # 12
         """An earlier version of Hone tokenised its rows, so it is prepared again. Free."""
+        NO_SCORER: Interruption._Cause.ValueType  # 13
+        """Nobody was there to run its `reward_command` or `reward_funcs`. Free."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
         """The kinds of reason. After those marked as counted, the job is tried again up to the server's
@@ -336,6 +342,8 @@ class Interruption(_message.Message):
     """One of several ranks ran out of memory, and smaller passes may fit. Free."""
     OUTDATED: Interruption.Cause.ValueType  # 12
     """An earlier version of Hone tokenised its rows, so it is prepared again. Free."""
+    NO_SCORER: Interruption.Cause.ValueType  # 13
+    """Nobody was there to run its `reward_command` or `reward_funcs`. Free."""
 
     CAUSE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
@@ -369,6 +377,11 @@ class Generation(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    N_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     source_job: _builtins.str
     """Optional. `jobs/{job}`: use the result of this job as the model."""
     max_new_tokens: _builtins.int
@@ -379,9 +392,27 @@ class Generation(_message.Message):
     """Optional. Sample from this many of the likeliest tokens; 0 for all."""
     top_p: _builtins.float
     """Optional. Sample from the fewest tokens that hold this much probability; 1 if unset."""
+    min_p: _builtins.float
+    """Optional. Leave out the tokens that are less likely than this share of the likeliest."""
+    repetition_penalty: _builtins.float
+    """Optional. Above 1, tokens that the prompt or the answer already has are less likely. Unset, it
+    follows the model's generation config.
+    """
+    n: _builtins.int
+    """Optional. The answers to each row, up to 128; 1 if unset."""
+    logprobs: _builtins.int
+    """Optional. If set, each token comes with its log probability, and with so many of the likeliest
+    tokens in its place, up to 20.
+    """
     @_builtins.property
     def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Required. One JSON object each, with `prompt`, `messages` or `input_ids` as in a data file."""
+        """Required without a `test_file`. One JSON object each, with `prompt`, `messages` or `input_ids` as in a data file."""
+
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Optional. An answer ends at any of these texts, and its own text is cut before it. Unset, they
+        are the `stop_strings` of the model's generation config.
+        """
 
     def __init__(
         self,
@@ -392,21 +423,182 @@ class Generation(_message.Message):
         temperature: _builtins.float = ...,
         top_k: _builtins.int = ...,
         top_p: _builtins.float | None = ...,
+        min_p: _builtins.float = ...,
+        repetition_penalty: _builtins.float | None = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        n: _builtins.int | None = ...,
+        logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "_top_p", b"_top_p", "max_new_tokens", b"max_new_tokens", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "n", b"n", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "_top_p", b"_top_p", "max_new_tokens", b"max_new_tokens", "rows", b"rows", "source_job", b"source_job", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "min_p", b"min_p", "n", b"n", "repetition_penalty", b"repetition_penalty", "rows", b"rows", "source_job", b"source_job", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
+    _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_new_tokens: _TypeAlias = _typing.Literal["max_new_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_new_tokens: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
+    _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
+    _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
+    _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_new_tokens) -> _WhichOneofReturnType__max_new_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
 
 Global___Generation: _TypeAlias = Generation  # noqa: Y015
+
+@_typing.final
+class Rollouts(_message.Message):
+    """Answers that a job's `reward_command` or `reward_funcs` are to score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Answer(_message.Message):
+        """One answer."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TEXT_FIELD_NUMBER: _builtins.int
+        TOKEN_IDS_FIELD_NUMBER: _builtins.int
+        text: _builtins.str
+        """Without special tokens."""
+        @_builtins.property
+        def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """With the end token if there was one."""
+
+        def __init__(
+            self,
+            *,
+            text: _builtins.str = ...,
+            token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Group(_message.Message):
+        """The answers to one row."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ROW_FIELD_NUMBER: _builtins.int
+        PLACE_FIELD_NUMBER: _builtins.int
+        ANSWERS_FIELD_NUMBER: _builtins.int
+        row: _builtins.str
+        """A JSON object with the row's fields. Its `prompt` is a text, or a list of messages."""
+        place: _builtins.str
+        """For messages, such as `train.jsonl, line 3`."""
+        @_builtins.property
+        def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rollouts.Answer]:
+            """Its answers."""
+
+        def __init__(
+            self,
+            *,
+            row: _builtins.str = ...,
+            place: _builtins.str = ...,
+            answers: _abc.Iterable[Global___Rollouts.Answer] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "place", b"place", "row", b"row"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Never given twice."""
+    step: _builtins.int
+    """The steps that the model had taken when it wrote them."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rollouts.Group]:
+        """Some or all of those of a step or an evaluation."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        step: _builtins.int = ...,
+        groups: _abc.Iterable[Global___Rollouts.Group] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "id", b"id", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rollouts: _TypeAlias = Rollouts  # noqa: Y015
+
+@_typing.final
+class Scores(_message.Message):
+    """What a scorer makes of Rollouts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Column(_message.Message):
+        """The rewards by one function."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        VALUES_FIELD_NUMBER: _builtins.int
+        ABSTENTIONS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+            """A finite number for each answer, group after group."""
+
+        @_builtins.property
+        def abstentions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """The numbers, from 0, of the answers to which the function does not apply. Their values do not count."""
+
+        def __init__(
+            self,
+            *,
+            values: _abc.Iterable[_builtins.float] | None = ...,
+            abstentions: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["abstentions", b"abstentions", "values", b"values"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ROLLOUTS_ID_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    rollouts_id: _builtins.str
+    """Their `id`."""
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Scores.Column]:
+        """One for the `reward_command`, or for each of the `reward_funcs`."""
+
+    def __init__(
+        self,
+        *,
+        rollouts_id: _builtins.str = ...,
+        columns: _abc.Iterable[Global___Scores.Column] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rollouts_id", b"rollouts_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
 
 @_typing.final
 class Conversion(_message.Message):
@@ -476,6 +668,50 @@ class Summary(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FrozenModels(_message.Message):
+        """The memory of the models that a job holds beside the one that it trains."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+        TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+        weight_bytes: _builtins.int
+        """Their weights."""
+        token_bytes: _builtins.int
+        """What a pass through one takes besides, for each token."""
+        def __init__(
+            self,
+            *,
+            weight_bytes: _builtins.int = ...,
+            token_bytes: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["token_bytes", b"token_bytes", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class FrozenModelCommitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_COMMIT_FIELD_NUMBER: _builtins.int
     ADAPTER_COMMIT_FIELD_NUMBER: _builtins.int
     PARAMETER_COUNT_FIELD_NUMBER: _builtins.int
@@ -493,6 +729,9 @@ class Summary(_message.Message):
     VISION_TOWER_COMMIT_FIELD_NUMBER: _builtins.int
     TILES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     MIN_TURING_BYTES_FIELD_NUMBER: _builtins.int
+    FROZEN_MODEL_COMMITS_FIELD_NUMBER: _builtins.int
+    FROZEN_IN_FP32_FIELD_NUMBER: _builtins.int
+    FROZEN_IN_HALF_FIELD_NUMBER: _builtins.int
     model_commit: _builtins.str
     """The commit that a Hub model was pinned to."""
     adapter_commit: _builtins.str
@@ -531,6 +770,18 @@ class Summary(_message.Message):
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary.Alternative]:
         """Ways to need less memory, the smallest change first."""
 
+    @_builtins.property
+    def frozen_model_commits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The commits that a teacher, a reward model and their bases were pinned to, by their keys."""
+
+    @_builtins.property
+    def frozen_in_fp32(self) -> Global___Summary.FrozenModels:
+        """What those, or a reference, take of a device in fp32."""
+
+    @_builtins.property
+    def frozen_in_half(self) -> Global___Summary.FrozenModels:
+        """The same in half precision."""
+
     def __init__(
         self,
         *,
@@ -551,10 +802,13 @@ class Summary(_message.Message):
         vision_tower_commit: _builtins.str = ...,
         tiles_per_token: _builtins.float = ...,
         min_turing_bytes: _builtins.int | None = ...,
+        frozen_model_commits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        frozen_in_fp32: Global___Summary.FrozenModels | None = ...,
+        frozen_in_half: Global___Summary.FrozenModels | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "min_cpu_bytes", b"min_cpu_bytes", "min_turing_bytes", b"min_turing_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "min_cpu_bytes", b"min_cpu_bytes", "min_turing_bytes", b"min_turing_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "frozen_model_commits", b"frozen_model_commits", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_cpu_bytes: _TypeAlias = _typing.Literal["min_cpu_bytes"]  # noqa: Y015
     _WhichOneofArgType__min_cpu_bytes: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes"]  # noqa: Y015
@@ -707,6 +961,36 @@ class Event(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Sample(_message.Message):
+        """An answer that the model has written and learnt from. Long texts lose their middle."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PROMPT_FIELD_NUMBER: _builtins.int
+        COMPLETION_FIELD_NUMBER: _builtins.int
+        REWARD_FIELD_NUMBER: _builtins.int
+        prompt: _builtins.str
+        """What it was asked, without special tokens."""
+        completion: _builtins.str
+        """What it wrote."""
+        reward: _builtins.float
+        """The weighted sum of its rewards, if it has any."""
+        def __init__(
+            self,
+            *,
+            prompt: _builtins.str = ...,
+            completion: _builtins.str = ...,
+            reward: _builtins.float | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "reward", b"reward"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "completion", b"completion", "prompt", b"prompt", "reward", b"reward"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
+        _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
+
+    @_typing.final
     class Metrics(_message.Message):
         """The figures of the steps since the last such event."""
 
@@ -746,6 +1030,7 @@ class Event(_message.Message):
         PEAK_FLOPS_SHARE_FIELD_NUMBER: _builtins.int
         AUX_LOSS_FIELD_NUMBER: _builtins.int
         METRICS_FIELD_NUMBER: _builtins.int
+        SAMPLES_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         """The last of those steps, from 1."""
         epoch: _builtins.float
@@ -776,6 +1061,10 @@ class Event(_message.Message):
         def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
             """The method's own, under TRL's names, such as `rewards/margins`. Each is the mean over the steps."""
 
+        @_builtins.property
+        def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event.Sample]:
+            """For `grpo` and `distill`, some of the last answers that those steps wrote."""
+
         def __init__(
             self,
             *,
@@ -793,10 +1082,11 @@ class Event(_message.Message):
             peak_flops_share: _builtins.float | None = ...,
             aux_loss: _builtins.float | None = ...,
             metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+            samples: _abc.Iterable[Global___Event.Sample] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "peak_flops_share", b"peak_flops_share"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "epoch", b"epoch", "flops_per_second", b"flops_per_second", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "metrics", b"metrics", "peak_flops_share", b"peak_flops_share", "peak_memory_bytes", b"peak_memory_bytes", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss", "_peak_flops_share", b"_peak_flops_share", "aux_loss", b"aux_loss", "epoch", b"epoch", "flops_per_second", b"flops_per_second", "grad_norm", b"grad_norm", "learning_rate", b"learning_rate", "loss", b"loss", "metrics", b"metrics", "peak_flops_share", b"peak_flops_share", "peak_memory_bytes", b"peak_memory_bytes", "samples", b"samples", "seconds", b"seconds", "step", b"step", "steps", b"steps", "tokens", b"tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__aux_loss: _TypeAlias = _typing.Literal["aux_loss"]  # noqa: Y015
         _WhichOneofArgType__aux_loss: _TypeAlias = _typing.Literal["_aux_loss", b"_aux_loss"]  # noqa: Y015
@@ -889,10 +1179,42 @@ class Event(_message.Message):
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        @_typing.final
+        class LogProb(_message.Message):
+            """A token, by the model's own distribution: before any penalty or temperature."""
+
+            DESCRIPTOR: _descriptor.Descriptor
+
+            TOKEN_ID_FIELD_NUMBER: _builtins.int
+            LOGPROB_FIELD_NUMBER: _builtins.int
+            TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+            token_id: _builtins.int
+            """Its id."""
+            logprob: _builtins.float
+            """The logarithm of its probability."""
+            @_builtins.property
+            def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event.Completion.LogProb]:
+                """For one of the answer's own, the likeliest in its place."""
+
+            def __init__(
+                self,
+                *,
+                token_id: _builtins.int = ...,
+                logprob: _builtins.float = ...,
+                top_logprobs: _abc.Iterable[Global___Event.Completion.LogProb] | None = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token_id", b"token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
         ROW_FIELD_NUMBER: _builtins.int
         TEXT_FIELD_NUMBER: _builtins.int
         TOKEN_IDS_FIELD_NUMBER: _builtins.int
         STOPPED_FIELD_NUMBER: _builtins.int
+        INDEX_FIELD_NUMBER: _builtins.int
+        LOGPROBS_FIELD_NUMBER: _builtins.int
         row: _builtins.int
         """The index of the row in `Generation.rows`."""
         text: _builtins.str
@@ -900,10 +1222,16 @@ class Event(_message.Message):
         the model has no tokenizer.
         """
         stopped: _builtins.bool
-        """Whether the model ended the answer itself, before a limit on its length."""
+        """Whether the model or a stop string ended the answer, before a limit on its length."""
+        index: _builtins.int
+        """Which of the row's `n` answers it is, from 0."""
         @_builtins.property
         def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
             """The answer's tokens, with the end token if there was one."""
+
+        @_builtins.property
+        def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event.Completion.LogProb]:
+            """One for each token, if `Generation.logprobs` is set."""
 
         def __init__(
             self,
@@ -912,10 +1240,12 @@ class Event(_message.Message):
             text: _builtins.str = ...,
             token_ids: _abc.Iterable[_builtins.int] | None = ...,
             stopped: _builtins.bool = ...,
+            index: _builtins.int = ...,
+            logprobs: _abc.Iterable[Global___Event.Completion.LogProb] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["row", b"row", "stopped", b"stopped", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "logprobs", b"logprobs", "row", b"row", "stopped", b"stopped", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -278,6 +278,84 @@ class WatchJobResponse(_message.Message):
 Global___WatchJobResponse: _TypeAlias = WatchJobResponse  # noqa: Y015
 
 @_typing.final
+class WatchRolloutsRequest(_message.Message):
+    """The request of WatchRollouts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Required. `jobs/{job}`."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchRolloutsRequest: _TypeAlias = WatchRolloutsRequest  # noqa: Y015
+
+@_typing.final
+class WatchRolloutsResponse(_message.Message):
+    """One message of WatchRollouts' stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def rollouts(self) -> _job_pb2.Rollouts:
+        """Unset in those that come twice a second to say that the caller is the scorer."""
+
+    def __init__(
+        self,
+        *,
+        rollouts: _job_pb2.Rollouts | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rollouts", b"rollouts"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rollouts", b"rollouts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchRolloutsResponse: _TypeAlias = WatchRolloutsResponse  # noqa: Y015
+
+@_typing.final
+class SubmitScoresRequest(_message.Message):
+    """The request of SubmitScores."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Required. `jobs/{job}`."""
+    failure: _builtins.str
+    """Optional. Why there are none. It goes into the job's log, and the job saves and waits for another scorer."""
+    @_builtins.property
+    def scores(self) -> _job_pb2.Scores:
+        """Required. With a `failure`, it needs only its `rollouts_id`."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        scores: _job_pb2.Scores | None = ...,
+        failure: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["scores", b"scores"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "name", b"name", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SubmitScoresRequest: _TypeAlias = SubmitScoresRequest  # noqa: Y015
+
+@_typing.final
 class ListCheckpointsRequest(_message.Message):
     """The request of ListCheckpoints."""
 

@@ -38,6 +38,7 @@ class Key(_message.Message):
     BELOW_FIELD_NUMBER: _builtins.int
     JSON_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    JSON_LIST_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """Starts a section of the reference; later fields stay in it."""
     min: _builtins.float
@@ -48,6 +49,8 @@ class Key(_message.Message):
     """The string holds a JSON object; a job file may write it as a mapping."""
     paths: _builtins.bool
     """The string holds one path a line; a job file may write them as a list."""
+    json_list: _builtins.bool
+    """The string holds a JSON list of objects, or one; a job file may write them out."""
     @_builtins.property
     def alias(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that job files and flags may use."""
@@ -66,10 +69,11 @@ class Key(_message.Message):
         below: _builtins.float | None = ...,
         json: _builtins.bool | None = ...,
         paths: _builtins.bool | None = ...,
+        json_list: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["below", b"below", "group", b"group", "json", b"json", "min", b"min", "paths", b"paths"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["below", b"below", "group", b"group", "json", b"json", "json_list", b"json_list", "min", b"min", "paths", b"paths"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "below", b"below", "choices", b"choices", "group", b"group", "json", b"json", "min", b"min", "paths", b"paths"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "below", b"below", "choices", b"choices", "group", b"group", "json", b"json", "json_list", b"json_list", "min", b"min", "paths", b"paths"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -109,6 +113,36 @@ class JobSpec(_message.Message):
     UNDESIRABLE_WEIGHT_FIELD_NUMBER: _builtins.int
     CENTER_REWARDS_COEFFICIENT_FIELD_NUMBER: _builtins.int
     DISABLE_DROPOUT_FIELD_NUMBER: _builtins.int
+    MAX_COMPLETION_LENGTH_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    TOP_P_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    SHUFFLE_DATASET_FIELD_NUMBER: _builtins.int
+    LOG_COMPLETIONS_FIELD_NUMBER: _builtins.int
+    NUM_COMPLETIONS_TO_PRINT_FIELD_NUMBER: _builtins.int
+    NUM_GENERATIONS_FIELD_NUMBER: _builtins.int
+    NUM_GENERATIONS_EVAL_FIELD_NUMBER: _builtins.int
+    NUM_ITERATIONS_FIELD_NUMBER: _builtins.int
+    STEPS_PER_GENERATION_FIELD_NUMBER: _builtins.int
+    GENERATION_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    EPSILON_FIELD_NUMBER: _builtins.int
+    EPSILON_HIGH_FIELD_NUMBER: _builtins.int
+    DELTA_FIELD_NUMBER: _builtins.int
+    IMPORTANCE_SAMPLING_LEVEL_FIELD_NUMBER: _builtins.int
+    SCALE_REWARDS_FIELD_NUMBER: _builtins.int
+    MASK_TRUNCATED_COMPLETIONS_FIELD_NUMBER: _builtins.int
+    USE_BIAS_CORRECTION_KL_FIELD_NUMBER: _builtins.int
+    GRADERS_FIELD_NUMBER: _builtins.int
+    REWARD_MODEL_NAME_OR_PATH_FIELD_NUMBER: _builtins.int
+    REWARD_COMMAND_FIELD_NUMBER: _builtins.int
+    REWARD_FUNCS_FIELD_NUMBER: _builtins.int
+    REWARD_WEIGHTS_FIELD_NUMBER: _builtins.int
+    REWARD_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    TEACHER_MODEL_NAME_OR_PATH_FIELD_NUMBER: _builtins.int
+    TEACHER_MODEL_REVISION_FIELD_NUMBER: _builtins.int
+    LMBDA_FIELD_NUMBER: _builtins.int
     TRAIN_FILE_FIELD_NUMBER: _builtins.int
     VALIDATION_FILE_FIELD_NUMBER: _builtins.int
     TEST_FILE_FIELD_NUMBER: _builtins.int
@@ -285,7 +319,9 @@ class JobSpec(_message.Message):
     `classify` those of transformers' `run_classification.py`.
     """
     beta: _builtins.float
-    """For `dpo` and `kto`: the higher, the closer the model stays to the reference."""
+    """For `dpo`, `kto` and `grpo`: the higher, the closer the model stays to the reference. For `distill`, 0 is the
+    forward KL divergence, 1 the reverse, and a value between them a mixture. Unset, it is 0 for `grpo`, and 1 for `distill`.
+    """
     label_smoothing: _builtins.float
     """For `dpo`'s `robust` loss, the share of pairs that are taken to be the wrong way round."""
     precompute_ref_log_probs: _builtins.bool
@@ -299,7 +335,65 @@ class JobSpec(_message.Message):
     center_rewards_coefficient: _builtins.float
     """For `reward`, the weight of a loss that keeps the rewards near 0."""
     disable_dropout: _builtins.bool
-    """Turn off the model's dropout, and LoRA's. Unset, it is true for `dpo`, `kto` and `reward`."""
+    """Turn off the model's dropout, and LoRA's. Unset, it is true for all methods but `sft` and `classify`."""
+    max_completion_length: _builtins.int
+    """For `grpo` and `distill`, the most tokens in an answer that the model writes."""
+    temperature: _builtins.float
+    """It divides the logits, for sampling and for the loss."""
+    top_k: _builtins.int
+    """Sample from this many of the likeliest tokens; 0 for all."""
+    top_p: _builtins.float
+    """Sample from the fewest tokens that hold this much probability."""
+    min_p: _builtins.float
+    """Leave out the tokens that are less likely than this share of the likeliest."""
+    repetition_penalty: _builtins.float
+    """Above 1, tokens that the prompt or the answer already has are less likely."""
+    shuffle_dataset: _builtins.bool
+    """False is the same as `train_sampling_strategy: sequential`."""
+    log_completions: _builtins.bool
+    """Show some of the answers with each logged step."""
+    num_completions_to_print: _builtins.int
+    """How many."""
+    num_generations: _builtins.int
+    """The answers to each prompt. Batch sizes count answers, so it must divide them."""
+    num_generations_eval: _builtins.int
+    """The same for the validation and test rows. Unset, it is `num_generations`."""
+    num_iterations: _builtins.int
+    """How often each batch of answers is learnt from."""
+    steps_per_generation: _builtins.int
+    """For how many batches answers are written at a time. Unset, it is `gradient_accumulation_steps`, which is one step."""
+    generation_batch_size: _builtins.int
+    """The same as a number of answers."""
+    epsilon: _builtins.float
+    """How far the ratio of a token's probability to that at its writing may fall before it is clipped."""
+    epsilon_high: _builtins.float
+    """How far it may rise. Unset, it is `epsilon`. For `cispo` it is the highest ratio, and 5 if unset."""
+    delta: _builtins.float
+    """The highest ratio that counts for an answer which is worse than its group."""
+    importance_sampling_level: _builtins.str
+    """Whether each token has its own ratio, or that of its whole answer, as in GSPO."""
+    scale_rewards: _builtins.str
+    """Whose standard deviation divides the advantages. `true` is `group`, and `false` is `none`."""
+    mask_truncated_completions: _builtins.bool
+    """Learn nothing from answers that were cut off at `max_completion_length`."""
+    use_bias_correction_kl: _builtins.bool
+    """Weigh the KL term by the ratio too."""
+    graders: _builtins.str
+    """Rewards that the worker computes from an answer and its row."""
+    reward_model_name_or_path: _builtins.str
+    """A reward model, as a Hub id or a folder. It may be an adapter."""
+    reward_command: _builtins.str
+    """A shell command that reads a JSON line for each answer, and prints a reward a line. Only the client that
+    is given it runs it.
+    """
+    reward_timeout_seconds: _builtins.float
+    """How long the command or the functions may take for one batch of answers."""
+    teacher_model_name_or_path: _builtins.str
+    """For `distill`, the model to learn from, as a Hub id or a folder. It may be an adapter."""
+    teacher_model_revision: _builtins.str
+    """Its branch, tag or commit on the Hub."""
+    lmbda: _builtins.float
+    """The share of the steps that learn on the model's own answers. The others take those of the rows."""
     train_file: _builtins.str
     """The rows to train on: a file, a folder or a list of them."""
     validation_file: _builtins.str
@@ -413,7 +507,7 @@ class JobSpec(_message.Message):
     adafactor: _builtins.bool
     """The same as `optim: adafactor`."""
     learning_rate: _builtins.float
-    """The peak learning rate. Unset, it is 1e-6 for `dpo` and `kto`, and 1e-4 for `reward`."""
+    """The peak learning rate. Unset, it is 1e-6 for `dpo`, `kto`, `grpo` and `distill`, and 1e-4 for `reward`."""
     lr_scheduler_type: _builtins.str
     """How the rate changes after the warm-up. Unset, it is `constant` for a schedule-free optimizer."""
     lr_scheduler_kwargs: _builtins.str
@@ -564,7 +658,7 @@ class JobSpec(_message.Message):
     """The result is the model at its best evaluation, which is also saved as a checkpoint."""
     metric_for_best_model: _builtins.str
     """What decides the best evaluation: `loss`, `bleu`, `chrf`, or one of the method's own, such as
-    `accuracy`, `f1` or `rewards/accuracies`. It may begin with `eval_`.
+    `accuracy`, `f1` or `rewards/accuracies`. It may begin with `eval_`. Unset, it is `reward` for `grpo`.
     """
     greater_is_better: _builtins.bool
     """Whether a higher value of that metric is better. Unset, it is for all but the loss and `mse`."""
@@ -589,12 +683,23 @@ class JobSpec(_message.Message):
     @_builtins.property
     def loss_type(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For `dpo`, one or more of `sigmoid`, `hinge`, `ipo`, `robust`, `sigmoid_norm`, `sft`, `apo_zero`,
-        `apo_down`, `bco_pair`, `nca_pair` and `sppo_hard`. For `kto`, `kto` or `apo_zero_unpaired`. Unset, it is the first of those.
+        `apo_down`, `bco_pair`, `nca_pair` and `sppo_hard`. For `kto`, `kto` or `apo_zero_unpaired`. For `grpo`, `dapo`,
+        `grpo`, `dr_grpo`, `bnpo` or `cispo`. Unset, it is the first of those.
         """
 
     @_builtins.property
     def loss_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For `dpo`, the weight of each `loss_type`. Unset, each is 1."""
+
+    @_builtins.property
+    def reward_funcs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In the Python client, functions with TRL's signature. The job keeps only their names."""
+
+    @_builtins.property
+    def reward_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The weight of each reward: the graders', the reward model's, and then the command's or the functions'.
+        Unset, each is 1.
+        """
 
     @_builtins.property
     def text_column_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -669,6 +774,36 @@ class JobSpec(_message.Message):
         undesirable_weight: _builtins.float | None = ...,
         center_rewards_coefficient: _builtins.float | None = ...,
         disable_dropout: _builtins.bool | None = ...,
+        max_completion_length: _builtins.int | None = ...,
+        temperature: _builtins.float | None = ...,
+        top_k: _builtins.int | None = ...,
+        top_p: _builtins.float | None = ...,
+        min_p: _builtins.float | None = ...,
+        repetition_penalty: _builtins.float | None = ...,
+        shuffle_dataset: _builtins.bool | None = ...,
+        log_completions: _builtins.bool | None = ...,
+        num_completions_to_print: _builtins.int | None = ...,
+        num_generations: _builtins.int | None = ...,
+        num_generations_eval: _builtins.int | None = ...,
+        num_iterations: _builtins.int | None = ...,
+        steps_per_generation: _builtins.int | None = ...,
+        generation_batch_size: _builtins.int | None = ...,
+        epsilon: _builtins.float | None = ...,
+        epsilon_high: _builtins.float | None = ...,
+        delta: _builtins.float | None = ...,
+        importance_sampling_level: _builtins.str | None = ...,
+        scale_rewards: _builtins.str | None = ...,
+        mask_truncated_completions: _builtins.bool | None = ...,
+        use_bias_correction_kl: _builtins.bool | None = ...,
+        graders: _builtins.str | None = ...,
+        reward_model_name_or_path: _builtins.str | None = ...,
+        reward_command: _builtins.str | None = ...,
+        reward_funcs: _abc.Iterable[_builtins.str] | None = ...,
+        reward_weights: _abc.Iterable[_builtins.str] | None = ...,
+        reward_timeout_seconds: _builtins.float | None = ...,
+        teacher_model_name_or_path: _builtins.str | None = ...,
+        teacher_model_revision: _builtins.str | None = ...,
+        lmbda: _builtins.float | None = ...,
         train_file: _builtins.str | None = ...,
         validation_file: _builtins.str | None = ...,
         test_file: _builtins.str | None = ...,
@@ -799,9 +934,9 @@ class JobSpec(_message.Message):
         priority: _builtins.int | None = ...,
         worker_labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "resume_from_checkpoint", b"resume_from_checkpoint", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "share_prefixes", b"share_prefixes", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "delta", b"delta", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "epsilon", b"epsilon", "epsilon_high", b"epsilon_high", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_batch_size", b"generation_batch_size", "generation_max_length", b"generation_max_length", "graders", b"graders", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "importance_sampling_level", b"importance_sampling_level", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "lmbda", b"lmbda", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_completions", b"log_completions", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "mask_truncated_completions", b"mask_truncated_completions", "max_completion_length", b"max_completion_length", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "min_p", b"min_p", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_completions_to_print", b"num_completions_to_print", "num_generations", b"num_generations", "num_generations_eval", b"num_generations_eval", "num_iterations", b"num_iterations", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "repetition_penalty", b"repetition_penalty", "resume_from_checkpoint", b"resume_from_checkpoint", "reward_command", b"reward_command", "reward_model_name_or_path", b"reward_model_name_or_path", "reward_timeout_seconds", b"reward_timeout_seconds", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "scale_rewards", b"scale_rewards", "seed", b"seed", "share_prefixes", b"share_prefixes", "shuffle_dataset", b"shuffle_dataset", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "steps_per_generation", b"steps_per_generation", "summary_column", b"summary_column", "target_lang", b"target_lang", "teacher_model_name_or_path", b"teacher_model_name_or_path", "teacher_model_revision", b"teacher_model_revision", "temperature", b"temperature", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "tf32", b"tf32", "top_k", b"top_k", "top_p", b"top_p", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bias_correction_kl", b"use_bias_correction_kl", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "zero_stage", b"zero_stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp", b"fsdp", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_max_length", b"generation_max_length", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lora_target_parameters", b"lora_target_parameters", "loss_type", b"loss_type", "loss_weights", b"loss_weights", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "seed", b"seed", "sharded_ddp", b"sharded_ddp", "share_prefixes", b"share_prefixes", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "summary_column", b"summary_column", "target_lang", b"target_lang", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "text_column_names", b"text_column_names", "tf32", b"tf32", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "delta", b"delta", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "epsilon", b"epsilon", "epsilon_high", b"epsilon_high", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp", b"fsdp", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_batch_size", b"generation_batch_size", "generation_max_length", b"generation_max_length", "graders", b"graders", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "importance_sampling_level", b"importance_sampling_level", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "lmbda", b"lmbda", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_completions", b"log_completions", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lora_target_parameters", b"lora_target_parameters", "loss_type", b"loss_type", "loss_weights", b"loss_weights", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "mask_truncated_completions", b"mask_truncated_completions", "max_completion_length", b"max_completion_length", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "min_p", b"min_p", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_completions_to_print", b"num_completions_to_print", "num_generations", b"num_generations", "num_generations_eval", b"num_generations_eval", "num_iterations", b"num_iterations", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "repetition_penalty", b"repetition_penalty", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "reward_command", b"reward_command", "reward_funcs", b"reward_funcs", "reward_model_name_or_path", b"reward_model_name_or_path", "reward_timeout_seconds", b"reward_timeout_seconds", "reward_weights", b"reward_weights", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "scale_rewards", b"scale_rewards", "seed", b"seed", "sharded_ddp", b"sharded_ddp", "share_prefixes", b"share_prefixes", "shuffle_dataset", b"shuffle_dataset", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "steps_per_generation", b"steps_per_generation", "summary_column", b"summary_column", "target_lang", b"target_lang", "teacher_model_name_or_path", b"teacher_model_name_or_path", "teacher_model_revision", b"teacher_model_revision", "temperature", b"temperature", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "text_column_names", b"text_column_names", "tf32", b"tf32", "top_k", b"top_k", "top_p", b"top_p", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bias_correction_kl", b"use_bias_correction_kl", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
