@@ -86,7 +86,8 @@ void StoredWeights::take_vocabulary_from(const fs::path& adapter) {
 
 void StoredWeights::drop_head_of_other_labels() {
   const StoredTensor* head = first_of({head_name()});
-  if (!head || head->shape.size() != 2 || head->shape.front() == model_.head_outputs()) return;
+  if (!head || head->shape.size() != 2) return;
+  if (head->shape.front() == model_.head_outputs() && !model_.score_head->replaces_stored) return;
   tensors_.erase(head_name());
   tensors_.erase(model_.head.path + ".bias");
 }

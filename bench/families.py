@@ -5,29 +5,23 @@ trainers take the same ragged chats, and only the steps after the warm-up are ti
 """
 
 import argparse
-import itertools
-import json
-import multiprocessing
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from cpu import RANK, adapter, keep_freed_memory, ragged_chats
+from cpu import adapter, keep_freed_memory, ragged_chats
 from peft import get_peft_model
 from plain_loop import Rows
 from random_models import write_weights
-from service import Keys, parser_for, start_service
+from service import Keys
+from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone
 from tables import print_head, print_row
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     PrinterCallback,
     Trainer,
-    TrainerCallback,
     TrainingArguments,
 )
 
@@ -79,22 +73,6 @@ PEERS: dict[str, tuple[Keys, Keys]] = {
     "Trainer with Liger": ({}, {"use_liger_kernel": True}),
     "Trainer, compiled": ({}, {"torch_compile": True}),
 }
-# The seconds of each step, and its loss or another figure.
-Steps = list[tuple[float, float]]
-
-
-class StepTimer(TrainerCallback):
-    def __init__(self) -> None:
-        self.ends = [time.perf_counter()]
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
-
-    def beside(self, losses: list[float]) -> Steps:
-        seconds = [end - start for start, end in itertools.pairwise(self.ends)]
-        return list(zip(seconds, losses, strict=True))
 
 
 def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, on_cpu: bool) -> Steps:
@@ -131,20 +109,6 @@ def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, on_cpu: bool) -> St
     return timer.beside([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
-def run_hone(
-    options: argparse.Namespace, model: Path, rows: Rows, keys: Keys, figure: str = "loss"
-) -> Steps:
-    file = model.parent / "rows.jsonl"
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    worker = {"HONE_DEVICE": options.device, "HONE_MODEL_ROOT": str(model)}
-    with start_service(options, worker | {"HONE_THREADS": str(torch.get_num_threads())}) as service:
-        steps = service.train(keys | {"model": model, "train_file": file, "lora_r": RANK})
-    return [
-        (step.metrics["seconds"], (step.metrics | step.metrics["metrics"])[figure])
-        for step in steps.values()
-    ]
-
-
 def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     workload, on_cpu = WORKLOADS[name], options.device == "cpu"
     blocks = workload.blocks_on_cpu if on_cpu else workload.blocks_on_gpu
@@ -156,25 +120,13 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     batch_size = options.batch_size or batch_size
     rows = ragged_chats((warm_up + timed) * batch_size)
     tokens = sum(len(row["labels"]) for row in rows[warm_up * batch_size :])
-    keys = {
-        "num_train_epochs": 1,
-        "per_device_train_batch_size": batch_size,
-        "train_sampling_strategy": "sequential",
-        "logging_steps": 1,
-        "save_strategy": "no",
-    }
+    keys = one_epoch(batch_size)
 
     runs = {"Hone": run_hone(options, folder / "model", rows, keys)}
     for peer, (loading, own_keys) in PEERS.items():
         if (loading and name != "experts") or (own_keys and on_cpu):
             continue
-        # A process of its own gives its memory back, and takes its patches with it.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            run = process.submit(run_peer, peer, folder / "model", rows, keys, on_cpu)
-            if error := run.exception():
-                print(f"No figure for {peer}: {error!r}")
-            else:
-                runs[peer] = run.result()
+        runs |= run_apart(peer, run_peer, peer, folder / "model", rows, keys, on_cpu)
 
     rates = {
         who: tokens / sum(seconds for seconds, _ in steps[warm_up:]) for who, steps in runs.items()
@@ -188,11 +140,7 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, help="that are timed")
-    parser.add_argument("--batch_size", type=int)
+    parser = parser_of_steps(__doc__, WORKLOADS)
     options = parser.parse_args()
     columns = ["Workload", "Blocks", "Trainer", "Tokens/s", "First loss", "Last loss"]
     print_head(*columns, "Hone's lead", "Target")

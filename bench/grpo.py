@@ -7,21 +7,19 @@ answer; under `even`, all answers run to their limit. Only the steps after the w
 
 import argparse
 import json
-import multiprocessing
 import random
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import plain_loop
 from cpu import adapter, keep_freed_memory
-from families import Steps, StepTimer, run_hone
 from plain_loop import Rows
 from random_models import write_weights
-from service import Keys, parser_for
+from service import Keys
 from sharing import SHAPES
+from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone
 from tables import print_head, print_row
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
@@ -96,22 +94,10 @@ def compare(name: str, options: argparse.Namespace, model: Path) -> None:
     warm_up, timed = (1, options.steps or 3) if on_cpu else (3, options.steps or 6)
     answers = options.batch_size or (16 if on_cpu else 64)
     rows = make_rows((warm_up + timed) * answers // 8)
-    keys = {
-        "num_train_epochs": 1,
-        "per_device_train_batch_size": answers,
-        "max_completion_length": options.tokens,
-        "shuffle_dataset": False,
-        "logging_steps": 1,
-        "save_strategy": "no",
-    }
+    keys = one_epoch(answers) | {"max_completion_length": options.tokens, "shuffle_dataset": False}
     own = {"method": "grpo", "graders": json.dumps({"type": "regex", "pattern": "^1"})}
     runs = {"Hone": run_hone(options, model, rows, keys | own, LENGTH)}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        run = process.submit(run_trl, model, rows, keys, options.device)
-        if error := run.exception():
-            print(f"No figure for TRL: {error!r}")
-        else:
-            runs["TRL"] = run.result()
+    runs |= run_apart("TRL", run_trl, model, rows, keys, options.device)
     means = {
         who: [statistics.mean(column) for column in zip(*steps[warm_up:], strict=True)]
         for who, steps in runs.items()
@@ -122,11 +108,7 @@ def compare(name: str, options: argparse.Namespace, model: Path) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("workloads", nargs="*", default=["ragged", "even"])
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, help="that are timed")
-    parser.add_argument("--batch_size", type=int, help="the answers in a step")
+    parser = parser_of_steps(__doc__, ["ragged", "even"])
     parser.add_argument("--tokens", type=int, default=64, help="the most in an answer")
     options = parser.parse_args()
     print_head("Workload", "Trainer", "Seconds a step", "Tokens an answer", "Hone's lead", "Target")

@@ -8,22 +8,19 @@ Only the steps after the warm-up are timed.
 
 import argparse
 import itertools
-import multiprocessing
 import random
 import statistics
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import plain_loop
 from cpu import adapter, keep_freed_memory
-from families import Steps, StepTimer, run_hone
 from peft import get_peft_model
 from plain_loop import Rows
 from random_models import write_weights
-from service import Keys, parser_for
+from service import Keys
+from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone
 from tables import print_head, print_row
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback
 
@@ -112,27 +109,14 @@ def compare(name: str, options: argparse.Namespace, model: Path) -> None:
     warm_up, timed = (1, options.steps or 3) if on_cpu else (6, options.steps or 12)
     batch_size = options.batch_size or (8 if name == "dpo" and on_cpu else 16)
     rows = make_rows(name, (warm_up + timed) * batch_size)
-    keys = {
-        "num_train_epochs": 1,
-        "per_device_train_batch_size": batch_size,
-        "train_sampling_strategy": "sequential",
-        "logging_steps": 1,
-        "save_strategy": "no",
-    }
+    keys = one_epoch(batch_size)
     method = {"method": "dpo"} if name == "dpo" else {}
     runs = {"Hone": run_hone(options, model, rows, keys | method)}
     if name != "shared":
         own = keys | method | {"share_prefixes": False}
         runs["Hone, not sharing"] = run_hone(options, model, rows, own)
-    peer: tuple[str, Callable[[Path, Rows, Keys, str], Steps]] = (
-        ("TRL", run_trl) if name == "dpo" else ("The plain loop", run_loop)
-    )
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        run = process.submit(peer[1], model, rows, keys, options.device)
-        if error := run.exception():
-            print(f"No figure for {peer[0]}: {error!r}")
-        else:
-            runs[peer[0]] = run.result()
+    peer, train = ("TRL", run_trl) if name == "dpo" else ("The plain loop", run_loop)
+    runs |= run_apart(peer, train, model, rows, keys, options.device)
 
     medians = {
         who: statistics.median(seconds for seconds, _ in itertools.islice(steps, warm_up, None))
@@ -141,16 +125,12 @@ def compare(name: str, options: argparse.Namespace, model: Path) -> None:
     for who, seconds in medians.items():
         losses = [f"{runs[who][step][1]:.4f}" for step in (0, -1)]
         lead = None if who == "Hone" else f"{seconds / medians['Hone']:.2f}"
-        target = TARGETS[name] if who == peer[0] else None
+        target = TARGETS[name] if who == peer else None
         print_row([name, who, f"{seconds:.3f}", *losses, lead, target])
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(TARGETS))
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, help="that are timed")
-    parser.add_argument("--batch_size", type=int)
+    parser = parser_of_steps(__doc__, TARGETS)
     options = parser.parse_args()
     shape = SHAPES["cpu" if options.device == "cpu" else "gpu"]
     columns = ["Workload", "Trainer", "Seconds a step", "First loss", "Last loss"]

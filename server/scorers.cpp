@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/base/error.h"
+#include "common/base/hash.h"
 #include "common/base/text.h"
 #include "common/spec/rollouts.h"
 
@@ -31,6 +32,12 @@ void check_scores(const v1::Scores& scores, const v1::Rollouts& rollouts, std::i
 
 }  // namespace
 
+v1::Rollouts Scorers::Exchange::as_taken() const {
+  v1::Rollouts copy = rollouts;
+  copy.set_id(ticket);
+  return copy;
+}
+
 Scorers::Attachment::Attachment(Scorers& scorers, JobId job) : scorers_(scorers), job_(job) {
   const std::lock_guard lock(scorers_.mutex_);
   Exchange& exchange = scorers_.exchanges_[job];
@@ -54,9 +61,10 @@ std::optional<v1::Rollouts> Scorers::Attachment::take() {
     fail(Code::kAborted,
          "this is no longer the scorer of job {}: it has failed, or another has taken over", job_);
   Exchange& exchange = found->second;
-  if (exchange.taken || !exchange.awaits(exchange.rollouts.id())) return std::nullopt;
+  if (exchange.taken || exchange.scores || exchange.rollouts.id().empty()) return std::nullopt;
   exchange.taken = scorers_.clock_();
-  return exchange.rollouts;
+  exchange.ticket = random_id();
+  return exchange.as_taken();
 }
 
 std::optional<v1::Rollouts> Scorers::Attachment::overdue(Seconds limit) const {
@@ -66,7 +74,7 @@ std::optional<v1::Rollouts> Scorers::Attachment::overdue(Seconds limit) const {
   const Exchange& exchange = found->second;
   const bool is_late =
       exchange.taken && !exchange.scores && scorers_.clock_() - *exchange.taken > limit;
-  return is_late && exchange.scorer == this ? std::optional(exchange.rollouts) : std::nullopt;
+  return is_late && exchange.scorer == this ? std::optional(exchange.as_taken()) : std::nullopt;
 }
 
 bool Scorers::lacks_one(const v1::Job& job) {

@@ -45,13 +45,13 @@ class Scorers {
   struct Exchange {
     const Attachment* scorer = nullptr;
     v1::Rollouts rollouts;
-    // When that scorer took them.
+    // When that scorer took them, and the id that it alone knows them by.
     std::optional<Seconds> taken;
+    std::string ticket;
     std::optional<v1::Scores> scores;
 
-    bool awaits(const std::string& id) const {
-      return !id.empty() && rollouts.id() == id && !scores;
-    }
+    bool awaits(const std::string& id) const { return taken && ticket == id && !scores; }
+    v1::Rollouts as_taken() const;
   };
 
   std::function<Seconds()> clock_;

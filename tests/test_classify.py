@@ -232,6 +232,20 @@ def test_a_trained_head_keeps_its_classes_unless_the_rows_have_others(tmp_path):
     run(tmp_path, model, others, others, name="new", max_steps=1)
     assert load_scorer(tmp_path / "new").config.id2label == {0: "false", 1: "true"}
 
+    renamed = [row | {"label": row["label"].replace("spam", "junk")} for row in named(24)]
+    file = write_rows(tmp_path / "renamed.jsonl", renamed)
+    assert "no classifier for these labels" in refusal(
+        "check", method="classify", model=model, validation_file=file
+    )
+    assert (
+        "a new one takes its place"
+        in hone("check", method="classify", model=model, train_file=file).stderr
+    )
+    run(tmp_path, model, renamed, renamed, name="renamed", max_steps=1, learning_rate=0)
+    assert not load_scorer(tmp_path / "renamed").classifier.weight.equal(
+        load_scorer(model).classifier.weight
+    )
+
 
 def test_an_encoder_is_refused_for_what_it_cannot_do(tmp_path):
     model = make_masked_model(tmp_path / "model", "bert")

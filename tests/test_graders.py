@@ -131,3 +131,13 @@ def test_a_grader_that_cannot_work_is_refused_before_any_step(tmp_path, keys, gr
     rows = [{"prompt": "ba", "truth": 1, "answer": "a"}, {"prompt": "be", "truth": "many"}]
     file = write_rows(tmp_path / "rows.jsonl", rows)
     assert cause in refusal("check", train_file=file, graders=json.dumps(grader), **keys)
+
+
+@pytest.mark.parametrize("formula", ["log(a)", "a / a"])
+def test_a_reward_that_is_not_finite_fails_the_job_with_its_row(tmp_path, keys, formula):
+    grader = dict(type="multi", graders=dict(a=check("eq")), calculate_output=formula)
+    file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "ba", "truth": "never"}])
+    message = refusal(
+        "run", train_file=file, graders=json.dumps(grader), output_dir=tmp_path / "out", **keys
+    )
+    assert "the grader 'multi', on an answer to rows.jsonl, line 1: it gave" in message

@@ -157,6 +157,25 @@ def test_a_reward_model_scores_as_in_trl(tmp_path, model):
     assert min(column(state, "rewards/judge/std")) > 0
 
 
+def test_a_reward_model_without_a_template_reads_plain_text(tmp_path, model):
+    judge = make_scorer(tmp_path / "judge", "bert", template=None)
+    rows = [{"prompt": "ba be "}] * 2
+    keys = keys_for(tmp_path, model, rows, rows) | dict(
+        reward_model_name_or_path=judge, max_steps=1
+    )
+    job = warm_cluster().submit(**keys)
+    warm_cluster().hone("wait", job)
+    [step] = warm_cluster().events(job, "metrics")
+    for sample in step["samples"]:
+        ids = AutoTokenizer.from_pretrained(judge)(
+            "ba be " + sample["completion"], return_tensors="pt"
+        ).input_ids
+        assert sample["reward"] == approx(load_scorer(judge).eval()(ids).logits.item(), abs=1e-5)
+    assert "the prompts must be texts" in refusal(
+        "run", output_dir=tmp_path / "out", **keys | keys_for(tmp_path, model)
+    )
+
+
 def test_a_new_adapter_turned_off_is_the_reference(tmp_path, model):
     keys = keys_for(tmp_path, model) | dict(graders=GRADERS, beta=0.5, lora_r=4, load_in_4bit=True)
     kl = column(train_warm(tmp_path / "out", **keys), "kl")
@@ -205,6 +224,10 @@ def test_a_resume_ends_with_the_same_bytes(tmp_path, model, keys):
         assert column(resumed, name) == column(read_state(tmp_path / "whole"), name)
     [file] = (tmp_path / "resumed").glob("*model.safetensors")
     assert file.read_bytes() == (tmp_path / "whole" / file.name).read_bytes()
+    if "num_iterations" in keys:
+        assert "use of a reference" in refusal(
+            "check", resume_from_checkpoint=checkpoint, **keys | dict(beta=0)
+        )
 
 
 def test_the_log_and_the_report_show_answers_and_warn_of_equal_rewards(tmp_path, model):
@@ -251,6 +274,7 @@ def test_the_check_shows_prompts_and_counts_the_frozen_models(tmp_path, model):
         (dict(num_generations=3), "must divide the 8 answers"),
         (dict(per_device_train_batch_size=64), "takes 16 prompts, and there are only 13"),
         (dict(reward_weights=[1, 2]), "reward_weights has 2 values, and the job has 1 reward"),
+        (dict(steps_per_generation=1, gradient_accumulation_steps=2), "must be a multiple of"),
         (dict(loss_type="sapo"), "sapo"),
         (dict(max_length=8), "leave no room for an answer"),
         (dict(reward_funcs="accuracy"), "reward_funcs are functions for the Python client"),

@@ -59,6 +59,13 @@ def test_every_way_to_write_a_pair_gives_the_same_tokens(check):
         {"chosen": [question, chosen], "rejected": [question, rejected]},
         {"prompt": "ba be", "chosen": [question, chosen], "rejected": [question, rejected]},
         {"prompt": "ba be", "chosen": [chosen], "rejected": [rejected]},
+        {"prompt": [question], "chosen": [question, chosen], "rejected": [question, rejected]},
+        {
+            "messages": [question, chosen],
+            "chosen": [question, chosen],
+            "rejected": [question, rejected],
+        },
+        {"prompt": "", "question": "ba be", "chosen": "ca ce", "rejected": "da"},
         {
             "input": {"messages": [question]},
             "preferred_output": [chosen],
@@ -103,9 +110,16 @@ def test_pairs_that_teach_nothing_are_named(check):
     assert "1 row dropped, with nothing to learn within max_length 9: line 4" in printed
     assert "-- chosen:\n<s> <user> ba be </s> <assistant>⟦ ca ce </s>⟧\n-- rejected:" in printed
     assert len(tokens) == 3
+    assert "1 row whose two answers are equal: line 2" in check("kto", rows)[0]
     assert (
         "2 rows dropped, being longer than max_length 9" in check("reward", rows, max_length=9)[0]
     )
+
+
+@pytest.mark.parametrize("method", ["dpo", "reward"])
+def test_a_blank_prompt_is_still_a_prompt(check, method):
+    printed, _ = check(method, "prompt,chosen,rejected\n,ca ce,ca da\n", show=1)
+    assert "1 row with an empty prompt: line 2" in printed and "<user> </s> <assistant>" in printed
 
 
 def labels_of(check, labels, **keys):
@@ -118,6 +132,8 @@ def labels_of(check, labels, **keys):
     [
         (["b", "a", "c"], {}, ["b", "a", "c"]),
         ([10, "9", 10.0, " 2 "], {}, ["10", "9", "10", "2"]),
+        (["007", "010", "1E3"], {}, ["007", "010", "1E3"]),
+        ([-1, 0, 1], dict(do_regression=False), ["-1", "0", "1"]),
         ([0.5, 2, "1.25"], {}, [0.5, 2, 1.25]),
         (["0,5", 3], dict(do_regression=True), [0.5, 3]),
         ([0.5, 1.5, 2.5], dict(do_regression=False), ["0.5", "1.5", "2.5"]),
@@ -141,6 +157,13 @@ def test_a_class_that_is_spelt_two_ways_or_never_trained_on_is_named(tmp_path, c
     assert "bad (1), good (3)" in printed and 'label "good"\n<s> ba </s>' in printed
 
 
+def test_smoothing_is_only_for_one_class_a_text(check):
+    assert (
+        "label_smoothing_factor has no effect"
+        in labels_of(check, [0.5, 2], label_smoothing_factor=0.1)[0]
+    )
+
+
 def test_columns_may_be_named_as_for_transformers_script(check):
     table = "title,body,stars\nba,be bi,5\nca,ce,3\n"
     _, rows = check("classify", table, text_column_names="title,body", label_column_name="stars")
@@ -162,7 +185,20 @@ TEXT = {"text": "ba", "label": "a"}
         ("kto", [{"prompt": "ba", "completion": "be", "label": 3}], {}, "true or false, got 3"),
         ("dpo", [PAIR | {"chosen": [assistant("ca")]}], {}, "both be texts"),
         ("dpo", [{"chosen": [user("ba")], "rejected": [user("be")]}], {}, "no common message"),
-        ("reward", [PAIR | {"margin": "wide"}], {}, "margin must be a number"),
+        ("reward", [PAIR | {"margin": "wide"}], {}, "margin must be one number"),
+        ("dpo", [{"query": "ba", "chosen": "ca ce", "rejected": "ca da"}], {}, "among [query]"),
+        (
+            "dpo",
+            [{"messages": [user("ba"), assistant("ca")], "chosen": "ca", "rejected": "da"}],
+            {},
+            "its messages end with an answer",
+        ),
+        ("kto", [PAIR], dict(per_device_train_batch_size=1), "a step needs at least 2"),
+        ("classify", [TEXT], dict(text_column_names="text,bdy"), "it has no field bdy"),
+        ("classify", [TEXT | {"label": label} for label in (0, 1, 2, -1)], {}, "the label -1"),
+        ("classify", [TEXT | {"label": label} for label in ("a", "b", "a, b")], {}, "joins other"),
+        ("classify", [TEXT | {"label": "[0 1 1]"}], {}, "a list that is not JSON"),
+        ("classify", [TEXT | {"label": "1,200"}], dict(do_regression=True), "could mark thousands"),
         ("classify", [TEXT], {}, "every row has the label 'a'"),
         ("classify", [TEXT | {"label": " "}], {}, "its label is empty"),
         ("classify", [TEXT, TEXT | {"label": 0.5}], {}, "'0.5' and 'a'; set do_regression"),

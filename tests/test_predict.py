@@ -109,6 +109,8 @@ def test_nothing_is_written_over_and_no_row_is_passed_over(tmp_path):
     assert "rows.jsonl, line 2: it has the fields [city], and no prompt" in refusal(
         "predict", **keys
     )
+    write_rows(file, [{"id": 1, "prompt": "ba"}, {"id": 2, "prompt": " "}])
+    assert "line 2: its prompt is empty" in refusal("predict", **keys)
     assert not keys["output"].exists()
     assert "--output is the input" in refusal("predict", "--overwrite", **keys | dict(output=file))
     keys["output"].write_text("mine")

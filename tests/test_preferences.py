@@ -133,6 +133,24 @@ def test_kto_follows_trl(tmp_path, model, keys):
         assert max(column(read_state(tmp_path / "result"), "kl")) > 0.01
 
 
+def test_kto_sets_no_side_of_a_pair_against_the_other(tmp_path, model):
+    """So each side meets the rejected answer of the pair before, which is here always the same."""
+    sides = {side: ROWS[0][side] for side in ("chosen", "rejected")}
+    held_out = [{"prompt": row["prompt"]} | sides for row in HELD_OUT]
+    rejected_only = [
+        {"prompt": row["prompt"], "completion": sides["rejected"], "label": False}
+        for row in HELD_OUT
+    ]
+    rows = [
+        {"prompt": row["prompt"], "completion": sides["rejected"], "label": True} for row in ROWS
+    ]
+    found = [
+        column(run(tmp_path, "kto", model, rows, some, name=str(index)), "eval_kl")[-1]
+        for index, some in enumerate((held_out, rejected_only))
+    ]
+    assert found[0] == approx(found[1], rel=1e-4) and found[0] > 0.1
+
+
 @pytest.mark.parametrize("method", ["dpo", "kto"])
 @pytest.mark.parametrize("quantised", [False, True], ids=["lora", "qlora"])
 def test_a_new_adapter_turned_off_gives_what_kept_scores_do(tmp_path, model, method, quantised):

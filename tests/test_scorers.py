@@ -287,3 +287,22 @@ def test_only_a_jobs_owner_scores_it_and_only_with_numbers_that_fit(tmp_path, se
             link.call("JobService/SubmitScores", request, Empty)
     events = job.score([by_words, by_words]).history()
     assert any("rewards/by_words_2/mean" in event.metrics.metrics for event in events)
+
+
+def test_a_save_for_the_scorer_keeps_a_scheduled_checkpoint(tmp_path, service, keys):
+    keys = keys | dict(
+        validation_file=write_rows(tmp_path / "held_out.jsonl", prompts(2)),
+        save_only_model=True,
+        max_steps=2,
+    )
+    name = service.hone(
+        "submit", "--follow", reward_command=command(tmp_path), **keys
+    ).stdout.strip()
+    assert [checkpoint["step"] for checkpoint in service.ask("checkpoints", name)] == [2]
+
+
+def test_a_row_that_is_too_large_to_send_is_refused(tmp_path, keys):
+    file = write_rows(tmp_path / "rows.jsonl", [{"prompt": "ba", "notes": "x" * (5 << 20)}])
+    assert "line 1: a row for a scorer may have 4" in refusal(
+        "check", reward_command="true", **keys | dict(train_file=file)
+    )

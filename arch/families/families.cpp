@@ -96,8 +96,11 @@ Architecture read_architecture(const std::filesystem::path& folder,
   const bool is_in_files = of_adapter || asks_for_scores(config);
   if (is_in_files || head_config || model.gives_scores) {
     config.update(of_adapter.value_or(Json::object()));
+    give_scores(model, config);
+    const ScoreHead stored = *model.score_head;
     config.update(head_config.value_or(Json::object()));
     give_scores(model, config);
+    model.score_head->replaces_stored = is_in_files && !stored.suits(model.score_head->labels);
     model.score_head->is_in_files = is_in_files;
   }
   if (!adapter) return model;

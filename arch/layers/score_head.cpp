@@ -1,6 +1,18 @@
 #include "arch/layers/score_head.h"
 
+#include <algorithm>
+
 namespace hone::arch {
+
+bool ScoreHead::names_its_labels() const {
+  return !std::ranges::all_of(labels,
+                              [](const std::string& name) { return name.starts_with("LABEL_"); });
+}
+
+bool ScoreHead::suits(const std::vector<std::string>& others) const {
+  return others.size() == labels.size() &&
+         (labels.size() == 1 || others == labels || !names_its_labels());
+}
 
 Json ScoreHead::settings() const {
   // Sorted, not ordered: there may be too many keys for Json.

@@ -36,6 +36,13 @@ struct ScoreHead {
   double deviation = 0.02;
   // Whether the labels are those of a head that has been trained.
   bool is_in_files = false;
+  // The files have a head, but for other labels than these.
+  bool replaces_stored = false;
+
+  // False if they are only transformers' placeholders.
+  bool names_its_labels() const;
+  // Whether its outputs can stand for those labels, in their order.
+  bool suits(const std::vector<std::string>& others) const;
 
   // What a config.json says of those.
   Json settings() const;

@@ -7,6 +7,8 @@ namespace hone::limits {
 
 // One message to the server, and so a job with its prompts and its list of files.
 inline constexpr int kRequestBytes = 16 << 20;
+// A row that goes to a job's scorer, which with its answers must fit in such a message.
+inline constexpr std::int64_t kScoredRowBytes = 4 << 20;
 // A job file, and a job's settings with its chat template.
 inline constexpr std::int64_t kSpecBytes = 1 << 20;
 // Values in a job file once its aliases are expanded.

@@ -29,9 +29,7 @@ void resolve_rounds(v1::JobSpec& spec, Problems& problems) {
   const std::int64_t a_step = spec.gradient_accumulation_steps();
   const std::int64_t batches =
       spec.has_steps_per_generation() ? spec.steps_per_generation() : a_step;
-  // Several rounds within one step would all write with the same weights, as one does.
-  const bool is_within_step = batches > 0 && a_step % batches == 0 && spec.num_iterations() == 1;
-  if (batches % a_step != 0 && !is_within_step)
+  if (batches % a_step != 0)
     problems.add(
         "steps_per_generation must be a multiple of gradient_accumulation_steps, which is {}",
         a_step);

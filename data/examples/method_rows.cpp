@@ -1,9 +1,5 @@
 // RowTokenizer's share for the rows of other methods than `sft`.
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_replace.h>
-
 #include <algorithm>
-#include <cmath>
 
 #include "common/base/text.h"
 #include "data/examples/row_tokenizer.h"
@@ -12,14 +8,6 @@ namespace hone::data {
 namespace {
 
 bool is_of_ids(const Row& row) { return row.shape->name == "token ids"; }
-
-float margin_of(const Json& value) {
-  const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
-  float margin = 0;
-  if (!absl::SimpleAtof(absl::StrReplaceAll(text, {{",", "."}}), &margin) || !std::isfinite(margin))
-    refuse("margin must be a number, got {:.40}", value.dump());
-  return margin;
-}
 
 std::size_t common_start(const TokenizedRow& one, const TokenizedRow& other) {
   return std::ranges::mismatch(one.ids, other.ids).in1 - one.ids.begin();
@@ -36,6 +24,7 @@ std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
   const bool needs_prompt = !gives_scores_;
   if (!has_prompt && needs_prompt)
     refuse("it has no prompt, and its answers begin with no common message");
+  encoded.has_empty_prompt |= has_prompt && fields["prompt"] == "" && !answer.is_written_out;
 
   if (answer.is_written_out || (fields["completion"].is_string() && !is_chat(answer.row))) {
     const std::string prompt = with_marks(fields["prompt"].get<std::string>(), encoded);
@@ -90,7 +79,8 @@ EncodedRow RowTokenizer::encode_answers(const Row& row) const {
                 kNoLabel);
   }
   if (encoded.is_unlabelled) return encoded;
-  if (row.fields.contains("margin")) encoded.values = {{margin_of(row.fields["margin"])}};
+  if (row.fields.contains("margin"))
+    encoded.values = {{static_cast<float>(read_measurement(row.fields["margin"], "margin"))}};
   if (!encoded.is_pair) {
     encoded.values.push_back({has_two || is_good(row) ? 1.0F : 0.0F});
     if (has_two) encoded.values.push_back({0.0F});
@@ -110,7 +100,9 @@ TypedTokens RowTokenizer::typed_tokens_of(const Row& row) const {
     std::vector<std::string> texts;
     for (const std::string& name :
          std::span(row.shape->required).first(row.shape->required.size() - 1)) {
-      if (row.fields.contains(name)) texts.push_back(text_of(row.fields[name], name));
+      if (!row.fields.contains(name))
+        refuse("it has no field {}, which text_column_names names", name);
+      texts.push_back(text_of(row.fields[name], name));
     }
     const std::string& second = row.shape->optional.front();
     TypedTokens tokens = tokenizer().encode_pair(

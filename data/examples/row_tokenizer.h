@@ -105,6 +105,7 @@ class RowTokenizer {
                const v1::JobSpec& spec, Settings settings);
 
   const RowForm& form() const { return form_; }
+  bool has_template() const { return !templates_.empty(); }
 
   // A line of `running_text` gets no start token and no end token. A `held_out` row is not trained
   // on.

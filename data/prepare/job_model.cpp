@@ -39,13 +39,13 @@ arch::Architecture read_job_model(const Task& task) {
 void settle_head(const Task& task, const DataReport& report, const fs::path& text_files) {
   arch::Architecture model = read_job_model(task);
   arch::ScoreHead& head = *model.score_head;
-  const std::size_t found = head.labels.size();
+  const arch::ScoreHead found = head;
   head.labels.assign(report.classes().begin(), report.classes().end());
   if (head.labels.empty()) head.labels = {"LABEL_0"};
-  if (head.labels.size() != found && find_input(task, spec::kAdapterKey))
+  if (!found.suits(head.labels) && find_input(task, spec::kAdapterKey))
     refuse(
-        "the adapter's head gives {} scores, and these rows need {}; merge it, and train a new one",
-        found, head.labels.size());
+        "the adapter's head is for other labels than these rows have; merge it, and train a new "
+        "one");
   settle_padding(model, text_files);
   Json config = head.settings();
   config["problem_type"] =

@@ -111,6 +111,7 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
 void PartWriter::cut_and_write(std::int64_t place, EncodedRow& row) {
   std::int64_t whole = 0;
   std::int64_t kept = 0;
+  const bool were_equal = row.examples.front().ids == row.examples.back().ids;
   for (TokenizedRow& example : row.examples) {
     whole += count_learnt(example.labels);
     cut(example);
@@ -121,8 +122,15 @@ void PartWriter::cut_and_write(std::int64_t place, EncodedRow& row) {
     if (method_ == spec::Method::kKto) count_label(example.values.front() > 0 ? "true" : "false");
     packer_ ? packer_->add_whole(place, example) : write(place, example);
   }
+  if (method_ == spec::Method::kKto && row.examples.size() == 2 && kept > 0)
+    note_if_equal(place, row, were_equal);
   if (kept < whole || kept == 0)
     note(kept == 0 ? report_.mutable_dropped() : report_.mutable_cut(), place);
+}
+
+void PartWriter::note_if_equal(std::int64_t place, const EncodedRow& pair, bool were_equal) {
+  if (pair.examples.front().ids == pair.examples.back().ids)
+    note(were_equal ? report_.mutable_equal_answers() : report_.mutable_equal_once_cut(), place);
 }
 
 void PartWriter::cut(TokenizedRow& example) const {
@@ -143,8 +151,7 @@ void PartWriter::cut_and_write_pair(std::int64_t place, EncodedRow& row) {
           : count_learnt(chosen.labels) == 0 || count_learnt(rejected.labels) == 0)
     return note(report_.mutable_dropped(), place);
   if (is_long) note(report_.mutable_cut(), place);
-  if (chosen.ids == rejected.ids)
-    note(were_equal ? report_.mutable_equal_answers() : report_.mutable_equal_once_cut(), place);
+  note_if_equal(place, row, were_equal);
   for (const TokenizedRow& side : row.examples) count_images(side, row.images);
   chosen.add_second_side(rejected);
   write(place, chosen);

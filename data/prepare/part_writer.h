@@ -32,6 +32,8 @@ class PartWriter {
   void count(std::int64_t place, const EncodedRow& row);
   void cut_and_write(std::int64_t place, EncodedRow& row);
   void cut_and_write_pair(std::int64_t place, EncodedRow& row);
+  // `were_equal` is of its two sides before they were cut.
+  void note_if_equal(std::int64_t place, const EncodedRow& pair, bool were_equal);
   void cut(TokenizedRow& example) const;
   void count_images(const TokenizedRow& example, const std::vector<RowImage>& images);
   void write(std::int64_t place, const TokenizedRow& example);

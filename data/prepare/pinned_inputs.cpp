@@ -59,6 +59,9 @@ ResumeState pin_inputs(const Task& task, const fs::path& prepared, const arch::A
     pinned["answers a prompt"] = std::to_string(rounds.answers_per_prompt);
     pinned["steps on a batch of answers"] =
         fmt::format("{} by {}", rounds.slices, rounds.iterations);
+    // The answers that a checkpoint keeps have the reference's scores only then.
+    if (rounds.steps() > 1)
+      pinned["use of a reference"] = spec.beta() > 0 ? "beta above 0" : "beta 0";
   }
   if (!model.vision) return state;
 

@@ -48,6 +48,11 @@ void plan_steps(const Task& task, std::int64_t examples, Reporter& reporter, v1:
                     asked);
     }
   }
+  if (spec::method_of(spec) == spec::Method::kKto && per_step == 1 &&
+      spec::loss_terms(spec).front().first == "kto")
+    refuse(
+        "KTO sets each row against another of its step, so a step needs at least 2; raise the "
+        "batch size");
   const spec::Rounds rounds = spec::rounds_of(spec);
   if (spec::reads_prompts(spec) && (per_step > kMostAnswers / rounds.slices ||
                                     per_step * rounds.slices % rounds.answers_per_prompt != 0))

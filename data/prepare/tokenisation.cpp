@@ -162,6 +162,9 @@ class Tokenisation {
     for (const TokenizedRow& side : row.examples)
       check_room(side, row_tokenizer_.form().reading(), report_.max_length());
     for (const Grader& grader : graders_) grader.grade({row.for_rewards->fields, ""});
+    if (spec::needs_scorer(spec_) &&
+        std::ssize(row.for_rewards->fields.dump()) > limits::kScoredRowBytes)
+      refuse("a row for a scorer may have {}", format_bytes(limits::kScoredRowBytes));
   }
 
   Files write_part(const std::string& key) {

@@ -2,11 +2,13 @@
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 
+#include "common/base/pattern.h"
 #include "common/base/text.h"
 #include "data/rows/row_form.h"
 
@@ -48,6 +50,17 @@ std::string commonest(const std::map<std::string, std::int64_t>& spellings) {
 
 }  // namespace
 
+double read_measurement(const Json& value, const std::string& field) {
+  static const Pattern kThousands(R"([-+]?[1-9]\d{0,2},\d{3})", "a number");
+  const std::string text(stripped(value.is_string() ? value.get<std::string>() : value.dump()));
+  if (kThousands.matches(text))
+    refuse("{} is {}, where the comma could mark thousands or a fraction; write it with no comma",
+           field, text);
+  const std::optional<double> number = measurement_in(text);
+  if (!number) refuse("{} must be one number, got {:.40}", field, value.dump());
+  return *number;
+}
+
 Label read_label(const Json& value, const std::string& field, const v1::JobSpec& spec) {
   const Json typed = unquoted(value);
   Label label{.is_list = typed.is_array()};
@@ -56,8 +69,10 @@ Label read_label(const Json& value, const std::string& field, const v1::JobSpec&
   if (!label.is_list && label.names.front().starts_with("['"))
     refuse("{} holds a list in Python's single quotes; write it as JSON, with double quotes",
            field);
-  if (spec.do_regression() && (label.is_list || !measurement_in(label.names.front())))
-    refuse("under do_regression, {} must be one number, got {:.40}", field, value.dump());
+  static const Pattern kList(R"(\[.+[ ,].+\])", "a label");
+  if (!label.is_list && label.names.front().size() < 1000 && kList.matches(label.names.front()))
+    refuse("{} holds a list that is not JSON; write it as [0, 1, 1] or [\"a\", \"b\"]", field);
+  if (spec.do_regression()) read_measurement(value, field);
   return label;
 }
 
@@ -91,6 +106,25 @@ void Classes::check_numbers(const v1::JobSpec& spec) {
   }
 }
 
+void Classes::check_names(const v1::JobSpec& spec) const {
+  const auto is_seen = [&](absl::string_view name) {
+    return spellings_.contains(key_of(std::string(name)));
+  };
+  if (is_seen("-1") && is_seen("0") && is_seen("1") && !is_seen("-2") && !spec.has_do_regression())
+    refuse(
+        "some rows have the label -1, which often means that they have none; remove those rows, or "
+        "if it is a class, set do_regression to false");
+  for (const auto& spellings : spellings_ | std::views::values) {
+    const std::string name = spellings.empty() ? "" : commonest(spellings);
+    const std::vector<absl::string_view> parts = absl::StrSplit(name, absl::ByAnyChar(",;|"));
+    if (parts.size() > 1 && !measurement_in(name) && std::ranges::all_of(parts, is_seen))
+      refuse(
+          "the label '{:.40}' joins other labels; write several as a JSON list, such as [\"a\", "
+          "\"b\"]",
+          name);
+  }
+}
+
 bool Classes::take_over(const std::vector<std::string>& names) {
   std::map<std::string, std::size_t> by_name;
   std::map<std::string, std::size_t> by_number;
@@ -116,7 +150,7 @@ void Classes::number_classes() {
       keys, {}, [](const std::string& key) { return number_in(key).value_or(INFINITY); });
   for (const std::string& key : keys) {
     numbers_[key] = names_.size();
-    names_.push_back(number_in(key) ? key : commonest(spellings_.at(key)));
+    names_.push_back(may_be_marks_ ? key : commonest(spellings_.at(key)));
   }
 }
 
@@ -126,11 +160,29 @@ std::vector<std::string> Classes::settle(const v1::JobSpec& spec, const arch::Sc
   check_numbers(spec);
   const bool continues_regression =
       head.is_in_files && head.problem == Problem::kRegression && !a_word_ && !has_lists_;
+  std::vector<std::string> notices;
   if (spec.has_do_regression() ? spec.do_regression() : a_fraction_ || continues_regression) {
     problem_ = Problem::kRegression;
     names_ = {"LABEL_0"};
-    return {};
+  } else {
+    notices = settle_classes(spec, head);
   }
+  if (head.is_in_files && names_ != head.labels && names_.size() + head.labels.size() > 2) {
+    notices.push_back(
+        head.suits(names_)
+            ? fmt::format("the model's classes have no names, and are taken to be {:.200}",
+                          fmt::to_string(fmt::join(names_, ", ")))
+            : fmt::format("the model's head is for {:.200}, and the rows have other labels, so a "
+                          "new one takes its place",
+                          fmt::to_string(fmt::join(head.labels, ", "))));
+  }
+  if (spec.label_smoothing_factor() > 0 && problem_ != Problem::kSingleLabel)
+    notices.emplace_back("label_smoothing_factor has no effect: it is for one class a text");
+  return notices;
+}
+
+std::vector<std::string> Classes::settle_classes(const v1::JobSpec& spec,
+                                                 const arch::ScoreHead& head) {
   if (spellings_.size() > kMostClasses)
     refuse("there are over {} different labels; if they are numbers to predict, set do_regression",
            kMostClasses);
@@ -139,8 +191,10 @@ std::vector<std::string> Classes::settle(const v1::JobSpec& spec, const arch::Sc
     spellings_.clear();
     for (std::size_t number = 0; number < marks_; ++number) spellings_[std::to_string(number)];
   }
-  if (!head.is_in_files || head.problem == Problem::kRegression || !take_over(head.labels))
+  if (!head.is_in_files || head.problem == Problem::kRegression || !take_over(head.labels)) {
+    check_names(spec);
     number_classes();
+  }
   if (names_.size() == 1 && !has_lists_)
     refuse("every row has the label '{:.40}', so there is nothing to tell apart", names_.front());
   if (names_.empty() && has_lists_) refuse("no row has a label in its list");

@@ -17,6 +17,9 @@ struct Label {
   bool is_list = false;
 };
 
+// A number, perhaps with a decimal comma. Refuses one whose comma could also mark thousands.
+double read_measurement(const Json& value, const std::string& field);
+
 // Refuses a label that is empty, or under `do_regression` no number.
 Label read_label(const Json& value, const std::string& field, const v1::JobSpec& spec);
 
@@ -38,6 +41,8 @@ class Classes {
 
  private:
   void check_numbers(const v1::JobSpec& spec);
+  std::vector<std::string> settle_classes(const v1::JobSpec& spec, const arch::ScoreHead& head);
+  void check_names(const v1::JobSpec& spec) const;
   bool take_over(const std::vector<std::string>& names);
   void number_classes();
 

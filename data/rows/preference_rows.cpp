@@ -7,6 +7,14 @@
 namespace hone::data {
 namespace {
 
+// In bytes. Two answers to a prompt that is not there may begin with a word or two in common.
+constexpr std::size_t kShortestCommonPrompt = 24;
+
+// Whatever the order of their fields.
+bool is_same(const Json& one, const Json& other) {
+  return nlohmann::json(one) == nlohmann::json(other);
+}
+
 // Empty if it is no message.
 std::string role_of(const Json& message, const RowForm& form) {
   if (!message.is_object()) return "";
@@ -38,7 +46,7 @@ Json prompt_of(Json& fields, const RowForm& form) {
   }
   for (const std::string name :
        {"prompt", "messages", "conversations", "instruction", "question"}) {
-    if (!fields.contains(name)) continue;
+    if (fields.value(name, Json("")) == "") continue;
     if (Json own = messages_or_text(fields[name], name, form); own.is_array()) return own;
     Json turns = Json::array();
     for (const Json& pair : unquoted(fields.value("history", Json::array()))) {
@@ -51,7 +59,8 @@ Json prompt_of(Json& fields, const RowForm& form) {
     turns.push_back(message("user", request_of(fields, name)));
     return turns;
   }
-  return fields.contains("input") ? messages_or_text(fields["input"], "input", form) : Json();
+  return fields.contains("input") ? messages_or_text(fields["input"], "input", form)
+                                  : fields.value("prompt", Json());
 }
 
 // Takes it off the answers, and leaves each at least its last message. One chat alone has all but
@@ -60,8 +69,7 @@ Json take_common_messages(std::vector<Json>& answers) {
   const Json& first = answers.front();
   const Json& last = answers.back();
   std::size_t count = 0;
-  while (count + 1 < std::min(first.size(), last.size()) &&
-         nlohmann::json(first[count]) == nlohmann::json(last[count]))
+  while (count + 1 < std::min(first.size(), last.size()) && is_same(first[count], last[count]))
     ++count;
   const auto end = static_cast<std::ptrdiff_t>(count);
   Json prompt = count > 0 ? Json(first.begin(), first.begin() + end) : Json();
@@ -97,13 +105,34 @@ std::vector<Answer> answers_of(const Row& row, const RowForm& form) {
            fmt::join(row.shape->required, " and "));
 
   Json prompt = prompt_of(fields, form);
-  // Such a list is the whole chat, and a `prompt` beside it only repeats its question.
-  const bool are_chats = answers.front().is_array() && !prompt.is_array() &&
-                         role_of(answers.front().front(), form) != "assistant";
+  // Such a list is the whole chat, and a prompt beside it only repeats its start.
+  bool are_chats =
+      answers.front().is_array() && role_of(answers.front().front(), form) != "assistant";
+  Json opening = Json::array();
+  if (are_chats && prompt.is_array()) {
+    const auto first = std::find_if(prompt.begin(), prompt.end(), [&](const Json& turn) {
+      return is_same(turn, answers.front().front());
+    });
+    are_chats = first != prompt.end();
+    opening = Json(prompt.begin(), first);
+  }
   const bool is_written_out = prompt.is_null() && answers.front().is_string();
   if (is_written_out && !is_pair) refuse("it has no prompt");
   if (are_chats) prompt = take_common_messages(answers);
+  if (are_chats && prompt.is_array()) prompt.insert(prompt.begin(), opening.begin(), opening.end());
+  if (!are_chats && !fields.contains("prompt") && prompt.is_array() &&
+      role_of(prompt.back(), form) == "assistant")
+    refuse(
+        "its messages end with an answer, so they are not the prompt; map that field to null with "
+        "rename_columns");
   if (is_written_out) prompt = take_common_text(answers);
+  if (is_written_out && !row.unused.empty() &&
+      prompt.get_ref<const std::string&>().size() < kShortestCommonPrompt) {
+    refuse(
+        "it has no prompt, and its answers hardly begin alike; with rename_columns, map the prompt "
+        "among [{}] to prompt, or else those to null",
+        fmt::join(row.unused, ", "));
+  }
 
   for (const char* read : {"prompt", "input", "context"}) fields.erase(read);
   if (!prompt.is_null()) fields["prompt"] = prompt;

@@ -277,8 +277,18 @@ std::optional<Row> RowForm::read(TypedRow typed) const {
     if (row.fields.contains(name)) refuse("two fields stand for {}; keep one", name);
     const bool blank = is_blank(*values[index]);
     is_empty = is_empty && blank;
-    if (!blank || is_in(row.shape->required, name)) row.fields[name] = std::move(*values[index]);
+    // Without its prompt, a pair would be read as two whole texts.
+    const bool is_pairs_prompt =
+        row.shape->kind == Kind::kPreference && name == "prompt" && values[index]->is_string();
+    if (!blank || is_in(row.shape->required, name)) {
+      row.fields[name] = std::move(*values[index]);
+    } else if (is_pairs_prompt) {
+      row.fields[name] = "";
+    }
   }
+  // Its other fields are meant for an answer, or to be joined with one.
+  if (is_empty && reading_ != Reading::kExample)
+    refuse("its {} is empty", row.shape->required.front());
   if (is_empty) return std::nullopt;
   return row;
 }

@@ -185,7 +185,7 @@ class Assignment {
     }
     return {};
   } catch (const Error& error) {
-    if (error.code() != Code::kCancelled) spdlog::warn("{}: {}", claim_.job().name(), error.what());
+    if (error.code() != Code::kCancelled) throw;
     return {};
   }
 

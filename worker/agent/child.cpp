@@ -1,5 +1,7 @@
 #include "worker/agent/child.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <csignal>
 #include <future>
 
@@ -35,6 +37,7 @@ class Child {
     });
     const TaskUpdate last = relay_updates();
     if (publishing_.valid()) publishing_.get();
+    if (scoring_.valid()) scoring_.get();
     keeper_.set_waiting_for_child(false);
 
     throw_if_stopped(supervision_.stop);
@@ -54,6 +57,7 @@ class Child {
  private:
   // Returns the last, which is empty if the child said none.
   TaskUpdate relay_updates() {
+    const absl::Cleanup at_the_end = [&] { needs_no_scores_.request_stop(); };
     for (TaskUpdate update; channel_.receive(update);) {
       keeper_.note_sign_of_life();
       if (update.has_done() || update.has_yielded() || update.has_lacks_scorer() ||
@@ -67,10 +71,10 @@ class Child {
       if (update.has_meeting_place()) keeper_.set_meeting_place(update.meeting_place());
       if (update.has_located()) supervision_.on_located(update.located());
       if (update.has_adopted()) adopted_ = update.adopted().files();
-      if (update.has_rollouts())
-        scoring_ = std::jthread([this, rollouts = update.rollouts()](const std::stop_token& stop) {
-          score(rollouts, stop);
-        });
+      if (update.has_rollouts()) {
+        if (scoring_.valid()) scoring_.get();
+        scoring_ = std::async(std::launch::async, &Child::score, this, update.rollouts());
+      }
       if (update.has_checkpoint() || update.has_share()) {
         if (publishing_.valid()) publishing_.get();
         publishing_ = std::async(std::launch::async, &Child::publish, this, update,
@@ -80,13 +84,13 @@ class Child {
     return {};
   }
 
-  // A child that is to leave does not wait for its scores.
-  void score(const v1::Rollouts& rollouts, const std::stop_token& stop) {
-    const ChildStop waiting(stop);
-    const std::stop_callback on_leave(supervision_.leave, [&] { waiting.request_stop(); });
+  void score(const v1::Rollouts& rollouts) try {
     TaskCommand answer;
-    *answer.mutable_scores() = supervision_.score(rollouts, waiting.get_token());
+    *answer.mutable_scores() = supervision_.score(rollouts, needs_no_scores_.get_token());
     channel_.send(answer);
+  } catch (...) {
+    process_.signal(SIGKILL);
+    throw;
   }
 
   void publish(const TaskUpdate& written, const Files& adopted) try {
@@ -109,7 +113,9 @@ class Child {
   Channel& channel_;
   Files adopted_;
   std::future<void> publishing_;
-  std::jthread scoring_;
+  // Stopped once the child is to leave, or has ended.
+  ChildStop needs_no_scores_{supervision_.leave};
+  std::future<void> scoring_;
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 namespace hone::train {
 namespace {
 
-// Each prompt of a step with the answer of the example before it, and the first with the last's.
+// Each prompt of a step with the answer of the row before it, and the first with the last's.
 class Mismatched {
  public:
   // With `after_own`, each is the second side of a pair with the example itself, whose prompt it
@@ -17,7 +17,11 @@ class Mismatched {
              example.labels.begin();
     };
     for (const data::Example& own : step) {
-      const data::Example& other = step[(own.index + step.size() - 1) % step.size()];
+      const auto before = [&](std::size_t count) {
+        return step[(own.index + 2 * step.size() - count) % step.size()];
+      };
+      // The two sides of a pair have one prompt.
+      const data::Example other = before(before(1).place == own.place ? 2 : 1);
       const Ids answer = other.ids.subspan(prompt_size(other));
       data::TokenizedRow mixed{{own.ids.begin(), own.ids.begin() + prompt_size(own)},
                                std::vector(prompt_size(own), data::kNoLabel)};

@@ -205,13 +205,14 @@ class TrainLoop {
     *state_.mutable_arithmetic() = context_.layouts.settings();
     saver_.save(state_, flops(), scheduled, must_resume);
     if (must_resume || !spec_.save_only_model()) saved_step_ = state_.step();
+    if (scheduled) scheduled_step_ = state_.step();
   }
 
   // So that no step is lost if the scorer has gone, or goes now.
   void save_for_scorer() {
     monitor_.catch_up();
     if (state_.step() > saved_step_ && !monitor_.is_failing())
-      save(/*scheduled=*/false, /*must_resume=*/true);
+      save(/*scheduled=*/scheduled_step_ == state_.step(), /*must_resume=*/true);
   }
 
   [[noreturn]] void leave() {
@@ -289,6 +290,8 @@ class TrainLoop {
   Profiler profiler_;
   // Of the last checkpoint that the job could go on from.
   std::int64_t saved_step_ = 0;
+  // Of the last that `save_strategy` asked for.
+  std::int64_t scheduled_step_ = 0;
 };
 
 }  // namespace

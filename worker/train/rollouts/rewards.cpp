@@ -29,6 +29,23 @@ void append_scores(const v1::Scores& more, v1::Scores& all) {
   }
 }
 
+// The answer is never a field by itself, where it could be taken for JSON.
+Json row_to_score(data::RewardRow row, const std::string& answer, bool as_chat) {
+  const auto message = [](const char* role, const Json& text) {
+    return Json::array({{{"role", role}, {"content", text}}});
+  };
+  Json& prompt = row.asked["prompt"];
+  if (!as_chat) {
+    const Json& text = prompt.is_string() ? prompt : row.fields["prompt"];
+    if (!text.is_string())
+      refuse("it has no chat template, so the prompts must be texts, and not messages");
+    return {{"prompt", text.get<std::string>() + answer}, {"completion", ""}};
+  }
+  if (prompt.is_string()) prompt = message("user", prompt);
+  row.asked["completion"] = message("assistant", answer);
+  return row.asked;
+}
+
 // Two functions may have one name, as lambdas do.
 void number_namesakes(std::vector<RewardColumn>& columns) {
   std::map<std::string, int> counts;
@@ -80,7 +97,11 @@ std::vector<RewardColumn> Rewards::of(const std::string& key, std::span<const An
     for (const Answer& answer : answers) {
       values.push_back(blaming(
           "the grader " + grader.name, [&] { return rows.describe(answer.place); },
-          [&] { return grader.grade({rows.at(answer.place).fields, answer.text}); }));
+          [&] {
+            const double reward = grader.grade({rows.at(answer.place).fields, answer.text});
+            if (!std::isfinite(reward)) refuse("it gave {}", reward);
+            return reward;
+          }));
       note_progress();
     }
   }
@@ -108,13 +129,11 @@ std::vector<double> Rewards::ask_model(const Rows& rows, std::span<const Answer>
   const arch::Architecture& model = model_->engine().model.architecture();
   std::vector<data::TokenizedRow> texts;
   for (const Answer& answer : answers) {
-    Json row = rows.at(answer.place).asked;
-    row["completion"] = row["prompt"].is_string()
-                            ? Json(answer.text)
-                            : Json::array({{{"role", "assistant"}, {"content", answer.text}}});
     data::TokenizedRow& text = texts.emplace_back(blaming(
         "the reward model", [&] { return rows.describe(answer.place); },
         [&] {
+          const Json row =
+              row_to_score(rows.at(answer.place), answer.text, tokenizer_->has_template());
           return tokenizer_
               ->encode(tokenizer_->form().read_one(row.get_ref<const data::TypedRow&>()))
               .examples.front();
