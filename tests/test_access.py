@@ -22,10 +22,11 @@ from support.programs import (
 )
 
 RULES = {
-    "admin user": "SubmitJob CancelJob PauseJob ResumeJob DeleteJob DeleteCheckpoint",
+    "admin user": "SubmitJob CancelJob PauseJob ResumeJob DeleteJob DeleteCheckpoint WatchRollouts"
+    " SubmitScores",
     "admin user viewer": "GetJob ListJobs WatchJob GetCheckpoint ListCheckpoints ListWorkers",
     "admin user worker": "GetBlob WriteBlob ReadBlob",
-    "worker": "AnnounceWorker ClaimJob ReportProgress FinishLease",
+    "worker": "AnnounceWorker ClaimJob ReportProgress RequestScores FinishLease",
     "admin": "DrainWorker CreateToken ListTokens RevokeToken",
     "admin user viewer worker": "GetCaller",
 }

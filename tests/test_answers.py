@@ -233,12 +233,12 @@ def test_calls_as_llama_factory_writes_them(answers):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"prompt": "6 x 7?", "completion": "54", "label": False}, "as for KTO"),
-        ({"messages": CHAT, "kto_tag": False}, "as for KTO"),
+        ({"prompt": "6 x 7?", "completion": "54", "label": False}, "as for method: kto"),
+        ({"messages": CHAT, "kto_tag": False}, "as for method: kto"),
         ({"text": "A dull film.", "label": 0}, "for method: classify"),
         ({"text": "A dull film.", "labels": [0, 2]}, "for method: classify"),
-        ({"prompt": "6 x 7?", "completion": "54", "label": -1}, "as for KTO"),
-        ({"prompt": "6 x 7?", "completion": "54", "labels": "Bad"}, "as for KTO"),
+        ({"prompt": "6 x 7?", "completion": "54", "label": -1}, "as for method: kto"),
+        ({"prompt": "6 x 7?", "completion": "54", "labels": "Bad"}, "as for method: kto"),
         ({"messages": CHAT, "weight": 0}, "its weight is 0"),
         ({"input_ids": [5, 6], "loss_mask": [0, 1]}, "map it to completion_mask"),
         ({"messages": [ASK, say("assistant", [{"text": "No", "weight": 0}])]}, "a part is marked"),

@@ -140,4 +140,4 @@ def test_a_reward_that_is_not_finite_fails_the_job_with_its_row(tmp_path, keys, 
     message = refusal(
         "run", train_file=file, graders=json.dumps(grader), output_dir=tmp_path / "out", **keys
     )
-    assert "the grader 'multi', on an answer to rows.jsonl, line 1: it gave" in message
+    assert "the grader multi, on an answer to rows.jsonl, line 1: it gave" in message

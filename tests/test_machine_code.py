@@ -17,6 +17,8 @@ SCALAR_STORES = {
     "norm_forward": 2,
     "adamw_8bit": 2,
     "cross_entropy": 2,
+    "divergence": 2,
+    "sample": 1,
     "find_maxima": 1,
     "choose_scale": 1,
     "attention_forward": 1,
@@ -57,7 +59,7 @@ def test_packs_are_stored_whole_and_nothing_spills(card):
     assert len(functions) > 50
     for signature, code in functions:
         # Rows that are not aligned are written a value at a time.
-        if re.search(r"cross_entropy<\w+, 1,", signature):
+        if re.search(r"(cross_entropy|divergence)<\w+, 1[,>]", signature):
             continue
         narrow = [
             store for store in re.findall(r"\bSTG\S*", code) if not re.search("64|128|256", store)

@@ -145,6 +145,29 @@ def test_so_it_is_for_each_method(tmp_path, service, method, family, keys):
     )
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        dict(method="grpo", beta=0.1),
+        dict(method="grpo", lora_r=8, steps_per_generation=2, gradient_checkpointing=True),
+        dict(method="distill", lora_r=8),
+    ],
+    ids=str,
+)
+def test_so_it_is_for_answers_that_run_to_their_limit(tmp_path, service, keys):
+    keys = job_for(tmp_path, "llama", max_completion_length=60, **keys)
+    (keys["model"] / "generation_config.json").write_text('{"eos_token_id": []}')
+    if keys["method"] == "grpo":
+        keys |= dict(num_generations=3, graders=dict(type="regex", pattern="1"))
+    else:
+        keys |= dict(
+            teacher_model_name_or_path=make_model(tmp_path / "teacher", "gpt2", **SHAPES["gpt2"])
+        )
+    assert predicted(keys)["peak_bytes"] == approx(
+        peak_of(service, service.submit(**keys)), rel=0.1
+    )
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - SHAPES.keys()))
 @pytest.mark.parametrize("keys", [{}, dict(lora_r=8, dtype="bf16")], ids=str)

@@ -194,7 +194,12 @@ TEXT = {"text": "ba", "label": "a"}
             "its messages end with an answer",
         ),
         ("kto", [PAIR], dict(per_device_train_batch_size=1), "a step needs at least 2"),
-        ("classify", [TEXT], dict(text_column_names="text,bdy"), "it has no field bdy"),
+        (
+            "classify",
+            [TEXT, TEXT | {"label": "b"}],
+            dict(text_column_names="text,bdy"),
+            "it has no field bdy",
+        ),
         ("classify", [TEXT | {"label": label} for label in (0, 1, 2, -1)], {}, "the label -1"),
         ("classify", [TEXT | {"label": label} for label in ("a", "b", "a, b")], {}, "joins other"),
         ("classify", [TEXT | {"label": "[0 1 1]"}], {}, "a list that is not JSON"),

@@ -34,8 +34,8 @@ def install(folder, *requirements):
     return python
 
 
-def example_in(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def example_in(page, number=0):
+    example = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[number]
     assert SMOLLM in example
     return example
 
@@ -68,8 +68,9 @@ def test_the_manual_example_runs_from_a_git_url_on_pure_python_protobuf(service,
     assert (installed / "py.typed").exists() and (installed / "v1" / "job_pb2.pyi").exists()
 
     # The tiny model has no tokenizer, so its rows are ids.
-    example = example_in("docs/python.md").replace(SMOLLM, str(job["model"]))
-    example = re.sub(r'\{"prompt".*\}', '{"input_ids": [3, 3 + n, 2]}', example)
+    examples = [example_in("docs/python.md", number) for number in range(2)]
+    example = re.sub(r'\{"prompt".*\}', '{"input_ids": [3, 3 + n, 2]}', "".join(examples))
+    example = example.replace(SMOLLM, str(job["model"]))
     pure = {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
     environment = os.environ | service.environment() | pure
     printed = run(python, "-I", "-c", example, cwd=tmp_path, env=environment)

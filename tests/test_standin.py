@@ -60,6 +60,9 @@ class Fleet(Cluster):
         )
         assert "failed the self-test" not in log
         for figure, roundings in (("loss", 1), ("grad_norm", 10)):
+            # The terms of GRPO's loss add up to about 0.
+            if figure == "loss" and keys.get("method") == "grpo":
+                continue
             # A step whose gradient overflows fp16 is skipped, and has no norm.
             both = [(one[figure], other[figure]) for one, other in zip(steps, wanted, strict=True)]
             got, right = zip(
@@ -151,9 +154,31 @@ def test_so_does_each_method(tmp_path, fleet, small, method, family, card, dtype
     files = dict(
         model=make(tmp_path / "model", family), train_file=write_rows(tmp_path / "rows.jsonl", rows)
     )
-    _, waits = fleet.follows_the_cpu(card, dtype, **small | files | keys, method=method)
-    assert {wait["still_queued"] > 0 for wait in standin.steady_steps(waits)} == {True}
+    keys = (
+        small
+        | files
+        | keys
+        | dict(method=method, per_device_train_batch_size=8, learning_rate=1e-4)
+    )
+    _, waits = fleet.follows_the_cpu(card, dtype, **keys)
+    assert_only_the_delayed_read_waits(waits)
     assert ("hone::kernels::SumOverPaths" in standin.launched(waits)) == (method != "classify")
+
+
+def test_so_do_the_methods_that_sample(tmp_path, fleet, small):
+    """In fp32, where both devices sample the same answers."""
+    rows = write_rows(tmp_path / "rows.jsonl", methods.prompts(8))
+    keys = small | dict(
+        model=methods.make_writer(tmp_path / "model"), train_file=rows, max_completion_length=4
+    )
+    grader = dict(type="text_similarity", evaluation_metric="fuzzy_match", reference="ba ca da")
+    grpo = dict(method="grpo", graders=grader, num_generations=2, beta=0.1)
+    teacher = methods.make_writer(tmp_path / "teacher", "gemma2")
+    for own in (grpo, dict(method="distill", teacher_model_name_or_path=teacher, beta=0.5)):
+        _, waits = fleet.follows_the_cpu("h100", "fp32", temperature=0.8, **keys | own)
+        launched = " ".join(standin.launched(waits))
+        assert "PagedAttention" in launched and "Sampling" in launched
+        assert ("Divergence" in launched) == (own is not grpo)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 namespace hone::arch {
 
 Sharing Sharing::of(const Architecture& model) {
+  if (model.seq2seq || !model.is_causal()) return {};
   // Attention gathers only keys and values, for one layer at a time. A delta net runs along the
   // whole of each sequence.
   Sharing sharing{.is_on = true,

@@ -34,20 +34,10 @@ std::vector<TokenizedRow> with_longest_answers(Examples prompts, const v1::Job& 
   return rows;
 }
 
-// Calls `visit` with the passes of the job's first steps, until they have had so many examples.
-void follow_passes(v1::Job job, const fs::path& prepared, const arch::Layout& layout,
-                   std::int64_t examples,
-                   const std::function<void(Examples, const arch::Sharing&)>& visit) {
+// Calls `follow` with the job's first steps, until they have had so many examples.
+void follow_steps(v1::Job job, const fs::path& prepared, std::int64_t examples,
+                  const std::function<void(Examples)>& follow) {
   const v1::JobSpec& spec = job.spec();
-  const auto follow_as_they_are = [&](Examples step) {
-    const StepSplit split(unpack(step), spec.num_processes(), layout);
-    for (const Examples pass : split.passes()) visit(pass, split.layout().sharing);
-  };
-  const auto follow = [&](Examples step) {
-    if (!spec::reads_prompts(spec)) follow_as_they_are(step);
-    if (spec::samples_answers(spec))
-      follow_as_they_are(examples_in(with_longest_answers(step, job)));
-  };
   const TokenFile file(tokens_path(prepared, spec::data_parts(spec).front().key), kMostExamples);
   if (!spec::trains(spec)) return follow(file.examples());
   v1::Summary& plan = *job.mutable_summary();
@@ -61,6 +51,44 @@ void follow_passes(v1::Job job, const fs::path& prepared, const arch::Layout& la
   for (std::int64_t step = 1;
        step <= std::min(plan.total_steps(), examples / plan.examples_per_step() + 1); ++step)
     follow(sampler.examples_of(step));
+}
+
+// The same with their passes.
+void follow_passes(const v1::Job& job, const fs::path& prepared, const arch::Layout& layout,
+                   std::int64_t examples,
+                   const std::function<void(Examples, const arch::Sharing&)>& visit) {
+  const v1::JobSpec& spec = job.spec();
+  const auto follow = [&](Examples step) {
+    const StepSplit split(unpack(step), spec.num_processes(), layout);
+    for (const Examples pass : split.passes()) visit(pass, split.layout().sharing);
+  };
+  follow_steps(job, prepared, examples, [&](Examples step) {
+    if (!spec::reads_prompts(spec)) follow(step);
+    if (spec::samples_answers(spec)) follow(examples_in(with_longest_answers(step, job)));
+  });
+}
+
+// What a rank's generator holds while it reads its share of the prompts, and once all their answers
+// are at their longest.
+std::array<arch::GenerationLimits, 2> loads_of_generator(Examples step, const v1::JobSpec& spec,
+                                                         const arch::Sharing& sharing,
+                                                         const arch::GenerationLimits& limits) {
+  const std::int64_t each = spec::rounds_of(spec).answers_per_prompt;
+  std::vector<Example> prompts;
+  std::int64_t tokens = 0;
+  for (const Example& example : step) {
+    const auto prompt = example.question_and_answer().first;
+    prompts.push_back({0, prompt, example.labels.first(prompt.size()), prompts.size()});
+    tokens += std::ssize(prompt);
+  }
+  const std::int64_t read =
+      (sharing.is_on ? tokens - count_shared(prompts, sharing) : tokens * each) /
+      spec.num_processes();
+  const std::int64_t answers =
+      std::clamp<std::int64_t>(std::ssize(step) * each / spec.num_processes(), 1, limits.sequences);
+  const std::int64_t longest = read + answers * spec.max_completion_length();
+  return {{{std::min(read, limits.tokens_per_pass), answers, std::min(read, limits.cached_tokens)},
+           {answers, answers, std::min(longest, limits.cached_tokens)}}};
 }
 
 // Of the tokens, if a rank's part of a step is one pass.
@@ -102,15 +130,16 @@ Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& 
                   if (use.total() > result.peak.total()) result.peak = use;
                 });
   if (!spec::samples_answers(spec)) return result;
-  arch::GenerationLimits load = planner.plan_generation(result.layout, device.memory_bytes());
-  const std::int64_t answers = job.summary().examples_per_step() * spec::rounds_of(spec).slices;
-  load.sequences =
-      std::min(load.sequences, std::max<std::int64_t>(answers / spec.num_processes(), 1));
-  load.cached_tokens =
-      std::min(load.cached_tokens, load.sequences * job.summary().longest_example());
-  load.tokens_per_pass = std::min(load.tokens_per_pass, load.cached_tokens);
-  if (const arch::MemoryUse use = model.use(load); use.total() > result.peak.total())
-    result.peak = use;
+  const arch::GenerationLimits limits =
+      planner.plan_generation(result.layout, device.memory_bytes());
+  const arch::Sharing sharing =
+      limits.shares_prefixes ? arch::Sharing::of(config) : arch::Sharing();
+  follow_steps(job, prepared, kMostExamples, [&](Examples step) {
+    for (const arch::GenerationLimits& load : loads_of_generator(step, spec, sharing, limits)) {
+      if (const arch::MemoryUse use = model.use(load); use.total() > result.peak.total())
+        result.peak = use;
+    }
+  });
   return result;
 }
 

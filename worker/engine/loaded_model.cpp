@@ -226,7 +226,9 @@ void LoadedModel::save(const parallel::Group& group, const fs::path& folder, Pur
     write_json(folder / "config.json",
                model_plan_.config_for(dtype, network().architecture().head.is_tied));
   }
-  fs::copy(data::text_files_path(task_.prepared_dir()), folder, fs::copy_options::recursive);
+  // A model that gives scores may have no such file at all.
+  if (const fs::path text = data::text_files_path(task_.prepared_dir()); fs::exists(text))
+    fs::copy(text, folder, fs::copy_options::recursive);
 }
 
 void LoadedModel::save_trained(const fs::path& folder) const {

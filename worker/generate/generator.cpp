@@ -34,9 +34,8 @@ std::int64_t pages_to_finish_reading(Search& search) {
 Generator::Generator(const Engine& engine, const arch::GenerationLimits& limits)
     : engine_(engine),
       limits_(limits),
-      sharing_(limits.shares_prefixes && !engine.model.architecture().seq2seq
-                   ? arch::Sharing::of(engine.model.architecture())
-                   : arch::Sharing()),
+      sharing_(limits.shares_prefixes ? arch::Sharing::of(engine.model.architecture())
+                                      : arch::Sharing()),
       is_recurrent_(engine.model.architecture().count_of<arch::DeltaNet>() > 0),
       reader_(engine) {}
 

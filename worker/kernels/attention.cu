@@ -43,31 +43,28 @@ struct Range {
 struct Sequence {
   Range queries;
   Range keys;
-  bool causal;
-  int window;
+  // How many keys a query may see before and after its own.
+  int behind;
+  int ahead;
 
   __device__ Sequence(const Attention& args, int index)
       : queries{read(args.query_bounds + index), read(args.query_bounds + index + 1)},
         keys{read(args.key_bounds + index), read(args.key_bounds + index + 1)},
-        causal(args.causal),
-        window(args.window) {}
+        behind(args.window > 0 ? args.window - 1 : 1 << 30),
+        ahead(args.causal ? 0 : behind) {}
 
   // From a query's number to that of its own key.
   __device__ int shift() const { return keys.end - queries.end; }
   __device__ Range keys_seen_by(Range some) const {
-    return {window > 0 ? at_least(some.begin + shift() + 1 - window, keys.begin) : keys.begin,
-            causal       ? some.end + shift()
-            : window > 0 ? at_most(some.end + shift() - 1 + window, keys.end)
-                         : keys.end};
+    return {at_least(some.begin + shift() - behind, keys.begin),
+            at_most(some.end + shift() + ahead, keys.end)};
   }
   __device__ Range keys_seen_by(int query) const {
     return queries.has(query) ? keys_seen_by(Range{query, query + 1}) : Range{0, 0};
   }
   __device__ Range queries_that_see(Range some) const {
-    return {causal       ? at_least(some.begin - shift(), queries.begin)
-            : window > 0 ? at_least(some.begin - shift() + 1 - window, queries.begin)
-                         : queries.begin,
-            window > 0 ? at_most(some.end - shift() - 1 + window, queries.end) : queries.end};
+    return {at_least(some.begin - shift() - ahead, queries.begin),
+            at_most(some.end - shift() + behind, queries.end)};
   }
 };
 

@@ -24,7 +24,7 @@ __device__ CappedLogit cap(const CrossEntropy& args, float raw) {
 
 // N is kPack, or 1 for rows that are not aligned.
 template <class T, int N, bool kCaps>
-__global__ void __launch_bounds__(kRowThreads) cross_entropy(CrossEntropy args) {
+__global__ void __launch_bounds__(kRowThreads, 1) cross_entropy(CrossEntropy args) {
   const Index row = Index{blockIdx.x} * args.stride;
   const int label = read(args.labels + blockIdx.x);
   // Read before the barriers below, after which another thread may overwrite it.

@@ -197,8 +197,10 @@ __global__ void __launch_bounds__(kThreads, kSquaresAtOnce<T>)
   }
 
   const Index stride = (args.width + kPack - 1) / kPack * kPack;
+  // Reading the bound again frees a register throughout the products.
+  const Index corner = Index{read(args.bounds + group + 1) - rows} * stride + first_column;
   square.finish([&](int row, int column, Values<> values) {
-    const Index to = (first_row + row) * stride + first_column + column;
+    const Index to = corner + row * stride + column;
     const Values<> bias =
         args.bias ? load<T>(args.bias, group * stride + first_column + column) : Values<>{};
     const Values<> before = args.adds ? load<T>(args.out, to) : Values<>{};

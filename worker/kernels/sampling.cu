@@ -47,7 +47,7 @@ struct LogitRow {
   }
 };
 
-__global__ void __launch_bounds__(kSamplingThreads) sample(Sampling args) {
+__global__ void __launch_bounds__(kSamplingThreads, 1) sample(Sampling args) {
   const LogitRow row{args.logits + Index{blockIdx.x} * args.vocabulary, args.vocabulary};
   const SamplingRule rule = read(args.rules + blockIdx.x);
   float peak = -FLT_MAX;

@@ -33,13 +33,16 @@ void StepMonitor::add_answers(std::int64_t step, const Written& written) {
 
 void StepMonitor::add(std::int64_t step, Examples examples, const Work& work, const Result& result,
                       bool log) {
+  const Tensor figures = result.figures.defined()
+                             ? result.figures.to(result.update.scalar_type()).flatten()
+                             : Tensor();
   Pending next{step,
                {},
                0,
                work,
                log,
-               result.figures.defined() ? std::optional(HostCopy(result.figures)) : std::nullopt,
-               HostCopy(result.update)};
+               result.update.numel(),
+               HostCopy(figures.defined() ? at::cat({result.update, figures}) : result.update)};
   for (const data::Example& example : examples) {
     next.places.push_back(example.place);
     next.tokens += example.size();
@@ -51,7 +54,9 @@ void StepMonitor::add(std::int64_t step, Examples examples, const Work& work, co
 
 void StepMonitor::catch_up() {
   if (!pending_) return;
-  const auto result = optim::UpdateResult::from(pending_->result.wait());
+  const ops::Tensors parts =
+      pending_->result.wait().tensor_split(at::IntArrayRef(pending_->update_size));
+  const auto result = optim::UpdateResult::from(parts[0]);
   const Clock::time_point now = Clock::now();
   const std::chrono::duration<double> took = now - std::exchange(last_finish_, now);
   for (auto* totals : {state_.mutable_whole(), state_.mutable_since_log()}) {
@@ -67,9 +72,9 @@ void StepMonitor::catch_up() {
     totals->set_aux_loss(totals->aux_loss() + result.aux_loss.value_or(0));
     totals->set_losses(totals->losses() + 1);
   }
-  if (pending_->figures && std::isfinite(result.loss))
-    add_metrics(
-        objective_.metrics(pending_->figures->wait().to(at::kDouble), /*is_evaluation=*/false));
+  if (parts[1].numel() > 0 && std::isfinite(result.loss))
+    add_metrics(objective_.metrics(parts[1].view({-1, objective_.figure_count()}).to(at::kDouble),
+                                   /*is_evaluation=*/false));
   state_.set_step(pending_->step);
   if (result.skipped) {
     note_skip(*pending_, result);

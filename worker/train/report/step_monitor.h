@@ -58,7 +58,8 @@ class StepMonitor {
     std::int64_t tokens;
     Work work;
     bool log;
-    std::optional<HostCopy> figures;
+    // The update and then the figures come in one copy, so that the host waits once.
+    std::int64_t update_size;
     HostCopy result;
   };
 
