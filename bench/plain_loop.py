@@ -67,21 +67,31 @@ def load(model: Path, device: str = "cpu") -> Any:
     return base.to(device)
 
 
-def steps(adapted: Any, rows: Rows, batch_size: int) -> Iterator[float]:
-    """One pass in order, with Trainer's default settings. Gives each step's loss."""
+def count_labels(rows: Rows) -> int:
+    return sum(label != -100 for row in rows for label in row["labels"][1:])
+
+
+def steps(adapted: Any, rows: Rows, batch_size: int, at_once: int | None = None) -> Iterator[float]:
+    """One epoch in order, with Trainer's default settings. Gives each step's loss.
+
+    A step that does not fit in memory takes `at_once` rows at a time.
+    """
     base = adapted.train().get_base_model()
     trained = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=5e-5, weight_decay=0.0, fused=True)
     batches = [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / len(batches))
     for batch in batches:
-        loss = loss_of(base, batch)
-        torch.autograd.backward(loss)
+        losses = []
+        for first in range(0, len(batch), at_once or batch_size):
+            some = batch[first : first + (at_once or batch_size)]
+            losses.append(loss_of(base, some) * (count_labels(some) / count_labels(batch)))
+            torch.autograd.backward(losses[-1])
         torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        yield loss.item()
+        yield torch.stack(losses).sum().item()
 
 
 def train(model: Path, adapter: LoraConfig, rows: Rows, batch_size: int, output: Path) -> float:

@@ -69,7 +69,9 @@ def run_loop(model: Path, rows: Rows, keys: Keys, device: str) -> Steps:
     keep_freed_memory()
     timer, losses = StepTimer(), []
     adapted = get_peft_model(plain_loop.load(model, device), adapter())
-    for loss in plain_loop.steps(adapted, rows, keys["per_device_train_batch_size"]):
+    # All 16 rows at once take more than 23 GiB on a CPU.
+    at_once = 4 if device == "cpu" else None
+    for loss in plain_loop.steps(adapted, rows, keys["per_device_train_batch_size"], at_once):
         timer.on_step_end()
         losses.append(loss)
     return timer.beside(losses)

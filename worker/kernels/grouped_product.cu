@@ -197,10 +197,14 @@ __global__ void __launch_bounds__(kThreads, kSquaresAtOnce<T>)
   }
 
   const Index stride = (args.width + kPack - 1) / kPack * kPack;
-  // Reading the bound again frees a register throughout the products.
-  const Index corner = Index{read(args.bounds + group + 1) - rows} * stride + first_column;
+#if __CUDA_ARCH__ >= 1200
+  // Only there does keeping it throughout the products take one register too many.
+  const int top = read(args.bounds + group + 1) - rows;
+#else
+  const int top = first_row;
+#endif
   square.finish([&](int row, int column, Values<> values) {
-    const Index to = corner + row * stride + column;
+    const Index to = (top + row) * stride + first_column + column;
     const Values<> bias =
         args.bias ? load<T>(args.bias, group * stride + first_column + column) : Values<>{};
     const Values<> before = args.adds ? load<T>(args.out, to) : Values<>{};
