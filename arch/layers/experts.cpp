@@ -45,7 +45,8 @@ LayerMemory memory_in_turn(const Experts& layer, const StackLoad& load, const Tr
 }
 
 // All experts at once, on a row for each pick.
-LayerMemory memory_in_groups(const Experts& layer, const StackLoad& load, const TrainingMode& mode) {
+LayerMemory memory_in_groups(const Experts& layer, const StackLoad& load,
+                             const TrainingMode& mode) {
   const double picks = load.tokens * layer.router.top_k;
   const double element = mode.plan.element_size();
   const double inner = layer.down.inputs;
@@ -71,13 +72,15 @@ void list_modules(const Experts& layer, const ModuleLister& list) {
 
 LayerMemory memory_of(const Experts& layer, const StackLoad& load, const TrainingMode& mode) {
   const bool takes_turns = mode.plan.is_cpu && mode.plan.has(Kernel::kGroupedProducts);
-  LayerMemory memory = takes_turns ? memory_in_turn(layer, load, mode) : memory_in_groups(layer, load, mode);
+  LayerMemory memory =
+      takes_turns ? memory_in_turn(layer, load, mode) : memory_in_groups(layer, load, mode);
   memory.kept += load.tokens * bytes_around(layer, mode);
   // The layer's input and output, and the gradient of the residual stream.
   memory.temporary += load.tokens * 3 * mode.plan.element_size() * layer.gate_up.inputs;
   // LoRA's B with the experts first, and its gradient.
-  memory.temporary += (mode.plan.element_size() + kFloatBytes) * layer.count() *
-                      (mode.gate_up_rank * layer.gate_up.outputs + mode.down_rank * layer.down.outputs);
+  memory.temporary +=
+      (mode.plan.element_size() + kFloatBytes) * layer.count() *
+      (mode.gate_up_rank * layer.gate_up.outputs + mode.down_rank * layer.down.outputs);
   if (!layer.shared) return memory;
   const LayerMemory shared = memory_of(layer.shared->mlp, load, mode);
   return {memory.kept + shared.kept, std::max(memory.temporary - shared.kept, shared.temporary)};

@@ -31,7 +31,8 @@ TEST(Architecture, BothSpellingsOfRopeAgree) {
 
 TEST(Architecture, WhatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<Json, std::string>> cases = {
-      {{{"model_type", "mamba"}}, "'mamba' is not supported; Hone knows bart, bert, distilbert, gemma2,"},
+      {{{"model_type", "mamba"}},
+       "'mamba' is not supported; Hone knows bart, bert, distilbert, gemma2,"},
       {{{"rope_scaling", {{"rope_type", "dynamic"}}}}, "rope_type 'dynamic'"},
       {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
       {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},

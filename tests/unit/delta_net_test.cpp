@@ -250,8 +250,10 @@ TEST(DeltaNetKernels, LeaveTheMaximaOfWhatTheyWrite) {
   const Tensor out = net.forward(plan, x, lengths);
   for (const Tensor& matrix : {out, torch::autograd::grad({out}, {x}, {net.d_out(lengths)})[0]}) {
     ASSERT_NE(maxima_of(matrix), nullptr);
-    const Tensor maxima =
-        matrix.detach().as_strided({2 * kernels::kMaxima}, {1}, matrix.numel()).cpu().view(at::kFloat);
+    const Tensor maxima = matrix.detach()
+                              .as_strided({2 * kernels::kMaxima}, {1}, matrix.numel())
+                              .cpu()
+                              .view(at::kFloat);
     EXPECT_EQ(maxima.max().item<float>(), matrix.abs().max().item<float>());
   }
 }

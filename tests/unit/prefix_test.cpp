@@ -113,7 +113,8 @@ TEST(SharedPrefixes, GiveTheLossAndTheGradientsOfSeparateRows) {
       const Model model(config, round % 2 == 0 ? std::nullopt : std::optional(lora_in_blocks()),
                         round % 8 < 6 ? tuned_plan() : plain_plan());
       const RandomTree tree(seed, 9, round < 2 ? 12 : 50);
-      const Objective& objective = (seed + seed / 4) % 2 == 0 ? *cross_entropy : static_cast<const Objective&>(weighed);
+      const Objective& objective =
+          (seed + seed / 4) % 2 == 0 ? *cross_entropy : static_cast<const Objective&>(weighed);
       ASSERT_TRUE(data::StepSplit(tree.examples(), 1, shared(model)).layout().sharing.is_on);
       const Tensors wanted = model.step(tree.examples(), kWhole, 1, objective);
       for (const arch::Layout& layout : {kWhole, arch::Layout{30, 7, 2}})

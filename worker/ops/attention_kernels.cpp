@@ -62,7 +62,8 @@ Tensor cpu_attention(const Qkv& qkv, const Sequences& sequences, const Attention
     };
     const Tensor out = in.q.new_empty(in.q.sizes());
     const Tensor path_rows = sequences.tree ? sequences.tree->path_rows : Tensor();
-    const host::TreeAttention args{in.args, sequences.tree ? path_rows.data_ptr<std::int32_t>() : nullptr};
+    const host::TreeAttention args{in.args,
+                                   sequences.tree ? path_rows.data_ptr<std::int32_t>() : nullptr};
     run(host::AttentionForward{args, data_of(out)});
 
     return {{out}, [in, run, args, held = path_rows](const Tensors& d) {
