@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from cpu import adapter, keep_freed_memory, ragged_chats
 from peft import get_peft_model
-from plain_loop import Rows
+from plain_loop import Rows, dtype_on
 from random_models import write_weights
 from service import Keys
-from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone
+from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone, trainer_keys
 from tables import print_head, print_row
 from transformers import (
     AutoConfig,
@@ -75,11 +75,10 @@ PEERS: dict[str, tuple[Keys, Keys]] = {
 }
 
 
-def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, on_cpu: bool) -> Steps:
+def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, device: str) -> Steps:
     keep_freed_memory()
     loading, own_keys = PEERS[peer]
-    dtype = torch.float32 if on_cpu else torch.bfloat16
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **loading)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype_on(device), **loading)
     base.config.use_cache = False
     # As TRL and Hone do, it adds the loss that balances the experts.
     if hasattr(base.config, "output_router_logits"):
@@ -96,10 +95,9 @@ def run_peer(peer: str, model: Path, rows: Rows, keys: Keys, on_cpu: bool) -> St
 
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as folder:
-        settings = keys | own_keys | {"use_cpu": on_cpu, "bf16": not on_cpu, "disable_tqdm": True}
         trainer = Trainer(
             get_peft_model(base, adapter()),
-            TrainingArguments(folder, **settings),
+            TrainingArguments(folder, **keys | own_keys | trainer_keys(device)),
             data_collator=collate,
             train_dataset=rows,
             callbacks=[timer],
@@ -126,7 +124,7 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     for peer, (loading, own_keys) in PEERS.items():
         if (loading and name != "experts") or (own_keys and on_cpu):
             continue
-        runs |= run_apart(peer, run_peer, peer, folder / "model", rows, keys, on_cpu)
+        runs |= run_apart(peer, run_peer, peer, folder / "model", rows, keys, options.device)
 
     rates = {
         who: tokens / sum(seconds for seconds, _ in steps[warm_up:]) for who, steps in runs.items()

@@ -18,7 +18,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import plain_loop
 import torch
@@ -63,10 +63,8 @@ def write_chats(model: Path, name: str) -> Prompts:
         chats = [
             [{"role": "system", "content": ""}, {"role": "user", "content": "Write a long story."}]
         ]
-    ids: Prompts = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, return_dict=False
-    )
-    return ids
+    ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    return cast(Prompts, ids)
 
 
 def draw_prompts(name: str) -> Prompts:

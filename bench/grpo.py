@@ -19,7 +19,7 @@ from plain_loop import Rows
 from random_models import write_weights
 from service import Keys
 from sharing import SHAPES
-from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone
+from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone, trainer_keys
 from tables import print_head, print_row
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
@@ -67,17 +67,16 @@ def run_trl(model: Path, rows: Rows, keys: Keys, device: str) -> Steps:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    def reward(completions: list[str], **_: Any) -> list[float]:
+    def reward(completions: list[str], **_: Any) -> list[float | None]:
         return [float(text.startswith("1")) for text in completions]
 
     keep_freed_memory()
-    on_cpu, timer = device == "cpu", StepTimer()
-    options = dict(use_cpu=on_cpu, bf16=not on_cpu, gradient_checkpointing=False, disable_tqdm=True)
+    timer = StepTimer()
     with tempfile.TemporaryDirectory() as folder:
         trainer = GRPOTrainer(
             AutoModelForCausalLM.from_pretrained(model, dtype=plain_loop.dtype_on(device)),
             reward,
-            GRPOConfig(folder, **keys | options),
+            GRPOConfig(folder, **keys | trainer_keys(device)),
             Dataset.from_list(rows),
             processing_class=AutoTokenizer.from_pretrained(model),
             peft_config=adapter(),

@@ -20,7 +20,7 @@ from peft import get_peft_model
 from plain_loop import Rows
 from random_models import write_weights
 from service import Keys
-from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone
+from steps import Steps, StepTimer, one_epoch, parser_of_steps, run_apart, run_hone, trainer_keys
 from tables import print_head, print_row
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback
 
@@ -89,13 +89,12 @@ def run_trl(model: Path, rows: Rows, keys: Keys, device: str) -> Steps:
             return dataset
 
     keep_freed_memory()
-    on_cpu, timer = device == "cpu", StepTimer()
+    timer = StepTimer()
     words = Tokenizer(models.WordLevel({"<end>": 0}, "<end>"))
-    options = dict(use_cpu=on_cpu, bf16=not on_cpu, gradient_checkpointing=False, disable_tqdm=True)
     with tempfile.TemporaryDirectory() as folder:
         trainer = OnTokenIds(
             AutoModelForCausalLM.from_pretrained(model, dtype=plain_loop.dtype_on(device)),
-            args=DPOConfig(folder, **keys | options),
+            args=DPOConfig(folder, **keys | trainer_keys(device)),
             train_dataset=Dataset.from_list(rows),
             processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>"),
             peft_config=adapter(),

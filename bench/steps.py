@@ -54,6 +54,12 @@ def one_epoch(batch_size: int) -> Keys:
     }
 
 
+def trainer_keys(device: str) -> Keys:
+    """For Trainer and TRL's trainers, which then compute in Hone's dtype and recompute nothing."""
+    on_cpu = device == "cpu"
+    return dict(use_cpu=on_cpu, bf16=not on_cpu, gradient_checkpointing=False, disable_tqdm=True)
+
+
 def run_hone(
     options: argparse.Namespace, model: Path, rows: Rows, keys: Keys, figure: str = "loss"
 ) -> Steps:

@@ -46,25 +46,26 @@ Block bert_block(const BertShape& shape, const BertPaths& paths) {
                             .head_dim = head_dim,
                             .scale = 1 / std::sqrt(head_dim),
                             .causal = false,
-                            .dropout = {"attention.dropout", shape.attention_dropout}};
+                            .dropout = Dropout{"attention.dropout", shape.attention_dropout}};
   const Mlp mlp{.up = Linear{{{paths.up, shape.wide}}, shape.width, /*has_bias=*/true},
                 .down = Linear{{{paths.down, shape.width}}, shape.wide, /*has_bias=*/true},
                 .activation = shape.activation};
   return {{{.op = attention,
             .after_sum = shape.norm(paths.attention_norm),
-            .dropout = {paths.attention_output, shape.dropout}},
+            .dropout = Dropout{paths.attention_output, shape.dropout}},
            {.op = mlp,
             .after_sum = shape.norm(paths.mlp_norm),
-            .dropout = {paths.down, shape.dropout}}}};
+            .dropout = Dropout{paths.down, shape.dropout}}}};
 }
 
 Architecture describe_encoder(const BertShape& shape, const BertPaths& paths, const char* path,
                               const char* blocks_path) {
   const TokenInput input{
-      .tokens = {"embeddings.word_embeddings", shape.vocab_size, shape.width, shape.pad_token},
+      .tokens =
+          Embedding{"embeddings.word_embeddings", shape.vocab_size, shape.width, shape.pad_token},
       .positions = Embedding{"embeddings.position_embeddings", shape.positions, shape.width},
       .norm = shape.norm("embeddings.LayerNorm"),
-      .dropout = {"embeddings.dropout", shape.dropout}};
+      .dropout = Dropout{"embeddings.dropout", shape.dropout}};
   Architecture model{.context = shape.positions, .gives_scores = true};
   model.stacks.push_back({.path = path,
                           .blocks_path = blocks_path,
@@ -120,12 +121,12 @@ Architecture describe_bert_like(Fields& config, const BertShape& shape, const ch
 Architecture describe_bert(Fields& config) {
   const BertShape shape = read_bert_shape(config, 30522, 0);
   Architecture model = describe_bert_like(config, shape, "bert");
-  set_head(model,
-           {.class_name = "BertForSequenceClassification",
-            .dense = shape.square("bert.pooler.dense"),
-            .dropout = {"dropout", read_dropout(config, "classifier_dropout", shape.dropout)},
-            .output_path = "classifier",
-            .saved_as = {"pooler", "classifier"}});
+  set_head(model, {.class_name = "BertForSequenceClassification",
+                   .dense = shape.square("bert.pooler.dense"),
+                   .dropout = Dropout{"dropout",
+                                      read_dropout(config, "classifier_dropout", shape.dropout)},
+                   .output_path = "classifier",
+                   .saved_as = {"pooler", "classifier"}});
   model.files.other_heads = {"cls."};
   model.tokenizer = {"BertTokenizer"};
   return model;
@@ -141,9 +142,9 @@ Architecture describe_roberta(Fields& config) {
     refuse("config.json: max_position_embeddings must be above pad_token_id + 1");
   const double dropout = read_dropout(config, "classifier_dropout", shape.dropout);
   set_head(model, {.class_name = "RobertaForSequenceClassification",
-                   .input_dropout = {"classifier.dense", dropout},
+                   .input_dropout = Dropout{"classifier.dense", dropout},
                    .dense = shape.square("classifier.dense"),
-                   .dropout = {"classifier.dropout", dropout},
+                   .dropout = Dropout{"classifier.dropout", dropout},
                    .output_path = "classifier.out_proj",
                    .saved_as = {"classifier"}});
   model.files.other_heads = {"lm_head.", "roberta.pooler.", "pooler."};
@@ -176,7 +177,7 @@ Architecture describe_distilbert(Fields& config) {
   set_head(model, {.class_name = "DistilBertForSequenceClassification",
                    .dense = shape.square("pre_classifier"),
                    .activation = Activation::kRelu,
-                   .dropout = {"dropout", read_dropout(config, "seq_classif_dropout", 0.2)},
+                   .dropout = Dropout{"dropout", read_dropout(config, "seq_classif_dropout", 0.2)},
                    .output_path = "classifier",
                    .saved_as = {"pre_classifier", "classifier"}});
   model.files.other_heads = {"vocab_transform.", "vocab_layer_norm.", "vocab_projector."};

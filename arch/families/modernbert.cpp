@@ -30,14 +30,14 @@ Block modernbert_block(Fields& config, std::int64_t width) {
                             .head_dim = head_dim,
                             .scale = 1 / std::sqrt(head_dim),
                             .causal = false,
-                            .dropout = {"attn.dropout", dropout}};
+                            .dropout = Dropout{"attn.dropout", dropout}};
   const Mlp mlp{.up = Linear{{{"mlp.Wi", 2 * wide}}, width, mlp_bias},
                 .down = Linear{{{"mlp.Wo", width}}, wide, mlp_bias},
                 .activation = read_activation(config, "hidden_activation", "gelu"),
-                .dropout = {"mlp.drop", read_dropout(config, "mlp_dropout", 0)}};
+                .dropout = Dropout{"mlp.drop", read_dropout(config, "mlp_dropout", 0)}};
   return {{{.op = attention,
             .before = modernbert_norm(config, "attn_norm", width),
-            .dropout = {"attn.out_drop", dropout}},
+            .dropout = Dropout{"attn.out_drop", dropout}},
            {.op = mlp, .before = modernbert_norm(config, "mlp_norm", width)}}};
 }
 
@@ -61,7 +61,7 @@ ScoreHead modernbert_head(Fields& config, std::int64_t width) {
           .dense = Linear{{{"head.dense", width}}, width, config.get("classifier_bias", false)},
           .activation = read_activation(config, "classifier_activation", "gelu"),
           .norm = modernbert_norm(config, "head.norm", width),
-          .dropout = {"drop", read_dropout(config, "classifier_dropout", 0)},
+          .dropout = Dropout{"drop", read_dropout(config, "classifier_dropout", 0)},
           .output_path = "classifier",
           .has_bias = true,
           .saved_as = {"head", "classifier"}};
@@ -72,10 +72,10 @@ ScoreHead modernbert_head(Fields& config, std::int64_t width) {
 Architecture describe_modernbert(Fields& config) {
   const std::int64_t vocab_size = read_size(config, "vocab_size", 50368);
   const std::int64_t width = read_size(config, "hidden_size", 768);
-  TokenInput input{.tokens = {"embeddings.tok_embeddings", vocab_size, width}};
+  TokenInput input{.tokens = Embedding{"embeddings.tok_embeddings", vocab_size, width}};
   input.tokens.padding_index = read_token(config, "pad_token_id", 50283, vocab_size);
   input.norm = modernbert_norm(config, "embeddings.norm", width);
-  input.dropout = {"embeddings.drop", read_dropout(config, "embedding_dropout", 0)};
+  input.dropout = Dropout{"embeddings.drop", read_dropout(config, "embedding_dropout", 0)};
   Stack stack{.path = "model", .blocks_path = "layers", .input = input};
   stack.blocks.assign(read_size(config, "num_hidden_layers", 22, kMostBlocks),
                       modernbert_block(config, width));

@@ -24,6 +24,45 @@ std::vector<ForeignKeys> inert_keys() {
        {"push_to_hub", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push",
         "hub_revision", "push_to_hub_model_id", "push_to_hub_organization", "push_to_hub_token"},
        "nothing is sent to the Hub; upload the result folder with `hf upload`"},
+      {kInert, {"cache_dir"}, "the worker takes the Hub's cache from HF_HOME"},
+      {kInert,
+       {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers",
+        "dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order",
+        "dataset_num_proc", "preprocessing_num_workers", "remove_unused_columns",
+        "length_column_name", "use_fast_tokenizer", "streaming", "dataset_streaming"},
+       "rows are tokenised once, before the job takes a device"},
+      {kInert,
+       {"torch_compile", "torch_compile_backend", "torch_compile_mode", "torchdynamo",
+        "use_liger_kernel", "liger_kernel_config", "attn_implementation", "use_cache",
+        "fp16_backend", "half_precision_backend", "fp16_opt_level", "jit_mode_eval"},
+       "Hone runs its own kernels"},
+      {kInert,
+       {"per_device_eval_batch_size", "eval_accumulation_steps", "auto_find_batch_size",
+        "padding_free", "pad_to_multiple_of", "pad_to_max_length", "pad_token",
+        "gradient_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
+        "low_cpu_mem_usage", "precompute_ref_batch_size", "ignore_pad_token_for_loss"},
+       "Hone lays out passes and memory itself, without padding"},
+      {kInert,
+       {"prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object",
+        "include_for_metrics", "include_inputs_for_metrics", "batch_eval_metrics", "bf16_full_eval",
+        "fp16_full_eval"},
+       "evaluation runs in the training dtype, and generates only under predict_with_generate"},
+      {kInert,
+       {"save_safetensors", "restore_callback_states_from_checkpoint", "enable_jit_checkpoint"},
+       "checkpoints are safetensors with all their state, and a job that is stopped saves first"},
+      {kInert,
+       {"local_rank", "log_on_each_node", "save_on_each_node", "average_tokens_across_devices",
+        "ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers",
+        "ddp_static_graph", "ddp_backend", "ignore_bias_buffers"},
+       "Hone starts and connects a job's ranks itself, and they train as one"},
+      {kInert,
+       {"bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"},
+       "4-bit weights are held as bytes, and multiplied in `dtype`"},
+  };
+}
+
+std::vector<ForeignKeys> inert_keys_of_methods() {
+  return {
       {kInert,
        {"f_alpha_divergence_coef", "discopop_tau", "ref_model_mixup_alpha", "ref_model_sync_steps"},
        "they tune variants of DPO that Hone lacks"},
@@ -66,41 +105,6 @@ std::vector<ForeignKeys> inert_keys() {
       {kInert,
        {"shuffle_train_dataset"},
        "`train_sampling_strategy` decides the order, and is random unless set"},
-      {kInert, {"cache_dir"}, "the worker takes the Hub's cache from HF_HOME"},
-
-      {kInert,
-       {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers",
-        "dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order",
-        "dataset_num_proc", "preprocessing_num_workers", "remove_unused_columns",
-        "length_column_name", "use_fast_tokenizer", "streaming", "dataset_streaming"},
-       "rows are tokenised once, before the job takes a device"},
-      {kInert,
-       {"torch_compile", "torch_compile_backend", "torch_compile_mode", "torchdynamo",
-        "use_liger_kernel", "liger_kernel_config", "attn_implementation", "use_cache",
-        "fp16_backend", "half_precision_backend", "fp16_opt_level", "jit_mode_eval"},
-       "Hone runs its own kernels"},
-      {kInert,
-       {"per_device_eval_batch_size", "eval_accumulation_steps", "auto_find_batch_size",
-        "padding_free", "pad_to_multiple_of", "pad_to_max_length", "pad_token",
-        "gradient_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
-        "low_cpu_mem_usage", "precompute_ref_batch_size", "ignore_pad_token_for_loss"},
-       "Hone lays out passes and memory itself, without padding"},
-      {kInert,
-       {"prediction_loss_only", "eval_do_concat_batches", "eval_use_gather_object",
-        "include_for_metrics", "include_inputs_for_metrics", "batch_eval_metrics", "bf16_full_eval",
-        "fp16_full_eval"},
-       "evaluation runs in the training dtype, and generates only under predict_with_generate"},
-      {kInert,
-       {"save_safetensors", "restore_callback_states_from_checkpoint", "enable_jit_checkpoint"},
-       "checkpoints are safetensors with all their state, and a job that is stopped saves first"},
-      {kInert,
-       {"local_rank", "log_on_each_node", "save_on_each_node", "average_tokens_across_devices",
-        "ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers",
-        "ddp_static_graph", "ddp_backend", "ignore_bias_buffers"},
-       "Hone starts and connects a job's ranks itself, and they train as one"},
-      {kInert,
-       {"bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"},
-       "4-bit weights are held as bytes, and multiplied in `dtype`"},
   };
 }
 
@@ -233,6 +237,7 @@ std::string advice_for_key(const std::string& key) {
 const std::vector<ForeignKeys>& foreign_keys() {
   static const std::vector<ForeignKeys> kKeys = [] {
     std::vector<ForeignKeys> all = inert_keys();
+    for (const ForeignKeys& keys : inert_keys_of_methods()) all.push_back(keys);
     for (const ForeignKeys& keys : refused_keys()) all.push_back(keys);
     return all;
   }();

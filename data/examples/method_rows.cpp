@@ -24,7 +24,7 @@ std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
   const bool needs_prompt = !gives_scores_;
   if (!has_prompt && needs_prompt)
     refuse("it has no prompt, and its answers begin with no common message");
-  encoded.has_empty_prompt |= has_prompt && fields["prompt"] == "" && !answer.is_written_out;
+  encoded.has_empty_prompt |= has_prompt && is_blank(fields["prompt"]) && !answer.is_written_out;
 
   if (answer.is_written_out || (fields["completion"].is_string() && !is_chat(answer.row))) {
     const std::string prompt = with_marks(fields["prompt"].get<std::string>(), encoded);
@@ -140,9 +140,7 @@ EncodedRow RowTokenizer::encode_labelled(const Row& row) const {
           : label(row);
   TypedTokens tokens = typed_tokens_of(row);
   if (tokens.ids.empty()) refuse("its text is empty");
-  const Json& text = row.fields[row.shape->required.front()];
-  encoded.has_empty_prompt =
-      text.is_string() && stripped(text.get_ref<const std::string&>()).empty();
+  encoded.has_empty_prompt = is_blank(row.fields[row.shape->required.front()]);
   encoded.is_cut = tokens.is_cut || std::ssize(tokens.ids) > settings_.max_length;
   TokenizedRow& example =
       encoded.examples.emplace_back(tokens.ids, std::vector(tokens.ids.size(), kNoLabel));

@@ -46,8 +46,9 @@ Json prompt_of(Json& fields, const RowForm& form) {
   }
   for (const std::string name :
        {"prompt", "messages", "conversations", "instruction", "question"}) {
-    if (fields.value(name, Json("")) == "") continue;
-    if (Json own = messages_or_text(fields[name], name, form); own.is_array()) return own;
+    const Json given = fields.value(name, Json(""));
+    if (given.is_string() && given.get_ref<const std::string&>().empty()) continue;
+    if (Json own = messages_or_text(given, name, form); own.is_array()) return own;
     Json turns = Json::array();
     for (const Json& pair : unquoted(fields.value("history", Json::array()))) {
       if (!pair.is_array() || pair.size() != 2)

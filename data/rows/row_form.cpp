@@ -30,11 +30,6 @@ bool reads(const Shape& shape, const std::string& name) {
   return is_in(shape.required, name) || is_in(shape.optional, name);
 }
 
-bool is_blank(const Json& value) {
-  return value.is_null() ||
-         (value.is_string() && stripped(value.get_ref<const std::string&>()).empty());
-}
-
 bool holds_media(const std::string& name, const Json& value) {
   static const Names kFields = {"image", "images", "video", "videos", "audio", "audios"};
   return is_in(kFields, name) && !is_blank(value) && !unquoted(value).empty();
@@ -361,6 +356,11 @@ Names RowForm::notices() const {
         "lines of a text file are JSON, and are learnt as they stand; if they are rows, end its "
         "name in .jsonl");
   return notices;
+}
+
+bool is_blank(const Json& value) {
+  return value.is_null() ||
+         (value.is_string() && stripped(value.get_ref<const std::string&>()).empty());
 }
 
 Json unquoted(Json value) {

@@ -87,6 +87,8 @@ class RowForm {
   mutable std::atomic<bool> has_json_as_text_ = false;
 };
 
+// Null, or a string of nothing but white space.
+bool is_blank(const Json& value);
 // Many files hold nested JSON as a string. Other values pass through.
 Json unquoted(Json value);
 // True, false, 1 or 0, also as a cell spells it; nothing for any other value.

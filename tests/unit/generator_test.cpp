@@ -60,6 +60,7 @@ TEST(Generator, GivesTheLogProbabilitiesOfAPassWithoutACache) {
     const Model model(config, lora_in_blocks());
     const std::vector<Tokens> prompts = branching_prompts(++seed, 4);
     std::vector<Request> requests;
+    requests.reserve(prompts.size());
     for (const Tokens& prompt : prompts) requests.push_back({prompt, &decoding, requests.size()});
     for (auto prompt = prompts.begin();
          const Answer& answer : answer_all(model.engine, requests, {30, 100, 100'000})) {

@@ -35,6 +35,7 @@ class RandomTree {
 
   std::vector<data::Example> examples() const {
     std::vector<data::Example> views;
+    views.reserve(rows_.size());
     for (const data::TokenizedRow& row : rows_)
       views.push_back({0, row.ids, row.labels, views.size()});
     return views;

@@ -30,6 +30,70 @@ struct KeyAndValue {
   Stored<T, kPack> value[kPacks];
 };
 
+// Where a lane's pack lies in a head, of which `lanes` share each key.
+__device__ int column_of_pack(int pack, int lanes) {
+  return (static_cast<int>(threadIdx.x) % kWarp % lanes + pack * kWarp) * kPack;
+}
+
+// A lane's share of one head's query, and of its softmax over the keys so far.
+template <class T, int kPacks>
+class RunningHead {
+ public:
+  __device__ void load_query(const PagedAttention& args, Index head, int lanes) {
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int column = column_of_pack(pack, lanes);
+      if (column < args.head_dim) query_[pack] = load<T>(args.q, head * args.head_dim + column);
+    }
+  }
+
+  __device__ void add(const PagedAttention& args, const KeyAndValue<T, kPacks>& own, bool counts,
+                      int lanes) {
+    float score = 0;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      for (int i = 0; i < kPack; ++i)
+        score += query_[pack][i] * static_cast<float>(own.key[pack].at[i]);
+    }
+    score = reduce_lanes(score, 1, lanes) * args.scale;
+    if (args.soft_cap > 0) score = args.soft_cap * tanhf(score / args.soft_cap);
+    const float peak = fmaxf(peak_, score);
+    const float shrinks = __expf(peak_ - peak);
+    const float weight = counts ? __expf(score - peak) : 0;
+    peak_ = peak;
+    mass_ = mass_ * shrinks + weight;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      for (int i = 0; i < kPack; ++i)
+        sum_[pack][i] =
+            sum_[pack][i] * shrinks + weight * static_cast<float>(own.value[pack].at[i]);
+    }
+  }
+
+  // Joins the lanes that took different keys.
+  __device__ void write(const PagedAttentionInParts& args, Index place, int lanes) const {
+    const int lane = static_cast<int>(threadIdx.x) % kWarp;
+    const float peak = reduce_lanes(peak_, lanes, kWarp, Max());
+    const float shrinks = __expf(peak_ - peak);
+    const float mass = reduce_lanes(mass_ * shrinks, lanes, kWarp);
+    if (lane == 0) store<float>(args.part_masses, 2 * place, Values<2>{{peak, mass}});
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int column = column_of_pack(pack, lanes);
+      Values<> sum;
+      for (int i = 0; i < kPack; ++i) sum[i] = reduce_lanes(sum_[pack][i] * shrinks, lanes, kWarp);
+      if (lane < lanes && column < args.head_dim)
+        store<float>(args.part_sums, place * args.head_dim + column, sum);
+    }
+  }
+
+ private:
+  Values<> query_[kPacks] = {};
+  Values<> sum_[kPacks] = {};
+  float peak_ = -FLT_MAX;
+  float mass_ = 0;
+};
+
 // Some lanes share a key, with kPacks each, and the warp takes as many keys at once as that allows.
 template <class T, int kPacks>
 __global__ void __launch_bounds__(kPagedThreads) attend_to_part(PagedAttentionInParts args) {
@@ -51,20 +115,10 @@ __global__ void __launch_bounds__(kPagedThreads) attend_to_part(PagedAttentionIn
   const int lanes = lanes_for(args.head_dim / kPack);
   const int heads = group - chunk * kHeads;
   const Index first_head = Index{sequence} * args.heads + kv_head * group + chunk * kHeads;
-  const auto column_of = [&](int pack) { return (lane % lanes + pack * kWarp) * kPack; };
-  Values<> queries[kHeads][kPacks] = {};
-  Values<> sums[kHeads][kPacks] = {};
-  float peaks[kHeads];
-  float masses[kHeads] = {};
+  RunningHead<T, kPacks> running[kHeads];
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
-    peaks[head] = -FLT_MAX;
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      if (head < heads && column_of(pack) < args.head_dim)
-        queries[head][pack] =
-            load<T>(args.q, (first_head + head) * args.head_dim + column_of(pack));
-    }
+    if (head < heads) running[head].load_query(args, first_head + head, lanes);
   }
 
   // A lane that is past the last key or column reads the last or the first, and it counts for 0.
@@ -75,7 +129,8 @@ __global__ void __launch_bounds__(kPagedThreads) attend_to_part(PagedAttentionIn
     KeyAndValue<T, kPacks> both;
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      const int column = column_of(pack) < args.head_dim ? column_of(pack) : 0;
+      const int column =
+          column_of_pack(pack, lanes) < args.head_dim ? column_of_pack(pack, lanes) : 0;
       const Index at = ((row * args.kv_heads + kv_head) * args.head_dim + column) / kPack;
       both.key[pack] = read(static_cast<const Stored<T, kPack>*>(args.k) + at);
       both.value[pack] = read(static_cast<const Stored<T, kPack>*>(args.v) + at);
@@ -90,45 +145,13 @@ __global__ void __launch_bounds__(kPagedThreads) attend_to_part(PagedAttentionIn
     next = fetch(key + kWarp / lanes);
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
-      if (head >= heads) continue;
-      float score = 0;
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
-        for (int i = 0; i < kPack; ++i)
-          score += queries[head][pack][i] * static_cast<float>(own.key[pack].at[i]);
-      }
-      score = reduce_lanes(score, 1, lanes) * args.scale;
-      if (args.soft_cap > 0) score = args.soft_cap * tanhf(score / args.soft_cap);
-      const float peak = fmaxf(peaks[head], score);
-      const float shrinks = __expf(peaks[head] - peak);
-      const float weight = key < end ? __expf(score - peak) : 0;
-      peaks[head] = peak;
-      masses[head] = masses[head] * shrinks + weight;
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
-        for (int i = 0; i < kPack; ++i)
-          sums[head][pack][i] =
-              sums[head][pack][i] * shrinks + weight * static_cast<float>(own.value[pack].at[i]);
-      }
+      if (head < heads) running[head].add(args, own, key < end, lanes);
     }
   }
 
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
-    if (head >= heads) continue;
-    const float peak = reduce_lanes(peaks[head], lanes, kWarp, Max());
-    const float shrinks = __expf(peaks[head] - peak);
-    const float mass = reduce_lanes(masses[head] * shrinks, lanes, kWarp);
-    const Index place = (first_head + head) * args.parts + part;
-    if (lane == 0) store<float>(args.part_masses, 2 * place, Values<2>{{peak, mass}});
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      Values<> sum;
-      for (int i = 0; i < kPack; ++i)
-        sum[i] = reduce_lanes(sums[head][pack][i] * shrinks, lanes, kWarp);
-      if (lane < lanes && column_of(pack) < args.head_dim)
-        store<float>(args.part_sums, place * args.head_dim + column_of(pack), sum);
-    }
+    if (head < heads) running[head].write(args, (first_head + head) * args.parts + part, lanes);
   }
 }
 

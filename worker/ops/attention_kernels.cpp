@@ -102,14 +102,12 @@ Tensor tiled_attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& 
               const Tensor d_out = as_rows(d[0]);
               const Tensor out_dots = at::empty_like(log_sum_exp);
               Tensors d_qkv = {in.new_heads(in.q), in.new_heads(in.k), in.new_heads(in.v)};
-              launch(
-                  kernels::TiledAttentionBackward{{in.args, data_of(out), floats_of(log_sum_exp)},
-                                                  heads_in(d_out),
-                                                  floats_of(out_dots),
-                                                  data_of(d_qkv[0]),
-                                                  data_of(d_qkv[1]),
-                                                  data_of(d_qkv[2])},
-                  stream_of(out));
+              const kernels::TiledAttentionForward forward{in.args, data_of(out),
+                                                           floats_of(log_sum_exp)};
+              launch(kernels::TiledAttentionBackward{forward, heads_in(d_out), floats_of(out_dots),
+                                                     data_of(d_qkv[0]), data_of(d_qkv[1]),
+                                                     data_of(d_qkv[2])},
+                     stream_of(out));
               if (in.sinks.trained()) add_sinks_gradient(in.sinks, log_sum_exp, out_dots);
               return Tensors{d_qkv[0], sum_over_paths(plan, d_qkv[1], sequences),
                              sum_over_paths(plan, d_qkv[2], sequences)};
