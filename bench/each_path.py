@@ -90,12 +90,14 @@ class Checks:
     def follows(self, service: Service, keys: Keys) -> str:
         ours = service.train(keys)
         plain = self.cpu.train(keys | {"kernels": "plain", "experiments": None})
-        worst = max(
-            abs(ours[step].metrics[name] / plain[step].metrics[name] - 1)
-            for step in plain
-            # GRPO's loss is close to 0.
-            for name in (["grad_norm"] if keys["method"] == "grpo" else ["loss", "grad_norm"])
-        )
+        worst = 0.0
+        # GRPO's loss is close to 0.
+        for name in ["grad_norm"] if keys["method"] == "grpo" else ["loss", "grad_norm"]:
+            pairs = [(ours[step].metrics[name], plain[step].metrics[name]) for step in plain]
+            # A step that overflows fp16 is skipped, and has no norm.
+            if any((one is None) != (other is None) for one, other in pairs):
+                raise ValueError("other steps overflowed")
+            worst = max(worst, *(abs(one / other - 1) for one, other in pairs if one is not None))
         if not worst <= ROUNDING[keys["dtype"]]:
             raise ValueError(f"off by {worst:.1e}")
         return f"off by {worst:.1e}"

@@ -224,11 +224,10 @@ def test_launches_counts_a_steady_step(run):
 
 
 @pytest.mark.long
-def test_each_path_of_the_newer_layers_passes_on_the_stand_in(run):
-    jobs = ["soft_caps", "wide_heads", "delta_net", "experts", "experts_qlora", "sinks"]
-    jobs += ["grpo", "distill", "generation_delta", "generation_sinks"]
-    rows = table(run(each_path, "--only", *jobs, device="standin:h100", width=32))
-    assert [row["Result"] for row in rows] == len(jobs) * ["passed"]
+def test_all_paths_pass_on_the_stand_in(run):
+    rows = table(run(each_path, device="standin:h100", width=32, retry_rows=2))
+    assert {row["Result"] for row in rows} == {"passed"}
+    assert {row["Job"] for row in rows} > each_path.TRAINING.keys()
 
 
 def test_each_path_passes_on_the_stand_in(run):

@@ -1,5 +1,6 @@
 """Classifiers are held to Trainer, on encoders and on decoders."""
 
+import csv
 import json
 import random
 import re
@@ -294,7 +295,7 @@ def test_a_real_encoder_learns_the_example(tmp_path, monkeypatch, name):
     state = read_state(tmp_path)
     assert column(state, "eval_f1")[0] < 0.6 < 0.9 < state["best_metric"]
     lines = (ROOT / "examples/classify/validation.csv").read_text().splitlines()[1:]
-    texts, labels = zip(*(line.rsplit(",", 1) for line in lines), strict=True)
+    texts, labels = zip(*csv.reader(lines), strict=True)
     answers = pipeline("text-classification", tmp_path)(list(texts), top_k=None)
     chances = [{each["label"]: each["score"] for each in answer} for answer in answers]
     loss = (

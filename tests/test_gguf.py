@@ -203,6 +203,7 @@ def test_the_published_rope_of_gpt_oss_gets_a_warning(tmp_path):
     assert "llama.cpp ignores yarn's truncate" in log
 
 
+@pytest.mark.long
 def test_a_real_tuned_model_gives_the_same_answer_in_llama_cpp(tmp_path):
     rows = json_lines((ROOT / "examples" / "orders" / "train.jsonl").read_text())
     keys = dict(

@@ -178,8 +178,8 @@ def test_so_it_is_for_every_other_family(tmp_path, service, family, keys):
 
 
 def shape_of(family):
-    """A tiny model's widths, with room for the rows."""
-    room = dict(vocab_size=1000, max_position_embeddings=512)
+    """A tiny model's blocks, at the widths of the others."""
+    room = {key: size for key, size in DECODER.items() if key != "num_hidden_layers"}
     text = FAMILIES[family].get("text_config")
     if text is None:
         return room

@@ -75,7 +75,7 @@ def test_the_layout_changes_nothing(tmp_path, layout):
     compare(tmp_path, make_model(tmp_path / "model", "qwen2"), only_hone=layout)
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("method", [pytest.param("full", marks=pytest.mark.long), "lora"])
 def test_pretrained_weights(tmp_path, method):
     if method == "lora":
         model, template = pretrained(SMOLLM), None

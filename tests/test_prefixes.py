@@ -40,7 +40,9 @@ def log_of(**keys):
 
 @each_family("llama", "gemma4", "gpt_oss", "qwen3_5_moe_text")
 def test_each_family_follows_trainer(tmp_path, family):
-    compare(tmp_path, make_model(tmp_path / "model", family), rows=ROWS, held_out=HELD_OUT)
+    model = make_model(tmp_path / "model", family)
+    # At the usual rate, Trainer's own run of Gemma 4 on these rows ends 3e-4 from its run in fp64.
+    compare(tmp_path, model, rows=ROWS, held_out=HELD_OUT, learning_rate=1e-3)
 
 
 def test_so_do_ranks_that_cut_a_tree_into_passes(tmp_path):

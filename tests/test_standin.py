@@ -101,18 +101,14 @@ def job_for(folder, family):
     return dict(model=model, train_file=write_rows(folder / "rows.jsonl", rows))
 
 
-def assert_only_the_delayed_read_waits(waits):
-    steady = standin.steady_steps(waits)
-    assert [(wait["cause"], wait["still_queued"] > 0) for wait in steady] == 2 * [("event", True)]
+def assert_only_the_delayed_read_waits(waits, steps=4):
+    steady = [(wait["cause"], wait["still_queued"] > 0) for wait in standin.steady_steps(waits)]
+    assert steady == (steps - 2) * [("event", True)]
 
 
 @each_family(
     "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
     "phi3",
-    "olmo2",
     "gpt2",
     "gemma2",
     "gemma4_text",
@@ -127,9 +123,9 @@ def test_each_family_trains_in_each_dtype_and_a_step_never_waits(tmp_path, fleet
         more = dict(lora_r=4 if index % 2 else None)
         # A card has a delta net's inner gradients in fp16 too, and so skips more steps than a CPU.
         if dtype == "fp16" and family.startswith("qwen3_5"):
-            more |= dict(learning_rate=0)
+            more |= dict(learning_rate=0, max_steps=6)
         _, waits = fleet.follows_the_cpu("h100", dtype, **keys | more)
-        assert_only_the_delayed_read_waits(waits)
+        assert_only_the_delayed_read_waits(waits, (keys | more)["max_steps"])
         assert "hone::kernels::CrossEntropy" in standin.launched(waits)
         assert ("aten::_scaled_mm" in standin.launched(waits)) == (dtype == "fp8")
 

@@ -212,6 +212,7 @@ def test_t5_that_overflows_fp16_is_told_to_use_bf16(tmp_path):
     hone("run", "--bf16", **keys, train_file=rows, max_steps=2)
 
 
+@pytest.mark.long
 def test_t5_small_translates_as_in_transformers_and_learns_the_example(tmp_path, monkeypatch):
     prefix = "translate English to Romanian: "
     sources = [row["translation"]["en"] for row in sentences()[:4]]

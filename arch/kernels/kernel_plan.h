@@ -112,6 +112,10 @@ class KernelSet {
 };
 
 // Under kFp8 the blocks' products are in FP8, and the rest is in bf16.
+// A CPU gives an expert at most so many rows at a time, so that uneven routing takes no more
+// memory.
+inline constexpr std::int64_t kRowsInExpertsTurn = 256;
+
 enum class Dtype { kFp32, kBf16, kFp16, kFp8 };
 // As the key `dtype` has them.
 inline constexpr std::array kDtypeNames = {"fp32", "bf16", "fp16", "fp8"};

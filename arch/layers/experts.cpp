@@ -39,7 +39,8 @@ LayerMemory memory_in_turn(const Experts& layer, const StackLoad& load, const Tr
   const double picks = load.tokens * layer.router.top_k;
   const double width = layer.gate_up.inputs;
   const double kept = layer.gate_up.outputs + mode.gate_up_rank + mode.down_rank;
-  const double busiest = std::min(load.tokens, 2 * picks / layer.count());
+  const double busiest =
+      std::min<double>({load.tokens, 2 * picks / layer.count(), kRowsInExpertsTurn});
   return {picks * mode.plan.element_size() * kept,
           kFloatBytes * busiest * (3 * width + 2 * layer.gate_up.outputs)};
 }

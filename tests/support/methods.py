@@ -1,6 +1,7 @@
 """Rows, tiny models and oracles for the methods beside supervised tuning."""
 
 import random
+import string
 import tempfile
 
 import torch
@@ -14,6 +15,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedTokenizerFast,
+    Qwen2Tokenizer,
 )
 
 from support.families import FAMILIES, VOCABULARY, of_text_model
@@ -70,6 +72,14 @@ def save_tokenizer(folder, template=None, encloses=False, pad_token="<pad>"):
     return folder
 
 
+def save_qwen2_tokenizer(folder, template, pad_token):
+    """A letter is a token, since transformers takes any tokenizer of this family for BPE."""
+    numbers = {piece: n for n, piece in enumerate([*SPECIAL, "Ġ", *string.ascii_lowercase])}
+    tokens = dict(eos_token="</s>", unk_token="<unk>", pad_token=pad_token)
+    Qwen2Tokenizer(numbers, [], chat_template=template, **tokens).save_pretrained(folder)
+    return folder
+
+
 def make_writer(folder, family="llama", template=TEMPLATE, **changes):
     return save_tokenizer(make_model(folder, family, **changes), template)
 
@@ -88,6 +98,8 @@ def make_scorer(folder, family, labels=1, template=TEMPLATE, pad_token="<pad>", 
         for name, parameter in model.named_parameters():
             parameter += 0.1 * torch.randn_like(parameter) - (4 if name.endswith("A_log") else 0)
     model.save_pretrained(folder)
+    if family == "qwen2":
+        return save_qwen2_tokenizer(folder, template, pad_token)
     return save_tokenizer(folder, template, family in ENCODERS, pad_token)
 
 

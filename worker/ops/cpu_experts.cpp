@@ -101,7 +101,7 @@ class ProjectionInTurn {
   Tensor d_ups_;
 };
 
-// One expert's rows, and what the backward pass keeps of them.
+// Some of one expert's rows, and what the backward pass keeps of them.
 struct ExpertTurn {
   std::int64_t expert;
   // int32. The last is repeated to fill a few more rows, whose share is 0.
@@ -132,11 +132,14 @@ std::vector<ExpertTurn> turns_of(const KernelPlan& plan, const Tensor& weights,
   const Tensor tokens = order.floor_divide(weights.size(1)).to(at::kInt);
   const Tensor shares = weights.take(order).unsqueeze(1);
   std::vector<ExpertTurn> turns;
-  for (const GroupRows& rows : groups_in(sorted.bounds)) {
-    const std::int64_t count = rows.end - rows.begin;
-    const std::int64_t filling = at::round_up(count, multiple) - count;
-    turns.push_back({rows.group, at::cat({rows.of(tokens), tokens[rows.end - 1].expand(filling)}),
-                     rows.of(order), at::constant_pad_nd(rows.of(shares), {0, 0, 0, filling})});
+  for (const auto& [expert, begin, end] : groups_in(sorted.bounds)) {
+    for (std::int64_t first = begin; first < end; first += arch::kRowsInExpertsTurn) {
+      const std::int64_t count = std::min(end - first, arch::kRowsInExpertsTurn);
+      const GroupRows rows{expert, first, first + count};
+      const std::int64_t filling = at::round_up(count, multiple) - count;
+      turns.push_back({rows.group, at::cat({rows.of(tokens), tokens[rows.end - 1].expand(filling)}),
+                       rows.of(order), at::constant_pad_nd(rows.of(shares), {0, 0, 0, filling})});
+    }
   }
   return turns;
 }
