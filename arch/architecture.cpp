@@ -85,10 +85,30 @@ bool Architecture::quantises(const std::string& module) const {
   });
 }
 
+void Architecture::take(const NewTokens& tokens) {
+  new_tokens = tokens;
+  if (tokens.end_of_fresh <= vocab_size()) return;
+  if (decoder().text_input().layer_inputs)
+    refuse(
+        "{} has further embeddings for each block, which cannot grow; use a token that its "
+        "tokenizer has spare",
+        model_type);
+  for (Stack& stack : stacks) {
+    if (is_text(stack.role)) stack.text_input().tokens.rows = tokens.end_of_fresh;
+  }
+  if (head.bias) head.bias->shape.back() = tokens.end_of_fresh;
+}
+
+bool Architecture::is_vocabulary(const Module& module) const {
+  return module.path() == decoder().table_path() ||
+         (module.kind == Module::Kind::kHead && !gives_scores);
+}
+
 std::optional<std::string> Architecture::vocabulary_tensor(
     const std::string& name_in_adapter) const {
-  std::string name =
-      absl::StrReplaceAll(name_in_adapter, {{"base_model.model.", ""}, {".base_layer.", "."}});
+  std::string name = absl::StrReplaceAll(
+      name_in_adapter,
+      {{"base_model.model.", ""}, {".token_adapter.base_layer.", "."}, {".base_layer.", "."}});
   for (const std::string& module : {decoder().text_input().tokens.path, head.path}) {
     if (gives_scores && module == head.path) continue;
     if (("." + name).ends_with(fmt::format(".{}.weight", module))) return name;

@@ -72,6 +72,18 @@ struct TokenInput {
   std::optional<LayerInputs> layer_inputs;
   // A row for the first text of a pair, and perhaps one for the second.
   std::optional<Embedding> token_types;
+  // NEFTune's alpha, for the noise on the tokens' rows in training.
+  double noise_alpha = 0;
+};
+
+// What a job, or its adapter, does to the vocabulary of its base.
+struct NewTokens {
+  // These rows of the embeddings and of the head start as the mean of those before them. The files
+  // may lack them.
+  std::int64_t first_fresh = 0;
+  std::int64_t end_of_fresh = 0;
+  // The tokens whose rows a new adapter trains, in order.
+  std::vector<std::int32_t> to_learn;
 };
 
 // How a vision tower begins: norm([class_token, patches] + positions).
@@ -238,6 +250,7 @@ struct Architecture {
   Head head;
   // The longest sequence that it was made for.
   std::int64_t context = 0;
+  NewTokens new_tokens;
   // Set if it has an encoder; and if it has a tower.
   std::optional<Seq2SeqTokens> seq2seq;
   std::optional<Vision> vision;
@@ -289,6 +302,10 @@ struct Architecture {
   bool switches_rope_at(std::int64_t length) const;
   // Whether a linear layer of a block may be held in 4 bits.
   bool quantises(const std::string& module) const;
+  // Also makes room for them.
+  void take(const NewTokens& tokens);
+  // Whether the module has a row for each token: the embeddings, or a head of logits.
+  bool is_vocabulary(const Module& module) const;
   // For a tensor of an adapter's file that is the whole of the embeddings or of the head, as PEFT
   // saves them once they are resized: its name in the model. Otherwise nothing.
   std::optional<std::string> vocabulary_tensor(const std::string& name_in_adapter) const;

@@ -7,6 +7,8 @@
 #include <set>
 
 #include "arch/modules.h"
+#include "common/base/pattern.h"
+#include "common/spec/adapters.h"
 #include "common/spec/resolve.h"
 
 namespace hone::arch {
@@ -34,7 +36,9 @@ void refuse_other_features(const Json& json) {
                                                     "qalora_group_size",
                                                     "target_parameters",
                                                     "rank_pattern",
-                                                    "alpha_pattern"};
+                                                    "alpha_pattern",
+                                                    "use_dora",
+                                                    "trainable_token_indices"};
   Problems problems;
   for (const auto& [key, value] : json.items()) {
     const bool off = value.empty() || value == false || value == "none";
@@ -47,14 +51,29 @@ void refuse_other_features(const Json& json) {
   problems.refuse_if_any();
 }
 
-Json read_patterns(Fields& fields, const std::string& key, double least) {
-  Json patterns = fields.get(key, Json::object());
-  const auto is_in_range = [&](const Json& value) {
-    return value.is_number() && value >= least && value <= 2 * kLargestRank;
-  };
-  if (!patterns.is_object() || !std::all_of(patterns.begin(), patterns.end(), is_in_range))
-    refuse("adapter_config.json: {} is out of range", key);
+Json checked_patterns(const Json& patterns, const std::string& key, bool are_ranks) {
+  if (!patterns.is_object()) refuse("{} must be a mapping", key);
+  for (const auto& [end, value] : patterns.items()) {
+    const Pattern is_valid(end, key);
+    if (!value.is_number() || value < (are_ranks ? 1 : 0) || value > 2 * kLargestRank ||
+        (are_ranks && value != std::trunc(value.get<double>())))
+      refuse("{} is out of range: '{}' has {}", key, end, value.dump());
+  }
   return patterns;
+}
+
+// A head that is saved whole needs none, and then the embeddings must be saved too.
+void choose_trainable_tokens(LoraConfig& config, const Architecture& model) {
+  const std::vector<std::int32_t>& ids = model.new_tokens.to_learn;
+  const std::string table = model.decoder().table_path();
+  const bool saves_both =
+      ends_with_any(table, config.modules_to_save) &&
+      (model.gives_scores || ends_with_any(model.head.path, config.modules_to_save));
+  if (ids.empty() || saves_both) return;
+  if (const auto obstacle = config.obstacle_to_token_rows(model))
+    refuse("the rows of single tokens cannot be trained, as {}", *obstacle);
+  config.trainable_tokens[last_part(table)] = ids;
+  if (!model.head.is_tied && !model.gives_scores) config.trainable_tokens[model.head.path] = ids;
 }
 
 // PEFT would also find these ends in the tower, so it is given a pattern for whole paths.
@@ -68,11 +87,39 @@ std::string pattern_for_text(const std::vector<std::string>& ends, const Archite
 
 }  // namespace
 
+TrainableTokens read_trainable_tokens(const Json& adapter_config, const Architecture& model) {
+  constexpr const char* kKey = "trainable_token_indices";
+  constexpr std::int64_t kMostNewRows = 1 << 20;
+  const std::string table = model.decoder().table_path();
+  Json given = adapter_config.value(kKey, Json());
+  if (!given.is_object()) given = {{last_part(table), given}};
+  Fields lists(given, fmt::format("adapter_config.json: {}", kKey));
+  TrainableTokens tokens;
+  for (const auto& [name, list] : given.items()) {
+    const auto ids = lists.get<std::vector<std::int32_t>>(name, {});
+    if (ids.empty()) continue;
+    const bool is_head = !model.gives_scores && path_ends_with(model.head.path, name);
+    if (model.seq2seq || !(is_head || path_ends_with(table, name)))
+      refuse("{}: the rows of {} are not supported", lists.source(), name);
+    const std::set distinct(ids.begin(), ids.end());
+    if (distinct.size() < ids.size() || *distinct.begin() < 0 ||
+        *distinct.rbegin() > model.vocab_size() + kMostNewRows)
+      refuse("{}: an id is given twice, or is out of range", lists.source());
+    tokens[is_head ? model.head.path : last_part(table)] = ids;
+  }
+  if (const auto of_head =
+          model.head.is_tied ? tokens.extract(model.head.path) : TrainableTokens::node_type();
+      of_head && of_head.mapped() != tokens[last_part(table)])
+    refuse("{}: a tied head cannot have other tokens than the embeddings", lists.source());
+  return tokens;
+}
+
 std::optional<LoraConfig> LoraConfig::of_job(const v1::JobSpec& spec, const Architecture& model,
                                              const std::optional<std::filesystem::path>& adapter) {
   if (!adapter && !spec::uses_lora(spec)) return std::nullopt;
-  LoraConfig config =
-      adapter ? from_peft(read_json(*adapter / "adapter_config.json")) : from_spec(spec, model);
+  const Json stored = adapter ? read_json(*adapter / "adapter_config.json") : Json::object();
+  LoraConfig config = adapter ? from_peft(stored) : from_spec(spec, model);
+  config.trainable_tokens = read_trainable_tokens(stored, model);
   const auto names_embeddings = [&](const std::string& name) {
     return ends_with_any(
         name, {model.decoder().text_input().tokens.path, last_part(model.decoder().table_path())});
@@ -82,6 +129,7 @@ std::optional<LoraConfig> LoraConfig::of_job(const v1::JobSpec& spec, const Arch
         "modules_to_save: PEFT would untie the embeddings that the encoder and the decoder share; "
         "train every weight instead");
   config.write_out_targets(model);
+  if (!adapter) choose_trainable_tokens(config, model);
   return config;
 }
 
@@ -93,6 +141,12 @@ LoraConfig LoraConfig::from_spec(const v1::JobSpec& spec, const Architecture& mo
   if (spec.has_lora_alpha()) config.alpha = spec.lora_alpha();
   config.dropout = like_trl && !spec.has_lora_dropout() ? 0.05 : spec.lora_dropout();
   config.rank_stabilised = spec.use_rslora();
+  config.is_dora = spec.use_dora();
+  if (spec.has_rank_pattern())
+    config.rank_pattern = checked_patterns(Json::parse(spec.rank_pattern()), "rank_pattern", true);
+  if (spec.has_alpha_pattern())
+    config.alpha_pattern =
+        checked_patterns(Json::parse(spec.alpha_pattern()), "alpha_pattern", false);
   config.targets.assign(spec.lora_target_modules().begin(), spec.lora_target_modules().end());
   config.target_parameters.assign(spec.lora_target_parameters().begin(),
                                   spec.lora_target_parameters().end());
@@ -135,8 +189,11 @@ LoraConfig LoraConfig::from_peft(const Json& json) {
   config.rank_stabilised = fields.get("use_rslora", false);
   config.modules_to_save = fields.get<std::vector<std::string>>("modules_to_save", {});
   config.target_parameters = fields.get<std::vector<std::string>>("target_parameters", {});
-  config.rank_pattern = read_patterns(fields, "rank_pattern", 1);
-  config.alpha_pattern = read_patterns(fields, "alpha_pattern", 0);
+  config.is_dora = fields.get("use_dora", false);
+  config.rank_pattern = checked_patterns(fields.get("rank_pattern", Json::object()),
+                                         "adapter_config.json: rank_pattern", true);
+  config.alpha_pattern = checked_patterns(fields.get("alpha_pattern", Json::object()),
+                                          "adapter_config.json: alpha_pattern", false);
   if (!config.target_parameters.empty() && !fields.find<Json>("target_modules")) return config;
   const auto targets = fields.require<Json>("target_modules");
   if (targets == "all-linear") {
@@ -174,10 +231,11 @@ Json LoraConfig::to_peft(const std::string& base, const std::string& commit,
       {"fan_in_fan_out", std::ranges::any_of(modules_of(model), is_transposed)},
       {"bias", "none"},
       {"inference_mode", true}};
-  if (!target_parameters.empty())
-    json.update({{"target_parameters", target_parameters},
-                 {"rank_pattern", rank_pattern},
-                 {"alpha_pattern", alpha_pattern}});
+  if (!target_parameters.empty()) json["target_parameters"] = target_parameters;
+  if (!target_parameters.empty() || !rank_pattern.empty() || !alpha_pattern.empty())
+    json.update({{"rank_pattern", rank_pattern}, {"alpha_pattern", alpha_pattern}});
+  if (is_dora) json["use_dora"] = true;
+  if (!trainable_tokens.empty()) json["trainable_token_indices"] = trainable_tokens;
   return json;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,15 @@ namespace hone::arch {
 inline constexpr const char* kPeftPrefix = "base_model.model.";
 inline constexpr const char* kDownSuffix = ".lora_A.weight";
 inline constexpr const char* kUpSuffix = ".lora_B.weight";
+inline constexpr const char* kMagnitudeSuffix = ".lora_magnitude_vector";
+// Despite its name, that tensor has the rows themselves.
+inline constexpr const char* kTokenRowsSuffix = ".token_adapter.trainable_tokens_delta";
+inline constexpr const char* kBesideTokenRowsSuffix = ".token_adapter.base_layer.weight";
+
+// The tokens whose rows an adapter replaces, by the end of the path of the embeddings or the head.
+// No list is empty. A head that is tied has no entry, as it shares the embeddings' rows.
+using TrainableTokens = std::map<std::string, std::vector<std::int32_t>>;
+TrainableTokens read_trainable_tokens(const Json& adapter_config, const Architecture& model);
 
 // LoRA's scale * B A for one part of a module, or for each of a stack's experts.
 struct LoraTerm {
@@ -33,16 +43,18 @@ struct LoraConfig {
   double alpha = 0;
   double dropout = 0;
   bool rank_stabilised = false;
+  bool is_dora = false;
   // The ends of module paths, or `all-linear`.
   std::vector<std::string> targets;
   // In place of `targets`: a regular expression for whole paths.
   std::optional<std::string> pattern;
   // The ends of the names of routers' and experts' parameters.
   std::vector<std::string> target_parameters;
-  // Other ranks and alphas, by regular expressions for the ends of the experts' names.
+  // Other ranks and alphas, by regular expressions for the ends of modules' paths.
   Json rank_pattern = Json::object();
   Json alpha_pattern = Json::object();
   std::vector<std::string> modules_to_save;
+  TrainableTokens trainable_tokens;
   // The targets name no module of a tower or a projector.
   bool only_in_text = false;
   // A recipe for several families names modules that this one lacks, and PEFT passes over those.
@@ -60,19 +72,26 @@ struct LoraConfig {
   // Refuses a job's name that matches no module, and an adapter that would train nothing.
   void check_modules(const Architecture& model) const;
 
-  // Replaces `all-linear` with the names of the text stacks' linear layers. Where PEFT takes names
-  // of modules for those of routers and experts, it moves them among the parameters. `of_job` has
-  // done this.
+  // Replaces `all-linear` and regular expressions with the names of the text stacks' linear layers.
+  // Where PEFT takes names of modules for those of routers and experts, it moves them among the
+  // parameters. `of_job` has done this.
   void write_out_targets(const Architecture& model);
   // For the log of a model with experts: whether the adapter reaches them.
   std::string describe_experts(const Architecture& model) const;
 
   double scale() const;
+  std::int64_t highest_rank() const;
   // Whether that part of the module gets a low-rank term; and whether any part does.
   bool adapts(const Module& module, const Module::Part& part) const;
   bool adapts(const Module& module) const;
   // For a part that it adapts.
   LoraTerm term_for(const Module& module, const Module::Part& part) const;
+  // For any linear layer.
+  LoraTerm term_for(const std::string& path, std::int64_t outputs, std::int64_t inputs) const;
+  // Those whose rows it has for that module; null if it has none.
+  const std::vector<std::int32_t>* tokens_of(const Module& module) const;
+  // Why it can have no such rows; nothing if it can.
+  std::optional<std::string> obstacle_to_token_rows(const Architecture& model) const;
   // Whether `modules_to_save` has it trained whole.
   bool saves(const Module& module) const;
   // PEFT trains a copy of a saved module, so saving the head or the embeddings unties them.

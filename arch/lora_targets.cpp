@@ -119,20 +119,48 @@ void refuse_if_only_a_parameter(const std::string& target, const std::vector<Mod
   }
 }
 
+void check_patterns(const char* key, const Json& patterns, const LoraConfig& config,
+                    const std::vector<Module>& modules) {
+  for (const auto& [end, value] : patterns.items()) {
+    const Json alone = {{end, value}};
+    const auto has_it = [&](const Module& module) {
+      return std::ranges::any_of(module.parts, [&](const Module::Part& part) {
+        return config.adapts(module, part) && find_in_patterns(alone, part.path);
+      });
+    };
+    if (std::ranges::none_of(modules, has_it))
+      refuse("{}: '{}' matches none of the layers that LoRA adapts", key, end);
+  }
+}
+
+// An expression that matches nothing stays, to be refused.
+void write_out_expressions(LoraConfig& config, const std::vector<Module>& modules) {
+  std::vector<std::string> names;
+  for (const std::string& target : config.targets) {
+    const std::size_t before = names.size();
+    if (target.find_first_of(R"(*+?|()[]{}\^$)") != std::string::npos) {
+      const Pattern expression(target, "lora_target_modules");
+      for (const Module& module : modules) {
+        for (const Module::Part& part : module.parts) {
+          if (module.is_product() && !is_parameter(module) && is_text(module.role) &&
+              expression.matches(part.path))
+            names.push_back(part.path);
+        }
+      }
+    }
+    if (names.size() == before) names.push_back(target);
+  }
+  config.targets = names;
+}
+
 void check_parameters(const LoraConfig& config, const std::vector<Module>& modules) {
   std::set<std::string> known;
   for (const Module& module : modules) {
     const std::string name = module.weight_name(module.parts.front());
     if (is_parameter(module)) known.insert(short_name(module));
-    const bool has_pattern = std::ranges::any_of(module.parts, [&](const Module::Part& part) {
-      return config.adapts(module, part) && (find_in_patterns(config.rank_pattern, part.path) ||
-                                             find_in_patterns(config.alpha_pattern, part.path));
-    });
-    if (has_pattern && module.kind != Module::Kind::kExperts)
-      refuse(
-          "adapter_config.json: rank_pattern and alpha_pattern are supported only for experts, and "
-          "not for {}",
-          module.path());
+    if (is_parameter(module) && config.adapts(module) && config.is_dora)
+      refuse("as in PEFT, DoRA cannot adapt {}: name only linear layers in lora_target_modules",
+             name);
     if (is_parameter(module) && config.adapts(module) && config.dropout > 0)
       refuse("as in PEFT, LoRA on {} cannot have dropout: set lora_dropout to 0", name);
   }
@@ -161,20 +189,47 @@ bool LoraConfig::adapts(const Module& module, const Module::Part& part) const {
 }
 
 LoraTerm LoraConfig::term_for(const Module& module, const Module::Part& part) const {
-  if (module.kind != Module::Kind::kExperts)
-    return {part.path, rank, scale(), {rank, module.columns}, {part.rows, rank}};
+  LoraTerm term = term_for(part.path, part.rows / module.experts, module.columns);
+  if (module.kind != Module::Kind::kExperts) return term;
   // PEFT wraps the experts' module once for each parameter, and for `down_proj` last.
   const std::string owner = parent_of(part.path);
   const std::string last = owner + ".down_proj";
   const bool is_inner = part.path != last && ends_with_any(last, target_parameters);
+  term.path = is_inner ? owner + ".base_layer" : owner;
+  term.down_shape[0] = term.up_shape[1] = term.rank * module.experts;
+  return term;
+}
+
+LoraTerm LoraConfig::term_for(const std::string& path, std::int64_t outputs,
+                              std::int64_t inputs) const {
   const auto own_rank =
-      static_cast<std::int64_t>(find_in_patterns(rank_pattern, part.path).value_or(rank));
-  return {is_inner ? owner + ".base_layer" : owner,
+      static_cast<std::int64_t>(find_in_patterns(rank_pattern, path).value_or(rank));
+  const double own_alpha = find_in_patterns(alpha_pattern, path).value_or(alpha);
+  return {path,
           own_rank,
-          scale_for(find_in_patterns(alpha_pattern, part.path).value_or(alpha), own_rank,
-                    rank_stabilised),
-          {module.experts * own_rank, module.columns},
-          {part.rows / module.experts, own_rank * module.experts}};
+          scale_for(own_alpha, own_rank, rank_stabilised),
+          {own_rank, inputs},
+          {outputs, own_rank}};
+}
+
+const std::vector<std::int32_t>* LoraConfig::tokens_of(const Module& module) const {
+  for (const auto& [end, ids] : trainable_tokens) {
+    if (module.unit == 0 && path_ends_with(module.path(), end)) return &ids;
+  }
+  return nullptr;
+}
+
+std::optional<std::string> LoraConfig::obstacle_to_token_rows(const Architecture& model) const {
+  if (model.seq2seq) return "the encoder and the decoder share them; train every weight";
+  for (const Module& module : modules_of(model)) {
+    if (!model.is_vocabulary(module)) continue;
+    if (adapts(module))
+      return fmt::format("LoRA adapts {}; leave it out of lora_target_modules", module.path());
+    if (saves(module))
+      return fmt::format("modules_to_save has {}; name both {} and {} there, or neither",
+                         module.path(), last_part(model.decoder().table_path()), model.head.path);
+  }
+  return std::nullopt;
 }
 
 bool LoraConfig::adapts(const Module& module) const {
@@ -199,7 +254,11 @@ void LoraConfig::check_modules(const Architecture& model) const {
     trains |= saves(module) || adapts(module);
   }
   check_parameters(*this, modules);
+  if (const auto obstacle = trainable_tokens.empty() ? std::nullopt : obstacle_to_token_rows(model))
+    refuse("the adapter's trainable_token_indices are not supported, as {}", *obstacle);
   if (!is_from_peft) {
+    check_patterns("rank_pattern", rank_pattern, *this, modules);
+    check_patterns("alpha_pattern", alpha_pattern, *this, modules);
     for (const std::string& target : targets) refuse_if_only_a_parameter(target, modules);
     refuse_unmatched("modules_to_save", modules_to_save, modules, is_saved_as);
     std::erase_if(modules, [&](const Module& module) {
@@ -216,6 +275,7 @@ void LoraConfig::check_modules(const Architecture& model) const {
 
 void LoraConfig::write_out_targets(const Architecture& model) {
   const std::vector<Module> modules = modules_of(model);
+  if (!is_from_peft) write_out_expressions(*this, modules);
   const bool takes_all = std::erase(targets, "all-linear") > 0;
   std::set<std::string> old_names;
   for (const Module& module : modules) {
@@ -257,6 +317,12 @@ std::string LoraConfig::describe_experts(const Architecture& model) const {
 bool LoraConfig::unties_embeddings(const Architecture& model) const {
   return ends_with_any(model.head.path, modules_to_save) ||
          ends_with_any(model.decoder().table_path(), modules_to_save);
+}
+
+std::int64_t LoraConfig::highest_rank() const {
+  std::int64_t highest = rank;
+  for (const Json& other : rank_pattern) highest = std::max(highest, other.get<std::int64_t>());
+  return highest;
 }
 
 double LoraConfig::scale() const { return scale_for(alpha, rank, rank_stabilised); }

@@ -112,6 +112,8 @@ void StoredWeights::release() const {
 std::string StoredWeights::identity() const {
   std::string all;
   for (const TensorFiles& files : files_) all += files.identity();
+  if (const NewTokens& added = model_.new_tokens; added.end_of_fresh > 0)
+    all += fmt::format(" {} {}", added.first_fresh, added.end_of_fresh);
   return all;
 }
 
@@ -125,8 +127,12 @@ bool StoredWeights::is_new(const Module& module) const {
 }
 
 bool StoredWeights::has_grown(const StoredTensor& stored, const Module& module) const {
-  return has_new_tower_ && module.unit == 0 && stored.shape.size() == 2 &&
-         stored.shape[0] < module.parts.front().rows;
+  if (stored.shape.size() != 2) return false;
+  const NewTokens& added = model_.new_tokens;
+  const bool is_bias = model_.head.bias && module.path() == model_.head.bias->path;
+  const std::int64_t rows = stored.shape[is_bias ? 1 : 0];
+  return (is_bias || model_.is_vocabulary(module)) && rows < model_.vocab_size() &&
+         (has_new_tower_ || (added.end_of_fresh > 0 && rows >= added.first_fresh));
 }
 
 bool StoredWeights::has_own_head() const {
@@ -248,7 +254,10 @@ void check_low_rank_shapes(const fs::path& adapter, const Architecture& model,
       const LoraTerm term = lora.term_for(module, part);
       check(term.path + kDownSuffix, term.down_shape);
       check(term.path + kUpSuffix, term.up_shape);
+      check(term.path + kMagnitudeSuffix, {part.rows});
     }
+    if (const auto* tokens = lora.tokens_of(module))
+      check(module.path() + kTokenRowsSuffix, {std::ssize(*tokens), module.columns});
   }
   problems.refuse_if_any();
 }

@@ -50,12 +50,12 @@ class StoredWeights {
   // reads both.
   bool has_own_head() const;
   bool is_in_4_bits(const std::string& weight) const;
-  // Whether the files lack the whole module, or only its last rows, because the tower or the head
-  // of scores is new.
+  // Whether the files lack the whole module, or only its last rows, because the tower, the head
+  // of scores or some tokens are new.
   bool is_new(const Module& module) const;
   bool has_grown(const StoredTensor& stored, const Module& module) const;
 
-  // The same only for the same files on this machine, unchanged.
+  // The same only for the same files on this machine, unchanged, and the same fresh rows.
   std::string identity() const;
   // As MappedFile's.
   void release() const;

@@ -1,6 +1,7 @@
 #include "arch/trained.h"
 
 #include "arch/modules.h"
+#include "common/spec/adapters.h"
 #include "common/spec/data_parts.h"
 #include "common/spec/methods.h"
 
@@ -26,9 +27,10 @@ Storage storage_of(const Architecture& model, const Module& module, const Module
   if (is_stack && model.has_mxfp4_experts) return Storage::kMxfp4;
   // bitsandbytes leaves stacks of experts as they are, but they are most of such a model.
   const bool is_asked_for =
-      (spec.load_in_4bit() && is_text(module.role) && !module.in_score_head) ||
+      (spec::quantises(spec) && is_text(module.role) && !module.in_score_head) ||
       (model.stored_in_4_bits && !is_stack);
-  return is_asked_for && model.quantises(part.path) ? Storage::kNf4 : Storage::kDense;
+  if (!is_asked_for || !model.quantises(part.path)) return Storage::kDense;
+  return spec.load_in_8bit() ? Storage::kInt8 : Storage::kNf4;
 }
 
 double balancing_weight(const Architecture& model, const v1::JobSpec& spec) {
@@ -45,7 +47,9 @@ std::set<Role> trained_roles(const Architecture& model, const v1::JobSpec& spec,
                              const std::optional<LoraConfig>& lora) {
   std::set<Role> roles;
   for (const Module& module : modules_of(model)) {
-    if (is_trained(module, spec, lora) || (lora && lora->adapts(module))) roles.insert(module.role);
+    if (is_trained(module, spec, lora) ||
+        (lora && (lora->adapts(module) || lora->tokens_of(module))))
+      roles.insert(module.role);
   }
   return roles;
 }

@@ -15,7 +15,7 @@ bool is_trained(const Module& module, const v1::JobSpec& spec,
                 const std::optional<LoraConfig>& lora);
 
 // How the job holds a part of a module's weight.
-enum class Storage { kDense, kNf4, kMxfp4 };
+enum class Storage { kDense, kInt8, kNf4, kMxfp4 };
 Storage storage_of(const Architecture& model, const Module& module, const Module::Part& part,
                    const v1::JobSpec& spec, const std::optional<LoraConfig>& lora);
 

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/base/hash.h"
+#include "common/base/json.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
 
@@ -20,7 +21,10 @@ std::string in_collection(const std::string& collection, const std::string& name
 
 std::string short_name(const std::string& name) { return name.substr(name.rfind('/') + 1); }
 
-std::string job_name(const std::string& job) { return in_collection("jobs/", job); }
+std::string job_name(const std::string& job) {
+  return in_collection(
+      "jobs/", checked_utf8(job.starts_with("job:") ? job.substr(4) : job, "the job's name"));
+}
 
 Endpoint Endpoint::from_environment() {
   return {environment("HONE_SERVER").value_or(rpc::kDefaultAddress),
@@ -100,8 +104,8 @@ std::vector<Item> Client::list(Method<Stub, Request, Response> method, Request r
   return all;
 }
 
-std::vector<v1::Job> Client::jobs(std::size_t limit) const {
-  return list<v1::Job>(&Jobs::ListJobs, v1::ListJobsRequest(), &v1::ListJobsResponse::jobs, limit);
+std::vector<v1::Job> Client::jobs(std::size_t limit, const v1::ListJobsRequest& filter) const {
+  return list<v1::Job>(&Jobs::ListJobs, filter, &v1::ListJobsResponse::jobs, limit);
 }
 
 std::vector<v1::Worker> Client::workers() const {

@@ -31,7 +31,8 @@ struct LocalInput {
   std::shared_ptr<const TemporaryFolder> holder = nullptr;
 };
 
-// Calls to one server. Each throws a hone::Error. A job is named `jobs/12`, or just `12`.
+// Calls to one server. Each throws a hone::Error. A job is named `jobs/12`, just `12`, or by its
+// `run_name`.
 class Client {
  public:
   // A stop makes the call in progress throw Code::kCancelled.
@@ -47,7 +48,7 @@ class Client {
   v1::Job resume(const std::string& job) const;
   void remove(const std::string& job) const;
   // Newest first.
-  std::vector<v1::Job> jobs(std::size_t limit) const;
+  std::vector<v1::Job> jobs(std::size_t limit, const v1::ListJobsRequest& filter = {}) const;
   std::vector<v1::Worker> workers() const;
   v1::Worker drain(const std::string& worker, bool undo = false) const;
   std::vector<v1::Checkpoint> checkpoints(const std::string& job) const;

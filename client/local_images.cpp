@@ -101,13 +101,16 @@ std::optional<LocalInput> pack_local_images(const v1::Job& job,
   Collector collector{job.spec(), reads_prompts ? data::Reading::kPrompt : data::Reading::kExample};
   if (collector.folder && !fs::is_directory(*collector.folder))
     refuse("{}: {} is not a folder", spec::kImagesKey, job.spec().image_folder());
-  bool rows_are_elsewhere = job.spec().has_dataset_name();
-  for (const LocalInput& input : inputs) {
-    const std::string key = input.path.substr(0, input.path.find('/'));
-    if (key == spec::kDatasetKey) rows_are_elsewhere = false;
-    if (key == spec::kDatasetKey ? holds_rows(input.source.filename())
-                                 : spec::has_part(job.spec(), key))
-      passing_over_faults([&] { collector.add_file(input.source); });
+  bool rows_are_elsewhere = false;
+  for (const spec::Source& source : spec::data_sources(job.spec())) {
+    bool is_here = false;
+    for (const LocalInput& input : inputs) {
+      if (!input.path.starts_with(source.key + "/")) continue;
+      is_here = true;
+      if (source.is_files || input.source.filename() != kDatasetCard)
+        passing_over_faults([&] { collector.add_file(input.source); });
+    }
+    rows_are_elsewhere |= !is_here;
   }
   for (const std::string& row : job.generation().rows())
     passing_over_faults([&] { collector.add_prompt(row, prompts_file); });

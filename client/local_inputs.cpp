@@ -1,6 +1,7 @@
 #include "client/local_inputs.h"
 
 #include <absl/strings/str_split.h>
+#include <glob.h>
 
 #include <set>
 
@@ -9,6 +10,8 @@
 #include "common/formats/data_format.h"
 #include "common/formats/model_folder.h"
 #include "common/hub/repository.h"
+#include "common/spec/adapters.h"
+#include "common/spec/job_reference.h"
 #include "common/spec/keys.h"
 #include "common/spec/resolve.h"
 #include "data/files/records.h"
@@ -24,6 +27,17 @@ bool is_folder(const std::string& typed) {
   return fs::is_directory(local_path(typed), not_there);
 }
 
+// Sorted; a pattern that matches nothing stands for itself.
+std::vector<std::string> matching_paths(const std::string& pattern) {
+  glob_t found{};
+  const bool is_pattern =
+      pattern.find_first_of("*?[") != std::string::npos && !fs::exists(local_path(pattern));
+  if (!is_pattern || ::glob(local_path(pattern).c_str(), 0, nullptr, &found) != 0) return {pattern};
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  ::globfree(&found);
+  return paths;
+}
+
 // A comma separates paths, except in the name of something that exists.
 std::vector<std::string> listed_paths(const std::string& text) {
   std::vector<std::string> paths;
@@ -34,15 +48,15 @@ std::vector<std::string> listed_paths(const std::string& text) {
       continue;
     }
     for (const auto piece : absl::StrSplit(line, ',', absl::SkipWhitespace())) {
-      paths.emplace_back(absl::StripAsciiWhitespace(piece));
+      std::ranges::copy(matching_paths(std::string(absl::StripAsciiWhitespace(piece))),
+                        std::back_inserter(paths));
     }
   }
   return paths;
 }
 
 std::vector<std::string> rows_in(const std::string& key, const std::string& folder) {
-  std::vector<std::string> names = list_files(local_path(folder));
-  std::erase_if(names, std::not_fn(holds_rows));
+  std::vector<std::string> names = rows_among(list_files(local_path(folder)));
   if (names.empty()) refuse("{}: {} holds no file of {}", key, folder, kDataFormats);
   return names;
 }
@@ -69,7 +83,7 @@ fs::path folder_with_adapter_config(const v1::JobSpec& spec) {
 void pair_adapter_with_base(v1::JobSpec& spec, v1::Job::Kind kind) {
   const std::string model = spec.model_name_or_path();
   if (!spec.adapter_name_or_path().empty()) {
-    if (!model.empty()) return;
+    if (!model.empty() || spec::JobReference::parse(spec.adapter_name_or_path())) return;
     const fs::path folder = folder_with_adapter_config(spec);
     if (!has_adapter(folder)) refuse("{} holds no PEFT adapter", spec.adapter_name_or_path());
     spec.set_model_name_or_path(spec.adapter_name_or_path());
@@ -86,46 +100,53 @@ struct Finder {
   std::vector<LocalInput> inputs;
 
   // Each file goes under its path from the folder that holds them all.
-  void add_data(const spec::DataPart& part) {
+  void add_files(const spec::Source& source) {
     std::vector<fs::path> files;
     std::optional<fs::path> root;
-    for (const std::string& typed : listed_paths(part.name)) {
+    for (const std::string& typed : listed_paths(source.path)) {
       const fs::path path = local_path(typed);
       if (is_folder(typed)) {
-        for (const std::string& name : rows_in(part.key, typed)) files.push_back(path / name);
+        if (fs::exists(path / kSavedSplits))
+          refuse("{}: {} holds several splits; give it as dataset_name, or name the folder of one",
+                 source.key, typed);
+        for (const std::string& name : rows_in(source.key, typed)) files.push_back(path / name);
       } else {
-        if (!fs::exists(path)) refuse("{}: there is no file {}", part.key, typed);
-        if (!fs::is_regular_file(path)) refuse("{}: {} is not a plain file", part.key, typed);
+        if (!fs::exists(path)) refuse("{}: there is no file {}", source.key, typed);
+        if (!fs::is_regular_file(path)) refuse("{}: {} is not a plain file", source.key, typed);
         files.push_back(path);
       }
       if (!root) root = is_folder(typed) ? path : path.parent_path();
       while (!is_within(path, *root)) root = root->parent_path();
     }
-    if (!root) refuse("{}: no file is named", part.key);
+    if (!root) refuse("{}: no file is named", source.key);
     std::set<fs::path> seen;
     for (const fs::path& file : files) {
-      if (!seen.insert(file).second) refuse("{}: {} is named twice", part.key, file.string());
-      inputs.push_back({file, part.key / file.lexically_relative(*root)});
+      if (!seen.insert(file).second) refuse("{}: {} is named twice", source.key, file.string());
+      inputs.push_back({file, source.key / file.lexically_relative(*root)});
     }
   }
 
-  void add_dataset(const std::string& name) {
-    const fs::path key = spec::kDatasetKey;
+  void add_dataset(const spec::Source& source) {
+    const std::string& name = source.path;
+    const fs::path key = source.key;
     const fs::path path = local_path(name);
     if (is_folder(name)) {
       std::vector<std::string> files = rows_in(key, name);
       if (fs::exists(path / kDatasetCard)) files.emplace_back(kDatasetCard);
       for (const std::string& file : files) inputs.push_back({path / file, key / file});
     } else if (fs::is_regular_file(path)) {
-      refuse("dataset_name: {} is a file; give it as train_file", name);
+      if (source.key == spec::kDatasetKey)
+        refuse("dataset_name: {} is a file; give it as train_file", name);
+      refuse("{}: {} does not end as a file of {} does", source.key, name, kDataFormats);
     } else if (!is_repository_id(name)) {
-      refuse("dataset_name: {} is neither a folder nor a Hub id", name);
+      refuse("{}: {} is neither a folder nor a Hub id", source.key, name);
     }
   }
 
   void add_model(const std::string& key, std::string& name) {
+    if (spec::JobReference::parse(name)) return;
     if (!is_folder(name)) {
-      const bool is_remote_path = name.starts_with('/') && models == Models::kUpload;
+      const bool is_remote_path = name.starts_with('/') && models != Models::kReadInPlace;
       if (is_remote_path || is_repository_id(name)) return;
       refuse("{}: {} is neither a folder nor a Hub id", key, name);
     }
@@ -140,7 +161,7 @@ struct Finder {
     std::vector<std::vector<std::string>> lists = {description_file_names(folder)};
     if (key == spec::kAdapterKey || (is_frozen && has_adapter(folder)))
       lists.push_back(weight_file_names(folder, kAdapterStem));
-    if (is_frozen ? has_model(folder) : key != spec::kAdapterKey)
+    if (models == Models::kUpload && (is_frozen ? has_model(folder) : key != spec::kAdapterKey))
       lists.push_back(weight_file_names(folder, kModelStem));
     for (const std::vector<std::string>& names : lists) {
       for (const std::string& file : names) {
@@ -150,6 +171,7 @@ struct Finder {
   }
 
   void add_checkpoint(const std::string& name) {
+    if (spec::JobReference::parse(name)) return;
     if (!is_folder(name))
       refuse("{}: expected a checkpoint's folder, got '{}'", spec::kResumeKey, name);
     for (const std::string& file : list_files(local_path(name))) {
@@ -159,6 +181,18 @@ struct Finder {
 };
 
 }  // namespace
+
+std::pair<v1::Job, std::vector<std::string>> resolve_ahead(const v1::Job& given) {
+  v1::Job job = given;
+  v1::JobSpec& spec = *job.mutable_spec();
+  if (spec.model_name_or_path().empty() && spec::JobReference::parse(spec.adapter_name_or_path()))
+    spec.set_model_name_or_path(spec.adapter_name_or_path());
+  if (spec::JobReference::parse(spec.model_name_or_path()) && !spec::uses_lora(spec) &&
+      (spec::quantises(spec) || spec.has_loraplus_lr_ratio()))
+    spec.set_adapter_name_or_path(spec.model_name_or_path());
+  std::vector<std::string> notices = spec::resolve(job);
+  return {job, notices};
+}
 
 std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models,
                                           const fs::path& prompts_file) {
@@ -179,27 +213,20 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models,
   if (spec.has_fsdp_config()) read_settings("fsdp_config", *spec.mutable_fsdp_config());
 
   // The server resolves the job again, and is the one to put the notices in its log.
-  v1::Job resolved = job;
-  const bool has_model = spec::source_job(job).empty();
-  if (has_model) spec::resolve(resolved);
-
+  const v1::Job resolved =
+      spec::only_uses_model(job) && !spec::source_job(job).empty() ? job : resolve_ahead(job).first;
   Finder finder{models, {}};
   Problems problems;
-  for (const auto& [key, resolved_name] : spec::named_models(resolved.spec())) {
-    const auto& reflection = *v1::JobSpec::GetReflection();
-    std::string name = reflection.GetString(spec, spec::find_field(key));
-    problems.collect([&, key = key] { finder.add_model(key, name); });
-    reflection.SetString(&spec, spec::find_field(key), name);
+  for (auto& [key, name] : spec::named_models(spec)) {
+    problems.collect([&, key = key, &name = name] { finder.add_model(key, name); });
+    v1::JobSpec::GetReflection()->SetString(&spec, spec::find_field(key), name);
   }
   if (resolved.spec().has_resume_from_checkpoint()) {
     problems.collect([&] { finder.add_checkpoint(spec.resume_from_checkpoint()); });
   }
-  for (const spec::DataPart& part : spec::data_parts(resolved.spec())) {
-    if (part.source == spec::DataPart::Source::kFiles)
-      problems.collect([&] { finder.add_data(part); });
-  }
-  if (resolved.spec().has_dataset_name())
-    problems.collect([&] { finder.add_dataset(spec.dataset_name()); });
+  for (const spec::Source& source : spec::data_sources(resolved.spec()))
+    problems.collect(
+        [&] { source.is_files ? finder.add_files(source) : finder.add_dataset(source); });
   problems.refuse_if_any();
   if (auto images = pack_local_images(resolved, finder.inputs, prompts_file))
     finder.inputs.push_back(*images);

@@ -6,8 +6,13 @@
 
 namespace hone::client {
 
-// Whether the worker shares this machine's disk, and so needs no copy of a model.
-enum class Models { kUpload, kReadInPlace };
+// Whether the worker shares this machine's disk, and so needs no copy of a model. A check needs
+// none of its weights.
+enum class Models { kUpload, kUploadDescription, kReadInPlace };
+
+// The job as its server will resolve it, and the notices of that. A `job:ID` is taken for an
+// adapter if the other keys need one.
+std::pair<v1::Job, std::vector<std::string>> resolve_ahead(const v1::Job& given);
 
 // Finds the files on this machine that a job names, and refuses with all that are missing. Local
 // folders get absolute paths in the spec, a file of a template or of settings is replaced by its

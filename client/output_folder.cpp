@@ -14,16 +14,6 @@ namespace {
 constexpr const char* kScratch = ".hone";
 constexpr const char* kDownloadPrefix = "download-";
 
-// Left beside a new result, one of these could be loaded in its place.
-bool is_part_of_a_result(const fs::path& entry) {
-  const std::string name = entry.filename();
-  static const std::regex kOthers(
-      R"((adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(train|eval|predict)_results\.json|trainer_state\.json|generated_predictions\.txt)");
-  return name == kTemplatesFolder ||
-         std::ranges::count(description_file_names(entry.parent_path()), name) > 0 ||
-         std::regex_match(name, kOthers);
-}
-
 }  // namespace
 
 OutputFolder::OutputFolder(const fs::path& path)
@@ -80,7 +70,7 @@ void OutputFolder::make_room() {
     if (step > *kept_step) discard(folder);
   }
   for (const auto& entry : fs::directory_iterator(path_)) {
-    if (is_part_of_a_result(entry)) fs::remove_all(entry);
+    if (is_part_of_a_result(entry.path().filename())) fs::remove_all(entry);
   }
 }
 

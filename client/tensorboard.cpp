@@ -4,6 +4,7 @@
 #include <map>
 
 #include "client/client.h"
+#include "client/figures.h"
 
 namespace hone::client {
 namespace {
@@ -19,24 +20,9 @@ std::string checksum(std::string_view bytes) {
   return std::string(bytes_of(std::span(&masked, 1)));
 }
 
-std::map<std::string, double> scalars_of(const v1::Event& event) {
-  if (const auto& metrics = event.metrics(); event.has_metrics()) {
-    std::map<std::string, double> scalars = {
-        {"train/loss", metrics.loss()},
-        {"train/grad_norm", metrics.grad_norm()},
-        {"train/learning_rate", metrics.learning_rate()},
-        {"train/epoch", metrics.epoch()},
-        {"train/tokens_per_second", metrics.tokens_per_second()}};
-    if (metrics.has_aux_loss()) scalars["train/aux_loss"] = metrics.aux_loss();
-    for (const auto& [name, value] : metrics.metrics()) scalars["train/" + name] = value;
-    return scalars;
-  }
-  std::map<std::string, double> scalars;
-  for (const auto& [name, value] : event.evaluation().metrics()) {
-    const std::size_t split = name.find('_');
-    scalars[name.substr(0, split) + "/" + name.substr(split + 1)] = value;
-  }
-  return scalars;
+// `eval_loss` becomes `eval/loss`, and `loss` `train/loss`.
+std::string tag_of(const v1::Event& event, std::string name) {
+  return event.has_metrics() ? "train/" + name : name.replace(name.find('_'), 1, "/");
 }
 
 }  // namespace
@@ -55,10 +41,11 @@ EventFile::EventFile(const fs::path& folder, const v1::Job& job)
 void EventFile::add(const v1::Event& event) const {
   internal::BoardEvent record;
   record.set_wall_time(seconds_of(event.create_time()));
-  record.set_step(event.has_metrics() ? event.metrics().step() : event.evaluation().step());
-  for (const auto& [tag, value] : scalars_of(event)) {
+  const Figures figures = figures_of(event);
+  record.set_step(figures.step);
+  for (const auto& [name, value] : figures.values) {
     auto& scalar = *record.mutable_summary()->add_scalars();
-    scalar.set_tag(tag);
+    scalar.set_tag(tag_of(event, name));
     scalar.set_value(static_cast<float>(value));
   }
   if (event.has_resumed()) {

@@ -5,8 +5,10 @@ add_library(hone_common STATIC
   base/proto_json.cpp base/socket_owner.cpp base/stop.cpp base/text.cpp base/zip.cpp
   formats/checkpoint_folder.cpp formats/data_format.cpp formats/model_folder.cpp formats/pickle.cpp
   formats/safetensors.cpp formats/tensor_files.cpp formats/torch_file.cpp
-  spec/data_parts.cpp spec/foreign_keys.cpp spec/keys.cpp spec/methods.cpp spec/optimizers.cpp spec/parse.cpp
-  spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/rollouts.cpp spec/schedule.cpp spec/uses.cpp
+  spec/adapters.cpp spec/data_parts.cpp spec/foreign_keys.cpp spec/job_reference.cpp spec/keys.cpp
+  spec/methods.cpp spec/optimizers.cpp spec/parse.cpp
+  spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/rollouts.cpp spec/schedule.cpp spec/sources.cpp
+  spec/uses.cpp
   tasks/devices.cpp tasks/self_test.cpp tasks/task.cpp)
 target_link_libraries(hone_common
   PUBLIC hone_messages absl::strings "$<BUILD_INTERFACE:CLI11::CLI11>"
@@ -23,7 +25,8 @@ target_precompile_headers(hone_common PRIVATE ${headers})
 target_compile_options(hone_common PUBLIC 
                        "$<BUILD_INTERFACE:$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fpch-preprocess>>")
 
-add_library(hone_hub STATIC hub/data_files.cpp hub/http.cpp hub/repository.cpp hub/splits.cpp)
+add_library(hone_hub STATIC hub/data_files.cpp hub/http.cpp hub/repository.cpp hub/splits.cpp
+  hub/large_file.cpp hub/upload.cpp)
 target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl PkgConfig::yaml)
 target_precompile_headers(hone_hub REUSE_FROM hone_common)
 hone_unity(hone_hub)

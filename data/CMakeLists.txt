@@ -19,7 +19,7 @@ add_custom_target(hone_bridge DEPENDS "${bridge}")
 file(GLOB_RECURSE deciding_sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS *.cpp *.h
      bridge/src/*.rs bridge/Cargo.lock ../arch/families/*)
 list(APPEND deciding_sources common/base/text.cpp common/formats/data_format.cpp common/spec/data_parts.cpp
-     common/spec/methods.cpp proto/hone/v1/job_spec.proto)
+     common/spec/methods.cpp common/spec/sources.cpp proto/hone/v1/job_spec.proto)
 list(TRANSFORM deciding_sources PREPEND "${PROJECT_SOURCE_DIR}/" OUTPUT_VARIABLE deciding_paths)
 set(hashes "${CMAKE_CURRENT_BINARY_DIR}/source_hashes")
 add_custom_command(
@@ -34,10 +34,11 @@ add_library(hone_data STATIC
   files/records.cpp files/row_file.cpp files/table.cpp
   rows/conversation.cpp rows/image_references.cpp rows/pair_rows.cpp rows/row_form.cpp
   rows/labels.cpp rows/preference_rows.cpp rows/shape_advice.cpp rows/shapes.cpp
+  tokenizers/added_tokens.cpp
   tokenizers/any_tokenizer.cpp tokenizers/marian_tokenizer.cpp tokenizers/sentencepiece_model.cpp
   tokenizers/tokenizer.cpp tokenizers/tokenizer_files.cpp tokenizers/unigram_files.cpp
   chat/answer_start.cpp chat/built_in_templates.cpp chat/chat_format.cpp chat/chat_template.cpp
-  chat/text_files.cpp
+  chat/text_files.cpp chat/tool_calls.cpp
   examples/packer.cpp examples/pair_format.cpp examples/row_tokenizer.cpp examples/sampler.cpp
   examples/method_rows.cpp examples/prefix_tree.cpp examples/step_split.cpp examples/token_file.cpp
   images/decode.cpp images/pack.cpp images/processor.cpp images/resample.cpp
@@ -45,6 +46,7 @@ add_library(hone_data STATIC
   rewards/graders.cpp rewards/json_schema.cpp rewards/text_template.cpp
   prepare/forecast.cpp prepare/frozen_models.cpp prepare/image_placer.cpp prepare/model_keys.cpp prepare/new_llava.cpp
   prepare/job_model.cpp prepare/part_writer.cpp prepare/pinned_inputs.cpp prepare/prepare.cpp prepare/report.cpp
+  prepare/findings.cpp prepare/mixture.cpp prepare/new_tokens.cpp prepare/part_reader.cpp prepare/shown_examples.cpp
   prepare/steps.cpp prepare/stored_model.cpp prepare/token_cache.cpp prepare/tokenisation.cpp
   source_hashes.inc)
 add_dependencies(hone_data hone_bridge)

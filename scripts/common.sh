@@ -85,7 +85,7 @@ configure() {
 install_test_tools() {
   local tools=$cache/tools
   local conda=(buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3 kubernetes-client=1.34.3
-    kubernetes-server=1.34.3 'llama.cpp=9222=cpu*')
+    kubernetes-server=1.34.3 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*')
   if [[ -n ${CI:-} && ! -f $tools/conda.txt ]] && ! command -v micromamba >/dev/null; then
     say "CI runs every test, and needs micromamba on the PATH to fetch ${conda[*]}"
     return 1

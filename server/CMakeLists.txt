@@ -1,5 +1,5 @@
 add_library(hone_queue STATIC
-  blob_access.cpp dispatcher.cpp fleet.cpp job_change.cpp job_queue.cpp notifier.cpp
+  ancestors.cpp blob_access.cpp dispatcher.cpp fleet.cpp job_change.cpp job_queue.cpp notifier.cpp
   placement.cpp preemption.cpp scorers.cpp secret_key.cpp server_state.cpp submission.cpp sweeper.cpp tokens.cpp
   admin/audit.cpp admin/backup.cpp admin/certificate.cpp admin/first_credentials.cpp
   storage/blob_references.cpp storage/blob_store.cpp storage/database.cpp storage/job_table.cpp

@@ -5,6 +5,7 @@
 #include "common/base/error.h"
 #include "common/base/hash.h"
 #include "common/base/limits.h"
+#include "server/ancestors.h"
 #include "server/placement.h"
 
 namespace hone::server {
@@ -16,7 +17,8 @@ using v1::Job;
 bool may_follow(Job::State from, Job::State to) {
   static const std::map<Job::State, std::set<Job::State>> kNext = {
       {Job::STATE_UNSPECIFIED, {Job::PREPARING}},
-      {Job::PREPARING, {Job::PREPARING, Job::QUEUED, Job::PAUSED, Job::FAILED, Job::CANCELLED}},
+      {Job::PREPARING,
+       {Job::PREPARING, Job::QUEUED, Job::PAUSED, Job::SUCCEEDED, Job::FAILED, Job::CANCELLED}},
       {Job::QUEUED, {Job::RUNNING, Job::PAUSED, Job::CANCELLED}},
       {Job::RUNNING,
        {Job::PREPARING, Job::QUEUED, Job::PAUSED, Job::SUCCEEDED, Job::FAILED, Job::CANCELLED}},
@@ -189,6 +191,7 @@ void JobChange::receive(const v1::ReportProgressRequest& report) {
       refuse("only the server writes that event");
     if (rank > 0 && !event.has_message()) refuse("only rank 0 writes that event");
     if (event.has_checkpoint()) publish(*event.mutable_checkpoint());
+    note_metrics(event, job());
     append(std::move(event));
     rank == 0 ? record_.set_lease_events(index)
               : record_.mutable_replicas(rank - 1)->set_lease_events(index);
@@ -238,12 +241,16 @@ void JobChange::finish(const v1::FinishLeaseRequest& request, int most_crashes) 
   succeed(request.files(), request.summary());
 }
 
-void JobChange::succeed(const Files& files, const v1::Summary& summary) {
+void JobChange::succeed(Files files, const v1::Summary& summary) {
   if (job().state() == Job::PREPARING) {
     if (files.empty()) refuse("a preparation must leave files");
+    *job().mutable_summary() = summary;
+  } else {
+    files.MergeFrom(base_for_result(job()));
+  }
+  if (job().state() == Job::PREPARING && job().kind() != Job::CHECK) {
     keep_uploaded(part::kPrepared, files);
     *record_.mutable_prepared() = files;
-    *job().mutable_summary() = summary;
     if (job().attempt() == 0) job().set_crashes(0);
     return enter(Job::QUEUED, "");
   }

@@ -59,7 +59,7 @@ class JobChange {
   void stop_as(v1::Job::State state, const v1::Interruption& why);
   v1::Job::State waiting_state() const;
   void append(v1::Event event);
-  void succeed(const Files& files, const v1::Summary& summary);
+  void succeed(Files files, const v1::Summary& summary);
   void publish(v1::Checkpoint& checkpoint);
   void drop_checkpoint(std::int64_t step);
   void forget_preparation();

@@ -1,7 +1,11 @@
 #include "server/job_queue.h"
 
+#include <absl/strings/numbers.h>
+#include <fmt/ranges.h>
+
 #include "common/base/error.h"
 #include "common/base/hash.h"
+#include "common/base/proto_json.h"
 #include "common/base/text.h"
 #include "common/rpc/connection.h"
 #include "common/spec/resolve.h"
@@ -57,16 +61,33 @@ v1::Job JobQueue::with_obstacle(v1::Job job) const {
   return job;
 }
 
-std::optional<JobRecord> JobQueue::find_source(const v1::Job& job) const {
-  const std::string& name = spec::source_job(job);
-  if (name.empty()) return std::nullopt;
-  JobRecord source = server_.store.read([&](Tables& tables) { return find(tables, job_id(name)); });
-  if (source.job().owner() != caller_.user()) source.clear_encrypted_hub_token();
-  return source;
+JobId JobQueue::id_of(const std::string& name) const {
+  const std::string run_name = name.starts_with("jobs/") ? name.substr(5) : "";
+  if (JobId id = 0; run_name.empty() || absl::SimpleAtoi(run_name, &id)) return job_id(name);
+  const std::vector<JobId> ids = server_.store.read([&](Tables& tables) {
+    const std::vector<JobId> own = tables.jobs.named(run_name, caller_.user());
+    return own.empty() && sees_every_job(caller_) ? tables.jobs.named(run_name, std::nullopt) : own;
+  });
+  if (ids.empty())
+    fail(Code::kNotFound, "there is no job with the id or the name {:?}; `hone jobs` lists them",
+         run_name);
+  if (ids.size() > 1)
+    refuse("several jobs have the name {:?}, such as {}; give the id", run_name,
+           fmt::join(ids, ", "));
+  return ids.front();
+}
+
+Ancestor JobQueue::find_ancestor(const spec::JobReference& reference) const {
+  const JobId id = id_of("jobs/" + reference.job);
+  Ancestor found = server_.store.read(
+      [&](Tables& tables) { return Ancestor{find(tables, id), tables.jobs.resume_point(id)}; });
+  if (reference.step) found.checkpoint = checkpoint(id, *reference.step);
+  if (found.record.job().owner() != caller_.user()) found.record.clear_encrypted_hub_token();
+  return found;
 }
 
 v1::Job JobQueue::submit(const v1::SubmitJobRequest& request) const {
-  const std::string fingerprint = sha256(request.job().SerializeAsString());
+  const std::string fingerprint = sha256(canonical_bytes(request.job()));
   std::optional<JobRecord> earlier;
   const auto is_repeated = [&](Tables& tables) {
     earlier = tables.jobs.find_by_request(caller_.user(), request.request_id());
@@ -75,8 +96,8 @@ v1::Job JobQueue::submit(const v1::SubmitJobRequest& request) const {
   std::optional<JobRecord> created;
   if (!server_.store.read(is_repeated)) {
     // The user's text is checked outside the store's lock.
-    Submission submission =
-        check_submission(request.job(), find_source(request.job()), server_.secret_key);
+    Submission submission = check_submission(
+        request.job(), std::bind_front(&JobQueue::find_ancestor, this), server_.secret_key);
     submission.record.set_request_sha256(fingerprint);
     const auto make = [&](Tables& tables) -> std::optional<JobRecord> {
       if (is_repeated(tables)) return std::nullopt;
@@ -106,10 +127,11 @@ v1::Job JobQueue::get(JobId id) const {
   return job;
 }
 
-std::vector<v1::Job> JobQueue::list(JobId before, int limit) const {
-  const auto owner = sees_every_job(caller_) ? std::nullopt : std::optional(caller_.user());
+std::vector<v1::Job> JobQueue::list(JobFilter filter, JobId before, int limit) const {
+  if (filter.owner && !may_see(caller_, *filter.owner)) return {};
+  if (!sees_every_job(caller_)) filter.owner = caller_.user();
   auto jobs =
-      server_.store.read([&](Tables& tables) { return tables.jobs.list(owner, before, limit); });
+      server_.store.read([&](Tables& tables) { return tables.jobs.list(filter, before, limit); });
   add_obstacles(jobs);
   return jobs;
 }
@@ -120,7 +142,7 @@ v1::Job JobQueue::act(JobId id, const std::function<void(JobChange&)>& action) c
 }
 
 void JobQueue::score(const v1::SubmitScoresRequest& request) const {
-  const JobId id = job_id(request.name());
+  const JobId id = id_of(request.name());
   const JobRecord record = server_.store.read([&](Tables& tables) { return find(tables, id); });
   if (request.failure().empty()) return server_.scorers.answer(record.job(), request.scores());
   if (!server_.scorers.dismiss(id, request.scores().rollouts_id())) return;
@@ -153,6 +175,15 @@ std::vector<v1::Checkpoint> JobQueue::checkpoints(JobId id, std::int64_t after_s
     find(tables, id);
     return tables.jobs.checkpoints(id, after_step, limit);
   });
+}
+
+v1::Checkpoint JobQueue::checkpoint(JobId id, std::int64_t step) const {
+  const std::vector<v1::Checkpoint> next = checkpoints(id, std::max<std::int64_t>(step, 0) - 1, 1);
+  if (!next.empty() && next.front().step() == step) return next.front();
+  std::vector<std::int64_t> steps;
+  for (const v1::Checkpoint& kept : checkpoints(id, -1, -1)) steps.push_back(kept.step());
+  fail(Code::kNotFound, "there is no {}/checkpoints/{}; the job has the steps [{}]", job_name(id),
+       step, fmt::join(steps, ", "));
 }
 
 std::vector<v1::Worker> JobQueue::workers() const {

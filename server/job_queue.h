@@ -3,6 +3,7 @@
 #include <span>
 
 #include "hone/v1/job_service.pb.h"
+#include "server/ancestors.h"
 #include "server/server_state.h"
 
 namespace hone::server {
@@ -14,8 +15,10 @@ class JobQueue {
   JobQueue(ServerState& server, const Caller& caller) : server_(server), caller_(caller) {}
 
   v1::Job submit(const v1::SubmitJobRequest& request) const;
+  // Of `jobs/{number}` or `jobs/{run_name}`. Among runs of that name, the caller's own count first.
+  JobId id_of(const std::string& name) const;
   v1::Job get(JobId id) const;
-  std::vector<v1::Job> list(JobId before, int limit) const;
+  std::vector<v1::Job> list(JobFilter filter, JobId before, int limit) const;
   // `action` is one of those that JobChange has for users.
   v1::Job act(JobId id, const std::function<void(JobChange&)>& action) const;
   void score(const v1::SubmitScoresRequest& request) const;
@@ -28,12 +31,13 @@ class JobQueue {
   Log read_log(JobId id, std::int64_t after_sequence) const;
   std::vector<v1::Checkpoint> checkpoints(JobId id, std::int64_t after_step, int limit) const;
 
+  v1::Checkpoint checkpoint(JobId id, std::int64_t step) const;
   std::vector<v1::Worker> workers() const;
   v1::Worker drain(const std::string& worker, bool draining) const;
 
  private:
   JobRecord find(Tables& tables, JobId id) const;
-  std::optional<JobRecord> find_source(const v1::Job& job) const;
+  Ancestor find_ancestor(const spec::JobReference& reference) const;
   void add_obstacles(std::span<v1::Job> jobs) const;
   v1::Job with_obstacle(v1::Job job) const;
 

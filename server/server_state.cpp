@@ -1,6 +1,7 @@
 #include "server/server_state.h"
 
 #include "common/base/error.h"
+#include "common/base/proto_json.h"
 #include "common/base/text.h"
 #include "server/storage/schema.h"
 
@@ -42,7 +43,7 @@ std::optional<JobRecord> ServerState::change(
         before = find(tables);
         if (!before) return;
         edit(change.emplace(tables, blobs, *before));
-        const bool edited = change->record().SerializeAsString() != before->SerializeAsString();
+        const bool edited = canonical_bytes(change->record()) != canonical_bytes(*before);
         if (edited) tables.jobs.update(change->record());
         changed = edited || change->effects().deleted;
       },

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "server/ancestors.h"
 #include "server/secret_key.h"
 #include "server/storage/job_table.h"
 
@@ -16,8 +17,7 @@ struct Submission {
 };
 
 // Makes a job from what a client may set of `given`, and refuses it unless its settings and the
-// names of its inputs hold. `source` is the job that a generation names, if it does.
-Submission check_submission(const v1::Job& given, const std::optional<JobRecord>& source,
-                            const SecretKey& key);
+// names of its inputs hold.
+Submission check_submission(const v1::Job& given, const FindAncestor& find, const SecretKey& key);
 
 }  // namespace hone::server

@@ -1,6 +1,7 @@
 """GGUF files, against a real llama.cpp."""
 
 import json
+import os
 import random
 import socket
 import subprocess
@@ -27,6 +28,7 @@ from support.programs import (
     train,
     write_rows,
 )
+from support.third_party import free_addresses
 from support.vocabularies import ROWS, TEXTS, save_tokenizer
 
 LLAMA3 = dict(
@@ -86,7 +88,7 @@ PROMPT = random.Random(0).choices(range(5, 300), k=60)
 
 
 @contextmanager
-def llama_cpp(file):
+def llama_cpp(file, *more):
     """Gives a function that calls llama.cpp's server, which has loaded the file."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -105,7 +107,9 @@ def llama_cpp(file):
     log = file.with_suffix(".log")
     with log.open("w") as stream:
         server = subprocess.Popen(
-            [tool("llama-server"), "--model", file, *options, *exact], stdout=stream, stderr=stream
+            [tool("llama-server"), "--model", file, *options, *exact, *more],
+            stdout=stream,
+            stderr=stream,
         )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -262,3 +266,117 @@ def test_q8_0_is_that_of_ggufs_own_package(tmp_path):
     assert numpy.array_equal(
         tensors["output.weight"], gguf.quantize(exact, gguf.GGMLQuantizationType.Q8_0)
     )
+
+
+@pytest.mark.parametrize("name", ["llama 3", "phi3", "qwen3_5"])
+def test_llama_cpp_applies_an_adapter_alone_to_its_base(tmp_path, name):
+    model = make_case(tmp_path / "model", name)
+    settings = dict(init_lora_weights=False, use_rslora=True, rank_pattern={"down_proj": 2})
+    if name == "qwen3_5":
+        settings["target_modules"] = r".*language_model.*(_proj|in_proj_\w+)"
+    adapter = oracle.make_adapter(tmp_path / "adapter", model, **settings)
+    hone("export", model, format="gguf", type="f32", output=tmp_path / "base.gguf")
+    hone("export", adapter, format="gguf_adapter", type="f32", output=tmp_path / "lora.gguf")
+    with llama_cpp(tmp_path / "base.gguf", "--lora", tmp_path / "lora.gguf") as call:
+        assert largest_error(call, oracle.load(model, adapter)) < 1e-3
+
+
+def test_an_adapter_that_llama_cpp_cannot_apply_is_refused(tmp_path):
+    model = make_case(tmp_path / "model", "qwen3")
+    dora = oracle.make_adapter(tmp_path / "dora", model, use_dora=True)
+    for folder, words in [(model, "needs an adapter"), (dora, "with DoRA")]:
+        assert words in refusal(
+            "export", folder, format="gguf_adapter", output=tmp_path / "lora.gguf"
+        )
+
+
+@pytest.mark.parametrize("width", [256, 96])
+def test_q4_k_m_has_llama_cpps_mix_and_rounds_as_closely(tmp_path, width):
+    shape = dict(
+        hidden_size=width, intermediate_size=256, num_hidden_layers=4, tie_word_embeddings=False
+    )
+    model = make_case(tmp_path / "model", "llama 3", **shape)
+    files = {name: tmp_path / f"{name}.gguf" for name in ("f32", "q4_k_m", "theirs")}
+    for kind in ("f32", "q4_k_m"):
+        hone("export", model, format="gguf", type=kind, output=files[kind])
+    subprocess.run(
+        [tool("llama-quantize"), files["f32"], files["theirs"], "Q4_K_M"],
+        check=True,
+        capture_output=True,
+    )
+    exact, ours, theirs = (
+        {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors} for file in files.values()
+    )
+    assert {name: one.tensor_type for name, one in ours.items()} == {
+        name: one.tensor_type for name, one in theirs.items()
+    }
+    for name in exact:
+        own, other = (
+            numpy.linalg.norm(
+                gguf.dequantize(one[name].data, one[name].tensor_type) - exact[name].data
+            )
+            for one in (ours, theirs)
+        )
+        assert own <= 1.02 * other, name
+    with llama_cpp(files["q4_k_m"]) as call:
+        assert (
+            call("completion", prompt=PROMPT, n_predict=1, grammar='root ::= "a"')["content"] == "a"
+        )
+
+
+def test_ollama_writes_chats_as_the_models_template_does(tmp_path):
+    template = (
+        "{% if messages[0].role != 'system' %}"
+        '<|im_start|>system\n"""Be {{ \'{{\' }} brief<|im_end|>\n{% endif %}'
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\nSo:{% endif %}"
+    )
+    (tmp_path / "own.jinja").write_text(template)
+    model = make_case(tmp_path / "model", "qwen3", max_position_embeddings=256)
+    hone(
+        "export",
+        model,
+        format="ollama",
+        chat_template=tmp_path / "own.jinja",
+        output=tmp_path / "out",
+    )
+    [address] = free_addresses(1)
+    environment = os.environ | dict(OLLAMA_HOST=address, HOME=str(tmp_path), OLLAMA_NO_CLOUD="1")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ollama(*words):
+        return subprocess.run(
+            [tool("ollama"), *words], env=environment, capture_output=True, text=True
+        )
+
+    def chat(**body):
+        return json.load(
+            direct.open(
+                f"http://{address}/api/chat",
+                json.dumps(body | dict(model="tuned", stream=False)).encode(),
+            )
+        )
+
+    with (tmp_path / "ollama.log").open("w") as log:
+        server = subprocess.Popen(
+            [tool("ollama"), "serve"], env=environment, stdout=log, stderr=log
+        )
+    try:
+        eventually(lambda: ollama("list").returncode == 0)
+        created = ollama("create", "tuned", "-f", tmp_path / "out" / "Modelfile")
+        assert created.returncode == 0, created.stderr
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        for roles in (["user"], ["system", "user", "assistant", "user"]):
+            messages = [{"role": role, "content": f"We ship {n}"} for n, role in enumerate(roles)]
+            wanted = tokenizer.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=True, tokenize=False
+            )
+            assert (
+                chat(messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+                == wanted
+            )
+        answer = chat(messages=messages, options=dict(num_predict=1, temperature=0))
+        assert answer["prompt_eval_count"] == len(tokenizer(wanted).input_ids)
+    finally:
+        server.terminate()
+        server.wait()

@@ -3,35 +3,22 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 
 from support.models import SMOLLM
+from support.package import PACKAGE, install, run
 from support.programs import ROOT, column, read_state
 
-PACKAGE = ROOT / "client" / "python"
 
-
-def run(*words, **settings):
-    result = subprocess.run(words, capture_output=True, text=True, timeout=600, **settings)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def test_the_generated_messages_are_current(tmp_path):
+def test_the_generated_files_are_current(tmp_path):
     run(sys.executable, PACKAGE / "generate.py", tmp_path)
-    committed = {file.name: file.read_bytes() for file in PACKAGE.glob("src/hone/v1/*_pb2.*")}
-    fresh = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    source = PACKAGE / "src" / "hone"
+    committed, fresh = (
+        {file.name: file.read_bytes() for file in [*root.glob("v1/*_pb2.*"), root / "tables.json"]}
+        for root in (source, tmp_path)
+    )
     assert committed == fresh, "run .venv/bin/python client/python/generate.py"
-
-
-def install(folder, *requirements):
-    """Returns the Python of a fresh environment."""
-    run(sys.executable, "-m", "venv", "--without-pip", folder)
-    python = folder / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", *requirements)
-    return python
 
 
 def example_in(page, number=0):

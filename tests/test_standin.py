@@ -210,6 +210,11 @@ def test_another_makers_card_needs_neither_fp64_nor_nvidias_libraries(tmp_path, 
     ("keys", "waits_a_step"),
     [
         (dict(lora_r=4, lora_dropout=0.1, load_in_4bit=True), 1),
+        (
+            dict(lora_r=4, use_dora=True, lora_dropout=0.1, load_in_8bit=True, loraplus_lr_ratio=4),
+            1,
+        ),
+        (dict(lora_r=4, trainable_token_indices=[3, 4, 9], neftune_noise_alpha=5), 1),
         (dict(optim="adamw_8bit", gradient_checkpointing=True, max_tokens_per_pass=1), 1),
         (dict(optim="adafactor"), 2),
         (dict(optim="schedule_free_adamw"), 2),

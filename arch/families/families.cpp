@@ -117,6 +117,11 @@ Architecture read_architecture(const std::filesystem::path& folder,
           tensor.shape[0], model.vocab_size());
     model.decoder().text_input().tokens.rows = tensor.shape[0];
   }
+  std::int64_t rows = 0;
+  for (const auto& [module, ids] :
+       read_trainable_tokens(read_json(*adapter / "adapter_config.json"), model))
+    rows = std::max<std::int64_t>(rows, std::ranges::max(ids) + 1);
+  if (rows > model.vocab_size()) model.take({model.vocab_size(), rows});
   return model;
 }
 

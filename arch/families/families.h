@@ -25,9 +25,9 @@ std::string families_page();
 // setting whose mathematics Hone lacks.
 Architecture parse_architecture(const Json& config);
 
-// The same for a model's folder. An adapter that holds resized embeddings decides the size of the
-// vocabulary, and one that gives scores its labels. With `head_config`, as ScoreHead::settings has
-// it, the model gives those scores whatever its files say.
+// The same for a model's folder. An adapter that holds resized embeddings or new tokens' rows
+// decides the size of the vocabulary, and one that gives scores its labels. With `head_config`, as
+// ScoreHead::settings has it, the model gives those scores whatever its files say.
 Architecture read_architecture(const std::filesystem::path& folder,
                                const std::optional<std::filesystem::path>& adapter = {},
                                const std::optional<Json>& head_config = {});

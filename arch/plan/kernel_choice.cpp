@@ -1,6 +1,7 @@
 #include "arch/plan/kernel_choice.h"
 
 #include "common/base/jobs.h"
+#include "common/spec/adapters.h"
 #include "common/spec/resolve.h"
 
 namespace hone::arch {
@@ -41,7 +42,9 @@ Dtype choose_dtype(const JobTraits& job, const Abilities& device) {
 
 std::int64_t widest_margin(const JobTraits& job) {
   // A query, a key and a value stack their ranks.
-  return (3 * job.lora->rank + kMarginStep - 1) / kMarginStep * kMarginStep;
+  const std::int64_t rank =
+      job.lora->target_parameters.empty() ? job.lora->highest_rank() : job.lora->rank;
+  return (3 * rank + kMarginStep - 1) / kMarginStep * kMarginStep;
 }
 
 // The device's kernels that this job can use.
@@ -54,7 +57,10 @@ KernelSet candidates(const JobTraits& job, Dtype dtype, const Abilities& device)
   };
 
   only_if(in_4_bits, {kNf4});
-  only_if(spec::generates(job.spec), {kThinProducts, kPagedAttention, kSampling});
+  only_if(spec::generates(job.spec), {kThinProducts});
+  // An evaluation writes a few answers, and any calls of tools.
+  only_if(spec::generates(job.spec) || (spec::validates(job.spec) && !job.model.gives_scores),
+          {kPagedAttention, kSampling});
   only_if(spec::method_of(job.spec) == spec::Method::kDistill, {kDivergence});
   only_if(job.model.count_of<DeltaNet>() > 0, {kDeltaRule});
   only_if(job.model.count_of<Experts>() > 0, {kRouting, kGroupedProducts});
@@ -63,7 +69,9 @@ KernelSet candidates(const JobTraits& job, Dtype dtype, const Abilities& device)
   only_if(kernels.has(kLinear), {kAlignedHead, kWideLora});
   // cuDNN's backward pass cannot be made repeatable.
   only_if(!job.spec.full_determinism(), {kCudnnAttention});
-  only_if(job.lora && job.lora->dropout == 0 && spec::trains(job.spec) && !in_4_bits, {kWideLora});
+  only_if(job.lora && job.lora->dropout == 0 && spec::trains(job.spec) && !in_4_bits &&
+              !job.spec.load_in_8bit(),
+          {kWideLora});
   return kernels;
 }
 
@@ -183,7 +191,7 @@ std::vector<std::string> unmet_experiments(const KernelPlan& plan, const v1::Job
   expect("flash_attention", plan.has(kFlashAttention),
          "half precision on an Ampere card or later that passed its self-test");
   expect("wide_lora", plan.has(kWideLora),
-         "LoRA's training without dropout, fp8, 4 bits or stage 3");
+         "LoRA's training without dropout, fp8, 4 or 8 bits, or stage 3");
   expect("plain_lora", spec::uses_lora(spec) || spec.has_adapter_name_or_path(), "LoRA");
   return warnings;
 }

@@ -77,11 +77,18 @@ MemoryModel::MemoryModel(Architecture model, const v1::JobSpec& spec,
 void MemoryModel::count_inputs(const Module& linear, const std::optional<LoraConfig>& lora) {
   const double element = plan().element_size();
   KeptInputs& kept = inputs_[linear.unit];
-  const auto adapted = std::ranges::count_if(
-      linear.parts, [&](const Module::Part& part) { return lora && lora->adapts(linear, part); });
-  if (adapted > 0 && plan().margin == 0)
-    (linear.reads_source ? kept.per_source_token : kept.per_token) +=
-        element * lora->rank * adapted;
+  double& per_token = linear.reads_source ? kept.per_source_token : kept.per_token;
+  int adapted = 0;
+  double outputs = 0;
+  for (const Module::Part& part : linear.parts) {
+    outputs += part.rows;
+    if (!lora || !lora->adapts(linear, part)) continue;
+    ++adapted;
+    if (plan().margin == 0) per_token += element * lora->term_for(linear, part).rank;
+    // Under dropout, DoRA keeps each part's own input, and its product with that.
+    if (lora->is_dora && mode_.drops_inputs) per_token += element * (linear.columns + part.rows);
+  }
+  if (adapted > 0 && lora->is_dora && !mode_.drops_inputs) per_token += element * outputs;
   // The encoder's output is counted once, for all blocks.
   if (linear.reads_source || (!mode_.trains_weights && adapted == 0)) return;
   // FP8 keeps a trained weight's input as one byte a value.

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "common/base/jobs.h"
+#include "common/spec/adapters.h"
 #include "common/spec/ranks.h"
 #include "common/spec/resolve.h"
 
@@ -48,7 +49,7 @@ std::vector<Change> ways_to_save(const Architecture& model, const v1::JobSpec& s
     }
     changes.emplace_back("lora_r: 16", to_lora);
   }
-  const bool may_quantise = !spec.load_in_4bit() && !model.stored_in_4_bits &&
+  const bool may_quantise = !spec::quantises(spec) && !model.stored_in_4_bits &&
                             spec.dtype() != "fp8" && !spec.freeze_language_model();
   const bool may_halve = spec.dtype() == "auto" || spec.dtype() == "fp32";
   for (const auto& [quantises, halves] :

@@ -10,8 +10,9 @@ namespace {
 using Kind = Module::Kind;
 using State = spec::OptimizerKind::State;
 
-// A block of 32 or 64 values has half a byte for each, and its scale.
-double bytes_in_4_bits(Storage storage, bool nested) {
+// For each value. In 4 bits, a block of 32 or 64 has a scale; in 8 bits, a row has.
+double packed_bytes(Storage storage, bool nested, double columns) {
+  if (storage == Storage::kInt8) return 1 + kFloatBytes / columns;
   if (storage == Storage::kMxfp4) return 0.5 + 1.0 / 32;
   return 0.5 + (nested ? 1 + kFloatBytes / 256 : kFloatBytes) / 64;
 }
@@ -65,7 +66,10 @@ struct Counter {
       add_trained({term.path + ".lora_A", Kind::kLinear, term.down_shape[0], term.down_shape[1]},
                   unit);
       add_trained({term.path + ".lora_B", Kind::kLinear, term.up_shape[0], term.up_shape[1]}, unit);
+      if (lora->is_dora) add_trained({term.path, Kind::kNorm, part.rows}, unit);
     }
+    if (const auto* tokens = lora ? lora->tokens_of(module) : nullptr)
+      add_trained({part.path, Kind::kBareTensor, std::ssize(*tokens), module.columns}, unit);
     if (module.is_unused || module.is_tied || module.is_constant) return;
 
     const double values =
@@ -80,7 +84,8 @@ struct Counter {
     } else {
       const bool nested =
           model.stored_in_4_bits ? model.stored_in_4_bits->nested : spec.use_bnb_nested_quant();
-      const double size = storage == Storage::kDense ? element : bytes_in_4_bits(storage, nested);
+      const double size =
+          storage == Storage::kDense ? element : packed_bytes(storage, nested, module.columns);
       const double margin = is_adapted && in_block ? plan.margin : 0;
       unit.frozen_bytes += size * (values + margin * (part.rows + module.columns)) +
                            (module.has_bias ? element * part.rows : 0);

@@ -29,6 +29,7 @@ std::optional<std::string> obstacle_to_sharing(const v1::JobSpec& spec, const Ar
   if (!spec::applies_dropout(spec)) return std::nullopt;
   if (lora && lora->dropout > 0)
     return fmt::format("lora_dropout is {}, and each row has its own masks", lora->dropout);
+  if (spec.neftune_noise_alpha() > 0) return "neftune_noise_alpha gives each row its own noise";
   if (has_dropout(model)) return "the model has dropout, and each row has its own masks";
   return std::nullopt;
 }

@@ -1,12 +1,17 @@
 #include <absl/strings/str_replace.h>
 
 #include "client/cli/commands.h"
-#include "client/cli/examples.h"
+#include "client/cli/dry_run.h"
+#include "client/cli/model_job.h"
 #include "client/cli/present.h"
+#include "client/local_inputs.h"
 #include "common/base/machine.h"
 #include "common/base/text.h"
+#include "common/spec/job_reference.h"
 #include "common/spec/resolve.h"
+#include "data/prepare/findings.h"
 #include "data/prepare/forecast.h"
+#include "data/prepare/shown_examples.h"
 
 namespace hone::cli {
 namespace {
@@ -25,6 +30,8 @@ Table tabulate(const DataReport& report, const v1::JobSpec& spec) {
     return part.files_size() > 1 ? fmt::format("{} ({} files)", part.name(), part.files_size())
                                  : part.name();
   });
+  if (std::ranges::any_of(report.parts(), &DataReport::Part::shares_size))
+    add("mixture", data::describe_shares);
   add("shape", data::describe_shapes);
   add("ignored fields", [](Part part) {
     return part.unused_fields().empty() ? "none"
@@ -63,38 +70,27 @@ Table tabulate(const DataReport& report, const v1::JobSpec& spec) {
   return table;
 }
 
-// By kind of device, each figure under its title.
-Json forecast_memory(const DryRun& run, std::int64_t device_bytes) {
-  constexpr std::int64_t kUsualGpuBytes = std::int64_t{80} << 30;
-  const v1::Job& job = run.task().job();
-  Json devices = Json::object();
-  for (const std::string kind : {"cpu", "cuda"}) {
-    if (job.spec().backend() != "auto" && (job.spec().backend() == "cpu") != (kind == "cpu"))
-      continue;
-    v1::Device device;
-    device.set_id(kind);
-    if (kind == "cuda") device.set_compute_capability(kAda);
-    device.set_memory_bytes(device_bytes > 0 ? device_bytes
-                            : kind == "cpu"  ? usable_memory() / job.spec().num_processes()
-                                             : kUsualGpuBytes);
-    const auto [layout, peak, least, stage] =
-        data::forecast(run.task(), run.task().output_dir(), device);
-    devices[kind] = {{"device_bytes", device.memory_bytes()},
-                     {"frozen_weights_bytes", peak.frozen_weights},
-                     {"trained_weights_bytes", peak.trained_weights},
-                     {"gradients_bytes", peak.gradients},
-                     {"optimizer_bytes", peak.optimizer},
-                     {"activations_bytes", peak.activations},
-                     {"workspace_bytes", peak.workspace},
-                     {"peak_bytes", peak.total()},
-                     {"on_the_host_bytes", peak.on_host},
-                     {"smallest_device_bytes", least},
-                     {"tokens_per_pass", layout.tokens_per_pass},
-                     {"recomputed_blocks", layout.recomputed_blocks},
-                     {"obstacle", why_too_large(job.summary(), device).value_or("")}};
-    if (job.spec().num_processes() > 1) devices[kind]["zero_stage"] = stage;
+void print_examples(const Json& shown) {
+  for (const Json& example : shown) {
+    std::string text = fmt::format("\n== {}: {}", example["place"].get<std::string>(),
+                                   counted(example["tokens"], "token"));
+    if (example["learnt_tokens"] > 0)
+      text += fmt::format(", {} of them ⟦learnt⟧", example["learnt_tokens"].dump());
+    for (const char* target : {"label", "margin"}) {
+      if (example.contains(target)) text += fmt::format(", {} {}", target, example[target].dump());
+    }
+    const bool is_pair = example.contains("is_pair");
+    for (const char* lead = is_pair ? "\n-- chosen:\n" : "\n";
+         const Json& sequence : example["sequences"]) {
+      text += std::exchange(
+          lead, is_pair ? "\n-- rejected:\n" : "\n-- packed with it, and unseen by it:\n");
+      for (const Json& piece : sequence) {
+        const std::string words = piece["text"];
+        text += piece["learnt"] == true ? fmt::format("⟦{}⟧", words) : words;
+      }
+    }
+    fmt::print("{}\n", without_controls(text, "\n"));
   }
-  return devices;
 }
 
 void print_memory(const Json& devices) {
@@ -116,32 +112,26 @@ void print_memory(const Json& devices) {
   }
 }
 
-void print_findings(const DryRun& run, const Json& memory, const Json& shown, bool as_json) {
-  const v1::Summary& summary = run.task().job().summary();
-  const std::vector notes =
-      memory.empty() ? std::vector<std::string>() : data::notes_on(run.task());
-  if (as_json) {
-    Json json = to_json(summary);
-    json.update(to_json(run.report()));
-    json["memory"] = memory;
-    json["notes"] = notes;
-    json["shown"] = shown;
-    return print_json(json);
+void print_findings(const Json& findings, const v1::JobSpec& spec, bool as_json) {
+  if (as_json) return print_json(findings);
+  DataReport report;
+  take_known_fields(findings, report);
+  print_table(tabulate(report, spec));
+  fmt::print("\n{}\n", counted(report.bad_row_count(), "bad row"));
+  if (findings["examples_per_step"] > 0) {
+    fmt::print("{} of {}, {} an epoch\n", counted(findings["total_steps"], "step"),
+               counted(findings["examples_per_step"], "example"),
+               counted(findings["steps_per_epoch"], "step"));
   }
-  print_table(tabulate(run.report(), run.task().job().spec()));
-  fmt::print("\n{}\n", counted(run.report().bad_row_count(), "bad row"));
-  if (summary.examples_per_step() > 0) {
-    fmt::print("{} of {}, {} an epoch\n", counted(summary.total_steps(), "step"),
-               counted(summary.examples_per_step(), "example"),
-               counted(summary.steps_per_epoch(), "step"));
-  }
-  for (const std::string& note : notes) fmt::print("{}\n", note);
-  if (!memory.empty()) print_memory(memory);
-  print_examples(shown);
+  for (const std::string note : findings["notes"]) fmt::print("{}\n", note);
+  if (!findings["memory"].empty()) print_memory(findings["memory"]);
+  print_examples(findings["shown"]);
+  std::fflush(stdout);
 }
 
 void check_flags(const Options& options, const Task& task) {
-  if ((!options.dump_file.empty() || options.show > 0) && !spec::trains(task.job().spec())) {
+  if ((!options.dump_file.empty() || options.check.show() > 0) &&
+      !spec::trains(task.job().spec())) {
     refuse("--dump and --show need rows to train on");
   }
   for (const Task::DataFile& file : task.uploads()) {
@@ -151,23 +141,42 @@ void check_flags(const Options& options, const Task& task) {
   }
 }
 
+// Only the server has the files of a `job:ID`.
+void check_on_server(const Options& options, v1::Job job) {
+  if (!options.dump_file.empty()) refuse("--dump needs a model on this machine, or on the Hub");
+  job.set_kind(v1::Job::CHECK);
+  *job.mutable_check() = options.check;
+  const TemporaryFolder folder;
+  run_model_job(
+      options, job, folder.path(), [](const auto&) {},
+      [&](const client::Client& client, const v1::Job& ended) {
+        client.download(ended.result(), folder.path());
+        client.remove(ended.name());
+      });
+  const Json findings = read_json(folder.path() / data::kFindingsFile);
+  print_findings(findings, job.spec(), options.json);
+  if (findings.contains("refusal")) refuse("{}", findings["refusal"].get<std::string>());
+}
+
 }  // namespace
 
 void check(const Options& options) {
-  DryRun run(parse_job(options), options.stop);
+  const v1::Job job = parse_job(options);
+  if (spec::first_job_reference(job)) return check_on_server(options, job);
+  DryRun run(job, options.stop);
   check_flags(options, run.task());
+  const auto print = [&](bool is_whole) {
+    print_findings(data::findings_of(run.task(), options.check, is_whole), run.task().job().spec(),
+                   options.json);
+  };
   try {
     run.prepare();
   } catch (const Error&) {
-    if (!run.report().parts().empty())
-      print_findings(run, Json::object(), Json::array(), options.json);
-    std::fflush(stdout);
+    if (!run.report().parts().empty()) print(/*is_whole=*/false);
     throw;
   }
-  if (!options.dump_file.empty()) dump_examples(run, options.dump_file);
-  print_findings(run, forecast_memory(run, options.max_device_memory),
-                 options.show > 0 ? shown_examples(run, options.show) : Json::array(),
-                 options.json);
+  if (!options.dump_file.empty()) data::dump_examples(run.task(), options.dump_file);
+  print(/*is_whole=*/true);
 }
 
 }  // namespace hone::cli

@@ -3,10 +3,12 @@
 
 #include <spdlog/spdlog.h>
 
+#include "client/cli/following.h"
 #include "client/cli/present.h"
 #include "client/cli/progress.h"
 #include "client/local_inputs.h"
 #include "client/output_folder.h"
+#include "client/push.h"
 #include "client/tensorboard.h"
 #include "common/base/stop.h"
 #include "common/spec/parse.h"
@@ -18,20 +20,6 @@ namespace {
 
 using client::Client;
 using client::short_name;
-
-// A mistyped path would otherwise wait for ever for a worker that has it.
-void check_remote_folders(const Client& client, const v1::JobSpec& spec) {
-  for (const auto& named : spec::named_models(spec)) {
-    const std::string& path = named.second;
-    if (!path.starts_with('/') || fs::is_directory(path)) continue;
-    const auto has_it = [&](const v1::Worker& worker) {
-      return is_within(path, worker.model_root());
-    };
-    if (std::ranges::none_of(client.workers(), has_it)) {
-      refuse("{} is not a folder here, nor under a connected worker's --model_root", path);
-    }
-  }
-}
 
 void tell_state(const Options& options, const v1::Job& job) {
   if (options.json) print_json(job_to_json(job));
@@ -63,28 +51,53 @@ void require_success(const v1::Job& job) {
        v1::Job::State_Name(job.state()));
 }
 
+void check_remote_folders(const Client& client, const v1::JobSpec& spec) {
+  for (const auto& named : spec::named_models(spec)) {
+    const std::string& path = named.second;
+    if (!path.starts_with('/') || fs::is_directory(path)) continue;
+    const auto has_it = [&](const v1::Worker& worker) {
+      return is_within(path, worker.model_root());
+    };
+    if (std::ranges::none_of(client.workers(), has_it)) {
+      refuse("{} is not a folder here, nor under a connected worker's --model_root", path);
+    }
+  }
+}
+
+void warn_of_idle_keys(const v1::JobSpec& spec) {
+  if (spec.has_logging_dir())
+    spdlog::warn(
+        "warning: nothing is written to logging_dir; `hone download` writes the event file");
+  if (spec.has_output_dir())
+    spdlog::warn("warning: nothing is written to output_dir; `hone download` fetches the result");
+  warn_of_idle_trackers(spec);
+}
+
 void submit(const Options& options) {
   v1::Job job = parse_job(options);
   const auto inputs = client::find_local_inputs(job, client::Models::kUpload);
-  v1::Job resolved = job;
-  for (const std::string& notice : spec::resolve(resolved)) spdlog::warn("warning: {}", notice);
-  if (job.spec().has_logging_dir()) {
-    spdlog::warn(
-        "warning: nothing is written to logging_dir; `hone download` writes the event file");
-  }
-  if (job.spec().has_output_dir()) {
-    spdlog::warn("warning: nothing is written to output_dir; `hone download` fetches the result");
-  }
-
+  for (const std::string& notice : client::resolve_ahead(job).second)
+    spdlog::warn("warning: {}", notice);
+  warn_of_idle_keys(job.spec());
   const Client client = connect(options);
   check_remote_folders(client, job.spec());
+  std::optional<hub::Destination> destination;
+  if (job.spec().push_to_hub() && options.follow)
+    destination = client::find_destination(job.spec(), options.stop);
   const v1::Job queued = client.submit(job, inputs, options.request_id);
   const std::string id = short_name(queued.name());
   if (!options.json) fmt::print("{}\n", id);
   if (options.follow) {
     std::fflush(stdout);
-    return see_through(options, id, job.spec().reward_command());
+    see_through(options, id, job.spec().reward_command());
+    if (destination) push_job(client, {id}, *destination);
+    return;
   }
+  if (job.spec().push_to_hub())
+    spdlog::warn(
+        "warning: without --follow, nothing is pushed; `hone push --job {}` does that later", id);
+  if (spec::reports_to(job.spec(), "mlflow"))
+    spdlog::info("`hone wait {}` sends the figures to MLflow", id);
   if (!queued.obstacle().empty()) spdlog::warn("waiting: {}", queued.obstacle());
   if (job.spec().has_reward_command())
     spdlog::warn(
@@ -137,7 +150,7 @@ void download(const Options& options) {
     if (!options.overwrite) output.require_empty();
     if (spec::trains(job.spec())) output.replace_after(INT64_MAX);
     output.write_result(client, job.result());
-    if (spec::reports_to_tensorboard(job.spec())) {
+    if (spec::reports_to(job.spec(), "tensorboard")) {
       const client::EventFile board(output.runs(), job);
       for (const v1::Event& event : client.history(options.job)) board.add(event);
     }

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "client/client.h"
+#include "common/hub/upload.h"
+#include "common/spec/job_reference.h"
 
 namespace hone::cli {
 
@@ -29,9 +31,13 @@ struct Options {
   std::string request_id;
   std::string reward_command;
   std::string dump_file;
-  std::size_t show = 0;
+  v1::Check check;
+  std::string recipe;
   std::string job_file = "job.yaml";
+  std::vector<std::string> axes;
+  bool stop_behind = false;
   std::size_t limit = 50;
+  v1::ListJobsRequest filter;
   bool follow = false;
   bool all_events = false;
   std::string format;
@@ -57,7 +63,6 @@ struct Options {
 
   std::string output;
   v1::Conversion conversion;
-  std::int64_t max_device_memory = 0;
 };
 
 void run(const Options& options);
@@ -70,6 +75,8 @@ void predict(const Options& options);
 void export_model(const Options& options);
 
 void submit(const Options& options);
+void sweep(const Options& options);
+void push(const Options& options);
 void list_jobs(const Options& options);
 void list_workers(const Options& options);
 void list_checkpoints(const Options& options);
@@ -89,6 +96,8 @@ void create_token(const Options& options);
 void list_tokens(const Options& options);
 void revoke_token(const Options& options);
 void doctor(const Options& options);
+// What the Python client must know as this one does, as JSON.
+void print_tables(const Options& options);
 // `hone doctor --device`.
 void doctor_device(const Options& options);
 
@@ -96,10 +105,15 @@ client::Endpoint endpoint_of(const Options& options);
 client::Client connect(const Options& options);
 // Parses the job keys, and prints their notices.
 v1::Job parse_job(const Options& options);
-// Prints a job's log to its end, and is its scorer meanwhile if there is a command. Throws unless
-// it succeeds.
-void see_through(const Options& options, const std::string& id,
-                 const std::string& reward_command = "");
+// For a job that goes to a server.
+void warn_of_idle_keys(const v1::JobSpec& spec);
+// A mistyped path would otherwise wait for ever for a worker that has it.
+void check_remote_folders(const client::Client& client, const v1::JobSpec& spec);
+// Of jobs and of folders of results.
+void write_report(const Options& options, const std::vector<std::string>& names);
+void push_job(const client::Client& client, const spec::JobReference& job,
+              const hub::Destination& destination);
+void push_result(const fs::path& folder, const hub::Destination& destination);
 // Throws unless the job succeeded, with its own reason if it has one.
 void require_success(const v1::Job& job);
 

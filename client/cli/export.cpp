@@ -20,7 +20,8 @@ v1::Job export_job(Options options) {
 }
 
 void report_end(const Options& options, const v1::Job& ended) {
-  spdlog::info("the export is in {}", options.output);
+  if (!options.output.empty()) spdlog::info("the export is in {}", options.output);
+  if (options.output.empty() && !options.json) fmt::print("{}\n", client::short_name(ended.name()));
   if (options.json) print_json(job_to_json(ended));
 }
 
@@ -62,8 +63,14 @@ void export_file(const Options& options, const v1::Job& job) {
 }  // namespace
 
 void export_model(const Options& options) {
-  (options.conversion.format() == "gguf" ? export_file : export_folder)(options,
-                                                                        export_job(options));
+  const v1::Job job = export_job(options);
+  if (!options.output.empty())
+    return (options.conversion.format().starts_with("gguf") ? export_file : export_folder)(options,
+                                                                                           job);
+  if (!spec::first_job_reference(job)) refuse("--output is missing: say where the export goes");
+  run_model_job(
+      options, job, {}, [](const auto&) {},
+      [&](const client::Client&, const v1::Job& ended) { report_end(options, ended); });
 }
 
 }  // namespace hone::cli

@@ -3,7 +3,10 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/dry_run.h"
+#include "client/local_inputs.h"
+#include "client/recipes/recipe.h"
 #include "common/base/text.h"
+#include "common/spec/adapters.h"
 #include "common/spec/reference.h"
 #include "common/spec/resolve.h"
 
@@ -39,8 +42,7 @@ JobSpec first_choices(const JobSpec& given, const JobSpec& resolved,
   spec.set_learning_rate(is_open || spec::uses_lora(resolved) ? 2e-4 : 2e-5);
   spec.set_per_device_train_batch_size(spec.per_device_train_batch_size());
   if (!given.has_max_steps()) spec.set_num_train_epochs(spec.num_train_epochs());
-  if (rows.rows() >= kRowsToHoldOut && !given.has_do_eval() &&
-      !spec::has_part(resolved, spec::kValidationKey)) {
+  if (rows.rows() >= kRowsToHoldOut && !given.has_do_eval() && !spec::validates(resolved)) {
     spec.set_validation_split_percentage(5);
   }
   spec.set_output_dir("out");
@@ -71,13 +73,37 @@ std::string job_file(const JobSpec& spec, const data::DataReport::Part& rows,
   return text;
 }
 
-}  // namespace
+// A recipe has made its choices, and may name data and a model that only its own machine has.
+std::string job_file_from_recipe(const Options& options, const JobSpec& flags) {
+  const client::Recipe recipe = client::Recipe::translate(expand_home(options.recipe));
+  v1::Job job;
+  JobSpec& spec = *job.mutable_spec() = recipe.spec();
+  for (const spec::Field* field : spec::all_fields()) {
+    if (spec::is_set(flags, *field)) JobSpec::GetReflection()->ClearField(&spec, field);
+  }
+  spec.MergeFrom(flags);
+  if (spec.has_hub_token()) spec.set_hub_token("true");
+  std::string text = job_file(spec, {}, 0);
+  if (!recipe.left_out().empty()) text += "\n# Not carried over from the recipe:\n";
+  for (const std::string& line : recipe.left_out()) {
+    spdlog::warn("not carried over: {}", without_controls(line));
+    text += fmt::format("# - {}\n", without_controls(line));
+  }
+  try {
+    client::resolve_ahead(job);
+  } catch (const Error& error) {
+    spdlog::warn("warning: the job will be refused as it stands: {}", error.what());
+  }
+  return text;
+}
 
-void init(const Options& options) {
-  const fs::path path = expand_home(options.job_file);
-  if (fs::exists(fs::symlink_status(path)))
-    refuse("{} exists; choose another with --output", options.job_file);
-  const v1::Job job = parse_job(options);
+std::string first_job_file(const Options& options, const v1::Job& job) {
+  if (spec::first_job_reference(job)) {
+    client::resolve_ahead(job);
+    JobSpec spec = job.spec();
+    if (spec.has_hub_token()) spec.set_hub_token("true");
+    return job_file(spec, {}, 0);
+  }
   DryRun run(job, options.stop);
   try {
     run.prepare();
@@ -93,7 +119,18 @@ void init(const Options& options) {
   JobSpec spec = spec::trains(resolved) ? first_choices(job.spec(), resolved, rows) : JobSpec();
   spec.MergeFrom(job.spec());
   if (resolved.has_hub_token()) spec.set_hub_token("true");
-  write_file(path, job_file(spec, rows, run.report().bad_row_count()));
+  return job_file(spec, rows, run.report().bad_row_count());
+}
+
+}  // namespace
+
+void init(const Options& options) {
+  const fs::path path = expand_home(options.job_file);
+  if (fs::exists(fs::symlink_status(path)))
+    refuse("{} exists; choose another with --output", options.job_file);
+  const v1::Job job = parse_job(options);
+  write_file(path, options.recipe.empty() ? first_job_file(options, job)
+                                          : job_file_from_recipe(options, job.spec()));
   spdlog::info("wrote {0}; try `hone check {0} --show 3`, and then `hone run {0}`",
                options.job_file);
 }

@@ -4,6 +4,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
 #include "common/base/text.h"
+#include "common/spec/data_parts.h"
 
 namespace hone::cli {
 namespace {
@@ -28,16 +29,35 @@ std::string progress_of(const v1::Job& job) {
   return total > 0 ? fmt::format("{}/{}", job.step(), total) : "";
 }
 
+// For training, its method.
+std::string kind_of(const v1::Job& job) {
+  return job.kind() == v1::Job::TRAIN ? job.spec().method()
+                                      : absl::AsciiStrToLower(v1::Job::Kind_Name(job.kind()));
+}
+
+std::string latest(const v1::Job& job, const std::string& metric) {
+  return job.metrics().contains(metric) ? fmt::format("{:.4f}", job.metrics().at(metric)) : "";
+}
+
+std::string validation_loss_of(const v1::Job& job) {
+  const std::vector<spec::DataPart> sets = spec::validation_parts(job.spec());
+  return sets.empty() ? "" : latest(job, sets.front().prefix + "loss");
+}
+
 }  // namespace
 
 void list_jobs(const Options& options) {
   const std::size_t limit = options.limit == 0 ? SIZE_MAX : options.limit;
-  print_list(options, connect(options).jobs(limit), job_to_json,
-             {"ID", "STATE", "STEP", "PRIORITY", "SUBMITTED", "USER", "MODEL", "NAME"},
+  print_list(options, connect(options).jobs(limit, options.filter), job_to_json,
+             {"ID", "STATE", "STEP", "KIND", "LOSS", "EVAL LOSS", "PRIORITY", "SUBMITTED", "USER",
+              "MODEL", "NAME"},
              [](const v1::Job& job) -> Row {
                return {short_name(job.name()),
                        v1::Job::State_Name(job.state()),
                        progress_of(job),
+                       kind_of(job),
+                       latest(job, "loss"),
+                       validation_loss_of(job),
                        std::to_string(job.spec().priority()),
                        format_time(job.create_time()),
                        job.owner(),
@@ -108,6 +128,9 @@ void status(const Options& options) {
                 {"step", progress_of(job)},
                 {"attempt", job.attempt() > 0 ? std::to_string(job.attempt()) : ""},
                 {"model", job.spec().model_name_or_path()},
+                {"began from", job.lineage().empty() ? "" : job.lineage(0).reference()},
+                {"loss", latest(job, "loss")},
+                {"eval loss", validation_loss_of(job)},
                 {"worker", short_name(job.worker())},
                 {"submitted", format_time(job.create_time())},
                 {"started", job.has_start_time() ? format_time(job.start_time()) : ""},

@@ -1,12 +1,13 @@
-// The commands that follow a job's log.
+// `hone logs`.
 #include <google/protobuf/util/time_util.h>
 
 #include <array>
 
 #include "client/cli/commands.h"
+#include "client/cli/following.h"
 #include "client/cli/present.h"
 #include "client/cli/progress.h"
-#include "client/cli/scorer.h"
+#include "common/spec/data_parts.h"
 #include "common/spec/resolve.h"
 
 namespace hone::cli {
@@ -31,9 +32,15 @@ constexpr std::array kColumns = {"time",
 // Those, and then the metrics of the job's method.
 std::vector<std::string> columns_for(const v1::JobSpec& spec) {
   std::vector<std::string> columns(kColumns.begin(), kColumns.end());
-  if (spec::method_of(spec) == spec::Method::kSft) return columns;
-  for (const std::string prefix : {"", "eval_", "predict_"}) {
-    for (const std::string& name : spec::main_metrics(spec)) columns.push_back(prefix + name);
+  const auto add = [&](const std::string& name) {
+    if (std::ranges::count(columns, name) == 0) columns.push_back(name);
+  };
+  std::vector<std::string> prefixes = {"eval_", "predict_"};
+  if (spec::method_of(spec) != spec::Method::kSft) prefixes.insert(prefixes.begin(), "");
+  for (const spec::DataPart& part : spec::validation_parts(spec)) prefixes.push_back(part.prefix);
+  for (const std::string& prefix : prefixes) {
+    add(prefix + "loss");
+    for (const std::string& name : spec::main_metrics(spec)) add(prefix + name);
   }
   return columns;
 }
@@ -56,14 +63,6 @@ std::optional<std::string> line_for(const v1::Event& event, const std::string& f
   if (format == "csv") return csv_row(event, columns);
   if (format == "jsonl") return to_json(event).dump();
   return format_time(event.create_time()) + "  " + describe(event);
-}
-
-v1::Job follow(const Options& options, const std::string& job, std::int64_t after_sequence,
-               const std::function<void(const v1::WatchJobResponse&)>& on_news) try {
-  return connect(options).watch(job, true, on_news, after_sequence);
-} catch (const Error& error) {
-  if (error.code() != Code::kCancelled) throw;
-  fail(Code::kCancelled, "detached from job {0}, which `hone cancel {0}` would stop", job);
 }
 
 }  // namespace
@@ -94,33 +93,6 @@ void logs(const Options& options) {
     print(news.events());
     progress.update(news);
   });
-}
-
-void see_through(const Options& options, const std::string& id, const std::string& reward_command) {
-  std::optional<Scorer> scorer;
-  if (!reward_command.empty())
-    scorer.emplace(endpoint_of(options), connect(options).get(id), reward_command, options.stop);
-  Progress progress;
-  const v1::Job job = follow(options, id, 0, [&](const v1::WatchJobResponse& news) {
-    progress.print_events(news);
-    progress.update(news);
-    if (scorer && !is_final(news.job().state())) scorer->check();
-  });
-  if (options.json) print_json(job_to_json(job));
-  require_success(job);
-}
-
-void wait(const Options& options) { see_through(options, options.job); }
-
-void score(const Options& options) {
-  const std::int64_t columns =
-      std::ssize(spec::scorer_columns(connect(options).get(options.job).spec()));
-  if (columns == 0) refuse("job {} has no reward_command, and no reward_funcs", options.job);
-  if (columns > 1)
-    refuse("job {} has {} reward_funcs, and a command gives one reward; use Job.score in Python",
-           options.job, columns);
-  if (options.reward_command.empty()) refuse("reward_command is empty");
-  see_through(options, options.job, options.reward_command);
 }
 
 }  // namespace hone::cli

@@ -1,3 +1,4 @@
+#include <absl/strings/ascii.h>
 #include <spdlog/spdlog.h>
 
 #include "arch/families/families.h"
@@ -6,6 +7,7 @@
 #include "common/base/log.h"
 #include "common/base/program.h"
 #include "common/base/stop.h"
+#include "common/base/text.h"
 #include "common/rpc/connection.h"
 #include "common/spec/reference.h"
 #include "common/spec/resolve.h"
@@ -23,12 +25,14 @@ class CommandLine {
     add_generate();
     add_predict();
     add_export();
+    add_push();
     add_administration();
     add("keys", "Print the reference of job keys, in Markdown",
         [](const Options&) { fmt::print("{}", spec::reference_page()); });
     add("families", "Print the table of model families, in Markdown",
         [](const Options&) { fmt::print("{}", arch::families_page()); });
     add("prepare", "", serve_dry_runs)->group("");
+    add("tables", "", print_tables)->group("");
   }
 
   int run(int argc, char** argv) {
@@ -73,7 +77,7 @@ class CommandLine {
 
   CLI::App* add_for_job(const std::string& name, const std::string& description, Command command) {
     CLI::App* sub = add_remote(name, description, command);
-    sub->add_option("JOB", options_.job, "The job's id")->required();
+    sub->add_option("JOB", options_.job, "The job's id, or its run_name")->required();
     return sub;
   }
 
@@ -95,20 +99,24 @@ class CommandLine {
                        "A repeat with the same id gives the same job");
     queued->add_flag("-f,--follow", options_.follow,
                      "Follow the job to its end, and run its reward_command");
-    CLI::App* dry =
-        with_json(add("check", "Check a job's keys and rows, without weights or a server", check));
+    CLI::App* dry = add_remote(
+        "check", "Check a job's keys and rows, without weights; only job:ID needs a server", check);
     dry->add_option("--dump", options_.dump_file,
                     "Write each training example's ids and labels to this file");
-    dry->add_option("--show", options_.show,
-                    "Print this many training examples, with what is learnt marked")
+    dry->add_option_function<int>(
+           "--show", [this](int count) { options_.check.set_show(count); },
+           "Print this many training examples, with what is learnt marked")
         ->check(CLI::NonNegativeNumber);
-    dry->add_option(
-           "--max_device_memory", options_.max_device_memory,
+    dry->add_option_function<std::int64_t>(
+           "--max_device_memory",
+           [this](std::int64_t bytes) { options_.check.set_device_memory_bytes(bytes); },
            "Plan for devices of this size, such as 24GiB, and not for this CPU and a GPU of 80GiB")
         ->transform(as_bytes());
     CLI::App* first = add("init", "Write a commented job file for a model and its data", init);
     first->add_option("--output", options_.job_file, "The job file")->capture_default_str();
-    for (CLI::App* sub : {here, queued, dry, first}) {
+    first->add_option("--from", options_.recipe,
+                      "Translate this recipe of Axolotl or LLaMA-Factory");
+    for (CLI::App* sub : {here, queued, add_sweep(), dry, first}) {
       sub->allow_extras()->footer([] {
         return "The job is an optional YAML or JSON file followed by these keys as flags, which "
                "win.\n" +
@@ -117,17 +125,81 @@ class CommandLine {
     }
   }
 
-  void add_job_commands() {
-    add_remote("jobs", "List jobs, newest first", list_jobs)
-        ->add_option("--limit", options_.limit, "The most to list; 0 for all")
+  CLI::App* add_sweep() {
+    CLI::App* sub =
+        add_remote("sweep", "Submit a job for each combination of settings, and rank them", sweep);
+    sub->add_option("--over", options_.axes, "KEY=A,B: the values to try; may be repeated")
+        ->required()
+        ->allow_extra_args(false)
+        ->take_all();
+    sub->add_flag("--stop_behind", options_.stop_behind,
+                  "Cancel a run whose evaluations are worse than the median of the others'");
+    sub->add_option("--output", options_.report_file, "The report's file")->capture_default_str();
+    return sub;
+  }
+
+  void add_listing() {
+    CLI::App* sub = add_remote("jobs", "List jobs, newest first", list_jobs);
+    v1::ListJobsRequest& filter = options_.filter;
+    sub->add_option("--limit", options_.limit, "The most to list; 0 for all")
         ->capture_default_str();
+    sub->add_option_function<std::vector<std::string>>(
+           "--state",
+           [&](const std::vector<std::string>& names) {
+             for (const std::string& name : names)
+               filter.add_states(
+                   static_cast<v1::Job::State>(v1::Job::State_descriptor()
+                                                   ->FindValueByName(absl::AsciiStrToUpper(name))
+                                                   ->number()));
+           },
+           "Only those in these states")
+        ->delimiter(',')
+        ->take_all()
+        ->check(CLI::IsMember(
+            {"preparing", "queued", "running", "paused", "succeeded", "failed", "cancelled"},
+            CLI::ignore_case));
+    sub->add_option_function<std::string>(
+           "--kind",
+           [&](const std::string& name) {
+             filter.set_kind(
+                 static_cast<v1::Job::Kind>(v1::Job::Kind_descriptor()
+                                                ->FindValueByName(absl::AsciiStrToUpper(name))
+                                                ->number()));
+           },
+           "Only those of this kind")
+        ->check(CLI::IsMember({"train", "generate", "export", "check"}, CLI::ignore_case));
+    sub->add_option_function<std::string>(
+        "--owner",
+        [&](const std::string& user) { filter.set_owner(checked_utf8(user, "--owner")); },
+        "Only this user's");
+    sub->add_option_function<std::string>(
+        "--search",
+        [&](const std::string& text) { filter.set_search(checked_utf8(text, "--search")); },
+        "Only those with this text in their name or their model's");
+  }
+
+  void add_push() {
+    CLI::App* sub =
+        add_remote("push", "Upload a result to the Hub, privately unless told otherwise", push);
+    sub->allow_extras()->footer(
+        "Name a folder or job:ID first, or a job with --job.\n"
+        "These job keys say where it goes: hub_model_id, hub_private_repo, hub_revision, "
+        "hub_token.");
+    sub->add_option("--job", options_.job, "Push this job's result");
+  }
+
+  void add_job_commands() {
+    add_listing();
     add_for_job("status", "Show where a job is", status);
     CLI::App* log = add_for_job("logs", "Print a job's log", logs);
     log->add_flag("-f,--follow", options_.follow, "Go on until the job ends; Ctrl-C only detaches");
     log->add_flag("--all", options_.all_events, "Also the steps that were lost and done again");
     log->add_option("--format", options_.format, "csv has only the figures (text)")
         ->check(CLI::IsMember({"text", "csv", "jsonl"}));
-    add_for_job("wait", "Follow a job to its end; exits 0 only if it succeeded", wait);
+    add_remote("wait", "Follow jobs to their end; exits 0 only if all succeeded", wait)
+        ->add_option("JOB", options_.jobs, "The jobs' ids or names")
+        ->required()
+        ->take_all();
     add_for_job("score", "Compute a job's rewards here, and follow it to its end", score)
         ->add_option("--reward_command", options_.reward_command,
                      "A shell command that prints a reward for each JSON line")
@@ -148,7 +220,9 @@ class CommandLine {
 
     CLI::App* page =
         add_remote("report", "Write an HTML page that shows and compares jobs", report);
-    page->add_option("JOB", options_.jobs, "The jobs' ids")->required()->take_all();
+    page->add_option("JOB", options_.jobs, "The jobs' ids or names, or folders of results")
+        ->required()
+        ->take_all();
     page->add_option("--output", options_.report_file, "The page's file")->capture_default_str();
   }
 
@@ -270,12 +344,15 @@ class CommandLine {
         "These job keys also apply: " +
         fmt::to_string(fmt::join(spec::keys_of(v1::Job::EXPORT), ", ")) + ".");
     sub->add_option("--job", options_.job, "Use this job's result");
-    sub->add_option("--format", *options_.conversion.mutable_format(),
-                    "merged for a Hugging Face folder, or gguf")
+    sub->add_option(
+           "--format", *options_.conversion.mutable_format(),
+           "merged for a Hugging Face folder, gguf, gguf_adapter for the adapter alone, or ollama")
         ->required();
-    sub->add_option("--type,--dtype,--outtype", *options_.conversion.mutable_type(),
-                    "f32, f16, bf16, or for GGUF q8_0 (a folder takes its base's, and GGUF f16)");
-    sub->add_option("--output", options_.output, "The folder or the file to write")->required();
+    sub->add_option(
+        "--type,--dtype,--outtype", *options_.conversion.mutable_type(),
+        "f32, f16, bf16, or for GGUF q8_0 or q4_k_m (a folder takes its base's, and GGUF f16)");
+    sub->add_option("--output", options_.output,
+                    "The folder or the file to write; without it, the export stays on the server");
     sub->add_flag("--overwrite", options_.overwrite, "Replace what is there");
   }
 

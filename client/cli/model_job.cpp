@@ -46,7 +46,7 @@ void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
     on_success(client, ended);
   };
 
-  if (options.job.empty()) {
+  if (!spec::first_job_reference(job)) {
     if (options.server != environment("HONE_SERVER").value_or(rpc::kDefaultAddress)) {
       spdlog::warn("warning: --server has no effect: without --job, the model runs here");
     }
@@ -57,8 +57,10 @@ void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
   if (!options.device.empty() || options.threads > 0)
     spdlog::warn(
         "warning: --device and --threads have no effect: with --job, a worker runs the model");
-  const auto inputs =
-      client::find_local_inputs(job, client::Models::kUpload, options.messages_file);
+  const auto inputs = client::find_local_inputs(
+      job,
+      job.kind() == v1::Job::CHECK ? client::Models::kUploadDescription : client::Models::kUpload,
+      options.messages_file);
   const client::Client client = connect(options);
   const std::string name = client.submit(job, inputs).name();
   const std::jthread herald(

@@ -6,9 +6,9 @@
 
 namespace hone::cli {
 
-// Runs a generation or an export: on a server's worker if the options name a job, and otherwise
-// here, with its files under `scratch`. It prints the job's messages, and throws unless the job
-// succeeds.
+// Runs a generation, an export or a check: on a server's worker if it names another job, and
+// otherwise here, with its files under `scratch`. It prints the job's messages, and throws unless
+// the job succeeds.
 void run_model_job(const Options& options, v1::Job job, const fs::path& scratch,
                    const std::function<void(const v1::Event&)>& on_event,
                    const std::function<void(const client::Client&, const v1::Job&)>& on_success);

@@ -27,10 +27,20 @@ std::string describe_metrics(const google::protobuf::Map<std::string, double>& m
   return text;
 }
 
+std::string one_line(const std::string& text) { return absl::StrReplaceAll(text, {{"\n", "\\n"}}); }
+
+std::string describe_comparison(const v1::Event::Comparison& comparison) {
+  std::string text = "the answers to held-out prompts:";
+  for (const v1::Event::Comparison::Row& row : comparison.rows()) {
+    text += "\n  prompt:     " + one_line(row.prompt());
+    if (row.has_before()) text += "\n    before:   " + one_line(row.before());
+    text += "\n    after:    " + one_line(row.after());
+    if (!row.expected().empty()) text += "\n    expected: " + one_line(row.expected());
+  }
+  return text;
+}
+
 std::string describe_samples(const v1::Event::Metrics& metrics) {
-  const auto one_line = [](const std::string& text) {
-    return absl::StrReplaceAll(text, {{"\n", "\\n"}});
-  };
   std::string text;
   for (const v1::Event::Sample& sample : metrics.samples()) {
     text += fmt::format("\n  prompt: {}\n  answer{}: {}", one_line(sample.prompt()),
@@ -88,6 +98,8 @@ std::string describe(const v1::Event& event) {
                          event.resumed().step());
     case v1::Event::kCompletion:
       return fmt::format("answer {}: {}", event.completion().row() + 1, event.completion().text());
+    case v1::Event::kComparison:
+      return describe_comparison(event.comparison());
     default:
       return "(an event that this version of hone does not know)";
   }

@@ -2,11 +2,16 @@
 #include <spdlog/spdlog.h>
 
 #include "client/cli/commands.h"
+#include "client/cli/following.h"
 #include "client/cli/present.h"
 #include "client/cli/private_service.h"
 #include "client/cli/progress.h"
+#include "client/mlflow.h"
 #include "client/output_folder.h"
+#include "client/push.h"
+#include "client/report/saved_run.h"
 #include "client/tensorboard.h"
+#include "common/base/proto_json.h"
 #include "common/formats/checkpoint_folder.h"
 #include "common/spec/resolve.h"
 
@@ -100,6 +105,9 @@ void keep_checkpoints(const client::Client& client, const v1::WatchJobResponse& 
 
 void run(const Options& options) {
   v1::Job job = parse_job(options);
+  if (const auto reference = spec::first_job_reference(job))
+    refuse("{} is on a server: use `hone submit`, or fetch it with `hone download`",
+           reference->text());
   if (job.spec().output_dir().empty()) refuse("output_dir is missing: say where the result goes");
   OutputFolder output(job.spec().output_dir());
   // Its server ends with it, so no download can be taken up again.
@@ -108,7 +116,13 @@ void run(const Options& options) {
   const auto inputs = client::find_local_inputs(job, client::Models::kReadInPlace);
   claim_folder(job, output, chose_checkpoint);
 
+  warn_of_idle_trackers(job.spec());
+  std::optional<hub::Destination> destination;
+  if (job.spec().push_to_hub()) destination = client::find_destination(job.spec(), options.stop);
+
   Progress progress;
+  client::MlflowRun tracker(options.stop);
+  v1::Event::Comparison comparison;
   std::optional<client::EventFile> board;
   std::vector<std::int64_t> on_server;
   bool lacks_scorer = false;
@@ -117,13 +131,15 @@ void run(const Options& options) {
     lacks_scorer = news.job().last_interruption().cause() == v1::Interruption::NO_SCORER;
     for (const v1::Event& event : news.events()) {
       const v1::JobSpec& spec = news.job().spec();
-      if (!board && spec::reports_to_tensorboard(spec) &&
+      if (!board && spec::reports_to(spec, "tensorboard") &&
           event.state_change().state() == v1::Job::RUNNING) {
         board.emplace(spec.has_logging_dir() ? expand_home(spec.logging_dir()) : output.runs(),
                       news.job());
       }
       if (board) board->add(event);
+      if (event.has_comparison()) comparison = event.comparison();
     }
+    tracker.add(news);
     progress.print_events(news);
     progress.update(news);
   };
@@ -131,6 +147,7 @@ void run(const Options& options) {
     require_success(ended);
     output.write_result(client, ended.result());
     output.drop_interim_checkpoints();
+    if (spec::trains(ended.spec())) client::save_comparison(output.path(), comparison);
     progress.print(stderr, "the result is in " + job.spec().output_dir());
     if (options.json) print_json(job_to_json(ended));
   };
@@ -142,6 +159,7 @@ void run(const Options& options) {
          error.code() == Code::kCancelled ? "interrupted" : error.what(),
          output.checkpoints().rbegin()->first);
   }
+  if (destination) push_result(output.path(), *destination);
 }
 
 }  // namespace hone::cli

@@ -1,4 +1,5 @@
-"""Writes the package's message classes, src/hone/v1/*_pb2.py and .pyi, from proto/hone/v1.
+"""Writes the package's generated files: v1/*_pb2.py and .pyi from proto/hone/v1, and tables.json
+from the built `hone`.
 
 They are committed so that installing needs no compiler. Debian's protoc 3.21 makes them, as its
 output loads in every protobuf from 4.21 on; a later one demands a runtime as new as itself.
@@ -11,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-PROTO = HERE.parent.parent / "proto"
+ROOT = HERE.parent.parent
+PROTO = ROOT / "proto"
 NAMES = ["access_service", "blob_service", "job", "job_service", "job_spec"]
 
 
@@ -23,12 +25,14 @@ def generate(destination: Path) -> None:
         subprocess.run(
             ["protoc", f"-I{PROTO}", f"--plugin={plugin}", *outputs, *sources], check=True
         )
-        destination.mkdir(parents=True, exist_ok=True)
+        (destination / "v1").mkdir(parents=True, exist_ok=True)
         for file in Path(scratch, "hone", "v1").iterdir():
             # Protobuf's pure-Python runtime has lost this method, and no runtime needs the call.
             text = re.sub(r".*\.RegisterExtension\(.*\n", "", file.read_text())
-            (destination / file.name).write_text(text)
+            (destination / "v1" / file.name).write_text(text)
+    tables = subprocess.check_output([ROOT / "build" / "bin" / "hone", "tables"])
+    (destination / "tables.json").write_bytes(tables)
 
 
 if __name__ == "__main__":
-    generate(Path(sys.argv[1]) if sys.argv[1:] else HERE / "src" / "hone" / "v1")
+    generate(Path(sys.argv[1]) if sys.argv[1:] else HERE / "src" / "hone")

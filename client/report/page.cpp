@@ -11,6 +11,7 @@
 #include "client/client.h"
 #include "client/report/chart.h"
 #include "common/base/text.h"
+#include "common/spec/data_parts.h"
 #include "common/spec/keys.h"
 #include "common/spec/methods.h"
 
@@ -34,7 +35,9 @@ std::string style_of(const Runs& runs, const Run& run) {
 
 std::string label_of(const Run& run) {
   const std::string& name = run.job.spec().run_name();
-  return fmt::format("job {}{}{}", short_name(run.job.name()), name.empty() ? "" : ": ", name);
+  return fmt::format("{}{}{}",
+                     run.folder.empty() ? "job " + short_name(run.job.name()) : run.folder,
+                     name.empty() ? "" : ": ", name);
 }
 
 Html keyed_label(const Runs& runs, const Run& run) {
@@ -83,10 +86,17 @@ Reading of_evaluations(const std::string& name) {
 std::map<std::string, Reading> of_methods(const Runs& runs) {
   std::map<std::string, Reading> readings;
   for (const Run& run : runs) {
-    if (spec::method_of(run.job.spec()) == spec::Method::kSft) continue;
-    for (const std::string& name : spec::main_metrics(run.job.spec()))
-      readings["eval_" + name] = of_evaluations("eval_" + name);
+    std::vector<std::string> kinds = spec::main_metrics(run.job.spec());
+    kinds.emplace_back("loss");
     for (const v1::Event& event : run.events) {
+      for (const auto& entry : event.evaluation().metrics()) {
+        const std::string& name = entry.first;
+        if (name.starts_with("eval_") && std::ranges::any_of(kinds, [&](const std::string& kind) {
+              return name.ends_with("_" + kind);
+            }))
+          readings[name] = of_evaluations(name);
+      }
+      if (spec::method_of(run.job.spec()) == spec::Method::kSft) continue;
       for (const auto& entry : event.metrics().metrics()) {
         readings[entry.first] = [name =
                                      entry.first](const v1::Event& step) -> std::optional<Point> {
@@ -97,7 +107,8 @@ std::map<std::string, Reading> of_methods(const Runs& runs) {
       }
     }
   }
-  readings.erase("num_tokens");
+  // The last two have charts of their own.
+  for (const char* name : {"num_tokens", "eval_loss", "eval_bleu"}) readings.erase(name);
   return readings;
 }
 
@@ -117,12 +128,17 @@ Html overview(const Runs& runs) {
       return points.empty() ? "" : fmt::format("{:.4g}", points.back().value);
     };
     const v1::Job& job = run.job;
+    const std::vector<spec::DataPart> sets = spec::validation_parts(job.spec());
     const bool failed = job.state() == v1::Job::FAILED;
-    rows.push_back({keyed_label(runs, run),
-                    v1::Job::State_Name(job.state()) + (failed ? ": " + job.state_reason() : ""),
-                    job.spec().model_name_or_path(),
-                    fmt::format("{}/{}", job.step(), job.summary().total_steps()),
-                    last(of_steps(&v1::Event::Metrics::loss)), last(of_evaluations("eval_loss"))});
+    rows.push_back(
+        {keyed_label(runs, run),
+         (job.state() == v1::Job::STATE_UNSPECIFIED ? "a checkpoint"
+                                                    : v1::Job::State_Name(job.state())) +
+             (failed ? ": " + job.state_reason() : ""),
+         job.spec().model_name_or_path(),
+         fmt::format("{}/{}", job.step(), job.summary().total_steps()),
+         last(of_steps(&v1::Event::Metrics::loss)),
+         last(of_evaluations(sets.empty() ? "eval_loss" : sets.front().prefix + "loss"))});
   }
   return section("Runs", {"Run", "State", "Model", "Steps", "Last loss", "Last evaluation"}, rows,
                  "");
@@ -234,6 +250,23 @@ Html answers(const Runs& runs) {
              : section("Sampled answers", {"Run", "Step", "Prompt", "Answer", "Reward"}, rows, "");
 }
 
+Html held_out_answers(const Runs& runs) {
+  std::vector<Row> rows;
+  for (const Run& run : runs) {
+    for (const v1::Event& event : run.events) {
+      for (const v1::Event::Comparison::Row& row : event.comparison().rows())
+        rows.push_back({keyed_label(runs, run), row.prompt(),
+                        row.has_before() ? row.before() : "(not known)", row.after(),
+                        row.expected()});
+    }
+  }
+  if (rows.empty()) return {};
+  return Html::element(
+      "div", {{"class", "verbatim"}},
+      section("Held-out prompts",
+              {"Run", "Prompt", "Before training", "After training", "Expected"}, rows, ""));
+}
+
 Html checkpoints(const Runs& runs) {
   std::vector<Row> rows;
   for (const Run& run : runs) {
@@ -253,8 +286,9 @@ Html checkpoints(const Runs& runs) {
 std::string render_page(const Runs& runs) {
   const Html title = runs.size() == 1 ? "Hone: " + label_of(runs.front())
                                       : fmt::format("Hone: {} jobs", runs.size());
-  const Html body = tag("h1", title) + overview(runs) + charts(runs) + answers(runs) +
-                    settings(runs) + attempts(runs) + checkpoints(runs);
+  Html body = tag("h1", title) + overview(runs) + charts(runs) + held_out_answers(runs) +
+              answers(runs) + settings(runs);
+  if (std::ranges::count(runs, "", &Run::folder) > 0) body += attempts(runs) + checkpoints(runs);
   return fmt::format(R"(<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">

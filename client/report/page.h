@@ -13,6 +13,8 @@ struct Run {
   std::vector<v1::Event> events;
   // Those that are still kept.
   std::vector<v1::Checkpoint> checkpoints;
+  // Where it was read from, if not from a server. Then its attempts and checkpoints are not known.
+  std::string folder;
 };
 
 // One HTML page that shows the runs side by side. It loads nothing, and has no script.

@@ -50,7 +50,7 @@ void drop_superseded(std::vector<v1::Event>& events) {
     if (event.has_message()) return event.message().step() > *back_to;
     if (event.has_metrics()) return event.metrics().step() > *back_to;
     if (event.has_checkpoint()) return event.checkpoint().step() > *back_to;
-    if (!event.has_evaluation()) return event.has_completion();
+    if (!event.has_evaluation()) return event.has_completion() || event.has_comparison();
     return event.evaluation().step() > *back_to || *back_to == 0 || event.evaluation().of_result();
   };
   std::vector<v1::Event> kept;
@@ -59,6 +59,12 @@ void drop_superseded(std::vector<v1::Event>& events) {
   }
   std::ranges::reverse(kept);
   events = std::move(kept);
+}
+
+void note_metrics(const v1::Event& event, v1::Job& job) {
+  if (event.has_metrics()) (*job.mutable_metrics())["loss"] = event.metrics().loss();
+  for (const auto& [name, value] : event.evaluation().metrics())
+    (*job.mutable_metrics())[name] = value;
 }
 
 std::vector<std::string> places_of_answers(const v1::Rollouts& rollouts) {

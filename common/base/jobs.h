@@ -26,6 +26,9 @@ std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>&
 // Removes the events that a later Resumed event supersedes, which leaves each step once.
 void drop_superseded(std::vector<v1::Event>& events);
 
+// Brings the job's `metrics` up to date with an event of its log.
+void note_metrics(const v1::Event& event, v1::Job& job);
+
 // The place of each answer's row.
 std::vector<std::string> places_of_answers(const v1::Rollouts& rollouts);
 // The first few places, as "a.jsonl, line 3; a.jsonl, line 9 and 4 more rows".

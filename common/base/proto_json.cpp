@@ -1,5 +1,7 @@
 #include "common/base/proto_json.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/util/json_util.h>
 #include <google/protobuf/util/time_util.h>
 
@@ -74,6 +76,25 @@ Json to_json(const Message& message) {
 void read_message(const fs::path& file, google::protobuf::Message& message) {
   const auto status = google::protobuf::util::JsonStringToMessage(read_json(file).dump(), &message);
   if (!status.ok()) refuse("{}: {}", file.string(), status.ToString());
+}
+
+std::string canonical_bytes(const google::protobuf::Message& message) {
+  std::string bytes;
+  {
+    google::protobuf::io::StringOutputStream sink(&bytes);
+    google::protobuf::io::CodedOutputStream stream(&sink);
+    stream.SetSerializationDeterministic(true);
+    message.SerializeToCodedStream(&stream);
+  }
+  return bytes;
+}
+
+void take_known_fields(const Json& json, google::protobuf::Message& message) {
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  const auto status = google::protobuf::util::JsonStringToMessage(json.dump(), &message, options);
+  if (!status.ok())
+    refuse("it is no {}: {}", message.GetDescriptor()->name(), status.message().ToString());
 }
 
 void write_message(const fs::path& file, const google::protobuf::Message& message) {

@@ -5,31 +5,50 @@
 #include <filesystem>
 #include <map>
 #include <regex>
+#include <set>
 
 namespace hone {
+namespace {
+
+const std::map<std::string, DataFormat::Kind>& kinds_by_ending() {
+  using enum DataFormat::Kind;
+  static const std::map<std::string, DataFormat::Kind> kKinds = {
+      {".json", kJson},   {".jsonl", kJson},   {".ndjson", kJson}, {".csv", kCsv},
+      {".tsv", kTsv},     {".txt", kText},     {".text", kText},   {".parquet", kParquet},
+      {".arrow", kArrow}, {".feather", kArrow}};
+  return kKinds;
+}
+
+}  // namespace
 
 DataFormat format_of(const std::string& name) {
-  using Kind = DataFormat::Kind;
-  static const std::map<std::string, Kind> kKinds = {
-      {".json", Kind::kJson}, {".jsonl", Kind::kJson},     {".ndjson", Kind::kJson},
-      {".csv", Kind::kCsv},   {".tsv", Kind::kTsv},        {".txt", Kind::kText},
-      {".text", Kind::kText}, {".parquet", Kind::kParquet}};
   const std::filesystem::path path = absl::AsciiStrToLower(name);
   DataFormat format;
   format.ending = (path.extension() == ".gz" ? path.stem() : path).extension();
-  if (kKinds.contains(format.ending)) format.kind = kKinds.at(format.ending);
+  if (kinds_by_ending().contains(format.ending)) format.kind = kinds_by_ending().at(format.ending);
   return format;
 }
 
-bool holds_rows(const std::string& name) {
-  static const std::regex kBesideRows(
-      R"((^|/)(\.|__|~\$|((readme|license|requirements)\.txt|(config|dataset_(infos?|dict))\.json)$))",
-      std::regex::icase);
-  // These are refused later, which is better than leaving them out.
-  static const std::regex kUnreadableRows(R"(\.(arrow|(jsonl?|csv|tsv|txt)\.(zst|bz2|xz))$)",
-                                          std::regex::icase);
-  return (format_of(name).kind || std::regex_search(name, kUnreadableRows)) &&
-         !std::regex_search(name, kBesideRows);
+std::vector<std::string> data_endings() {
+  std::vector<std::string> endings;
+  for (const auto& [ending, kind] : kinds_by_ending()) endings.push_back(ending);
+  return endings;
+}
+
+std::vector<std::string> rows_among(const std::vector<std::string>& names) {
+  static const std::regex kBeside(kBesideRows, std::regex::icase);
+  static const std::regex kUnreadable(kUnreadableRows, std::regex::icase);
+  const std::set<std::string> all(names.begin(), names.end());
+  std::vector<std::string> rows;
+  for (const std::string& name : names) {
+    std::filesystem::path path = name;
+    const bool is_state =
+        path.filename() == kSavedState && all.contains(path.replace_filename(kSavedInfo));
+    if ((format_of(name).kind || std::regex_search(name, kUnreadable)) && !is_state &&
+        !std::regex_search(name, kBeside))
+      rows.push_back(name);
+  }
+  return rows;
 }
 
 }  // namespace hone

@@ -3,11 +3,12 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace hone {
 
 struct DataFormat {
-  enum class Kind { kJson, kCsv, kTsv, kText, kParquet };
+  enum class Kind { kJson, kCsv, kTsv, kText, kParquet, kArrow };
 
   // Nothing if the ending is not one of Hone's.
   std::optional<Kind> kind;
@@ -17,13 +18,26 @@ struct DataFormat {
 };
 
 DataFormat format_of(const std::string& name);
+// Those that have a kind.
+std::vector<std::string> data_endings();
 
-// Whether a file with this path within a folder counts among its rows, and is not hidden or a
+// Of the paths within a folder, those that count among its rows, and are neither hidden nor a
 // description of them.
-bool holds_rows(const std::string& name);
+std::vector<std::string> rows_among(const std::vector<std::string>& names);
+
+// These decide it, with the endings. Both are searched for in any case of the letters. Files of
+// the second kind are refused later, which is better than leaving them out.
+inline constexpr const char* kBesideRows =
+    R"((^|/)(\.|__|~\$|((readme|license|requirements)\.txt|(config|dataset_(infos?|dict))\.json|cache-[0-9a-f_o]+\.arrow)$))";
+inline constexpr const char* kUnreadableRows = R"(\.(jsonl?|csv|tsv|txt)\.(zst|bz2|xz)$)";
+// What `save_to_disk` writes beside a split's rows, and above several splits. The first is passed
+// over only beside the second.
+inline constexpr const char* kSavedState = "state.json";
+inline constexpr const char* kSavedInfo = "dataset_info.json";
+inline constexpr const char* kSavedSplits = "dataset_dict.json";
 
 inline constexpr const char* kDataFormats =
-    "JSON Lines, JSON, CSV, TSV, Parquet or text, also in gzip";
+    "JSON Lines, JSON, CSV, TSV, Parquet, Arrow or text, also in gzip";
 // The file in which a data set lists its configs and splits.
 inline constexpr const char* kDatasetCard = "README.md";
 

@@ -9,26 +9,31 @@
 
 namespace hone {
 
+const std::vector<std::string>& fixed_text_files() {
+  static const std::vector<std::string> kNames = {"tokenizer.json",
+                                                  "tokenizer_config.json",
+                                                  "special_tokens_map.json",
+                                                  "added_tokens.json",
+                                                  "vocab.json",
+                                                  "merges.txt",
+                                                  "vocab.txt",
+                                                  "tokenizer.model",
+                                                  "spiece.model",
+                                                  "sentencepiece.bpe.model",
+                                                  "source.spm",
+                                                  "target.spm",
+                                                  "target_vocab.json",
+                                                  "chat_template.jinja",
+                                                  "chat_template.json",
+                                                  "preprocessor_config.json",
+                                                  "video_preprocessor_config.json",
+                                                  "processor_config.json",
+                                                  "generation_config.json"};
+  return kNames;
+}
+
 std::vector<std::string> text_file_names(const fs::path& folder) {
-  std::vector<std::string> names = {"tokenizer.json",
-                                    "tokenizer_config.json",
-                                    "special_tokens_map.json",
-                                    "added_tokens.json",
-                                    "vocab.json",
-                                    "merges.txt",
-                                    "vocab.txt",
-                                    "tokenizer.model",
-                                    "spiece.model",
-                                    "sentencepiece.bpe.model",
-                                    "source.spm",
-                                    "target.spm",
-                                    "target_vocab.json",
-                                    "chat_template.jinja",
-                                    "chat_template.json",
-                                    "preprocessor_config.json",
-                                    "video_preprocessor_config.json",
-                                    "processor_config.json",
-                                    "generation_config.json"};
+  std::vector<std::string> names = fixed_text_files();
   for (const fs::path& file : list_folder(folder / kTemplatesFolder)) {
     if (file.extension() == ".jinja") names.push_back(kTemplatesFolder / file.filename());
   }
@@ -37,9 +42,30 @@ std::vector<std::string> text_file_names(const fs::path& folder) {
 
 std::vector<std::string> description_file_names(const fs::path& folder) {
   std::vector<std::string> names = text_file_names(folder);
-  names.insert(names.end(),
-               {"config.json", "adapter_config.json", kTrainingBaseFile, kHeadConfigFile});
+  names.insert(names.end(), kConfigFiles.begin(), kConfigFiles.end());
   return names;
+}
+
+bool is_description_file(const std::string& path) {
+  return std::ranges::count(fixed_text_files(), path) > 0 ||
+         std::ranges::count(kConfigFiles, path) > 0 ||
+         (fs::path(path).parent_path() == kTemplatesFolder && path.ends_with(".jinja"));
+}
+
+bool is_weight_file(const std::string& path, const std::string& stem) {
+  static const std::regex kEnding(kWeightEnding);
+  return path.starts_with(stem) && std::regex_match(path.substr(stem.size()), kEnding);
+}
+
+bool is_part_of_a_result(const std::string& path) {
+  return path == kTemplatesFolder || is_description_file(path) ||
+         is_weight_file(path, kModelStem) || is_weight_file(path, kAdapterStem) ||
+         std::ranges::count(kFigureFiles, path) > 0;
+}
+
+bool is_file_of_base(const std::string& path) {
+  return path == "config.json" || is_weight_file(path, kModelStem) ||
+         is_weight_file(path, "pytorch_model");
 }
 
 std::vector<std::string> weight_file_names(const fs::path& folder, const std::string& stem) {

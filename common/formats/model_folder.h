@@ -1,6 +1,7 @@
 // Which files of a Hugging Face folder Hone uses. Only these are uploaded or downloaded.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,18 @@ inline constexpr const char* kTrainingBaseFile = "training_base.json";
 // Beside an adapter that gives scores: what its base's config.json must also say.
 inline constexpr const char* kHeadConfigFile = "head_config.json";
 
+inline constexpr std::array kConfigFiles = {"config.json", "adapter_config.json", kTrainingBaseFile,
+                                            kHeadConfigFile};
+// What follows the stem in the name of a file of weights, or of their index.
+inline constexpr const char* kWeightEnding =
+    R"((-\d{1,9}-of-\d{1,9})?\.(safetensors|bin)(\.index\.json)?)";
+// The other files of a result, but for its card.
+inline constexpr std::array kFigureFiles = {"train_results.json", "eval_results.json",
+                                            "predict_results.json", "trainer_state.json",
+                                            "generated_predictions.txt"};
+
+// Those of the next that are not in kTemplatesFolder.
+const std::vector<std::string>& fixed_text_files();
 // The files that a result takes over from `folder`: tokenizer, templates, processor and generation
 // settings. It may lack any of them.
 std::vector<std::string> text_file_names(const fs::path& folder);
@@ -26,6 +39,15 @@ std::vector<std::string> text_file_names(const fs::path& folder);
 std::vector<std::string> description_file_names(const fs::path& folder);
 // The files with the weights and their index, going by what `folder` holds.
 std::vector<std::string> weight_file_names(const fs::path& folder, const std::string& stem);
+
+// By its path within a folder that Hone wrote: whether the file is among the former, or among the
+// latter.
+bool is_description_file(const std::string& path);
+bool is_weight_file(const std::string& path, const std::string& stem);
+// Any of those, or one of kFigureFiles. Left beside a new result, it could be loaded in its place.
+bool is_part_of_a_result(const std::string& path);
+// What an adapter's folder has of its base, if it holds that too.
+bool is_file_of_base(const std::string& path);
 
 // A folder may hold both, and then the adapter applies to the model, as in transformers. A
 // config.json without weights, which Axolotl saves beside an adapter, is no model.

@@ -4,13 +4,9 @@
 
 #include "common/base/text.h"
 #include "common/formats/data_format.h"
-#include "common/hub/splits.h"
-#include "common/spec/data_parts.h"
 
 namespace hone::hub {
 namespace {
-
-using Source = spec::DataPart::Source;
 
 // Each name, and where that file is on this disk.
 using LocalFiles = std::vector<std::pair<std::string, fs::path>>;
@@ -25,77 +21,94 @@ LocalFiles files_under(const internal::Task& task, const std::string& key) {
   return found;
 }
 
-// As `datasets` would choose it.
-
-const std::vector<std::string>& split_for(const std::string& key, const v1::JobSpec& spec,
-                                          const Splits& splits) {
-  std::string split = "test";
-  std::string remedy = "give a test_file";
-  if (key == spec::kTrainKey) {
-    split = spec.dataset_train_split();
-    remedy = "set dataset_train_split";
-  } else if (key == spec::kValidationKey) {
-    if (splits.contains("validation")) split = "validation";
-    if (spec.has_dataset_test_split()) split = spec.dataset_test_split();
-    remedy = "set dataset_test_split or validation_split_percentage";
-  }
+// Without a name, the training rows are `train`, and the others as `datasets` would choose them.
+std::vector<std::string> files_of_split(std::string split, const spec::DataPart& part,
+                                        const spec::Source& source, const Splits& splits) {
+  const bool is_entry = source.key != spec::kDatasetKey;
+  if (split.empty() && part.key == spec::kTrainKey) split = "train";
+  if (split.empty() && is_entry && splits.size() == 1) split = splits.begin()->first;
+  if (split.empty()) split = splits.contains("validation") ? "validation" : "test";
   if (splits.contains(split)) return splits.at(split);
-  refuse("{} has no split '{}', only {}; {}", spec.dataset_name(), split,
-         fmt::join(std::views::keys(splits), ", "), remedy);
+  refuse("{} has no split '{}', only {}; {}", source.path, split,
+         fmt::join(std::views::keys(splits), ", "),
+         is_entry                      ? "give its entry a split"
+         : part.key == spec::kTrainKey ? "set dataset_train_split"
+         : part.key == spec::kTestKey  ? "give a test_file"
+                                       : "set dataset_test_split or validation_split_percentage");
 }
 
 }  // namespace
 
 DataFiles::DataFiles(internal::Task& task, const Settings& settings)
-    : most_bytes_(task.access().dataset_bytes()) {
-  const v1::JobSpec& spec = task.job().spec();
-  for (const spec::DataPart& part : spec::data_parts(spec)) {
-    const bool is_split = part.source == Source::kDataset;
-    if (is_split && splits_.empty()) open_dataset(task, settings);
-    LocalFiles files;
-    if (!is_split) files = files_under(task, part.key);
-    for (const std::string& name :
-         is_split ? split_for(part.key, spec, splits_) : std::vector<std::string>())
-      files.emplace_back(name, paths_.at(name));
-    const bool is_remote = is_split && repository_;
-    for (const auto& [name, path] : files) {
-      internal::Task::DataFile& file = *task.add_data_files();
-      const bool is_as_typed = files.size() == 1 && part.name.ends_with("/" + name) && !is_remote;
-      file.set_key(part.key);
-      file.set_name(is_as_typed ? part.name : name);
-      file.set_path(path);
-      file.set_on_demand(is_remote && part.max_rows > 0);
-      if (is_remote && !file.on_demand()) count(name);
+    : settings_(settings), most_bytes_(task.access().dataset_bytes()) {
+  for (const spec::DataPart& part : spec::data_parts(task.job().spec())) {
+    for (int source = 0; source < std::ssize(part.sources); ++source) {
+      for (int slice = 0; slice < std::ssize(part.sources[source].slices); ++slice)
+        list(task, part, source, slice);
     }
   }
-  if (repository_) repository_->fetch({counted_.begin(), counted_.end()});
+  for (const auto& [key, dataset] : datasets_) {
+    if (dataset.repository)
+      dataset.repository->fetch({dataset.counted.begin(), dataset.counted.end()});
+  }
 }
 
-void DataFiles::open_dataset(internal::Task& task, const Settings& settings) {
-  const v1::JobSpec& spec = task.job().spec();
-  for (const auto& file : files_under(task, spec::kDatasetKey)) paths_.insert(file);
-  if (paths_.empty()) {
-    const std::string pinned = task.job().summary().dataset_commit();
-    repository_.emplace(settings, Kind::kDataset, spec.dataset_name(),
-                        pinned.empty() ? spec.dataset_revision() : pinned, std::stop_token());
-    task.mutable_job()->mutable_summary()->set_dataset_commit(repository_->commit());
-    for (const auto& [name, size] : repository_->files())
-      paths_[name] = repository_->folder() / name;
-    repository_->fetch({kDatasetCard});
+void DataFiles::list(internal::Task& task, const spec::DataPart& part, int source, int slice) {
+  const spec::Source& from = part.sources[source];
+  Dataset* dataset = from.is_files ? nullptr : &open(task, from);
+  LocalFiles files = dataset ? LocalFiles() : files_under(task, from.key);
+  if (dataset) {
+    for (const std::string& name :
+         files_of_split(from.slices[slice].split, part, from, dataset->splits))
+      files.emplace_back(name, dataset->paths.at(name));
   }
-  std::vector<std::string> names;
-  names.reserve(paths_.size());
-  for (const auto& [name, path] : paths_) names.push_back(name);
-  const std::string card = paths_.contains(kDatasetCard) ? read_file(paths_.at(kDatasetCard)) : "";
+  const bool is_remote = dataset && dataset->repository;
+  for (const auto& [name, path] : files) {
+    internal::Task::DataFile& file = *task.add_data_files();
+    const bool is_as_typed = files.size() == 1 && from.path.ends_with("/" + name) && !is_remote;
+    const bool needs_owner = dataset && from.key != spec::kDatasetKey;
+    file.set_key(part.key);
+    file.set_source(source);
+    file.set_slice(slice);
+    file.set_name(is_as_typed   ? from.path
+                  : needs_owner ? (fs::path(from.path) / name).string()
+                                : name);
+    file.set_path(path);
+    if (!is_remote) continue;
+    file.set_commit(dataset->repository->commit());
+    file.set_on_demand(part.max_rows > 0 || from.slices[slice].to);
+    file.on_demand() ? void(on_demand_[path] = {dataset, name}) : count(*dataset, name);
+  }
+}
+
+DataFiles::Dataset& DataFiles::open(internal::Task& task, const spec::Source& source) {
+  const auto [place, is_new] = datasets_.try_emplace(source.key);
+  auto& [repository, paths, splits, counted] = place->second;
+  if (!is_new) return place->second;
+  for (const auto& file : files_under(task, source.key)) paths.insert(file);
+  if (paths.empty()) {
+    v1::Summary& summary = *task.mutable_job()->mutable_summary();
+    std::string& pinned = source.key == spec::kDatasetKey
+                              ? *summary.mutable_dataset_commit()
+                              : (*summary.mutable_dataset_commits())[source.key];
+    repository.emplace(settings_, Kind::kDataset, source.path,
+                       pinned.empty() ? source.revision : pinned, std::stop_token());
+    pinned = repository->commit();
+    for (const auto& [name, size] : repository->files()) paths[name] = repository->folder() / name;
+    repository->fetch({kDatasetCard});
+  }
+  const auto names = std::views::keys(paths);
+  const std::string card = paths.contains(kDatasetCard) ? read_file(paths.at(kDatasetCard)) : "";
   try {
-    splits_ = find_splits(names, card, spec.dataset_config_name());
+    splits = find_splits({names.begin(), names.end()}, card, source);
   } catch (const Error& error) {
-    refuse("{}: {}", spec.dataset_name(), error.what());
+    refuse("{}: {}", source.path, error.what());
   }
+  return place->second;
 }
 
-void DataFiles::count(const std::string& name) {
-  if (counted_.insert(name).second) bytes_ += repository_->files().at(name);
+void DataFiles::count(Dataset& dataset, const std::string& name) {
+  if (dataset.counted.insert(name).second) bytes_ += dataset.repository->files().at(name);
   if (most_bytes_ == 0 || bytes_ <= most_bytes_) return;
   fail(Code::kFailedPrecondition,
        "the job needs more than {} of its data set, which is the worker's --max_dataset_size; "
@@ -104,8 +117,9 @@ void DataFiles::count(const std::string& name) {
 }
 
 void DataFiles::fetch(const internal::Task::DataFile& file) {
-  count(file.name());
-  repository_->fetch({file.name()});
+  const auto& [dataset, name] = on_demand_.at(file.path());
+  count(*dataset, name);
+  dataset->repository->fetch({name});
 }
 
 }  // namespace hone::hub

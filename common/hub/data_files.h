@@ -8,10 +8,10 @@
 
 namespace hone::hub {
 
-// The files that a job's rows come from: its uploads, or a data set on the Hub.
+// The files that a job's rows come from: its uploads, and data sets on the Hub.
 class DataFiles {
  public:
-  // Lists them in the task, and pins the data set in its summary. It fetches the splits that the
+  // Lists them in the task, and pins the data sets in its summary. It fetches the splits that the
   // job reads whole, and marks the files of the others as `on_demand`.
   DataFiles(internal::Task& task, const Settings& settings);
 
@@ -19,16 +19,26 @@ class DataFiles {
   void fetch(const internal::Task::DataFile& file);
 
  private:
-  void open_dataset(internal::Task& task, const Settings& settings);
-  // Refuses a file of the Hub that takes the job past its limit.
-  void count(const std::string& name);
+  struct Dataset {
+    // Unless it is uploaded.
+    std::optional<Repository> repository;
+    std::map<std::string, fs::path> paths;
+    Splits splits;
+    // Those of the Hub's files that the job reads.
+    std::set<std::string> counted;
+  };
 
-  std::optional<Repository> repository_;
-  std::map<std::string, fs::path> paths_;
-  Splits splits_;
+  void list(internal::Task& task, const spec::DataPart& part, int source, int slice);
+  Dataset& open(internal::Task& task, const spec::Source& source);
+  // Refuses a file of the Hub that takes the job past its limit.
+  void count(Dataset& dataset, const std::string& name);
+
+  Settings settings_;
+  // By the keys of their sources; and by the paths of their files that are fetched on demand.
+  std::map<std::string, Dataset> datasets_;
+  std::map<std::string, std::pair<Dataset*, std::string>> on_demand_;
   std::int64_t most_bytes_;
   std::int64_t bytes_ = 0;
-  std::set<std::string> counted_;
 };
 
 }  // namespace hone::hub

@@ -3,10 +3,12 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 #include <curl/curl.h>
+#include <spdlog/spdlog.h>
 
 #include <array>
 #include <exception>
 #include <memory>
+#include <regex>
 
 #include "common/base/error.h"
 #include "common/base/progress.h"
@@ -127,17 +129,56 @@ Response send(const Request& request, const std::stop_token& stop) {
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token.c_str());
   }
+  if (!request.method.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CUSTOMREQUEST, request.method.c_str());
+    curl_easy_setopt(curl, CURLOPT_POSTREDIR, static_cast<long>(CURL_REDIR_POST_ALL));
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE,
+                     static_cast<curl_off_t>(request.body.size()));
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.body.empty() ? "" : request.body.data());
+  }
+  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);
+  for (const std::string& header : request.headers)
+    headers.reset(curl_slist_append(headers.release(), header.c_str()));
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
   apply_environment(curl, request.url);
 
   const CURLcode result = curl_easy_perform(curl);
   if (transfer.sink_error) std::rethrow_exception(transfer.sink_error);
   throw_if_stopped(stop);
   if (result != CURLE_OK) {
-    fail(Code::kUnavailable, "cannot fetch {}: {}", request.url,
+    fail(Code::kUnavailable, "cannot {} {}: {}", request.method.empty() ? "fetch" : "send to",
+         // The query of an upload's URL is its signature.
+         request.method.empty() ? request.url : request.url.substr(0, request.url.find('?')),
          detail[0] ? detail.data() : curl_easy_strerror(result));
   }
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer.response.status);
   return transfer.response;
+}
+
+void with_retries(const std::stop_token& stop, const std::function<void()>& work,
+                  const std::function<std::int64_t()>& progress) {
+  constexpr int kTries = 4;
+  for (int failures = 0;;) {
+    const std::int64_t before = progress();
+    try {
+      work();
+      return;
+    } catch (const Error& error) {
+      failures = progress() > before ? 0 : failures + 1;
+      if (error.code() != Code::kUnavailable || failures == kTries) throw;
+      spdlog::debug("trying again: {}", error.what());
+    }
+    sleep_for(failures * failures * std::chrono::milliseconds(200), stop);
+  }
+}
+
+std::string take_login(std::string& url) {
+  static const std::regex kWithLogin("([^/]+://)([^/]*)@(.*)");
+  std::smatch parts;
+  if (!std::regex_match(url, parts, kWithLogin)) return "";
+  std::string login = parts[2];
+  url = parts.format("$1$3");
+  return login;
 }
 
 std::string url_escape(const std::string& text) {

@@ -6,6 +6,7 @@
 #include <stop_token>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace hone::hub {
 
@@ -15,6 +16,11 @@ struct Request {
   std::string token;
   // `NAME:PASSWORD`, as a URL holds them. It takes the token's place.
   std::string login;
+  // Unless it is empty, the body is sent with it. It must outlive the call.
+  std::string method;
+  std::string_view body;
+  // Each as `Name: value`.
+  std::vector<std::string> headers;
   bool headers_only = false;
   // Asks for the body from this byte on.
   std::int64_t offset = 0;
@@ -34,6 +40,15 @@ struct Response {
 // Follows redirects and honours the usual proxy and certificate variables. Throws
 // Code::kUnavailable if no whole response arrives.
 Response send(const Request& request, const std::stop_token& stop);
+
+// Repeats `work` while it throws Code::kUnavailable, until it has failed often with `progress`
+// unchanged.
+void with_retries(
+    const std::stop_token& stop, const std::function<void()>& work,
+    const std::function<std::int64_t()>& progress = [] { return 0; });
+
+// Takes `NAME:PASSWORD@` out of a URL, and returns that without the `@`.
+std::string take_login(std::string& url);
 
 std::string url_escape(const std::string& text);
 

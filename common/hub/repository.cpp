@@ -22,7 +22,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int kTries = 4;
 constexpr const char* kWaysToAToken =
     "set hub_token; `true` takes your HF_TOKEN or your login. A server's worker lends its own only "
     "under --share_hub_login";
@@ -49,27 +48,6 @@ std::string page_of(Kind kind, const std::string& id) {
 
 std::string read_trimmed(const fs::path& file) {
   return std::string(absl::StripAsciiWhitespace(read_file(file)));
-}
-
-// Repeats `work` while the Hub is unavailable, until it has failed often with `progress` unchanged.
-void with_retries(const std::stop_token& stop, const std::function<void()>& work,
-                  const std::function<std::int64_t()>& progress) {
-  for (int failures = 0;;) {
-    const std::int64_t before = progress();
-    try {
-      work();
-      return;
-    } catch (const Error& error) {
-      failures = progress() > before ? 0 : failures + 1;
-      if (error.code() != Code::kUnavailable || failures == kTries) throw;
-      spdlog::debug("trying again: {}", error.what());
-    }
-    sleep_for(failures * failures * 200ms, stop);
-  }
-}
-
-void with_retries(const std::stop_token& stop, const std::function<void()>& work) {
-  with_retries(stop, work, [] { return 0; });
 }
 
 // By `RateLimit: "api";r=0;t=55`, or else by `Retry-After`.
@@ -102,11 +80,7 @@ Settings Settings::from_environment() {
   Settings settings;
   settings.endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co");
   if (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
-  static const std::regex kWithLogin("([^/]+://)([^/]*)@(.*)");
-  if (std::smatch parts; std::regex_match(settings.endpoint, parts, kWithLogin)) {
-    settings.login = parts[2];
-    settings.endpoint = parts.format("$1$3");
-  }
+  settings.login = take_login(settings.endpoint);
   settings.cache =
       expand_home(first_set({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}).value_or(home / "hub"));
   settings.offline = is_on(first_set({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
@@ -119,6 +93,23 @@ Settings Settings::from_environment() {
     settings.token = read_trimmed(token_file);
   }
   return settings;
+}
+
+Response Settings::send(Request request, const std::stop_token& stop) const {
+  request.token = token;
+  request.login = login;
+  // The Hub counts requests in windows of five minutes.
+  constexpr int kWindow = 300;
+  for (int waited = 0;;) {
+    Response response = hub::send(request, stop);
+    if (response.status != 429 || waited >= 12 * kWindow) return response;
+    const int seconds =
+        std::clamp(seconds_to_wait(response).value_or(std::min(waited, 60)), 0, kWindow) + 1;
+    warn(fmt::format("{} limits the rate of requests; waiting {} s", endpoint, seconds));
+    waited += seconds;
+    for (int left = seconds; left > 0 && sleep_for(1s, stop); --left) note_progress();
+    throw_if_stopped(stop);
+  }
 }
 
 fs::path Repository::root_in(const fs::path& cache, Kind kind, const std::string& id) {
@@ -149,24 +140,6 @@ Repository::Repository(Settings settings, Kind kind, std::string id, const std::
     if (error.code() != Code::kUnavailable || !pin_from_cache(revision)) throw;
     outage_ = error.what();
     spdlog::warn("using the cached {}: {}", id_, error.what());
-  }
-}
-
-Response Repository::send(Request request) const {
-  request.token = settings_.token;
-  request.login = settings_.login;
-  // The Hub counts requests in windows of five minutes.
-  constexpr int kWindow = 300;
-  for (int waited = 0;;) {
-    Response response = hub::send(request, stop_);
-    if (response.status != 429 || waited >= 12 * kWindow) return response;
-    const int seconds =
-        std::clamp(seconds_to_wait(response).value_or(std::min(waited, 60)), 0, kWindow) + 1;
-    settings_.warn(
-        fmt::format("{} limits the rate of requests; waiting {} s", settings_.endpoint, seconds));
-    waited += seconds;
-    for (int left = seconds; left > 0 && sleep_for(1s, stop_); --left) note_progress();
-    throw_if_stopped(stop_);
   }
 }
 

@@ -28,6 +28,9 @@ struct Settings {
 
   // From the variables and the token file that huggingface_hub reads.
   static Settings from_environment();
+
+  // With the token or the login. It waits out the Hub's rate limit.
+  Response send(Request request, const std::stop_token& stop) const;
 };
 
 enum class Kind { kModel, kDataset };
@@ -37,7 +40,6 @@ enum class Kind { kModel, kDataset };
 class Repository {
  public:
   // Pins `revision` to a commit. Offline, or when the Hub cannot be reached, it takes the cache's.
-  // Every request waits out the Hub's rate limit.
   Repository(Settings settings, Kind kind, std::string id, const std::string& revision,
              std::stop_token stop);
 
@@ -59,7 +61,7 @@ class Repository {
   void require_if_unreachable(const std::vector<std::string>& names) const;
 
  private:
-  Response send(Request request) const;
+  Response send(const Request& request) const { return settings_.send(request, stop_); }
   void pin_online(const std::string& revision);
   bool pin_from_cache(const std::string& revision);
   bool list_tree();

@@ -50,7 +50,7 @@ void add_matches(const YAML::Node& paths, const Names& files, Names& split) {
     const fs::path pattern = fs::path(path).lexically_normal();
     const bool is_literal = path.find_first_of("*?[") == std::string::npos;
     if (is_literal && std::ranges::count(files, pattern.string()) == 0) {
-      refuse("its {} names {}, which it does not have", kDatasetCard, path);
+      refuse("its {} or data_files names {}, which it does not have", kDatasetCard, path);
     }
     add_matches(pattern, files, split);
   }
@@ -78,10 +78,14 @@ Splits by_keywords(const Names& files, const Names& patterns) {
 
 Splits by_names(const Names& files) {
   static const Pattern kShard(R"(data/\w++(\.\w++)*+-\d{5}-of-\d{5}[^/]*+)", "a shard's name");
+  static const Pattern kSaved(R"([^/]++/data-\d{5}-of-\d{5}\.arrow)", "a saved shard's name");
   Splits splits;
   for (const std::string& file : files) {
-    if (kShard.matches(file))
+    if (kSaved.matches(file)) {
+      splits[fs::path(file).parent_path()].push_back(file);
+    } else if (kShard.matches(file)) {
       splits[fs::path(file.substr(0, file.find('-'))).filename()].push_back(file);
+    }
   }
   if (splits.empty())
     splits = by_keywords(
@@ -96,6 +100,9 @@ Splits by_patterns(const Names& files, const YAML::Node& patterns) {
   if (patterns.IsSequence() && patterns[0].IsMap()) {
     for (const YAML::Node& entry : patterns)
       add_matches(entry["path"], files, splits[entry["split"].as<std::string>()]);
+  } else if (patterns.IsMap()) {
+    for (const auto& entry : patterns)
+      add_matches(entry.second, files, splits[entry.first.Scalar()]);
   } else {
     add_matches(patterns, files, splits["train"]);
   }
@@ -107,9 +114,9 @@ void keep_commonest_format(Names& split) {
   using Kind = DataFormat::Kind;
   std::map<std::optional<Kind>, int> counts;
   for (const std::string& name : split) ++counts[format_of(name).kind];
-  const Kind commonest =
-      std::ranges::max({Kind::kParquet, Kind::kJson, Kind::kCsv, Kind::kTsv, Kind::kText}, {},
-                       [&](Kind kind) { return counts[kind]; });
+  const Kind commonest = std::ranges::max(
+      {Kind::kParquet, Kind::kArrow, Kind::kJson, Kind::kCsv, Kind::kTsv, Kind::kText}, {},
+      [&](Kind kind) { return counts[kind]; });
   std::erase_if(split, [&](const std::string& name) {
     return format_of(name).kind.value_or(commonest) != commonest;
   });
@@ -141,7 +148,7 @@ void refuse_reader_keys(const YAML::Node& config) {
 }
 
 // Without configs in the card, a folder may stand for one.
-YAML::Node choose_config(const YAML::Node& configs, const std::string& wanted) {
+YAML::Node choose_config(const YAML::Node& configs, const std::string& wanted, const char* key) {
   YAML::Node implied(YAML::NodeType::Map);
   if (!wanted.empty() && wanted != "default") implied["data_dir"] = wanted;
   if (configs.size() == 0) return implied;
@@ -153,15 +160,22 @@ YAML::Node choose_config(const YAML::Node& configs, const std::string& wanted) {
         name == "default" || config["default"].as<bool>(false) || configs.size() == 1;
     if (wanted.empty() ? is_default : name == wanted) return config;
   }
-  refuse("{}; set dataset_config_name to one of {}",
+  refuse("{}; set {} to one of {}",
          wanted.empty() ? "it has several configs" : fmt::format("it has no config '{}'", wanted),
-         fmt::join(names, ", "));
+         key, fmt::join(names, ", "));
 }
 
 }  // namespace
 
-Splits find_splits(const Names& files, const std::string& card, const std::string& config) try {
-  const YAML::Node chosen = choose_config(configs_in(card), config);
+Splits find_splits(const Names& files, const std::string& card, const spec::Source& source) try {
+  const std::string& config = source.config;
+  YAML::Node chosen(YAML::NodeType::Map);
+  if (!source.data_dir.empty()) chosen["data_dir"] = source.data_dir;
+  if (!source.data_files.is_null()) chosen["data_files"] = YAML::Load(source.data_files.dump());
+  if (chosen.size() == 0)
+    chosen.reset(
+        choose_config(configs_in(card), config,
+                      source.key == spec::kDatasetKey ? "dataset_config_name" : "its name"));
   refuse_reader_keys(chosen);
   const fs::path folder = fs::path(chosen["data_dir"].as<std::string>(".")).lexically_normal();
   // A pattern may match files that Hone cannot read, which must not go missing in silence.
@@ -169,9 +183,13 @@ Splits find_splits(const Names& files, const std::string& card, const std::strin
   Names within;
   for (const std::string& file : files) {
     const std::string name = fs::path(file).lexically_relative(folder);
-    if (name.starts_with('.') || name == kDatasetCard) continue;
-    if (holds_rows(name) || (has_patterns && !format_of(name).kind)) within.push_back(name);
+    if (!name.starts_with('.') && name != kDatasetCard) within.push_back(name);
   }
+  const Names rows = rows_among(within);
+  const std::set<std::string> has_rows(rows.begin(), rows.end());
+  std::erase_if(within, [&](const std::string& name) {
+    return !has_rows.contains(name) && (!has_patterns || format_of(name).kind);
+  });
 
   Splits splits = has_patterns ? by_patterns(within, chosen["data_files"]) : by_names(within);
   std::erase_if(splits, [](const auto& split) { return split.second.empty(); });

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/base/error.h"
+#include "common/spec/sources.h"
 #include "hone/v1/job_spec.pb.h"
 
 namespace hone::spec {
@@ -15,12 +16,13 @@ inline constexpr const char* kTestKey = "test_file";
 inline constexpr const char* kDatasetKey = "dataset_name";
 
 struct DataPart {
-  enum class Source { kFiles, kDataset, kHeldOut };
-
-  // One of the first three keys, whatever the source.
+  // One of the first three keys, whatever the source, or `validation_sets.NAME`.
   std::string key;
-  Source source;
-  // The files as the user gave them, one a line, or else the data set.
+  // What the names of its metrics begin with, such as `eval_`; empty for the training rows.
+  std::string prefix;
+  // None for rows that are held out of training.
+  std::vector<Source> sources;
+  // For messages: the files as the user gave them, one a line, or else the data set.
   std::string name;
   // 0 for all.
   std::int64_t max_rows;
@@ -32,8 +34,14 @@ void resolve_data_parts(v1::JobSpec& spec, Problems& problems, std::vector<std::
 
 // The rest are for a job that has been resolved. The training rows come first.
 std::vector<DataPart> data_parts(const v1::JobSpec& spec);
-bool has_part(const v1::JobSpec& spec, const std::string& key);
-inline bool trains(const v1::JobSpec& spec) { return has_part(spec, kTrainKey); }
+std::vector<DataPart> validation_parts(const v1::JobSpec& spec);
+// Those of all parts, each key once.
+std::vector<Source> data_sources(const v1::JobSpec& spec);
+bool trains(const v1::JobSpec& spec);
+bool validates(const v1::JobSpec& spec);
+bool predicts(const v1::JobSpec& spec);
+// Whether some of the training rows are the validation rows.
+bool holds_out(const v1::JobSpec& spec);
 inline std::uint64_t data_seed(const v1::JobSpec& spec) {
   return spec.has_data_seed() ? spec.data_seed() : spec.seed();
 }

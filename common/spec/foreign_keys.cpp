@@ -20,10 +20,11 @@ std::vector<ForeignKeys> inert_keys() {
         "disable_tqdm", "logging_nan_inf_filter", "debug", "include_num_input_tokens_seen",
         "include_tokens_per_second"},
        "Hone reports to the job's log, trainer_state.json and Prometheus"},
+      {kInert, {"hub_strategy", "hub_always_push"}, "only the result is pushed, once it is there"},
       {kInert,
-       {"push_to_hub", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push",
-        "hub_revision", "push_to_hub_model_id", "push_to_hub_organization", "push_to_hub_token"},
-       "nothing is sent to the Hub; upload the result folder with `hf upload`"},
+       {"push_to_hub_model_id", "push_to_hub_organization", "push_to_hub_token"},
+       "`hub_model_id` and `hub_token` say where to push"},
+      {kInert, {"loraplus_lr_embedding"}, "LoRA adapts no embeddings"},
       {kInert, {"cache_dir"}, "the worker takes the Hub's cache from HF_HOME"},
       {kInert,
        {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers",
@@ -113,8 +114,6 @@ std::vector<ForeignKeys> refused_keys() {
       {kRefused,
        {"accelerator_config", "parallelism_config"},
        "use `num_processes` and `zero_stage`"},
-      {kRefused, {"load_in_8bit"}, "use `load_in_4bit`"},
-      {kRefused, {"use_dora"}, "use plain LoRA or `use_rslora`"},
       {kRefused,
        {"lora_task_type"},
        "it follows from the model",
@@ -126,7 +125,6 @@ std::vector<ForeignKeys> refused_keys() {
        {"resize_position_embeddings"},
        "lower `max_source_length` to the model's positions"},
       {kRefused, {"lang"}, "use `source_lang` and `target_lang`"},
-      {kRefused, {"neftune_noise_alpha"}, "use `lora_dropout` or `weight_decay` to regularise"},
       {kRefused, {"ld_alpha", "use_weighting"}, "every token and every pair weighs the same"},
       {kRefused, {"sync_ref_model"}, "the reference stays the model as the job found it"},
       {kRefused, {"f_divergence_type"}, "DPO's divergence is the reverse KL", {"reverse_kl"}},
@@ -148,27 +146,21 @@ std::vector<ForeignKeys> refused_keys() {
       {kRefused, {"remove_columns"}, "fields that are not named are not read"},
       {kRefused, {"remove_splits"}, "splits that are not named are not read"},
       {kRefused, {"label_names"}, "name the field `labels`", {"labels"}},
-      {kRefused,
-       {"packing_strategy"},
-       "plain text is joined and cut, and other rows go in whole",
-       {"bfd"}},
-      {kRefused, {"truncation_mode"}, "examples lose their end at `max_length`", {"keep_start"}},
       {kRefused, {"shuffle_seed"}, "use `train_sampling_strategy`"},
       {kRefused, {"ignore_data_skip"}, "a resumed job always goes on with the next examples"},
+      {kRefused, {"dataset_kwargs"}, "rows of `input_ids` are taken as they are"},
       {kRefused,
-       {"datasets", "dataset_kwargs"},
-       "give a `dataset_name`, or several files as `train_file`"},
-      {kRefused, {"test_split_size"}, "use `validation_split_percentage`"},
+       {"model_init_kwargs", "teacher_model_init_kwargs"},
+       "give `dtype`, `model_revision` and the like as keys of their own"},
       {kRefused,
-       {"model_init_kwargs", "teacher_model_init_kwargs", "config_name", "config_overrides",
-        "tokenizer_name"},
+       {"config_name", "config_overrides", "tokenizer_name"},
        "change the files in a copy of the model's folder"},
   };
 }
 
 }  // namespace
 
-std::string advice_for_key(const std::string& key) {
+const std::map<std::string, std::string>& synonyms() {
   static const std::map<std::string, std::string> kSameMeaning = {
       {"base_model", "model_name_or_path"},
       {"model_name", "model_name_or_path"},
@@ -206,7 +198,16 @@ std::string advice_for_key(const std::string& key) {
       {"pref_loss", "loss_type"},
       {"train_split_name", "dataset_train_split"},
       {"validation_split_name", "dataset_test_split"},
+      {"peft_use_dora", "use_dora"},
+      {"tokens", "added_tokens"},
+      {"add_tokens", "added_tokens"},
+      {"add_special_tokens", "additional_special_tokens"},
+      {"new_special_tokens", "additional_special_tokens"},
       {"eval_file", "validation_file"}};
+  return kSameMeaning;
+}
+
+const std::map<std::string, std::string>& ways_instead() {
   static const std::map<std::string, std::string> kInstead = {
       {"adapter", "set lora_r for LoRA, and also load_in_4bit for QLoRA"},
       {"finetuning_type", "set lora_r for LoRA; without it, every weight is trained"},
@@ -223,8 +224,12 @@ std::string advice_for_key(const std::string& key) {
       {"flash_attn", "Hone chooses its own kernels"},
       {"max_prompt_length", "max_length limits a prompt and its answer together"},
       {"num_labels", "method: classify counts the labels of the rows"}};
-  if (kSameMeaning.contains(key)) return fmt::format("; did you mean '{}'?", kSameMeaning.at(key));
-  if (kInstead.contains(key)) return "; " + kInstead.at(key);
+  return kInstead;
+}
+
+std::string advice_for_key(const std::string& key) {
+  if (synonyms().contains(key)) return fmt::format("; did you mean '{}'?", synonyms().at(key));
+  if (ways_instead().contains(key)) return "; " + ways_instead().at(key);
   static const std::vector<std::string> kKnown = [] {
     std::vector<std::string> names = all_names();
     for (const ForeignKeys& keys : foreign_keys())

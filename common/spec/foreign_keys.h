@@ -1,6 +1,7 @@
 // Keys of Trainer, its example scripts and TRL that JobSpec does not have.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,11 @@ struct ForeignKeys {
 };
 
 const std::vector<ForeignKeys>& foreign_keys();
+
+// Hone's names for keys of Axolotl, LLaMA-Factory and others that mean the same.
+const std::map<std::string, std::string>& synonyms();
+// What Hone has instead of others of theirs.
+const std::map<std::string, std::string>& ways_instead();
 
 // For a key that is in neither: "; " and what Hone calls it or has instead, if that is sure, as for
 // a typo or a key of Axolotl or LLaMA-Factory. Otherwise nothing.

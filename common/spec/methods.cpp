@@ -1,5 +1,7 @@
 #include "common/spec/methods.h"
 
+#include <absl/strings/strip.h>
+
 #include <algorithm>
 
 #include "common/base/text.h"
@@ -41,14 +43,17 @@ const std::vector<MethodRules>& all_methods() {
        .keys = {"packing", "eval_packing", "block_size", "assistant_only_loss",
                 "completion_only_loss", "dataset_text_field", "label_smoothing_factor",
                 "predict_with_generate", "source_lang", "target_lang", "source_prefix",
-                "text_column", "summary_column", "vision_tower"},
+                "text_column", "summary_column", "vision_tower", "packing_strategy",
+                "truncation_mode", "neftune_noise_alpha"},
        .loss_types = {"nll", "chunked_nll"},
-       .metrics = {"bleu", "chrf"},
+       .metrics = {"mean_token_accuracy", "exact_match", "tool_call_accuracy", "tool_name_accuracy",
+                   "bleu", "chrf"},
        .max_length = INT64_MAX,
        .disables_dropout = false},
       {.method = Method::kDpo,
        .name = "dpo",
-       .keys = {"beta", "loss_weights", "label_smoothing", "precompute_ref_log_probs"},
+       .keys = {"beta", "loss_weights", "label_smoothing", "precompute_ref_log_probs",
+                "truncation_mode"},
        .loss_types = {"sigmoid", "hinge", "ipo", "robust", "sigmoid_norm", "sft", "apo_zero",
                       "apo_down", "bco_pair", "nca_pair", "sppo_hard"},
        .metrics = {"rewards/accuracies", "rewards/margins", "rewards/chosen", "logps/chosen",
@@ -68,7 +73,7 @@ const std::vector<MethodRules>& all_methods() {
       {.method = Method::kClassify,
        .name = "classify",
        .keys = {"text_column_names", "text_column_delimiter", "label_column_name", "do_regression",
-                "dataset_text_field", "label_smoothing_factor"},
+                "dataset_text_field", "label_smoothing_factor", "neftune_noise_alpha"},
        .metrics = {"accuracy", "f1", "mse"},
        .max_length = 128,
        .disables_dropout = false},
@@ -156,9 +161,11 @@ void check_loss_types(const v1::JobSpec& spec, Problems& problems, Names& notice
     notices.emplace_back("label_smoothing has no effect: as in TRL, it needs loss_type: robust");
 }
 
+}  // namespace
+
 void resolve_best_metric(v1::JobSpec& spec, Problems& problems) {
   const MethodRules& own = rules_of(spec);
-  const std::string name = best_metric(spec).substr(std::strlen("eval_"));
+  const std::string name = best_metric(spec).kind;
   if (name == "loss") return;
   if (!lists(own.metrics, name)) {
     return problems.add(
@@ -167,12 +174,10 @@ void resolve_best_metric(v1::JobSpec& spec, Problems& problems) {
         suggestion(name, own.metrics));
   }
   if (!spec.has_greater_is_better()) spec.set_greater_is_better(name != "mse");
-  if (own.method == Method::kSft && !spec.predict_with_generate())
+  if ((name == "bleu" || name == "chrf") && !spec.predict_with_generate())
     problems.add("metric_for_best_model: {} needs predict_with_generate",
                  spec.metric_for_best_model());
 }
-
-}  // namespace
 
 void resolve_method(v1::JobSpec& spec, Problems& problems, std::vector<std::string>& notices) {
   const MethodRules& own = rules_of(spec);
@@ -185,7 +190,8 @@ void resolve_method(v1::JobSpec& spec, Problems& problems, std::vector<std::stri
     problems.add("beta must be above 0 for method: {}", own.name);
   if (may_sample) resolve_rollouts(spec, problems, notices);
   check_loss_types(spec, problems, notices);
-  resolve_best_metric(spec, problems);
+  if (spec.neftune_noise_alpha() > 0 && spec.disable_dropout())
+    problems.add("neftune_noise_alpha contradicts disable_dropout, which turns off all noise");
   if (own.learning_rate && !spec.has_learning_rate()) spec.set_learning_rate(*own.learning_rate);
   if (own.method == Method::kClassify &&
       (spec.has_chat_template() || spec.has_chat_template_kwargs() || spec.has_eos_token()))
@@ -223,7 +229,7 @@ bool reads_prompts(const v1::JobSpec& spec) { return samples_answers(spec) && sp
 
 bool generates(const v1::JobSpec& spec) {
   return samples_answers(spec) || spec.predict_with_generate() ||
-         !(trains(spec) || has_part(spec, kValidationKey));
+         !(trains(spec) || validates(spec));
 }
 
 bool applies_dropout(const v1::JobSpec& spec) {
@@ -238,6 +244,21 @@ std::int64_t usual_max_length(const v1::JobSpec& spec) {
 
 const std::vector<std::string>& main_metrics(const v1::JobSpec& spec) {
   return rules_of(spec).metrics;
+}
+
+// Without the name of a set, it is that of the first validation rows.
+BestMetric best_metric(const v1::JobSpec& spec) {
+  const bool is_reward = !spec.has_metric_for_best_model() && method_of(spec) == Method::kGrpo;
+  const std::string kind(is_reward ? "reward"
+                                   : absl::StripPrefix(spec.metric_for_best_model(), "eval_"));
+  const std::vector<DataPart> parts = validation_parts(spec);
+  const std::string name = "eval_" + kind;
+  for (const DataPart& part : parts) {
+    const std::string rest(absl::StripPrefix(name, part.prefix));
+    if (rest == "loss" || lists(main_metrics(spec), rest)) return {part.key, rest, name};
+  }
+  if (parts.empty()) return {kValidationKey, kind, name};
+  return {parts.front().key, kind, parts.front().prefix + kind};
 }
 
 std::vector<std::pair<std::string, double>> loss_terms(const v1::JobSpec& spec) {

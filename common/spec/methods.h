@@ -11,8 +11,9 @@ namespace hone::spec {
 
 enum class Method { kSft, kDpo, kKto, kReward, kClassify, kGrpo, kDistill };
 
-// The share of `resolve` that concerns these.
+// The shares of `resolve` that concern these. The second follows that of the data.
 void resolve_method(v1::JobSpec& spec, Problems& problems, std::vector<std::string>& notices);
+void resolve_best_metric(v1::JobSpec& spec, Problems& problems);
 
 // The rest are for a job that has been resolved.
 Method method_of(const v1::JobSpec& spec);
@@ -31,6 +32,15 @@ bool applies_dropout(const v1::JobSpec& spec);
 std::int64_t usual_max_length(const v1::JobSpec& spec);
 // Those beside the loss that can choose the best evaluation.
 const std::vector<std::string>& main_metrics(const v1::JobSpec& spec);
+// The one that does choose it.
+struct BestMetric {
+  // Of the DataPart that it is measured on.
+  std::string key;
+  // Such as `bleu`, and `eval_news_bleu`.
+  std::string kind;
+  std::string name;
+};
+BestMetric best_metric(const v1::JobSpec& spec);
 // Each `loss_type` with its weight.
 std::vector<std::pair<std::string, double>> loss_terms(const v1::JobSpec& spec);
 

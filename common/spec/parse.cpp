@@ -48,7 +48,8 @@ bool is_bounded(const YAML::Node& node, std::int64_t& values_left, int depth = 0
   });
 }
 
-std::vector<Setting> read_job_file(const std::string& path, ReadText read) {
+// The mapping, and whether the file is JSON.
+std::pair<YAML::Node, bool> load_mapping(const std::string& path, ReadText read) {
   if (std::error_code no_size; fs::file_size(path, no_size) > limits::kSpecBytes && !no_size) {
     refuse("{} is too large for a job file, which may have {}; is it a data file?", path,
            format_bytes(limits::kSpecBytes));
@@ -68,7 +69,11 @@ std::vector<Setting> read_job_file(const std::string& path, ReadText read) {
     refuse("{} has more than {} values, or is nested more than {} deep", path, limits::kSpecValues,
            kDeepest);
   }
+  return {root, is_json};
+}
 
+std::vector<Setting> read_job_file(const std::string& path, ReadText read) {
+  const auto [root, is_json] = load_mapping(path, read);
   std::vector<Setting> settings;
   std::set<std::string> seen;
   for (const auto& entry : root) {
@@ -144,10 +149,14 @@ std::int64_t to_integer(const std::string& text) {
   return static_cast<std::int64_t>(number);
 }
 
-std::vector<std::string> to_list(const YAML::Node& value) {
-  std::string joined = value.IsSequence() ? "" : scalar(value);
-  for (const YAML::Node& item : value) joined += "," + scalar(item);
-  return absl::StrSplit(joined, absl::ByAnyChar(", "), absl::SkipEmpty());
+std::vector<std::string> to_list(const Field& field, const YAML::Node& value) {
+  const bool is_verbatim = key_of(field).verbatim();
+  if (!value.IsSequence()) return split_list(scalar(value), is_verbatim ? "," : ", ");
+  std::vector<std::string> items;
+  for (const YAML::Node& item : value)
+    std::ranges::copy(is_verbatim ? std::vector{scalar(item)} : split_list(scalar(item), ", "),
+                      std::back_inserter(items));
+  return items;
 }
 
 // Words that are not in quotes mean what they do to PyYAML, for which `no` is false.
@@ -182,6 +191,8 @@ bool takes_boolean(const Field& field) {
 std::string to_text(const Field& field, const YAML::Node& value) {
   if (key_of(field).json_list() ? !value.IsScalar() : key_of(field).json() && value.IsMap())
     return parse_json(to_json_text(value), "").dump();
+  if (field.name() == "validation_file" && value.IsMap())
+    refuse("expected paths; several sets with names go under validation_sets");
   if (key_of(field).paths() && value.IsSequence()) {
     std::vector<std::string> paths;
     for (const YAML::Node& item : value) paths.push_back(scalar(item));
@@ -199,7 +210,7 @@ void assign(v1::JobSpec& spec, const Field& field, const Setting& setting) {
   if (setting.bare && !takes_boolean(field)) refuse("expected a value");
 
   if (field.is_repeated()) {
-    for (const std::string& item : to_list(setting.value))
+    for (const std::string& item : to_list(field, setting.value))
       reflection.AddString(&spec, &field, item);
     return;
   }
@@ -257,6 +268,31 @@ std::string identity(const Setting& setting) {
 }
 
 }  // namespace
+
+Json read_settings(const std::string& path, ReadText read) {
+  const YAML::Node root = load_mapping(path, read).first;
+  return root.IsNull() ? Json::object() : parse_object(to_json_text(root), path);
+}
+
+void set_key(Parsed& parsed, const std::string& key, const Json& value) {
+  apply({key, YAML::Load(value.dump()), ""}, parsed, true);
+}
+
+std::vector<std::string> split_list(std::string_view text, std::string_view separators) {
+  std::vector<std::string> items(1);
+  for (int depth = 0; const char letter : text) {
+    if (std::strchr("([{", letter)) ++depth;
+    if (std::strchr(")]}", letter) && depth > 0) --depth;
+    if (depth == 0 && separators.find(letter) != std::string_view::npos) {
+      items.emplace_back();
+    } else {
+      items.back() += letter;
+    }
+  }
+  for (std::string& item : items) absl::StripAsciiWhitespace(&item);
+  std::erase(items, "");
+  return items;
+}
 
 Parsed parse(const std::vector<std::string>& arguments, ReadText read) {
   const bool has_file = !arguments.empty() && !arguments.front().starts_with("--");

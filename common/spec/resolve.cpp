@@ -9,6 +9,8 @@
 #include "common/base/json.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
+#include "common/formats/model_folder.h"
+#include "common/spec/adapters.h"
 #include "common/spec/keys.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/ranks.h"
@@ -37,19 +39,22 @@ class Resolver {
 
     check_hub_token();
     resolve_device();
-    if (job_.kind() == v1::Job::TRAIN) {
+    if (job_.kind() == v1::Job::TRAIN || job_.kind() == v1::Job::CHECK) {
       resolve_method(spec_, problems_, notices_);
       resolve_data();
-      resolve_adapter();
+      resolve_best_metric(spec_, problems_);
+      resolve_adapter(spec_, problems_, notices_);
       resolve_optimizer(spec_, problems_, notices_);
       resolve_translation();
       resolve_images();
       resolve_ranks(spec_, problems_, notices_);
       resolve_reports();
+      check_push();
+      check_what_to_show();
     } else {
       resolve_use(job_, problems_, notices_);
     }
-    check_quantisation();
+    check_quantisation(spec_, problems_, notices_);
     problems_.refuse_if_any();
     if (trains(spec_)) check_schedule();
     return notices_;
@@ -152,50 +157,11 @@ class Resolver {
     if (s.resume_from_checkpoint() == "false") s.clear_resume_from_checkpoint();
   }
 
-  void resolve_adapter() {
-    JobSpec& s = spec_;
-    const bool turned_off = s.has_use_peft() && !s.use_peft();
-    if (turned_off && s.has_adapter_name_or_path()) {
-      problems_.add("use_peft is false, but adapter_name_or_path is set");
-    }
-    const bool has_lora_keys = s.has_lora_r() || s.has_lora_alpha() || s.has_lora_dropout() ||
-                               s.lora_target_modules_size() > 0 ||
-                               s.lora_target_parameters_size() > 0 ||
-                               s.modules_to_save_size() > 0 || s.use_rslora();
-    if (!has_lora_keys) return;
-    if (turned_off || s.has_adapter_name_or_path()) {
-      notices_.emplace_back(turned_off
-                                ? "the LoRA keys have no effect: use_peft is false"
-                                : "the LoRA keys have no effect: the adapter's config sets them");
-      s.clear_lora_r();
-      s.clear_lora_alpha();
-      s.clear_lora_dropout();
-      s.clear_lora_target_modules();
-      s.clear_lora_target_parameters();
-      s.clear_modules_to_save();
-      s.clear_use_rslora();
-    } else if (!uses_lora(s)) {
-      problems_.add("LoRA keys are set, but LoRA is off: set lora_r or use_peft");
-    }
-  }
-
-  void check_quantisation() {
-    const JobSpec& s = spec_;
-    if (!s.load_in_4bit()) {
-      if (s.has_use_bnb_nested_quant() || s.has_bnb_4bit_quant_type())
-        notices_.emplace_back("the keys of 4-bit weights have no effect: load_in_4bit is false");
-      return;
-    }
-    if (trains(s) && !uses_lora(s))
-      problems_.add("load_in_4bit needs an adapter, as 4-bit weights are frozen: set lora_r");
-    if (s.dtype() == "fp8") problems_.add("load_in_4bit does not go with dtype: fp8");
-  }
-
   void resolve_translation() {
     JobSpec& s = spec_;
     if (s.has_text_column() != s.has_summary_column())
       problems_.add("give both text_column and summary_column");
-    const bool measures = has_part(s, kValidationKey) || has_part(s, kTestKey);
+    const bool measures = validates(s) || predicts(s);
     if (s.predict_with_generate() && !measures)
       notices_.emplace_back(
           "predict_with_generate has no effect: there are no validation or test rows");
@@ -238,7 +204,7 @@ class Resolver {
 
   void resolve_reports() {
     JobSpec& s = spec_;
-    if (!has_part(s, kValidationKey)) {
+    if (!validates(s)) {
       s.set_eval_strategy("no");
       s.set_eval_on_start(false);
     }
@@ -248,16 +214,16 @@ class Resolver {
     if (s.save_strategy() == "steps" && s.save_steps() == 0) s.set_save_strategy("no");
 
     std::set<std::string> others(s.report_to().begin(), s.report_to().end());
-    for (const char* known : {"tensorboard", "all", "none"}) others.erase(known);
+    for (const char* known : {"tensorboard", "mlflow", "wandb", "all", "none"}) others.erase(known);
     if (!others.empty()) {
       notices_.push_back(fmt::format(
           "report_to has no effect for {}: Hone reports to the job's log, trainer_state.json, "
-          "Prometheus and TensorBoard",
+          "Prometheus, TensorBoard, MLflow and Weights & Biases",
           fmt::join(others, ", ")));
     }
     if (s.profile() && !trains(s))
       notices_.emplace_back("profile has no effect: nothing is trained");
-    if (s.has_logging_dir() && !reports_to_tensorboard(s)) {
+    if (s.has_logging_dir() && !reports_to(s, "tensorboard")) {
       notices_.emplace_back("logging_dir has no effect: report_to does not name tensorboard");
     }
     check_interval("logging_steps", s.logging_strategy(), s.has_logging_steps(), s.logging_steps());
@@ -273,6 +239,24 @@ class Resolver {
           "load_best_model_at_end, early stopping, `save_strategy: best` and reduce_lr_on_plateau "
           "need evaluations: give a validation_file and an eval_strategy");
     }
+  }
+
+  void check_push() {
+    const JobSpec& s = spec_;
+    if (s.has_hub_model_id() && !is_repository_id(s.hub_model_id()))
+      problems_.add("hub_model_id: '{}' is neither NAME nor OWNER/NAME", s.hub_model_id());
+    if (s.push_to_hub() && !trains(s)) problems_.add("push_to_hub needs rows to train on");
+    if (s.push_to_hub() && !s.has_hub_model_id() && !s.has_output_dir())
+      problems_.add("push_to_hub needs a hub_model_id");
+  }
+
+  void check_what_to_show() {
+    constexpr int kMostShown = 100;
+    const v1::Check& asked = job_.check();
+    if (asked.show() < 0 || asked.show() > kMostShown)
+      problems_.add("show must be from 0 to {}", kMostShown);
+    if (asked.show() > 0 && !trains(spec_)) problems_.add("show needs rows to train on");
+    if (asked.device_memory_bytes() < 0) problems_.add("a device's memory cannot be negative");
   }
 
   void check_schedule() {
@@ -296,25 +280,15 @@ class Resolver {
 
 std::vector<std::string> resolve(v1::Job& job) { return Resolver(job).run(); }
 
-bool uses_lora(const JobSpec& spec) {
-  return spec.has_lora_r() || spec.use_peft() || spec.has_adapter_name_or_path();
-}
-
 bool tracks_best(const JobSpec& spec) {
   return spec.load_best_model_at_end() || spec.has_early_stopping_patience() ||
          spec.save_strategy() == "best" ||
          (spec.has_metric_for_best_model() && spec.eval_strategy() != "no");
 }
 
-std::string best_metric(const JobSpec& spec) {
-  if (!spec.has_metric_for_best_model() && method_of(spec) == Method::kGrpo) return "eval_reward";
-  const std::string& name = spec.metric_for_best_model();
-  return name.starts_with("eval_") ? name : "eval_" + name;
-}
-
-bool reports_to_tensorboard(const JobSpec& spec) {
-  return std::ranges::any_of(spec.report_to(), [](const std::string& name) {
-    return name == "tensorboard" || name == "all";
+bool reports_to(const JobSpec& spec, const std::string& tracker) {
+  return std::ranges::any_of(spec.report_to(), [&](const std::string& name) {
+    return name == tracker || (name == "all" && tracker == "tensorboard");
   });
 }
 

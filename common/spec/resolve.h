@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/spec/adapters.h"
 #include "common/spec/data_parts.h"
 #include "common/spec/methods.h"
 #include "common/spec/rollouts.h"
@@ -29,11 +30,8 @@ inline constexpr const char* kResumeKey = "resume_from_checkpoint";
 std::vector<std::string> resolve(v1::Job& job);
 
 // The rest are for a job that has been resolved.
-bool uses_lora(const v1::JobSpec& spec);
 bool tracks_best(const v1::JobSpec& spec);
-// Such as `eval_bleu`.
-std::string best_metric(const v1::JobSpec& spec);
-bool reports_to_tensorboard(const v1::JobSpec& spec);
+bool reports_to(const v1::JobSpec& spec, const std::string& tracker);
 bool tries(const v1::JobSpec& spec, const std::string& experiment);
 // Each of kModelKeys that is set, with its value.
 std::vector<std::pair<std::string, std::string>> named_models(const v1::JobSpec& spec);

@@ -50,16 +50,20 @@ void check_generation(const v1::Job& job, Problems& problems, std::vector<std::s
 
 void resolve_conversion(v1::Conversion& conversion, Problems& problems) {
   static const std::map<std::string, std::string> kTypes = {
-      {"f32", "f32"},     {"fp32", "f32"},  {"float32", "f32"},   {"f16", "f16"},  {"fp16", "f16"},
-      {"float16", "f16"}, {"bf16", "bf16"}, {"bfloat16", "bf16"}, {"q8_0", "q8_0"}};
-  const bool is_gguf = conversion.format() == "gguf";
-  if (!is_gguf && conversion.format() != "merged")
-    problems.add("the format must be merged or gguf, got '{}'", conversion.format());
+      {"f32", "f32"},   {"fp32", "f32"},     {"float32", "f32"}, {"f16", "f16"},
+      {"fp16", "f16"},  {"float16", "f16"},  {"bf16", "bf16"},   {"bfloat16", "bf16"},
+      {"q8_0", "q8_0"}, {"q4_k_m", "q4_k_m"}};
+  const std::string& format = conversion.format();
+  const bool is_gguf = format == "gguf" || format == "gguf_adapter" || format == "ollama";
+  if (!is_gguf && format != "merged")
+    problems.add("the format must be merged, gguf, gguf_adapter or ollama; got '{}'", format);
   if (conversion.type().empty()) return conversion.set_type(is_gguf ? "f16" : "");
   const auto type = kTypes.find(absl::AsciiStrToLower(conversion.type()));
-  if (type == kTypes.end() || (type->second == "q8_0" && !is_gguf))
-    return problems.add("the type must be f32, f16, bf16 or, for GGUF, q8_0; got '{}'",
-                        conversion.type());
+  if (type == kTypes.end() ||
+      (type->second.starts_with('q') && (!is_gguf || format == "gguf_adapter")))
+    return problems.add(
+        "the type must be f32, f16, bf16 or, for a whole model as GGUF, q8_0 or q4_k_m; got '{}'",
+        conversion.type());
   conversion.set_type(type->second);
 }
 
@@ -92,6 +96,7 @@ std::vector<std::string> keys_of(v1::Job::Kind kind) {
                                    "trust_remote_code",
                                    "adapter_name_or_path",
                                    "load_in_4bit",
+                                   "load_in_8bit",
                                    "use_bnb_nested_quant",
                                    "backend",
                                    "chat_template",

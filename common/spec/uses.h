@@ -9,6 +9,10 @@
 
 namespace hone::spec {
 
+inline bool only_uses_model(const v1::Job& job) {
+  return job.kind() == v1::Job::GENERATE || job.kind() == v1::Job::EXPORT;
+}
+
 // The share of `resolve` that concerns these.
 void resolve_use(v1::Job& job, Problems& problems, std::vector<std::string>& notices);
 

@@ -187,9 +187,13 @@ std::optional<fs::path> find_input(const Task& task, const std::string& key) {
   return found->second;
 }
 
+fs::path prepared_folder(const Task& task) {
+  return task.prepared_dir().empty() ? task.output_dir() : task.prepared_dir();
+}
+
 fs::path model_description(const Task& task) {
   if (!task.job().spec().has_vision_tower()) return task.inputs().at(spec::kModelKey);
-  return fs::path(task.prepared_dir().empty() ? task.output_dir() : task.prepared_dir()) / "model";
+  return prepared_folder(task) / "model";
 }
 
 void serve_tasks(const std::function<v1::Summary(const Task&, Reporter&)>& work) {

@@ -72,6 +72,8 @@ struct NeedsSmallerLayout : std::runtime_error {
 // The local path that stands for a key of the spec, if the job has one.
 std::optional<fs::path> find_input(const Task& task, const std::string& key);
 
+// What the preparation has written, or is writing.
+fs::path prepared_folder(const Task& task);
 // The folder with the model's config.json. For a new LLaVA, the preparation writes it.
 fs::path model_description(const Task& task);
 

@@ -64,8 +64,9 @@ enum class HoneFraming : std::uint8_t {
   kJson,
   // A row as the file has it, and then each of its cells after a NUL.
   kTable,
-  // A row as a JSON object without nulls, with its number for a line.
+  // For these two, a row as a JSON object without nulls, with its number for a line.
   kParquet,
+  kArrow,
 };
 
 struct HoneSource {

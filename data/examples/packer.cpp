@@ -1,34 +1,72 @@
 #include "data/examples/packer.h"
 
+#include <algorithm>
+#include <map>
+
 namespace hone::data {
 
-void Packer::add_whole(std::int64_t place, const TokenizedRow& example) {
-  if (open_.ids.size() + example.ids.size() > length_) flush();
-  append(place, example.ids, example.labels, false);
+void Packer::Bin::append(std::int64_t first_place, std::span<const std::int32_t> ids,
+                         std::span<const std::int32_t> labels, bool is_new_sequence) {
+  const std::size_t start = tokens.ids.size();
+  if (start == 0) place = first_place;
+  tokens.ids.insert(tokens.ids.end(), ids.begin(), ids.end());
+  tokens.labels.insert(tokens.labels.end(), labels.begin(), labels.end());
+  if (start > 0 && is_new_sequence) tokens.labels[start] = kNewSequence;
 }
 
-void Packer::add_text(std::int64_t place, std::span<const std::int32_t> ids) {
-  while (!ids.empty()) {
-    const auto piece = ids.first(std::min(ids.size(), length_ - open_.ids.size()));
-    append(place, piece, piece, true);
-    ids = ids.subspan(piece.size());
+void Packer::add_whole(std::int64_t place, const TokenizedRow& example) {
+  for (std::size_t first = 0; first < example.ids.size(); first += length_) {
+    const std::size_t size = std::min(length_, example.ids.size() - first);
+    if (order_ == Order::kOfRows && open_.tokens.ids.size() + size > length_) close(open_);
+    (order_ == Order::kOfRows ? open_ : waiting_.emplace_back())
+        .append(place, std::span(example.ids).subspan(first, size),
+                std::span(example.labels).subspan(first, size), true);
+  }
+  if (order_ == Order::kBestFit) {
+    if (++waiting_rows_ == kWindow) pack_waiting();
+    return;
+  }
+  ends_wrapped_ = false;
+  if (open_.tokens.ids.size() == length_) close(open_);
+}
+
+void Packer::add_wrapped(std::int64_t place, std::span<const std::int32_t> ids,
+                         std::span<const std::int32_t> labels) {
+  for (std::size_t first = 0; first < ids.size();) {
+    const std::size_t size = std::min(ids.size() - first, length_ - open_.tokens.ids.size());
+    open_.append(place, ids.subspan(first, size), labels.subspan(first, size),
+                 !std::exchange(ends_wrapped_, true));
+    if (open_.tokens.ids.size() == length_) close(open_);
+    first += size;
   }
 }
 
-void Packer::append(std::int64_t place, std::span<const std::int32_t> ids,
-                    std::span<const std::int32_t> labels, bool is_text) {
-  const std::size_t start = open_.ids.size();
-  if (start == 0) place_ = place;
-  open_.ids.insert(open_.ids.end(), ids.begin(), ids.end());
-  open_.labels.insert(open_.labels.end(), labels.begin(), labels.end());
-  if (start > 0 && !(is_text && ends_in_text_)) open_.labels[start] = kNewSequence;
-  ends_in_text_ = is_text;
-  if (open_.ids.size() == length_) flush();
+// Of the bins with equal room, the one that came to have it first takes the row.
+void Packer::pack_waiting() {
+  std::ranges::stable_sort(waiting_, std::greater(),
+                           [](const Bin& row) { return row.tokens.ids.size(); });
+  std::vector<Bin> bins;
+  std::multimap<std::size_t, std::size_t> by_room;
+  for (const auto& [place, row] : waiting_) {
+    const auto best = by_room.lower_bound(row.ids.size());
+    const std::size_t index = best == by_room.end() ? bins.size() : by_room.extract(best).mapped();
+    if (index == bins.size()) bins.emplace_back();
+    bins[index].append(place, row.ids, row.labels, true);
+    by_room.emplace(length_ - bins[index].tokens.ids.size(), index);
+  }
+  for (Bin& bin : bins) close(bin);
+  waiting_.clear();
+  waiting_rows_ = 0;
+}
+
+void Packer::close(Bin& bin) const {
+  if (count_learnt(bin.tokens.labels) > 0) sink_(bin.place, bin.tokens);
+  bin = {};
 }
 
 void Packer::flush() {
-  if (count_learnt(open_.labels) > 0) sink_(place_, open_);
-  open_ = {};
+  pack_waiting();
+  close(open_);
 }
 
 }  // namespace hone::data

@@ -68,6 +68,7 @@ void note_messages(const Conversation& conversation, const ChatTemplate& chat_te
     const bool is_empty = !message.contains("tool_calls") &&
                           stripped(message["content"].get_ref<const std::string&>()).empty();
     encoded.has_empty_answer |= is_empty && conversation.learnt[index];
+    encoded.calls_tools |= message.contains("tool_calls") && conversation.learnt[index];
     encoded.has_empty_prompt |= is_empty && message["role"] == "user";
     for (const auto& [name, value] : message.items()) {
       if (!kRead.contains(name) && !name.empty()) others.insert(name);
@@ -76,6 +77,12 @@ void note_messages(const Conversation& conversation, const ChatTemplate& chat_te
   for (const std::string& name : others) {
     if (!chat_template.mentions(name)) encoded.unused_fields.push_back("a message's " + name);
   }
+}
+
+// Those that begin beyond `max_length`.
+bool keeps_late_turns(const v1::JobSpec& spec) {
+  return spec.truncation_mode() == "keep_end" ||
+         (spec.has_packing_strategy() && spec.packing_strategy() != "bfd");
 }
 
 bool has_mark(const Json& text) {
@@ -378,7 +385,7 @@ void RowTokenizer::add_chat(Conversation conversation, bool answers_only,
     losses.see(marked);
     const auto first =
         std::ranges::find_if(example.labels, [](std::int32_t label) { return label >= 0; });
-    is_whole &= first - example.labels.begin() < settings_.max_length;
+    is_whole &= first - example.labels.begin() < settings_.max_length || keeps_late_turns(spec_);
     return is_whole;
   });
   encoded.lost_reasoning = is_whole && losses.has_reasoning();
@@ -463,8 +470,8 @@ TokenizedRow RowTokenizer::tokenise(const MarkedText& marked, bool add_special_t
     const bool learnt = !spans.empty() && token.source.end > spans.front().begin;
     if (token.id >= vocab_size_) {
       fail(Code::kFailedPrecondition,
-           "the tokenizer has the token {} ('{}'), but the model's embeddings have {} rows; resize "
-           "them with resize_token_embeddings, and save the model",
+           "the tokenizer has the token {} ('{}'), but the model's embeddings have {} rows; name "
+           "it in added_tokens, or resize them with resize_token_embeddings",
            token.id, tokenizer().decode({&token.id, 1}, true), vocab_size_);
     }
     example.ids.push_back(token.id);

@@ -64,6 +64,8 @@ struct EncodedRow {
   // A line of running text, and no row in its own right.
   bool is_fragment = false;
   bool used_template = false;
+  // In an answer that is learnt.
+  bool calls_tools = false;
   bool has_empty_answer = false;
   bool has_empty_prompt = false;
   bool has_unknown_characters = false;

@@ -62,6 +62,18 @@ Example::question_and_answer() const {
   return {ids.first(start), labels.subspan(start, end - start)};
 }
 
+std::vector<Turn> Example::turns() const {
+  const std::int64_t source = source_size();
+  const auto is_learnt = [](std::int32_t label) { return label >= 0; };
+  std::vector<Turn> found;
+  for (auto end = labels.begin() + source + 1;;) {
+    const auto start = std::find_if(end, labels.end(), is_learnt);
+    if (start == labels.end()) return found;
+    end = std::find_if_not(start, labels.end(), is_learnt);
+    found.push_back({ids.first(source > 0 ? source : start - labels.begin()), {start, end}});
+  }
+}
+
 std::vector<Example> examples_in(std::span<const TokenizedRow> rows) {
   std::vector<Example> examples;
   for (const TokenizedRow& row : rows)
@@ -116,26 +128,37 @@ std::string TokenWriter::finish() {
   return hash_.finish();
 }
 
-TokenFile::TokenFile(const fs::path& path, std::size_t most_examples) : file_(path) {
-  std::string_view bytes = file_.bytes();
-  if (!bytes.starts_with(kMagic)) fail(Code::kDataLoss, "{} is not a token file", path.string());
+void for_each_example(const MappedFile& file, const std::function<bool(const Example&)>& visit) {
+  std::string_view bytes = file.bytes();
+  if (!bytes.starts_with(kMagic)) fail(Code::kDataLoss, "it is not a token file");
   bytes.remove_prefix(kMagic.size());
   std::span values(reinterpret_cast<const std::int32_t*>(bytes.data()), bytes.size() / 4);
-  while (!values.empty() && examples_.size() < most_examples) {
+  for (bool goes_on = true; goes_on && !values.empty();) {
     if (values.size() < 2 || values[1] < 0 || values[1] > std::ssize(values) / 2 - 1) {
-      fail(Code::kDataLoss, "{} is cut short", path.string());
+      fail(Code::kDataLoss, "it is cut short");
     }
     const std::size_t length = values[1];
     const std::span ids = values.subspan(2, length);
     const std::span labels = values.subspan(2 + length, length);
     std::size_t tokens = length;
     while (tokens > 0 && labels[tokens - 1] == kGivenValue) --tokens;
-    examples_.push_back(
-        {.place = values[0],
-         .ids = ids.first(tokens),
-         .labels = labels.first(tokens),
-         .values = {reinterpret_cast<const float*>(ids.data() + tokens), length - tokens}});
+    goes_on =
+        visit({.place = values[0],
+               .ids = ids.first(tokens),
+               .labels = labels.first(tokens),
+               .values = {reinterpret_cast<const float*>(ids.data() + tokens), length - tokens}});
     values = values.subspan(2 + 2 * length);
+  }
+}
+
+TokenFile::TokenFile(const fs::path& path, std::size_t most_examples) : file_(path) {
+  try {
+    for_each_example(file_, [&](const Example& example) {
+      examples_.push_back(example);
+      return examples_.size() < most_examples;
+    });
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", path.string(), error.what());
   }
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,6 +43,15 @@ struct TokenizedRow {
   void add_second_side(const TokenizedRow& side);
 };
 
+// A run of learnt tokens, and what it continues or what an encoder reads for it.
+struct Turn {
+  std::span<const std::int32_t> prompt;
+  std::span<const std::int32_t> answer;
+
+  // False for plain text, which has only its first token before it.
+  bool is_asked() const { return prompt.size() > 1; }
+};
+
 // A view of one row's tokens, of the two sides of a preference pair, or of several rows that are
 // packed end to end. It goes under this name from the sampler to the loss.
 struct Example {
@@ -60,6 +70,8 @@ struct Example {
   Example target() const;
   // The tokens that the decoder reads. After a source, a target's last is only a label.
   std::int64_t decoder_size() const;
+  // Of a single sequence.
+  std::vector<Turn> turns() const;
   // What it asks, and the answer that it expects: a target, or else its last run of learnt tokens.
   // Without any, all of it asks.
   std::pair<std::span<const std::int32_t>, std::span<const std::int32_t>> question_and_answer()
@@ -96,6 +108,9 @@ class TokenWriter {
   File file_;
   std::string buffer_;
 };
+
+// Goes through a token file until `visit` returns false.
+void for_each_example(const MappedFile& file, const std::function<bool(const Example&)>& visit);
 
 // Maps the file; its views are valid while it lives.
 class TokenFile {

@@ -9,9 +9,9 @@ namespace {
 
 // Any other name is taken for JSON Lines.
 bool is_foreign(const std::string& ending) {
-  static const std::set<std::string> kEndings = {
-      ".7z",  ".arrow", ".bz2", ".doc", ".docx", ".feather", ".numbers", ".ods", ".pdf",
-      ".pkl", ".tar",   ".tgz", ".xls", ".xlsx", ".xz",      ".zip",     ".zst"};
+  static const std::set<std::string> kEndings = {".7z",  ".bz2",  ".doc", ".docx", ".numbers",
+                                                 ".ods", ".pdf",  ".pkl", ".tar",  ".tgz",
+                                                 ".xls", ".xlsx", ".xz",  ".zip",  ".zst"};
   return kEndings.contains(ending);
 }
 
@@ -27,8 +27,8 @@ bool has_rows_on_one_line(const RecordSource& source) {
 }  // namespace
 
 RowFile::RowFile(const std::filesystem::path& path, const std::string& name,
-                 const v1::JobSpec& spec, const RowForm& form)
-    : source_{path, name, spec.encoding()}, form_(form) {
+                 const v1::JobSpec& spec, const RowForm& form, std::vector<std::string> columns)
+    : source_{path, name, spec.encoding()}, form_(form), columns_(std::move(columns)) {
   const DataFormat format = format_of(name);
   if (is_foreign(format.ending))
     refuse("{}: Hone does not read {} files; save it as {}", name, format.ending, kDataFormats);
@@ -48,7 +48,9 @@ RowFile::RowFile(const std::filesystem::path& path, const std::string& name,
       is_running_text_ = spec.keep_linebreaks();
       break;
     case DataFormat::Kind::kParquet:
-      framing_ = HoneFraming::kParquet;
+    case DataFormat::Kind::kArrow:
+      framing_ =
+          format.kind == DataFormat::Kind::kArrow ? HoneFraming::kArrow : HoneFraming::kParquet;
       counts_rows_ = true;
       break;
   }
@@ -70,14 +72,25 @@ std::optional<Error> RowFile::read(const RecordVisitor& visit) const try {
 
 std::optional<Row> RowFile::row(std::int64_t number, std::string_view record) const {
   if (find_undecoded(number, record)) refuse_undecoded(source_.encoding);
-  if (table_) return form_.read(table_->row(number, record));
+  if (table_) return read_columns(table_->row(number, record));
   if (is_running_text_) return form_.text_row(record);
   if (record.ends_with('\n')) record.remove_suffix(1);
   if (stripped(record).empty()) return std::nullopt;
   if (framing_ == HoneFraming::kLines) return form_.text_row(record);
 
   Json json = parse_object(record, "");
-  return form_.read(std::move(json.get_ref<TypedRow&>()));
+  return read_columns(std::move(json.get_ref<TypedRow&>()));
+}
+
+std::optional<Row> RowFile::read_columns(TypedRow typed) const {
+  if (columns_.empty()) return form_.read(std::move(typed));
+  TypedRow kept;
+  for (auto& [name, value] : typed) {
+    if (std::ranges::count(columns_, name) > 0) kept.emplace(name, std::move(value));
+  }
+  if (kept.empty() && form_.read(typed))
+    refuse("it has none of the columns {}", fmt::join(columns_, ", "));
+  return form_.read(std::move(kept));
 }
 
 }  // namespace hone::data

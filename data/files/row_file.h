@@ -13,9 +13,10 @@ namespace hone::data {
 // A data file of any format. One thread cuts it into records, which any thread may turn into rows.
 class RowFile {
  public:
-  // The ending of `name` gives the format. `form` must outlive the file.
+  // The ending of `name` gives the format. `form` must outlive the file. Unless `columns` is empty,
+  // no other field is read.
   RowFile(const std::filesystem::path& path, const std::string& name, const v1::JobSpec& spec,
-          const RowForm& form);
+          const RowForm& form, std::vector<std::string> columns = {});
 
   // What the records' numbers count: `line`, or `row` where lines do not tell rows apart.
   std::string unit() const { return counts_rows_ ? "row" : "line"; }
@@ -28,8 +29,11 @@ class RowFile {
   std::optional<Row> row(std::int64_t number, std::string_view record) const;
 
  private:
+  std::optional<Row> read_columns(TypedRow typed) const;
+
   RecordSource source_;
   const RowForm& form_;
+  std::vector<std::string> columns_;
   HoneFraming framing_ = HoneFraming::kJson;
   std::optional<Table> table_;
   bool counts_rows_ = false;

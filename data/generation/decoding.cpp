@@ -63,7 +63,7 @@ void read_lengths(Fields& settings, const arch::Architecture& model, const v1::J
   const std::int64_t start = model.seq2seq ? 1 : 0;
   std::int64_t most =
       model.seq2seq ? settings.get("max_length", kUsualNewTokens + 1) - 1 : kUsualNewTokens;
-  if (model.seq2seq && job.kind() == v1::Job::TRAIN)
+  if (model.seq2seq && job.kind() != v1::Job::GENERATE)
     most = PairLimits(model, spec).held_out_target - start;
   most = settings.get("max_new_tokens", most);
   if (spec.has_generation_max_length()) most = spec.generation_max_length() - start;
@@ -136,16 +136,23 @@ Decoding read_decoding(const fs::path& folder, const arch::Architecture& model,
   return decoding;
 }
 
-Decoding rollout_decoding(const fs::path& folder, const arch::Architecture& model,
-                          const v1::JobSpec& spec, std::int64_t max_length) {
-  Decoding decoding{.max_new_tokens = spec.max_completion_length(),
-                    .max_length = max_length,
-                    .end_tokens = read_end_tokens(folder, model),
-                    .repetition_penalty = spec.repetition_penalty(),
-                    .seed = static_cast<std::uint64_t>(spec.seed())};
+Decoding greedy_decoding(const fs::path& folder, const arch::Architecture& model) {
+  Decoding decoding{.max_new_tokens = kUsualNewTokens,
+                    .max_length = model.context,
+                    .end_tokens = read_end_tokens(folder, model)};
   // It would stand for an image that is not there.
   if (model.vision)
     decoding.suppress_tokens = {static_cast<std::int32_t>(model.vision->image_token)};
+  return decoding;
+}
+
+Decoding rollout_decoding(const fs::path& folder, const arch::Architecture& model,
+                          const v1::JobSpec& spec, std::int64_t max_length) {
+  Decoding decoding = greedy_decoding(folder, model);
+  decoding.max_new_tokens = spec.max_completion_length();
+  decoding.max_length = max_length;
+  decoding.repetition_penalty = spec.repetition_penalty();
+  decoding.seed = static_cast<std::uint64_t>(spec.seed());
   decoding.sampling.set_temperature(spec.temperature());
   decoding.sampling.set_top_k(
       static_cast<std::int32_t>(std::min(spec.top_k(), model.vocab_size())));

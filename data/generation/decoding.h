@@ -47,6 +47,10 @@ struct Decoding {
 // `folder` has the job's text files. Refuses, by name, a setting that Hone lacks.
 Decoding read_decoding(const fs::path& folder, const arch::Architecture& model, const v1::Job& job);
 
+// Takes the likeliest token, up to a decoder's end tokens, whatever else its generation config
+// says.
+Decoding greedy_decoding(const fs::path& folder, const arch::Architecture& model);
+
 // For the answers that a job learns from. As in TRL, only the job's keys and the model's end tokens
 // count.
 Decoding rollout_decoding(const fs::path& folder, const arch::Architecture& model,

@@ -7,6 +7,7 @@
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
 #include "data/prepare/job_model.h"
+#include "data/prepare/new_tokens.h"
 #include "data/prepare/stored_model.h"
 #include "data/tokenizers/any_tokenizer.h"
 
@@ -30,6 +31,7 @@ Task frozen_task(const Task& task, const std::string& name, const fs::path& mode
   (*frozen.mutable_inputs())[spec::kAdapterKey] = *adapter;
   if (const auto base = read_training_base(*adapter); base && given.dtype() != "fp8") {
     spec.set_load_in_4bit(base->load_in_4bit());
+    spec.set_load_in_8bit(base->load_in_8bit());
     spec.set_use_bnb_nested_quant(base->use_bnb_nested_quant());
   }
   return frozen;
@@ -117,14 +119,13 @@ std::optional<Task> reference_task(const Task& task, const std::optional<arch::L
     refuse("beta needs the model as the job found it, and vision_tower starts a new one");
   Task frozen = frozen_task(task, spec.model_name_or_path(), task.inputs().at(spec::kModelKey),
                             find_input(task, spec::kAdapterKey));
-  frozen.mutable_job()->mutable_spec()->set_load_in_4bit(spec.load_in_4bit());
-  frozen.mutable_job()->mutable_spec()->set_use_bnb_nested_quant(spec.use_bnb_nested_quant());
+  v1::JobSpec& same = *frozen.mutable_job()->mutable_spec();
+  same.set_load_in_4bit(spec.load_in_4bit());
+  same.set_load_in_8bit(spec.load_in_8bit());
+  same.set_use_bnb_nested_quant(spec.use_bnb_nested_quant());
+  *same.mutable_added_tokens() = spec.added_tokens();
+  *same.mutable_additional_special_tokens() = spec.additional_special_tokens();
   return frozen;
-}
-
-fs::path text_folder_of(const Task& task) {
-  const auto adapter = find_input(task, spec::kAdapterKey);
-  return adapter && AnyTokenizer::can_spell(*adapter) ? *adapter : model_description(task);
 }
 
 void check_frozen_models(const Task& task, const arch::Architecture& model,

@@ -16,10 +16,6 @@ std::optional<Task> reward_model_task(const Task& task);
 // GRPO's, unless turning the adapter off gives it.
 std::optional<Task> reference_task(const Task& task, const std::optional<arch::LoraConfig>& lora);
 
-// The folder with the tokenizer of a task's model. An adapter that was saved with one was trained
-// with it.
-fs::path text_folder_of(const Task& task);
-
 // Refuses those that do not suit the trained model, and adds their memory to the summary.
 void check_frozen_models(const Task& task, const arch::Architecture& model,
                          const std::optional<arch::LoraConfig>& lora, v1::Summary& summary);

@@ -4,15 +4,13 @@
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
 #include "data/chat/text_files.h"
+#include "data/prepare/new_tokens.h"
 #include "data/tokenizers/tokenizer.h"
 
 namespace hone::data {
 namespace {
 
-fs::path head_config_path(const Task& task) {
-  return fs::path(task.prepared_dir().empty() ? task.output_dir() : task.prepared_dir()) /
-         kHeadConfigFile;
-}
+fs::path head_config_path(const Task& task) { return prepared_folder(task) / kHeadConfigFile; }
 
 // The tokenizer pads, so its token counts before the config's.
 void settle_padding(arch::Architecture& model, const fs::path& text_files) {
@@ -32,8 +30,10 @@ arch::Architecture read_job_model(const Task& task) {
   std::optional<Json> head_config;
   if (spec::learns_scores(task.job().spec()))
     head_config = read_optional_json(head_config_path(task));
-  return arch::read_architecture(model_description(task), find_input(task, spec::kAdapterKey),
-                                 head_config);
+  arch::Architecture model = arch::read_architecture(
+      model_description(task), find_input(task, spec::kAdapterKey), head_config);
+  if (const auto tokens = read_new_tokens(task)) model.take(*tokens);
+  return model;
 }
 
 void settle_head(const Task& task, const DataReport& report, const fs::path& text_files) {

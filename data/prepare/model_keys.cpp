@@ -5,6 +5,7 @@
 
 #include "arch/modules.h"
 #include "arch/trained.h"
+#include "common/spec/adapters.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
 
@@ -49,6 +50,13 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture&
            model.context);
   if (model.stored_in_4_bits && spec::trains(spec) && !spec::uses_lora(spec))
     refuse("the model is stored in 4 bits, so training needs an adapter: set lora_r");
+  if (model.stored_in_4_bits && spec.load_in_8bit())
+    refuse("load_in_8bit: the model is stored in 4 bits");
+  if (model.seq2seq && (spec.neftune_noise_alpha() > 0 || spec.truncation_mode() == "keep_end"))
+    refuse("neftune_noise_alpha and truncation_mode: keep_end are not for a model with an encoder");
+  if (model.vision && (spec.truncation_mode() == "keep_end" ||
+                       (spec.has_packing_strategy() && spec.packing_strategy() != "bfd")))
+    refuse("truncation_mode: keep_end, and any packing_strategy but bfd, would cut through images");
   if (model.stored_in_4_bits && spec.dtype() == "fp8")
     refuse("a model in 4 bits does not go with dtype: fp8");
   if (model.stored_in_4_bits && spec.has_use_bnb_nested_quant() &&
@@ -106,19 +114,28 @@ void check_method(const v1::Job& job, const arch::Architecture& model) {
 }
 
 void check_best_metric(const v1::JobSpec& spec, const DataReport& report, Problems& problems) {
-  const std::string metric = spec::best_metric(spec);
+  const auto [key, kind, name] = spec::best_metric(spec);
+  if (kind == "loss") return;
+  const auto lacks = [&](const std::string& reason) {
+    problems.add("metric_for_best_model: {} is not measured, as {}", spec.metric_for_best_model(),
+                 reason);
+  };
   const bool is_regression = report.problem_type() == arch::kProblemTypes.front();
-  if (!report.problem_type().empty() && metric != "eval_loss" &&
-      is_regression != (metric == "eval_mse"))
-    problems.add("metric_for_best_model: {} is not measured, as the labels are {}",
-                 spec.metric_for_best_model(), is_regression ? "numbers" : "classes");
-  const auto& labels = find_part(report, spec::kValidationKey).labels();
+  if (!report.problem_type().empty() && is_regression != (kind == "mse"))
+    lacks(is_regression ? "the labels are numbers" : "the labels are classes");
+  const DataReport::Part& rows = find_part(report, key);
+  const auto& labels = rows.labels();
   const bool lacks_a_kind =
-      !labels.contains("true") || (!labels.contains("false") && metric == "eval_rewards/margins");
-  if (spec::method_of(spec) == spec::Method::kKto && metric != "eval_loss" && !labels.empty() &&
-      lacks_a_kind)
-    problems.add("metric_for_best_model: {} is not measured, as the validation rows are all {}",
-                 spec.metric_for_best_model(), labels.contains("true") ? "good" : "bad");
+      !labels.contains("true") || (!labels.contains("false") && kind == "rewards/margins");
+  if (spec::method_of(spec) == spec::Method::kKto && !labels.empty() && lacks_a_kind)
+    lacks(labels.contains("true") ? "the validation rows are all good"
+                                  : "the validation rows are all bad");
+  if (rows.rows() == 0) return;
+  if (kind.starts_with("tool_") && rows.rows_with_calls() == 0)
+    return lacks("no validation row calls a tool");
+  if ((kind.starts_with("tool_") || kind == "exact_match") &&
+      rows.learnt_tokens() + rows.examples() >= rows.tokens())
+    lacks("every token of the validation rows is learnt, so none is an answer to a prompt");
 }
 
 void check_balance(const v1::JobSpec& spec, const DataReport::Part& rows, Reporter& reporter) {

@@ -34,11 +34,13 @@ DataReport::Lengths percentiles(const std::map<std::int64_t, std::int64_t>& rows
 
 }  // namespace
 
-PartWriter::PartWriter(const spec::DataPart& part, spec::Method method, std::int64_t max_length,
+PartWriter::PartWriter(const spec::DataPart& part, const v1::Job& job, std::int64_t max_length,
                        const fs::path& file, const PartWriter* training)
     : part_(part),
-      method_(method),
+      method_(spec::method_of(job.spec())),
       max_length_(max_length),
+      keeps_end_(job.spec().truncation_mode() == "keep_end"),
+      strategy_(job.spec().packing_strategy()),
       training_(training),
       writer_(file),
       references_file_(references_path(file.parent_path(), part.key)) {
@@ -50,16 +52,24 @@ PartWriter::PartWriter(const spec::DataPart& part, spec::Method method, std::int
       DataReport::Part::GetReflection()->MutableMessage(&report_, type.field(index));
     }
   }
-  if (part.packed) packer_.emplace(max_length, std::bind_front(&PartWriter::write, this));
+  // The first edition accepted `bfd`, and packed as ever.
+  const bool is_first_edition = job.summary().defaults_edition() == 0;
+  if (is_first_edition && strategy_ == "bfd") strategy_.clear();
+  if (part.packed)
+    packer_.emplace(
+        max_length,
+        is_first_edition && strategy_.empty() ? Packer::Order::kOfRows : Packer::Order::kBestFit,
+        std::bind_front(&PartWriter::write, this));
 }
 
 bool PartWriter::is_full() const {
   return part_.max_rows > 0 && (packer_ ? report_.examples() : report_.rows()) >= part_.max_rows;
 }
 
-void PartWriter::add(std::int64_t place, EncodedRow row) {
+void PartWriter::add(std::int64_t place, EncodedRow row, bool is_repeat) {
   if (is_full()) return;
   count(place, row);
+  if (!is_repeat) note_oddities(place, row);
   for (std::size_t at = 0; at < row.values.size(); ++at) row.examples[at].values = row.values[at];
   if (row.reference && part_.key != spec::kTrainKey)
     references_[std::to_string(place)] = *row.reference;
@@ -69,13 +79,23 @@ void PartWriter::add(std::int64_t place, EncodedRow row) {
     for (const TokenizedRow& side : row.examples) count_images(side, row.images);
     if (row.is_pair) row.examples.front().add_second_side(row.examples.back());
     write(place, row.examples.front());
-  } else if (packer_ && row.shape->kind == Shape::Kind::kText && row.images.empty()) {
-    packer_->add_text(place, row.examples.front().ids);
   } else if (row.is_pair) {
     cut_and_write_pair(place, row);
-  } else {
+  } else if (!pack_uncut(place, row)) {
     cut_and_write(place, row);
   }
+}
+
+bool PartWriter::pack_uncut(std::int64_t place, const EncodedRow& row) {
+  const bool is_text = row.shape->kind == Shape::Kind::kText;
+  const bool wraps = strategy_ == "wrapped" || (strategy_.empty() && is_text) || row.is_fragment;
+  if (!packer_ || !row.images.empty() || (!wraps && strategy_ != "bfd_split")) return false;
+  for (const TokenizedRow& example : row.examples) {
+    wraps ? packer_->add_wrapped(place, example.ids, is_text ? example.ids : example.labels)
+          : packer_->add_whole(place, example);
+  }
+  if (strategy_ == "wrapped" && report_.rows() % Packer::kWindow == 0) packer_->flush();
+  return true;
 }
 
 void PartWriter::count(std::int64_t place, const EncodedRow& row) {
@@ -86,6 +106,14 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
     if (listed.size() < kMostListed && std::count(listed.begin(), listed.end(), field) == 0)
       report_.add_unused_fields(field);
   }
+  if (row.calls_tools) report_.set_rows_with_calls(report_.rows_with_calls() + 1);
+  std::int64_t length = 0;
+  for (const TokenizedRow& example : row.examples)
+    length = std::max(length, std::ssize(example.ids));
+  ++rows_by_length_[length];
+}
+
+void PartWriter::note_oddities(std::int64_t place, const EncodedRow& row) {
   if (row.examples.size() > 1 && !row.is_pair && method_ != spec::Method::kKto)
     note(report_.mutable_split(), place);
   if (row.has_empty_answer) note(report_.mutable_empty_answers(), place);
@@ -96,14 +124,10 @@ void PartWriter::count(std::int64_t place, const EncodedRow& row) {
   if (row.source_is_cut) note(report_.mutable_cut_sources(), place);
   if (row.lost_tools) note(report_.mutable_lost_tools(), place);
 
-  std::int64_t length = 0;
   std::uint64_t hash = 0;
-  for (const TokenizedRow& example : row.examples) {
-    length = std::max(length, std::ssize(example.ids));
+  for (const TokenizedRow& example : row.examples)
     hash = 31 * hash + std::hash<std::string_view>()(bytes_of(std::span(example.ids)));
-  }
   if (method_ == spec::Method::kKto) hash += row.values.front().front() > 0 ? 1 : 0;
-  ++rows_by_length_[length];
   if (!row.is_fragment && !seen_.emplace(hash, place).second)
     note(report_.mutable_duplicates(), place);
 }
@@ -134,8 +158,14 @@ void PartWriter::note_if_equal(std::int64_t place, const EncodedRow& pair, bool 
 }
 
 void PartWriter::cut(TokenizedRow& example) const {
-  example.ids.resize(std::min(std::ssize(example.ids), max_length_));
-  example.labels.resize(example.ids.size());
+  const std::int64_t excess = std::ssize(example.ids) - max_length_;
+  if (excess <= 0) return;
+  for (std::vector<std::int32_t>* values : {&example.ids, &example.labels}) {
+    const auto first = keeps_end_ ? values->begin() : values->end() - excess;
+    values->erase(first, first + excess);
+  }
+  // Nothing is left to predict the first from.
+  if (keeps_end_) example.labels.front() = kNoLabel;
 }
 
 // As in TRL, a reward model's pair is never cut.

@@ -4,6 +4,7 @@
 #include "common/base/hash.h"
 #include "common/base/json.h"
 #include "common/formats/model_folder.h"
+#include "common/spec/adapters.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
 #include "data/images/pack.h"
@@ -33,15 +34,21 @@ ResumeState pin_inputs(const Task& task, const fs::path& prepared, const arch::A
                        const std::optional<arch::LoraConfig>& lora) {
   const v1::JobSpec& spec = task.job().spec();
   const DataReport report = read_report(prepared);
-  const auto tokens_of = [&](const char* key) {
+  const auto tokens_of = [&](const std::string& key) {
     const std::string& hash = find_part(report, key).tokens_sha256();
     return hash.empty() ? "none" : hash;
   };
   ResumeState state;
   state.set_source_sha256(report.source_sha256());
+  state.set_defaults_edition(task.job().summary().defaults_edition());
   auto& pinned = *state.mutable_pinned();
   pinned[kTrainingTokens] = tokens_of(spec::kTrainKey);
   pinned[kValidationTokens] = tokens_of(spec::kValidationKey);
+  for (const spec::DataPart& part : spec::validation_parts(spec)) {
+    if (part.key != spec::kValidationKey)
+      pinned[kValidationTokens] =
+          sha256(pinned[kValidationTokens] + part.key + tokens_of(part.key));
+  }
   pinned[kExamplesAStep] = std::to_string(task.job().summary().examples_per_step());
   pinned[kExamplesAnEpoch] = std::to_string(task.job().summary().train_examples());
   pinned["train_sampling_strategy"] = spec.train_sampling_strategy();
@@ -49,6 +56,11 @@ ResumeState pin_inputs(const Task& task, const fs::path& prepared, const arch::A
   pinned["seed"] = std::to_string(spec.seed());
   pinned["data_seed"] = std::to_string(spec::data_seed(spec));
   pinned["LoRA scale"] = lora ? fmt::to_string(lora->scale()) : "none";
+  if (lora)
+    pinned["LoRA's patterns and tokens"] =
+        sha256(Json{lora->rank_pattern, lora->alpha_pattern, lora->is_dora, lora->trainable_tokens}
+                   .dump());
+  pinned["8-bit weights"] = spec.load_in_8bit() ? "int8" : "none";
   pinned["optimizer"] = spec::OptimizerChoice(spec).kind().id;
   pinned["4-bit weights"] = !spec.load_in_4bit()          ? "none"
                             : spec.use_bnb_nested_quant() ? "nested nf4"

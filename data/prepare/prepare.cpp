@@ -7,7 +7,9 @@
 #include "common/base/proto_json.h"
 #include "common/base/text.h"
 #include "common/formats/model_folder.h"
+#include "common/spec/adapters.h"
 #include "common/spec/resolve.h"
+#include "common/spec/uses.h"
 #include "data/chat/text_files.h"
 #include "data/generation/decoding.h"
 #include "data/prepare/forecast.h"
@@ -15,6 +17,7 @@
 #include "data/prepare/job_model.h"
 #include "data/prepare/model_keys.h"
 #include "data/prepare/new_llava.h"
+#include "data/prepare/new_tokens.h"
 #include "data/prepare/pinned_inputs.h"
 #include "data/prepare/steps.h"
 #include "data/prepare/stored_model.h"
@@ -42,12 +45,12 @@ class Preparation {
     check_method(task_.job(), model_);
     check_keys_against_model(spec_, model_, reporter_);
     check_remote_code();
-    const auto lora = arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
-    if (lora) lora->check_modules(model_);
+    lora_ = read_lora();
+    if (lora_) lora_->check_modules(model_);
     const v1::Job::Kind kind = task_.job().kind();
     if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
     std::vector<std::int32_t> end_tokens;
-    check_frozen_models(task_, model_, lora, summary_);
+    check_frozen_models(task_, model_, lora_, summary_);
     if (kind != v1::Job::EXPORT)
       end_tokens = spec::data_parts(spec_).empty() ? write_prompts() : write_examples();
     if (model_.seq2seq && kind == v1::Job::GENERATE)
@@ -68,22 +71,27 @@ class Preparation {
     }
     if ((kind == v1::Job::GENERATE && !model_.gives_scores) || spec_.predict_with_generate())
       read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
+    if (spec::validates(spec_)) summary_.set_best_metric(spec::best_metric(spec_).name);
     summary_.set_parameter_count(arch::parameter_count(model_));
     if (kind != v1::Job::EXPORT) {
-      arch::summarise_memory(model_, spec_, lora, summary_);
-      if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora, reporter_);
+      arch::summarise_memory(model_, spec_, lora_, summary_);
+      if (model_.vision && spec::trains(spec_)) check_image_parts(spec_, model_, lora_, reporter_);
     }
     Task planned = task_;
     planned.mutable_job()->mutable_summary()->MergeFrom(summary_);
-    check_checkpoint(planned, lora);
-    check_weights(task_, model_, lora);
-    if (kind == v1::Job::TRAIN) {
+    check_checkpoint(planned);
+    check_weights(task_, model_, lora_);
+    if (!spec::only_uses_model(task_.job())) {
       for (const std::string& note : notes_on(planned)) reporter_.info("{}", note);
     }
     return summary_;
   }
 
  private:
+  std::optional<arch::LoraConfig> read_lora() const {
+    return arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
+  }
+
   void check_remote_code() const {
     if (!spec_.trust_remote_code()) return;
     for (const char* file : {"config.json", "tokenizer_config.json"}) {
@@ -97,10 +105,10 @@ class Preparation {
   }
 
   // The trainer checks it again, with the weights, and is the one to warn.
-  void check_checkpoint(const Task& planned, const std::optional<arch::LoraConfig>& lora) const {
+  void check_checkpoint(const Task& planned) const {
     const auto folder = find_input(task_, spec::kResumeKey);
     if (!folder || !spec::trains(spec_) || task_.job().attempt() > 0) return;
-    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir(), model_, lora),
+    check_pins(planned, task_.output_dir(), pin_inputs(planned, task_.output_dir(), model_, lora_),
                read_resume_state(*folder));
   }
 
@@ -243,8 +251,8 @@ class Preparation {
     problems_.refuse_if_any(fmt::format(
         "Correct the {}{}.",
         report.bad_row_count() == 1 ? "bad row" : counted(report.bad_row_count(), "bad row"),
-        task_.job().kind() == v1::Job::TRAIN ? ", or set skip_invalid_rows to train on the rest"
-                                             : ""));
+        !spec::only_uses_model(task_.job()) ? ", or set skip_invalid_rows to train on the rest"
+                                            : ""));
   }
 
   void judge(const DataReport::Part& part) {
@@ -261,6 +269,8 @@ class Preparation {
         describe_shapes(part), counted(part.examples(), "example"), counted(part.tokens(), "token"),
         part.learnt_tokens() == 0 ? "" : fmt::format(", {} of them learnt", part.learnt_tokens()),
         part.longest_example());
+    if (!part.shares().empty())
+      reporter_.info("{}: {}", part.name(), without_controls(describe_shares(part)));
     if (!part.labels().empty())
       reporter_.info("{}: the labels are {}", part.name(), describe_labels(part));
     if (!part.unused_fields().empty())
@@ -314,14 +324,26 @@ class Preparation {
       PairFormat(text_folder_, model_, spec_).note_languages(folder);
     if (spec_.predict_with_generate() && !AnyTokenizer::can_spell(text_folder_))
       reporter_.warn("the model has no tokenizer, so answers are scored as their token ids");
-    const auto& saved = spec_.modules_to_save();
-    const bool head_is_frozen = spec::uses_lora(spec_) && !spec_.has_adapter_name_or_path() &&
-                                std::count(saved.begin(), saved.end(), "lm_head") == 0;
-    if (is_new_end && head_is_frozen) {
+    if (is_new_end && lora_ && !spec_.has_adapter_name_or_path()) teach_to_stop(end_tokens);
+  }
+
+  // With its embeddings and its head frozen, a model cannot learn a token that it has never seen.
+  void teach_to_stop(std::vector<std::int32_t> end_tokens) {
+    const bool is_taught = std::ranges::count(spec_.modules_to_save(), "lm_head") > 0 ||
+                           std::ranges::all_of(end_tokens, [&](std::int32_t id) {
+                             return std::ranges::count(model_.new_tokens.to_learn, id) > 0;
+                           });
+    const bool is_left_to_hone =
+        spec_.trainable_token_indices().empty() && task_.job().summary().defaults_edition() > 0;
+    if (is_left_to_hone && !lora_->obstacle_to_token_rows(model_)) {
+      std::ranges::copy(call_end_tokens_, std::back_inserter(end_tokens));
+      learn_template_tokens(task_, model_, end_tokens, reporter_);
+      model_ = read_job_model(task_);
+      lora_ = read_lora();
+    } else if (!is_taught) {
       reporter_.warn(
           "answers end with a token that this model does not stop at, and its embeddings are "
-          "frozen; "
-          "if it was never trained, add lm_head and the embeddings to modules_to_save");
+          "frozen; if it was never trained, add lm_head and the embeddings to modules_to_save");
     }
   }
 
@@ -331,12 +353,23 @@ class Preparation {
   const Fetch& fetch_;
   fs::path model_folder_;
   arch::Architecture model_;
+  std::optional<arch::LoraConfig> lora_;
   fs::path text_folder_;
   std::optional<ImagePlacer> images_;
   std::vector<std::int32_t> call_end_tokens_;
   Problems problems_;
   v1::Summary summary_;
 };
+
+// A job goes on under the defaults that it began with.
+std::int32_t defaults_edition_of(const Task& task) {
+  constexpr std::int32_t kLatest = 1;
+  if (task.job().attempt() > 0) return task.job().summary().defaults_edition();
+  const auto checkpoint = find_input(task, spec::kResumeKey);
+  return checkpoint && spec::trains(task.job().spec())
+             ? read_resume_state(*checkpoint).defaults_edition()
+             : kLatest;
+}
 
 }  // namespace
 
@@ -346,7 +379,12 @@ v1::Summary prepare(Task task, Reporter& reporter, const Fetch& fetch) {
   }
   if (const auto tower = find_input(task, spec::kTowerKey))
     describe_new_llava(task.inputs().at(spec::kModelKey), *tower, model_description(task));
-  return Preparation(task, reporter, fetch).run();
+  const std::int32_t edition = defaults_edition_of(task);
+  task.mutable_job()->mutable_summary()->set_defaults_edition(edition);
+  settle_new_tokens(task, reporter);
+  v1::Summary summary = Preparation(task, reporter, fetch).run();
+  summary.set_defaults_edition(edition);
+  return summary;
 }
 
 }  // namespace hone::data

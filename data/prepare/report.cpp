@@ -27,6 +27,7 @@ std::optional<std::string> stray_split(const DataReport::Part& part) {
 }
 
 constexpr std::size_t kMostLabelsShown = 20;
+constexpr std::int64_t kManyRepeats = 10;
 
 std::vector<std::string> labels_never_trained(const DataReport& report,
                                               const DataReport::Part& part) {
@@ -138,6 +139,14 @@ std::string describe_labels(const DataReport::Part& part) {
   return fmt::to_string(fmt::join(counts, ", "));
 }
 
+std::string describe_shares(const DataReport::Part& part) {
+  std::vector<std::string> shares;
+  for (const DataReport::Share& share : part.shares())
+    shares.push_back(
+        fmt::format("{} from the {} of {}", share.taken(), share.rows(), share.name()));
+  return fmt::to_string(fmt::join(shares, ", "));
+}
+
 std::vector<std::string> warnings_of(const DataReport& report) {
   std::vector<std::string> warnings(report.notices().begin(), report.notices().end());
   for (const DataReport::Part& part : report.parts()) {
@@ -148,7 +157,14 @@ std::vector<std::string> warnings_of(const DataReport& report) {
                       describe_places(part, {rows.places().begin(), rows.places().end()}),
                       rows.count() > rows.places_size() ? ", ..." : ""));
     };
-    if (const auto name = stray_split(part)) {
+    for (const DataReport::Share& share : part.shares()) {
+      if (share.taken() == 0)
+        warnings.push_back(fmt::format("{}: no row of {} is used", part.name(), share.name()));
+      if (share.taken() > kManyRepeats * share.rows())
+        warnings.push_back(fmt::format("{}: each row of {} comes about {} times an epoch",
+                                       part.name(), share.name(), share.taken() / share.rows()));
+    }
+    if (const auto name = part.shares().empty() ? stray_split(part) : std::nullopt) {
       warnings.push_back(fmt::format(
           "{}: {} is trained on too; as dataset_name, a folder is split by its files' names",
           part.name(), *name));

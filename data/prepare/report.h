@@ -39,6 +39,8 @@ std::string describe_places(const DataReport::Part& part, const std::vector<std:
 std::vector<std::string> describe_bad_rows(const DataReport& report);
 // "messages", or "messages (3), text (2)"
 std::string describe_shapes(const DataReport::Part& part);
+// "120 from the 40 of a.jsonl, 60 from the 60 of b.jsonl"; empty if it is no mixture.
+std::string describe_shares(const DataReport::Part& part);
 // About what may not be learnt as the user expects.
 std::vector<std::string> warnings_of(const DataReport& report);
 

@@ -32,9 +32,19 @@ v1::JobSpec deciding_keys(const v1::JobSpec& spec) {
   }
   keys.clear_overwrite_cache();
   if (spec.method() != "sft") keys.set_method(spec.method());
-  if (spec.validation_split_percentage() > 0)
-    keys.set_data_seed(static_cast<std::int64_t>(spec::data_seed(spec)));
+  if (spec::holds_out(spec)) keys.set_data_seed(static_cast<std::int64_t>(spec::data_seed(spec)));
   return keys;
+}
+
+// What an entry of `datasets` or `validation_sets` takes of its files.
+std::string describe_entry(const spec::Source& source) {
+  std::string text = fmt::format("{} {} {} {}", source.key, source.columns,
+                                 source.fraction.value_or(-1), source.weight.value_or(-1));
+  for (const spec::Slice& slice : source.slices) {
+    for (const auto& bound : {slice.from, slice.to})
+      text += bound ? fmt::format(" {} {}", bound->value, bound->is_percentage) : " open";
+  }
+  return text;
 }
 
 // Their hashes by their names.
@@ -67,10 +77,17 @@ std::string hash_of_source(const internal::Task& task, const std::string& model)
   keys.clear_validation_file();
   keys.clear_test_file();
   keys.clear_dataset_name();
+  keys.clear_datasets();
+  keys.clear_validation_sets();
   add(keys.SerializeAsString());
+  for (const spec::Source& source : spec::data_sources(task.job().spec())) {
+    if (source.key.find('.') != std::string::npos) add(describe_entry(source));
+  }
   for (const internal::Task::DataFile& file : task.data_files()) {
     add(file.key());
-    add(file.on_demand() ? task.job().summary().dataset_commit() + file.name() : file.sha256());
+    if (file.source() > 0 || file.slice() > 0)
+      add(fmt::format("{} {}", file.source(), file.slice()));
+    add(file.on_demand() ? file.commit() + file.name() : file.sha256());
   }
   return hash.finish();
 }
@@ -81,6 +98,7 @@ TokenCache::TokenCache(const internal::Task& task, const std::string& source) : 
   const auto add = [&](std::string_view piece) { key.add(sha256(piece)); };
   add({kSourceHashes, sizeof kSourceHashes});
   add(source);
+  add(std::to_string(task.job().summary().defaults_edition()));
   // The report names the files.
   add(deciding_keys(task.job().spec()).SerializeAsString());
   for (const internal::Task::DataFile& file : task.data_files()) add(file.name());

@@ -5,7 +5,9 @@
 #include "common/base/cache_entries.h"
 #include "common/formats/model_folder.h"
 #include "common/formats/tensor_files.h"
+#include "common/spec/adapters.h"
 #include "common/spec/resolve.h"
+#include "common/spec/uses.h"
 #include "data/prepare/frozen_models.h"
 
 namespace hone::data {
@@ -40,7 +42,7 @@ class ModelFinder {
         locate_model(may_be_adapter ? summary_.adapter_commit() : summary_.model_commit());
     if (has_adapter(model.folder)) {
       fetch_weights(model, kModelStem);
-      if (adapter ? !has_model(model.folder) : task_.job().kind() == v1::Job::TRAIN) {
+      if (adapter ? !has_model(model.folder) : !spec::only_uses_model(task_.job())) {
         refuse("{} is an adapter: give it as {}, and its base as the model",
                spec_.model_name_or_path(), spec::kAdapterKey);
       }
@@ -170,16 +172,21 @@ class ModelFinder {
   // An adapter has learnt to correct the rounding of the weights that it was trained beside.
   void follow_quantisation(const fs::path& adapter) {
     const auto base = read_training_base(adapter);
-    if (!base || !base->load_in_4bit() || spec_.dtype() == "fp8" ||
-        (spec_.has_load_in_4bit() && !spec_.load_in_4bit()))
-      return;
-    if (!spec_.has_load_in_4bit() && task_.job().state() == v1::Job::PREPARING)
-      reporter_.info(
-          "the base is rounded to 4 bits, as when the adapter was trained; load_in_4bit: false "
-          "does without");
-    spec_.set_load_in_4bit(true);
-    if (!spec_.has_use_bnb_nested_quant())
+    if (!base || spec_.dtype() == "fp8") return;
+    const bool has_4_bits = base->load_in_4bit();
+    if (spec_.load_in_4bit() && has_4_bits && !spec_.has_use_bnb_nested_quant())
       spec_.set_use_bnb_nested_quant(base->use_bnb_nested_quant());
+    const bool has_chosen = spec::quantises(spec_) ||
+                            (has_4_bits ? spec_.has_load_in_4bit() : spec_.has_load_in_8bit());
+    if (has_chosen || !(has_4_bits || base->load_in_8bit())) return;
+    if (task_.job().state() == v1::Job::PREPARING)
+      reporter_.info(
+          "the base is rounded to {0} bits, as when the adapter was trained; load_in_{0}bit: false "
+          "does without",
+          has_4_bits ? 4 : 8);
+    if (!has_4_bits) return spec_.set_load_in_8bit(true);
+    spec_.set_load_in_4bit(true);
+    follow_quantisation(adapter);
   }
 
   Task& task_;

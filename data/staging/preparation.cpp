@@ -7,7 +7,9 @@
 #include "common/formats/checkpoint_folder.h"
 #include "common/formats/model_folder.h"
 #include "common/hub/data_files.h"
+#include "common/spec/data_parts.h"
 #include "common/spec/resolve.h"
+#include "data/prepare/findings.h"
 #include "data/prepare/prepare.h"
 
 namespace hone::data {
@@ -16,23 +18,28 @@ namespace {
 v1::Summary locate_and_prepare(Task task, Weights weights, Reporter& reporter) try {
   const bool prepares = task.job().state() == v1::Job::PREPARING;
   const hub::Settings hub = hub_settings(task, reporter);
-  std::optional<File> dataset;
+  std::vector<std::optional<File>> datasets;
   std::optional<hub::DataFiles> files;
   if (prepares) {
-    const v1::JobSpec& spec = task.job().spec();
-    if (spec.has_dataset_name() && is_repository_id(spec.dataset_name()))
-      dataset = hold_repository(
-          task, hub::Repository::root_in(hub.cache, hub::Kind::kDataset, spec.dataset_name()));
+    for (const spec::Source& source : spec::data_sources(task.job().spec())) {
+      if (!source.is_files && is_repository_id(source.path))
+        datasets.push_back(hold_repository(
+            task, hub::Repository::root_in(hub.cache, hub::Kind::kDataset, source.path)));
+    }
     files.emplace(task, hub);
   }
-  const auto held = locate_models(task, weights, reporter);
+  const bool only_checks = task.job().kind() == v1::Job::CHECK;
+  const auto held = locate_models(task, only_checks ? Weights::kLeaveOnTheHub : weights, reporter);
   // A worker's preparation has only the checkpoint's state, and the server vouches for its own.
   if (const auto checkpoint = find_input(task, spec::kResumeKey);
       checkpoint && !task.resumes_itself() && (!prepares || weights == Weights::kLeaveOnTheHub))
     verify_checkpoint(*checkpoint);
   reporter.located(task);
   if (!prepares) return {};
-  return prepare(task, reporter, [&](const Task::DataFile& file) { files->fetch(file); });
+  const auto run = [&] {
+    return prepare(task, reporter, [&](const Task::DataFile& file) { files->fetch(file); });
+  };
+  return only_checks ? leave_findings(task, run) : run();
 } catch (const std::bad_alloc&) {
   refuse("the preparation needs more than its {} of memory",
          format_bytes(limits::kPreparationBytes));

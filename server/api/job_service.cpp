@@ -1,6 +1,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
+#include "common/base/proto_json.h"
 #include "common/base/stopwatch.h"
 #include "common/spec/rollouts.h"
 #include "hone/v1/job_service.grpc.pb.h"
@@ -35,17 +36,26 @@ void dismiss_if_late(const JobQueue& queue, const std::string& job,
   fail(Code::kAborted, "the scorer failed: {}", request.failure());
 }
 
+JobFilter filter_of(const v1::ListJobsRequest& request) {
+  JobFilter filter{.states = {request.states().begin(), request.states().end()},
+                   .kind = request.kind(),
+                   .search = request.search()};
+  if (!request.owner().empty()) filter.owner = request.owner();
+  return filter;
+}
+
 void drop_bulk(v1::Job& job) {
   job.clear_inputs();
   job.clear_generation();
 }
 
 // The job and the step, which is -1 if the name has none.
-std::pair<JobId, std::int64_t> parse_checkpoint_name(const std::string& name) {
+std::pair<JobId, std::int64_t> parse_checkpoint_name(const JobQueue& queue,
+                                                     const std::string& name) {
   const std::pair<std::string, std::string> parts =
       absl::StrSplit(name, absl::MaxSplits("/checkpoints/", 1));
   std::int64_t step = 0;
-  return {job_id(parts.first), absl::SimpleAtoi(parts.second, &step) ? step : -1};
+  return {queue.id_of(parts.first), absl::SimpleAtoi(parts.second, &step) ? step : -1};
 }
 
 class JobService final : public v1::JobService::Service {
@@ -62,28 +72,32 @@ class JobService final : public v1::JobService::Service {
 
   Status GetJob(ServerContext* context, const v1::GetJobRequest* request, v1::Job* job) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(server_, caller).get(job_id(request->name()));
+      const JobQueue queue(server_, caller);
+      *job = queue.get(queue.id_of(request->name()));
     });
   }
 
   Status CancelJob(ServerContext* context, const v1::CancelJobRequest* request,
                    v1::Job* job) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(server_, caller).act(job_id(request->name()), &JobChange::cancel);
+      const JobQueue queue(server_, caller);
+      *job = queue.act(queue.id_of(request->name()), &JobChange::cancel);
     });
   }
 
   Status PauseJob(ServerContext* context, const v1::PauseJobRequest* request,
                   v1::Job* job) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(server_, caller).act(job_id(request->name()), &JobChange::pause);
+      const JobQueue queue(server_, caller);
+      *job = queue.act(queue.id_of(request->name()), &JobChange::pause);
     });
   }
 
   Status ResumeJob(ServerContext* context, const v1::ResumeJobRequest* request,
                    v1::Job* job) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      *job = JobQueue(server_, caller).act(job_id(request->name()), &JobChange::resume);
+      const JobQueue queue(server_, caller);
+      *job = queue.act(queue.id_of(request->name()), &JobChange::resume);
     });
   }
 
@@ -91,7 +105,8 @@ class JobService final : public v1::JobService::Service {
                    google::protobuf::Empty*) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       try {
-        JobQueue(server_, caller).act(job_id(request->name()), &JobChange::remove);
+        const JobQueue queue(server_, caller);
+        queue.act(queue.id_of(request->name()), &JobChange::remove);
       } catch (const Error& error) {
         if (error.code() != Code::kNotFound || !request->allow_missing()) throw;
       }
@@ -103,7 +118,8 @@ class JobService final : public v1::JobService::Service {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const Page page(*request);
       std::vector<v1::Job> jobs =
-          JobQueue(server_, caller).list(page.after_number(INT64_MAX), page.to_fetch());
+          JobQueue(server_, caller)
+              .list(filter_of(*request), page.after_number(INT64_MAX), page.to_fetch());
       std::ranges::for_each(jobs, drop_bulk);
       response->set_next_page_token(page.fill(
           *response->mutable_jobs(), jobs, [](const v1::Job& job) { return job_id(job.name()); }));
@@ -114,13 +130,13 @@ class JobService final : public v1::JobService::Service {
   Status WatchJob(ServerContext* context, const v1::WatchJobRequest* request,
                   grpc::ServerWriter<v1::WatchJobResponse>* stream) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      const JobId id = job_id(request->name());
+      const JobId id = JobQueue(server_, caller).id_of(request->name());
       Notifier::Subscription news(server_.notifier, id);
       std::int64_t cursor = request->after_sequence();
       for (std::string last_sent;; authorizer_.require_present(context, caller)) {
         auto [response, is_complete] = JobQueue(server_, caller).read_log(id, cursor);
         drop_bulk(*response.mutable_job());
-        const std::string job = response.job().SerializeAsString();
+        const std::string job = canonical_bytes(response.job());
         const bool changed = std::exchange(last_sent, job) != job;
         if (!response.events().empty()) cursor = response.events().rbegin()->sequence();
         if ((changed || !response.events().empty()) && !stream->Write(response)) {
@@ -136,8 +152,8 @@ class JobService final : public v1::JobService::Service {
   Status WatchRollouts(ServerContext* context, const v1::WatchRolloutsRequest* request,
                        grpc::ServerWriter<v1::WatchRolloutsResponse>* stream) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      const JobId id = job_id(request->name());
       const JobQueue queue(server_, caller);
+      const JobId id = queue.id_of(request->name());
       const v1::JobSpec spec = queue.get(id).spec();
       if (!spec::needs_scorer(spec))
         fail(Code::kFailedPrecondition, "job {} has no reward_command, and no reward_funcs", id);
@@ -168,9 +184,9 @@ class JobService final : public v1::JobService::Service {
                          v1::ListCheckpointsResponse* response) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
       const Page page(*request);
+      const JobQueue queue(server_, caller);
       const auto checkpoints =
-          JobQueue(server_, caller)
-              .checkpoints(job_id(request->parent()), page.after_number(-1), page.to_fetch());
+          queue.checkpoints(queue.id_of(request->parent()), page.after_number(-1), page.to_fetch());
       response->set_next_page_token(
           page.fill(*response->mutable_checkpoints(), checkpoints, &v1::Checkpoint::step));
     });
@@ -179,28 +195,18 @@ class JobService final : public v1::JobService::Service {
   Status GetCheckpoint(ServerContext* context, const v1::GetCheckpointRequest* request,
                        v1::Checkpoint* checkpoint) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      const auto [id, step] = parse_checkpoint_name(request->name());
       const JobQueue queue(server_, caller);
-      const std::vector<v1::Checkpoint> next =
-          queue.checkpoints(id, std::max<std::int64_t>(step, 0) - 1, 1);
-      if (next.empty() || next.front().step() != step) {
-        std::vector<std::int64_t> steps;
-        for (const v1::Checkpoint& kept : queue.checkpoints(id, -1, -1))
-          steps.push_back(kept.step());
-        fail(Code::kNotFound, "there is no {}; the job has the steps [{}]", request->name(),
-             fmt::join(steps, ", "));
-      }
-      *checkpoint = next.front();
+      const auto [id, step] = parse_checkpoint_name(queue, request->name());
+      *checkpoint = queue.checkpoint(id, step);
     });
   }
 
   Status DeleteCheckpoint(ServerContext* context, const v1::DeleteCheckpointRequest* request,
                           google::protobuf::Empty*) override {
     return authorizer_.serve(context, __func__, [&](const Caller& caller) {
-      const auto [id, step] = parse_checkpoint_name(request->name());
-      JobQueue(server_, caller).act(id, [step = step](JobChange& change) {
-        change.remove_checkpoint(step);
-      });
+      const JobQueue queue(server_, caller);
+      const auto [id, step] = parse_checkpoint_name(queue, request->name());
+      queue.act(id, [step = step](JobChange& change) { change.remove_checkpoint(step); });
     });
   }
 

@@ -61,13 +61,21 @@ JobId job_id(const std::string& name) {
 void JobTable::insert(JobRecord& record, const std::string& request_id) {
   const v1::Job& job = record.job();
   database_.run(
-      "INSERT INTO jobs (request_id, state, priority, shared_priority, record, owner, "
-      "submitted_bytes) "
-      "VALUES (NULLIF(?, ''), 0, ?, ?, x'', ?, ?)",
-      request_key(job.owner(), request_id), job.spec().priority(), shared_priority(job),
-      job.owner(), record.ByteSizeLong());
+      "INSERT INTO jobs (request_id, state, priority, record, owner, submitted_bytes) "
+      "VALUES (NULLIF(?, ''), 0, ?, x'', ?, ?)",
+      request_key(job.owner(), request_id), job.spec().priority(), job.owner(),
+      record.ByteSizeLong());
   record.mutable_job()->set_name(
       job_name(database_.integer("SELECT last_insert_rowid()").value_or(0)));
+  describe(job);
+}
+
+void JobTable::describe(const v1::Job& job) {
+  database_.run(
+      "UPDATE jobs SET (shared_priority, kind, run_name, model) = (?, ?, NULLIF(?, ''), ?) WHERE "
+      "id = ?",
+      shared_priority(job), job.kind(), job.spec().run_name(), job.spec().model_name_or_path(),
+      job_id(job.name()));
 }
 
 void JobTable::update(const JobRecord& record) {
@@ -136,13 +144,31 @@ std::optional<JobRecord> JobTable::find_by_lease(const std::string& lease_id) {
   return find_by("lease_id", lease_id);
 }
 
-std::vector<v1::Job> JobTable::list(const std::optional<std::string>& owner, JobId before,
-                                    int limit) {
-  const auto sql = [](const char* filter) {
-    return fmt::format("{}WHERE id < ?1 {} ORDER BY id DESC LIMIT ?2", kSelectJobs, filter);
-  };
-  Rows rows = owner ? database_.query(sql("AND owner = ?3"), before, limit, *owner)
-                    : database_.query(sql(""), before, limit);
+std::vector<JobId> JobTable::named(const std::string& run_name,
+                                   const std::optional<std::string>& owner) {
+  return database_
+      .query(
+          "SELECT id FROM jobs INDEXED BY jobs_by_name WHERE run_name = ? AND kind != ? AND (? OR "
+          "owner = ?) "
+          "ORDER BY id DESC LIMIT 5",
+          run_name, v1::Job::CHECK, owner ? 0 : 1, owner.value_or(""))
+      .all_integers();
+}
+
+std::vector<v1::Job> JobTable::list(const JobFilter& filter, JobId before, int limit) {
+  std::int64_t state_bits = filter.states.empty() ? -1 : 0;
+  for (const int state : filter.states) {
+    if (!v1::Job::State_IsValid(state)) refuse("there is no state {}", state);
+    state_bits |= 1 << state;
+  }
+  // Only a plain comparison of the owner uses its index.
+  Rows rows = database_.query(
+      fmt::format(
+          "{}WHERE id < ?1 AND {} AND (?3 >> state) & 1 AND ?4 IN (0, kind) AND "
+          "(?5 = '' OR instr(lower(run_name), lower(?5)) OR instr(lower(model), lower(?5))) "
+          "ORDER BY id DESC LIMIT ?6",
+          kSelectJobs, filter.owner ? "owner = ?2" : "?2 = ''"),
+      before, filter.owner.value_or(""), state_bits, filter.kind, filter.search, limit);
   std::vector<v1::Job> jobs;
   while (std::optional<JobRecord> record = next_record(rows)) {
     v1::Job& job = *record->mutable_job();

@@ -24,6 +24,14 @@ std::string job_name(JobId id);
 // Refuses anything but `jobs/{number}`.
 JobId job_id(const std::string& name);
 
+// As ListJobsRequest has it; what is empty lets every job pass.
+struct JobFilter {
+  std::optional<std::string> owner;
+  std::set<int> states;
+  v1::Job::Kind kind = v1::Job::KIND_UNSPECIFIED;
+  std::string search;
+};
+
 // Jobs, their events and their checkpoints. It keeps no rules: those are JobChange's. A negative
 // limit is none. A record that cannot be read is given as a job that has failed, and marked as
 // damaged.
@@ -33,6 +41,8 @@ class JobTable {
 
   // Gives the job its name.
   void insert(JobRecord& record, const std::string& request_id);
+  // Sets the columns that never change. `insert` does that.
+  void describe(const v1::Job& job);
   void update(const JobRecord& record);
   void remove(JobId id);
 
@@ -41,8 +51,11 @@ class JobTable {
   std::optional<JobRecord> find_by_claim(const std::string& claim_id);
   std::optional<JobRecord> find_by_lease(const std::string& lease_id);
   std::vector<JobId> ids();
-  // Newest first; of one owner, or of all. They lack their prompts, their results and most inputs.
-  std::vector<v1::Job> list(const std::optional<std::string>& owner, JobId before, int limit);
+  // Newest first. They lack their prompts, their results and most inputs.
+  std::vector<v1::Job> list(const JobFilter& filter, JobId before, int limit);
+  // The first few with that `run_name`, of one owner or of all. A check has its job's name, and is
+  // not among them.
+  std::vector<JobId> named(const std::string& run_name, const std::optional<std::string>& owner);
   std::vector<JobRecord> leased();
   std::vector<JobId> ended_before(std::int64_t seconds_since_1970);
   std::map<v1::Job::State, std::int64_t> count_by_state();

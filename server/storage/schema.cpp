@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/base/error.h"
+#include "common/base/jobs.h"
 #include "common/base/text.h"
 #include "server/placement.h"
 #include "server/storage/blob_store.h"
@@ -100,6 +101,10 @@ constexpr const char* kRest = R"(
 // takes no file with it.
 constexpr const char* kFromFormat2 = R"(
   ALTER TABLE jobs ADD shared_priority INTEGER NOT NULL DEFAULT 0;
+  ALTER TABLE jobs ADD kind INTEGER NOT NULL DEFAULT 0;
+  ALTER TABLE jobs ADD run_name TEXT;
+  ALTER TABLE jobs ADD model TEXT NOT NULL DEFAULT '';
+  CREATE INDEX jobs_by_name ON jobs (run_name, id) WHERE run_name IS NOT NULL;
   DROP INDEX jobs_in_line;
   CREATE INDEX jobs_in_line ON jobs (state, needs, owner, priority DESC, id, shared_priority)
     WHERE lease_id IS NULL;
@@ -126,9 +131,12 @@ void fill_from_format_2(Tables& tables, const SecretKey& key) {
     record.set_encrypted_hub_token(key.encrypt(record.hub_token()));
     record.clear_hub_token();
     if (!unbounded.contains(record.job().owner())) record.mutable_job()->set_max_priority(0);
+    tables.jobs.read_events(id, 0, [&](const v1::Event& event) {
+      note_metrics(event, *record.mutable_job());
+      return true;
+    });
     tables.jobs.update(record);
-    tables.database.run("UPDATE jobs SET shared_priority = ? WHERE id = ?",
-                        shared_priority(record.job()), id);
+    tables.jobs.describe(record.job());
   }
 }
 

@@ -7,6 +7,6 @@
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   return hone::fuzz(data, size, [](std::string_view bytes) {
     const auto [card, names] = hone::split_in_two(bytes);
-    hone::hub::find_splits(absl::StrSplit(names, '\n'), card, "");
+    hone::hub::find_splits(absl::StrSplit(names, '\n'), card, {});
   });
 }

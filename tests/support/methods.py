@@ -148,7 +148,9 @@ def train_in_trl(method, model, folder, rows, held_out, beside=None, **settings)
 
     `beside` has the trainer's further arguments, such as a reference.
     """
-    names = dict(dpo="DPO", kto="KTO", reward="Reward", grpo="GRPO", distill="Distillation")
+    names = dict(
+        sft="SFT", dpo="DPO", kto="KTO", reward="Reward", grpo="GRPO", distill="Distillation"
+    )
     name = names[method]
     options = dict(
         use_cpu=True,

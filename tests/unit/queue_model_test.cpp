@@ -172,7 +172,7 @@ class RandomOperations : public Queue, public testing::WithParamInterface<int> {
 
   void compare() {
     std::set<std::string> needed;
-    const std::vector<Job> listed = queue().list(INT64_MAX, -1);
+    const std::vector<Job> listed = queue().list({}, INT64_MAX, -1);
     ASSERT_EQ(listed.size(), jobs_.size());
     for (const Job& real : listed) {
       const JobId id = job_id(real.name());

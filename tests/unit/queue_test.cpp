@@ -35,7 +35,7 @@ TEST_F(Queue, InputsMustBeThereAndStayInTheirFolder) {
               Refuses("relative path"));
   EXPECT_THAT(submit_with([](auto& file) { file.set_path("test_file/x"); }),
               Refuses("under a key"));
-  EXPECT_TRUE(queue().list(INT64_MAX, 10).empty());
+  EXPECT_TRUE(queue().list({}, INT64_MAX, 10).empty());
 }
 
 TEST_F(Queue, JobsGoByPriorityAndThenAge) {
@@ -258,7 +258,7 @@ TEST_F(Queue, TheSweeperTakesWhatIsUnusedButNothingDuringABackup) {
     const File backup = server_->blobs.open_root();
     backup.lock({}, File::Lock::kShared);
     sweep_all(*server_, now + 25h, Seconds(1));
-    EXPECT_TRUE(queue().list(INT64_MAX, 10).empty());
+    EXPECT_TRUE(queue().list({}, INT64_MAX, 10).empty());
     EXPECT_TRUE(holds("rows"));
   }
   EXPECT_FALSE(holds("rows"));

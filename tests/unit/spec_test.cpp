@@ -1,4 +1,5 @@
 #include "common/base/files.h"
+#include "common/spec/adapters.h"
 #include "common/spec/foreign_keys.h"
 #include "common/spec/keys.h"
 #include "common/spec/parse.h"

@@ -8,6 +8,8 @@ namespace hone::adapters {
 
 GuestAdapter::GuestAdapter(const models::Model& model, const fs::path& folder) {
   const LoraConfig config = LoraConfig::of_job({}, model.architecture(), folder).value();
+  if (config.is_dora || !config.trainable_tokens.empty())
+    refuse("an adapter with DoRA or with tokens' rows cannot share its base with others");
   arch::check_low_rank_shapes(folder, model.architecture(), config);
   const TensorFiles files(folder, kAdapterStem);
   const auto load = [&](const std::string& path, at::IntArrayRef shape) {

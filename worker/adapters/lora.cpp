@@ -27,21 +27,50 @@ void adapt(models::Linear& linear, models::Parameters& parameters, const LoraCon
     if (!config.adapts(*linear.module, module)) continue;
     const arch::LoraTerm term = config.term_for(*linear.module, module);
     // Under dropout each module sees its own input, so their A's cannot be stacked.
-    if (!down || config.dropout > 0) {
+    if (!down || config.dropout > 0 || term.scale != terms.back().scale ||
+        term.down_shape[0] != down->parts.back().rows) {
       down = &declare({}, linear.weight->columns);
       terms.push_back(
           {&down->weight, {}, term.scale, ops::Dropout::at(module.path, config.dropout)});
     }
     down->parts.push_back({term.path + kDownSuffix, term.down_shape[0]});
     const Parameter& up = declare({{term.path + kUpSuffix, term.up_shape[0]}}, term.up_shape[1]);
-    terms.back().ups.push_back({&up.weight, first_column});
+    terms.back().ups.push_back(
+        {&up.weight, first_column,
+         config.is_dora ? &declare({{term.path + arch::kMagnitudeSuffix, module.rows}}, 0).weight
+                        : nullptr});
   }
+}
+
+// Null if the adapter has none for that module.
+std::shared_ptr<const models::TokenRows> declare_rows(const arch::Module& module,
+                                                      models::Parameters& parameters,
+                                                      const LoraConfig& config) {
+  const std::vector<std::int32_t>* tokens = config.tokens_of(module);
+  if (!tokens) return nullptr;
+  const Parameter& rows =
+      parameters.declare({.parts = {{module.path() + arch::kTokenRowsSuffix, std::ssize(*tokens)}},
+                          .columns = module.columns,
+                          .trained = true});
+  return std::make_shared<models::TokenRows>(rows.weight, *tokens);
 }
 
 }  // namespace
 
 void attach_lora(models::Model& model, const LoraConfig& config) {
   for (models::Linear& linear : model.linears()) adapt(linear, model.parameters(), config);
+  models::Linear& head = model.linears().back();
+  model.embeddings().token_rows = declare_rows(*model.table().module, model.parameters(), config);
+  head.token_rows = head.module->is_tied ? model.embeddings().token_rows
+                                         : declare_rows(*head.module, model.parameters(), config);
+}
+
+void hasten_ups(models::Model& model, double ratio) {
+  for (Parameter& parameter : model.parameters().all()) {
+    if (parameter.trained &&
+        (parameter.columns == 0 || parameter.parts.front().name.ends_with(kUpSuffix)))
+      parameter.relative_rate = ratio;
+  }
 }
 
 std::int64_t widen_for_lora(models::Model& model) {
@@ -65,13 +94,31 @@ std::int64_t widen_for_lora(models::Model& model) {
   return margin;
 }
 
-void initialise_lora(const models::Model& model, std::uint64_t seed) {
-  for (const models::View& view : model.parameters().views()) {
+void initialise_lora(const models::Model& model, const LoraConfig& config,
+                     const models::BaseWeights& base, std::uint64_t seed) {
+  const models::Parameters& parameters = model.parameters();
+  std::map<std::string, const models::View*> added;
+  for (const models::View& view : parameters.views()) {
+    if (view.parameter->is_added()) added[view.name] = &view;
     if (!view.name.ends_with(kDownSuffix)) continue;
     const at::Tensor down = at::empty(view.parameter->stored_shape(view.part));
     const double bound = 1 / std::sqrt(down.size(1));
     const at::Generator generator = ops::generator_for(ops::derive(seed, view.name));
-    model.parameters().assign(view, down.uniform_(-bound, bound, generator));
+    parameters.assign(view, down.uniform_(-bound, bound, generator));
+  }
+  for (const Parameter& own : parameters.all()) {
+    for (std::size_t part = 0; part < own.parts.size() && !own.is_added() && own.columns > 0;
+         ++part) {
+      const std::string& path = own.module->parts[part].path;
+      const auto read = [&] { return base.read(own, part, model.dtype()); };
+      if (const auto rows = added.find(path + arch::kTokenRowsSuffix); rows != added.end())
+        parameters.assign(*rows->second,
+                          read().index_select(0, at::tensor(*config.tokens_of(*own.module))));
+      if (const auto lengths = added.find(path + arch::kMagnitudeSuffix); lengths != added.end())
+        parameters.assign(*lengths->second,
+                          at::linalg_vector_norm(read().to(model.dtype()), 2,
+                                                 own.transposed ? 0 : 1, false, at::kFloat));
+    }
   }
 }
 

@@ -15,7 +15,9 @@ using Format = ops::PackedRows::Format;
 void choose_packed(models::Model& model, const models::BaseWeights& base, const v1::JobSpec& spec,
                    const std::optional<LoraConfig>& lora) {
   const arch::Architecture& config = model.architecture();
-  const Format wanted = spec.use_bnb_nested_quant() ? Format::kNested : Format::kNf4;
+  const Format wanted = spec.load_in_8bit()           ? Format::kInt8
+                        : spec.use_bnb_nested_quant() ? Format::kNested
+                                                      : Format::kNf4;
   for (const models::Linear& linear : model.linears()) {
     models::Parameter& weight = *linear.weight;
     const bool is_stack = linear.module->kind == arch::Module::Kind::kExperts;
@@ -26,11 +28,12 @@ void choose_packed(models::Model& model, const models::BaseWeights& base, const 
       const auto& [module, rows] = part;
       Format format = base.format_of(linear.module->weight_name(part));
       if (format == Format::kDense && (is_stack || !config.stored_in_4_bits) &&
-          arch::storage_of(config, *linear.module, part, spec, lora) == arch::Storage::kNf4)
+          arch::storage_of(config, *linear.module, part, spec, lora) != arch::Storage::kDense)
         format = wanted;
       if (format != Format::kDense && weight.trained)
         refuse("modules_to_save: {} is stored in 4 bits", module);
-      if (format != Format::kDense && rows * weight.columns % kernels::kNf4Block != 0)
+      if (format != Format::kDense && format != Format::kInt8 &&
+          rows * weight.columns % kernels::kNf4Block != 0)
         refuse("{} cannot be in 4 bits, as {} does not divide its size", module,
                kernels::kNf4Block);
       packed.push_back({format, rows, weight.columns});
@@ -51,13 +54,17 @@ ModelPlan::ModelPlan(const Task& task)
                                                spec.seed());
 
   if (architecture.head.is_tied &&
-      (base->stored().has_own_head() || (lora && lora->unties_embeddings(architecture))))
+      (base->stored().has_own_head() || (lora && lora->unties_embeddings(architecture)))) {
     architecture.head.is_tied = false;
+    lora = LoraConfig::of_job(spec, architecture, adapter_folder);
+  }
+  architecture.decoder().text_input().noise_alpha = spec.neftune_noise_alpha();
 
   model = std::make_unique<models::Model>(std::move(architecture));
   for (models::Parameter& parameter : model->parameters().all())
     parameter.trained = arch::is_trained(*parameter.module, spec, lora);
   if (lora) attach_lora(*model, *lora);
+  hasten_ups(*model, spec.loraplus_lr_ratio());
   choose_packed(*model, *base, spec, lora);
   if (adapter_folder) adapter.emplace(*adapter_folder, kAdapterStem);
 }
@@ -76,7 +83,8 @@ std::set<std::string> ModelPlan::extra_in_adapter() const {
       fmt::format("{}{}.base_layer.weight", kPeftPrefix, model->architecture().head.path)};
   for (const std::string& name : base->stored().replaced()) {
     const std::string module = kPeftPrefix + name.substr(0, name.rfind('.'));
-    for (const char* copy : {"", ".modules_to_save", ".original_module"})
+    for (const char* copy :
+         {"", ".modules_to_save", ".original_module", ".token_adapter.base_layer"})
       names.insert(module + copy + ".weight");
   }
   for (const StoredTensor* tensor : carried_in_adapter()) names.insert(tensor->name);
@@ -138,7 +146,7 @@ Json ModelPlan::config_for(at::ScalarType dtype, bool tied) const {
   if (is_nested && !model->architecture().gives_scores &&
       config.contains(files.nested_configs.front()))
     config[files.nested_configs.front()]["tie_word_embeddings"] = tied;
-  if (!base->stored().replaced().empty())
+  if (!base->stored().replaced().empty() || model->architecture().new_tokens.end_of_fresh > 0)
     (is_nested ? config[files.nested_configs.front()] : config)["vocab_size"] =
         model->architecture().vocab_size();
   return config;

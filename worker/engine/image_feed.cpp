@@ -40,7 +40,7 @@ ImageFeed::ImageFeed(const Task& task, const models::Model& model)
 
   const v1::Job& job = task.job();
   repeats_steps_ = job.summary().total_steps() > job.summary().steps_per_epoch();
-  const bool sees_them_again = repeats_steps_ || spec::has_part(job.spec(), spec::kValidationKey);
+  const bool sees_them_again = repeats_steps_ || spec::validates(job.spec());
   if (sees_them_again && !model.parameters().trains(arch::Role::kTower))
     room_ = task.feature_cache_bytes();
 }

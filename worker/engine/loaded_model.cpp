@@ -87,7 +87,7 @@ LoadedModel::LoadedModel(const Task& task, const Device& device, const parallel:
   if (model_plan_.adapter_folder) {
     load_trained(*model_plan_.adapter_folder);
   } else {
-    adapters::initialise_lora(network(), task.job().spec().seed());
+    if (lora()) adapters::initialise_lora(network(), *lora(), base(), task.job().spec().seed());
     refresh();
   }
 }
@@ -174,9 +174,12 @@ std::vector<parallel::UndividedTensor> LoadedModel::carried(
   for (const models::Parameter& parameter : network().parameters().all()) {
     for (std::size_t part = 0; part < parameter.parts.size() && model_plan_.carries(parameter);
          ++part) {
-      tensors.push_back({saved_name(parameter.parts[part].name), parameter.stored_shape(part),
-                         dtype.value_or(base.dtype_of(parameter, part)),
-                         [&, part] { return base.read(parameter, part, at::kFloat); }});
+      const bool has_rows = lora() && lora()->tokens_of(*parameter.module);
+      tensors.push_back(
+          {saved_name(has_rows ? parameter.module->path() + arch::kBesideTokenRowsSuffix
+                               : parameter.parts[part].name),
+           parameter.stored_shape(part), dtype.value_or(base.dtype_of(parameter, part)),
+           [&, part] { return base.read(parameter, part, at::kFloat); }});
     }
   }
   for (const StoredTensor* stored : model_plan_.carried_in_adapter()) {
@@ -218,6 +221,7 @@ void LoadedModel::save(const parallel::Group& group, const fs::path& folder, Pur
     base.set_weights_sha256(base_hash_);
     base.set_config_sha256(config_fingerprint(model_plan_.folder));
     base.set_load_in_4bit(job.spec().load_in_4bit());
+    base.set_load_in_8bit(job.spec().load_in_8bit());
     base.set_use_bnb_nested_quant(job.spec().load_in_4bit() && job.spec().use_bnb_nested_quant());
     write_message(folder / kTrainingBaseFile, base);
     if (const arch::Architecture& model = network().architecture(); model.gives_scores)

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "worker/kernels/kernels.h"
+#include "worker/ops/transfer.h"
 
 namespace hone::train {
 
@@ -79,6 +80,37 @@ Tensor Outputs::cross_entropy(double label_smoothing) {
   return total(losses);
 }
 
+Outputs::Measures Outputs::measure(double label_smoothing) const {
+  // For each sequence its first label, for each label its run, and for each run its sequence.
+  std::vector<std::int32_t> firsts;
+  std::vector<std::int32_t> runs;
+  std::vector<std::int32_t> owners;
+  std::vector<std::int32_t> are_turns;
+  for (const data::Example& sequence : data::sequences_of(examples_)) {
+    firsts.push_back(static_cast<std::int32_t>(runs.size()));
+    for (const data::Turn& turn : sequence.turns()) {
+      runs.insert(runs.end(), turn.answer.size(), static_cast<std::int32_t>(owners.size()));
+      owners.push_back(static_cast<std::int32_t>(firsts.size() - 1));
+      are_turns.push_back(turn.is_asked() ? 1 : 0);
+    }
+  }
+  const ops::Tensors sent = ops::send_together({firsts, runs, owners, are_turns}, hidden_.device());
+  const Tensor figures = hidden_.new_empty({hidden_.size(0), kernels::kLabelFigures}, at::kFloat);
+  const Tensor losses = sweep_labels({}, {.figures = figures}, label_smoothing, 1).losses;
+  const Tensor hits = figures.select(1, 2);
+  const Tensor misses =
+      hits.new_zeros(sent[2].sizes())
+          .index_add_(0,
+                      sent[1].index_select(
+                          0, sent[0].index_select(0, inputs_.users) + inputs_.earlier_uses),
+                      1 - hits.index_select(0, inputs_.used_outputs));
+  const auto by_sequence = [&](const Tensor& of_runs) {
+    return hits.new_zeros({sequences_}).index_add_(0, sent[2], of_runs.to(at::kFloat));
+  };
+  return {total(losses), sum_by_sequence(at::ones_like(hits)), sum_by_sequence(hits),
+          by_sequence(sent[3]), by_sequence(sent[3] * misses.eq(0))};
+}
+
 Outputs::Divergence Outputs::divergence(const Engine& teacher, double beta, double temperature) {
   const at::NoGradGuard no_gradients;
   teacher.sharding.begin_pass(parallel::Sharding::Pass::kWithoutGradients);
@@ -115,8 +147,7 @@ Tensor Outputs::sum_by_sequence(const Tensor& rows) const {
 std::pair<Tensor, Tensor> Outputs::label_losses(double temperature) const {
   // It keeps the gradients of unlikely tokens within fp16's range.
   const double boost = 256 * temperature;
-  const ops::Projection& head = model_.head().projection;
-  const bool trains_head = head.weight->trained() || !head.low_rank.empty();
+  const bool trains_head = model_.head().trains();
   const bool is_eager = scale_.defined() && !trains_head;
   const Tensor figures = hidden_.new_empty({hidden_.size(0), kernels::kLabelFigures}, at::kFloat);
   const Tensor losses = ops::record({hidden_}, trains_head, [&]() -> ops::Recording {

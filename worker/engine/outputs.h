@@ -44,6 +44,16 @@ class Outputs {
     Tensor entropy;
   };
 
+  // A label is hit if no token is likelier, and a turn if all of its labels are.
+  struct Measures {
+    // As the result of `cross_entropy`.
+    Tensor loss;
+    // [sequences] each.
+    Tensor labels;
+    Tensor labels_hit;
+    Tensor turns;
+    Tensor turns_hit;
+  };
   struct Divergence {
     // Of all labelled tokens, and as the result of `cross_entropy`.
     Tensor sum;
@@ -62,6 +72,8 @@ class Outputs {
   // of the loss as it is, and cannot be weighted.
   Tensor cross_entropy(double label_smoothing);
 
+  // For a pass without gradients.
+  Measures measure(double label_smoothing) const;
   // From a teacher with the same vocabulary, by the same fast path. The caps are the models' own.
   Divergence divergence(const Engine& teacher, double beta, double temperature);
 

@@ -4,7 +4,9 @@
 
 #include "common/base/text.h"
 #include "data/prepare/report.h"
+#include "worker/export/gguf_adapter.h"
 #include "worker/export/gguf_model.h"
+#include "worker/export/modelfile.h"
 
 namespace hone::exports {
 namespace {
@@ -53,9 +55,16 @@ void run_export(const Task& task, Reporter& reporter) {
   weights.model_plan().check_base(
       task, [&] { return weights.model_plan().base->whole_hash(); }, reporter);
   const fs::path text = data::text_files_path(task.prepared_dir());
-  if (conversion.format() == "gguf") {
-    write_gguf(weights, text, conversion.type(), fs::path(task.output_dir()) / "model.gguf",
-               reporter);
+  const fs::path folder = task.output_dir();
+  if (conversion.format() == "gguf_adapter") {
+    write_gguf_adapter(weights, conversion.type(), folder / "model.gguf");
+    return reporter.info("wrote the adapter in {}", format_bytes(size_on_disk(folder)));
+  }
+  if (conversion.format() != "merged") {
+    write_gguf(weights, text, conversion.type(), folder / "model.gguf", reporter);
+    if (conversion.format() == "ollama")
+      write_file(folder / "Modelfile",
+                 make_modelfile(text, weights.model_plan().model->architecture(), reporter));
   } else {
     write_folder(weights,
                  conversion.type().empty() ? weights.model_plan().base->dtype()

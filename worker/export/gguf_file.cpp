@@ -44,17 +44,7 @@ std::int64_t aligned(std::int64_t size) {
 }
 
 std::int64_t size_of(std::int64_t values, Type type) {
-  if (type == Type::kQ8) return values / GgufFile::kQ8Block * (2 + GgufFile::kQ8Block);
-  return values * (type == Type::kF32 ? 4 : 2);
-}
-
-// A block is an f16 scale, and then a byte for each value, with halves rounded away from 0.
-Tensor in_q8(const Tensor& values, const std::string& name) {
-  const Tensor blocks = rounded(values, at::kFloat, name).view({-1, GgufFile::kQ8Block});
-  const Tensor scales = blocks.abs().amax(1, true) / 127;
-  const Tensor scaled = blocks * scales.reciprocal().masked_fill_(scales == 0, 0);
-  const Tensor codes = scaled.trunc() + (2 * scaled.frac()).trunc();
-  return at::cat({rounded(scales, at::kHalf, name).view(at::kChar), codes.to(at::kChar)}, 1);
+  return values / block_of(type).values * block_of(type).bytes;
 }
 
 }  // namespace
@@ -128,11 +118,7 @@ void GgufFile::write(const fs::path& path) const {
   fill_up();
   for (const auto& [name, shape, type, values] : tensors_) {
     for (const Tensor& piece : values().reshape(-1).split(kValuesAtOnce)) {
-      const at::ScalarType dtype = type == Type::kF32   ? at::kFloat
-                                   : type == Type::kF16 ? at::kHalf
-                                                        : at::kBFloat16;
-      file.append(
-          models::bytes_in(type == Type::kQ8 ? in_q8(piece, name) : rounded(piece, dtype, name)));
+      file.append(models::bytes_in(encode(piece, type, name)));
       note_progress();
     }
     fill_up();

@@ -8,15 +8,13 @@
 #include <vector>
 
 #include "common/base/files.h"
+#include "worker/export/gguf_blocks.h"
 
 namespace hone::exports {
 
 class GgufFile {
  public:
-  // With ggml's numbers.
-  enum class Type : std::uint32_t { kF32 = 0, kF16 = 1, kQ8 = 8, kBf16 = 30 };
-  // Q8_0 holds a row in blocks of this many values.
-  static constexpr std::int64_t kQ8Block = 32;
+  using Type = GgufType;
 
   void set_count(const std::string& key, std::int64_t value);
   void set_number(const std::string& key, double value);

@@ -5,9 +5,6 @@
 namespace hone::exports {
 namespace {
 
-// From a tensor as transformers has it to one as llama.cpp has it. It must not write to its input.
-using Layout = std::function<at::Tensor(const at::Tensor&)>;
-
 at::Tensor as_it_is(const at::Tensor& values) { return values; }
 
 // transformers turns a head's first half against its second, and llama.cpp's Llama turns
@@ -30,15 +27,13 @@ Layout with_value_heads_tiled(const arch::DeltaNet& net, std::int64_t width, int
   };
 }
 
-class TensorWriter {
+class TensorLister {
  public:
-  TensorWriter(const MergedWeights& weights, GgufFile::Type type, GgufFile& file)
-      : weights_(weights), matrix_type_(type), file_(file) {
+  explicit TensorLister(const MergedWeights& weights) : weights_(weights) {
     for (const MergedWeights::Entry& entry : weights.entries()) entries_[entry.name] = &entry;
   }
 
-  // Returns how many matrices could not have the type.
-  std::int64_t run() {
+  std::vector<GgufTensor> run() {
     add_head();
     const arch::Stack& decoder = model_.decoder();
     path_ = decoder.path;
@@ -46,13 +41,13 @@ class TensorWriter {
     add_norm("output_norm", decoder.final_norm);
     for (std::size_t index = 0; index < decoder.blocks.size(); ++index) {
       path_ = decoder.block_path(index);
-      prefix_ = fmt::format("blk.{}.", index);
+      block_ = index;
       const arch::Block& block = decoder.blocks[index];
       for (const arch::Sublayer& sublayer : block.sublayers)
         std::visit([&](const auto& op) { add_layer(sublayer, op); }, sublayer.op);
       if (block.output_scale) add("layer_output_scale.weight", block.output_scale->path);
     }
-    return unsuited_;
+    return tensors_;
   }
 
  private:
@@ -64,17 +59,12 @@ class TensorWriter {
     const MergedWeights::Entry& entry = *entries_.at(arch::join_path(path_, path));
     // On a tensor without memory, the layout gives its shape alone.
     const std::vector<std::int64_t> shape = layout(at::empty(entry.shape, at::kMeta)).sizes().vec();
-    using enum GgufFile::Type;
-    GgufFile::Type type = shape.size() == 1 || precision == Precision::kFull ? kF32 : matrix_type_;
-    if (type == kQ8 && shape.back() % GgufFile::kQ8Block != 0) {
-      type = kF16;
-      ++unsuited_;
-    }
     const std::size_t dot = std::min(name.find('.'), name.size());
     const auto renamed = rules_.renames.find(name.substr(0, dot));
-    file_.add_tensor(
-        prefix_ + (renamed == rules_.renames.end() ? name : renamed->second + name.substr(dot)),
-        shape, type, [&weights = weights_, &entry, layout] { return layout(weights.read(entry)); });
+    tensors_.push_back(
+        {(block_ ? fmt::format("blk.{}.", *block_) : "") +
+             (renamed == rules_.renames.end() ? name : renamed->second + name.substr(dot)),
+         shape, block_, shape.size() == 1 || precision == Precision::kFull, &entry, layout});
   }
 
   void add_norm(const std::string& name, const std::optional<arch::Norm>& norm) {
@@ -219,21 +209,17 @@ class TensorWriter {
   const MergedWeights& weights_;
   const arch::Architecture& model_ = weights_.model_plan().model->architecture();
   const arch::GgufRules& rules_ = *model_.gguf;
-  GgufFile::Type matrix_type_;
-  GgufFile& file_;
   std::map<std::string, const MergedWeights::Entry*> entries_;
-  // Of the block or the stack that is being added: in transformers, and in llama.cpp.
+  // Of the block or the stack that is being added.
   std::string path_;
-  std::string prefix_;
-  std::int64_t unsuited_ = 0;
+  std::optional<std::int64_t> block_;
+  std::vector<GgufTensor> tensors_;
 };
 
 }  // namespace
 
-void add_tensors(const MergedWeights& weights, GgufFile::Type type, GgufFile& file,
-                 Reporter& reporter) {
-  if (const std::int64_t unsuited = TensorWriter(weights, type, file).run(); unsuited > 0)
-    reporter.warn("{} matrices stay in f16, as q8_0 needs widths that 32 divides", unsuited);
+std::vector<GgufTensor> list_tensors(const MergedWeights& weights) {
+  return TensorLister(weights).run();
 }
 
 }  // namespace hone::exports

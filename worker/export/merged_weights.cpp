@@ -32,8 +32,11 @@ MergedWeights::MergedWeights(const Task& task)
   for (const std::string& name : trained) expected.push_back({name, {}});
   models::load_tensors(*adapter_, expected, model_plan_.extra_in_adapter());
   for (const StoredTensor* tensor : model_plan_.carried_in_adapter()) {
-    const std::string path = absl::StrReplaceAll(
-        tensor->name, {{kPeftPrefix, ""}, {kDownSuffix, ".weight"}, {kUpSuffix, ".weight"}});
+    const std::string path =
+        absl::StrReplaceAll(tensor->name, {{kPeftPrefix, ""},
+                                           {kDownSuffix, ".weight"},
+                                           {kUpSuffix, ".weight"},
+                                           {arch::kMagnitudeSuffix, ".weight"}});
     if (!model_plan_.base->stored().carried().contains(path))
       refuse("the adapter has {}, and the model no {} to merge it into", tensor->name, path);
   }
@@ -61,6 +64,13 @@ Tensor MergedWeights::read(const Entry& entry) const {
                     : model_plan_.base->read(parameter, entry.part, at::kFloat);
   const arch::Module::Part& part = entry.module->parts[entry.part];
   const auto& lora = model_plan_.lora;
+  if (const auto* tokens =
+          lora && parameter.columns > 0 ? lora->tokens_of(*entry.module) : nullptr) {
+    return base.to(at::kFloat)
+        .index_copy(
+            0, at::tensor(*tokens).to(at::kLong),
+            read_added(module + arch::kTokenRowsSuffix, {std::ssize(*tokens), parameter.columns}));
+  }
   if (parameter.columns == 0 || !lora || !lora->adapts(*entry.module, part)) return base;
   const arch::LoraTerm term = lora->term_for(*entry.module, part);
   return parameter.transposed ? merged(base.mT(), term).mT() : merged(base, term);
@@ -73,25 +83,29 @@ Tensor MergedWeights::read_carried(const std::string& path) const {
   const std::string module = arch::parent_of(path);
   if (path != module + ".weight" || !find_in_adapter(module + kDownSuffix)) return base;
   if (base.dim() != 2) refuse("the adapter has LoRA for {}, which is no linear layer", module);
-  const std::int64_t rank = model_plan_.lora->rank;
-  return merged(
-             base,
-             {module, rank, model_plan_.lora->scale(), {rank, base.size(1)}, {base.size(0), rank}})
+  return merged(base, model_plan_.lora->term_for(module, base.size(0), base.size(1)))
       .to(base.scalar_type());
 }
 
+Tensor MergedWeights::read_added(const std::string& name,
+                                 const std::vector<std::int64_t>& shape) const {
+  const StoredTensor* stored = find_in_adapter(name);
+  if (!stored) refuse("{} lacks {}{}", adapter_->source(), kPeftPrefix, name);
+  return models::weight_of(*stored, shape).to(at::kFloat);
+}
+
 Tensor MergedWeights::merged(const Tensor& base, const arch::LoraTerm& term) const {
-  const auto factor = [&](const char* suffix, const std::vector<std::int64_t>& shape) {
-    const StoredTensor* stored = find_in_adapter(term.path + suffix);
-    if (!stored) refuse("{} lacks {}{}{}", adapter_->source(), kPeftPrefix, term.path, suffix);
-    return models::weight_of(*stored, shape).to(at::kFloat);
-  };
-  const Tensor a = factor(kDownSuffix, term.down_shape);
-  const Tensor b = factor(kUpSuffix, term.up_shape);
+  const Tensor a = read_added(term.path + kDownSuffix, term.down_shape);
+  const Tensor b = read_added(term.path + kUpSuffix, term.up_shape);
   Tensor sum = base.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-  if (sum.dim() == 2) return sum.addmm_(b, a, 1, term.scale);
-  return sum.baddbmm_(b.unflatten(1, {term.rank, -1}).permute({2, 0, 1}),
-                      a.unflatten(0, {-1, term.rank}), 1, term.scale);
+  if (sum.dim() > 2)
+    return sum.baddbmm_(b.unflatten(1, {term.rank, -1}).permute({2, 0, 1}),
+                        a.unflatten(0, {-1, term.rank}), 1, term.scale);
+  sum.addmm_(b, a, 1, term.scale);
+  if (!model_plan_.lora->is_dora) return sum;
+  const Tensor norms = at::linalg_vector_norm(sum, 2, 1);
+  const Tensor magnitudes = read_added(term.path + arch::kMagnitudeSuffix, {sum.size(0)});
+  return sum.mul_((magnitudes / norms.masked_fill(norms.eq(0), 1)).unsqueeze(1));
 }
 
 at::ScalarType dtype_named(const std::string& type) {

@@ -30,8 +30,12 @@ class MergedWeights {
   // The same for one of StoredWeights::carried, in its own dtype.
   at::Tensor read_carried(const std::string& path) const;
 
+  // A tensor of the adapter's own, in fp32.
+  at::Tensor read_added(const std::string& name, const std::vector<std::int64_t>& shape) const;
+
  private:
-  // base + scale * B A, for each matrix of `base`, which is [..., outputs, inputs].
+  // base + scale * B A, for each matrix of `base`, which is [..., outputs, inputs]. DoRA's rows get
+  // their lengths.
   at::Tensor merged(const at::Tensor& base, const arch::LoraTerm& term) const;
   const StoredTensor* find_in_adapter(const std::string& name) const;
 

@@ -25,7 +25,7 @@ Model::Output Model::forward(const Batch& batch, BlockHooks& hooks,
 }
 
 Tensor Model::logits(const Tensor& states, const Tensor& token_keys) const {
-  const Tensor raw = ops::linear(plan(), states, head().projection, token_keys);
+  const Tensor raw = head().forward(states, {.token_keys = token_keys, .plan = plan()});
   const double cap = architecture_.head.soft_cap;
   return cap > 0 ? (raw.to(at::kFloat) / cap).tanh() * cap : raw;
 }

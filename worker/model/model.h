@@ -20,6 +20,11 @@ class Model {
   std::deque<Linear>& linears() { return modules_.linears(); }
   const std::deque<Linear>& linears() const { return modules_.linears(); }
 
+  // The decoder's.
+  Embedding& embeddings() { return decoder_.tokens(); }
+  const Parameter& table() const {
+    return *modules_.at(architecture_.decoder().table_path()).weight;
+  }
   // These three are known once the parameters are allocated.
   at::Device device() const { return parameters_.units().front().working.whole.device(); }
   at::ScalarType dtype() const { return parameters_.units().front().working.whole.scalar_type(); }

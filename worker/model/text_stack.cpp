@@ -50,6 +50,7 @@ Tensor TextStack::forward(const Batch& batch, const std::function<Tensor()>& ima
 
 Tensor TextStack::embed(const Batch& batch, const std::function<Tensor()>& images) const {
   Tensor embedded = tokens_.forward(batch.ids, batch);
+  if (input_.noise_alpha > 0 && batch.token_keys.defined()) embedded = with_noise(embedded, batch);
   if (!batch.images.empty())
     embedded = embedded.index_copy(0, batch.image_rows.to(at::kLong), images());
   if (input_.scale != 1)
@@ -61,6 +62,19 @@ Tensor TextStack::embed(const Batch& batch, const std::function<Tensor()>& image
   if (input_.has_sinusoids) embedded = embedded + sinusoids_for(batch);
   if (input_norm_) embedded = input_norm_->forward(embedded, batch);
   return ops::dropout(batch.plan, embedded, input_dropout_, batch.token_keys);
+}
+
+// A sequence's own length counts, whatever else is in the pass. Where transformers rounds the
+// scale, that is part of the embeddings' module, and the noise comes after it.
+Tensor TextStack::with_noise(const Tensor& embedded, const Batch& batch) const {
+  std::vector<std::int32_t> lengths;
+  for (const std::int64_t length : batch.sequences.query_lengths)
+    lengths.insert(lengths.end(), length, static_cast<std::int32_t>(length));
+  const double factor =
+      input_.noise_alpha / std::sqrt(embedded.size(1)) / (input_.rounds_scale ? input_.scale : 1);
+  return ops::with_noise(embedded,
+                         ops::send_together({lengths}, embedded.device()).front().rsqrt() * factor,
+                         batch.token_keys);
 }
 
 void TextStack::add_layer_inputs(const Tensor& embedded, const Batch& batch, Slots& slots) const {

@@ -16,8 +16,11 @@ class TextStack {
   Tensor forward(const Batch& batch, const std::function<Tensor()>& images, Slots& slots,
                  BlockRunner& runner) const;
 
+  Embedding& tokens() { return tokens_; }
+
  private:
   Tensor embed(const Batch& batch, const std::function<Tensor()>& images) const;
+  Tensor with_noise(const Tensor& embedded, const Batch& batch) const;
   void add_layer_inputs(const Tensor& embedded, const Batch& batch, Slots& slots) const;
   ops::Angles angles_of(const arch::Rope& rope, const Batch& batch) const;
   Tensor sinusoids_for(const Batch& batch) const;

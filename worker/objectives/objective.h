@@ -43,6 +43,8 @@ double count_labels(Examples examples);
 
 // The mean cross-entropy of a step's labelled tokens, as Trainer has it.
 std::unique_ptr<Objective> make_cross_entropy(const v1::JobSpec& spec);
+// The same for evaluations, with the accuracy of tokens and of whole answers.
+std::unique_ptr<Objective> make_measured_cross_entropy(const v1::JobSpec& spec);
 // The others keep their arguments, which must outlive them.
 std::unique_ptr<Objective> make_dpo(const v1::JobSpec& spec, Reference& reference);
 // No sequence that it makes is longer than `max_length`.

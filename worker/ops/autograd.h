@@ -39,8 +39,10 @@ struct Weight {
   Tensor grad;
   // Rows and columns of its storage past those of a frozen matrix, for wide_lora.h.
   std::int64_t margin = 0;
-  // Made by the first product in FP8. Whoever changes `value` resets it.
+  // Made by the first pass that needs them, and reset by whoever changes any trained value: its
+  // forms for products in FP8, and for DoRA's magnitudes the lengths of the rows that they replace.
   mutable std::shared_ptr<const Fp8Forms> fp8;
+  mutable Tensor row_norms;
 
   bool trained() const { return grad.defined(); }
   Tensor with_margin() const {

@@ -12,11 +12,15 @@ std::int32_t threshold_of(const Dropout& where) {
 
 float gain_of(const Dropout& where) { return static_cast<float>(1 / (1 - where.probability)); }
 
-Tensor apply_plain(const Tensor& x, const Dropout& where, const Tensor& token_keys) {
+// For each value of x, any int32 with the same chance.
+Tensor draws_for(const Tensor& x, std::uint32_t site, const Tensor& token_keys) {
   const Tensor columns =
-      at::arange(x.size(1), token_keys.options()).add_(static_cast<std::int32_t>(where.site));
-  const Tensor draws = scramble(token_keys.unsqueeze(1).bitwise_xor(scramble(columns)));
-  return x.mul(draws.ge(threshold_of(where))).mul_(gain_of(where));
+      at::arange(x.size(1), token_keys.options()).add_(static_cast<std::int32_t>(site));
+  return scramble(token_keys.unsqueeze(1).bitwise_xor(scramble(columns)));
+}
+
+Tensor apply_plain(const Tensor& x, const Dropout& where, const Tensor& token_keys) {
+  return x.mul(draws_for(x, where.site, token_keys).ge(threshold_of(where))).mul_(gain_of(where));
 }
 
 // Adds to `sum` if that is defined.
@@ -64,6 +68,11 @@ Tensor dropout(const KernelPlan& plan, const Tensor& x, const Dropout& where,
     return {{apply_kernel(x, where, token_keys)},
             [=](const Tensors& d) { return Tensors{apply_kernel(d[0], where, token_keys)}; }};
   })[0];
+}
+
+Tensor with_noise(const Tensor& x, const Tensor& bounds, const Tensor& token_keys) {
+  const Tensor draws = draws_for(x, Dropout::at("noise", 0).site, token_keys);
+  return x + (draws * (bounds.unsqueeze(1) * 0x1p-31)).to(x.scalar_type());
 }
 
 void add_dropout(const KernelPlan& plan, const Tensor& sum, const Tensor& x, const Dropout& where,

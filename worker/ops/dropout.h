@@ -20,6 +20,8 @@ struct Dropout {
 // layout.
 Tensor dropout(const KernelPlan& plan, const Tensor& x, const Dropout& where,
                const Tensor& token_keys);
+// Adds uniform noise within each row's fp32 bound. It depends on what a mask does.
+Tensor with_noise(const Tensor& x, const Tensor& bounds, const Tensor& token_keys);
 // sum += dropout(x), for a dropout that applies. Outside autograd.
 void add_dropout(const KernelPlan& plan, const Tensor& sum, const Tensor& x, const Dropout& where,
                  const Tensor& token_keys);

@@ -168,6 +168,14 @@ Recording record_linear(const KernelPlan& plan, const Tensor& x, const Projectio
 
 }  // namespace
 
+Tensor Projection::rows_of_module(const KernelPlan& plan, std::int64_t first,
+                                  std::int64_t count) const {
+  if (!is_packed()) return weight->value.narrow(0, first, count);
+  auto part = packed->begin();
+  while (first > 0) first -= part++->rows;
+  return expand(plan, {*part}, dtype_of(plan));
+}
+
 Tensor linear(const KernelPlan& plan, const Tensor& x, const Projection& projection,
               const Tensor& token_keys) {
   // Autograd would not round FP8's gradients, and would keep a 4-bit weight expanded. Their twins

@@ -17,6 +17,8 @@ struct LowRank {
     // B, [columns, rank]. It takes the next `rank` rows of `down`.
     const Weight* weight;
     std::int64_t first_column;
+    // For dora.h; null without it.
+    const Weight* magnitudes = nullptr;
 
     Tensor columns_of(const Tensor& y) const {
       return y.narrow(1, first_column, weight->value.size(0));
@@ -46,6 +48,8 @@ struct Projection {
   bool is_head = false;
 
   bool is_packed() const { return packed && !packed->empty(); }
+  // The weight's rows for one of the modules that it fuses, which begin at `first`.
+  Tensor rows_of_module(const KernelPlan& plan, std::int64_t first, std::int64_t count) const;
 };
 
 // x Wᵀ + bias + the low-rank terms, which are added in place.

@@ -95,10 +95,39 @@ void expand_kernel(const PackedRows& part, std::int64_t first_block, const Tenso
       out, blocks);
 }
 
+std::int64_t rows_at_once(const KernelPlan& plan, const PackedRows& part) {
+  return std::max<std::int64_t>(2 * plan.piece_values() / part.columns, 1);
+}
+
+// A GPU converts as it multiplies, and needs no pieces.
+void expand_int8(const KernelPlan& plan, const PackedRows& part, std::int64_t first,
+                 const Tensor& out) {
+  for (Tensor& piece : out.split(plan.is_cpu ? rows_at_once(plan, part) : out.size(0))) {
+    const std::int64_t end = first + piece.size(0);
+    at::mul_out(piece, part.values.slice(0, first, end),
+                part.block_scales.slice(0, first, end).unsqueeze(1));
+    first = end;
+  }
+}
+
+// bitsandbytes first rounds any matrix to fp16.
+void assign_int8(const KernelPlan& plan, const PackedRows& part, const Tensor& matrix,
+                 at::ScalarType dtype) {
+  const std::int64_t count = rows_at_once(plan, part);
+  for (std::int64_t first = 0; first < part.rows; first += count) {
+    const auto piece = [&](const Tensor& all) { return all.slice(0, first, first + count); };
+    const Tensor rows = piece(matrix).to(part.values.device(), dtype).to(at::kHalf).to(at::kFloat);
+    const Tensor largest = rows.abs().amax(1);
+    piece(part.values).copy_((rows * (127 / largest).nan_to_num_(0, 0).unsqueeze(1)).round_());
+    piece(part.block_scales).copy_(largest / 127);
+  }
+}
+
 void expand_into(const KernelPlan& plan, const PackedRows& part, std::int64_t first_row,
                  const Tensor& out) {
   if (part.format == Format::kDense)
     return void(out.copy_(part.values.narrow(0, first_row, out.size(0))));
+  if (part.format == Format::kInt8) return expand_int8(plan, part, first_row, out);
   const std::int64_t first = first_row * part.columns;
   TORCH_CHECK(first % block_of(part) == 0 && out.numel() % block_of(part) == 0, "rows of ",
               part.columns, " values in 4 bits do not make whole blocks of ", block_of(part));
@@ -117,6 +146,11 @@ void PackedRows::place(const Tensor& buffer, std::int64_t& next, at::ScalarType 
         std::exchange(next, next + (bytes + kByteAlignment - 1) / kByteAlignment * kByteAlignment);
     return buffer.defined() ? buffer.narrow(0, start, bytes).view(type).view(shape) : Tensor();
   };
+  if (format == Format::kInt8) {
+    values = take({rows, columns}, at::kChar);
+    block_scales = take({rows}, at::kFloat);
+    return;
+  }
   const std::int64_t blocks = rows * columns / block_of(*this);
   const std::int64_t groups = (blocks + kCodeGroup - 1) / kCodeGroup;
   values = format == Format::kDense ? take({rows, columns}, dtype)
@@ -138,6 +172,7 @@ Tensor PackedRows::place_alone(at::Device device, at::ScalarType dtype) {
 
 void PackedRows::assign(const KernelPlan& plan, const Tensor& matrix, at::ScalarType dtype) const {
   if (format == Format::kDense) return void(values.copy_(matrix));
+  if (format == Format::kInt8) return assign_int8(plan, *this, matrix, dtype);
   TORCH_CHECK(format != Format::kMxfp4, "MXFP4 is only ever read from a file");
   const Tensor blocks = matrix.view({-1, kNf4Block});
   const Tensor scales =

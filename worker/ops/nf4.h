@@ -1,5 +1,6 @@
 // Frozen matrices in bitsandbytes' NF4: blocks of 64 values, each with a scale. Or in MXFP4, as
-// gpt-oss is published: blocks of 32, each with a power of two.
+// gpt-oss is published: blocks of 32, each with a power of two. Or in its int8: rows of bytes, each
+// with a scale.
 #pragma once
 
 #include "worker/ops/codebook.h"
@@ -10,15 +11,16 @@ namespace hone::ops {
 struct PackedRows {
   // With kNested the scales are in 8 bits too. kDense is for a module that is fused with packed
   // ones.
-  enum class Format { kDense, kNf4, kNested, kMxfp4 };
+  enum class Format { kDense, kNf4, kNested, kMxfp4, kInt8 };
 
   Format format;
   std::int64_t rows;
   std::int64_t columns;
   // [blocks, bytes], two codes a byte: NF4 has the high half first, and MXFP4 the low. Or for
-  // kDense, the matrix in the compute dtype.
+  // kDense, the matrix in the compute dtype; for kInt8, in int8.
   Tensor values;
-  // fp32 for kNf4. For kMxfp4 it is uint8: the exponents, with a bias of 127.
+  // fp32 for kNf4, and for the rows of kInt8. For kMxfp4 it is uint8: the exponents, with a bias of
+  // 127.
   Tensor block_scales;
   // For kNested: the blocks' scales less their mean, which is `offset`.
   Coded nested_scales;

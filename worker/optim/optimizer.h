@@ -16,6 +16,8 @@ struct Step {
   double rate = 0;
   std::int64_t number = 0;
   bool is_skipped = false;
+
+  Step at(double relative_rate) const;
 };
 
 // What turns gradients into new weights. Clipping, loss scaling and the schedule are not its

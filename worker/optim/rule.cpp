@@ -41,7 +41,7 @@ class ByTensor final : public Optimizer {
       const ops::Trained tensor{in(own.master), in(own.working), in(own.gradient)};
       const bool is_linear = parameter.is_added() || parameter.module->is_product();
       entries_.emplace_back(
-          master, parameter.unit, tensor,
+          master, parameter.unit, parameter.relative_rate, tensor,
           make({is_linear ? arch::parent_of(view.name) : "", parameter.is_embedding(),
                 tensor.master, parameter.decays() ? setup.spec.weight_decay() : 0,
                 master.whole_count()}));
@@ -66,7 +66,7 @@ class ByTensor final : public Optimizer {
       if (entry.unit != unit) continue;
       note_progress();
       if (!step.is_skipped) {
-        entry.rule->update(entry.tensor, step);
+        entry.rule->update(entry.tensor, step.at(entry.relative_rate));
       } else {
         entry.rule->skip_step(entry.tensor);
         entry.tensor.gradient.zero_();
@@ -87,6 +87,7 @@ class ByTensor final : public Optimizer {
   struct Entry {
     models::TensorShard master;
     std::size_t unit;
+    double relative_rate;
     ops::Trained tensor;
     std::unique_ptr<Rule> rule;
   };

@@ -143,7 +143,7 @@ Tensor Sharding::sum_of_squares() const {
 }
 
 void Sharding::spread_weights() const {
-  parameters_.forget_fp8_casts();
+  parameters_.forget_derived_forms();
   const int stage = parameters_.shard_config().stage;
   for (const Unit& unit : parameters_.units()) {
     if ((stage == 1 || stage == 2) && unit.working.whole.numel() > 0)

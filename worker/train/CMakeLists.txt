@@ -1,5 +1,5 @@
 add_library(hone_train STATIC
-  evaluation.cpp passes.cpp reference_scores.cpp step_feed.cpp strategies.cpp train_loop.cpp
+  evaluation.cpp held_out_answers.cpp passes.cpp reference_scores.cpp step_feed.cpp strategies.cpp train_loop.cpp
   checkpoint/checkpoint.cpp checkpoint/saver.cpp
   report/history.cpp report/model_card.cpp report/profile_table.cpp report/profiler.cpp
   report/step_monitor.cpp report/work_meter.cpp

@@ -28,7 +28,10 @@ Evaluator::Evaluator(const Task& task, const Engine& engine, const Objective& ob
                      Rollouts* rollouts, const LayoutChooser& layouts, Reporter& reporter)
     : task_(task),
       engine_(engine),
-      objective_(objective),
+      measured_(spec::method_of(task.job().spec()) == spec::Method::kSft
+                    ? make_measured_cross_entropy(task.job().spec())
+                    : nullptr),
+      objective_(measured_ ? *measured_ : objective),
       rollouts_(rollouts),
       layouts_(layouts),
       reporter_(reporter) {
@@ -38,7 +41,15 @@ Evaluator::Evaluator(const Task& task, const Engine& engine, const Objective& ob
   tokenizer_.emplace(text, engine.model.architecture().tokenizer);
 }
 
-Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
+Metrics Evaluator::validate(std::int64_t step) const {
+  Metrics metrics;
+  for (const spec::DataPart& part : spec::validation_parts(task_.job().spec()))
+    metrics.merge(measure(part, step));
+  return metrics;
+}
+
+Metrics Evaluator::measure(const spec::DataPart& part, std::int64_t step) const {
+  const std::string& key = part.key;
   const Stopwatch watch;
   const data::TokenFile file(data::tokens_path(task_.prepared_dir(), key));
   const Examples examples = file.examples();
@@ -61,13 +72,15 @@ Metrics Evaluator::measure(const std::string& key, std::int64_t step) const {
   Metrics figures = decoding_ ? score_answers(examples, key, step) : written.metrics;
   if (losses.figures.defined())
     figures.merge(objective_.metrics(losses.figures.cpu().to(at::kDouble), /*is_evaluation=*/true));
+  if (measured_ &&
+      data::find_part(data::read_report(task_.prepared_dir()), key).rows_with_calls() > 0)
+    figures.merge(held_out_.score_calls(unpacked));
   figures["loss"] = loss;
   if (losses.balancing.defined()) figures["aux_loss"] = losses.balancing.item<double>();
   figures["runtime"] = watch.seconds();
   figures["samples_per_second"] = static_cast<double>(examples.size()) / figures["runtime"];
   Metrics metrics;
-  for (const auto& [name, value] : figures)
-    metrics[(key == spec::kTestKey ? "predict_" : "eval_") + name] = value;
+  for (const auto& [name, value] : figures) metrics[part.prefix + name] = value;
   return metrics;
 }
 

@@ -132,8 +132,26 @@ class TrainLoop {
       prefetch(context_.model.engine(), data::unpack(ahead), context_.layouts.layout());
   }
 
+  void note_answers_before() {
+    const v1::Event::Comparison before = context_.evaluator.held_out().answer_first_prompts();
+    state_.clear_answers_before();
+    for (const v1::Event::Comparison::Row& row : before.rows())
+      state_.add_answers_before(row.after());
+  }
+
+  void compare_answers() const {
+    v1::Event event;
+    auto& rows =
+        *(*event.mutable_comparison() = context_.evaluator.held_out().answer_first_prompts())
+             .mutable_rows();
+    for (int at = 0; at < rows.size() && rows.size() == state_.answers_before_size(); ++at)
+      rows[at].set_before(state_.answers_before(at));
+    if (!rows.empty()) context_.reporter.event(event);
+  }
+
   void take_steps() {
     if (state_.step() == 0 && spec_.eval_on_start()) evaluate();
+    if (state_.step() == 0) note_answers_before();
     if (state_.evaluation_is_due())
       pause_after(due_after(state_.step(), context_.job), /*own_time_is_up=*/false);
     monitor_.restart_clock();
@@ -221,12 +239,13 @@ class TrainLoop {
   }
 
   double evaluate() {
-    const Metrics metrics = context_.evaluator.measure(spec::kValidationKey, state_.step());
+    const Metrics metrics = context_.evaluator.validate(state_.step());
     state_.mutable_evaluation()->insert(metrics.begin(), metrics.end());
     context_.history.add_evaluation(state_.step(), metrics);
-    const auto best = metrics.find(spec::best_metric(spec_));
+    const auto best = metrics.find(spec::best_metric(spec_).name);
     if (best == metrics.end())
-      refuse("metric_for_best_model: the validation rows give no {}", spec::best_metric(spec_));
+      refuse("metric_for_best_model: the validation rows give no {}",
+             spec::best_metric(spec_).name);
     return best->second;
   }
 
@@ -265,6 +284,7 @@ class TrainLoop {
                         LoadedModel::Purpose::kResult, context_.model.trained_shards());
     context_.history.write(context_.task.output_dir(), state_, flops());
     context_.write_results("train", results);
+    compare_answers();
   }
 
   // Trainer's estimate: six for each token and each parameter outside the embeddings.
@@ -309,18 +329,18 @@ void run_training(const Task& task, Reporter& reporter, KeptWeights& kept) {
     evaluation = training.evaluation();
   }
 
-  if (spec::has_part(context.spec, spec::kValidationKey)) {
+  if (spec::validates(context.spec)) {
     if (evaluation.empty()) {
-      evaluation = context.evaluator.measure(spec::kValidationKey, step);
+      evaluation = context.evaluator.validate(step);
       context.history.announce_result(step, evaluation);
     }
     evaluation["epoch"] = context.history.epoch_at(step);
-    if (spec::method_of(context.spec) == spec::Method::kSft)
+    if (spec::method_of(context.spec) == spec::Method::kSft && evaluation.contains("eval_loss"))
       evaluation["perplexity"] = std::exp(evaluation.at("eval_loss"));
     context.write_results("eval", evaluation);
   }
-  if (spec::has_part(context.spec, spec::kTestKey)) {
-    const Metrics metrics = context.evaluator.measure(spec::kTestKey, step);
+  if (spec::predicts(context.spec)) {
+    const Metrics metrics = context.evaluator.measure(spec::data_parts(context.spec).back(), step);
     context.history.announce_result(step, metrics);
     context.write_results("predict", metrics);
     evaluation.insert(metrics.begin(), metrics.end());

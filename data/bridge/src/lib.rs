@@ -1,5 +1,6 @@
 //! Glue between Hone's C++ and the Rust text libraries. `bridge.h` documents each call.
 
+mod arrow;
 mod ffi;
 mod python_json;
 mod python_operators;

@@ -20,6 +20,7 @@ enum Framing {
     Json,
     Table,
     Parquet,
+    Arrow,
 }
 
 #[repr(C)]
@@ -32,7 +33,7 @@ struct Source {
 }
 
 /// Takes a record's line and bytes, and says whether to go on.
-type Visit<'a> = &'a mut dyn FnMut(usize, &[u8]) -> bool;
+pub type Visit<'a> = &'a mut dyn FnMut(usize, &[u8]) -> bool;
 
 #[no_mangle]
 extern "C" fn hone_read(
@@ -68,6 +69,7 @@ fn read(source: &Source, visit: Visit) -> Outcome<()> {
             parquet(bytes::Bytes::from(whole), visit)
         }
         Framing::Parquet => parquet(file.try_clone()?, visit),
+        Framing::Arrow => crate::arrow::rows(bytes, visit),
     }
 }
 
@@ -126,12 +128,15 @@ fn to_json(field: &Field) -> Value {
             .map(|(name, member)| (name.clone(), to_json(member)))
             .collect(),
         Field::ListInternal(list) => list.elements().iter().map(to_json).collect(),
-        // Some writers store text as bytes. Other bytes must not pass for text in Base64.
-        Field::Bytes(bytes) => bytes
-            .as_utf8()
-            .map_or_else(|_| json!({"base64": field.to_json_value()}), Value::from),
+        Field::Bytes(bytes) => bytes_as_json(bytes.data()),
         _ => field.to_json_value(),
     }
+}
+
+/// Some writers store text as bytes. Other bytes must not pass for text in Base64.
+pub fn bytes_as_json(bytes: &[u8]) -> Value {
+    let in_base64 = || Field::Bytes(bytes.to_vec().into()).to_json_value();
+    std::str::from_utf8(bytes).map_or_else(|_| json!({"base64": in_base64()}), Value::from)
 }
 
 /// Calls its function after each item of an array, until that returns false.

@@ -54,7 +54,7 @@ struct Batch {
   Tensor repeats;
   // 1 in the second text of a pair; undefined for a model without types.
   Tensor token_types;
-  // LoRA's terms are left out. It is for passes without gradients.
+  // An adapter's terms and rows are left out. It is for passes without gradients.
   bool without_adapter = false;
 
   // Between them they have every token, unless there are none. Likewise without gradients.

@@ -1,5 +1,7 @@
 #include "worker/model/layers/modules.h"
 
+#include "worker/ops/dora.h"
+
 namespace hone::models {
 namespace {
 
@@ -30,11 +32,20 @@ Tensor Linear::forward(const Tensor& x, const Batch& batch) const {
     return ops::linear(batch.plan, x, base, {});
   }
   Tensor y = ops::linear(batch.plan, x, projection, batch.token_keys);
+  if (!projection.low_rank.empty() && projection.low_rank.front().ups.front().magnitudes)
+    y = ops::with_magnitudes(batch.plan, y, x, projection, batch.token_keys);
+  if (token_rows) token_rows->correct_logits_(batch.plan, y, x, projection);
   for (const GuestUse& guest : batch.guests) {
     if (const auto* terms = guest.terms_for(*this))
       ops::add_low_rank_(batch.plan, y, x, *terms, guest.rows);
   }
   return y;
+}
+
+Tensor Embedding::forward(const Tensor& ids, const Batch& batch) const {
+  Tensor found = ops::embedding(batch.plan, ids, *table, padding_index);
+  if (!token_rows || batch.without_adapter) return found;
+  return token_rows->look_up(batch.plan, found, ids, table->value.size(0), padding_index);
 }
 
 Modules::Modules(const arch::Architecture& model, Parameters& parameters)

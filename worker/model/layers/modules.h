@@ -5,6 +5,7 @@
 
 #include "arch/modules.h"
 #include "worker/model/layers/batch.h"
+#include "worker/model/layers/token_rows.h"
 #include "worker/model/weights/parameters.h"
 #include "worker/ops/linear.h"
 #include "worker/ops/norm.h"
@@ -16,7 +17,12 @@ struct Linear {
   const arch::Module* module;
   Parameter* weight;
   ops::Projection projection;
+  // Only for a head.
+  std::shared_ptr<const TokenRows> token_rows;
 
+  bool trains() const {
+    return projection.weight->trained() || !projection.low_rank.empty() || token_rows;
+  }
   Tensor forward(const Tensor& x, const Batch& batch) const;
 };
 
@@ -24,9 +30,9 @@ struct Embedding {
   const ops::Weight* table;
   std::optional<std::int64_t> padding_index;
 
-  Tensor forward(const Tensor& ids, const Batch& batch) const {
-    return ops::embedding(batch.plan, ids, *table, padding_index);
-  }
+  std::shared_ptr<const TokenRows> token_rows;
+
+  Tensor forward(const Tensor& ids, const Batch& batch) const;
 };
 
 // The residual stream, as two terms whose sum is left to the next norm, which fuses it.

@@ -25,6 +25,18 @@ Tensor drawn(const arch::Architecture& model, const Parameter& parameter, std::u
   return values.uniform_(-bound, bound, generator);
 }
 
+// A table may have spare rows, of which new tokens take the first.
+Tensor with_fresh_rows(const Tensor& table, std::int64_t rows, const arch::NewTokens& added) {
+  const bool has_any = added.end_of_fresh > added.first_fresh;
+  const std::int64_t first = has_any ? std::min(added.first_fresh, table.size(0)) : table.size(0);
+  const std::int64_t end = table.size(0) < rows ? rows : added.end_of_fresh;
+  if (first >= end) return table;
+  const Tensor old = table.slice(0, 0, first);
+  return at::cat({old,
+                  old.mean(0, true, at::kFloat).to(old.scalar_type()).expand({end - first, -1}),
+                  table.slice(0, end)});
+}
+
 }  // namespace
 
 at::ScalarType BaseWeights::dtype_of(const Parameter& parameter, std::size_t part) const {
@@ -116,12 +128,13 @@ Tensor BaseWeights::read_dense(const Parameter& parameter, std::size_t part) con
   if (!stored)
     return stored_.is_new(*parameter.module) ? drawn(stored_.model(), parameter, seed_)
                                              : at::zeros(shape);
-  if (format_of(stored->name) != Format::kDense || !stored_.has_grown(*stored, *parameter.module))
-    return read_stored(*stored, shape);
-  const Tensor old = weight_of(*stored, {stored->shape[0], shape[1]});
-  return at::cat(
-      {old,
-       old.mean(0, true, at::kFloat).to(old.scalar_type()).expand({shape[0] - old.size(0), -1})});
+  const bool has_grown = stored_.has_grown(*stored, *parameter.module);
+  if (has_grown && parameter.is_constant())
+    return at::constant_pad_nd(weight_of(*stored, stored->shape), {0, shape[1] - stored->shape[1]});
+  if (!stored_.model().is_vocabulary(*parameter.module)) return read_stored(*stored, shape);
+  const bool is_short = has_grown && format_of(stored->name) == Format::kDense;
+  return with_fresh_rows(read_stored(*stored, {is_short ? stored->shape[0] : rows, shape[1]}), rows,
+                         stored_.model().new_tokens);
 }
 
 void BaseWeights::fill(const ops::KernelPlan& plan, const ops::PackedRows& rows,

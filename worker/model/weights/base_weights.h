@@ -10,7 +10,7 @@ namespace hone::models {
 class BaseWeights {
  public:
   // The projector of a new tower is drawn from the seed, and the rows that the embeddings and the
-  // head gain with it are the mean of the others.
+  // head gain with it or with new tokens are the mean of the others.
   BaseWeights(arch::StoredWeights stored, std::uint64_t seed)
       : stored_(std::move(stored)), seed_(seed) {}
 

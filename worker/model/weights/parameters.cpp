@@ -40,7 +40,7 @@ Tensor Parameter::as_stored(const Tensor& matrix, std::size_t part) const {
 }
 
 bool Parameter::decays() const {
-  return columns > 0 && parts.front().name.find("bias") == std::string::npos;
+  return (columns > 0 || is_added()) && parts.front().name.find("bias") == std::string::npos;
 }
 
 std::string Parameters::frozen_layout() const {
@@ -68,18 +68,23 @@ void Parameters::allocate(at::Device device, const ops::KernelPlan& plan,
   const std::int64_t alignment = shard_config.stage > 0 ? kernels::kCodeGroup : ops::kAlignment;
   std::vector<Unit::Sizes> sizes(units_.size());
   std::map<const Parameter*, std::int64_t> offsets;
-  for (const bool decaying : {true, false}) {
-    for (const Parameter& parameter : all_) {
-      if (parameter.decays() != decaying || !is_dense(parameter)) continue;
-      Unit::Sizes& of_unit = sizes[parameter.unit];
-      std::int64_t& size = parameter.trained ? of_unit.trained : of_unit.frozen;
-      offsets[&parameter] = size;
-      size += (parameter.rows() + parameter.margin) * row_size(parameter) + alignment - 1;
-      size -= size % alignment;
-      if (decaying && parameter.trained) units_[parameter.unit].decayed = size;
-    }
+  const auto kind_of = [](const Parameter* one) {
+    return std::pair(!one->decays(), one->relative_rate);
+  };
+  std::vector<const Parameter*> order;
+  for (const Parameter& parameter : all_) {
+    if (is_dense(parameter)) order.push_back(&parameter);
   }
-
+  std::ranges::stable_sort(order, {}, kind_of);
+  for (const Parameter* parameter : order) {
+    Unit::Sizes& of_unit = sizes[parameter->unit];
+    std::int64_t& size = parameter->trained ? of_unit.trained : of_unit.frozen;
+    offsets[parameter] = size;
+    size += (parameter->rows() + parameter->margin) * row_size(*parameter) + alignment - 1;
+    size -= size % alignment;
+    if (parameter->trained)
+      units_[parameter->unit].add_to_runs({size, parameter->decays(), parameter->relative_rate});
+  }
   for (std::size_t i = 0; i < units_.size(); ++i) {
     sizes[i].packed = place_packed(i, dtype);
     if (!frozen.empty())
@@ -184,9 +189,11 @@ void Parameters::refresh_working_copies() const {
   for (const Unit& unit : units_) unit.working.share.copy_(unit.own.master);
 }
 
-void Parameters::forget_fp8_casts() const {
+void Parameters::forget_derived_forms() const {
   for (const Parameter& parameter : all_) {
-    if (parameter.trained) parameter.weight.fp8.reset();
+    if (!parameter.trained) continue;
+    parameter.weight.fp8.reset();
+    parameter.weight.row_norms.reset();
   }
 }
 

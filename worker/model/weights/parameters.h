@@ -31,6 +31,8 @@ struct Parameter {
   // Checkpoints have its last two axes swapped, as GPT-2's do.
   bool transposed = false;
   bool trained = false;
+  // A factor on its role's learning rate.
+  double relative_rate = 1;
 
   // For a frozen matrix in 4 bits, an entry for each part. It then has no `weight` and no views.
   ops::PackedMatrix packed;
@@ -54,7 +56,7 @@ struct Parameter {
   std::vector<std::int64_t> stored_shape(std::size_t part) const;
   // A view of a part's contiguous rows in that shape.
   Tensor as_stored(const Tensor& matrix, std::size_t part) const;
-  // By Trainer's rule: all but vectors, and what has a bias in its name.
+  // By Trainer's rule: all but the model's own vectors, and what has a bias in its name.
   bool decays() const;
 };
 
@@ -101,7 +103,7 @@ class Parameters {
   // To be called after writing to masters. It reaches only this rank's shares.
   void refresh_working_copies() const;
   // To be called after the working copies have changed.
-  void forget_fp8_casts() const;
+  void forget_derived_forms() const;
 
   std::int64_t count(bool trained) const;
 

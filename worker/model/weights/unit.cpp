@@ -37,6 +37,13 @@ void Buffer::let_go() const {
   if (is_divided) whole.storage().set_data_ptr_noswap({nullptr, whole.device()});
 }
 
+void Unit::add_to_runs(const Run& next) {
+  if (!runs.empty() && runs.back().decays == next.decays &&
+      runs.back().relative_rate == next.relative_rate)
+    runs.pop_back();
+  runs.push_back(next);
+}
+
 void Unit::allocate(const Sizes& sizes, const at::TensorOptions& compute,
                     const ShardConfig& shard_config) {
   const auto divided_from = [&](int stage, Kept before) {

@@ -46,6 +46,13 @@ struct Unit {
     std::int64_t trained = 0;
   };
 
+  // Trained parameters that are updated alike follow each other, up to the element `end`.
+  struct Run {
+    std::int64_t end;
+    bool decays;
+    double relative_rate;
+  };
+
   arch::Role role = arch::Role::kDecoder;
   // Whether a backward pass may reach it. It does not go into a frozen stack that nothing trained
   // comes before.
@@ -57,13 +64,13 @@ struct Unit {
   // These two hold the trained parameters in one layout, in the compute dtype and in fp32.
   Buffer working;
   Buffer gradient;
-  // The parameters with weight decay come first, and take this many elements.
-  std::int64_t decayed = 0;
+  std::vector<Run> runs;
   // What the optimizer updates: the range of that layout from `first`. In fp32 and on the host, its
   // master and its working copy are one.
   ops::Trained own;
   std::int64_t first = 0;
 
+  void add_to_runs(const Run& next);
   // With zeros. It keeps frozen buffers that it has been given.
   void allocate(const Sizes& sizes, const at::TensorOptions& compute,
                 const ShardConfig& shard_config);

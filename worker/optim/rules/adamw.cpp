@@ -18,14 +18,13 @@ class AdamW final : public Optimizer {
   }
 
   void update(std::size_t index, const Step& step) override {
-    ops::AdamWSettings without_decay = settings_;
-    without_decay.weight_decay = 0;
-
     const models::Unit& unit = parameters_.units()[index];
-    const std::int64_t count = unit.own.master.numel();
-    const std::int64_t decayed = std::clamp<std::int64_t>(unit.decayed - unit.first, 0, count);
-    update_range(index, 0, decayed, settings_, step);
-    update_range(index, decayed, count, without_decay, step);
+    for (std::int64_t begin = 0; const models::Unit::Run& run : unit.runs) {
+      const auto end = std::clamp<std::int64_t>(run.end - unit.first, 0, unit.own.master.numel());
+      ops::AdamWSettings settings = settings_;
+      if (!run.decays) settings.weight_decay = 0;
+      update_range(index, std::exchange(begin, end), end, settings, step.at(run.relative_rate));
+    }
   }
 
   models::TensorShards state() const override {

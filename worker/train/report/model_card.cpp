@@ -4,6 +4,7 @@
 #include <absl/strings/str_split.h>
 
 #include "common/base/text.h"
+#include "common/spec/adapters.h"
 #include "common/spec/keys.h"
 #include "common/spec/reference.h"
 #include "common/spec/resolve.h"
@@ -34,7 +35,19 @@ std::string without_folders(const std::string& paths) {
   return fmt::to_string(fmt::join(names, "\n"));
 }
 
+// In every text of a JSON value.
+Json without_folders_in(Json value) {
+  if (value.is_string()) return without_folders(value.get<std::string>());
+  if (!value.is_structured()) return value;
+  for (Json& inner : value) inner = without_folders_in(inner);
+  return value;
+}
+
 v1::JobSpec without_folders(v1::JobSpec spec) {
+  if (spec.has_datasets())
+    spec.set_datasets(without_folders_in(Json::parse(spec.datasets())).dump());
+  if (spec.has_validation_sets())
+    spec.set_validation_sets(without_folders_in(Json::parse(spec.validation_sets())).dump());
   for (const char* key :
        {spec::kModelKey, spec::kAdapterKey, spec::kTowerKey, spec::kTeacherKey,
         spec::kRewardModelKey, spec::kImagesKey, spec::kResumeKey, spec::kTrainKey,
@@ -47,6 +60,19 @@ v1::JobSpec without_folders(v1::JobSpec spec) {
   // It may hold a path, or a secret.
   if (spec.has_reward_command()) spec.set_reward_command("PROGRAM");
   return spec;
+}
+
+// The data sets on the Hub, with their commits.
+std::map<std::string, std::string> hub_datasets(const v1::Job& job) {
+  std::map<std::string, std::string> found;
+  const v1::Summary& summary = job.summary();
+  if (!summary.dataset_commit().empty())
+    found[job.spec().dataset_name()] = summary.dataset_commit();
+  for (const spec::Source& source : spec::data_sources(job.spec())) {
+    if (summary.dataset_commits().contains(source.key))
+      found[source.path] = summary.dataset_commits().at(source.key);
+  }
+  return found;
 }
 
 std::string header(const v1::Job& job) {
@@ -65,8 +91,9 @@ std::string header(const v1::Job& job) {
         fmt::format("base_model: {}\nbase_model_relation: {}\n",
                     Json(spec.model_name_or_path()).dump(), is_adapter ? "adapter" : "finetune");
   }
-  if (!job.summary().dataset_commit().empty())
-    text += fmt::format("datasets: [{}]\n", Json(spec.dataset_name()).dump());
+  std::vector<std::string> datasets;
+  for (const auto& [name, commit] : hub_datasets(job)) datasets.push_back(Json(name).dump());
+  if (!datasets.empty()) text += fmt::format("datasets: [{}]\n", fmt::join(datasets, ", "));
   return fmt::format("---\n{}---\n", text);
 }
 
@@ -88,7 +115,24 @@ std::string origin(const ModelCard& card) {
   };
   add("Teacher", spec.teacher_model_name_or_path(), commit_of(spec::kTeacherKey));
   add("Reward model", spec.reward_model_name_or_path(), commit_of(spec::kRewardModelKey));
-  add("Data set", spec.dataset_name(), summary.dataset_commit());
+  if (summary.dataset_commit().empty()) add("Data set", spec.dataset_name(), "");
+  for (const auto& [name, commit] : hub_datasets(card.job)) add("Data set", name, commit);
+  return text;
+}
+
+std::string lineage(const v1::Job& job) {
+  if (job.lineage().empty()) return "";
+  std::string text =
+      "\n## Lineage\n\nIt began from these jobs, the latest first.\n\n"
+      "| Job | Name | As | Method | Steps | Its model | Its data "
+      "|\n|---|---|---|---|---|---|---|\n";
+  for (const v1::Job::Ancestor& one : job.lineage()) {
+    const std::string data = without_folders(fmt::to_string(fmt::join(one.data(), "\n")));
+    text += fmt::format("| `{}` | {} | `{}` | `{}` | {} | {} | {} |\n", one.reference(),
+                        cell(one.run_name()), one.key(), one.method(), one.steps(),
+                        cell(without_folders(one.model())),
+                        cell(absl::StrReplaceAll(data, {{"\n", ", "}})));
+  }
   return text;
 }
 
@@ -110,8 +154,8 @@ std::string metrics(const ModelCard& card) {
     }
   }
   for (const auto& [name, after] : card.measured) {
-    constexpr std::array kShown = {"_loss", "_bleu", "_chrf",       "_accuracy",
-                                   "_f1",   "_mse",  "/accuracies", "/margins"};
+    constexpr std::array kShown = {"_loss", "_bleu",       "_chrf",    "_accuracy", "_f1",
+                                   "_mse",  "/accuracies", "/margins", "_match"};
     if (std::ranges::none_of(kShown, std::bind_front(ends_in, name))) continue;
     text += fmt::format(
         "| `{}` | {} | {:.4f} |\n", name,
@@ -176,7 +220,7 @@ void ModelCard::write(const fs::path& folder) const {
                          "Data\n\n{}\n## Settings\n\n{}",
                          header(job), cell(title), HONE_VERSION,
                          spec::uses_lora(spec) ? "this LoRA adapter" : "every weight of this model",
-                         precision, origin(*this), metrics(*this), data_used(rows),
+                         precision, origin(*this) + lineage(job), metrics(*this), data_used(rows),
                          settings(without_folders(spec))));
 }
 

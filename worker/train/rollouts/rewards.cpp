@@ -3,6 +3,7 @@
 #include "common/base/progress.h"
 #include "common/spec/resolve.h"
 #include "data/prepare/frozen_models.h"
+#include "data/prepare/new_tokens.h"
 #include "worker/engine/scoring.h"
 
 namespace hone::train {

@@ -96,6 +96,15 @@ class Connection:
             except Error as error:
                 patience.bear(error)
 
+    def pages(self, method: str, request: Any, response: type[Response]) -> Iterator[Response]:
+        """Those of a listing, each fetched when it is asked for."""
+        while True:
+            page: Any = self.call(method, request, response)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
     def call_once(self, method: str, request: Message, response: type[Response]) -> Response:
         with self._translated():
             stub = self._channel.unary_unary(*_signature(method, response))

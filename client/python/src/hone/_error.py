@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from grpc import StatusCode
 
@@ -21,11 +22,20 @@ def as_log_entry(text: str) -> str:
 
 
 class Error(Exception):
-    """Any failure, here or on the server. `code` says what kind it is."""
+    """Any failure, here or on the server. `code` says what kind it is.
 
-    def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
+    `findings` are those of a check whose rows would be refused.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        code: StatusCode = StatusCode.INVALID_ARGUMENT,
+        findings: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(without_controls(message))
         self.code = code
+        self.findings = findings
 
 
 class Problems:

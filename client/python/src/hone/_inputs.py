@@ -1,15 +1,17 @@
 """From a job's keys to its spec and the files on this machine that it needs."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from hone._data import as_paths, data_files, dataset_files, write_rows
+from hone._data import as_paths, data_files, write_rows
 from hone._error import Error, Problems
 from hone._images import pack_images
-from hone._model_folder import has_adapter, has_model, model_files
+from hone._model_folder import base_of, has_adapter, has_model, model_files
+from hone._sources import HUB_ID, dataset, take_entries
 from hone._spec import assign, by_field_name
+from hone._tables import TABLES
 from hone.v1.job_spec_pb2 import JobSpec
 
 # Each data key, and the key that can turn its phase off.
@@ -18,42 +20,73 @@ _SPOOL = "rows.jsonl"
 _IMAGES = "images.zip"
 # Each may be a model, an adapter, or an adapter beside its base.
 _FROZEN = ("teacher_model_name_or_path", "reward_model_name_or_path")
-_MODELS = ("model_name_or_path", "adapter_name_or_path", "vision_tower", *_FROZEN)
-_HUB_ID = re.compile(r"(?!.*--)(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_MODELS = TABLES["model_keys"]
+_ENTRIES = ("datasets", "validation_sets")
 
 
-def gather(keys: Mapping[str, object], scratch: Path) -> tuple[JobSpec, dict[str, Path]]:
-    """Returns the files by their paths among the job's inputs. Rows become files in `scratch`."""
+def gather(
+    keys: Mapping[str, object],
+    scratch: Path,
+    *,
+    to_check: bool = False,
+    prompts: Path | None = None,
+) -> tuple[JobSpec, dict[str, Path]]:
+    """Returns the files by their paths among the job's inputs. Rows become files in `scratch`.
+
+    `prompts` is a file there whose rows may name images too.
+    """
     spec, problems = JobSpec(), Problems()
     values = by_field_name(keys, problems)
     for key, value in values.items():
         with problems.under(key):
-            assign(spec, key, "\n".join(as_paths(value) or [_SPOOL]) if key in _PHASES else value)
+            if key in _PHASES:
+                assign(spec, key, "\n".join(as_paths(value) or [_SPOOL]))
+            elif key not in _ENTRIES:
+                assign(spec, key, value)
     # Before any rows are drawn from an iterator, which cannot give them twice.
     problems.raise_if_any()
-
-    model = Path(os.path.expanduser(spec.model_name_or_path))
-    if (
-        spec.model_name_or_path
-        and not spec.adapter_name_or_path
-        and has_adapter(model)
-        and has_model(model)
-    ):
-        values["adapter_name_or_path"] = spec.adapter_name_or_path = spec.model_name_or_path
+    _pair_adapter_with_base(spec, values)
 
     inputs: dict[str, Path] = {}
     for key, value in values.items():
         with problems.under(key):
-            if getattr(spec, key) != "":
-                files = _take_local(spec, key, value, scratch)
+            if key in _ENTRIES:
+                text, files = take_entries(key, value, scratch)
+                setattr(spec, key, text)
+                inputs |= {} if _is_off(spec, key) else files
+            elif getattr(spec, key) != "":
+                files = _take_local(spec, key, value, scratch, to_check)
                 inputs |= {f"{key}/{name}": path for name, path in files.items()}
     problems.raise_if_any()
-
     with problems.under("image_folder"):
-        if pack_images(spec, _image_starts(inputs, scratch), scratch / _IMAGES):
+        starts = _image_starts(inputs, scratch) | ({prompts: Path.cwd()} if prompts else {})
+        if pack_images(spec, starts, scratch / _IMAGES):
             inputs[f"image_folder/{_IMAGES}"] = scratch / _IMAGES
     problems.raise_if_any()
     return spec, inputs
+
+
+def _pair_adapter_with_base(spec: JobSpec, values: dict[str, object]) -> None:
+    """An adapter names its base, and a model's folder may hold an adapter too."""
+    name = spec.adapter_name_or_path or spec.model_name_or_path
+    folder = Path(os.path.expanduser(name))
+    if not name or (spec.model_name_or_path and spec.adapter_name_or_path):
+        return
+    is_trained = bool({"train_file", "datasets", "dataset_name"} & set(values))
+    if not has_adapter(folder) or (
+        spec.model_name_or_path and is_trained and not has_model(folder)
+    ):
+        return
+    base, revision = (name, None) if has_model(folder) else base_of(folder)
+    values["adapter_name_or_path"] = spec.adapter_name_or_path = name
+    values["model_name_or_path"] = spec.model_name_or_path = base
+    if revision:
+        spec.model_revision = revision
+
+
+def _is_off(spec: JobSpec, key: str) -> bool:
+    switch: Any = (_PHASES | {"datasets": "do_train", "validation_sets": "do_eval"})[key]
+    return spec.HasField(switch) and not getattr(spec, switch)
 
 
 def _image_starts(inputs: Mapping[str, Path], scratch: Path) -> dict[Path, Path]:
@@ -61,19 +94,22 @@ def _image_starts(inputs: Mapping[str, Path], scratch: Path) -> dict[Path, Path]
     return {
         file: Path.cwd() if scratch in file.parents else file.parent
         for path, file in inputs.items()
-        if path.partition("/")[0] in (*_PHASES, "dataset_name") and file.name != "README.md"
+        if path.startswith((*_PHASES, *_ENTRIES, "dataset_name")) and file.name != "README.md"
     }
 
 
-def _take_local(spec: JobSpec, key: str, value: object, scratch: Path) -> dict[str, Path]:
+def _take_local(
+    spec: JobSpec, key: str, value: object, scratch: Path, to_check: bool
+) -> dict[str, Path]:
     """Returns the files that a key names, or puts into the spec what it stands for."""
     if key in _PHASES:
-        is_off = spec.HasField(_PHASES[key]) and not getattr(spec, _PHASES[key])  # type: ignore[arg-type]
-        return {} if is_off else _data(value, scratch / f"{key}.jsonl")
+        return {} if _is_off(spec, key) else _data(value, scratch / f"{key}.jsonl")
     if key == "dataset_name":
-        return _dataset(spec.dataset_name, isinstance(value, os.PathLike))
+        return dataset(spec.dataset_name, isinstance(value, os.PathLike))
+    if key in (*_MODELS, "resume_from_checkpoint") and getattr(spec, key).startswith("job:"):
+        return {}
     if key in _MODELS:
-        return _model(spec, key, isinstance(value, os.PathLike))
+        return _model(spec, key, isinstance(value, os.PathLike), to_check)
     if key == "resume_from_checkpoint" and spec.resume_from_checkpoint != "false":
         return _checkpoint(spec.resume_from_checkpoint)
     if key == "chat_template":
@@ -94,27 +130,16 @@ def _data(value: object, spool: Path) -> dict[str, Path]:
     return {_SPOOL: spool}
 
 
-def _dataset(name: str, is_path: bool) -> dict[str, Path]:
-    path = Path(os.path.expanduser(name))
-    if path.is_dir():
-        return dataset_files(path)
-    if path.is_file():
-        raise Error(f"{name} is a file; give it as train_file")
-    if is_path or not _HUB_ID.fullmatch(name):
-        raise Error(f"{name} is {'not a folder' if is_path else 'neither a folder nor a Hub id'}")
-    return {}
-
-
-def _model(spec: JobSpec, key: str, is_path: bool) -> dict[str, Path]:
+def _model(spec: JobSpec, key: str, is_path: bool, to_check: bool) -> dict[str, Path]:
     name: str = getattr(spec, key)
     if os.path.isdir(os.path.expanduser(name)):
         folder = Path(os.path.expanduser(name)).resolve()
         setattr(spec, key, str(folder))
-        files = model_files(folder, key == "adapter_name_or_path")
-        files += model_files(folder, as_adapter=True) if key in _FROZEN else []
+        files = model_files(folder, key == "adapter_name_or_path", to_check)
+        files += model_files(folder, True, to_check) if key in _FROZEN else []
         return {file: folder / file for file in files}
     # An absolute path may lie under a worker's --model_root.
-    if name.startswith("/") or (not is_path and _HUB_ID.fullmatch(name)):
+    if name.startswith("/") or (not is_path and HUB_ID.fullmatch(name)):
         return {}
     raise Error(f"{name} is {'not a folder' if is_path else 'neither a folder nor a Hub id'}")
 

@@ -2,8 +2,9 @@
 
 import math
 import os
+import tempfile
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -14,11 +15,14 @@ from grpc import StatusCode
 from hone import _output, _scoring
 from hone._connection import Connection, Patience
 from hone._error import Error, as_log_entry, file_errors
+from hone._figures import figures_of
 from hone._progress import bar, warn
+from hone._push import Destination, holds_weights, is_published
 from hone._rewards import RewardFunctions, Scorer, as_functions, make_scorer
+from hone._trackers import Trackers
 from hone.v1 import job_pb2
 from hone.v1 import job_service_pb2 as api
-from hone.v1.job_pb2 import Checkpoint, Event
+from hone.v1.job_pb2 import Checkpoint, Event, File
 
 _FINAL = ("SUCCEEDED", "FAILED", "CANCELLED")
 
@@ -32,10 +36,16 @@ class Job:
     """
 
     def __init__(
-        self, connection: Connection, info: job_pb2.Job, scorer: Scorer | None = None
+        self,
+        connection: Connection,
+        info: job_pb2.Job,
+        scorer: Scorer | None = None,
+        destination: Destination | None = None,
     ) -> None:
         self._connection = connection
         self._scorer = scorer
+        self._destination = destination
+        self._trackers = Trackers()
         self.info = info
 
     def __repr__(self) -> str:
@@ -45,6 +55,11 @@ class Job:
     def id(self) -> str:
         """As the command line shows and takes it."""
         return self.info.name.removeprefix("jobs/")
+
+    @property
+    def reference(self) -> str:
+        """`job:ID`, which stands for the result where a key names a model, as the Job does."""
+        return f"job:{self.id}"
 
     @property
     def state(self) -> str:
@@ -92,17 +107,27 @@ class Job:
                 kept.append(event)
         return kept[::-1]
 
+    def records(self) -> list[dict[str, float]]:
+        """The figures of that history, a dict for each step, as `pandas.DataFrame` takes them.
+
+        A result that is another model than the last step's has its figures in `info.metrics`.
+        """
+        by_step: dict[float, dict[str, float]] = {}
+        for figures in filter(None, map(figures_of, self.history())):
+            by_step[figures["step"]] = figures | by_step.get(figures["step"], {})
+        return list(by_step.values())
+
     def wait(self, *, timeout: float | None = None, progress: bool | None = None) -> "Job":
-        """Returns when the job has succeeded, and logs its warnings on the way.
+        """Returns when the job has succeeded. It logs its warnings on the way, reports to the
+        trackers in its `report_to`, and pushes the result if it was submitted with `push_to_hub`.
 
         Raises ABORTED with the job's reason if it failed, CANCELLED if it was cancelled, and
         DEADLINE_EXCEEDED after `timeout` seconds, which leaves the job as it is.
         """
         with bar(progress, desc=f"job {self.id}", unit="step", initial=self.info.step) as shown:
             for news in self._follow(0, math.inf if timeout is None else timeout):
+                self._pass_on(news)
                 for event in news.events:
-                    if event.message.level == Event.Message.WARNING:
-                        warn(f"job {self.id}: {event.message.text}")
                     if event.HasField("metrics"):
                         shown.set_postfix(loss=event.metrics.loss, refresh=False)
                 shown.total = self.info.summary.total_steps or None
@@ -111,11 +136,43 @@ class Job:
                 title = f"job {self.id} {self.state.lower()}{obstacle}"
                 if not shown.disable and shown.desc != title:
                     shown.set_description_str(as_log_entry(title))
+        self._trackers.add(api.WatchJobResponse(job=self.info), is_last=True)
         if self.state == "CANCELLED":
             raise Error(f"job {self.id} was cancelled", StatusCode.CANCELLED)
         if self.state != "SUCCEEDED":
             raise Error(f"job {self.id} failed: {self.info.state_reason}", StatusCode.ABORTED)
+        if self._destination:
+            self._push_files(self.info.result, self._destination)
+            self._destination = None
         return self
+
+    def _pass_on(self, news: api.WatchJobResponse) -> None:
+        self._trackers.add(news)
+        for event in news.events:
+            if event.message.level == Event.Message.WARNING:
+                warn(f"job {self.id}: {event.message.text}")
+
+    def push(
+        self,
+        hub_model_id: str,
+        *,
+        step: int | None = None,
+        hub_private_repo: bool = True,
+        hub_revision: str = "main",
+        hub_token: str | None = None,
+    ) -> str:
+        """Uploads the result or a checkpoint to the Hub, and returns the model's URL."""
+        files = self._result() if step is None else self._checkpoint(step).files
+        if not any(holds_weights(file.path) for file in files):
+            raise Error(f"job {self.id} has no model to push")
+        return self._push_files(
+            files, Destination(hub_model_id, hub_private_repo, hub_revision, hub_token)
+        )
+
+    def _push_files(self, files: Sequence[File], destination: Destination) -> str:
+        wanted = [file for file in files if is_published(file.path)]
+        with file_errors(), tempfile.TemporaryDirectory(prefix="hone-") as scratch:
+            return destination.receive(_output.fetch(self._connection, wanted, Path(scratch), None))
 
     def score(
         self,
@@ -139,15 +196,10 @@ class Job:
     def checkpoints(self) -> list[Checkpoint]:
         """Those that the job still has, oldest first."""
         request = api.ListCheckpointsRequest(parent=self.info.name)
-        found: list[Checkpoint] = []
-        while True:
-            page = self._connection.call(
-                "JobService/ListCheckpoints", request, api.ListCheckpointsResponse
-            )
-            found += page.checkpoints
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+        pages = self._connection.pages(
+            "JobService/ListCheckpoints", request, api.ListCheckpointsResponse
+        )
+        return [checkpoint for page in pages for checkpoint in page.checkpoints]
 
     def download(
         self,
@@ -169,23 +221,31 @@ class Job:
                 return self._download_result(root, overwrite, progress)
             return self._download_checkpoint(root, step, overwrite, progress)
 
-    def _download_result(self, root: Path, overwrite: bool, progress: bool | None) -> Path:
+    def _result(self) -> Sequence[File]:
         if self.refresh().state != "SUCCEEDED":
             raise Error(
                 f"job {self.id} has no result, as it is {self.state}; `step` fetches a checkpoint",
                 StatusCode.FAILED_PRECONDITION,
             )
+        return self.info.result
+
+    def _checkpoint(self, step: int) -> Checkpoint:
+        request = api.GetCheckpointRequest(name=f"{self.info.name}/checkpoints/{step}")
+        return self._connection.call("JobService/GetCheckpoint", request, Checkpoint)
+
+    def _download_result(self, root: Path, overwrite: bool, progress: bool | None) -> Path:
+        files = self._result()
         if not overwrite and not _output.is_empty(root):
             raise _taken(f"{root} is not empty")
-        whole = _output.fetch(self._connection, self.info.result, root, progress)
-        _output.place_result(whole, root, replaces_model=self.info.summary.train_examples > 0)
+        whole = _output.fetch(self._connection, files, root, progress)
+        is_model = self.info.summary.train_examples > 0 or self.info.conversion.format == "merged"
+        _output.place_result(whole, root, replaces_model=is_model)
         return root
 
     def _download_checkpoint(
         self, root: Path, step: int, overwrite: bool, progress: bool | None
     ) -> Path:
-        request = api.GetCheckpointRequest(name=f"{self.info.name}/checkpoints/{step}")
-        checkpoint = self._connection.call("JobService/GetCheckpoint", request, Checkpoint)
+        checkpoint = self._checkpoint(step)
         destination = root / f"checkpoint-{checkpoint.step}"
         if not overwrite and destination.exists():
             raise _taken(f"{destination} exists")
@@ -263,4 +323,6 @@ def _is_superseded(event: Event, back_to: float) -> bool:
         return event.checkpoint.step > back_to
     if event.HasField("evaluation"):
         return event.evaluation.step > back_to or back_to == 0 or event.evaluation.of_result
-    return event.HasField("completion")
+    if event.HasField("message"):
+        return event.message.step > back_to
+    return event.HasField("completion") or event.HasField("comparison")

@@ -6,37 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hone._error import Error
+from hone._tables import TABLES
 
 CONFIGS = ("config.json", "adapter_config.json")
-_DESCRIPTIONS = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "source.spm",
-    "target.spm",
-    "target_vocab.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    "generation_config.json",
-    *CONFIGS,
-    "training_base.json",
-    "head_config.json",
-)
-TEMPLATES = "additional_chat_templates"
-_WEIGHTS_AND_FIGURES = re.compile(
-    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|(train|eval|predict)_results\.json|trainer_state\.json|generated_predictions\.txt"
-)
+_DESCRIPTIONS = (*TABLES["text_files"], *TABLES["config_files"])
+TEMPLATES: str = TABLES["templates_folder"]
 
 
 def checked_relative(name: str) -> str:
@@ -72,12 +46,19 @@ def has_model(folder: Path) -> bool:
     return (folder / "config.json").exists() and (folder / _entry(folder, False)).exists()
 
 
-def model_files(folder: Path, as_adapter: bool = False) -> list[str]:
-    """The files that a worker reads, and no others."""
+def base_of(adapter: Path) -> tuple[str, str | None]:
+    """Its name and its revision."""
+    config = adapter / "adapter_config.json"
+    return str(_field(config, "base_model_name_or_path") or ""), _field(config, "revision")
+
+
+def model_files(folder: Path, as_adapter: bool = False, to_check: bool = False) -> list[str]:
+    """The files that a worker reads, and no others. A check reads no weights of a whole model."""
     if not any((folder / name).exists() for name in CONFIGS):
         raise Error(f"{folder} holds neither config.json nor adapter_config.json")
-    weights = [_entry(folder, has_adapter(folder) and (as_adapter or not has_model(folder)))]
-    if weights[0].endswith(".index.json"):
+    of_adapter = has_adapter(folder) and (as_adapter or not has_model(folder))
+    weights = [_entry(folder, of_adapter)] if of_adapter or not to_check else []
+    if weights and weights[0].endswith(".index.json"):
         try:
             shards = set(_field(folder / weights[0], "weight_map").values())
             weights += sorted(map(checked_relative, shards))
@@ -90,6 +71,15 @@ def model_files(folder: Path, as_adapter: bool = False) -> list[str]:
     return [name for name in _DESCRIPTIONS if (folder / name).exists()] + templates + weights
 
 
-def is_part_of_a_result(name: str) -> bool:
+def is_description(path: str) -> bool:
+    return path in _DESCRIPTIONS or bool(re.fullmatch(rf"{TEMPLATES}/[^/]+\.jinja", path))
+
+
+def is_weights(path: str, stems: str = "model|adapter_model|pytorch_model") -> bool:
+    return bool(re.fullmatch(f"({stems}){TABLES['weight_ending']}", path))
+
+
+def is_part_of_a_result(path: str) -> bool:
     """Left beside a new result, one of these could be loaded in its place."""
-    return name in (*_DESCRIPTIONS, TEMPLATES) or bool(_WEIGHTS_AND_FIGURES.fullmatch(name))
+    is_named = path == TEMPLATES or path in TABLES["figure_files"]
+    return is_named or is_description(path) or is_weights(path, "model|adapter_model")

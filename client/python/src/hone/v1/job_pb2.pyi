@@ -73,6 +73,10 @@ class Job(_message.Message):
         """
         EXPORT: Job._Kind.ValueType  # 3
         """Writes a model, with its adapter merged in, for other programs."""
+        CHECK: Job._Kind.ValueType  # 4
+        """Only prepares a TRAIN job, and needs neither a device nor the model's weights. Its result is `findings.json`, as
+        `hone check --json` prints it. If the rows would be refused, that has the reason as `refusal`.
+        """
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What a job does."""
@@ -87,6 +91,10 @@ class Job(_message.Message):
     """
     EXPORT: Job.Kind.ValueType  # 3
     """Writes a model, with its adapter merged in, for other programs."""
+    CHECK: Job.Kind.ValueType  # 4
+    """Only prepares a TRAIN job, and needs neither a device nor the model's weights. Its result is `findings.json`, as
+    `hone check --json` prints it. If the rows would be refused, that has the reason as `refusal`.
+    """
 
     class _State:
         ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -131,12 +139,79 @@ class Job(_message.Message):
     PAUSED: Job.State.ValueType  # 7
     """Set aside by PauseJob, until ResumeJob is called."""
 
+    @_typing.final
+    class Ancestor(_message.Message):
+        """A job whose result or checkpoint another one began from."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        REFERENCE_FIELD_NUMBER: _builtins.int
+        KEY_FIELD_NUMBER: _builtins.int
+        RUN_NAME_FIELD_NUMBER: _builtins.int
+        METHOD_FIELD_NUMBER: _builtins.int
+        STEPS_FIELD_NUMBER: _builtins.int
+        MODEL_FIELD_NUMBER: _builtins.int
+        DATA_FIELD_NUMBER: _builtins.int
+        reference: _builtins.str
+        """`job:ID` or `job:ID@STEP`."""
+        key: _builtins.str
+        """The key that named it, such as `model_name_or_path`."""
+        run_name: _builtins.str
+        """Its `run_name`."""
+        method: _builtins.str
+        """Its `method`, or `export`."""
+        steps: _builtins.int
+        """The steps that it had taken."""
+        model: _builtins.str
+        """Its `model_name_or_path`."""
+        @_builtins.property
+        def data(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The files and data sets that it trained on."""
+
+        def __init__(
+            self,
+            *,
+            reference: _builtins.str = ...,
+            key: _builtins.str = ...,
+            run_name: _builtins.str = ...,
+            method: _builtins.str = ...,
+            steps: _builtins.int = ...,
+            model: _builtins.str = ...,
+            data: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "key", b"key", "method", b"method", "model", b"model", "reference", b"reference", "run_name", b"run_name", "steps", b"steps"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     CONVERSION_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     STATE_REASON_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
@@ -155,8 +230,10 @@ class Job(_message.Message):
     WAITING_REASON_FIELD_NUMBER: _builtins.int
     MEMORY_RETRIES_FIELD_NUMBER: _builtins.int
     MAX_PRIORITY_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Output only. `jobs/{job}`."""
+    """Output only. `jobs/{job}`. In a request, the `run_name` may stand for the number, if only one job has it."""
     kind: Global___Job.Kind.ValueType
     """Optional. What the job does."""
     state: Global___Job.State.ValueType
@@ -197,7 +274,9 @@ class Job(_message.Message):
         `train_file/chats.jsonl` or `model_name_or_path/config.json`. Data files must be uploaded, and
         are read in this order, by the endings of their names. A `dataset_name` that is not uploaded is a
         Hub id; a model may also be an absolute path under a worker's `--model_root`. The images that
-        rows name lie under `image_folder/`, one by one or in ZIP archives without compression.
+        rows name lie under `image_folder/`, one by one or in ZIP archives without compression. The files of
+        the entries of `datasets` lie under `datasets.0/` and so on, and those of `validation_sets` under
+        `validation_sets.NAME/`. The server adds the files of each `job:ID`.
         """
 
     @_builtins.property
@@ -207,6 +286,10 @@ class Job(_message.Message):
     @_builtins.property
     def conversion(self) -> Global___Conversion:
         """Required for an EXPORT job. What to write."""
+
+    @_builtins.property
+    def check(self) -> Global___Check:
+        """Optional for a CHECK job. What to find out."""
 
     @_builtins.property
     def summary(self) -> Global___Summary:
@@ -232,6 +315,14 @@ class Job(_message.Message):
     def last_interruption(self) -> Global___Interruption:
         """Output only. The last time that work on it ended before it was done."""
 
+    @_builtins.property
+    def lineage(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job.Ancestor]:
+        """Output only. The jobs that it began from, each before its own ancestors. They may have been deleted since."""
+
+    @_builtins.property
+    def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Output only. The last `loss` that was logged, and the metrics of the last evaluation."""
+
     def __init__(
         self,
         *,
@@ -241,6 +332,7 @@ class Job(_message.Message):
         inputs: _abc.Iterable[Global___File] | None = ...,
         generation: Global___Generation | None = ...,
         conversion: Global___Conversion | None = ...,
+        check: Global___Check | None = ...,
         state: Global___Job.State.ValueType = ...,
         state_reason: _builtins.str = ...,
         obstacle: _builtins.str = ...,
@@ -259,16 +351,44 @@ class Job(_message.Message):
         waiting_reason: _builtins.str = ...,
         memory_retries: _builtins.int = ...,
         max_priority: _builtins.int | None = ...,
+        lineage: _abc.Iterable[Global___Job.Ancestor] | None = ...,
+        metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "check", b"check", "conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "attempt", b"attempt", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "memory_retries", b"memory_retries", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "attempt", b"attempt", "check", b"check", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "lineage", b"lineage", "max_priority", b"max_priority", "memory_retries", b"memory_retries", "metrics", b"metrics", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
     _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_priority) -> _WhichOneofReturnType__max_priority | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Check(_message.Message):
+    """What a CHECK job finds out beside its counts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHOW_FIELD_NUMBER: _builtins.int
+    DEVICE_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    show: _builtins.int
+    """Optional. Show this many training examples, up to 100, with what is learnt marked."""
+    device_memory_bytes: _builtins.int
+    """Optional. Plan for devices of this size. Unset, they are the worker's CPU and a GPU of 80 GiB."""
+    def __init__(
+        self,
+        *,
+        show: _builtins.int = ...,
+        device_memory_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_memory_bytes", b"device_memory_bytes", "show", b"show"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Check: _TypeAlias = Check  # noqa: Y015
 
 @_typing.final
 class Interruption(_message.Message):
@@ -612,9 +732,11 @@ class Conversion(_message.Message):
     source_job: _builtins.str
     """Optional. `jobs/{job}`: use the result of this job as the model."""
     format: _builtins.str
-    """Required. `merged` for a Hugging Face folder, or `gguf` for one file, `model.gguf`."""
+    """Required. `merged` for a Hugging Face folder; `gguf` for one file, `model.gguf`; `gguf_adapter` for that file
+    with the adapter alone; or `ollama` for it with a `Modelfile`.
+    """
     type: _builtins.str
-    """Optional. `f32`, `f16`, `bf16`, or for GGUF `q8_0`. Unset, a folder takes its base's type, and GGUF is `f16`."""
+    """Optional. `f32`, `f16`, `bf16`, or for GGUF `q8_0` or `q4_k_m`. Unset, a folder takes its base's type, and GGUF is `f16`."""
     def __init__(
         self,
         *,
@@ -712,6 +834,26 @@ class Summary(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DatasetCommitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_COMMIT_FIELD_NUMBER: _builtins.int
     ADAPTER_COMMIT_FIELD_NUMBER: _builtins.int
     PARAMETER_COUNT_FIELD_NUMBER: _builtins.int
@@ -732,6 +874,9 @@ class Summary(_message.Message):
     FROZEN_MODEL_COMMITS_FIELD_NUMBER: _builtins.int
     FROZEN_IN_FP32_FIELD_NUMBER: _builtins.int
     FROZEN_IN_HALF_FIELD_NUMBER: _builtins.int
+    DATASET_COMMITS_FIELD_NUMBER: _builtins.int
+    DEFAULTS_EDITION_FIELD_NUMBER: _builtins.int
+    BEST_METRIC_FIELD_NUMBER: _builtins.int
     model_commit: _builtins.str
     """The commit that a Hub model was pinned to."""
     adapter_commit: _builtins.str
@@ -766,6 +911,12 @@ class Summary(_message.Message):
     """The same as `min_device_bytes` for a GPU from before Ampere, such as a T4, which has neither
     bf16 nor flash attention. Unset, that one holds.
     """
+    defaults_edition: _builtins.int
+    """The edition of Hone's defaults that the job keeps, which is its checkpoint's if it resumes. From 1 on, rows are
+    packed by fit, and a chat template's new tokens are trained beside LoRA.
+    """
+    best_metric: _builtins.str
+    """The full name of the metric that tells its best evaluation, such as `eval_loss`. Empty without validation rows."""
     @_builtins.property
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary.Alternative]:
         """Ways to need less memory, the smallest change first."""
@@ -781,6 +932,10 @@ class Summary(_message.Message):
     @_builtins.property
     def frozen_in_half(self) -> Global___Summary.FrozenModels:
         """The same in half precision."""
+
+    @_builtins.property
+    def dataset_commits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The commits that the Hub's among `datasets` and `validation_sets` were pinned to, by the keys of their inputs."""
 
     def __init__(
         self,
@@ -805,10 +960,13 @@ class Summary(_message.Message):
         frozen_model_commits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         frozen_in_fp32: Global___Summary.FrozenModels | None = ...,
         frozen_in_half: Global___Summary.FrozenModels | None = ...,
+        dataset_commits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        defaults_edition: _builtins.int = ...,
+        best_metric: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "min_cpu_bytes", b"min_cpu_bytes", "min_turing_bytes", b"min_turing_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "dataset_commit", b"dataset_commit", "examples_per_step", b"examples_per_step", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "frozen_model_commits", b"frozen_model_commits", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "best_metric", b"best_metric", "dataset_commit", b"dataset_commit", "dataset_commits", b"dataset_commits", "defaults_edition", b"defaults_edition", "examples_per_step", b"examples_per_step", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "frozen_model_commits", b"frozen_model_commits", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_cpu_bytes: _TypeAlias = _typing.Literal["min_cpu_bytes"]  # noqa: Y015
     _WhichOneofArgType__min_cpu_bytes: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes"]  # noqa: Y015
@@ -1249,6 +1407,62 @@ class Event(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Comparison(_message.Message):
+        """What the model answered to a few of the validation prompts, without sampling. Long texts lose their middle."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Row(_message.Message):
+            """One prompt."""
+
+            DESCRIPTOR: _descriptor.Descriptor
+
+            PROMPT_FIELD_NUMBER: _builtins.int
+            EXPECTED_FIELD_NUMBER: _builtins.int
+            BEFORE_FIELD_NUMBER: _builtins.int
+            AFTER_FIELD_NUMBER: _builtins.int
+            prompt: _builtins.str
+            """Without special tokens."""
+            expected: _builtins.str
+            """The row's own answer, if it has one."""
+            before: _builtins.str
+            """The model's before training. Unset if the job resumed from a checkpoint that lacks it."""
+            after: _builtins.str
+            """The result's."""
+            def __init__(
+                self,
+                *,
+                prompt: _builtins.str = ...,
+                expected: _builtins.str = ...,
+                before: _builtins.str | None = ...,
+                after: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _typing.Literal["_before", b"_before", "before", b"before"]  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["_before", b"_before", "after", b"after", "before", b"before", "expected", b"expected", "prompt", b"prompt"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            _WhichOneofReturnType__before: _TypeAlias = _typing.Literal["before"]  # noqa: Y015
+            _WhichOneofArgType__before: _TypeAlias = _typing.Literal["_before", b"_before"]  # noqa: Y015
+            def WhichOneof(self, oneof_group: _WhichOneofArgType__before) -> _WhichOneofReturnType__before | None: ...
+
+        ROWS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event.Comparison.Row]:
+            """In the order of the validation rows."""
+
+        def __init__(
+            self,
+            *,
+            rows: _abc.Iterable[Global___Event.Comparison.Row] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SEQUENCE_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     STATE_CHANGE_FIELD_NUMBER: _builtins.int
@@ -1258,6 +1472,7 @@ class Event(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
     COMPLETION_FIELD_NUMBER: _builtins.int
+    COMPARISON_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """The place in the log, from 1 and without gaps."""
     @_builtins.property
@@ -1278,6 +1493,8 @@ class Event(_message.Message):
     def resumed(self) -> Global___Event.Resumed: ...
     @_builtins.property
     def completion(self) -> Global___Event.Completion: ...
+    @_builtins.property
+    def comparison(self) -> Global___Event.Comparison: ...
     def __init__(
         self,
         *,
@@ -1290,12 +1507,13 @@ class Event(_message.Message):
         checkpoint: Global___Checkpoint | None = ...,
         resumed: Global___Event.Resumed | None = ...,
         completion: Global___Event.Completion | None = ...,
+        comparison: Global___Event.Comparison | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "completion", b"completion", "create_time", b"create_time", "detail", b"detail", "evaluation", b"evaluation", "message", b"message", "metrics", b"metrics", "resumed", b"resumed", "state_change", b"state_change"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "comparison", b"comparison", "completion", b"completion", "create_time", b"create_time", "detail", b"detail", "evaluation", b"evaluation", "message", b"message", "metrics", b"metrics", "resumed", b"resumed", "state_change", b"state_change"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "completion", b"completion", "create_time", b"create_time", "detail", b"detail", "evaluation", b"evaluation", "message", b"message", "metrics", b"metrics", "resumed", b"resumed", "sequence", b"sequence", "state_change", b"state_change"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "comparison", b"comparison", "completion", b"completion", "create_time", b"create_time", "detail", b"detail", "evaluation", b"evaluation", "message", b"message", "metrics", b"metrics", "resumed", b"resumed", "sequence", b"sequence", "state_change", b"state_change"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_detail: _TypeAlias = _typing.Literal["state_change", "message", "metrics", "evaluation", "checkpoint", "resumed", "completion"]  # noqa: Y015
+    _WhichOneofReturnType_detail: _TypeAlias = _typing.Literal["state_change", "message", "metrics", "evaluation", "checkpoint", "resumed", "completion", "comparison"]  # noqa: Y015
     _WhichOneofArgType_detail: _TypeAlias = _typing.Literal["detail", b"detail"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_detail) -> _WhichOneofReturnType_detail | None: ...
 

@@ -39,6 +39,7 @@ class Key(_message.Message):
     JSON_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
     JSON_LIST_FIELD_NUMBER: _builtins.int
+    VERBATIM_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     """Starts a section of the reference; later fields stay in it."""
     min: _builtins.float
@@ -51,6 +52,8 @@ class Key(_message.Message):
     """The string holds one path a line; a job file may write them as a list."""
     json_list: _builtins.bool
     """The string holds a JSON list of objects, or one; a job file may write them out."""
+    verbatim: _builtins.bool
+    """The items of this list may hold spaces, and in a job file's list also commas."""
     @_builtins.property
     def alias(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that job files and flags may use."""
@@ -70,10 +73,11 @@ class Key(_message.Message):
         json: _builtins.bool | None = ...,
         paths: _builtins.bool | None = ...,
         json_list: _builtins.bool | None = ...,
+        verbatim: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["below", b"below", "group", b"group", "json", b"json", "json_list", b"json_list", "min", b"min", "paths", b"paths"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["below", b"below", "group", b"group", "json", b"json", "json_list", b"json_list", "min", b"min", "paths", b"paths", "verbatim", b"verbatim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "below", b"below", "choices", b"choices", "group", b"group", "json", b"json", "json_list", b"json_list", "min", b"min", "paths", b"paths"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "below", b"below", "choices", b"choices", "group", b"group", "json", b"json", "json_list", b"json_list", "min", b"min", "paths", b"paths", "verbatim", b"verbatim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,13 +149,16 @@ class JobSpec(_message.Message):
     LMBDA_FIELD_NUMBER: _builtins.int
     TRAIN_FILE_FIELD_NUMBER: _builtins.int
     VALIDATION_FILE_FIELD_NUMBER: _builtins.int
+    VALIDATION_SETS_FIELD_NUMBER: _builtins.int
     TEST_FILE_FIELD_NUMBER: _builtins.int
     DATASET_NAME_FIELD_NUMBER: _builtins.int
     DATASET_REVISION_FIELD_NUMBER: _builtins.int
     DATASET_CONFIG_NAME_FIELD_NUMBER: _builtins.int
     DATASET_TRAIN_SPLIT_FIELD_NUMBER: _builtins.int
     DATASET_TEST_SPLIT_FIELD_NUMBER: _builtins.int
+    DATASETS_FIELD_NUMBER: _builtins.int
     VALIDATION_SPLIT_PERCENTAGE_FIELD_NUMBER: _builtins.int
+    TEST_SPLIT_SIZE_FIELD_NUMBER: _builtins.int
     DO_TRAIN_FIELD_NUMBER: _builtins.int
     DO_EVAL_FIELD_NUMBER: _builtins.int
     DO_PREDICT_FIELD_NUMBER: _builtins.int
@@ -160,7 +167,9 @@ class JobSpec(_message.Message):
     RENAME_ROLES_FIELD_NUMBER: _builtins.int
     SKIP_INVALID_ROWS_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
+    TRUNCATION_MODE_FIELD_NUMBER: _builtins.int
     PACKING_FIELD_NUMBER: _builtins.int
+    PACKING_STRATEGY_FIELD_NUMBER: _builtins.int
     EVAL_PACKING_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     KEEP_LINEBREAKS_FIELD_NUMBER: _builtins.int
@@ -181,6 +190,9 @@ class JobSpec(_message.Message):
     LABEL_COLUMN_NAME_FIELD_NUMBER: _builtins.int
     DO_REGRESSION_FIELD_NUMBER: _builtins.int
     OVERWRITE_CACHE_FIELD_NUMBER: _builtins.int
+    ADDED_TOKENS_FIELD_NUMBER: _builtins.int
+    ADDITIONAL_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    TRAINABLE_TOKEN_INDICES_FIELD_NUMBER: _builtins.int
     PER_DEVICE_TRAIN_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     GRADIENT_ACCUMULATION_STEPS_FIELD_NUMBER: _builtins.int
     NUM_TRAIN_EPOCHS_FIELD_NUMBER: _builtins.int
@@ -204,6 +216,7 @@ class JobSpec(_message.Message):
     ADAM_EPSILON_FIELD_NUMBER: _builtins.int
     MAX_GRAD_NORM_FIELD_NUMBER: _builtins.int
     LABEL_SMOOTHING_FACTOR_FIELD_NUMBER: _builtins.int
+    NEFTUNE_NOISE_ALPHA_FIELD_NUMBER: _builtins.int
     ROUTER_AUX_LOSS_COEF_FIELD_NUMBER: _builtins.int
     USE_PEFT_FIELD_NUMBER: _builtins.int
     LORA_R_FIELD_NUMBER: _builtins.int
@@ -213,6 +226,11 @@ class JobSpec(_message.Message):
     LORA_TARGET_PARAMETERS_FIELD_NUMBER: _builtins.int
     MODULES_TO_SAVE_FIELD_NUMBER: _builtins.int
     USE_RSLORA_FIELD_NUMBER: _builtins.int
+    USE_DORA_FIELD_NUMBER: _builtins.int
+    RANK_PATTERN_FIELD_NUMBER: _builtins.int
+    ALPHA_PATTERN_FIELD_NUMBER: _builtins.int
+    LORAPLUS_LR_RATIO_FIELD_NUMBER: _builtins.int
+    LOAD_IN_8BIT_FIELD_NUMBER: _builtins.int
     LOAD_IN_4BIT_FIELD_NUMBER: _builtins.int
     USE_BNB_NESTED_QUANT_FIELD_NUMBER: _builtins.int
     BNB_4BIT_QUANT_TYPE_FIELD_NUMBER: _builtins.int
@@ -257,6 +275,7 @@ class JobSpec(_message.Message):
     EVAL_STEPS_FIELD_NUMBER: _builtins.int
     EVAL_ON_START_FIELD_NUMBER: _builtins.int
     EVAL_DELAY_FIELD_NUMBER: _builtins.int
+    NUM_HELD_OUT_ANSWERS_FIELD_NUMBER: _builtins.int
     SAVE_STRATEGY_FIELD_NUMBER: _builtins.int
     SAVE_STEPS_FIELD_NUMBER: _builtins.int
     SAVE_MINUTES_FIELD_NUMBER: _builtins.int
@@ -270,10 +289,16 @@ class JobSpec(_message.Message):
     EARLY_STOPPING_THRESHOLD_FIELD_NUMBER: _builtins.int
     LOG_LEVEL_FIELD_NUMBER: _builtins.int
     LOG_LEVEL_REPLICA_FIELD_NUMBER: _builtins.int
+    PUSH_TO_HUB_FIELD_NUMBER: _builtins.int
+    HUB_MODEL_ID_FIELD_NUMBER: _builtins.int
+    HUB_PRIVATE_REPO_FIELD_NUMBER: _builtins.int
+    HUB_REVISION_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     WORKER_LABELS_FIELD_NUMBER: _builtins.int
     model_name_or_path: _builtins.str
-    """A Hub id or a folder."""
+    """A Hub id or a folder; or on a server `job:ID` for a job's result, and `job:ID@STEP` for a checkpoint. Every key
+    that names a model takes those.
+    """
     model_revision: _builtins.str
     """A branch, tag or commit on the Hub. It is pinned to a commit when the job is prepared."""
     adapter_name_or_path: _builtins.str
@@ -398,6 +423,10 @@ class JobSpec(_message.Message):
     """The rows to train on: a file, a folder or a list of them."""
     validation_file: _builtins.str
     """The rows to evaluate on."""
+    validation_sets: _builtins.str
+    """Further rows to evaluate on, by the names that their metrics get, such as `{"maths": "maths.jsonl"}` for
+    `eval_maths_loss`. Each is a path, a Hub id, or an entry as in `datasets`.
+    """
     test_file: _builtins.str
     """The rows whose loss is measured once, at the end."""
     dataset_name: _builtins.str
@@ -407,13 +436,19 @@ class JobSpec(_message.Message):
     dataset_config_name: _builtins.str
     """Which of its configs to use."""
     dataset_train_split: _builtins.str
-    """Its split to train on."""
+    """Its split to train on. Both splits may be sliced and joined, as in `train[:5%]` or `train+test[100:]`."""
     dataset_test_split: _builtins.str
     """Its split to evaluate on. Unset, it is `validation` or else `test`, and only if a key asks for
     evaluation.
     """
+    datasets: _builtins.str
+    """A mixture, in place of `train_file`. Each entry has a `path`, which is a file, a folder or a Hub id. It may have TRL's
+    `name`, `data_dir`, `data_files`, `split`, `columns` and `fraction`, a `revision`, and a `weight`.
+    """
     validation_split_percentage: _builtins.float
     """Evaluate on this share of the training rows, chosen by the seed and not trained on."""
+    test_split_size: _builtins.float
+    """The same as a fraction, or from 1 on as a number of rows."""
     do_train: _builtins.bool
     """`false` leaves the training rows unused."""
     do_eval: _builtins.bool
@@ -434,9 +469,13 @@ class JobSpec(_message.Message):
     """Longer examples are cut to this many tokens. Unset, it is the model's context, and at most 1,024
     under `packing` and for `dpo`, `kto` and `reward`, and 128 for `classify`.
     """
+    truncation_mode: _builtins.str
+    """Which end of a longer example is kept."""
     packing: _builtins.bool
-    """Fill examples of `max_length` tokens. Plain text is joined and cut; other rows go in whole, and
-    do not see each other.
+    """Fill examples of `max_length` tokens."""
+    packing_strategy: _builtins.str
+    """`bfd` puts whole rows where they fit best, and they do not see each other. `bfd_split` also splits long rows, where
+    that cuts them. `wrapped` joins the rows and cuts anywhere. Unset, plain text is wrapped and other rows go by `bfd`.
     """
     eval_packing: _builtins.bool
     """Whether the validation and test rows are packed. Unset, it follows `packing`."""
@@ -528,6 +567,8 @@ class JobSpec(_message.Message):
     """Gradients are scaled down to this norm; 0 turns clipping off."""
     label_smoothing_factor: _builtins.float
     """The share of each label's weight that is spread over the whole vocabulary."""
+    neftune_noise_alpha: _builtins.float
+    """NEFTune: in training, each embedding gets uniform noise of up to this over the root of its sequence's tokens times its width."""
     router_aux_loss_coef: _builtins.float
     """The weight of the loss that balances a mixture's experts; 0 turns it off. Unset, it is the
     model's own.
@@ -544,6 +585,16 @@ class JobSpec(_message.Message):
     """Dropout on the input of each adapter."""
     use_rslora: _builtins.bool
     """Scale by alpha / sqrt(rank) instead."""
+    use_dora: _builtins.bool
+    """DoRA: also learn the length of each row of an adapted matrix, apart from its direction."""
+    rank_pattern: _builtins.str
+    """Other ranks for some layers, by regular expressions for the ends of their names, such as `{"down_proj": 32}`."""
+    alpha_pattern: _builtins.str
+    """The same for alpha."""
+    loraplus_lr_ratio: _builtins.float
+    """LoRA+: the matrices B, and any vectors, learn this many times as fast as the rest."""
+    load_in_8bit: _builtins.bool
+    """Hold the blocks' frozen matrices in 8 bits. Training then needs an adapter."""
     load_in_4bit: _builtins.bool
     """Hold the blocks' frozen matrices in 4 bits. Training then needs an adapter."""
     use_bnb_nested_quant: _builtins.bool
@@ -617,7 +668,7 @@ class JobSpec(_message.Message):
     overwrite_output_dir: _builtins.bool
     """Let `hone run` replace an earlier result in `output_dir`."""
     run_name: _builtins.str
-    """A label shown beside the job."""
+    """A label shown beside the job, which also stands for its id."""
     logging_dir: _builtins.str
     """Where `hone run` puts that event file. Unset, it is `runs` in the output folder."""
     profile: _builtins.bool
@@ -640,6 +691,8 @@ class JobSpec(_message.Message):
     """Evaluate before the first step. Unset, it is on unless `eval_strategy` is `no`."""
     eval_delay: _builtins.float
     """Steps or epochs, as `eval_strategy` counts, before evaluations begin."""
+    num_held_out_answers: _builtins.int
+    """How many of the validation prompts the model answers before training and after it, for the log and the report."""
     save_strategy: _builtins.str
     """When to save a checkpoint. `best` saves whenever the evaluation is the best so far."""
     save_steps: _builtins.float
@@ -657,8 +710,9 @@ class JobSpec(_message.Message):
     load_best_model_at_end: _builtins.bool
     """The result is the model at its best evaluation, which is also saved as a checkpoint."""
     metric_for_best_model: _builtins.str
-    """What decides the best evaluation: `loss`, `bleu`, `chrf`, or one of the method's own, such as
-    `accuracy`, `f1` or `rewards/accuracies`. It may begin with `eval_`. Unset, it is `reward` for `grpo`.
+    """What decides the best evaluation: `loss`, or one of the method's own, such as `mean_token_accuracy`, `exact_match`,
+    `tool_call_accuracy`, `bleu`, `f1` or `rewards/accuracies`. It may begin with `eval_`, and with the name of one of the
+    `validation_sets`. Unset, it is `reward` for `grpo`.
     """
     greater_is_better: _builtins.bool
     """Whether a higher value of that metric is better. Unset, it is for all but the loss and `mse`."""
@@ -670,6 +724,14 @@ class JobSpec(_message.Message):
     """The least severe message that goes into the job's log. `passive` is `info`."""
     log_level_replica: _builtins.str
     """The same for the ranks after the first."""
+    push_to_hub: _builtins.bool
+    """The client that follows the job uploads its result, with `hub_token` or else its own login."""
+    hub_model_id: _builtins.str
+    """Where to, as `OWNER/NAME` or as a name of your own. Unset, it is the last part of `output_dir`."""
+    hub_private_repo: _builtins.bool
+    """Whether a repository that the upload makes is private. Unlike Trainer's, it is unless set."""
+    hub_revision: _builtins.str
+    """The branch to upload to. It is made if it is missing."""
     priority: _builtins.int
     """Higher goes first, and takes the device of a lower job if none is free. Jobs of one priority go
     in order of age. Against other users' jobs it counts only up to the `max_priority` of your token.
@@ -706,6 +768,22 @@ class JobSpec(_message.Message):
         """For `classify`, the fields that hold the text, which are joined."""
 
     @_builtins.property
+    def added_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Texts that become one token each. The tokenizer and the embeddings grow, a new row starts as the mean of the old ones,
+        and beside LoRA the rows of these tokens are trained.
+        """
+
+    @_builtins.property
+    def additional_special_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The same for special tokens, which decoding can leave out."""
+
+    @_builtins.property
+    def trainable_token_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of further tokens whose rows are trained beside a new LoRA. Unset, they are the chat template's own tokens,
+        if its answers end with one that the base does not stop at. `none` leaves those frozen.
+        """
+
+    @_builtins.property
     def optim_target_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The linear layers whose gradients GaLore projects: parts of their names, regular expressions for
         whole names, or `all-linear`.
@@ -713,8 +791,8 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def lora_target_modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The linear layers to adapt, by the end of their names. Unset, it is `all-linear`: every one in
-        the blocks.
+        """The linear layers to adapt, by the end of their names, or by a regular expression for their whole names. Unset, it is
+        `all-linear`: every one in the blocks.
         """
 
     @_builtins.property
@@ -737,8 +815,8 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def report_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """With `tensorboard` or `all` in it, `hone run` and `hone download` also write the log as an event
-        file for TensorBoard. Other names get a notice.
+        """Where the client also sends the job's figures: `tensorboard`, `mlflow`, and from Python `wandb`. `all` is `tensorboard`.
+        Other names get a notice.
         """
 
     @_builtins.property
@@ -806,13 +884,16 @@ class JobSpec(_message.Message):
         lmbda: _builtins.float | None = ...,
         train_file: _builtins.str | None = ...,
         validation_file: _builtins.str | None = ...,
+        validation_sets: _builtins.str | None = ...,
         test_file: _builtins.str | None = ...,
         dataset_name: _builtins.str | None = ...,
         dataset_revision: _builtins.str | None = ...,
         dataset_config_name: _builtins.str | None = ...,
         dataset_train_split: _builtins.str | None = ...,
         dataset_test_split: _builtins.str | None = ...,
+        datasets: _builtins.str | None = ...,
         validation_split_percentage: _builtins.float | None = ...,
+        test_split_size: _builtins.float | None = ...,
         do_train: _builtins.bool | None = ...,
         do_eval: _builtins.bool | None = ...,
         do_predict: _builtins.bool | None = ...,
@@ -821,7 +902,9 @@ class JobSpec(_message.Message):
         rename_roles: _builtins.str | None = ...,
         skip_invalid_rows: _builtins.bool | None = ...,
         max_length: _builtins.int | None = ...,
+        truncation_mode: _builtins.str | None = ...,
         packing: _builtins.bool | None = ...,
+        packing_strategy: _builtins.str | None = ...,
         eval_packing: _builtins.bool | None = ...,
         block_size: _builtins.int | None = ...,
         keep_linebreaks: _builtins.bool | None = ...,
@@ -842,6 +925,9 @@ class JobSpec(_message.Message):
         label_column_name: _builtins.str | None = ...,
         do_regression: _builtins.bool | None = ...,
         overwrite_cache: _builtins.bool | None = ...,
+        added_tokens: _abc.Iterable[_builtins.str] | None = ...,
+        additional_special_tokens: _abc.Iterable[_builtins.str] | None = ...,
+        trainable_token_indices: _abc.Iterable[_builtins.str] | None = ...,
         per_device_train_batch_size: _builtins.int | None = ...,
         gradient_accumulation_steps: _builtins.int | None = ...,
         num_train_epochs: _builtins.float | None = ...,
@@ -865,6 +951,7 @@ class JobSpec(_message.Message):
         adam_epsilon: _builtins.float | None = ...,
         max_grad_norm: _builtins.float | None = ...,
         label_smoothing_factor: _builtins.float | None = ...,
+        neftune_noise_alpha: _builtins.float | None = ...,
         router_aux_loss_coef: _builtins.float | None = ...,
         use_peft: _builtins.bool | None = ...,
         lora_r: _builtins.int | None = ...,
@@ -874,6 +961,11 @@ class JobSpec(_message.Message):
         lora_target_parameters: _abc.Iterable[_builtins.str] | None = ...,
         modules_to_save: _abc.Iterable[_builtins.str] | None = ...,
         use_rslora: _builtins.bool | None = ...,
+        use_dora: _builtins.bool | None = ...,
+        rank_pattern: _builtins.str | None = ...,
+        alpha_pattern: _builtins.str | None = ...,
+        loraplus_lr_ratio: _builtins.float | None = ...,
+        load_in_8bit: _builtins.bool | None = ...,
         load_in_4bit: _builtins.bool | None = ...,
         use_bnb_nested_quant: _builtins.bool | None = ...,
         bnb_4bit_quant_type: _builtins.str | None = ...,
@@ -918,6 +1010,7 @@ class JobSpec(_message.Message):
         eval_steps: _builtins.float | None = ...,
         eval_on_start: _builtins.bool | None = ...,
         eval_delay: _builtins.float | None = ...,
+        num_held_out_answers: _builtins.int | None = ...,
         save_strategy: _builtins.str | None = ...,
         save_steps: _builtins.float | None = ...,
         save_minutes: _builtins.float | None = ...,
@@ -931,12 +1024,16 @@ class JobSpec(_message.Message):
         early_stopping_threshold: _builtins.float | None = ...,
         log_level: _builtins.str | None = ...,
         log_level_replica: _builtins.str | None = ...,
+        push_to_hub: _builtins.bool | None = ...,
+        hub_model_id: _builtins.str | None = ...,
+        hub_private_repo: _builtins.bool | None = ...,
+        hub_revision: _builtins.str | None = ...,
         priority: _builtins.int | None = ...,
         worker_labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "delta", b"delta", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "epsilon", b"epsilon", "epsilon_high", b"epsilon_high", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_batch_size", b"generation_batch_size", "generation_max_length", b"generation_max_length", "graders", b"graders", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "importance_sampling_level", b"importance_sampling_level", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "lmbda", b"lmbda", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_completions", b"log_completions", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "mask_truncated_completions", b"mask_truncated_completions", "max_completion_length", b"max_completion_length", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "min_p", b"min_p", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "num_beams", b"num_beams", "num_completions_to_print", b"num_completions_to_print", "num_generations", b"num_generations", "num_generations_eval", b"num_generations_eval", "num_iterations", b"num_iterations", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "repetition_penalty", b"repetition_penalty", "resume_from_checkpoint", b"resume_from_checkpoint", "reward_command", b"reward_command", "reward_model_name_or_path", b"reward_model_name_or_path", "reward_timeout_seconds", b"reward_timeout_seconds", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "scale_rewards", b"scale_rewards", "seed", b"seed", "share_prefixes", b"share_prefixes", "shuffle_dataset", b"shuffle_dataset", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "steps_per_generation", b"steps_per_generation", "summary_column", b"summary_column", "target_lang", b"target_lang", "teacher_model_name_or_path", b"teacher_model_name_or_path", "teacher_model_revision", b"teacher_model_revision", "temperature", b"temperature", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "tf32", b"tf32", "top_k", b"top_k", "top_p", b"top_p", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bias_correction_kl", b"use_bias_correction_kl", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "alpha_pattern", b"alpha_pattern", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "datasets", b"datasets", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "delta", b"delta", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "epsilon", b"epsilon", "epsilon_high", b"epsilon_high", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_batch_size", b"generation_batch_size", "generation_max_length", b"generation_max_length", "graders", b"graders", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_model_id", b"hub_model_id", "hub_private_repo", b"hub_private_repo", "hub_revision", b"hub_revision", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "importance_sampling_level", b"importance_sampling_level", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "lmbda", b"lmbda", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "load_in_8bit", b"load_in_8bit", "log_completions", b"log_completions", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "loraplus_lr_ratio", b"loraplus_lr_ratio", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "mask_truncated_completions", b"mask_truncated_completions", "max_completion_length", b"max_completion_length", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "min_p", b"min_p", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "neftune_noise_alpha", b"neftune_noise_alpha", "num_beams", b"num_beams", "num_completions_to_print", b"num_completions_to_print", "num_generations", b"num_generations", "num_generations_eval", b"num_generations_eval", "num_held_out_answers", b"num_held_out_answers", "num_iterations", b"num_iterations", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "packing_strategy", b"packing_strategy", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "push_to_hub", b"push_to_hub", "rank_pattern", b"rank_pattern", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "repetition_penalty", b"repetition_penalty", "resume_from_checkpoint", b"resume_from_checkpoint", "reward_command", b"reward_command", "reward_model_name_or_path", b"reward_model_name_or_path", "reward_timeout_seconds", b"reward_timeout_seconds", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "scale_rewards", b"scale_rewards", "seed", b"seed", "share_prefixes", b"share_prefixes", "shuffle_dataset", b"shuffle_dataset", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "steps_per_generation", b"steps_per_generation", "summary_column", b"summary_column", "target_lang", b"target_lang", "teacher_model_name_or_path", b"teacher_model_name_or_path", "teacher_model_revision", b"teacher_model_revision", "temperature", b"temperature", "test_file", b"test_file", "test_split_size", b"test_split_size", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "tf32", b"tf32", "top_k", b"top_k", "top_p", b"top_p", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "truncation_mode", b"truncation_mode", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bias_correction_kl", b"use_bias_correction_kl", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_dora", b"use_dora", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_sets", b"validation_sets", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "zero_stage", b"zero_stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "delta", b"delta", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "epsilon", b"epsilon", "epsilon_high", b"epsilon_high", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp", b"fsdp", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_batch_size", b"generation_batch_size", "generation_max_length", b"generation_max_length", "graders", b"graders", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "importance_sampling_level", b"importance_sampling_level", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "lmbda", b"lmbda", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "log_completions", b"log_completions", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lora_target_parameters", b"lora_target_parameters", "loss_type", b"loss_type", "loss_weights", b"loss_weights", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "mask_truncated_completions", b"mask_truncated_completions", "max_completion_length", b"max_completion_length", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "min_p", b"min_p", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "num_beams", b"num_beams", "num_completions_to_print", b"num_completions_to_print", "num_generations", b"num_generations", "num_generations_eval", b"num_generations_eval", "num_iterations", b"num_iterations", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "repetition_penalty", b"repetition_penalty", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "reward_command", b"reward_command", "reward_funcs", b"reward_funcs", "reward_model_name_or_path", b"reward_model_name_or_path", "reward_timeout_seconds", b"reward_timeout_seconds", "reward_weights", b"reward_weights", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "scale_rewards", b"scale_rewards", "seed", b"seed", "sharded_ddp", b"sharded_ddp", "share_prefixes", b"share_prefixes", "shuffle_dataset", b"shuffle_dataset", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "steps_per_generation", b"steps_per_generation", "summary_column", b"summary_column", "target_lang", b"target_lang", "teacher_model_name_or_path", b"teacher_model_name_or_path", "teacher_model_revision", b"teacher_model_revision", "temperature", b"temperature", "test_file", b"test_file", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "text_column_names", b"text_column_names", "tf32", b"tf32", "top_k", b"top_k", "top_p", b"top_p", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bias_correction_kl", b"use_bias_correction_kl", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels", "zero_stage", b"zero_stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adafactor", b"adafactor", "adam_beta1", b"adam_beta1", "adam_beta2", b"adam_beta2", "adam_epsilon", b"adam_epsilon", "adapter_name_or_path", b"adapter_name_or_path", "added_tokens", b"added_tokens", "additional_special_tokens", b"additional_special_tokens", "alpha_pattern", b"alpha_pattern", "assistant_only_loss", b"assistant_only_loss", "backend", b"backend", "beta", b"beta", "bf16", b"bf16", "block_size", b"block_size", "bnb_4bit_quant_type", b"bnb_4bit_quant_type", "center_rewards_coefficient", b"center_rewards_coefficient", "chat_template", b"chat_template", "chat_template_kwargs", b"chat_template_kwargs", "completion_only_loss", b"completion_only_loss", "data_seed", b"data_seed", "dataloader_drop_last", b"dataloader_drop_last", "dataset_config_name", b"dataset_config_name", "dataset_name", b"dataset_name", "dataset_revision", b"dataset_revision", "dataset_test_split", b"dataset_test_split", "dataset_text_field", b"dataset_text_field", "dataset_train_split", b"dataset_train_split", "datasets", b"datasets", "ddp_timeout", b"ddp_timeout", "deepspeed", b"deepspeed", "delta", b"delta", "desirable_weight", b"desirable_weight", "disable_dropout", b"disable_dropout", "do_eval", b"do_eval", "do_predict", b"do_predict", "do_regression", b"do_regression", "do_train", b"do_train", "dtype", b"dtype", "early_stopping_patience", b"early_stopping_patience", "early_stopping_threshold", b"early_stopping_threshold", "encoding", b"encoding", "eos_token", b"eos_token", "epsilon", b"epsilon", "epsilon_high", b"epsilon_high", "eval_delay", b"eval_delay", "eval_on_start", b"eval_on_start", "eval_packing", b"eval_packing", "eval_steps", b"eval_steps", "eval_strategy", b"eval_strategy", "experiments", b"experiments", "forced_bos_token", b"forced_bos_token", "fp16", b"fp16", "freeze_language_model", b"freeze_language_model", "freeze_vision_tower", b"freeze_vision_tower", "fsdp", b"fsdp", "fsdp_config", b"fsdp_config", "full_determinism", b"full_determinism", "generation_batch_size", b"generation_batch_size", "generation_max_length", b"generation_max_length", "graders", b"graders", "gradient_accumulation_steps", b"gradient_accumulation_steps", "gradient_checkpointing", b"gradient_checkpointing", "greater_is_better", b"greater_is_better", "group_by_length", b"group_by_length", "hub_model_id", b"hub_model_id", "hub_private_repo", b"hub_private_repo", "hub_revision", b"hub_revision", "hub_token", b"hub_token", "image_aspect_ratio", b"image_aspect_ratio", "image_folder", b"image_folder", "importance_sampling_level", b"importance_sampling_level", "keep_linebreaks", b"keep_linebreaks", "kernels", b"kernels", "label_column_name", b"label_column_name", "label_smoothing", b"label_smoothing", "label_smoothing_factor", b"label_smoothing_factor", "learning_rate", b"learning_rate", "lmbda", b"lmbda", "load_best_model_at_end", b"load_best_model_at_end", "load_in_4bit", b"load_in_4bit", "load_in_8bit", b"load_in_8bit", "log_completions", b"log_completions", "log_level", b"log_level", "log_level_replica", b"log_level_replica", "logging_dir", b"logging_dir", "logging_first_step", b"logging_first_step", "logging_steps", b"logging_steps", "logging_strategy", b"logging_strategy", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_r", b"lora_r", "lora_target_modules", b"lora_target_modules", "lora_target_parameters", b"lora_target_parameters", "loraplus_lr_ratio", b"loraplus_lr_ratio", "loss_type", b"loss_type", "loss_weights", b"loss_weights", "lr_scheduler_kwargs", b"lr_scheduler_kwargs", "lr_scheduler_type", b"lr_scheduler_type", "mask_truncated_completions", b"mask_truncated_completions", "max_completion_length", b"max_completion_length", "max_eval_samples", b"max_eval_samples", "max_grad_norm", b"max_grad_norm", "max_length", b"max_length", "max_predict_samples", b"max_predict_samples", "max_shard_size", b"max_shard_size", "max_source_length", b"max_source_length", "max_steps", b"max_steps", "max_target_length", b"max_target_length", "max_tokens_per_pass", b"max_tokens_per_pass", "max_train_samples", b"max_train_samples", "method", b"method", "metric_for_best_model", b"metric_for_best_model", "min_p", b"min_p", "mm_projector_lr", b"mm_projector_lr", "model_name_or_path", b"model_name_or_path", "model_revision", b"model_revision", "modules_to_save", b"modules_to_save", "neftune_noise_alpha", b"neftune_noise_alpha", "num_beams", b"num_beams", "num_completions_to_print", b"num_completions_to_print", "num_generations", b"num_generations", "num_generations_eval", b"num_generations_eval", "num_held_out_answers", b"num_held_out_answers", "num_iterations", b"num_iterations", "num_processes", b"num_processes", "num_train_epochs", b"num_train_epochs", "offload_optimizer", b"offload_optimizer", "optim", b"optim", "optim_args", b"optim_args", "optim_target_modules", b"optim_target_modules", "output_dir", b"output_dir", "overwrite_cache", b"overwrite_cache", "overwrite_output_dir", b"overwrite_output_dir", "packing", b"packing", "packing_strategy", b"packing_strategy", "per_device_train_batch_size", b"per_device_train_batch_size", "precompute_ref_log_probs", b"precompute_ref_log_probs", "predict_with_generate", b"predict_with_generate", "priority", b"priority", "profile", b"profile", "push_to_hub", b"push_to_hub", "rank_pattern", b"rank_pattern", "rename_columns", b"rename_columns", "rename_roles", b"rename_roles", "repetition_penalty", b"repetition_penalty", "report_to", b"report_to", "resume_from_checkpoint", b"resume_from_checkpoint", "reward_command", b"reward_command", "reward_funcs", b"reward_funcs", "reward_model_name_or_path", b"reward_model_name_or_path", "reward_timeout_seconds", b"reward_timeout_seconds", "reward_weights", b"reward_weights", "router_aux_loss_coef", b"router_aux_loss_coef", "run_name", b"run_name", "save_minutes", b"save_minutes", "save_only_model", b"save_only_model", "save_steps", b"save_steps", "save_strategy", b"save_strategy", "save_total_limit", b"save_total_limit", "scale_rewards", b"scale_rewards", "seed", b"seed", "sharded_ddp", b"sharded_ddp", "share_prefixes", b"share_prefixes", "shuffle_dataset", b"shuffle_dataset", "skip_invalid_rows", b"skip_invalid_rows", "skip_memory_metrics", b"skip_memory_metrics", "source_lang", b"source_lang", "source_prefix", b"source_prefix", "steps_per_generation", b"steps_per_generation", "summary_column", b"summary_column", "target_lang", b"target_lang", "teacher_model_name_or_path", b"teacher_model_name_or_path", "teacher_model_revision", b"teacher_model_revision", "temperature", b"temperature", "test_file", b"test_file", "test_split_size", b"test_split_size", "text_column", b"text_column", "text_column_delimiter", b"text_column_delimiter", "text_column_names", b"text_column_names", "tf32", b"tf32", "top_k", b"top_k", "top_p", b"top_p", "train_file", b"train_file", "train_sampling_strategy", b"train_sampling_strategy", "trainable_token_indices", b"trainable_token_indices", "truncation_mode", b"truncation_mode", "trust_remote_code", b"trust_remote_code", "undesirable_weight", b"undesirable_weight", "use_bias_correction_kl", b"use_bias_correction_kl", "use_bnb_nested_quant", b"use_bnb_nested_quant", "use_cpu", b"use_cpu", "use_dora", b"use_dora", "use_peft", b"use_peft", "use_rslora", b"use_rslora", "val_max_target_length", b"val_max_target_length", "validation_file", b"validation_file", "validation_sets", b"validation_sets", "validation_split_percentage", b"validation_split_percentage", "vision_tower", b"vision_tower", "vision_tower_lr", b"vision_tower_lr", "warmup_ratio", b"warmup_ratio", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "worker_labels", b"worker_labels", "zero_stage", b"zero_stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

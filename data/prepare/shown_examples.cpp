@@ -1,4 +1,4 @@
-#include "client/cli/examples.h"
+#include "data/prepare/shown_examples.h"
 
 #include <fstream>
 
@@ -7,16 +7,16 @@
 #include "common/spec/resolve.h"
 #include "data/examples/token_file.h"
 #include "data/prepare/job_model.h"
+#include "data/prepare/report.h"
 #include "data/tokenizers/any_tokenizer.h"
 
-namespace hone::cli {
+namespace hone::data {
 namespace {
 
-using data::Example;
-using Side = data::AnyTokenizer::Side;
+using Side = AnyTokenizer::Side;
 
-fs::path training_tokens(const DryRun& run) {
-  return data::tokens_path(run.task().output_dir(), spec::kTrainKey);
+fs::path training_tokens(const Task& task) {
+  return tokens_path(task.output_dir(), spec::kTrainKey);
 }
 
 std::int32_t image_token_of(const arch::Architecture& model) {
@@ -24,19 +24,19 @@ std::int32_t image_token_of(const arch::Architecture& model) {
 }
 
 // With one token for each image, whose many would hide the text.
-data::TokenizedRow abridged(const Example& sequence, std::int32_t image_token) {
-  data::TokenizedRow example;
+TokenizedRow abridged(const Example& sequence, std::int32_t image_token) {
+  TokenizedRow example;
   for (std::size_t at = 0; at < sequence.ids.size(); ++at) {
     const std::int32_t id = sequence.ids[at];
-    if (data::is_image_id(id) && at > 0 && sequence.ids[at - 1] == id) continue;
-    example.ids.push_back(data::is_image_id(id) ? image_token : id);
+    if (is_image_id(id) && at > 0 && sequence.ids[at - 1] == id) continue;
+    example.ids.push_back(is_image_id(id) ? image_token : id);
     example.labels.push_back(sequence.labels[at]);
   }
   return example;
 }
 
 // A token's text depends on its neighbours, so each piece is cut from the text of the whole.
-Json pieces_of(const Example& sequence, const data::AnyTokenizer& tokenizer) {
+Json pieces_of(const Example& sequence, const AnyTokenizer& tokenizer) {
   if (const std::size_t source = sequence.source_size(); source > 0) {
     return {{{"text", tokenizer.text_of(sequence.ids.first(source), Side::kSource, true) + "\n"},
              {"learnt", false}},
@@ -65,9 +65,9 @@ Json pieces_of(const Example& sequence, const data::AnyTokenizer& tokenizer) {
 }
 
 // What an example is to be given, under the name that a row has for it. Null if nothing.
-std::pair<const char*, Json> target_of(const Example& example, const DryRun& run) {
-  const data::DataReport& report = run.report();
-  const spec::Method method = spec::method_of(run.task().job().spec());
+std::pair<const char*, Json> target_of(const Example& example, const Task& task,
+                                       const DataReport& report) {
+  const spec::Method method = spec::method_of(task.job().spec());
   if (method == spec::Method::kKto) return {"label", example.values.front() > 0};
   if (method != spec::Method::kClassify)
     return {"margin", example.values.empty() ? Json() : Json(example.values.front())};
@@ -83,12 +83,13 @@ std::pair<const char*, Json> target_of(const Example& example, const DryRun& run
 }
 
 // As a row of token ids for the job's method, which does not read rows as `sft` does.
-Json as_row(const Example& example, const DryRun& run, std::int32_t image_token) {
-  const std::vector<Example> sides = data::sequences_of({&example, 1});
+Json as_row(const Example& example, const Task& task, const DataReport& report,
+            std::int32_t image_token) {
+  const std::vector<Example> sides = sequences_of({&example, 1});
   const auto ids = [&](std::span<const std::int32_t> some) {
-    return data::without_images(some, image_token);
+    return without_images(some, image_token);
   };
-  const spec::Method method = spec::method_of(run.task().job().spec());
+  const spec::Method method = spec::method_of(task.job().spec());
   const auto answer = std::ranges::find_if(example.labels, [](int label) { return label >= 0; });
   const std::size_t prompt = answer == example.labels.end() ? 0 : answer - example.labels.begin();
   Json row = Json::object();
@@ -97,40 +98,42 @@ Json as_row(const Example& example, const DryRun& run, std::int32_t image_token)
       : method == spec::Method::kKto ? "completion_ids"
                                      : "input_ids"] = ids(sides.front().ids.subspan(prompt));
   if (sides.size() > 1) row["rejected_ids"] = ids(sides.back().ids.subspan(prompt));
-  if (const auto second = std::ranges::find(example.labels, data::kSecondText);
+  if (const auto second = std::ranges::find(example.labels, kSecondText);
       second != example.labels.end()) {
     std::vector types(second - example.labels.begin(), 0);
     types.resize(example.ids.size(), 1);
     row["token_type_ids"] = types;
   }
-  if (const auto [name, target] = target_of(example, run); !target.is_null()) row[name] = target;
+  if (const auto [name, target] = target_of(example, task, report); !target.is_null())
+    row[name] = target;
   return row;
 }
 
 }  // namespace
 
-void dump_examples(const DryRun& run, const std::string& path) {
-  const data::TokenFile file(training_tokens(run));
-  const std::int32_t image_token = image_token_of(data::read_job_model(run.task()));
+void dump_examples(const Task& task, const std::string& path) {
+  const DataReport report = read_report(task.output_dir());
+  const TokenFile file(training_tokens(task));
+  const std::int32_t image_token = image_token_of(read_job_model(task));
   std::ofstream out(path);
   for (const Example& example : file.examples()) {
-    const v1::JobSpec& spec = run.task().job().spec();
+    const v1::JobSpec& spec = task.job().spec();
     const bool has_usual_rows =
         spec::method_of(spec) == spec::Method::kSft ||
         (spec::method_of(spec) == spec::Method::kDistill && !spec::reads_prompts(spec));
     if (!has_usual_rows) {
-      out << as_row(example, run, image_token).dump() << '\n';
+      out << as_row(example, task, report, image_token).dump() << '\n';
       continue;
     }
     // As transformers takes a pair: the source, and the labels without the decoder's start.
     const std::size_t source = example.source_size();
     const auto ids =
-        data::without_images(source > 0 ? example.ids.first(source) : example.ids, image_token);
+        without_images(source > 0 ? example.ids.first(source) : example.ids, image_token);
     std::vector<std::int32_t> labels(example.labels.begin() + (source > 0 ? source + 1 : 0),
                                      example.labels.end());
-    std::ranges::replace(labels, data::kNewSequence, data::kNoLabel);
+    std::ranges::replace(labels, kNewSequence, kNoLabel);
     std::vector<std::int64_t> lengths;
-    for (const Example& sequence : data::unpack({&example, 1})) lengths.push_back(sequence.size());
+    for (const Example& sequence : unpack({&example, 1})) lengths.push_back(sequence.size());
     out << fmt::format(R"({{"input_ids": [{}], "labels": [{}]{}}})", fmt::join(ids, ", "),
                        fmt::join(labels, ", "),
                        lengths.size() > 1
@@ -141,51 +144,28 @@ void dump_examples(const DryRun& run, const std::string& path) {
   if (!out.flush()) fail_with_errno("cannot write " + path);
 }
 
-Json shown_examples(const DryRun& run, std::size_t count) {
-  const data::TokenFile file(training_tokens(run), count);
-  const arch::Architecture model = data::read_job_model(run.task());
-  const data::AnyTokenizer tokenizer(data::text_files_path(run.task().output_dir()),
-                                     model.tokenizer);
+Json shown_examples(const Task& task, std::size_t count) {
+  const DataReport report = read_report(task.output_dir());
+  const TokenFile file(training_tokens(task), count);
+  const arch::Architecture model = read_job_model(task);
+  const AnyTokenizer tokenizer(text_files_path(task.output_dir()), model.tokenizer);
   Json shown = Json::array();
   for (const Example& example : file.examples()) {
     Json sequences = Json::array();
-    for (const Example& sequence : data::sequences_of(data::unpack({&example, 1}))) {
-      const data::TokenizedRow tokens = abridged(sequence, image_token_of(model));
+    for (const Example& sequence : sequences_of(unpack({&example, 1}))) {
+      const TokenizedRow tokens = abridged(sequence, image_token_of(model));
       sequences.push_back(pieces_of({sequence.place, tokens.ids, tokens.labels}, tokenizer));
     }
-    shown.push_back({{"place", data::describe_places(data::find_part(run.report(), spec::kTrainKey),
-                                                     {example.place})},
-                     {"tokens", example.size()},
-                     {"learnt_tokens", data::count_learnt(example.labels)},
-                     {"sequences", sequences}});
-    if (spec::takes_pairs(run.task().job().spec())) shown.back()["is_pair"] = true;
-    if (const auto [name, target] = target_of(example, run); !target.is_null())
+    shown.push_back(
+        {{"place", describe_places(find_part(report, spec::kTrainKey), {example.place})},
+         {"tokens", example.size()},
+         {"learnt_tokens", count_learnt(example.labels)},
+         {"sequences", sequences}});
+    if (spec::takes_pairs(task.job().spec())) shown.back()["is_pair"] = true;
+    if (const auto [name, target] = target_of(example, task, report); !target.is_null())
       shown.back()[name] = target;
   }
   return shown;
 }
 
-void print_examples(const Json& shown) {
-  for (const Json& example : shown) {
-    std::string text = fmt::format("\n== {}: {}", example["place"].get<std::string>(),
-                                   counted(example["tokens"], "token"));
-    if (example["learnt_tokens"] > 0)
-      text += fmt::format(", {} of them ⟦learnt⟧", example["learnt_tokens"].dump());
-    for (const char* target : {"label", "margin"}) {
-      if (example.contains(target)) text += fmt::format(", {} {}", target, example[target].dump());
-    }
-    const bool is_pair = example.contains("is_pair");
-    for (const char* lead = is_pair ? "\n-- chosen:\n" : "\n";
-         const Json& sequence : example["sequences"]) {
-      text += std::exchange(
-          lead, is_pair ? "\n-- rejected:\n" : "\n-- packed with it, and unseen by it:\n");
-      for (const Json& piece : sequence) {
-        const std::string words = piece["text"];
-        text += piece["learnt"] == true ? fmt::format("⟦{}⟧", words) : words;
-      }
-    }
-    fmt::print("{}\n", without_controls(text, "\n"));
-  }
-}
-
-}  // namespace hone::cli
+}  // namespace hone::data
