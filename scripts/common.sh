@@ -84,8 +84,8 @@ configure() {
 # left out where there is no micromamba, and their tests then skip. Under CI that is a failure.
 install_test_tools() {
   local tools=$cache/tools
-  local conda=(buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3 kubernetes-client=1.34.3
-    kubernetes-server=1.34.3 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*')
+  local conda=('ollama=0.24.0=cpu*' buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3
+    kubernetes-client=1.34.3 kubernetes-server=1.34.3 'llama.cpp=9222=cpu*')
   if [[ -n ${CI:-} && ! -f $tools/conda.txt ]] && ! command -v micromamba >/dev/null; then
     say "CI runs every test, and needs micromamba on the PATH to fetch ${conda[*]}"
     return 1
@@ -101,8 +101,10 @@ install_test_tools() {
   fi
   if command -v micromamba >/dev/null && [[ $(cat "$tools/conda.txt" 2>/dev/null) != "${conda[*]}" ]]; then
     say "installing ${conda[*]} into $tools"
-    rm -rf "$tools/conda"
-    micromamba create --yes --quiet --prefix "$tools/conda" --channel conda-forge "${conda[@]}"
+    rm -rf "$tools/conda" "$tools/ollama"
+    # Beside llama.cpp, Ollama would load that one's libggml and crash.
+    micromamba create --yes --quiet --prefix "$tools/conda" --channel conda-forge "${conda[@]:1}"
+    micromamba create --yes --quiet --prefix "$tools/ollama" --channel conda-forge "${conda[0]}"
     echo "${conda[*]}" >"$tools/conda.txt"
   fi
   mkdir -p build

@@ -95,7 +95,7 @@ def test_a_base_in_8_bits_is_rounded_by_rows_as_bitsandbytes_does(tmp_path, job)
     for name, weight in rounded.named_parameters():
         if name.endswith("_proj.weight"):
             codes, largest, _ = bitsandbytes.functional.int8_vectorwise_quant(
-                weight.detach().clone()
+                weight.detach().half().float()
             )
             weight.data = codes * largest[:, None] / 127
     rounded.save_pretrained(tmp_path / "rounded")

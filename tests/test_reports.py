@@ -75,6 +75,7 @@ def rows_of(page, title):
 def test_the_report_overlays_runs_and_shows_what_differs(service, show):
     page = show(service, 1, 2, 3)
     titles = ["Loss", "Evaluation loss", "Learning rate", "Tokens a second", "Gradient norm"]
+    titles += ["eval_exact_match", "eval_mean_token_accuracy"]
     assert page.locator("figcaption").all_inner_texts() == titles
     for figure in page.locator("figure").all():
         frame = figure.locator("svg").bounding_box()
@@ -96,7 +97,7 @@ def test_the_report_overlays_runs_and_shows_what_differs(service, show):
     colours = page.eval_on_selector_all(
         "polyline", "all => all.map(e => getComputedStyle(e).stroke)"
     )
-    assert colours == colours[:2] * 5 and len({*colours, "none"}) == 3
+    assert colours == colours[:2] * len(titles) and len({*colours, "none"}) == 3
 
     # Each step is drawn once, with the result's value, and a higher loss lies higher.
     dots = page.locator("figure").first.locator("g").first.locator("circle")

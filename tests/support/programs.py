@@ -20,7 +20,9 @@ ENDLESS = {"max_steps": 1_000_000, "save_strategy": "no"}
 
 def tool(name):
     """A program that scripts/test has fetched. Without it a test skips, or under CI fails."""
-    folders = [ROOT / "build" / "tools" / part for part in ("debian/usr/bin", "conda/bin")]
+    folders = [
+        ROOT / "build" / "tools" / part for part in ("debian/usr/bin", "conda/bin", "ollama/bin")
+    ]
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     if not found:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip

@@ -7,11 +7,12 @@ namespace {
 
 // One matrix of ones and one vector of ones, both trained.
 struct Rig {
+  arch::Module norm{};
   models::Parameters parameters;
   const ops::Weight& matrix =
       parameters.declare({.parts = {{"matrix", 1}}, .columns = 1, .trained = true}).weight;
   const ops::Weight& vector =
-      parameters.declare({.parts = {{"vector", 1}}, .trained = true}).weight;
+      parameters.declare({.parts = {{"vector", 1}}, .module = &norm, .trained = true}).weight;
   std::optional<Updater> updater;
 
   Rig(at::ScalarType dtype, const v1::JobSpec& spec, std::int64_t steps) {

@@ -55,6 +55,8 @@ std::vector<std::optional<Answer>> HeldOutAnswers::answer(const std::vector<data
   data::Decoding usual = model.seq2seq ? data::read_decoding(text, model, task_.job())
                                        : data::greedy_decoding(text, model);
   usual.num_beams = 1;
+  // The job may train on longer rows than the model was made for.
+  if (!model.limits_positions()) usual.max_length = INT32_MAX;
   const arch::GenerationLimits limits = layouts_.generation_limits();
   std::vector<data::Decoding> decodings(turns.size(), usual);
   std::vector<Request> requests;
