@@ -46,8 +46,8 @@ def test_a_check_refuses_what_the_job_would(job):
 
 def test_every_error_exits_with_1(cluster, job):
     assert "did you mean 'submit'" in refusal("sumbit", "job.yaml")
-    assert "not expected" in refusal("wait", 1, 2)
-    assert "is not a job's id" in cluster.refusal("status", "my-run")
+    assert "not expected" in refusal("status", 1, 2)
+    assert "no job with the id or the name" in cluster.refusal("status", "my-run")
     assert "HOST:PORT" in refusal("jobs", server="https://127.0.0.1:1")
     server = f"--server={cluster.address}"
     with open("/dev/full", "w") as full:

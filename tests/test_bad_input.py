@@ -95,8 +95,8 @@ def test_an_unknown_architecture_gets_the_known_ones(model, run):
 
 
 def test_an_adapter_with_other_mathematics_is_refused_by_name(tmp_path, job, run):
-    adapter = oracle.make_adapter(tmp_path / "adapter", job["model"], use_dora=True)
-    assert "use_dora: true is not supported" in run(adapter_name_or_path=adapter)
+    adapter = oracle.make_adapter(tmp_path / "adapter", job["model"], lora_bias=True)
+    assert "lora_bias: true is not supported" in run(adapter_name_or_path=adapter)
     assert "give it as adapter_name_or_path" in run(model=adapter)
 
 

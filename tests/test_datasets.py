@@ -167,12 +167,11 @@ def test_trls_commands(tmp_path, serve, talking_model, rate, lora):
         {"data/train-00000-of-00001.parquet": chats * 30, "data/test-00000-of-00001.parquet": chats}
     )
     out = tmp_path / "out"
-    log = hone(
-        "run",
-        *shlex.split(SFT.format(model=talking_model, data=DATASET, rate=rate, lora=lora, out=out)),
-        env=env,
-    ).stderr
-    assert "push_to_hub has no effect" in log
+    words = shlex.split(
+        SFT.format(model=talking_model, data=DATASET, rate=rate, lora=lora, out=out)
+    )
+    assert "a push needs a token" in refusal("run", *words, env=env)
+    hone("run", *words, push_to_hub=False, env=env)
     assert json.loads((out / "train_results.json").read_text())["train_samples"] == 3
     assert (
         json.loads((out / "eval_results.json").read_text())["eval_loss"]

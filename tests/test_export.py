@@ -84,7 +84,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(tmp_path, job):
     def export(model=job["model"], **keys):
         return refusal("export", model, **dict(format="gguf", output=tmp_path / "out") | keys)
 
-    assert "must be merged or gguf" in export(format="onnx")
+    assert "must be merged, gguf," in export(format="onnx")
     assert "the type must be" in export(format="merged", type="q8_0")
     assert "lora_r does not apply to an export" in export(lora_r=2)
     assert "this model is gpt2" in export(make_model(tmp_path / "gpt2", "gpt2"))

@@ -1,6 +1,6 @@
 """Packed rows are full, and only plain text sees across its rows."""
 
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, combinations, pairwise
 
 import pytest
 from transformers import AutoTokenizer
@@ -37,16 +37,20 @@ def test_running_text_keeps_its_line_feeds(tmp_path, chat_model):
     assert AutoTokenizer.from_pretrained(chat_model).decode(joined(found.examples)) == text
 
 
+def rows_in(packed):
+    bounds = [0, *accumulate(packed.get("seq_lengths", [len(packed["labels"])]))]
+    fields = ("input_ids", "labels")
+    return [{field: packed[field][a:b] for field in fields} for a, b in pairwise(bounds)]
+
+
 def test_chats_go_in_whole(chat_model, examples_of):
     rows = [{"messages": [CHAT[0], {**CHAT[1], "content": text}]} for text in TEXTS]
     alone = examples_of(chat_model, rows)
     packed = examples_of(chat_model, rows, packing=True, max_length=200)
-    assert all(joined(packed, field) == joined(alone, field) for field in ("input_ids", "labels"))
-    lengths = [example.get("seq_lengths", [len(example["labels"])]) for example in packed]
-    assert list(chain(*lengths)) == [len(example["labels"]) for example in alone]
+    assert sorted(chain(*map(rows_in, packed)), key=str) == sorted(alone, key=str)
     assert examples_of(chat_model, packed) == packed
-    for filled, following in pairwise(lengths):
-        assert sum(filled) <= 200 < sum(filled) + following[0]
+    for one, other in combinations([len(example["labels"]) for example in packed], 2):
+        assert max(one, other) <= 200 < one + other
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -60,9 +64,8 @@ def test_a_packed_example_trains_as_a_batch_of_its_rows(tmp_path, family):
     )
     state = train(tmp_path / "out", **keys, **steps, learning_rate=0, validation_file=file)
 
-    ends = [0, *accumulate(len(example.get("seq_lengths", [0])) for example in packed)]
     reference = oracle.load(model)
-    wanted = [oracle.loss(reference, rows[a:b]) for a, b in pairwise(ends)]
+    wanted = [oracle.loss(reference, rows_in(example)) for example in packed]
     assert 1 < len(wanted) < len(rows) / 2
     assert column(state, "loss") == pytest.approx(wanted, abs=1e-5)
     assert column(state, "eval_loss")[0] == pytest.approx(oracle.loss(reference, rows), abs=1e-5)

@@ -180,7 +180,7 @@ def test_a_request_id_queues_once_and_jobs_are_listed_beyond_a_page(cluster, idl
 
 def test_rows_in_memory_train_as_their_file_does(client, job, trained, caplog, capsys):
     rows = ({key: torch.tensor(ids) for key, ids in row.items()} for row in counting_rows(22))
-    keys = dict(train_file=rows, logging_steps=1, output_dir="out", report_to="wandb")
+    keys = dict(train_file=rows, logging_steps=1, output_dir="out", report_to="neptune")
     other = client.submit(**job | keys).wait(progress=True)
 
     def losses(job):
@@ -188,7 +188,7 @@ def test_rows_in_memory_train_as_their_file_does(client, job, trained, caplog, c
 
     assert losses(other) == losses(trained) and len(losses(other)) == 8
     assert re.search(r"succeeded.*8/8.*loss=", capsys.readouterr().err)
-    assert "output_dir has no effect" in caplog.text and "no effect for wandb" in caplog.text
+    assert "output_dir has no effect" in caplog.text and "no effect for neptune" in caplog.text
 
 
 def test_a_downloaded_checkpoint_is_resumed(client, job, trained, tmp_path):

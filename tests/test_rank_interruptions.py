@@ -117,7 +117,16 @@ def test_ranks_wait_for_one_that_has_not_begun_until_ddp_timeout(start_cluster, 
     name = cluster.submit(**job | ENDLESS, num_processes=2, ddp_timeout=2)
     first = cluster.wait_for(name, state="RUNNING")["worker"]
     [late] = [worker for worker in workers if worker.name != first]
-    os.kill(*eventually(lambda: children(late)), signal.SIGSTOP)
+
+    # Its first child only finds the model, and may be gone before the signal reaches it.
+    def has_stopped_a_child():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for pid in children(late):
+                os.kill(pid, signal.SIGSTOP)
+                return "(stopped)" in Path(f"/proc/{pid}/status").read_text()
+        return False
+
+    eventually(has_stopped_a_child)
     assert "a rank lost touch with the others" in cluster.refusal("wait", name)
 
 

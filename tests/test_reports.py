@@ -170,4 +170,4 @@ def test_tensorboard_reads_a_download_and_a_run(tmp_path, service, job, validati
         tmp_path / "board", train(tmp_path / "b", **keys, logging_dir=tmp_path / "board")
     )
     assert not (tmp_path / "b" / "runs").exists()
-    assert "report_to has no effect for wandb" in hone("check", **job, report_to="wandb").stderr
+    assert "report_to has no effect for neptune" in hone("check", **job, report_to="neptune").stderr

@@ -283,10 +283,8 @@ def test_a_base_model_that_is_taught_a_template_stops_at_its_end_token(tmp_path)
     edit_json(model / "tokenizer_config.json", chat_template=None, eos_token="<|endoftext|>")
     keys = dict(model=model, train_file=write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT}]))
     assert "set chat_template" in refusal("check", **keys)
-    assert (
-        "its embeddings are frozen"
-        in hone("check", **keys, chat_template="chatml", lora_r=2).stderr
-    )
+    checked = hone("check", **keys, chat_template="chatml", lora_r=2, trainable_token_indices=5)
+    assert "its embeddings are frozen" in checked.stderr
 
     train(tmp_path / "out", **keys, chat_template="chatml", max_steps=1)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
