@@ -24,6 +24,7 @@ endif()
 
 include(cmake/Toolchain.cmake)
 include(cmake/BuildTime.cmake)
+include(cmake/Embed.cmake)
 if(HONE_CUDA)
   # Machine code from Turing to both kinds of Blackwell, and PTX for later cards. Ada runs Ampere's
   # too, but only its own has the instruction that casts to FP8.

@@ -35,9 +35,10 @@ RUN --mount=type=bind,from=build-service,source=/packages,target=/packages \
 ENV HONE_DATA_DIR=/var/lib/hone/data \
     HONE_LISTEN=0.0.0.0:7373 \
     HONE_METRICS_LISTEN=0.0.0.0:7374 \
+    HONE_HTTP_LISTEN=0.0.0.0:7375 \
     HONE_LOG_FORMAT=json
 USER 10001:10001
-EXPOSE 7373 7374
+EXPOSE 7373 7374 7375
 HEALTHCHECK --start-period=30s CMD ["hone-server", "health"]
 ENTRYPOINT ["hone-server"]
 

@@ -94,6 +94,8 @@ struct LoraConfig {
   std::optional<std::string> obstacle_to_token_rows(const Architecture& model) const;
   // Whether `modules_to_save` has it trained whole.
   bool saves(const Module& module) const;
+  // Whether it is only low-rank terms in the decoder's blocks, which can share a pass with others.
+  bool can_share(const Architecture& model) const;
   // PEFT trains a copy of a saved module, so saving the head or the embeddings unties them.
   bool unties_embeddings(const Architecture& model) const;
 };

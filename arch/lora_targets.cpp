@@ -314,6 +314,16 @@ std::string LoraConfig::describe_experts(const Architecture& model) const {
       fmt::join(names, ", "));
 }
 
+bool LoraConfig::can_share(const Architecture& model) const {
+  if (is_dora || !trainable_tokens.empty() || !modules_to_save.empty() ||
+      !target_parameters.empty() || model.gives_scores)
+    return false;
+  return std::ranges::all_of(modules_of(model), [&](const Module& module) {
+    return !adapts(module) ||
+           (module.in_text_block() && module.role == Role::kDecoder && !module.reads_source);
+  });
+}
+
 bool LoraConfig::unties_embeddings(const Architecture& model) const {
   return ends_with_any(model.head.path, modules_to_save) ||
          ends_with_any(model.decoder().table_path(), modules_to_save);

@@ -1,5 +1,5 @@
 add_executable(server-bench server_bench.cpp)
-target_link_libraries(server-bench PRIVATE hone_client)
+target_link_libraries(server-bench PRIVATE hone_client hone_hub)
 target_precompile_headers(server-bench REUSE_FROM hone_rpc)
 hone_light_optimisation(server-bench)
 

@@ -10,6 +10,7 @@
 #include "common/base/process.h"
 #include "common/base/program.h"
 #include "common/base/stopwatch.h"
+#include "common/hub/http.h"
 #include "hone/v1/worker_service.grpc.pb.h"
 
 namespace hone::bench {
@@ -25,7 +26,9 @@ struct Flags {
   int events_per_second = 10'000;
   int seconds = 20;
   std::int64_t checkpoint_bytes = std::int64_t{2} << 30;
+  int steps = 1'000'000;
   int port = 7399;
+  int http_port = 7398;
   bool secure = false;
 };
 
@@ -119,12 +122,14 @@ class Bench {
       return flags.secure ? (secrets / name).string() : "";
     };
     const std::string address = fmt::format("127.0.0.1:{}", flags.port);
+    if (flags.secure) ::setenv("SSL_CERT_FILE", (secrets / "admin" / "ca.crt").c_str(), 1);
     admin_ = {address, rpc::Credentials::read(credentials("admin"))};
     worker_ = {address, rpc::Credentials::read(credentials("worker"))};
-    server_.emplace(program, std::vector<std::string>{
-                                 "--data_dir", folder_.path() / "data", "--listen", address,
-                                 "--metrics_listen", "none", "--lease_seconds", "600",
-                                 "--log_level", "warning", "--credentials", credentials("server")});
+    server_.emplace(
+        program, std::vector<std::string>{"--data_dir", folder_.path() / "data", "--listen",
+                                          address, "--metrics_listen", "none", "--http_listen",
+                                          http_address(), "--lease_seconds", "600", "--log_level",
+                                          "warning", "--credentials", credentials("server")});
 
     const rpc::Connection connection(address, admin_.credentials, 10s);
     connection_.emplace(connection);
@@ -211,6 +216,35 @@ class Bench {
     print_times("step to watcher", all, 100);
   }
 
+  // What the web page asks for, of all the jobs and of one with a long log.
+  void time_page() const {
+    constexpr int kStepsAReport = 1000;
+    SimulatedWorker worker = start_attempt(0);
+    std::vector<v1::Event> events(kStepsAReport);
+    for (int step = 0; step < flags_.steps; worker.report(events)) {
+      for (v1::Event& event : events) event.mutable_metrics()->set_step(++step);
+    }
+    worker.finish();
+    const std::string id = client::short_name(worker.lease().job());
+    const Stopwatch first_look;
+    while (!fetch("charts?jobs=" + id).header("x-partial").empty()) continue;
+    fmt::print("the curves of {} steps were first whole after {:.1f} s\n", flags_.steps,
+               first_look.seconds());
+    for (const auto& [name, path, body] : std::vector<std::array<std::string, 3>>{
+             {"page: jobs", "ListJobs", R"({"page_size": 50, "kind": "TRAIN"})"},
+             {"page: no match", "ListJobs", R"({"page_size": 50, "search": "absent"})"},
+             {"page: curves", "charts?jobs=" + id, ""},
+             {"page: log", "jobs/" + id + "/log", ""}}) {
+      std::vector<double> seconds;
+      for (int round = 0; round <= flags_.rounds / 20; ++round) {
+        const Stopwatch watch;
+        fetch(path, body);
+        seconds.push_back(watch.seconds());
+      }
+      print_times(name.c_str(), seconds, 100);
+    }
+  }
+
   void move_checkpoint() const {
     const fs::path file = folder_.path() / "weights";
     std::vector<std::uint64_t> noise(1 << 17);
@@ -237,6 +271,19 @@ class Bench {
   }
 
  private:
+  std::string http_address() const { return fmt::format("127.0.0.1:{}", flags_.http_port); }
+
+  hub::Response fetch(const std::string& path, const std::string& body = "") const {
+    const hub::Request request{
+        .url = fmt::format("http{}://{}/api/{}", flags_.secure ? "s" : "", http_address(), path),
+        .token = admin_.credentials.token,
+        .method = body.empty() ? "" : "POST",
+        .body = body};
+    hub::Response response = hub::send(request, {});
+    if (response.status != 200) fail(Code::kInternal, "{}: {}", path, response.body);
+    return response;
+  }
+
   v1::Job submit(const std::string& label) const {
     v1::SubmitJobRequest request;
     request.set_request_id(random_id());
@@ -284,6 +331,8 @@ int main(int argc, char** argv) {
   app.add_option("--checkpoint_size", flags.checkpoint_bytes, "The file to send and fetch")
       ->transform(hone::as_bytes());
   app.add_option("--port", flags.port, "A free port for the server");
+  app.add_option("--http_port", flags.http_port, "Another");
+  app.add_option("--steps", flags.steps, "In the log that the page's calls read");
   app.add_flag("--secure", flags.secure, "With TLS and tokens");
   return hone::run_program(app, argc, argv, [&] {
     hone::rpc::set_up_grpc();
@@ -292,6 +341,7 @@ int main(int argc, char** argv) {
     bench.store_jobs();
     bench.time_calls();
     bench.stream_events();
+    bench.time_page();
     bench.move_checkpoint();
     return 0;
   });

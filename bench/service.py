@@ -116,6 +116,7 @@ def start_service(options: argparse.Namespace, environment: dict[str, str]) -> I
             common["LD_LIBRARY_PATH"] = options.library_path
         service = Service(programs, {**os.environ, **environment, **common})
         server = {"data_dir": f"{folder}/server", "listen": address, "metrics_listen": "none"}
+        server["http_listen"] = "none"
         with (
             service.running([str(programs / "hone-server"), *flags(server)]),
             service.running(

@@ -1,16 +1,12 @@
-add_custom_command(
-  OUTPUT page.css.inc
-  COMMAND "${CMAKE_COMMAND}" -E copy "${CMAKE_CURRENT_SOURCE_DIR}/report/page.css" page.css
-  COMMAND "${CMAKE_COMMAND}" -DFILE=page.css -P "${PROJECT_SOURCE_DIR}/cmake/Embed.cmake"
-  DEPENDS report/page.css)
+hone_embed(report/page.css)
 
 add_library(hone_client STATIC
   client.cpp local_images.cpp local_inputs.cpp output_folder.cpp mlflow.cpp push.cpp
   reward_command.cpp sweep.cpp tensorboard.cpp
   recipes/axolotl.cpp recipes/llama_factory.cpp recipes/recipe.cpp
-  report/chart.cpp report/page.cpp report/saved_run.cpp page.css.inc)
+  report/page.cpp report/saved_run.cpp page.css.inc)
 target_include_directories(hone_client PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(hone_client PUBLIC hone_rpc PRIVATE hone_data hone_hub)
+target_link_libraries(hone_client PUBLIC hone_rpc PRIVATE hone_data hone_hub hone_report)
 target_precompile_headers(hone_client REUSE_FROM hone_rpc)
 hone_unity(hone_client)
 
@@ -20,7 +16,7 @@ add_executable(hone
   cli/main.cpp cli/model_job.cpp
   cli/present.cpp cli/private_service.cpp cli/progress.cpp cli/report.cpp cli/run.cpp
   cli/push.cpp cli/scorer.cpp cli/sweep.cpp cli/tables.cpp)
-target_link_libraries(hone PRIVATE hone_client hone_staging)
+target_link_libraries(hone PRIVATE hone_client hone_report hone_staging)
 target_precompile_headers(hone REUSE_FROM hone_rpc)
 hone_unity(hone)
 

@@ -10,6 +10,7 @@ find_package(OpenSSL REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_program(HONE_GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
+find_program(HONE_ESBUILD esbuild REQUIRED)
 find_library(HONE_GRPC_REFLECTION grpc++_reflection REQUIRED)
 find_path(HONE_VALIJSON_INCLUDE_DIR valijson/schema.hpp REQUIRED)
 # Only the header: the library comes with the driver, and is loaded when it is needed.
@@ -19,6 +20,7 @@ find_path(HONE_NVML_INCLUDE_DIR nvml.h HINTS ${HONE_WHEELS_DIR}/nvidia/cu13/incl
 # The CMake packages of these differ between the distributions; their pkg-config files do not.
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+pkg_check_modules(http REQUIRED IMPORTED_TARGET gnutls libmicrohttpd)
 pkg_check_modules(images REQUIRED IMPORTED_TARGET libexif libjpeg libpng libwebpdemux)
 pkg_check_modules(minizip REQUIRED IMPORTED_TARGET minizip)
 pkg_check_modules(muparser REQUIRED IMPORTED_TARGET muparser)

@@ -36,3 +36,10 @@ target_link_libraries(hone_rpc PUBLIC hone_common hone_services PRIVATE absl::sy
 target_precompile_headers(hone_rpc PRIVATE ${headers} <grpcpp/grpcpp.h>)
 hone_unity(hone_rpc)
 hone_light_optimisation(hone_rpc)
+
+hone_embed(report/chart.css)
+add_library(hone_report STATIC report/chart.cpp report/curves.cpp report/events.cpp chart.css.inc)
+target_include_directories(hone_report PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
+target_link_libraries(hone_report PUBLIC hone_common)
+target_precompile_headers(hone_report REUSE_FROM hone_common)
+hone_unity(hone_report)

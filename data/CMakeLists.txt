@@ -38,7 +38,7 @@ add_library(hone_data STATIC
   tokenizers/any_tokenizer.cpp tokenizers/marian_tokenizer.cpp tokenizers/sentencepiece_model.cpp
   tokenizers/tokenizer.cpp tokenizers/tokenizer_files.cpp tokenizers/unigram_files.cpp
   chat/answer_start.cpp chat/built_in_templates.cpp chat/chat_format.cpp chat/chat_template.cpp
-  chat/text_files.cpp chat/tool_calls.cpp
+  chat/answer_parts.cpp chat/text_files.cpp chat/tool_calls.cpp
   examples/packer.cpp examples/pair_format.cpp examples/row_tokenizer.cpp examples/sampler.cpp
   examples/method_rows.cpp examples/prefix_tree.cpp examples/step_split.cpp examples/token_file.cpp
   images/decode.cpp images/pack.cpp images/processor.cpp images/resample.cpp

@@ -1,6 +1,6 @@
 set(generated "${CMAKE_CURRENT_BINARY_DIR}")
 set(protoc protobuf::protoc "-I${CMAKE_CURRENT_SOURCE_DIR}")
-set(messages hone/v1/job_spec hone/v1/job hone/internal/checkpoint hone/internal/data_report
+set(messages hone/v1/job_spec hone/v1/job hone/v1/chat hone/internal/checkpoint hone/internal/data_report
              hone/internal/record hone/internal/self_test hone/internal/sentencepiece hone/internal/task
              hone/internal/tensorboard)
 set(services hone/v1/access_service hone/v1/job_service hone/v1/blob_service hone/v1/worker_service)

@@ -31,7 +31,7 @@ def read_protos() -> list[FileDescriptorProto]:
 
 def read_roles() -> dict[str, list[str]]:
     """By the RPC's name. A rule there lists its roles, or names a set of them."""
-    source = (ROOT / "server" / "api" / "authorizer.cpp").read_text()
+    source = (ROOT / "server" / "service" / "authorizer.cpp").read_text()
     sets = dict(re.findall(r"const std::set (\w+) = \{(.*?)\};", source, re.DOTALL))
     rules = re.findall(r'\{"(\w+)",\s*\{(\w+|\{.*?\})', source, re.DOTALL)
     return {

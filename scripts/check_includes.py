@@ -17,6 +17,7 @@ RULES: dict[str, set[str]] = {
     "common/spec": {"common/formats"},
     "common/tasks": {"common/spec"},
     "common/hub": {"common/spec"},
+    "common/report": {"common/spec"},
     "common/rpc": {"common/base", "grpc"},
     "arch/kernels": set(),
     "arch/layers": {"arch/kernels", "common/spec"},
@@ -34,9 +35,20 @@ RULES: dict[str, set[str]] = {
     "data/rewards": {"data/generation"},
     "data/prepare": {"arch/families", "data/images", "data/rewards"},
     "data/staging": {"common/hub", "data/prepare"},
-    "server": {"common/rpc", "common/tasks"},
+    "server/base": {"common/tasks"},
+    "server/blobs": {"common/base"},
+    "server/bus": {"common/base"},
+    "server/store": {"server/base", "server/blobs"},
+    "server/service": {"server/bus", "server/store"},
+    "server/monitoring": {"server/service"},
+    "server/admin": {"common/rpc", "server/service"},
+    "server/grpc": {"grpc", "server/monitoring"},
+    "server/http": {"common/report", "server/monitoring"},
+    "server/http/openai": {"server/http"},
+    "server/http/page": {"server/http"},
+    "server": {"server/admin", "server/grpc", "server/http/openai", "server/http/page"},
     "client": {"common/rpc", "data/staging"},
-    "client/report": {"client"},
+    "client/report": {"client", "common/report"},
     "client/recipes": {"client"},
     "client/cli": {"client/recipes", "client/report"},
     "worker/agent": {"common/rpc", "data/staging"},
@@ -77,8 +89,7 @@ def owner(path: str) -> str | None:
         return "torch"
     if path.startswith("grpc") or path.endswith(".grpc.pb.h"):
         return "grpc"
-    # The server's folders share one rule.
-    folder = "server" if path.startswith("server/") else str(Path(path).parent)
+    folder = str(Path(path).parent)
     return folder if folder in RULES else None
 
 

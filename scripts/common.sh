@@ -47,15 +47,20 @@ install_packages() {
 
 install_build_packages() {
   install_packages \
-    build-essential ca-certificates ccache cmake file mold ninja-build pkg-config python3-venv time \
+    build-essential ca-certificates ccache cmake esbuild file mold ninja-build pkg-config python3-venv time \
     libabsl-dev libcli11-dev libcurl4-openssl-dev libgloo-dev libgmock-dev libgrpc++-dev libgtest-dev \
-    libexif-dev libjpeg-dev libmuparser-dev libpng-dev libvalijson-dev libwebp-dev \
+    libexif-dev libgnutls28-dev libjpeg-dev libmicrohttpd-dev libmuparser-dev libpng-dev libvalijson-dev libwebp-dev \
     libminizip-dev libpcre2-dev libprotobuf-dev libsentencepiece-dev libspdlog-dev libsqlite3-dev libssl-dev \
     libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
   install_rust
 }
 
 install_linters() { install_packages clang-22 clang-format-19 clang-tidy-22 git shellcheck; }
+
+install_page_checkers() {
+  command -v npm >/dev/null || install_packages nodejs npm
+  [[ web/node_modules/.package-lock.json -nt web/package-lock.json ]] || npm --prefix web ci --silent
+}
 
 wheels_dir() { "$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
 

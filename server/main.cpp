@@ -14,6 +14,19 @@ void add_serving_flags(CLI::App& app, Flags& flags) {
   app.add_option("--listen", flags.listen,
                  "HOST:PORT or unix:PATH for gRPC; port 0 takes a free one");
   app.add_option("--metrics_listen", flags.metrics_listen, "HOST:PORT for /metrics, or none");
+  app.add_option("--http_listen", flags.http_listen,
+                 "HOST:PORT for the web page and OpenAI's API, or none")
+      ->default_str(kDefaultHttpAddress);
+  app.add_option(
+         "--http_timeout_seconds", flags.http_timeout_seconds,
+         "An HTTP client that takes this long over its headers, or pauses this long, is cut off")
+      ->check(CLI::Range(1.0, 86400.0));
+  app.add_option("--chat_idle_seconds", flags.chat_idle_seconds,
+                 "A model leaves its device after this long without a chat, or sooner for a job")
+      ->check(CLI::Range(0.5, 1e9));
+  app.add_option("--chat_wait_seconds", flags.chat_wait_seconds,
+                 "A chat fails once its model has waited this long for a device")
+      ->check(CLI::Range(0.0, 1e9));
   app.add_option("--credentials", flags.credentials,
                  "A folder with tls.crt, tls.key and the first tokens, as `init` makes it");
   app.add_flag("--mutual_tls", flags.mutual_tls,

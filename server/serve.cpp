@@ -7,15 +7,19 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <regex>
 #include <thread>
 
 #include "common/base/health_file.h"
 #include "common/base/limits.h"
 #include "common/base/stop.h"
 #include "server/admin/admin.h"
-#include "server/api/services.h"
-#include "server/dispatcher.h"
-#include "server/sweeper.h"
+#include "server/grpc/services.h"
+#include "server/http/http_server.h"
+#include "server/http/openai/routes.h"
+#include "server/http/page/routes.h"
+#include "server/service/dispatcher.h"
+#include "server/service/sweeper.h"
 
 namespace hone::server {
 namespace {
@@ -39,13 +43,14 @@ std::shared_ptr<grpc::ServerCredentials> choose_security(const Flags& flags,
 }
 
 // Returns how the server is protected, for its log.
-std::string check_protection(const Flags& flags, bool has_tls, bool has_tokens) {
-  if (!rpc::is_local(flags.listen) && !flags.insecure && !(has_tls && has_tokens)) {
+std::string check_protection(const Flags& flags, const std::string& address, bool has_tls,
+                             bool has_tokens) {
+  if (!rpc::is_local(address) && !flags.insecure && !(has_tls && has_tokens)) {
     refuse(
         "{} can be reached from other machines, so it needs TLS and tokens, and has {}: make them "
         "with "
         "`hone-server init` and pass --credentials, or pass --insecure",
-        flags.listen, has_tls ? "no tokens" : (has_tokens ? "no TLS" : "neither"));
+        address, has_tls ? "no tokens" : (has_tokens ? "no TLS" : "neither"));
   }
   const char* tls = flags.mutual_tls ? "with mutual TLS" : "with TLS";
   return fmt::format("{} and {}", has_tls ? tls : "without encryption",
@@ -58,7 +63,7 @@ std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
                                          const std::shared_ptr<grpc::ServerCredentials>& security,
                                          const std::string& protection,
                                          std::span<const std::unique_ptr<grpc::Service>> services,
-                                         Authorizer& authorizer) {
+                                         GrpcFront& front) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -78,7 +83,7 @@ std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
   if (!server) {
     refuse("cannot listen on {}: is it taken, or not an address of this machine?", address);
   }
-  authorizer.listen_at(host_of(address), port);
+  front.listen_at(host_of(address), port);
   spdlog::info(
       "listening on {}, {}",
       address.starts_with("unix:") ? address : fmt::format("{}:{}", host_of(address), port),
@@ -98,6 +103,38 @@ std::unique_ptr<prometheus::Exposer> start_metrics(
   } catch (const std::exception&) {
     refuse("cannot serve metrics on {}: is it taken? See --metrics_listen", address);
   }
+}
+
+std::vector<http::Route> all_routes(const ServerState& server) {
+  std::vector<http::Route> routes;
+  for (const auto& some : {http::file_routes(), http::fine_tuning_routes(), http::model_routes(),
+                           http::chat_routes(), http::asset_routes(), http::page_api_routes(),
+                           http::chart_routes(), http::download_routes(server.secret_key)})
+    routes.insert(routes.end(), some.begin(), some.end());
+  return routes;
+}
+
+std::unique_ptr<http::HttpServer> start_http(const Flags& flags,
+                                             const rpc::Credentials& credentials,
+                                             std::vector<http::Route> routes,
+                                             Authorizer& authorizer, Metrics& metrics) try {
+  const std::string address = flags.http_listen.value_or(kDefaultHttpAddress);
+  if (address.empty() || address == "none") return nullptr;
+  if (!std::regex_match(address, std::regex(R"(.+:\d{1,5})")))
+    refuse("--http_listen: '{}' is neither HOST:PORT nor none", address);
+  check_protection(flags, address, !credentials.certificate.empty(), !authorizer.is_open());
+  auto started = std::make_unique<http::HttpServer>(
+      http::HttpServer::Settings{address, credentials.certificate, credentials.key,
+                                 flags.mutual_tls ? credentials.authority : "",
+                                 Seconds(flags.http_timeout_seconds)},
+      std::move(routes), authorizer, metrics);
+  spdlog::info("the web page is at {0}/ and OpenAI's API at {0}/v1", started->url());
+  return started;
+} catch (const Error& error) {
+  if (error.code() != Code::kUnavailable) throw;
+  if (flags.http_listen) refuse("{}", error.what());
+  spdlog::warn("{}; there is no web page, unless --http_listen names another port", error.what());
+  return nullptr;
 }
 
 void log_state_changes(const JobNews& news) {
@@ -178,6 +215,9 @@ void serve(const Flags& flags) {
                               .stall = Seconds(stall_seconds),
                               .most_crashes = flags.max_attempts,
                               .most_bytes_a_user = flags.max_user_storage,
+                              .most_streams_a_user = flags.max_user_streams,
+                              .chat_idle = Seconds(flags.chat_idle_seconds),
+                              .chat_wait = Seconds(flags.chat_wait_seconds),
                               .secret_key_file = flags.secret_key_file,
                               .observer = [&](const JobNews& news) {
                                 metrics.observe(news);
@@ -186,21 +226,22 @@ void serve(const Flags& flags) {
   warn_of_unknown_blobs(server.blobs, [&] {
     return server.store.read([](Tables& tables) { return tables.references.all_known(); });
   });
-  Tokens tokens(server.store);
   for (const v1::CreateTokenRequest& first : read_first_tokens(flags.credentials))
-    tokens.create(first);
-  const std::string protection =
-      check_protection(flags, !credentials.certificate.empty(), !tokens.is_open());
+    server.tokens.create(first);
+  const std::string protection = check_protection(
+      flags, flags.listen, !credentials.certificate.empty(), !server.tokens.is_open());
 
-  // The file of a Unix socket is closed to other accounts.
-  Authorizer authorizer(tokens, metrics, flags.max_user_streams,
-                        tokens.is_open() && !flags.insecure && !flags.listen.starts_with("unix:"));
+  Authorizer authorizer(server, flags.insecure);
+  GrpcFront front(authorizer, metrics);
+  const auto services = front.make_services();
+  std::vector<http::Route> routes = all_routes(server);
+  for (const http::Route& route : routes) metrics.declare_route(route.name());
+  metrics.declare_route(http::kNoRoute);
   const auto collectable = metrics.collectable(server);
   const auto exposer = start_metrics(flags.metrics_listen, collectable);
-  const std::array services = {
-      make_job_service(authorizer, server), make_worker_service(authorizer, server),
-      make_blob_service(authorizer, server), make_access_service(authorizer, tokens)};
-  const auto rpc_server = start_grpc(flags.listen, security, protection, services, authorizer);
+  const auto http_server = start_http(flags, credentials, std::move(routes), authorizer, metrics);
+  const auto rpc_server = start_grpc(flags.listen, security, protection, services, front);
+
   const HealthFile health_file(folder);
   const std::jthread health([&] { report_health(*rpc_server, folder, stop); });
   const std::jthread sweeper([&] { keep_tidy(server, flags.keep_days, stop); });

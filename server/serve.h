@@ -7,11 +7,17 @@
 
 namespace hone::server {
 
+inline constexpr const char* kDefaultHttpAddress = "127.0.0.1:7375";
+
 // main.cpp describes each.
 struct Flags {
   std::string data_dir = "hone-data";
   std::string listen = rpc::kDefaultAddress;
   std::string metrics_listen = "127.0.0.1:7374";
+  std::optional<std::string> http_listen;
+  double http_timeout_seconds = 30;
+  double chat_idle_seconds = 300;
+  double chat_wait_seconds = 30;
   std::string credentials;
   std::optional<std::string> secret_key_file;
   bool mutual_tls = false;

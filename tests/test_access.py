@@ -26,7 +26,8 @@ RULES = {
     " SubmitScores",
     "admin user viewer": "GetJob ListJobs WatchJob GetCheckpoint ListCheckpoints ListWorkers",
     "admin user worker": "GetBlob WriteBlob ReadBlob",
-    "worker": "AnnounceWorker ClaimJob ReportProgress RequestScores FinishLease",
+    "worker": "AnnounceWorker ClaimJob ReportProgress RequestScores"
+    " PullChats PushChats FinishLease",
     "admin": "DrainWorker CreateToken ListTokens RevokeToken",
     "admin user viewer worker": "GetCaller",
 }

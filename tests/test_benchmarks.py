@@ -245,14 +245,19 @@ def test_kernel_bench_times_each_operation():
 
 
 def test_server_bench_goes_through_every_part(tmp_path):
-    port = free_addresses(1)[0].split(":")[1]
+    port, other = (address.split(":")[1] for address in free_addresses(2))
     size = dict(
         jobs=10, rounds=3, workers=2, events_per_second=20, seconds=1, checkpoint_size="1MiB"
     )
-    command = [BIN / "server-bench", "--secure", *flags(port=port, **size)]
+    command = [
+        BIN / "server-bench",
+        "--secure",
+        *flags(port=port, http_port=other, steps=2000, **size),
+    ]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=600)
     timed = re.findall(r"^(.+?) +median", output, re.MULTILINE)
-    assert timed == ["claim", "list 100 jobs", "submit", "step to watcher"]
+    assert timed[:4] == ["claim", "list 100 jobs", "submit", "step to watcher"]
+    assert timed[4:] == [f"page: {name}" for name in ("jobs", "no match", "curves", "log")]
     assert "stored 10 jobs" in output and "from 2 workers reached 4 watchers" in output
     assert "1 MiB up in" in output
     assert not list(tmp_path.iterdir())

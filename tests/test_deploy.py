@@ -104,7 +104,10 @@ def test_compose_confines_every_container(services):
 
 
 def test_compose_publishes_the_api_and_grafana_on_loopback_only(services):
-    assert published(services) == {"server": ["127.0.0.1:7373"], "grafana": ["127.0.0.1:3000"]}
+    assert published(services) == {
+        "server": ["127.0.0.1:7373", "127.0.0.1:7375"],
+        "grafana": ["127.0.0.1:3000"],
+    }
     opened = compose(SERVER_ADDRESS="0.0.0.0", SERVER_PORT="1", GRAFANA_PORT="2")
     assert published(opened) == {"server": ["0.0.0.0:1"], "grafana": ["127.0.0.1:2"]}
     watchers = {name for name, each in services.items() if "watching" in each.get("networks", {})}

@@ -2,11 +2,9 @@
 
 import csv
 import os
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import sync_playwright
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -22,6 +20,7 @@ from support.programs import (
     read_state,
     train,
 )
+from support.web import chromium
 
 MARKUP = '<img src=x onerror="document.title=1"> & </title><b>bold</b> "é"'
 
@@ -50,9 +49,7 @@ def service(tmp_path_factory, job, validation_file):
 
 @pytest.fixture(scope="module")
 def show():
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+    with chromium() as browser:
 
         def open_report(cluster, *jobs):
             file = cluster.folder / "report.html"

@@ -167,6 +167,8 @@ def test_a_second_server_shares_neither_folder_nor_port(cluster):
         (dict(data_dir="other", listen=cluster.address), "cannot listen on"),
         (dict(data_dir="other", listen="0.0.0.0:0"), "--insecure"),
     ]:
-        second = cluster.start("hone-server", metrics_listen="127.0.0.1:0", **keys)
+        second = cluster.start(
+            "hone-server", metrics_listen="127.0.0.1:0", http_listen="none", **keys
+        )
         assert second.wait() == 1
         assert words in second.log.read_text()

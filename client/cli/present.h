@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/base/proto_json.h"
+#include "common/report/events.h"
 #include "hone/v1/job.pb.h"
 
 namespace hone::cli {
@@ -12,7 +13,7 @@ namespace hone::cli {
 // With `id` and `total_steps` added.
 Json job_to_json(const v1::Job& job);
 
-std::string describe(const v1::Event& event);
+using report::describe;
 // "worker lost"
 std::string describe(v1::Interruption::Cause cause);
 // In the local time zone.

@@ -72,9 +72,9 @@ void run_privately(
   // The two are watched below, so the lease need not be short, and a suspended machine loses
   // nothing.
   Process server(sibling_program("hone-server"),
-                 {"--listen", address, "--metrics_listen", "none", "--stall_seconds", "1800",
-                  "--max_attempts", "3", "--data_dir", files.path() / "server", "--lease_seconds",
-                  "1e8", "--log_level", "error"});
+                 {"--listen", address, "--metrics_listen", "none", "--http_listen", "none",
+                  "--stall_seconds", "1800", "--max_attempts", "3", "--data_dir",
+                  files.path() / "server", "--lease_seconds", "1e8", "--log_level", "error"});
   while (!fs::exists(socket) && server.running()) std::this_thread::sleep_for(2ms);
   Process worker(
       sibling_program("hone-worker"),

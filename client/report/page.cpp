@@ -4,13 +4,12 @@
 #include <google/protobuf/reflection.h>
 #include <google/protobuf/text_format.h>
 
-#include <functional>
-#include <optional>
+#include <deque>
 #include <set>
 
 #include "client/client.h"
-#include "client/report/chart.h"
 #include "common/base/text.h"
+#include "common/report/chart.h"
 #include "common/spec/data_parts.h"
 #include "common/spec/keys.h"
 #include "common/spec/methods.h"
@@ -18,20 +17,15 @@
 namespace hone::client {
 namespace {
 
+using report::Html;
+using report::tag;
 using Row = std::vector<Html>;
 using Runs = std::vector<Run>;
-using Reading = std::function<std::optional<Point>(const v1::Event&)>;
 
-constexpr std::size_t kColours = 6;
 constexpr unsigned char kStyle[] = {
 // NOLINT(modernize-avoid-c-arrays)
 #include "page.css.inc"
 };
-
-std::string style_of(const Runs& runs, const Run& run) {
-  const std::size_t index = &run - runs.data();
-  return fmt::format("colour{}{}", index % kColours, index / kColours % 2 == 1 ? " dashed" : "");
-}
 
 std::string label_of(const Run& run) {
   const std::string& name = run.job.spec().run_name();
@@ -41,7 +35,8 @@ std::string label_of(const Run& run) {
 }
 
 Html keyed_label(const Runs& runs, const Run& run) {
-  return Html::element("span", {{"class", "key " + style_of(runs, run)}}) + label_of(run);
+  return Html::element("span", {{"class", "key " + report::style_of_line(&run - runs.data())}}) +
+         label_of(run);
 }
 
 std::string utc(const google::protobuf::Timestamp& time) {
@@ -67,101 +62,39 @@ Html section(const char* title, const Row& heading, const std::vector<Row>& rows
              tag("h2", title) + (rows.empty() ? tag("p", if_empty) : tag("table", table)));
 }
 
-Reading of_steps(double (v1::Event::Metrics::*figure)() const) {
-  return [figure](const v1::Event& event) -> std::optional<Point> {
-    if (!event.has_metrics()) return std::nullopt;
-    return Point{static_cast<double>(event.metrics().step()), (event.metrics().*figure)()};
-  };
-}
-
-Reading of_evaluations(const std::string& name) {
-  return [name](const v1::Event& event) -> std::optional<Point> {
-    const auto& metrics = event.evaluation().metrics();
-    if (!metrics.contains(name)) return std::nullopt;
-    return Point{static_cast<double>(event.evaluation().step()), metrics.at(name)};
-  };
-}
-
-// The metrics of the runs' methods, in training and in evaluations, by their names.
-std::map<std::string, Reading> of_methods(const Runs& runs) {
-  std::map<std::string, Reading> readings;
-  for (const Run& run : runs) {
-    std::vector<std::string> kinds = spec::main_metrics(run.job.spec());
-    kinds.emplace_back("loss");
-    for (const v1::Event& event : run.events) {
-      for (const auto& entry : event.evaluation().metrics()) {
-        const std::string& name = entry.first;
-        if (name.starts_with("eval_") && std::ranges::any_of(kinds, [&](const std::string& kind) {
-              return name.ends_with("_" + kind);
-            }))
-          readings[name] = of_evaluations(name);
-      }
-      if (spec::method_of(run.job.spec()) == spec::Method::kSft) continue;
-      for (const auto& entry : event.metrics().metrics()) {
-        readings[entry.first] = [name =
-                                     entry.first](const v1::Event& step) -> std::optional<Point> {
-          if (!step.metrics().metrics().contains(name)) return std::nullopt;
-          return Point{static_cast<double>(step.metrics().step()),
-                       step.metrics().metrics().at(name)};
-        };
-      }
-    }
-  }
-  // The last two have charts of their own.
-  for (const char* name : {"num_tokens", "eval_loss", "eval_bleu"}) readings.erase(name);
-  return readings;
-}
-
-std::vector<Point> points_of(const Run& run, const Reading& reading) {
-  std::vector<Point> points;
-  for (const v1::Event& event : run.events) {
-    if (const auto point = reading(event)) points.push_back(*point);
-  }
-  return points;
-}
-
 Html overview(const Runs& runs) {
   std::vector<Row> rows;
   for (const Run& run : runs) {
-    const auto last = [&](const Reading& reading) {
-      const std::vector<Point> points = points_of(run, reading);
-      return points.empty() ? "" : fmt::format("{:.4g}", points.back().value);
+    v1::Job logged;
+    for (const v1::Event& event : run.events) note_metrics(event, logged);
+    const auto last = [&](const std::string& name) {
+      return logged.metrics().contains(name) ? fmt::format("{:.4g}", logged.metrics().at(name))
+                                             : "";
     };
     const v1::Job& job = run.job;
     const std::vector<spec::DataPart> sets = spec::validation_parts(job.spec());
     const bool failed = job.state() == v1::Job::FAILED;
-    rows.push_back(
-        {keyed_label(runs, run),
-         (job.state() == v1::Job::STATE_UNSPECIFIED ? "a checkpoint"
-                                                    : v1::Job::State_Name(job.state())) +
-             (failed ? ": " + job.state_reason() : ""),
-         job.spec().model_name_or_path(),
-         fmt::format("{}/{}", job.step(), job.summary().total_steps()),
-         last(of_steps(&v1::Event::Metrics::loss)),
-         last(of_evaluations(sets.empty() ? "eval_loss" : sets.front().prefix + "loss"))});
+    rows.push_back({keyed_label(runs, run),
+                    (job.state() == v1::Job::STATE_UNSPECIFIED ? "a checkpoint"
+                                                               : v1::Job::State_Name(job.state())) +
+                        (failed ? ": " + job.state_reason() : ""),
+                    job.spec().model_name_or_path(),
+                    fmt::format("{}/{}", job.step(), job.summary().total_steps()), last("loss"),
+                    last(sets.empty() ? "eval_loss" : sets.front().prefix + "loss")});
   }
   return section("Runs", {"Run", "State", "Model", "Steps", "Last loss", "Last evaluation"}, rows,
                  "");
 }
 
 Html charts(const Runs& runs) {
-  using Metrics = v1::Event::Metrics;
-  std::vector<std::pair<std::string, Reading>> subjects = {
-      {"Loss", of_steps(&Metrics::loss)},
-      {"Evaluation loss", of_evaluations("eval_loss")},
-      {"BLEU", of_evaluations("eval_bleu")},
-      {"Learning rate", of_steps(&Metrics::learning_rate)},
-      {"Tokens a second", of_steps(&Metrics::tokens_per_second)},
-      {"Gradient norm", of_steps(&Metrics::grad_norm)}};
-  std::ranges::copy(of_methods(runs), std::back_inserter(subjects));
-  Html figures;
-  for (const auto& [title, reading] : subjects) {
-    std::vector<Curve> curves;
-    for (const Run& run : runs)
-      curves.push_back({label_of(run), style_of(runs, run), points_of(run, reading)});
-    figures += draw_chart(title, curves);
+  std::deque<report::Curves> curves;
+  std::vector<report::Line> lines;
+  for (const Run& run : runs) {
+    report::Curves& own = curves.emplace_back(run.job.spec());
+    for (const v1::Event& event : run.events) own.add(event);
+    lines.push_back({label_of(run), &own});
   }
-  return Html::element("div", {{"class", "charts"}}, figures);
+  return report::draw_charts(lines);
 }
 
 // A data file's name says little, so its hash is shown too.
@@ -296,12 +229,12 @@ std::string render_page(const Runs& runs) {
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 {}
 <style>
-{}</style>
+{}{}</style>
 {}
 </html>
 )",
                      tag("title", title).markup(), bytes_of(std::span(kStyle, sizeof kStyle)),
-                     tag("body", body).markup());
+                     report::chart_styles(), tag("body", body).markup());
 }
 
 }  // namespace hone::client

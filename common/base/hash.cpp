@@ -20,18 +20,19 @@ void check(int result) {
 
 }  // namespace
 
-Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  check(EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr));
+Digest::Digest(const char* algorithm) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  check(EVP_DigestInit_ex(context_.get(), EVP_get_digestbyname(algorithm), nullptr));
 }
 
-void Sha256::add(std::string_view bytes) {
+void Digest::add(std::string_view bytes) {
   check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()));
 }
 
-std::string Sha256::finish() {
-  std::array<unsigned char, 32> digest{};
-  check(EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr));
-  return fmt::format("{:02x}", fmt::join(digest, ""));
+std::string Digest::finish() {
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned size = 0;
+  check(EVP_DigestFinal_ex(context_.get(), digest.data(), &size));
+  return fmt::format("{:02x}", fmt::join(digest.begin(), digest.begin() + size, ""));
 }
 
 std::string sha256(std::string_view bytes) {
@@ -41,9 +42,9 @@ std::string sha256(std::string_view bytes) {
 }
 
 std::string sha1(std::string_view bytes) {
-  std::array<unsigned char, 20> digest{};
-  check(EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, EVP_sha1(), nullptr));
-  return fmt::format("{:02x}", fmt::join(digest, ""));
+  Digest hash("SHA1");
+  hash.add(bytes);
+  return hash.finish();
 }
 
 std::string sha256_of_file(const fs::path& path, const std::stop_token& stop) {

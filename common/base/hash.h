@@ -10,15 +10,21 @@ struct evp_md_ctx_st;
 
 namespace hone {
 
-// Hashes are SHA-256, in lower-case hexadecimal.
-class Sha256 {
+// Gives lower-case hexadecimal.
+class Digest {
  public:
-  Sha256();
+  // By OpenSSL's name.
+  explicit Digest(const char* algorithm);
   void add(std::string_view bytes);
   std::string finish();
 
  private:
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+};
+
+// Hone's own hashes are all of this kind.
+struct Sha256 : Digest {
+  Sha256() : Digest("SHA256") {}
 };
 
 std::string sha256(std::string_view bytes);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <optional>
 #include <set>
 
@@ -62,9 +63,24 @@ void drop_superseded(std::vector<v1::Event>& events) {
 }
 
 void note_metrics(const v1::Event& event, v1::Job& job) {
-  if (event.has_metrics()) (*job.mutable_metrics())["loss"] = event.metrics().loss();
+  if (const v1::Event::Metrics& steps = event.metrics(); event.has_metrics()) {
+    (*job.mutable_metrics())["loss"] = steps.loss();
+    v1::Job::Progress& progress = *job.mutable_progress();
+    if (steps.step() > progress.step()) progress.set_tokens(progress.tokens() + steps.tokens());
+    progress.set_step(std::max(progress.step(), steps.step()));
+    const double count = static_cast<double>(std::max<std::int64_t>(steps.steps(), 1));
+    const double weight = progress.seconds_per_step() > 0 ? count / (count + 10) : 1;
+    progress.set_seconds_per_step(
+        std::lerp(progress.seconds_per_step(), steps.seconds() / count, weight));
+  }
   for (const auto& [name, value] : event.evaluation().metrics())
     (*job.mutable_metrics())[name] = value;
+}
+
+std::optional<double> seconds_left(const v1::Job& job) {
+  if (job.state() != v1::Job::RUNNING || !job.has_progress()) return std::nullopt;
+  return static_cast<double>(job.summary().total_steps() - job.step()) *
+         job.progress().seconds_per_step();
 }
 
 std::vector<std::string> places_of_answers(const v1::Rollouts& rollouts) {

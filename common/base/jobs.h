@@ -26,8 +26,10 @@ std::vector<std::int64_t> checkpoints_to_drop(const std::vector<v1::Checkpoint>&
 // Removes the events that a later Resumed event supersedes, which leaves each step once.
 void drop_superseded(std::vector<v1::Event>& events);
 
-// Brings the job's `metrics` up to date with an event of its log.
+// Brings the job's `metrics` and `progress` up to date with an event of its log.
 void note_metrics(const v1::Event& event, v1::Job& job);
+// For a job that is running and has logged a step. Evaluations and saves come on top.
+std::optional<double> seconds_left(const v1::Job& job);
 
 // The place of each answer's row.
 std::vector<std::string> places_of_answers(const v1::Rollouts& rollouts);

@@ -7,6 +7,10 @@ namespace hone::limits {
 
 // One message to the server, and so a job with its prompts and its list of files.
 inline constexpr int kRequestBytes = 16 << 20;
+// Events or chats are put into one message up to this size, well under gRPC's usual limit of 4 MiB.
+inline constexpr std::size_t kBatchBytes = 1 << 20;
+// Files travel in pieces of this size.
+inline constexpr std::int64_t kChunkBytes = 1 << 20;
 // A row that goes to a job's scorer, which with its answers must fit in such a message.
 inline constexpr std::int64_t kScoredRowBytes = 4 << 20;
 // A job file, and a job's settings with its chat template.

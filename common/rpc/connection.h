@@ -19,8 +19,6 @@ inline constexpr const char* kDefaultAddress = "127.0.0.1:7373";
 inline constexpr int kKeepaliveMs = 30'000;
 // Each report of a worker is a synced commit on the server, so fast steps are sent together.
 inline constexpr std::chrono::milliseconds kPauseBetweenReports{40};
-// Events are put into one message up to this size, well under gRPC's usual limit of 4 MiB.
-inline constexpr std::size_t kEventBatchBytes = 1 << 20;
 
 // For a program to call before anything else of gRPC, whose log then goes to ours at the level
 // debug.

@@ -1,6 +1,7 @@
 #include "common/rpc/transfer.h"
 
 #include "common/base/hash.h"
+#include "common/base/limits.h"
 
 namespace hone::rpc {
 
@@ -50,8 +51,8 @@ bool Transfers::send_rest(const fs::path& local, const v1::File& file,
     chunk.set_offset(std::min(blob.received_bytes(), file.size_bytes()));
     const auto writer = stub_->WriteBlob(&context, &blob);
     do {
-      chunk.set_data(
-          source.read(chunk.offset(), std::min(kChunkBytes, file.size_bytes() - chunk.offset())));
+      chunk.set_data(source.read(
+          chunk.offset(), std::min(limits::kChunkBytes, file.size_bytes() - chunk.offset())));
       if (!writer->Write(chunk)) break;
       chunk.set_offset(chunk.offset() + std::ssize(chunk.data()));
     } while (!chunk.data().empty() && chunk.offset() < file.size_bytes());

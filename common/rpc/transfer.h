@@ -10,8 +10,6 @@
 
 namespace hone::rpc {
 
-inline constexpr std::int64_t kChunkBytes = 1 << 20;
-
 // Moves files to and from the server's blob store, in flat memory. A transfer that breaks goes on
 // from where it stopped. Safe to share between threads.
 class Transfers {

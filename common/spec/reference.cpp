@@ -112,6 +112,22 @@ std::string reference_page() {
          foreign_rows(true);
 }
 
+Json describe_keys() {
+  Json keys = Json::array();
+  std::string group;
+  for (const Field* field : all_fields()) {
+    const v1::Key& key = key_of(*field);
+    if (key.has_group()) group = key.group();
+    keys.push_back({{"name", field->name()},
+                    {"group", group},
+                    {"type", field->is_repeated() ? "list" : field->cpp_type_name()},
+                    {"default", default_of(*field)},
+                    {"choices", std::vector(key.choices().begin(), key.choices().end())},
+                    {"meaning", comment_of(*field)}});
+  }
+  return keys;
+}
+
 std::string yaml_comment(const Field& field) { return wrapped(meaning_of(field), "#"); }
 
 std::string yaml_line(const v1::JobSpec& spec, const Field& field) {

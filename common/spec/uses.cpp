@@ -19,25 +19,7 @@ void check_generation(const v1::Job& job, Problems& problems, std::vector<std::s
   if (generation.rows().empty() != job.spec().has_test_file())
     problems.add("{}", generation.rows().empty() ? "there is nothing to answer: give a prompt"
                                                  : "give prompts or a test_file, not both");
-  if (generation.has_max_new_tokens() && generation.max_new_tokens() < 1) {
-    problems.add("max_new_tokens must be at least 1");
-  }
-  if (!std::isfinite(generation.temperature()) || generation.temperature() < 0) {
-    problems.add("temperature must be at least 0");
-  }
-  if (generation.top_k() < 0) problems.add("top_k must be at least 0");
-  if (generation.has_top_p() && !(generation.top_p() > 0 && generation.top_p() <= 1)) {
-    problems.add("top_p must be above 0 and at most 1");
-  }
-  if (!(generation.min_p() >= 0 && generation.min_p() <= 1))
-    problems.add("min_p must be from 0 to 1");
-  if (generation.has_repetition_penalty() &&
-      !(generation.repetition_penalty() >= 1e-3 && generation.repetition_penalty() <= 1e3))
-    problems.add("repetition_penalty must be from 0.001 to 1000");
-  if (generation.has_n() && (generation.n() < 1 || generation.n() > kMostAnswers))
-    problems.add("n must be from 1 to {}", kMostAnswers);
-  if (generation.logprobs() < 0 || generation.logprobs() > kMostLogProbs)
-    problems.add("logprobs must be from 0 to {}", kMostLogProbs);
+  check_sampling(generation, problems);
   if (generation.temperature() == 0 && generation.n() > 1)
     problems.add("the n answers would be equal: give a temperature above 0");
   if (generation.temperature() == 0 &&
@@ -69,20 +51,42 @@ void resolve_conversion(v1::Conversion& conversion, Problems& problems) {
 
 }  // namespace
 
+void check_sampling(const v1::Generation& generation, Problems& problems) {
+  if (generation.has_max_new_tokens() && generation.max_new_tokens() < 1) {
+    problems.add("max_new_tokens must be at least 1");
+  }
+  if (!std::isfinite(generation.temperature()) || generation.temperature() < 0) {
+    problems.add("temperature must be at least 0");
+  }
+  if (generation.top_k() < 0) problems.add("top_k must be at least 0");
+  if (generation.has_top_p() && !(generation.top_p() > 0 && generation.top_p() <= 1)) {
+    problems.add("top_p must be above 0 and at most 1");
+  }
+  if (!(generation.min_p() >= 0 && generation.min_p() <= 1))
+    problems.add("min_p must be from 0 to 1");
+  if (generation.has_repetition_penalty() &&
+      !(generation.repetition_penalty() >= 1e-3 && generation.repetition_penalty() <= 1e3))
+    problems.add("repetition_penalty must be from 0.001 to 1000");
+  if (generation.has_n() && (generation.n() < 1 || generation.n() > kMostAnswers))
+    problems.add("n must be from 1 to {}", kMostAnswers);
+  if (generation.logprobs() < 0 || generation.logprobs() > kMostLogProbs)
+    problems.add("logprobs must be from 0 to {}", kMostLogProbs);
+}
+
 void resolve_use(v1::Job& job, Problems& problems, std::vector<std::string>& notices) {
   const bool exports = job.kind() == v1::Job::EXPORT;
   if (exports) {
     resolve_conversion(*job.mutable_conversion(), problems);
   } else if (job.kind() == v1::Job::GENERATE) {
     check_generation(job, problems, notices);
-  } else {
+  } else if (job.kind() != v1::Job::CHAT) {
     problems.add("the job's kind is unknown");
   }
   const std::vector<std::string> allowed = keys_of(job.kind());
   std::vector<const Field*> set_fields;
   v1::JobSpec::GetReflection()->ListFields(job.spec(), &set_fields);
   for (const Field* field : set_fields) {
-    const bool is_for_file = job.spec().has_test_file() && !exports &&
+    const bool is_for_file = job.spec().has_test_file() && job.kind() == v1::Job::GENERATE &&
                              std::ranges::count(keys_of_file(), field->name()) > 0;
     if (is_for_file || std::ranges::count(allowed, field->name()) > 0) continue;
     problems.add("{} does not apply to {}", field->name(), exports ? "an export" : "generation");
@@ -107,9 +111,11 @@ std::vector<std::string> keys_of(v1::Job::Kind kind) {
                                    "worker_labels"};
   if (kind == v1::Job::EXPORT) return keys;
   keys.insert(keys.end(), {"dtype", "tf32", "kernels", "full_determinism", "max_tokens_per_pass",
-                           "max_length", "chat_template_kwargs", "seed", "num_beams", "source_lang",
-                           "target_lang", "source_prefix", "max_source_length", "forced_bos_token",
-                           "image_folder", "image_aspect_ratio"});
+                           "max_length", "chat_template_kwargs"});
+  if (kind == v1::Job::CHAT) return keys;
+  keys.insert(keys.end(),
+              {"seed", "num_beams", "source_lang", "target_lang", "source_prefix",
+               "max_source_length", "forced_bos_token", "image_folder", "image_aspect_ratio"});
   return keys;
 }
 

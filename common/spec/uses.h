@@ -1,4 +1,4 @@
-// The jobs that use a model as it is: generation and export.
+// The jobs that use a model as it is: generation, chat and export.
 #pragma once
 
 #include <string>
@@ -9,12 +9,19 @@
 
 namespace hone::spec {
 
+// Whether the model's answers are all that the job is for.
+inline bool only_answers(const v1::Job& job) {
+  return job.kind() == v1::Job::GENERATE || job.kind() == v1::Job::CHAT;
+}
 inline bool only_uses_model(const v1::Job& job) {
-  return job.kind() == v1::Job::GENERATE || job.kind() == v1::Job::EXPORT;
+  return only_answers(job) || job.kind() == v1::Job::EXPORT;
 }
 
 // The share of `resolve` that concerns these.
 void resolve_use(v1::Job& job, Problems& problems, std::vector<std::string>& notices);
+
+// Of all that is asked but the rows.
+void check_sampling(const v1::Generation& generation, Problems& problems);
 
 // The keys that mean something to such a job.
 std::vector<std::string> keys_of(v1::Job::Kind kind);

@@ -74,6 +74,20 @@ class ChannelReporter final : public Reporter {
     return scores->columns().empty() ? std::nullopt : scores;
   }
 
+  internal::ChatOrders take_chats(bool may_wait) override {
+    std::unique_lock lock(mutex_);
+    if (may_wait) answered_.wait_for(lock, 100ms, [&] { return chats_.ByteSizeLong() > 0; });
+    if (worker_has_gone_) fail_without_worker();
+    note_progress();
+    return std::exchange(chats_, {});
+  }
+
+  void answer_chats(const internal::ChatPieces& pieces) override {
+    TaskUpdate update;
+    *update.mutable_pieces() = pieces;
+    send(update);
+  }
+
   void located(const Task& task) override {
     TaskUpdate update;
     *update.mutable_located() = task;
@@ -130,10 +144,12 @@ class ChannelReporter final : public Reporter {
       worker_has_gone_ = !open;
       if (command.has_sent()) sent_ = command.sent().files();
       if (command.has_scores()) scores_ = command.scores();
+      chats_.MergeFrom(command.chats());
       if (command.has_yield()) must_yield_ = true;
       if (command.has_task()) {
         task_ = command.task();
         must_yield_ = false;
+        chats_.Clear();
       }
     }
   }
@@ -155,6 +171,7 @@ class ChannelReporter final : public Reporter {
   std::optional<Task> task_;
   std::optional<Files> sent_;
   std::optional<v1::Scores> scores_;
+  internal::ChatOrders chats_;
   bool worker_has_gone_ = false;
   std::jthread listener_;
   std::jthread health_file_;

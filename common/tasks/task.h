@@ -29,6 +29,9 @@ class Reporter {
   // leave.
   virtual std::optional<v1::Scores> request_scores(const v1::Rollouts& /*rollouts*/) { return {}; }
 
+  // For a CHAT job: what has come since the last call. It waits a moment for some, if it may.
+  virtual internal::ChatOrders take_chats(bool /*may_wait*/) { return {}; }
+  virtual void answer_chats(const internal::ChatPieces& /*pieces*/) {}
   // Gives the task back with its models found.
   virtual void located(const Task& /*task*/) {}
 

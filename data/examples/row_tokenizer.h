@@ -116,9 +116,10 @@ class RowTokenizer {
   EncodedRow label(const Row& row) const;
   // The job's `eos_token`, if it has one.
   std::optional<std::int32_t> chosen_end_token() const;
+  // Refuses a model that has none.
+  const Tokenizer& tokenizer() const;
 
  private:
-  const Tokenizer& tokenizer() const;
   // Its one example has the tokens that the row asks the model to continue.
   EncodedRow prompt(Row row) const;
   void add_pair(const Row& row, bool held_out, EncodedRow& encoded) const;

@@ -10,6 +10,7 @@ class StopStrings {
   // Refuses an empty one, and a model without a tokenizer.
   StopStrings(std::vector<std::string> strings, AnyTokenizer tokenizer);
 
+  const std::vector<std::string>& strings() const { return strings_; }
   // Whether the answer has one now, if it had none before its last token.
   bool end(std::span<const std::int32_t> answer) const;
   // The text before the first of them.

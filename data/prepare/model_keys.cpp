@@ -100,6 +100,9 @@ void check_method(const v1::Job& job, const arch::Architecture& model) {
            model.model_type);
   if (!model.gives_scores && !spec.text_column_names().empty())
     refuse("text_column_names is for a classifier");
+  if (job.kind() == v1::Job::CHAT && (model.gives_scores || model.seq2seq))
+    refuse("the model {}, so it cannot chat; `hone predict` runs it",
+           model.seq2seq ? "has an encoder" : "gives scores");
   if (!model.gives_scores || job.kind() == v1::Job::EXPORT) return;
   if (job.kind() == v1::Job::GENERATE) {
     if (!spec.has_test_file())

@@ -68,7 +68,7 @@ bool PartWriter::is_full() const {
 
 void PartWriter::add(std::int64_t place, EncodedRow row, bool is_repeat) {
   if (is_full()) return;
-  count(place, row);
+  count(row);
   if (!is_repeat) note_oddities(place, row);
   for (std::size_t at = 0; at < row.values.size(); ++at) row.examples[at].values = row.values[at];
   if (row.reference && part_.key != spec::kTrainKey)
@@ -98,7 +98,7 @@ bool PartWriter::pack_uncut(std::int64_t place, const EncodedRow& row) {
   return true;
 }
 
-void PartWriter::count(std::int64_t place, const EncodedRow& row) {
+void PartWriter::count(const EncodedRow& row) {
   report_.set_rows(report_.rows() + 1);
   ++(*report_.mutable_shapes())[row.shape->name];
   for (const std::string& field : row.unused_fields) {

@@ -32,7 +32,7 @@ class PartWriter {
   DataReport::Part finish();
 
  private:
-  void count(std::int64_t place, const EncodedRow& row);
+  void count(const EncodedRow& row);
   void note_oddities(std::int64_t place, const EncodedRow& row);
   // Returns false if it is to be cut first.
   bool pack_uncut(std::int64_t place, const EncodedRow& row);

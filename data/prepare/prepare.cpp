@@ -29,6 +29,7 @@ namespace hone::data {
 namespace {
 
 constexpr std::int64_t kDay = 86'400;
+constexpr std::int64_t kChatPass = 256;
 
 class Preparation {
  public:
@@ -53,6 +54,8 @@ class Preparation {
     check_frozen_models(task_, model_, lora_, summary_);
     if (kind != v1::Job::EXPORT)
       end_tokens = spec::data_parts(spec_).empty() ? write_prompts() : write_examples();
+    // A chat's prompts are not known yet, and are read in pieces.
+    if (kind == v1::Job::CHAT) summary_.set_longest_example(std::min(kChatPass, max_length()));
     if (model_.seq2seq && kind == v1::Job::GENERATE)
       summary_.set_longest_source(summary_.longest_example());
     if (spec::samples_answers(spec_))
@@ -69,9 +72,13 @@ class Preparation {
       settle_head(task_, read_report(task_.output_dir()), text_files_path(task_.output_dir()));
       model_ = read_job_model(task_);
     }
-    if ((kind == v1::Job::GENERATE && !model_.gives_scores) || spec_.predict_with_generate())
+    if ((spec::only_answers(task_.job()) && !model_.gives_scores) || spec_.predict_with_generate())
       read_decoding(text_files_path(task_.output_dir()), model_, task_.job());
     if (spec::validates(spec_)) summary_.set_best_metric(spec::best_metric(spec_).name);
+    // A job that goes on with an adapter may have taken its rounding from that, which its keys
+    // hide.
+    summary_.set_shares_base(lora_ && lora_->can_share(model_) && !spec::adds_tokens(spec_) &&
+                             !(spec_.has_adapter_name_or_path() && spec::quantises(spec_)));
     summary_.set_parameter_count(arch::parameter_count(model_));
     if (kind != v1::Job::EXPORT) {
       arch::summarise_memory(model_, spec_, lora_, summary_);
@@ -133,7 +140,7 @@ class Preparation {
   }
 
   Reading reading() const {
-    if (task_.job().kind() == v1::Job::GENERATE)
+    if (spec::only_answers(task_.job()))
       return model_.gives_scores ? Reading::kToScore : Reading::kPrompt;
     return spec::reads_prompts(spec_) ? Reading::kPrompt : Reading::kExample;
   }
@@ -201,7 +208,7 @@ class Preparation {
       ++number;
     }
     writer.finish();
-    if (spec_.has_chat_template_kwargs() && end_tokens.empty())
+    if (spec_.has_chat_template_kwargs() && end_tokens.empty() && task_.job().has_generation())
       reporter_.warn("{}", kIdleTemplateKeys);
     if (const auto chosen = encoder.chosen_end_token()) end_tokens.push_back(*chosen);
     return end_tokens;
@@ -311,7 +318,7 @@ class Preparation {
     const fs::path folder = text_files_path(task_.output_dir());
     const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens, folder);
     if (model_.vision) write_processor(folder);
-    if (!model_.vision && !model_.seq2seq && task_.job().kind() != v1::Job::GENERATE)
+    if (!model_.vision && !model_.seq2seq && !spec::only_answers(task_.job()))
       settle_tokenizer(folder, model_.tokenizer);
     // Programs that serve a model stop at its tokenizer's end token.
     const bool is_new_end =

@@ -14,6 +14,7 @@ class AnyTokenizer {
     return has_tokenizer(folder) || MarianTokenizer::is_in(folder);
   }
   AnyTokenizer(const fs::path& folder, const arch::TokenizerRules& rules);
+  explicit AnyTokenizer(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
 
   bool has_words() const { return tokenizer_ || marian_; }
   // Tokens as text, or as their numbers without a tokenizer. Marian's sources have a tokenizer of

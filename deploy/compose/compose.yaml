@@ -63,6 +63,7 @@ services:
     networks: [jobs, watching]
     ports:
       - ${SERVER_ADDRESS:-127.0.0.1}:${SERVER_PORT:-7373}:7373
+      - ${SERVER_ADDRESS:-127.0.0.1}:${WEB_PORT:-7375}:7375
     volumes:
       - server-data:/var/lib/hone
       - server-secrets:/run/secrets/server:ro

@@ -3,10 +3,10 @@
 #include "common/base/error.h"
 #include "common/base/hash.h"
 #include "server/admin/admin.h"
-#include "server/placement.h"
-#include "server/storage/blob_store.h"
-#include "server/storage/schema.h"
-#include "server/sweeper.h"
+#include "server/base/placement.h"
+#include "server/blobs/blob_store.h"
+#include "server/service/sweeper.h"
+#include "server/store/schema.h"
 
 namespace hone::server {
 namespace {
@@ -125,8 +125,8 @@ class Audit {
     }
     const auto held =
         tables_.database
-            .query("SELECT part || ' ' || sha256 FROM holds WHERE job = ? AND part != ?", id,
-                   record.lease_id().empty() ? "" : part::kUploaded)
+            .query("SELECT part || ' ' || sha256 FROM holds WHERE job = ? AND part NOT IN (?, ?)",
+                   id, part::kGuests, record.lease_id().empty() ? "" : part::kUploaded)
             .all_text();
     if (needed != std::set(held.begin(), held.end()))
       note("job {} does not hold exactly the blobs of its files", id);

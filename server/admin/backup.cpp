@@ -1,8 +1,8 @@
 #include "common/base/error.h"
 #include "common/base/hash.h"
 #include "server/admin/admin.h"
-#include "server/server_state.h"
-#include "server/storage/schema.h"
+#include "server/service/server_state.h"
+#include "server/store/schema.h"
 
 namespace hone::server {
 namespace {

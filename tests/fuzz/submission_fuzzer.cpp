@@ -1,6 +1,6 @@
 // The input is a Job as a client sends it.
-#include "server/placement.h"
-#include "server/submission.h"
+#include "server/base/placement.h"
+#include "server/service/submission.h"
 #include "tests/fuzz/fuzzer.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -114,7 +114,7 @@ class Cluster:
         self.server_flags = {"lease_seconds": 30, **server_flags}
         self.processes = []
         self.address = f"{host}:0"
-        self.metrics_address = "127.0.0.1:0"
+        self.metrics_address = self.http_address = "127.0.0.1:0"
         self.secrets = folder / "secrets" if secure else None
         if secure:
             assert server_command("init", output_dir=self.secrets, host=host).returncode == 0
@@ -145,12 +145,14 @@ class Cluster:
             listen=self.address,
             metrics_listen=self.metrics_address,
             credentials=self.credentials("server"),
-            **self.server_flags,
+            **{"http_listen": self.http_address} | self.server_flags,
         )
         eventually(lambda: "listening on" in self.log() or self.server.poll() is not None)
         if listening := re.search(r"listening on (\S+),", self.log()):
             self.address = listening[1]
             self.metrics_address = re.search(r"metrics on http://(\S+)/", self.log())[1]
+        if page := re.search(r"the web page is at (https?://(\S+))/ ", self.log()):
+            self.url, self.http_address = page.groups()
         assert listening or env, self.log()
         return bool(listening)
 

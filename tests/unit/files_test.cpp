@@ -12,7 +12,7 @@
 #include "common/base/socket_owner.h"
 #include "common/formats/tensor_files.h"
 #include "common/rpc/credentials.h"
-#include "server/storage/blob_store.h"
+#include "server/blobs/blob_store.h"
 #include "tests/unit/expect_error.h"
 
 namespace hone {

@@ -2,10 +2,10 @@
 
 #include "common/base/hash.h"
 #include "server/admin/admin.h"
-#include "server/blob_access.h"
-#include "server/dispatcher.h"
-#include "server/job_queue.h"
-#include "server/sweeper.h"
+#include "server/service/blob_access.h"
+#include "server/service/dispatcher.h"
+#include "server/service/job_queue.h"
+#include "server/service/sweeper.h"
 #include "tests/unit/expect_error.h"
 
 namespace hone::server {

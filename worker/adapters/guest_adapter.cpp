@@ -8,8 +8,8 @@ namespace hone::adapters {
 
 GuestAdapter::GuestAdapter(const models::Model& model, const fs::path& folder) {
   const LoraConfig config = LoraConfig::of_job({}, model.architecture(), folder).value();
-  if (config.is_dora || !config.trainable_tokens.empty())
-    refuse("an adapter with DoRA or with tokens' rows cannot share its base with others");
+  if (!config.can_share(model.architecture()))
+    refuse("only an adapter of plain LoRA in the decoder's blocks can share its base with others");
   arch::check_low_rank_shapes(folder, model.architecture(), config);
   const TensorFiles files(folder, kAdapterStem);
   const auto load = [&](const std::string& path, at::IntArrayRef shape) {
@@ -22,8 +22,6 @@ GuestAdapter::GuestAdapter(const models::Model& model, const fs::path& folder) {
     for (std::int64_t column = 0; const arch::Module::Part& part : module.parts) {
       const std::int64_t first_column = std::exchange(column, column + part.rows);
       if (!config.adapts(module, part)) continue;
-      if (!module.in_text_block() || module.role != arch::Role::kDecoder || module.reads_source)
-        refuse("an adapter on {} cannot share its base with others", part.path);
       const arch::LoraTerm term = config.term_for(module, part);
       const ops::LowRank::Up up{load(term.path + kUpSuffix, term.up_shape), first_column};
       terms_[&linear].push_back({load(term.path + kDownSuffix, term.down_shape), {up}, term.scale});

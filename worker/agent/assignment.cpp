@@ -130,6 +130,7 @@ class Assignment {
       for (const std::string& repository : task.repositories())
         staged.in_use.push_back(context_.cache.use(repository));
     };
+    ChatRelay chats(context_, claim_.lease(), transfers_, folder.path() / "guests");
     const Supervision supervision{.keeper = keeper_,
                                   .stop = stop_,
                                   .leave = leave_.get_token(),
@@ -137,7 +138,8 @@ class Assignment {
                                   .on_located = on_located,
                                   .publish = std::bind_front(&Assignment::publish, this),
                                   .upload_share = std::bind_front(&Assignment::upload_share, this),
-                                  .score = std::bind_front(&Assignment::score, this)};
+                                  .score = std::bind_front(&Assignment::score, this),
+                                  .chats = chats};
     auto child = std::make_unique<ChildProcess>("/proc/self/exe", "prepare");
     std::optional<Done> done = run_child(*child, internal::Task(task), supervision);
     if (slot_ && done) {

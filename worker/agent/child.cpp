@@ -35,7 +35,10 @@ class Child {
       leave.set_yield(true);
       channel_.send(leave);
     });
+    if (task_.has_device() && task_.job().kind() == v1::Job::CHAT)
+      pulling_ = std::async(std::launch::async, &Child::pull_chats, this);
     const TaskUpdate last = relay_updates();
+    if (pulling_.valid()) pulling_.get();
     if (publishing_.valid()) publishing_.get();
     if (scoring_.valid()) scoring_.get();
     keeper_.set_waiting_for_child(false);
@@ -57,7 +60,10 @@ class Child {
  private:
   // Returns the last, which is empty if the child said none.
   TaskUpdate relay_updates() {
-    const absl::Cleanup at_the_end = [&] { needs_no_scores_.request_stop(); };
+    const absl::Cleanup at_the_end = [&] {
+      needs_no_scores_.request_stop();
+      needs_no_chats_.request_stop();
+    };
     for (TaskUpdate update; channel_.receive(update);) {
       keeper_.note_sign_of_life();
       if (update.has_done() || update.has_yielded() || update.has_lacks_scorer() ||
@@ -71,6 +77,7 @@ class Child {
       if (update.has_meeting_place()) keeper_.set_meeting_place(update.meeting_place());
       if (update.has_located()) supervision_.on_located(update.located());
       if (update.has_adopted()) adopted_ = update.adopted().files();
+      if (update.has_pieces()) supervision_.chats.push(update.pieces(), supervision_.stop);
       if (update.has_rollouts()) {
         if (scoring_.valid()) scoring_.get();
         scoring_ = std::async(std::launch::async, &Child::score, this, update.rollouts());
@@ -89,6 +96,17 @@ class Child {
     *answer.mutable_scores() = supervision_.score(rollouts, needs_no_scores_.get_token());
     channel_.send(answer);
   } catch (...) {
+    process_.signal(SIGKILL);
+    throw;
+  }
+
+  void pull_chats() try {
+    for (TaskCommand news; !news.chats().leave();) {
+      *news.mutable_chats() = supervision_.chats.pull(needs_no_chats_.get_token());
+      if (news.chats().ByteSizeLong() > 0) channel_.send(news);
+    }
+  } catch (...) {
+    if (needs_no_chats_.stop_requested()) return;
     process_.signal(SIGKILL);
     throw;
   }
@@ -116,6 +134,8 @@ class Child {
   // Stopped once the child is to leave, or has ended.
   ChildStop needs_no_scores_{supervision_.leave};
   std::future<void> scoring_;
+  std::stop_source needs_no_chats_;
+  std::future<void> pulling_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "common/base/jobs.h"
 #include "hone/internal/task.pb.h"
+#include "worker/agent/chat_relay.h"
 #include "worker/agent/idle_trainer.h"
 #include "worker/agent/lease_keeper.h"
 
@@ -26,6 +27,7 @@ struct Supervision {
   std::function<Files(const fs::path&)> upload_share;
   // It runs beside the child too, and gives no columns if there will be no scores.
   std::function<v1::Scores(const v1::Rollouts&, const std::stop_token&)> score;
+  ChatRelay& chats;
 };
 
 struct Done {

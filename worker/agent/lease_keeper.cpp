@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "common/base/limits.h"
 #include "common/base/stop.h"
 #include "common/base/text.h"
 
@@ -38,9 +39,9 @@ LeaseKeeper::LeaseKeeper(const Context& context, const v1::ClaimJobResponse& cla
 
 void LeaseKeeper::post(v1::Event event, const std::stop_token& stop) {
   // gRPC would refuse a far larger one with the code of a full disk, which is waited out.
-  if (event.ByteSizeLong() > rpc::kEventBatchBytes) {
+  if (event.ByteSizeLong() > limits::kBatchBytes) {
     refuse("an answer or another entry of the log is larger than {}",
-           format_bytes(rpc::kEventBatchBytes));
+           format_bytes(limits::kBatchBytes));
   }
   std::unique_lock lock(mutex_);
   changed_.wait(lock, stop, [&] { return unsent_.size() < kMostUnsent; });
@@ -106,7 +107,7 @@ v1::ReportProgressRequest LeaseKeeper::next_request(const std::stop_token& stop)
   request.set_meeting_place(unsent_place_);
   request.set_idle(!std::exchange(child_lives_, false) && waiting_for_child_ && !has_news());
   for (std::size_t bytes = 0; const v1::Event& event : unsent_) {
-    if (request.events_size() == kMostInARequest || bytes >= rpc::kEventBatchBytes) break;
+    if (request.events_size() == kMostInARequest || bytes >= limits::kBatchBytes) break;
     bytes += event.ByteSizeLong();
     *request.add_events() = event;
   }

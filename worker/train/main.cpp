@@ -9,6 +9,7 @@
 #include "worker/engine/device.h"
 #include "worker/engine/device_memory.h"
 #include "worker/export/export.h"
+#include "worker/generate/chat.h"
 #include "worker/generate/generation.h"
 #include "worker/self_test/checks.h"
 #include "worker/train/train_loop.h"
@@ -26,7 +27,10 @@ v1::Summary run_task(const Task& task, Reporter& reporter, KeptWeights& kept) tr
     exports::run_export(task, reporter);
     return {};
   }
-  (task.job().kind() == v1::Job::GENERATE ? run_generation : run_training)(task, reporter, kept);
+  const auto run = task.job().kind() == v1::Job::CHAT       ? run_chats
+                   : task.job().kind() == v1::Job::GENERATE ? run_generation
+                                                            : run_training;
+  run(task, reporter, kept);
   release_free_memory(at::Device(task.device().id()));
   return {};
 } catch (const c10::OutOfMemoryError&) {

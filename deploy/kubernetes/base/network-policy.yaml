@@ -19,8 +19,8 @@ spec:
     matchLabels: {app.kubernetes.io/name: hone-server}
   policyTypes: [Ingress]
   ingress:
-    # TLS and tokens guard the API. Nothing but this policy guards the metrics.
-    - ports: [{port: 7373}]
+    # TLS and tokens guard the APIs and the page. Nothing but this policy guards the metrics.
+    - ports: [{port: 7373}, {port: 7375}]
     - ports: [{port: 7374}]
       from:
         - podSelector:

@@ -8,6 +8,7 @@ spec:
   ports:
     - {name: api, port: 7373, targetPort: api}
     - {name: metrics, port: 7374, targetPort: metrics}
+    - {name: web, port: 7375, targetPort: web}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -42,6 +43,7 @@ spec:
           ports:
             - {name: api, containerPort: 7373}
             - {name: metrics, containerPort: 7374}
+            - {name: web, containerPort: 7375}
           startupProbe:
             exec: {command: [hone-server, health]}
             periodSeconds: 2

@@ -77,6 +77,8 @@ class Job(_message.Message):
         """Only prepares a TRAIN job, and needs neither a device nor the model's weights. Its result is `findings.json`, as
         `hone check --json` prints it. If the rows would be refused, that has the reason as `refusal`.
         """
+        CHAT: Job._Kind.ValueType  # 5
+        """Holds a model on a device for chat completions. Only the server makes one, and deletes it once it has ended."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What a job does."""
@@ -95,6 +97,8 @@ class Job(_message.Message):
     """Only prepares a TRAIN job, and needs neither a device nor the model's weights. Its result is `findings.json`, as
     `hone check --json` prints it. If the rows would be refused, that has the reason as `refusal`.
     """
+    CHAT: Job.Kind.ValueType  # 5
+    """Holds a model on a device for chat completions. Only the server makes one, and deletes it once it has ended."""
 
     class _State:
         ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -186,6 +190,34 @@ class Job(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Progress(_message.Message):
+        """Totals of the logged steps."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STEP_FIELD_NUMBER: _builtins.int
+        TOKENS_FIELD_NUMBER: _builtins.int
+        SECONDS_PER_STEP_FIELD_NUMBER: _builtins.int
+        step: _builtins.int
+        """The furthest of them."""
+        tokens: _builtins.int
+        """Their tokens. A step that was done again counts once."""
+        seconds_per_step: _builtins.float
+        """The time of a step, in which the latest weigh most."""
+        def __init__(
+            self,
+            *,
+            step: _builtins.int = ...,
+            tokens: _builtins.int = ...,
+            seconds_per_step: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds_per_step", b"seconds_per_step", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class MetricsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -198,6 +230,26 @@ class Job(_message.Message):
             *,
             key: _builtins.str = ...,
             value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -232,6 +284,9 @@ class Job(_message.Message):
     MAX_PRIORITY_FIELD_NUMBER: _builtins.int
     LINEAGE_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    REQUESTED_MODEL_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Output only. `jobs/{job}`. In a request, the `run_name` may stand for the number, if only one job has it."""
     kind: Global___Job.Kind.ValueType
@@ -264,6 +319,8 @@ class Job(_message.Message):
     """Output only. The attempts that ended as OUT_OF_MEMORY. Each makes the next one's passes smaller."""
     max_priority: _builtins.int
     """Output only. The most that its priority counts for against other users' jobs. Unset, there is no bound."""
+    requested_model: _builtins.str
+    """Optional. The model as it was named over HTTP, where a tuned one has a name of its own."""
     @_builtins.property
     def spec(self) -> _job_spec_pb2.JobSpec:
         """Required. The settings. The server returns them with older spellings resolved."""
@@ -323,6 +380,14 @@ class Job(_message.Message):
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Output only. The last `loss` that was logged, and the metrics of the last evaluation."""
 
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Optional. Up to 16 labels of the user's own. A key has up to 64 characters, and a value up to 512."""
+
+    @_builtins.property
+    def progress(self) -> Global___Job.Progress:
+        """Output only. What the log says of its work so far."""
+
     def __init__(
         self,
         *,
@@ -353,10 +418,13 @@ class Job(_message.Message):
         max_priority: _builtins.int | None = ...,
         lineage: _abc.Iterable[Global___Job.Ancestor] | None = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        requested_model: _builtins.str = ...,
+        progress: Global___Job.Progress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "check", b"check", "conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "check", b"check", "conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "progress", b"progress", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "attempt", b"attempt", "check", b"check", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "lineage", b"lineage", "max_priority", b"max_priority", "memory_retries", b"memory_retries", "metrics", b"metrics", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "attempt", b"attempt", "check", b"check", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "lineage", b"lineage", "max_priority", b"max_priority", "memory_retries", b"memory_retries", "metadata", b"metadata", "metrics", b"metrics", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "progress", b"progress", "requested_model", b"requested_model", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
     _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
@@ -877,6 +945,7 @@ class Summary(_message.Message):
     DATASET_COMMITS_FIELD_NUMBER: _builtins.int
     DEFAULTS_EDITION_FIELD_NUMBER: _builtins.int
     BEST_METRIC_FIELD_NUMBER: _builtins.int
+    SHARES_BASE_FIELD_NUMBER: _builtins.int
     model_commit: _builtins.str
     """The commit that a Hub model was pinned to."""
     adapter_commit: _builtins.str
@@ -917,6 +986,8 @@ class Summary(_message.Message):
     """
     best_metric: _builtins.str
     """The full name of the metric that tells its best evaluation, such as `eval_loss`. Empty without validation rows."""
+    shares_base: _builtins.bool
+    """Whether its adapter can answer beside others on one copy of their base."""
     @_builtins.property
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary.Alternative]:
         """Ways to need less memory, the smallest change first."""
@@ -963,10 +1034,11 @@ class Summary(_message.Message):
         dataset_commits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         defaults_edition: _builtins.int = ...,
         best_metric: _builtins.str = ...,
+        shares_base: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "min_cpu_bytes", b"min_cpu_bytes", "min_turing_bytes", b"min_turing_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "best_metric", b"best_metric", "dataset_commit", b"dataset_commit", "dataset_commits", b"dataset_commits", "defaults_edition", b"defaults_edition", "examples_per_step", b"examples_per_step", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "frozen_model_commits", b"frozen_model_commits", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes", "_min_turing_bytes", b"_min_turing_bytes", "adapter_commit", b"adapter_commit", "alternatives", b"alternatives", "best_metric", b"best_metric", "dataset_commit", b"dataset_commit", "dataset_commits", b"dataset_commits", "defaults_edition", b"defaults_edition", "examples_per_step", b"examples_per_step", "frozen_in_fp32", b"frozen_in_fp32", "frozen_in_half", b"frozen_in_half", "frozen_model_commits", b"frozen_model_commits", "longest_example", b"longest_example", "longest_source", b"longest_source", "longest_target", b"longest_target", "min_cpu_bytes", b"min_cpu_bytes", "min_device_bytes", b"min_device_bytes", "min_turing_bytes", b"min_turing_bytes", "model_commit", b"model_commit", "parameter_count", b"parameter_count", "shares_base", b"shares_base", "steps_per_epoch", b"steps_per_epoch", "tiles_per_token", b"tiles_per_token", "total_steps", b"total_steps", "train_examples", b"train_examples", "vision_tower_commit", b"vision_tower_commit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_cpu_bytes: _TypeAlias = _typing.Literal["min_cpu_bytes"]  # noqa: Y015
     _WhichOneofArgType__min_cpu_bytes: _TypeAlias = _typing.Literal["_min_cpu_bytes", b"_min_cpu_bytes"]  # noqa: Y015
@@ -985,6 +1057,26 @@ class Checkpoint(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
@@ -993,6 +1085,8 @@ class Checkpoint(_message.Message):
     MODEL_ONLY_FIELD_NUMBER: _builtins.int
     STALL_SECONDS_FIELD_NUMBER: _builtins.int
     SAVE_SECONDS_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`jobs/{job}/checkpoints/{step}`."""
     step: _builtins.int
@@ -1013,6 +1107,14 @@ class Checkpoint(_message.Message):
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """Its folder."""
 
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """Output only. When it was on the server."""
+
+    @_builtins.property
+    def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Output only. The last `loss` that was logged up to its step, and the metrics of that step's evaluation."""
+
     def __init__(
         self,
         *,
@@ -1024,10 +1126,12 @@ class Checkpoint(_message.Message):
         model_only: _builtins.bool = ...,
         stall_seconds: _builtins.float = ...,
         save_seconds: _builtins.float = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_step", b"best_step", "files", b"files", "interim", b"interim", "model_only", b"model_only", "name", b"name", "save_seconds", b"save_seconds", "stall_seconds", b"stall_seconds", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_step", b"best_step", "create_time", b"create_time", "files", b"files", "interim", b"interim", "metrics", b"metrics", "model_only", b"model_only", "name", b"name", "save_seconds", b"save_seconds", "stall_seconds", b"stall_seconds", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
