@@ -15,6 +15,7 @@ from support import samples
 from support.api import Api
 from support.hub import REPOSITORY, Hub
 from support.programs import BIN, ENDLESS, children, hone, server_command, write_rows
+from support.web import fetch
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another account")
@@ -46,6 +47,9 @@ def test_a_server_without_tokens_admits_only_its_own_account(start_cluster, host
     cluster = start_cluster(host=host)
     assert cluster.ask("jobs") == []
     assert "admits only the account that runs it" in jobs_as_nobody(cluster.address).stderr
+    assert fetch(cluster, "GET", "/v1/files").status == 200
+    with as_nobody():
+        assert b"admits only the account" in fetch(cluster, "GET", "/v1/files").body
     cluster.kill_server()
     cluster.server_flags["insecure"] = True
     cluster.start_server()

@@ -254,7 +254,7 @@ def test_a_hang_up_stops_the_generation_and_an_idle_model_leaves(start_cluster, 
 
 
 def test_chats_and_training_share_a_device_by_priority(start_cluster, endless, job):
-    cluster = start_cluster(chat_wait_seconds=1)
+    cluster = start_cluster(chat_wait_seconds=2, http_timeout_seconds=1)
     create = openai_client(cluster).chat.completions.create
     asked = dict(model=endless, messages=said("Hi"))
     with raises(openai.InternalServerError, match="no worker is connected") as caught:

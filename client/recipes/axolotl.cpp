@@ -83,7 +83,7 @@ Json entry_for(Recipe& recipe, Json theirs, const std::string& place) {
         key == "revision") {
       ours[key] = value;
     } else {
-      recipe.leave_out(place + "." + key, "Hone has no such setting");
+      recipe.leave_out(fmt::format("{}.{}", place, key), "Hone has no such setting");
     }
   }
   return ours;

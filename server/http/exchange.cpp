@@ -137,8 +137,8 @@ void Exchange::take_field(const char* name, const char* file_name, std::uint64_t
   constexpr std::size_t kMostFields = 16;
   constexpr std::size_t kLongestField = 4096;
   if (name != route_->file_field) {
-    if ((request_.fields[as_valid_utf8(name)] += bytes).size() > kLongestField ||
-        request_.fields.size() > kMostFields)
+    const std::string& value = request_.fields[as_valid_utf8(name)] += bytes;
+    if (value.size() > kLongestField || request_.fields.size() > kMostFields)
       refuse("the form's other fields are too long; its file belongs in `{}`", route_->file_field);
     return;
   }
@@ -158,7 +158,8 @@ void Exchange::receive(std::string_view bytes) {
       if (MHD_post_process(form_.get(), bytes.data(), bytes.size()) != MHD_YES)
         refuse("the form is malformed");
     } else if (!route_->action.empty()) {
-      if (std::ssize(request_.body += bytes) > limits::kRequestBytes) throw too_large();
+      request_.body += bytes;
+      if (std::ssize(request_.body) > limits::kRequestBytes) throw too_large();
     } else {
       refuse("this request takes no body");
     }

@@ -60,7 +60,7 @@ TEST(AnswerSplitter, NeverTakesBackWhatItHasGiven) {
                                           "<|end|>",
                                           "analysis",
                                           R"({"name": "f", "arguments": {}})"};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 5000; ++trial) {
     const AnswerSplitter splitter(std::array{"", "<think>", "<|start|>assistant"}[trial % 3],
                                   trial % 2 ? std::set<std::string>{"f"} : std::set<std::string>(),

@@ -16,8 +16,8 @@ const std::vector<std::string>& forms_of_one_call() {
       R"({"name": "find", "parameters": {"q": "a, \"b\" }", "n": 2.0}}<|eom_id|>)",
       R"([TOOL_CALLS][{"name": "find", "arguments": "{\"q\": \"a, \\\"b\\\" }\", \"n\": 2}", "id": "x"}])",
       R"([TOOL_CALLS]find[CALL_ID]abc[ARGS]{"q": "a, \"b\" }", "n": 2}</s>)",
-      "<tool_call>\n<function=find>\n<parameter=q>\na, \"b\" "
-      "}\n</parameter>\n<parameter=n>\n2\n</parameter>\n</function>",
+      ("<tool_call>\n<function=find>\n<parameter=q>\na, \"b\" "
+       "}\n</parameter>\n<parameter=n>\n2\n</parameter>\n</function>"),
       R"( to=functions.find<|channel|>commentary json<|message|>{"q": "a, \"b\" }", "n": 2}<|call|>)",
       R"(<|tool_call>call:find{n:2,q:<|"|>a, "b" }<|"|>}<tool_call|>)",
       R"(<function_calls>find(q="a, \"b\" }", n=2)</function_calls>)",
@@ -48,7 +48,7 @@ TEST(ToolCalls, PlainAnswersAndUnfinishedCallsAreNone) {
 }
 
 TEST(ToolCalls, AnyJumbleOfFormsIsReadToItsEnd) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 2000; ++trial) {
     std::string answer;
     for (int piece = 0; piece < 4; ++piece) {

@@ -48,7 +48,11 @@ export function liveCharts(screen: Screen, ids: string[], version: () => string)
       charts,
       figures.length > 0
         ? figures
-        : empty("No curves yet", "They begin with the first logged step."),
+        : h(
+            "div",
+            { class: "card" },
+            empty("No curves yet", "They begin with the first logged step."),
+          ),
     );
     point(pointer);
     return partial ? 0 : 1000;

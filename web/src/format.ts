@@ -39,9 +39,9 @@ export const titleOf = (job: Job): string => textOf(job.spec.run_name) || `Job $
 export const kindOf = (job: Job): string =>
   job.kind === "TRAIN" ? textOf(job.spec.method) || "sft" : job.kind.toLowerCase();
 
-/** A model on a disk goes by its folder. */
+/** Without its owner, or the folders above it. */
 export const modelOf = (job: Job): string =>
-  textOf(job.spec.model_name_or_path).replace(/^\/.*\//, "");
+  textOf(job.spec.model_name_or_path).replace(/.*\//, "");
 
 /** A file that came over HTTP is shown by its name, and not by its id. */
 export function settingOf(job: Job, key: string): string {

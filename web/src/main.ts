@@ -58,7 +58,7 @@ function showFrame(section: string, caller?: Token): void {
   );
   const themes = select(
     [
-      ["system", "System theme"],
+      ["system", "System"],
       ["light", "Light"],
       ["dark", "Dark"],
     ],

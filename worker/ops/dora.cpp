@@ -70,7 +70,7 @@ Tensor with_magnitudes(const KernelPlan& plan, const Tensor& y, const Tensor& x,
     }
   }
   skip_to(y.size(1));
-  const Tensor whole = pieces.size() == 1 ? pieces.front() : at::cat(pieces, -1);
+  Tensor whole = pieces.size() == 1 ? pieces.front() : at::cat(pieces, -1);
   if (drops) return whole;
   return projection.bias ? (projection.bias->value * (1 - whole)).addcmul(y, whole) : y * whole;
 }

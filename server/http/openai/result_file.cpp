@@ -18,7 +18,8 @@ using Figures = std::array<double, kColumns.size()>;
 Json metrics_under_openai_names(const v1::Event& event) {
   Json figures = {
       {"step", event.has_metrics() ? event.metrics().step() : event.evaluation().step()}};
-  const auto take = [&](const auto& metrics, const char* ours, std::vector<const char*> theirs) {
+  const auto take = [&](const auto& metrics, const char* ours,
+                        std::initializer_list<const char*> theirs) {
     for (const char* name : theirs) {
       if (metrics.contains(ours)) figures[name] = metrics.at(ours);
     }

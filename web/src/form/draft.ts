@@ -56,10 +56,13 @@ export class Draft {
   }
 
   get command(): string {
-    const flags = [...this.values].map(([key, value]) => {
+    const rankOf = (key: string): number =>
+      Number(key === "model_name_or_path") * 2 + Number(key.endsWith("_file"));
+    const entries = [...this.values].toSorted(([one], [other]) => rankOf(other) - rankOf(one));
+    const flags = entries.map(([key, value]) => {
       const words = Array.isArray(value) ? value : [this.text(key)];
       // A value that looks like a flag must be joined to its own.
-      return `--${key}${words[0]?.startsWith("--") ? "=" : " "}${words.map(quoted).join(" ")}`;
+      return `--${key.replace(/^model_name_or_path$/, "model")}${words[0]?.startsWith("--") ? "=" : " "}${words.map(quoted).join(" ")}`;
     });
     return ["hone submit", ...flags].join(" \\\n  ");
   }

@@ -73,10 +73,8 @@ export function tokensScreen(screen: Screen): void {
       await call("api/RevokeToken", { name: token.name });
       refresh();
     };
-    return (
-      !token.revoke_time &&
-      button("Revoke", act, { class: "small", "aria-label": `Revoke token ${idOf(token)}` })
-    );
+    if (token.revoke_time) return h("span", { class: "quiet" }, moment(token.revoke_time));
+    return button("Revoke", act, { class: "small", "aria-label": `Revoke token ${idOf(token)}` });
   };
   const refresh = poll(screen, async () => {
     show(
@@ -90,6 +88,7 @@ export function tokensScreen(screen: Screen): void {
         { title: "Role", cell: (token) => capital(token.role.toLowerCase()) },
         {
           title: "State",
+          style: "wide",
           cell: (token) => (token.revoke_time ? pill("Revoked", "") : pill("Active", "succeeded")),
         },
         {

@@ -24,7 +24,8 @@ def take_entries(key: str, value: object, scratch: Path) -> tuple[str, dict[str,
         given = dict(enumerate(given if isinstance(given, list | tuple) else [given]))
     if not isinstance(given, Mapping):
         raise Error(f"expected a dict of names and their rows, got {type(given).__name__}")
-    entries, files = {}, {}
+    entries = {}
+    files: dict[str, Path] = {}
     for number, (name, one) in enumerate(given.items()):
         entry = dict(one) if isinstance(one, Mapping) else {"path": one}
         own = _take_entry(entry, scratch / f"{key}-{number}.jsonl")

@@ -104,7 +104,7 @@ class Sweep:
 
 
 def _combinations(over: Mapping[str, Iterable[object]]) -> list[dict[str, object]]:
-    axes = {}
+    axes: dict[str, list[object]] = {}
     for key, values in over.items():
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
         if field_name(key) in (*axes, "hub_token") or not (
