@@ -55,8 +55,19 @@ std::vector<std::string> listed_paths(const std::string& text) {
   return paths;
 }
 
+// `save_to_disk` leaves the shards of an earlier save where they are.
+bool is_left_over(const fs::path& file) {
+  const fs::path folder = file.parent_path();
+  if (!fs::exists(folder / kSavedInfo)) return false;
+  const auto shards = Fields(read_optional_json(folder / kSavedState), folder / kSavedState)
+                          .find<std::vector<Json>>("_data_files");
+  return shards && std::ranges::count(*shards, Json{{"filename", file.filename()}}) == 0;
+}
+
 std::vector<std::string> rows_in(const std::string& key, const std::string& folder) {
   std::vector<std::string> names = rows_among(list_files(local_path(folder)));
+  std::erase_if(names,
+                [&](const std::string& name) { return is_left_over(local_path(folder) / name); });
   if (names.empty()) refuse("{}: {} holds no file of {}", key, folder, kDataFormats);
   return names;
 }

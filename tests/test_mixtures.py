@@ -84,6 +84,7 @@ def test_slices_of_a_saved_folder_are_those_of_datasets(tmp_path, taken, split):
 
 def test_arrow_files_and_patterns_of_paths(tmp_path, job, taken, files):
     rows = numbered(10, 30)
+    datasets.Dataset.from_list(rows * 2).save_to_disk(tmp_path / "one", num_shards=3)
     datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "one")
     pyarrow.feather.write_feather(pyarrow.Table.from_pylist(rows), tmp_path / "rows.feather")
     assert (

@@ -270,7 +270,7 @@ def test_chats_and_training_share_a_device_by_priority(start_cluster, endless, j
             next(chunks)
         assert cluster.ask("status", training)["state"] == "QUEUED"
     cluster.wait_for_step(training, 1)
-    with raises(openai.InternalServerError, match="higher priority"):
+    with raises(openai.InternalServerError, match="max_priority"):
         create(**asked)
 
     with create(**asked, stream=True, extra_body={"hone": {"priority": 1}}) as chunks:
@@ -280,6 +280,16 @@ def test_chats_and_training_share_a_device_by_priority(start_cluster, endless, j
         with raises(openai.APIError, match="made room for a higher priority"):
             list(chunks)
     cluster.hone("wait", urgent)
+
+
+def test_steady_chats_let_a_job_of_their_priority_have_its_turn(cluster, endless, job):
+    cluster.start_worker(model_root=Path(endless).parent)
+    create = openai_client(cluster).chat.completions.create
+    asked = dict(model=endless, messages=said("Hi"), max_tokens=4)
+    create(**asked)
+    training = openai_client(cluster).fine_tuning.jobs.retrieve
+    name = "ftjob-" + cluster.submit(**job)
+    eventually(lambda: create(**asked).choices and training(name).status == "succeeded", 30)
 
 
 def test_chats_go_on_after_a_crash_of_the_trainer_or_the_server(cluster, endless):

@@ -172,7 +172,12 @@ def test_a_job_from_its_file_to_its_model(service, client, model):
     for name in (job.fine_tuned_model, earlier, model):
         assert client.models.retrieve(name).id == name
     again = jobs.create(model=earlier, training_file=files["validation_file"], extra_body=SHORT)
+    with raises(openai.NotFoundError):
+        client.models.delete(f"ft:other:ada:count:{number}")
     assert client.models.delete(job.fine_tuned_model).deleted
+    keys = service.ask("status", again.hone["id"])["spec"]
+    clone = {"clone_of": int(again.hone["id"]), "keys": keys}
+    assert fetch(service, "POST", "/api/SubmitJob", clone, user="ada").status == 200
     assert (ended(client, again).status, again.model) == ("succeeded", earlier)
     with raises(openai.NotFoundError) as caught:
         client.models.retrieve(job.fine_tuned_model)
@@ -299,6 +304,23 @@ def test_retries_make_no_second_job_and_repeats_do(cluster, model):
     with raises(openai.ConflictError):
         client.fine_tuning.jobs.create(**asked, **keyed, seed=1)
     assert len(cluster.ask("jobs")) == 3
+    client.fine_tuning.jobs.cancel("ftjob-2")
+    never_arrived = {"x-stainless-retry-count": "1"}
+    assert client.fine_tuning.jobs.create(**asked, extra_headers=never_arrived).id == "ftjob-4"
+
+
+def test_rows_are_counted_alike_and_tokens_only_if_all_were_logged(client, model):
+    for end in ("\n", "\r\n", "\r"):
+        table = end.join(["prompt,completion", *["a,b"] * 25, ""]).encode()
+        file = client.files.create(file=("rows.csv", table), purpose="fine-tune").id
+        keys = {"hone": {"max_steps": 3, "logging_steps": 2, "lr_scheduler_type": "cosine"}}
+        job = client.fine_tuning.jobs.create(model=model, training_file=file, extra_body=keys)
+        assert job.hyperparameters.n_epochs == 4 and job.hone["keys"]["warmup_steps"] == 0.03
+    job = ended(client, job)
+    assert (job.status, job.trained_tokens) == ("succeeded", None)
+    blank = client.files.create(file=b"\n\n", purpose="fine-tune").id
+    job = ended(client, client.fine_tuning.jobs.create(model=model, training_file=blank))
+    assert job.error.code == "invalid_training_file"
 
 
 def test_a_user_reaches_only_their_own(service, client, model):

@@ -149,6 +149,7 @@ def test_keys_are_taken_or_refused_alike(client, service, keys, given, caplog, t
 
 def test_both_clients_find_the_same_files(client, service, keys, tmp_path):
     table = datasets.Dataset.from_list(ROWS)
+    table.save_to_disk(tmp_path / "saved" / "train", num_shards=2)
     datasets.DatasetDict(train=table, test=table).save_to_disk(tmp_path / "saved")
     (tmp_path / "loose" / ".hidden").mkdir(parents=True)
     for name in ("a.JSONL", "b.ndjson", "state.json", "README.txt", ".hidden/c.jsonl", "notes.md"):

@@ -156,7 +156,7 @@ def test_a_llama_factory_recipe_finds_its_data_in_its_catalogue(tmp_path):
         ("base_model: m\nrl: orpo", "Hone has no orpo"),
         ("stage: ppo", "Hone has no ppo"),
         ("stage: sft\nfinetuning_type: freeze", "and no freeze"),
-        ("base_model: m\nnum_epochs: many", "is not in the form of a recipe"),
+        ("base_model: m\nnum_epochs: many", "num_epochs: expected a number"),
         ("model_name_or_path: m", "is a job file as it is"),
         ("- a list", "expected lines of `key: value`"),
     ],
@@ -167,3 +167,20 @@ def test_what_would_train_something_else_is_refused(tmp_path, text, words):
         "init", "--from", tmp_path / "recipe.yaml", output=tmp_path / "job.yaml"
     )
     assert not (tmp_path / "job.yaml").exists()
+
+
+def test_each_data_sets_names_are_carried_over(tmp_path):
+    mappings = {"role": "speaker", "content": "value"}
+    sets = [
+        {"path": "a/b", "type": "completion", "field": "body"},
+        {"path": "a/c", "type": "completion", "field": "words"},
+        {"path": "a/d", "roles": {"user": ["guest"]}, "message_property_mappings": mappings},
+        {"path": "a/e", "roles": {"assistant": ["agent"]}},
+    ]
+    file = tmp_path / "recipe.yaml"
+    file.write_text(yaml.safe_dump({"base_model": "a/m", "num_epochs": "2", "datasets": sets}))
+    hone("init", "--from", file, output=tmp_path / "job.yaml")
+    job = yaml.safe_load((tmp_path / "job.yaml").read_text())
+    assert (job["dataset_text_field"], job["num_train_epochs"]) == ("body", 2)
+    assert job["rename_columns"] == {"words": "body", "speaker": "role"}
+    assert job["rename_roles"] == {"guest": "user", "agent": "assistant"}

@@ -116,7 +116,7 @@ def from_python(cluster, folder, *keys):
 def test_the_whole_story(cluster, tmp_path, monkeypatch, size, tell):
     cluster.start_worker(threads=len(os.sched_getaffinity(0)))
     if size == "real":
-        keys = plan(tmp_path, SMOLLM, [1e-7, 3e-4], steps=20)
+        keys = plan(tmp_path, SMOLLM, [1e-7, 2e-3], steps=30)
     else:
         keys = plan(tmp_path, methods.make_writer(tmp_path / "model"), [1e-5, 2e-2], steps=40)
     with WritableHub(part_bytes=1 << 26) as hub:

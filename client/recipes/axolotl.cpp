@@ -39,8 +39,7 @@ void take_columns(Recipe& recipe, Json& entry, const std::string& place) {
   const Json type = entry.value("type", Json());
   entry.erase("type");
   if (type.is_object()) entry.update(type);
-  if (type == "completion" && entry.contains("field"))
-    recipe.set("dataset_text_field", entry["field"]);
+  if (type == "completion") recipe.name_text_column(entry.value("field", "text"));
   entry.erase("field");
   if (entry.value("field_messages", Json()) == "conversations") entry.erase("field_messages");
   for (const std::string column : {"messages", "instruction", "input", "output", "system", "tools",
@@ -50,13 +49,18 @@ void take_columns(Recipe& recipe, Json& entry, const std::string& place) {
   }
   const Json roles = entry.value("roles", Json::object());
   entry.erase("roles");
-  Json renamed = Json::object();
   for (const auto& [ours, names] : roles.items()) {
-    for (const std::string theirs : names) {
-      if (theirs != ours) renamed[theirs] = ours;
-    }
+    for (const Json& theirs : names) recipe.rename_role(theirs, ours);
   }
-  if (!renamed.empty()) recipe.set("rename_roles", renamed);
+  const Json mappings = entry.value("message_property_mappings", Json());
+  for (const auto& [ours, theirs] : mappings.items()) entry["message_field_" + ours] = theirs;
+  entry.erase("message_property_mappings");
+  // Hone knows ShareGPT's names by itself.
+  for (const auto& [ours, known] : {std::pair("role", "from"), std::pair("content", "value")}) {
+    const std::string key = std::string("message_field_") + ours;
+    if (entry.value(key, Json()) != known) recipe.rename_column(entry.value(key, Json()), ours);
+    entry.erase(key);
+  }
   if (!type.is_string() || type == "completion" ||
       type.get<std::string>().starts_with("chat_template"))
     return;
@@ -70,9 +74,6 @@ Json entry_for(Recipe& recipe, Json theirs, const std::string& place) {
   take_columns(recipe, theirs, place);
   // Hone finds these by itself.
   const Json usual = {{"ds_type", nullptr},
-                      {"message_property_mappings", nullptr},
-                      {"message_field_role", nullptr},
-                      {"message_field_content", nullptr},
                       {"roles_to_train", Json::array({"assistant"})},
                       {"train_on_eos", "turn"}};
   Json ours = Json::object();
@@ -131,10 +132,10 @@ void take_special_tokens(Recipe& recipe) {
 }
 
 void take_intervals(Recipe& recipe) {
-  const double epochs = recipe.take("num_epochs", 1);
+  const double epochs = recipe.take_number("num_epochs", 1);
   recipe.set("num_train_epochs", epochs);
   for (const std::string kind : {"eval", "save"}) {
-    const double an_epoch = recipe.take(kind + "s_per_epoch", 0);
+    const double an_epoch = recipe.take_number(kind + "s_per_epoch", 0);
     if (an_epoch == 1) recipe.set(kind + "_strategy", "epoch");
     if (an_epoch > 1 && an_epoch * epochs > 1) recipe.set(kind + "_steps", 1 / (an_epoch * epochs));
   }

@@ -1,4 +1,6 @@
 // The keys and defaults of LLaMA-Factory that have no plain synonym, and its dataset_info.json.
+#include <cmath>
+
 #include "client/recipes/recipe.h"
 #include "common/base/text.h"
 
@@ -76,10 +78,9 @@ class Catalogue {
       ours["name"] = *subset;
     if (const auto inner = theirs.find<std::string>("folder"); id && inner)
       ours["data_dir"] = *inner;
-    const std::int64_t rows =
-        std::min(most_rows_, theirs.get<std::int64_t>("num_samples", INT64_MAX));
+    const double rows = std::min(most_rows_, theirs.get("num_samples", HUGE_VAL));
     ours["split"] = theirs.get<std::string>("split", "train") +
-                    (rows < INT64_MAX ? fmt::format("[:{}]", rows) : "");
+                    (std::isfinite(rows) ? fmt::format("[:{:.0f}]", rows) : "");
     take_names(theirs.get("columns", Json::object()), theirs.get("tags", Json::object()));
     return ours;
   }
@@ -105,7 +106,7 @@ class Catalogue {
 
   Recipe& recipe_;
   bool is_plain_text_;
-  std::int64_t most_rows_ = recipe_.take("max_samples", INT64_MAX);
+  double most_rows_ = recipe_.take_number("max_samples", HUGE_VAL);
   fs::path folder_;
   Json entries_;
   Json roles_ = Json::object();

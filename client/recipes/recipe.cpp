@@ -1,5 +1,6 @@
 #include "client/recipes/recipe.h"
 
+#include <absl/strings/numbers.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -28,7 +29,7 @@ Recipe Recipe::translate(const fs::path& file) try {
         file.string());
   }
   recipe.carry_over_the_rest();
-  if (!recipe.renames_.empty()) recipe.set("rename_columns", recipe.renames_);
+  for (const auto& [key, names] : recipe.renames_.items()) recipe.set(key, names);
   return recipe;
 } catch (const Json::exception& error) {
   refuse("{} is not in the form of a recipe: {}", file.string(), describe(error));
@@ -38,6 +39,15 @@ Json Recipe::take(const std::string& key, const Json& usual) {
   const Json value = keys_.value(key, Json());
   keys_.erase(key);
   return value.is_null() ? usual : value;
+}
+
+double Recipe::take_number(const std::string& key, double usual) {
+  const Json value = take(key);
+  if (value.is_null()) return usual;
+  double number = 0;
+  if (!absl::SimpleAtod(value.is_string() ? value.get<std::string>() : value.dump(), &number))
+    refuse("{}: {}: expected a number, got {}", file_.string(), key, value.dump());
+  return number;
 }
 
 void Recipe::assume(const std::string& key, const Json& value) {
@@ -69,13 +79,28 @@ void Recipe::drop_starting_with(const std::vector<std::string>& starts) {
     leave_out(fmt::to_string(fmt::join(dropped, ", ")), "the result does not depend on that");
 }
 
-void Recipe::rename_column(const Json& theirs, const std::string& ours) {
+void Recipe::rename(const std::string& key, const char* noun, const Json& theirs,
+                    const std::string& ours) {
   if (theirs.is_null() || theirs == ours) return;
   const std::string name = theirs;
-  if (renames_.value(name, ours) != ours)
-    return leave_out("the column " + name,
-                     "it cannot be both " + renames_[name].get<std::string>() + " and " + ours);
-  renames_[name] = ours;
+  Json& taken = renames_[key][name];
+  if (!taken.is_null() && taken != ours)
+    return leave_out(fmt::format("the {} {}", noun, name),
+                     "it cannot be both " + taken.get<std::string>() + " and " + ours);
+  taken = ours;
+}
+
+void Recipe::rename_column(const Json& theirs, const std::string& ours) {
+  rename("rename_columns", "column", theirs, ours);
+}
+
+void Recipe::rename_role(const Json& theirs, const std::string& ours) {
+  rename("rename_roles", "role", theirs, ours);
+}
+
+void Recipe::name_text_column(const std::string& theirs) {
+  if (!spec().has_dataset_text_field()) return set("dataset_text_field", theirs);
+  rename_column(theirs, spec().dataset_text_field());
 }
 
 void Recipe::take_template(const std::string& key) {

@@ -25,6 +25,8 @@ class Recipe {
   const fs::path& file() const { return file_; }
   // Gives a key's value once.
   Json take(const std::string& key, const Json& usual = nullptr);
+  // Also one in quotes.
+  double take_number(const std::string& key, double usual);
   // Adds a key of the recipe's own that it lacks.
   void assume(const std::string& key, const Json& value);
   // Sets a key of Hone's, unless the value is null or Hone refuses it.
@@ -32,17 +34,22 @@ class Recipe {
   void leave_out(const std::string& key, const std::string& why);
   // Any key that starts so only chooses how fast the other program runs, or what it shows.
   void drop_starting_with(const std::vector<std::string>& starts);
-  // For `rename_columns`, which all of a job's data sets share.
+  // All of a job's data sets share these three.
   void rename_column(const Json& theirs, const std::string& ours);
+  void rename_role(const Json& theirs, const std::string& ours);
+  void name_text_column(const std::string& theirs);
   void take_template(const std::string& key);
   void learn_prompts_if(const std::string& key);
 
  private:
   explicit Recipe(const fs::path& file);
   void carry_over_the_rest();
+  void rename(const std::string& key, const char* noun, const Json& theirs,
+              const std::string& ours);
 
   fs::path file_;
   Json keys_;
+  // By the key that takes them.
   Json renames_ = Json::object();
   spec::Parsed parsed_;
   std::vector<std::string> left_out_;

@@ -1,11 +1,13 @@
 #include "server/http/job_keys.h"
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
 
 #include "common/base/hash.h"
 #include "common/formats/data_format.h"
 #include "common/spec/data_parts.h"
+#include "common/spec/job_reference.h"
 #include "common/spec/resolve.h"
 #include "server/service/job_queue.h"
 
@@ -33,26 +35,27 @@ std::string tuned_model_name(const v1::Job& job, std::optional<std::int64_t> ste
                      step ? fmt::format(":{}{}", kStepPrefix, *step) : "");
 }
 
-std::string model_reference(const std::string& name) {
+std::string model_reference(const Call& call, const std::string& name) {
   if (!name.starts_with("ft:")) return name;
   const std::vector<std::string> words = absl::StrSplit(name, ':');
-  if (words.size() == 5) return fmt::format("job:{}", number_in(words[4], ""));
-  if (words.size() == 6)
-    return fmt::format("job:{}@{}", number_in(words[4], ""),
-                       number_in(words[5], std::string(kStepPrefix)));
+  if (words.size() >= 5) {
+    const JobId id = number_in(words[4], "");
+    std::optional<std::int64_t> step;
+    if (words.size() > 5) step = number_in(words[5], std::string(kStepPrefix));
+    if (tuned_model_name(JobQueue(call.server, call.caller).get(id), step) == name)
+      return spec::JobReference{std::to_string(id), step}.text();
+  }
   fail(Code::kNotFound, "{:?} is not the name of a model that this server has tuned", name);
 }
 
-void set_keys(spec::Parsed& parsed, const Json& keys) {
+void set_keys(const Call& call, spec::Parsed& parsed, const Json& keys) {
   Problems problems;
   for (const auto& entry : keys.items()) {
     const bool may_be_model =
         entry.value().is_string() &&
         (entry.key().ends_with("_name_or_path") || entry.key() == spec::kResumeKey);
-    problems.collect([&] {
-      spec::set_key(parsed, entry.key(),
-                    may_be_model ? Json(model_reference(entry.value())) : entry.value());
-    });
+    const Json value = may_be_model ? Json(model_reference(call, entry.value())) : entry.value();
+    problems.collect([&] { spec::set_key(parsed, entry.key(), value); });
   }
   const v1::JobSpec& given = parsed.spec;
   if (given.has_reward_command() || !given.reward_funcs().empty())
@@ -63,7 +66,11 @@ void set_keys(spec::Parsed& parsed, const Json& keys) {
     problems.add("report_to needs a client that follows the job, and HTTP has none");
   if (given.has_output_dir())
     parsed.notices.emplace_back("output_dir has no effect: the result stays on the server");
-  problems.refuse_if_any();
+  try {
+    problems.refuse_if_any();
+  } catch (const Error& error) {
+    throw ApiError(400, error.what(), "hone");
+  }
 }
 
 void attach_files(const Call& call, v1::Job& job) {
@@ -86,16 +93,18 @@ void attach_files(const Call& call, v1::Job& job) {
 
 // OpenAI's clients send no key, but count their tries.
 std::string request_id_of(const Request& request) {
-  constexpr Seconds kLongestRetry{3600};
+  constexpr double kSecondsBetweenTries = 60;
   if (const std::string key = request.head.header("idempotency-key"); !key.empty())
     return "http/key/" + sha256(key);
   const std::string prefix = fmt::format("http/{}/", sha256(request.body));
-  const std::string retries = request.head.header("x-stainless-retry-count");
+  int retries = 0;
+  double timeout = 0;
+  if (!absl::SimpleAtod(request.head.header("x-stainless-read-timeout"), &timeout)) timeout = 600;
   const Call& call = request.call();
-  const std::optional<std::string> earlier =
-      retries.empty() || retries == "0"
-          ? std::nullopt
-          : JobQueue(call.server, call.caller).recent_request(prefix, kLongestRetry);
+  std::optional<std::string> earlier;
+  if (absl::SimpleAtoi(request.head.header("x-stainless-retry-count"), &retries) && retries > 0)
+    earlier = JobQueue(call.server, call.caller)
+                  .recent_request(prefix, retries * Seconds(timeout + kSecondsBetweenTries));
   // A try that the client has given up on must not follow the next.
   call.require_present();
   return earlier.value_or(prefix + random_id());

@@ -34,12 +34,20 @@ bool ChatExchanges::Exchange::is_broken_off(const std::string& present_lease) co
   return last_push_ > 0 && pieces_.empty() && lease_id_ != present_lease;
 }
 
+bool ChatExchanges::Exchange::is_held_back() const {
+  const std::lock_guard lock(all_.mutex_);
+  const auto line = all_.lines_.find(job_);
+  return lease_id_.empty() && line != all_.lines_.end() && line->second.makes_way;
+}
+
 ChatExchanges::Line& ChatExchanges::line_of(JobId job) {
   return lines_.try_emplace(job, Line{.last_used = clock_()}).first->second;
 }
 
 v1::PullChatsResponse ChatExchanges::pull(const JobRecord& record,
-                                          const v1::PullChatsRequest& request) {
+                                          const v1::PullChatsRequest& request, bool has_rival) {
+  // A free device would have taken the rival by then.
+  constexpr Seconds kRivalsWait{2};
   v1::PullChatsResponse response;
   const std::set known(request.known_ids().begin(), request.known_ids().end());
   const std::lock_guard lock(mutex_);
@@ -47,7 +55,14 @@ v1::PullChatsResponse ChatExchanges::pull(const JobRecord& record,
     if (!by_id_.contains(id)) response.add_dropped_ids(id);
   }
   if (record.job().stopping() != v1::Interruption::CAUSE_UNSPECIFIED) return response;
-  for (std::size_t bytes = 0; Exchange * exchange : line_of(job_id(record.job().name())).waiting) {
+  Line& line = line_of(job_id(record.job().name()));
+  line.rival_since = has_rival ? std::optional(line.rival_since.value_or(clock_())) : std::nullopt;
+  line.makes_way = has_rival && clock_() - *line.rival_since > kRivalsWait;
+  if (line.makes_way) {
+    response.set_leave(std::cmp_equal(known.size(), response.dropped_ids_size()));
+    return response;
+  }
+  for (std::size_t bytes = 0; Exchange * exchange : line.waiting) {
     if (bytes >= limits::kBatchBytes) break;
     if (exchange->last_push_ > 0 || known.contains(exchange->chat_.id())) continue;
     exchange->lease_id_ = record.lease_id();

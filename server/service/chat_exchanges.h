@@ -28,6 +28,8 @@ class ChatExchanges {
     std::vector<v1::ChatPiece> take(Seconds timeout);
     // Whether its answers have begun under another lease, and so will not be finished.
     bool is_broken_off(const std::string& present_lease) const;
+    // Whether it waits for a job that is making way for another.
+    bool is_held_back() const;
 
    private:
     friend class ChatExchanges;
@@ -46,8 +48,10 @@ class ChatExchanges {
   ChatExchanges(std::function<Seconds()> clock, Notifier& notifier)
       : clock_(std::move(clock)), notifier_(notifier) {}
 
-  // For the holder of the job's lease. A job that is stopping gets no new chat.
-  v1::PullChatsResponse pull(const JobRecord& record, const v1::PullChatsRequest& request);
+  // For the holder of the job's lease. A job gets no new chat while it is stopping, or once it has
+  // had a rival for its device for a while. It then leaves as soon as its answers have ended.
+  v1::PullChatsResponse pull(const JobRecord& record, const v1::PullChatsRequest& request,
+                             bool has_rival);
   // Passes over the pieces of chats that were not given out under that lease to that user.
   void push(const v1::PushChatsRequest& request, const std::string& user);
 
@@ -60,6 +64,8 @@ class ChatExchanges {
     // Oldest first.
     std::list<Exchange*> waiting;
     Seconds last_used;
+    std::optional<Seconds> rival_since;
+    bool makes_way = false;
   };
   Line& line_of(JobId job);
 

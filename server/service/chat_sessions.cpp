@@ -54,19 +54,25 @@ void move_template_variables(v1::JobSpec& settings, v1::Chat& chat) {
   chat.set_row(row.dump());
 }
 
-bool is_device_wanted(ServerState& server, const JobRecord& holder) {
-  for (const v1::Worker& worker : server.fleet.workers()) {
-    if (worker.name() != holder.job().worker()) continue;
-    const auto device = std::ranges::find(worker.devices(), holder.device(), &v1::Device::id);
-    if (worker.draining() || device == worker.devices().end()) return true;
-    const auto suits = [&](const v1::Job& job) {
-      return !why_not(job, worker, *device) && !server.scorers.lacks_one(job);
-    };
-    return server.store.read([&](Tables& tables) {
-      return !tables.jobs.waiting(v1::Job::QUEUED, INT64_MIN, 1, suits).empty();
-    });
-  }
-  return false;
+// The first job that waits for the holder's device.
+std::optional<v1::Job> find_rival(ServerState& server, const JobRecord& holder) {
+  const std::vector<v1::Worker> workers = server.fleet.workers();
+  const auto worker = std::ranges::find(workers, holder.job().worker(), &v1::Worker::name);
+  if (worker == workers.end()) return std::nullopt;
+  const auto device = std::ranges::find(worker->devices(), holder.device(), &v1::Device::id);
+  if (device == worker->devices().end()) return std::nullopt;
+  const auto suits = [&](const v1::Job& job) {
+    return !why_not(job, *worker, *device) && !server.scorers.lacks_one(job) &&
+           find_obstacle(job, workers).empty() && !(is_cpu(*device) && waits_for_gpu(job, workers));
+  };
+  const std::vector<JobRecord> first = server.store.read(
+      [&](Tables& tables) { return tables.jobs.waiting(v1::Job::QUEUED, INT64_MIN, 1, suits); });
+  return first.empty() ? std::nullopt : std::optional(first.front().job());
+}
+
+bool outranks(const v1::Job& one, const v1::Job& other) {
+  return one.owner() == other.owner() ? one.spec().priority() > other.spec().priority()
+                                      : shared_priority(one) > shared_priority(other);
 }
 
 // Unless it has come to life again since `seen`.
@@ -165,12 +171,13 @@ void ChatCall::check_job() {
   // It was leaving as this chat came.
   if (!record.has_job() || job.state() == v1::Job::SUCCEEDED) return join();
 
-  if (!record.lease_id().empty()) since_served_ = {};
-  if (Seconds(since_served_.seconds()) > server.options.chat_wait)
-    fail(Code::kUnavailable,
-         "the model has waited {:g} s for a device: {}. With a higher priority, a chat displaces "
-         "training",
-         server.options.chat_wait.count(), JobQueue(server, call_.caller).get(id).waiting_reason());
+  if (!record.lease_id().empty() && !exchange_->is_held_back()) since_served_ = {};
+  if (Seconds(since_served_.seconds()) <= server.options.chat_wait) return;
+  const std::string reason = JobQueue(server, call_.caller).get(id).waiting_reason();
+  fail(Code::kUnavailable,
+       "the model has waited {:g} s for a device: {}. A chat displaces only jobs under its "
+       "hone.priority, which against other users counts up to its token's max_priority",
+       server.options.chat_wait.count(), reason.empty() ? "another job's turn has come" : reason);
 }
 
 v1::PullChatsResponse pull_chats(const Call& call, const v1::PullChatsRequest& request) {
@@ -180,11 +187,12 @@ v1::PullChatsResponse pull_chats(const Call& call, const v1::PullChatsRequest& r
     return require_lease(tables.jobs.find(id), request.lease().id(), call.caller, 0);
   });
   if (record.job().kind() != v1::Job::CHAT) refuse("job {} is not of the kind CHAT", id);
-  v1::PullChatsResponse response = server.chats.pull(record, request);
-  const Seconds idle = server.chats.idle_time(id);
-  response.set_leave(response.chats().empty() &&
-                     (idle > server.options.chat_idle ||
-                      (idle > kBetweenChats / 4 && is_device_wanted(server, record))));
+  const bool is_drained = server.fleet.is_draining(record.job().worker());
+  const std::optional<v1::Job> rival = find_rival(server, record);
+  v1::PullChatsResponse response =
+      server.chats.pull(record, request, is_drained || (rival && !outranks(record.job(), *rival)));
+  const Seconds patience = rival ? kBetweenChats / 4 : server.options.chat_idle;
+  if (response.chats().empty() && server.chats.idle_time(id) > patience) response.set_leave(true);
   return response;
 }
 

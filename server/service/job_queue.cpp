@@ -132,7 +132,10 @@ std::optional<std::string> JobQueue::recent_request(const std::string& prefix, S
     const std::optional<std::string> id = tables.jobs.last_request(caller_.user(), prefix);
     const auto record = tables.jobs.find_by_request(caller_.user(), id.value_or(""));
     const double oldest = seconds_of(timestamp_now()) - age.count();
-    return record && seconds_of(record->job().create_time()) > oldest ? id : std::nullopt;
+    return record && record->job().state() != v1::Job::CANCELLED &&
+                   seconds_of(record->job().create_time()) > oldest
+               ? id
+               : std::nullopt;
   });
 }
 

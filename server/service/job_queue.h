@@ -21,7 +21,8 @@ class JobQueue {
   Submission check(const v1::Job& given) const;
   JobRecord create(const Submission& submission, const std::string& request_id) const;
   // For a client that repeats a request without naming it: the request id of the caller's newest
-  // job among those whose ids begin so, if that job is younger than `age`.
+  // job among those whose ids begin so, if that job is younger than `age`. One that was
+  // cancelled is known to its owner, and does not count.
   std::optional<std::string> recent_request(const std::string& prefix, Seconds age) const;
   // Of `jobs/{number}` or `jobs/{run_name}`. Among runs of that name, the caller's own count first.
   JobId id_of(const std::string& name) const;

@@ -62,7 +62,7 @@ void IncomingFile::append(std::string_view bytes) {
   }
   draft_.append(bytes);
   for (const char byte : bytes) {
-    if (byte == '\n') is_in_line_ = false;
+    if (byte == '\n' || byte == '\r') is_in_line_ = false;
     if (!is_in_line_ && absl::ascii_isgraph(byte)) {
       is_in_line_ = true;
       ++lines_;

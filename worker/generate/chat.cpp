@@ -57,7 +57,7 @@ data::Decoding decoding_for(const OpenChat& open, const data::EncodedRow& row) {
   if (std::ssize(open.prompt) >= decoding.max_length)
     throw TooLong(Code::kInvalidArgument,
                   fmt::format("the messages have {} tokens, which leaves no room for an answer "
-                              "within the model's {}",
+                              "within a context of {}",
                               open.prompt.size(), decoding.max_length));
   decoding.sampling = asked;
   decoding.max_new_tokens = asked.has_max_new_tokens() ? asked.max_new_tokens() : INT32_MAX;

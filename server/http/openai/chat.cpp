@@ -60,7 +60,7 @@ auto naming_the_model(const Work& work) try {
 class ChatCompletion {
  public:
   explicit ChatCompletion(const Request& request)
-      : asked_(Parameters(request.json())),
+      : asked_(request.call(), Parameters(request.json())),
         call_(request.call(), asked_.settings, asked_.wants_base, asked_.chat),
         answers_(asked_.chat.generation().n()) {}
 

@@ -93,7 +93,7 @@ v1::Generation read_sampling(Parameters& body) {
 
 }  // namespace
 
-ChatRequest::ChatRequest(Parameters body) : model(body.required_text("model")) {
+ChatRequest::ChatRequest(const Call& call, Parameters body) : model(body.required_text("model")) {
   refuse_what_is_lacking(body);
   Json row = {{"messages", read_messages(body)}};
   if (const Json tools = read_tools(body); !tools.empty()) row["tools"] = tools;
@@ -116,12 +116,12 @@ ChatRequest::ChatRequest(Parameters body) : model(body.required_text("model")) {
   constexpr std::string_view kBase = "base:";
   wants_base = model.starts_with(kBase);
   spec::Parsed parsed;
-  set_keys(parsed, body.object("hone").whole());
+  set_keys(call, parsed, body.object("hone").whole());
   if (parsed.spec.has_model_name_or_path()) body.refuse("model", "is also given in hone");
   if (!parsed.notices.empty()) body.refuse("hone", "has a key too many: " + parsed.notices.front());
   settings = parsed.spec;
   settings.set_model_name_or_path(wants_base ? "job:" + model.substr(kBase.size())
-                                             : model_reference(model));
+                                             : model_reference(call, model));
   body.refuse_unread();
 }
 

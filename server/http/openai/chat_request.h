@@ -8,7 +8,7 @@ namespace hone::server::http {
 // The body of a request for a chat completion, in Hone's terms.
 struct ChatRequest {
   // Refuses, by name, whatever Hone cannot honour.
-  explicit ChatRequest(Parameters body);
+  ChatRequest(const Call& call, Parameters body);
 
   // As it was given.
   std::string model;

@@ -81,6 +81,8 @@ Response list_user_files(Request& request) {
   const std::string order = query.text("order").value_or("desc");
   if (order != "asc" && order != "desc") query.refuse("order", "must be asc or desc");
   const std::string purpose = query.text("purpose").value_or("");
+  if (purpose == "fine-tune-results")
+    query.refuse("purpose", "cannot list result files; each job names its own in result_files");
   const Listing listing(query, kFilePrefix, 10'000, 10'000);
   return listing.fill(UserFiles(request.call())
                           .list({{}, purpose, order == "asc", listing.after(), listing.to_fetch()}),

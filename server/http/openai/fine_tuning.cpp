@@ -6,6 +6,7 @@
 #include "common/spec/adapters.h"
 #include "common/spec/data_parts.h"
 #include "common/spec/job_reference.h"
+#include "common/spec/keys.h"
 #include "common/spec/resolve.h"
 #include "server/http/job_keys.h"
 #include "server/http/openai/hyperparameters.h"
@@ -31,8 +32,11 @@ Json error_object(const Job& job) {
   if (job.state() != Job::FAILED) return nullptr;
   for (const auto& [key, theirs] : {std::pair(spec::kTrainKey, "training_file"),
                                     std::pair(spec::kValidationKey, "validation_file")}) {
+    const std::string id = field_to_json(job.spec(), spec::find_field(key));
     for (const v1::File& file : inputs_under(job, key)) {
-      if (job.attempt() == 0 && job.state_reason().find(file.path()) != std::string::npos)
+      const bool is_named = job.state_reason().find(file.path()) != std::string::npos ||
+                            job.state_reason().find(id + ":") != std::string::npos;
+      if (job.attempt() == 0 && is_named)
         return {{"code", fmt::format("invalid_{}", theirs)},
                 {"message", job.state_reason()},
                 {"param", theirs}};
@@ -59,7 +63,9 @@ Json job_object(const Job& job) {
        has_succeeded && spec::trains(keys) ? Json(tuned_model_name(job)) : Json()},
       {"organization_id", job.owner()},
       {"result_files", has_succeeded ? Json::array({kResultPrefix + id}) : Json::array()},
-      {"trained_tokens", has_succeeded ? Json(job.progress().tokens()) : Json()},
+      {"trained_tokens", has_succeeded && job.progress().step() == job.step()
+                             ? Json(job.progress().tokens())
+                             : Json()},
       {"training_file", keys.has_train_file() ? keys.train_file() : keys.dataset_name()},
       {"validation_file", keys.has_validation_file() ? Json(keys.validation_file()) : Json()},
       {"seed", keys.seed()},
@@ -72,6 +78,7 @@ Json job_object(const Job& job) {
        {{"id", id},
         {"state", Job::State_Name(job.state())},
         {"reason", job.waiting_reason().empty() ? job.state_reason() : job.waiting_reason()},
+        {"is_pausing", job.stopping() == v1::Interruption::PAUSED},
         {"step", job.step()},
         {"total_steps", job.summary().total_steps()},
         {"keys", to_json(keys)}}}};
@@ -85,7 +92,8 @@ std::int64_t check_file_id(const Call& call, Parameters& body, const std::string
   const bool has_lines =
       !file.content().path().ends_with(".gz") &&
       (!format.kind || format.ending == ".jsonl" || format.kind == DataFormat::Kind::kCsv);
-  return has_lines ? file.lines() : 0;
+  const std::int64_t header = format.kind == DataFormat::Kind::kCsv ? 1 : 0;
+  return has_lines ? std::max<std::int64_t>(file.lines() - header, 0) : 0;
 } catch (const Error& error) {
   if (error.code() != Code::kNotFound) throw;
   body.refuse(name, fmt::format("is not valid: {}", error.what()));
@@ -129,7 +137,8 @@ Response create_job(Request& request) {
     (*job.mutable_metadata())[entry.key()] = metadata.text(entry.key()).value_or("");
 
   spec::Parsed parsed;
-  set_keys(parsed, keys_in(body));
+  body.integer("seed", 0, INT64_MAX);
+  set_keys(request.call(), parsed, keys_in(body));
   apply_hyperparameters(body, {rows, is_adapter(queue, parsed.spec.model_name_or_path())},
                         parsed.spec);
   body.refuse_unread();

@@ -125,7 +125,8 @@ void apply_hyperparameters(Parameters& body, const TuningFacts& facts, v1::JobSp
            asked.integer("batch_size", 1, 1 << 20).value_or(usual_batch(facts.rows)) * answers);
   asked.refuse_unread();
 
-  if (!keys.has("warmup_ratio") && !keys.has("lr_scheduler_type"))
+  if (!keys.has("warmup_ratio") && given.lr_scheduler_type() != "constant" &&
+      given.lr_scheduler_type() != "reduce_lr_on_plateau")
     keys.fall_back("warmup_steps", 0.03);
   if (!keys.has("logging_strategy")) keys.fall_back("logging_steps", 1);
   if (!keys.has("save_steps")) keys.fall_back("save_strategy", "epoch");

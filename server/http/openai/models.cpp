@@ -41,9 +41,10 @@ Json known_models(const Call& call) {
 }
 
 // The job of a tuned model, and the step if it is a checkpoint.
-std::pair<v1::Job, std::optional<std::int64_t>> find_tuned(const JobQueue& queue,
+std::pair<v1::Job, std::optional<std::int64_t>> find_tuned(const Call& call,
                                                            const std::string& name) try {
-  const auto reference = spec::JobReference::parse(model_reference(name));
+  const JobQueue queue(call.server, call.caller);
+  const auto reference = spec::JobReference::parse(model_reference(call, name));
   if (!reference) fail_without_model(name);
   const JobId id = queue.id_of("jobs/" + reference->job);
   v1::Job job = queue.get(id);
@@ -66,13 +67,13 @@ Response retrieve_model(Request& request) {
   for (const Json& model : name.starts_with("ft:") ? Json::array() : known_models(request.call())) {
     if (model["id"] == name) return model;
   }
-  const v1::Job job = find_tuned({request.call().server, request.call().caller}, name).first;
+  const v1::Job job = find_tuned(request.call(), name).first;
   return model_object(name, job, job.owner());
 }
 
 Response delete_model(Request& request) {
   const JobQueue queue(request.call().server, request.call().caller);
-  const auto [job, step] = find_tuned(queue, request.head.id);
+  const auto [job, step] = find_tuned(request.call(), request.head.id);
   queue.act(job_id(job.name()), [step = step](JobChange& change) {
     step ? change.remove_checkpoint(*step) : change.remove();
   });

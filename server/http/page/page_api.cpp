@@ -56,16 +56,27 @@ Response read_log_page(Request& request) {
   return Json{{"lines", lines}};
 }
 
-// A clone keeps the uploads of the keys that it leaves as they were. Those of `job:ID` are found
-// again.
-void inherit_inputs(const v1::Job& original, v1::Job& clone) {
+bool names_present_job(const JobQueue& queue, const Json& value) try {
+  const auto reference = spec::JobReference::parse(value.is_string() ? value : "");
+  if (!reference) return false;
+  const JobId id = queue.id_of("jobs/" + reference->job);
+  reference->step ? void(queue.checkpoint(id, *reference->step)) : void(queue.get(id));
+  return true;
+} catch (const Error& error) {
+  if (error.code() != Code::kNotFound) throw;
+  return false;
+}
+
+// A clone keeps the uploads of the keys that it leaves as they were. Those of a job that is still
+// there are found again, which gives the clone its lineage.
+void inherit_inputs(const JobQueue& queue, const v1::Job& original, v1::Job& clone) {
   for (const v1::File& file : original.inputs()) {
     const spec::Field* field =
         spec::find_field(file.path().substr(0, file.path().find_first_of("./")));
     if (!field) continue;
     const Json value = field_to_json(clone.spec(), field);
-    const bool is_kept = value == field_to_json(original.spec(), field) &&
-                         !spec::JobReference::parse(value.is_string() ? value : "");
+    const bool is_kept =
+        value == field_to_json(original.spec(), field) && !names_present_job(queue, value);
     if (is_kept) *clone.add_inputs() = file;
   }
 }
@@ -74,12 +85,12 @@ Response submit_form(Request& request) {
   const JobQueue queue(request.call().server, request.call().caller);
   Parameters body(request.json());
   spec::Parsed parsed;
-  set_keys(parsed, body.object("keys").whole());
+  set_keys(request.call(), parsed, body.object("keys").whole());
   v1::SubmitJobRequest submission;
   v1::Job& job = *submission.mutable_job();
   *job.mutable_spec() = parsed.spec;
   if (const auto original = body.integer("clone_of", 1, INT64_MAX))
-    inherit_inputs(queue.get(*original), job);
+    inherit_inputs(queue, queue.get(*original), job);
   if (const auto shown = body.integer("check", 0, 100)) {
     job.set_kind(v1::Job::CHECK);
     job.mutable_check()->set_show(static_cast<std::int32_t>(*shown));

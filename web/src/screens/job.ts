@@ -128,7 +128,7 @@ function overviewOf(job: Job): Child {
         timeOf(job),
         ["Loss", figure(job.metrics.loss)],
         ["Eval loss", figure(job.metrics.eval_loss)],
-        ["Tokens", job.progress ? count(job.progress.tokens) : "–"],
+        ["Tokens logged", job.progress ? count(job.progress.tokens) : "–"],
       ]),
   ];
 }

@@ -1,4 +1,4 @@
-import { call, getJob } from "../api";
+import { ApiError, call, getJob } from "../api";
 import { type Message, streamChat } from "../chat";
 import { h, show } from "../dom";
 import { counted, idOf, kindOf, modelOf, titleOf } from "../format";
@@ -18,7 +18,9 @@ import {
 
 /** One model's side of the conversation. */
 class Pane {
+  private static chunksSoFar = 0;
   readonly element: HTMLElement;
+  private frame = 0;
   private readonly turns = h("div", { class: "turns", tabindex: 0 });
   private messages: Message[] = [];
 
@@ -41,6 +43,12 @@ class Pane {
     show(this.turns, h("p", { class: "hint" }, "Its answers appear here."));
   }
 
+  /** Once a frame, however many chunks come. */
+  private scrollSoon(): void {
+    cancelAnimationFrame(this.frame);
+    this.frame = requestAnimationFrame(() => (this.turns.scrollTop = this.turns.scrollHeight));
+  }
+
   async ask(
     question: string,
     opening: Message[],
@@ -58,31 +66,41 @@ class Pane {
       h("div", { class: "question" }, question),
       h("div", { class: "answer" }, reasoning, text, footer),
     );
-    let isCut = false;
-    try {
-      this.turns.scrollTop = this.turns.scrollHeight;
-      for await (const { choices, usage } of streamChat(
-        { ...settings, model: this.model, messages: [...opening, ...asked] },
-        signal,
-      )) {
-        reasoning.append(choices[0]?.delta.reasoning_content ?? "");
-        text.append(choices[0]?.delta.content ?? "");
-        isCut ||= choices[0]?.finish_reason === "length";
+    const body = { ...settings, model: this.model, messages: [...opening, ...asked] };
+    const write = async (): Promise<void> => {
+      const before = Pane.chunksSoFar;
+      const [thought, said] = [reasoning.appendChild(new Text()), text.appendChild(new Text())];
+      let isCut = false;
+      try {
+        for await (const { choices, usage } of streamChat(body, signal)) {
+          Pane.chunksSoFar += 1;
+          thought.appendData(choices[0]?.delta.reasoning_content ?? "");
+          said.appendData(choices[0]?.delta.content ?? "");
+          isCut ||= choices[0]?.finish_reason === "length";
+          show(
+            footer,
+            usage &&
+              h(
+                "small",
+                {},
+                counted(usage.completion_tokens, "token"),
+                isCut && ", cut at the limit",
+              ),
+          );
+          this.scrollSoon();
+        }
+      } catch (error) {
+        // The other pane's model has had the only device.
+        if (error instanceof ApiError && error.status === 503 && Pane.chunksSoFar > before)
+          return write();
         show(
           footer,
-          usage &&
-            h(
-              "small",
-              {},
-              counted(usage.completion_tokens, "token"),
-              isCut && ", cut at the limit",
-            ),
+          signal.aborted ? h("small", {}, "Stopped") : notice("fault", messageOf(error)),
         );
-        this.turns.scrollTop = this.turns.scrollHeight;
       }
-    } catch (error) {
-      show(footer, signal.aborted ? h("small", {}, "Stopped") : notice("fault", messageOf(error)));
-    }
+    };
+    this.scrollSoon();
+    await write();
     if (text.isConnected && text.textContent)
       this.messages = [...asked, { role: "assistant", content: text.textContent }];
   }

@@ -73,15 +73,23 @@ def _rows_in(folder: Path) -> dict[str, Path]:
         for name in names
         if (names_rows(name) or _UNREADABLE_ROWS.search(name))
         and not _BESIDE_ROWS.search(name)
-        and not _is_saved_state(folder / name)
+        and not _is_beside_saved_rows(folder / name)
     }
     if not files:
         raise Error(f"{folder} holds no file of {TABLES['data_formats']}")
     return files
 
 
-def _is_saved_state(file: Path) -> bool:
-    return file.name == TABLES["saved_state"] and file.with_name(TABLES["saved_info"]).exists()
+def _is_beside_saved_rows(file: Path) -> bool:
+    """`save_to_disk` lists its shards in a file, and leaves those of an earlier save there too."""
+    state = file.with_name(TABLES["saved_state"])
+    if not state.exists() or not file.with_name(TABLES["saved_info"]).exists():
+        return False
+    try:
+        shards = json.loads(state.read_bytes()).get("_data_files")
+    except (ValueError, AttributeError):
+        raise Error(f"{state} is not a JSON object") from None
+    return file == state or (shards is not None and {"filename": file.name} not in shards)
 
 
 def _records(table: Any) -> object:
