@@ -42,7 +42,7 @@ def turn(role, text):
     return [{"role": role, "content": text}]
 
 
-def plan(folder, model, rates, steps):
+def plan(folder, model, rates, dpo_rate):
     """Answers are to begin with the new token. Both data sets teach it two endings, and DPO one."""
     words = methods.WORDS[:24]
     files = {
@@ -74,14 +74,15 @@ def plan(folder, model, rates, steps):
         model=str(model),
         added_tokens=[TOKEN],
         validation_file=files["held"],
-        max_steps=steps,
+        max_steps=40,
+        warmup_steps=5,
         datasets=[{"path": files["many"], "weight": 2}, {"path": files["few"], "weight": 1}],
     )
     dpo = common | dict(
         method="dpo",
         train_file=str(write_rows(folder / "pairs.jsonl", pairs)),
         max_steps=6,
-        learning_rate=rates[1] / 10,
+        learning_rate=dpo_rate,
         loss_type="sigmoid,sft",
     )
     return sft, {"learning_rate": rates}, dpo
@@ -116,9 +117,9 @@ def from_python(cluster, folder, *keys):
 def test_the_whole_story(cluster, tmp_path, monkeypatch, size, tell):
     cluster.start_worker(threads=len(os.sched_getaffinity(0)))
     if size == "real":
-        keys = plan(tmp_path, SMOLLM, [1e-7, 2e-3], steps=30)
+        keys = plan(tmp_path, SMOLLM, [1e-7, 1e-3], dpo_rate=2e-5)
     else:
-        keys = plan(tmp_path, methods.make_writer(tmp_path / "model"), [1e-5, 2e-2], steps=40)
+        keys = plan(tmp_path, methods.make_writer(tmp_path / "model"), [1e-5, 2e-2], dpo_rate=2e-3)
     with WritableHub(part_bytes=1 << 26) as hub:
         for name, value in hub.environment(tmp_path).items():
             monkeypatch.setenv(name, value)
