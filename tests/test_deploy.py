@@ -108,8 +108,8 @@ def test_compose_publishes_the_api_and_grafana_on_loopback_only(services):
         "server": ["127.0.0.1:7373", "127.0.0.1:7375"],
         "grafana": ["127.0.0.1:3000"],
     }
-    opened = compose(SERVER_ADDRESS="0.0.0.0", SERVER_PORT="1", GRAFANA_PORT="2")
-    assert published(opened) == {"server": ["0.0.0.0:1"], "grafana": ["127.0.0.1:2"]}
+    opened = compose(SERVER_ADDRESS="0.0.0.0", SERVER_PORT="1", GRAFANA_PORT="2", WEB_PORT="3")
+    assert published(opened) == {"server": ["0.0.0.0:1", "0.0.0.0:3"], "grafana": ["127.0.0.1:2"]}
     watchers = {name for name, each in services.items() if "watching" in each.get("networks", {})}
     assert watchers == {"server", "prometheus", "grafana"}
 
@@ -352,6 +352,10 @@ def test_the_programs_read_credentials_as_a_secret_volume_lays_them_out(tmp_path
 
 def test_an_images_build_sees_every_folder_of_the_programs():
     programs = (ROOT / "CMakeLists.txt").read_text().split("if(HONE_TESTS)\n  enable_testing")[0]
-    folders = {"cmake", *re.findall(r"^add_subdirectory\((\w+)\)", programs, re.MULTILINE)}
+    folders = {
+        "cmake",
+        "web/src",
+        *re.findall(r"^add_subdirectory\((\w+)\)", programs, re.MULTILINE),
+    }
     let_in = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     assert {name for name in let_in if not (ROOT / name).is_file()} == folders

@@ -12,6 +12,7 @@ from support import standin
 from support.api import Api
 from support.programs import ENDLESS, ROOT, eventually
 from support.prometheus import CONFIGURATION, promtool, watching
+from support.web import fetch
 
 GRAFANA = ROOT / "deploy" / "grafana"
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted(GRAFANA.glob("dashboards/*.json"))]
@@ -192,6 +193,7 @@ def test_prometheus_scrapes_a_real_job_and_every_query_finds_data(cluster, job, 
         cluster.start_worker()
         standin.start_monitored_worker(cluster, FAULT)
         cluster.refusal("status", "999")
+        assert fetch(cluster, "GET", "/v1/files/file-999").status == 404
         for query in ("hone_job_eval_loss", "hone_checkpoints_total > 1", "hone_gpu_power_watts"):
             eventually(lambda query=query: prometheus.now(query))
         eventually(lambda: prometheus.now("changes(hone_job_step[1h]) > 2"))
