@@ -117,7 +117,7 @@ def from_python(cluster, folder, *keys):
 def test_the_whole_story(cluster, tmp_path, monkeypatch, size, tell):
     cluster.start_worker(threads=len(os.sched_getaffinity(0)))
     if size == "real":
-        keys = plan(tmp_path, SMOLLM, [1e-7, 1e-3], dpo_rate=2e-5)
+        keys = plan(tmp_path, SMOLLM, [1e-7, 1e-3], dpo_rate=1e-4)
     else:
         keys = plan(tmp_path, methods.make_writer(tmp_path / "model"), [1e-5, 2e-2], dpo_rate=2e-3)
     with WritableHub(part_bytes=1 << 26) as hub:
