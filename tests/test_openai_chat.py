@@ -226,6 +226,23 @@ def test_harmless_values_and_errors_with_codes(create, base):
         assert caught.value.code == "model_not_found"
 
 
+def test_the_stand_in_for_a_gpu_answers_as_a_cpu_does(cluster, base):
+    rows = write_rows(cluster.folder / "rows.jsonl", LESSONS)
+    cluster.start_worker(model_root=base.parent)
+    cluster.start_worker(model_root=base.parent, device="standin")
+    keys = dict(model=base, train_file=rows, lora_r=4, learning_rate=1e-2, max_steps=10)
+    cluster.hone("wait", cluster.submit(**keys, backend="cpu"))
+
+    def chances(backend):
+        keys = {"hone": {"backend": backend, "dtype": "fp32"}}
+        answer = openai_client(cluster).chat.completions.create(
+            model="job:1", messages=said("Hi"), logprobs=True, **GREEDY, extra_body=keys
+        )
+        return [token.logprob for token in answer.choices[0].logprobs.content]
+
+    assert chances("cuda") == approx(chances("cpu"), abs=1e-4)
+
+
 def processor_time(worker):
     (trainer,) = children(worker)
     return sum(map(int, Path(f"/proc/{trainer}/stat").read_text().split()[13:15]))
