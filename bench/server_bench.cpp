@@ -10,7 +10,7 @@
 #include "common/base/process.h"
 #include "common/base/program.h"
 #include "common/base/stopwatch.h"
-#include "common/hub/http.h"
+#include "common/net/http.h"
 #include "hone/v1/worker_service.grpc.pb.h"
 
 namespace hone::bench {
@@ -273,13 +273,13 @@ class Bench {
  private:
   std::string http_address() const { return fmt::format("127.0.0.1:{}", flags_.http_port); }
 
-  hub::Response fetch(const std::string& path, const std::string& body = "") const {
-    const hub::Request request{
+  net::Response fetch(const std::string& path, const std::string& body = "") const {
+    const net::Request request{
         .url = fmt::format("http{}://{}/api/{}", flags_.secure ? "s" : "", http_address(), path),
         .token = admin_.credentials.token,
         .method = body.empty() ? "" : "POST",
         .body = body};
-    hub::Response response = hub::send(request, {});
+    net::Response response = net::send(request, {});
     if (response.status != 200) fail(Code::kInternal, "{}: {}", path, response.body);
     return response;
   }

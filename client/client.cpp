@@ -35,13 +35,11 @@ Endpoint Endpoint::from_environment() {
 Client::Client(const Endpoint& endpoint, std::stop_token stop)
     : connection_(endpoint.address, endpoint.credentials, 3s),
       stop_(std::move(stop)),
-      transfers_(connection_.with_patience(5min)),
-      stubs_(v1::JobService::NewStub(connection_.channel()),
-             v1::AccessService::NewStub(connection_.channel())) {}
+      transfers_(connection_.with_patience(5min)) {}
 
 template <class Stub, class Request, class Response>
 Response Client::call(Method<Stub, Request, Response> method, const Request& request) const {
-  return connection_.call(*std::get<std::unique_ptr<Stub>>(stubs_), method, request, stop_);
+  return connection_.call(method, request, stop_);
 }
 
 template <class Request>
@@ -80,6 +78,17 @@ void Client::remove(const std::string& job) const {
   request.set_name(get(job).name());
   request.set_allow_missing(true);
   call(&Jobs::DeleteJob, request);
+}
+
+v1::Job Client::share(const std::string& job, const std::vector<std::string>& users,
+                      bool undo) const {
+  v1::ShareJobRequest request;
+  request.set_name(job_name(job));
+  for (const std::string& user : users) {
+    *(undo ? request.add_remove_readers() : request.add_add_readers()) =
+        checked_utf8(user, "a user's name");
+  }
+  return call(&Jobs::ShareJob, request);
 }
 
 v1::Worker Client::drain(const std::string& worker, bool undo) const {
@@ -140,16 +149,17 @@ v1::Job Client::watch(const std::string& job, bool follow,
   request.set_name(latest.name());
   request.set_after_sequence(after_sequence);
   request.set_stop_at_end(!follow);
-  const auto attempt = [&](grpc::ClientContext& context, const auto& progressed) {
-    const auto stream = std::get<0>(stubs_)->WatchJob(&context, request);
-    for (v1::WatchJobResponse news; stream->Read(&news); progressed()) {
+  const auto run = [&](rpc::Connection::Attempt& attempt) {
+    Jobs stub(attempt.channel);
+    const auto stream = stub.WatchJob(&attempt.context, request);
+    for (v1::WatchJobResponse news; stream->Read(&news); attempt.progressed()) {
       if (!news.events().empty()) request.set_after_sequence(news.events().rbegin()->sequence());
       latest = news.job();
       on_news(news);
     }
     return stream->Finish();
   };
-  connection_.with_patience(std::nullopt).repeat(attempt, stop_);
+  connection_.with_patience(std::nullopt).repeat(run, stop_);
   return latest;
 }
 
@@ -157,7 +167,6 @@ void Client::serve_as_scorer(const std::string& job,
                              const std::function<v1::Scores(const v1::Rollouts&)>& score,
                              const std::function<void()>& on_ready) const {
   const rpc::Connection patient = connection_.with_patience(std::nullopt);
-  Jobs& stub = *std::get<0>(stubs_);
   v1::WatchRolloutsRequest request;
   request.set_name(job_name(job));
   const auto answer = [&](const v1::Rollouts& rollouts) {
@@ -170,15 +179,16 @@ void Client::serve_as_scorer(const std::string& job,
       reply.set_failure(as_valid_utf8(error.what()));
     }
     reply.mutable_scores()->set_rollouts_id(rollouts.id());
-    patient.call(stub, &Jobs::SubmitScores, reply, stop_);
+    patient.call(&Jobs::SubmitScores, reply, stop_);
     if (!reply.failure().empty())
       fail(Code::kFailedPrecondition, "the scorer failed: {}", reply.failure());
   };
   bool is_ready = false;
   patient.repeat(
-      [&](grpc::ClientContext& context, const auto& progressed) {
-        const auto stream = stub.WatchRollouts(&context, request);
-        for (v1::WatchRolloutsResponse news; stream->Read(&news); progressed()) {
+      [&](rpc::Connection::Attempt& attempt) {
+        Jobs stub(attempt.channel);
+        const auto stream = stub.WatchRollouts(&attempt.context, request);
+        for (v1::WatchRolloutsResponse news; stream->Read(&news); attempt.progressed()) {
           if (!std::exchange(is_ready, true)) on_ready();
           if (news.has_rollouts()) answer(news.rollouts());
         }
@@ -222,6 +232,18 @@ v1::Token Client::revoke_token(const std::string& token) const {
   v1::RevokeTokenRequest request;
   request.set_name(in_collection("tokens/", token));
   return call(&Access::RevokeToken, request);
+}
+
+std::vector<v1::User> Client::users(const v1::ListUsersRequest& period) const {
+  return list<v1::User>(&Access::ListUsers, period, &v1::ListUsersResponse::users);
+}
+
+v1::User Client::limit_user(const std::string& user,
+                            std::optional<std::int64_t> max_devices) const {
+  v1::LimitUserRequest request;
+  request.set_name(in_collection("users/", checked_utf8(user, "a user's name")));
+  if (max_devices) request.set_max_devices(*max_devices);
+  return call(&Access::LimitUser, request);
 }
 
 v1::Token Client::caller() const { return call(&Access::GetCaller, v1::GetCallerRequest()); }

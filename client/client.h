@@ -14,7 +14,7 @@
 
 namespace hone::client {
 
-// Where a server is, and what to show it.
+// Where a server is, and what to show it. Several addresses are divided by commas.
 struct Endpoint {
   std::string address = rpc::kDefaultAddress;
   rpc::Credentials credentials;
@@ -47,6 +47,9 @@ class Client {
   v1::Job pause(const std::string& job) const;
   v1::Job resume(const std::string& job) const;
   void remove(const std::string& job) const;
+  // Lets those users read the job and use its result, or with `undo` no longer.
+  v1::Job share(const std::string& job, const std::vector<std::string>& users,
+                bool undo = false) const;
   // Newest first.
   std::vector<v1::Job> jobs(std::size_t limit, const v1::ListJobsRequest& filter = {}) const;
   std::vector<v1::Worker> workers() const;
@@ -80,6 +83,8 @@ class Client {
   v1::Token revoke_token(const std::string& token) const;
   // This client's own; empty on an open server.
   v1::Token caller() const;
+  std::vector<v1::User> users(const v1::ListUsersRequest& period = {}) const;
+  v1::User limit_user(const std::string& user, std::optional<std::int64_t> max_devices) const;
 
  private:
   using Jobs = v1::JobService::Stub;
@@ -99,7 +104,6 @@ class Client {
   rpc::Connection connection_;
   std::stop_token stop_;
   rpc::Transfers transfers_;
-  std::tuple<std::unique_ptr<Jobs>, std::unique_ptr<Access>> stubs_;
 };
 
 // From `jobs/12` to `12`, and back.

@@ -8,7 +8,7 @@
 #include "client/figures.h"
 #include "common/base/proto_json.h"
 #include "common/base/text.h"
-#include "common/hub/http.h"
+#include "common/net/http.h"
 #include "common/spec/keys.h"
 #include "common/spec/resolve.h"
 
@@ -51,14 +51,14 @@ Json MlflowRun::call(const std::string& method, const Json& body) const {
   std::string server = environment("MLFLOW_TRACKING_URI").value_or("");
   if (!server.starts_with("http://") && !server.starts_with("https://"))
     refuse("MLFLOW_TRACKING_URI must be the http:// or https:// address of a server");
-  std::string login = hub::take_login(server);
+  std::string login = net::take_login(server);
   if (const auto user = environment("MLFLOW_TRACKING_USERNAME"))
-    login = hub::url_escape(*user) + ":" +
-            hub::url_escape(environment("MLFLOW_TRACKING_PASSWORD").value_or(""));
+    login = net::url_escape(*user) + ":" +
+            net::url_escape(environment("MLFLOW_TRACKING_PASSWORD").value_or(""));
   if (server.ends_with('/')) server.pop_back();
   const std::string text = body.dump();
-  const hub::Response response =
-      hub::send({.url = server + "/api/2.0/mlflow/" + method,
+  const net::Response response =
+      net::send({.url = server + "/api/2.0/mlflow/" + method,
                  .token = environment("MLFLOW_TRACKING_TOKEN").value_or(""),
                  .login = login,
                  .method = body.is_null() ? "" : "POST",
@@ -74,7 +74,7 @@ std::string MlflowRun::find_experiment() const {
   const auto name = environment("MLFLOW_EXPERIMENT_NAME");
   if (!name) return environment("MLFLOW_EXPERIMENT_ID").value_or("0");
   try {
-    return call("experiments/get-by-name?experiment_name=" + hub::url_escape(*name))
+    return call("experiments/get-by-name?experiment_name=" + net::url_escape(*name))
         .at("experiment")
         .at("experiment_id");
   } catch (const Error& error) {

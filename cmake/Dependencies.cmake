@@ -25,6 +25,8 @@ pkg_check_modules(images REQUIRED IMPORTED_TARGET libexif libjpeg libpng libwebp
 pkg_check_modules(minizip REQUIRED IMPORTED_TARGET minizip)
 pkg_check_modules(muparser REQUIRED IMPORTED_TARGET muparser)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(postgres REQUIRED IMPORTED_TARGET libpq>=14)
+pkg_check_modules(xml REQUIRED IMPORTED_TARGET pugixml)
 pkg_check_modules(sentencepiece REQUIRED IMPORTED_TARGET sentencepiece)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull prometheus-cpp-core)

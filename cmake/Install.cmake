@@ -26,7 +26,7 @@ if(HONE_TRAINER)
     include(\"${CMAKE_CURRENT_LIST_DIR}/InstallTorch.cmake\")" COMPONENT libtorch)
 endif()
 
-set(libraries arch client common data hub messages report rpc services)
+set(libraries arch client common data hub messages net report rpc services)
 foreach(name IN LISTS libraries)
   set_target_properties(hone_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(hone_${name} INTERFACE cxx_std_20)

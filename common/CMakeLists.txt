@@ -25,14 +25,18 @@ target_precompile_headers(hone_common PRIVATE ${headers})
 target_compile_options(hone_common PUBLIC 
                        "$<BUILD_INTERFACE:$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fpch-preprocess>>")
 
-add_library(hone_hub STATIC hub/data_files.cpp hub/http.cpp hub/repository.cpp hub/splits.cpp
+add_library(hone_net STATIC net/http.cpp)
+target_link_libraries(hone_net PUBLIC hone_common PRIVATE CURL::libcurl)
+target_precompile_headers(hone_net REUSE_FROM hone_common)
+
+add_library(hone_hub STATIC hub/data_files.cpp hub/repository.cpp hub/splits.cpp
   hub/large_file.cpp hub/upload.cpp)
-target_link_libraries(hone_hub PUBLIC hone_common PRIVATE CURL::libcurl PkgConfig::yaml)
+target_link_libraries(hone_hub PUBLIC hone_net PRIVATE PkgConfig::yaml)
 target_precompile_headers(hone_hub REUSE_FROM hone_common)
 hone_unity(hone_hub)
 
-add_library(hone_rpc STATIC rpc/connection.cpp rpc/credentials.cpp rpc/transfer.cpp)
-target_link_libraries(hone_rpc PUBLIC hone_common hone_services PRIVATE absl::synchronization)
+add_library(hone_rpc STATIC rpc/connection.cpp rpc/credentials.cpp rpc/signed_urls.cpp rpc/transfer.cpp)
+target_link_libraries(hone_rpc PUBLIC hone_net hone_services PRIVATE absl::synchronization)
 target_precompile_headers(hone_rpc PRIVATE ${headers} <grpcpp/grpcpp.h>)
 hone_unity(hone_rpc)
 hone_light_optimisation(hone_rpc)

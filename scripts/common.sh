@@ -50,7 +50,8 @@ install_build_packages() {
     build-essential ca-certificates ccache cmake esbuild file mold ninja-build pkg-config python3-venv time \
     libabsl-dev libcli11-dev libcurl4-openssl-dev libgloo-dev libgmock-dev libgrpc++-dev libgtest-dev \
     libexif-dev libgnutls28-dev libjpeg-dev libmicrohttpd-dev libmuparser-dev libpng-dev libvalijson-dev libwebp-dev \
-    libminizip-dev libpcre2-dev libprotobuf-dev libsentencepiece-dev libspdlog-dev libsqlite3-dev libssl-dev \
+    libminizip-dev libpcre2-dev libpq-dev libpugixml-dev \
+    libprotobuf-dev libsentencepiece-dev libspdlog-dev libsqlite3-dev libssl-dev \
     libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
   install_rust
 }
@@ -91,8 +92,9 @@ install_test_tools() {
   local tools=$cache/tools
   local conda=('ollama=0.24.0=cpu*' buf=1.66.0 docker-compose=5.5.1 etcd=3.4.16 grpcurl=1.9.3
     kubernetes-client=1.34.3 kubernetes-server=1.34.3 'llama.cpp=9222=cpu*')
+  local engines=(minio-server=2025.01.20.14.49.07 postgresql=17)
   if [[ -n ${CI:-} && ! -f $tools/conda.txt ]] && ! command -v micromamba >/dev/null; then
-    say "CI runs every test, and needs micromamba on the PATH to fetch ${conda[*]}"
+    say "CI runs every test, and needs micromamba on the PATH to fetch ${conda[*]} ${engines[*]}"
     return 1
   fi
   install_packages chromium git iproute2 jq libfaketime openssl procps
@@ -111,6 +113,12 @@ install_test_tools() {
     micromamba create --yes --quiet --prefix "$tools/conda" --channel conda-forge "${conda[@]:1}"
     micromamba create --yes --quiet --prefix "$tools/ollama" --channel conda-forge "${conda[0]}"
     echo "${conda[*]}" >"$tools/conda.txt"
+  fi
+  if command -v micromamba >/dev/null && [[ $(cat "$tools/engines.txt" 2>/dev/null) != "${engines[*]}" ]]; then
+    say "installing ${engines[*]} into $tools"
+    rm -rf "$tools/engines"
+    micromamba create --yes --quiet --prefix "$tools/engines" --channel conda-forge "${engines[@]}"
+    echo "${engines[*]}" >"$tools/engines.txt"
   fi
   mkdir -p build
   ln -sfnT "$tools" build/tools

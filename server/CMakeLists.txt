@@ -1,14 +1,27 @@
+add_library(hone_storage STATIC
+  base/placement.cpp base/secret_key.cpp base/turns.cpp
+  sql/database.cpp sql/postgres.cpp sql/sqlite.cpp bus/bus.cpp bus/postgres_bus.cpp
+  store/blob_references.cpp store/chat_table.cpp store/checks.cpp store/common_schema.cpp store/copy.cpp
+  store/file_table.cpp store/fleet_table.cpp store/job_line.cpp store/job_table.cpp store/object_table.cpp
+  store/postgres_schema.cpp store/postgres_store.cpp store/scorer_table.cpp store/sqlite_schema.cpp
+  store/sqlite_store.cpp store/user_table.cpp
+  blobs/blobs.cpp blobs/bucket.cpp blobs/bucket_blobs.cpp blobs/bucket_upload.cpp blobs/folder_blobs.cpp
+  blobs/s3_signer.cpp)
+target_link_libraries(hone_storage
+  PUBLIC hone_rpc PRIVATE OpenSSL::Crypto PkgConfig::postgres PkgConfig::xml SQLite::SQLite3)
+target_precompile_headers(hone_storage REUSE_FROM hone_rpc)
+hone_unity(hone_storage)
+
 add_library(hone_queue STATIC
-  admin/audit.cpp admin/backup.cpp admin/certificate.cpp admin/first_credentials.cpp
-  base/placement.cpp base/secret_key.cpp blobs/blob_store.cpp bus/notifier.cpp
-  store/blob_references.cpp store/database.cpp store/file_table.cpp store/job_table.cpp
-  store/schema.cpp store/store.cpp
+  admin/audit.cpp admin/backup.cpp admin/certificate.cpp admin/copy_blobs.cpp admin/first_credentials.cpp
+  admin/migrate.cpp
   service/access_api.cpp service/ancestors.cpp service/authorizer.cpp service/blob_access.cpp
   service/blob_api.cpp service/chat_exchanges.cpp service/chat_sessions.cpp service/dispatcher.cpp
-  service/fleet.cpp service/job_api.cpp service/job_change.cpp service/job_queue.cpp
-  service/preemption.cpp service/scorers.cpp service/server_state.cpp service/submission.cpp
-  service/sweeper.cpp service/tokens.cpp service/user_files.cpp service/worker_api.cpp)
-target_link_libraries(hone_queue PUBLIC hone_rpc PRIVATE OpenSSL::Crypto SQLite::SQLite3)
+  service/engines.cpp service/fleet.cpp service/job_api.cpp service/job_change.cpp service/job_queue.cpp
+  service/preemption.cpp service/roster.cpp service/scorers.cpp service/server_state.cpp
+  service/submission.cpp service/sweeper.cpp service/tokens.cpp service/user_files.cpp service/users.cpp
+  service/worker_api.cpp)
+target_link_libraries(hone_queue PUBLIC hone_storage PRIVATE OpenSSL::Crypto)
 target_precompile_headers(hone_queue REUSE_FROM hone_rpc)
 hone_unity(hone_queue)
 
@@ -26,7 +39,7 @@ foreach(file "${web}/src/index.html" "${web}/src/icon.svg" "${CMAKE_CURRENT_BINA
 endforeach()
 
 add_executable(hone-server
-  main.cpp serve.cpp grpc/services.cpp monitoring/gauges.cpp monitoring/metrics.cpp
+  chores.cpp main.cpp serve.cpp grpc/services.cpp monitoring/gauges.cpp monitoring/metrics.cpp
   http/browser_guard.cpp http/deadlines.cpp http/exchange.cpp http/http_server.cpp http/job_keys.cpp
   http/parameters.cpp http/route.cpp
   http/openai/chat.cpp http/openai/chat_request.cpp http/openai/files.cpp http/openai/fine_tuning.cpp
@@ -39,4 +52,4 @@ target_link_libraries(hone-server
 target_precompile_headers(hone-server REUSE_FROM hone_rpc)
 hone_unity(hone-server APART http/page/assets.cpp)
 
-hone_light_optimisation(hone_queue hone-server)
+hone_light_optimisation(hone_storage hone_queue hone-server)

@@ -3,14 +3,30 @@
 
 #include "common/base/health_file.h"
 #include "common/base/program.h"
+#include "common/base/text.h"
 #include "server/admin/admin.h"
 #include "server/serve.h"
 
 namespace hone::server {
 namespace {
 
+void add_storage_flags(CLI::App& app, Flags& flags) {
+  app.add_option("--data_dir", flags.data_dir,
+                 "This server's folder, for all that is not stored elsewhere");
+  app.add_option("--database", flags.database,
+                 "postgresql://USER@HOST/NAME; unset, SQLite in --data_dir");
+  app.add_option("--database_connections", flags.database_connections,
+                 "The most that this server's calls use at once")
+      ->check(CLI::Range(2, 1000));
+  app.add_option("--blob_store", flags.blob_store,
+                 "s3://BUCKET/PREFIX, with the AWS_* variables; unset, --data_dir");
+  app.add_option("--signed_urls", flags.signed_urls,
+                 "Whether large files may go straight to and from the bucket; auto, unless that "
+                 "would lose TLS")
+      ->check(CLI::IsMember({"auto", "always", "never"}));
+}
+
 void add_serving_flags(CLI::App& app, Flags& flags) {
-  app.add_option("--data_dir", flags.data_dir, "The folder for the database and the blobs");
   app.add_option("--listen", flags.listen,
                  "HOST:PORT or unix:PATH for gRPC; port 0 takes a free one");
   app.add_option("--metrics_listen", flags.metrics_listen, "HOST:PORT for /metrics, or none");
@@ -21,6 +37,9 @@ void add_serving_flags(CLI::App& app, Flags& flags) {
          "--http_timeout_seconds", flags.http_timeout_seconds,
          "An HTTP client that takes this long over its headers, or pauses this long, is cut off")
       ->check(CLI::Range(1.0, 86400.0));
+  app.add_option("--stop_seconds", flags.stop_seconds,
+                 "After SIGTERM, HTTP requests have this long to end")
+      ->check(CLI::Range(0.0, 86400.0));
   app.add_option("--chat_idle_seconds", flags.chat_idle_seconds,
                  "A model leaves its device after this long without a chat, or sooner for a job")
       ->check(CLI::Range(0.5, 1e9));
@@ -58,11 +77,21 @@ void add_serving_flags(CLI::App& app, Flags& flags) {
   add_log_flags(app);
 }
 
-int report_audit(const std::string& data_dir) {
-  const std::vector<std::string> findings = audit(data_dir);
+int report_audit(const Flags& flags) {
+  const std::vector<std::string> findings = audit(location_of(flags));
   for (const std::string& finding : findings) fmt::print("{}\n", finding);
-  if (findings.empty()) spdlog::info("{} is whole", data_dir);
+  if (findings.empty())
+    spdlog::info("{} is whole", flags.database.empty() ? flags.data_dir : "the service");
   return findings.empty() ? 0 : 1;
+}
+
+void report_copy(const char* what, const BlobsCopied& copied, const std::string& advice) {
+  if (!copied.lost.empty()) {
+    fail(Code::kDataLoss, "the {} is made, but these blobs are damaged or missing in it: {}", what,
+         fmt::join(copied.lost, ", "));
+  }
+  spdlog::info("the {} is made, with {} of {}; {}", what, counted(copied.files, "new file"),
+               format_bytes(copied.bytes), advice);
 }
 
 int run(int argc, char** argv) {
@@ -71,6 +100,7 @@ int run(int argc, char** argv) {
                "hone-server");
   app.option_defaults()->always_capture_default()->take_last();
   app.require_subcommand(0, 1)->fallthrough();
+  add_storage_flags(app, flags);
   add_serving_flags(app, flags);
 
   std::string output_dir;
@@ -82,9 +112,15 @@ int run(int argc, char** argv) {
       ->delimiter(',')
       ->take_all();
   init->add_option("--days", days, "How long the certificates last")->check(CLI::Range(1, 36500));
-  CLI::App* backup = app.add_subcommand("backup", "Copy --data_dir, also while a server uses it");
-  backup->add_option("--output_dir", output_dir, "A new folder for the copy")->required();
-  const CLI::App* check = app.add_subcommand("audit", "Check every record and blob of --data_dir");
+  CLI::App* backup =
+      app.add_subcommand("backup", "Copy all that is stored into a folder, also while servers run");
+  backup
+      ->add_option("--output_dir", output_dir,
+                   "A new folder, or an earlier backup to bring up to date")
+      ->required();
+  const CLI::App* check = app.add_subcommand("audit", "Check every record and blob");
+  const CLI::App* move =
+      app.add_subcommand("migrate", "Copy --data_dir into --database and --blob_store");
   const CLI::App* health =
       app.add_subcommand("health", "Exit 0 only if a server is at work in --data_dir");
 
@@ -92,7 +128,7 @@ int run(int argc, char** argv) {
     // A folder that was there may be open to others, and all that goes into it is secret.
     ::umask(S_IRWXG | S_IRWXO);
     rpc::set_up_grpc();
-    if (check->parsed()) return report_audit(flags.data_dir);
+    if (check->parsed()) return report_audit(flags);
     if (init->parsed()) {
       make_first_credentials(output_dir, hosts, days);
       fmt::print(stderr,
@@ -100,9 +136,13 @@ int run(int argc, char** argv) {
                  "hone-worker and hone\n",
                  output_dir);
     } else if (backup->parsed()) {
-      back_up(flags.data_dir, output_dir);
-      spdlog::info("{} is a copy of {}; to restore it, serve it as --data_dir", output_dir,
-                   flags.data_dir);
+      report_copy("backup", back_up(location_of(flags), output_dir),
+                  fmt::format("to restore it, serve {} as --data_dir, or migrate it", output_dir));
+    } else if (move->parsed()) {
+      const fs::path key_file =
+          flags.secret_key_file.value_or(fs::path(flags.data_dir) / kSecretKeyFile);
+      report_copy("migration", migrate(location_of(flags), flags.secret_key_file),
+                  fmt::format("give each server {} as its --secret_key_file", key_file.string()));
     } else if (health->parsed()) {
       HealthFile::check(flags.data_dir);
     } else {

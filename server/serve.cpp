@@ -14,6 +14,7 @@
 #include "common/base/limits.h"
 #include "common/base/stop.h"
 #include "server/admin/admin.h"
+#include "server/chores.h"
 #include "server/grpc/services.h"
 #include "server/http/http_server.h"
 #include "server/http/openai/routes.h"
@@ -146,61 +147,40 @@ void log_state_changes(const JobNews& news) {
   }
 }
 
-// A chore that keeps failing in one way is logged once.
-void repeat(Seconds pause, const std::stop_token& stop, const std::function<void()>& chore) {
-  std::string last_failure;
-  do {
-    try {
-      chore();
-      last_failure.clear();
-    } catch (const std::exception& error) {
-      if (std::exchange(last_failure, error.what()) != error.what())
-        spdlog::error("{}", error.what());
-    }
-  } while (sleep_for(pause, stop));
+Options options_of(const Flags& flags, Metrics& metrics) {
+  return {
+      .lease = Seconds(flags.lease_seconds),
+      .stall = Seconds(flags.stall_seconds > 0 ? flags.stall_seconds : 10 * flags.lease_seconds),
+      .most_crashes = flags.max_attempts,
+      .most_bytes_a_user = flags.max_user_storage,
+      .most_streams_a_user = flags.max_user_streams,
+      .chat_idle = Seconds(flags.chat_idle_seconds),
+      .chat_wait = Seconds(flags.chat_wait_seconds),
+      .secret_key_file = flags.secret_key_file,
+      .observer = [&metrics](const JobNews& news) {
+        metrics.observe(news);
+        log_state_changes(news);
+      }};
 }
 
-void keep_tidy(ServerState& server, double keep_days, const std::stop_token& stop) {
-  const auto keep_jobs = keep_days > 0 ? std::optional<Seconds>(keep_days * 24h) : std::nullopt;
-  const double interval = std::min(keep_jobs.value_or(1h), Seconds(1h)).count();
-  std::optional<Stopwatch> since_thorough;
-  repeat(250ms, stop, [&] {
-    if (since_thorough && since_thorough->seconds() < interval) return sweep_released(server);
-    since_thorough.emplace();
-    sweep_all(server, std::chrono::system_clock::now(), keep_jobs);
-  });
-}
-
-void watch_leases(ServerState& server, const HealthFile& health_file, const std::stop_token& stop) {
-  Stopwatch since_look;
-  repeat(100ms, stop, [&] {
-    // It was the server that was away, as when its process was suspended.
-    if (std::exchange(since_look, {}).seconds() > server.options.lease.count() / 2)
-      server.fleet.renew_all();
-    // A server whose store is stuck must not look healthy.
-    server.store.read([&](Tables&) { health_file.beat(); });
-    supervise_leases(server);
-  });
-}
-
-// gRPC's health service says what `hone-server health` does.
-void report_health(grpc::Server& server, const fs::path& folder, const std::stop_token& stop) {
-  repeat(1s, stop, [&] {
-    bool is_healthy = false;
-    const absl::Cleanup report = [&] {
-      server.GetHealthCheckService()->SetServingStatus(is_healthy);
-    };
-    HealthFile::check(folder);
-    is_healthy = true;
-  });
+// Users who have TLS to the server must not send their files in the clear.
+BucketBlobs::SignedUrls choose_signed_urls(const Flags& flags, bool has_tls) {
+  using enum BucketBlobs::SignedUrls;
+  if (flags.signed_urls == "never") return kNever;
+  return flags.signed_urls == "auto" && has_tls ? kOnlyWithTls : kAlways;
 }
 
 }  // namespace
 
+Location location_of(const Flags& flags) {
+  return {flags.data_dir, flags.database, flags.blob_store, flags.database_connections};
+}
+
 void serve(const Flags& flags) {
   const std::stop_token stop = stop_on_signal();
   // All that was acknowledged is on disk, so SIGALRM may end a server that is stuck.
-  const std::stop_callback last_resort(stop, [] { ::alarm(20); });
+  const std::stop_callback last_resort(stop,
+                                       [&] { ::alarm(std::lround(flags.stop_seconds) + 10); });
   const rpc::Credentials credentials = rpc::Credentials::read(flags.credentials);
   if (!credentials.certificate.empty()) check_key_pair(credentials);
   const auto security = choose_security(flags, credentials);
@@ -209,23 +189,18 @@ void serve(const Flags& flags) {
   if (!lock.try_lock()) refuse("another server is using {}", flags.data_dir);
 
   Metrics metrics;
-  const double stall_seconds =
-      flags.stall_seconds > 0 ? flags.stall_seconds : 10 * flags.lease_seconds;
-  ServerState server(folder, {.lease = Seconds(flags.lease_seconds),
-                              .stall = Seconds(stall_seconds),
-                              .most_crashes = flags.max_attempts,
-                              .most_bytes_a_user = flags.max_user_storage,
-                              .most_streams_a_user = flags.max_user_streams,
-                              .chat_idle = Seconds(flags.chat_idle_seconds),
-                              .chat_wait = Seconds(flags.chat_wait_seconds),
-                              .secret_key_file = flags.secret_key_file,
-                              .observer = [&](const JobNews& news) {
-                                metrics.observe(news);
-                                log_state_changes(news);
-                              }});
-  warn_of_unknown_blobs(server.blobs, [&] {
-    return server.store.read([](Tables& tables) { return tables.references.all_known(); });
-  });
+  Location location = location_of(flags);
+  location.folder = folder;
+  location.signed_urls = choose_signed_urls(flags, !credentials.certificate.empty());
+  ServerState server(location, options_of(flags, metrics));
+  // It is no longer a backup, which the next one may replace.
+  fs::remove(folder / kBackupMark);
+  if (flags.blob_store.empty()) warn_of_unknown_blobs(server.store, server.blobs);
+  if (!flags.database.empty() || !flags.blob_store.empty()) {
+    spdlog::info("jobs are in {}, and files in {}",
+                 server.store.read([](Tables& tables) { return tables.database.name(); }),
+                 server.blobs.name());
+  }
   for (const v1::CreateTokenRequest& first : read_first_tokens(flags.credentials))
     server.tokens.create(first);
   const std::string protection = check_protection(
@@ -242,12 +217,15 @@ void serve(const Flags& flags) {
   const auto http_server = start_http(flags, credentials, std::move(routes), authorizer, metrics);
   const auto rpc_server = start_grpc(flags.listen, security, protection, services, front);
 
-  const HealthFile health_file(folder);
-  const std::jthread health([&] { report_health(*rpc_server, folder, stop); });
-  const std::jthread sweeper([&] { keep_tidy(server, flags.keep_days, stop); });
-  watch_leases(server, health_file, stop);
+  const Chores chores(server, flags.keep_days, [&](bool is_healthy) {
+    rpc_server->GetHealthCheckService()->SetServingStatus(is_healthy && !stop.stop_requested());
+  });
+  while (sleep_for(1h, stop)) continue;
   spdlog::info("stopping");
-  server.notifier.close();
+  // A client of gRPC's tries again elsewhere, but one of HTTP's may not. A chat needs the workers'
+  // calls.
+  if (http_server) http_server->drain(Seconds(flags.stop_seconds));
+  server.bus.close();
   rpc_server->Shutdown(std::chrono::system_clock::now() + 1s);
 }
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from support import parity
 from support.chats import Check, make_chat_model
+from support.engines import Engines
 from support.models import counting_rows, make_model
 from support.programs import Cluster, write_rows
 
@@ -20,7 +22,17 @@ QUICK_FILES = {
 QUICK_TESTS = {"test_lora", "test_greedy_answers_are_transformers"}
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--shared",
+        action="store_true",
+        help="run the tests of the service, each with two servers on PostgreSQL and S3",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("shared"):
+        items[:] = [item for item in items if not item.get_closest_marker("one_folder")]
     for item in items:
         if item.path.stem in QUICK_FILES or item.originalname in QUICK_TESTS:
             item.add_marker("quick")
@@ -36,8 +48,21 @@ def pytest_configure(config):
         torch.set_num_threads(len(os.sched_getaffinity(0)))
 
 
+@pytest.fixture(scope="session")
+def engines(tmp_path_factory):
+    """A test that stops one of them must start it again."""
+    with contextlib.closing(Engines(tmp_path_factory.mktemp("engines"))) as started:
+        yield started
+
+
 @pytest.fixture(scope="session", autouse=True)
-def close_the_warm_cluster():
+def choose_the_back_end(request):
+    if request.config.getoption("shared"):
+        Cluster.usual_engines = request.getfixturevalue("engines")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def close_the_warm_cluster(choose_the_back_end):
     with parity.AT_THE_END:
         yield
 

@@ -23,12 +23,13 @@ from support.programs import (
 
 RULES = {
     "admin user": "SubmitJob CancelJob PauseJob ResumeJob DeleteJob DeleteCheckpoint WatchRollouts"
-    " SubmitScores",
-    "admin user viewer": "GetJob ListJobs WatchJob GetCheckpoint ListCheckpoints ListWorkers",
+    " SubmitScores ShareJob",
+    "admin user viewer": "GetJob ListJobs WatchJob GetCheckpoint ListCheckpoints ListWorkers"
+    " ListUsers",
     "admin user worker": "GetBlob WriteBlob ReadBlob",
     "worker": "AnnounceWorker ClaimJob ReportProgress RequestScores"
     " PullChats PushChats FinishLease",
-    "admin": "DrainWorker CreateToken ListTokens RevokeToken",
+    "admin": "DrainWorker CreateToken ListTokens RevokeToken LimitUser",
     "admin user viewer worker": "GetCaller",
 }
 MAY_CALL = {rpc: roles.split() for roles, rpcs in RULES.items() for rpc in rpcs.split()}

@@ -1,11 +1,13 @@
 // The commands that change who may call a server, and who works for it.
 #include <absl/strings/ascii.h>
+#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include "client/cli/commands.h"
 #include "client/cli/present.h"
 #include "common/base/hash.h"
 #include "common/base/stop.h"
+#include "common/base/text.h"
 
 namespace hone::cli {
 
@@ -53,6 +55,22 @@ void create_token(const Options& options) {
   } else if (!to_folder) {
     fmt::print("{}\n", secret);
   }
+}
+
+void limit_user(const Options& options) {
+  if (!options.max_devices && !options.undo) refuse("give --max_devices, or --undo");
+  const v1::User user = connect(options).limit_user(options.name, options.max_devices);
+  if (options.json) print_json(to_json(user));
+  spdlog::info(
+      "{} may hold {}", short_name(user.name()),
+      user.has_max_devices() ? counted(user.max_devices(), "device") : "any number of devices");
+}
+
+void share(const Options& options) {
+  const v1::Job job = connect(options).share(options.job, options.users, options.undo);
+  if (options.json) print_json(job_to_json(job));
+  spdlog::info("job {} is shared with {}", short_name(job.name()),
+               job.readers().empty() ? "nobody" : fmt::to_string(fmt::join(job.readers(), ", ")));
 }
 
 void revoke_token(const Options& options) {

@@ -52,6 +52,9 @@ struct Options {
   std::string name;
   std::string role = "user";
   std::int64_t max_priority = 0;
+  std::optional<std::int64_t> max_devices;
+  std::vector<std::string> users;
+  v1::ListUsersRequest period;
   bool wait = false;
   bool undo = false;
 
@@ -95,6 +98,9 @@ void drain(const Options& options);
 void create_token(const Options& options);
 void list_tokens(const Options& options);
 void revoke_token(const Options& options);
+void list_users(const Options& options);
+void limit_user(const Options& options);
+void share(const Options& options);
 void doctor(const Options& options);
 // What the Python client must know as this one does, as JSON.
 void print_tables(const Options& options);

@@ -81,7 +81,7 @@ Finding check_hub(const hub::Settings& hub, const std::stop_token& stop) try {
   if (hub.offline)
     return note("HF_HUB_OFFLINE is set", "unset it for models that are not in the cache");
   const long status =
-      hub::send({.url = hub.endpoint + "/api/whoami-v2", .token = hub.token, .login = hub.login},
+      net::send({.url = hub.endpoint + "/api/whoami-v2", .token = hub.token, .login = hub.login},
                 stop)
           .status;
   if (status >= 500)

@@ -108,6 +108,17 @@ void list_tokens(const Options& options) {
              });
 }
 
+void list_users(const Options& options) {
+  print_list(options, connect(options).users(options.period), to_json,
+             {"USER", "DEVICES", "MAX DEVICES", "DEVICE HOURS", "STORED"},
+             [](const v1::User& user) -> Row {
+               return {short_name(user.name()), std::to_string(user.devices()),
+                       user.has_max_devices() ? std::to_string(user.max_devices()) : "",
+                       fmt::format("{:.2f}", user.device_hours()),
+                       format_bytes(user.stored_bytes())};
+             });
+}
+
 void status(const Options& options) {
   const v1::Job job = connect(options).get(options.job);
   if (options.json) {
@@ -125,6 +136,7 @@ void status(const Options& options) {
                  job.has_last_interruption() ? describe(last.cause()) + ": " + last.reason() : ""},
                 {"crashes", job.crashes() > 0 ? std::to_string(job.crashes()) : ""},
                 {"user", job.owner()},
+                {"shared with", fmt::to_string(fmt::join(job.readers(), ", "))},
                 {"step", progress_of(job)},
                 {"attempt", job.attempt() > 0 ? std::to_string(job.attempt()) : ""},
                 {"model", job.spec().model_name_or_path()},

@@ -27,6 +27,7 @@ class CommandLine {
     add_export();
     add_push();
     add_administration();
+    add_user_commands();
     add("keys", "Print the reference of job keys, in Markdown",
         [](const Options&) { fmt::print("{}", spec::reference_page()); });
     add("families", "Print the table of model families, in Markdown",
@@ -67,7 +68,7 @@ class CommandLine {
 
   CLI::App* add_remote(const std::string& name, const std::string& description, Command command) {
     CLI::App* sub = with_json(add(name, description, command));
-    sub->add_option("--server", options_.server, "The server's HOST:PORT")
+    sub->add_option("--server", options_.server, "The server's HOST:PORT, or several with commas")
         ->capture_default_str()
         ->each([&](const std::string&) { options_.server_is_named = true; });
     sub->add_option("--credentials", options_.credentials,
@@ -257,6 +258,33 @@ class CommandLine {
         ->add_option("TOKEN", options_.name, "The token's id")
         ->required();
     add("list", "List the tokens", list_tokens, tokens);
+  }
+
+  void add_user_commands() {
+    CLI::App* shared = add_for_job("share", "Let other users read a job and use its result", share);
+    shared->add_option("USER", options_.users, "Their names")
+        ->required()
+        ->delimiter(',')
+        ->take_all();
+    shared->add_flag("--undo", options_.undo, "Take that away from them again");
+
+    CLI::App* users = add_remote("users", "List the users, with their device-hours", list_users);
+    users->add_option_function<std::string>(
+        "--since",
+        [&](const std::string& day) {
+          options_.period.set_first_day(checked_utf8(day, "--since"));
+        },
+        "Count hours from this day on, as YYYY-MM-DD in UTC");
+    users->add_option_function<std::string>(
+        "--until",
+        [&](const std::string& day) { options_.period.set_last_day(checked_utf8(day, "--until")); },
+        "Count them up to the end of this day");
+    CLI::App* limited =
+        add("limit", "Cap the devices that a user holds at once", limit_user, users);
+    limited->add_option("USER", options_.name, "Their name")->required();
+    limited->add_option("--max_devices", options_.max_devices, "The cap")
+        ->check(CLI::NonNegativeNumber)
+        ->excludes(limited->add_flag("--undo", options_.undo, "Lift the cap"));
   }
 
   // A command that has a model answer, here or on a worker.

@@ -2,17 +2,17 @@
 
 #include <absl/strings/numbers.h>
 
-#include "common/hub/http.h"
+#include "common/net/http.h"
 
 namespace hone::hub {
 namespace {
 
 // Its URL is signed, so no token goes with it.
-Response send_to_storage(const Request& request, const fs::path& file,
-                         const std::stop_token& stop) {
-  Response response;
-  with_retries(stop, [&] {
-    response = send(request, stop);
+net::Response send_to_storage(const net::Request& request, const fs::path& file,
+                              const std::stop_token& stop) {
+  net::Response response;
+  net::with_retries(stop, [&] {
+    response = net::send(request, stop);
     if (response.status / 100 == 2) return;
     fail(response.status >= 500 || response.status == 429 ? Code::kUnavailable
                                                           : Code::kFailedPrecondition,
@@ -21,8 +21,8 @@ Response send_to_storage(const Request& request, const fs::path& file,
   return response;
 }
 
-Response put_bytes(const std::string& url, std::string_view bytes, const fs::path& file,
-                   const std::stop_token& stop) {
+net::Response put_bytes(const std::string& url, std::string_view bytes, const fs::path& file,
+                        const std::stop_token& stop) {
   return send_to_storage(
       {.url = url, .method = "PUT", .body = bytes, .headers = {"Content-Type:", "Expect:"}}, file,
       stop);
@@ -48,7 +48,7 @@ void send_parts(const fs::path& file, const std::string& sha256, Json state, con
 
   for (std::size_t number = 0; const auto& [key, url] : urls) {
     if (++number <= state["parts"].size()) continue;
-    const Response response =
+    const net::Response response =
         put_bytes(url, content.bytes().substr((number - 1) * part_bytes, part_bytes), file, stop);
     content.release();
     state["parts"].push_back({{"partNumber", number}, {"etag", response.header("etag")}});

@@ -51,7 +51,7 @@ std::string read_trimmed(const fs::path& file) {
 }
 
 // By `RateLimit: "api";r=0;t=55`, or else by `Retry-After`.
-std::optional<int> seconds_to_wait(const Response& response) {
+std::optional<int> seconds_to_wait(const net::Response& response) {
   int seconds = 0;
   const std::string limit = response.header("ratelimit");
   for (const auto part : absl::StrSplit(limit, absl::ByAnyChar(";, "))) {
@@ -63,7 +63,7 @@ std::optional<int> seconds_to_wait(const Response& response) {
 
 // The query of the page that the `Link` header calls the next. A mirror may name the Hub's host
 // there.
-std::optional<std::string> next_query(const Response& response) {
+std::optional<std::string> next_query(const net::Response& response) {
   const std::string links = response.header("link");
   const std::size_t end = links.rfind('>', links.find(R"(rel="next")"));
   if (links.find(R"(rel="next")") == std::string::npos || end == std::string::npos)
@@ -80,7 +80,7 @@ Settings Settings::from_environment() {
   Settings settings;
   settings.endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co");
   if (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
-  settings.login = take_login(settings.endpoint);
+  settings.login = net::take_login(settings.endpoint);
   settings.cache =
       expand_home(first_set({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}).value_or(home / "hub"));
   settings.offline = is_on(first_set({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
@@ -95,13 +95,13 @@ Settings Settings::from_environment() {
   return settings;
 }
 
-Response Settings::send(Request request, const std::stop_token& stop) const {
+net::Response Settings::send(net::Request request, const std::stop_token& stop) const {
   request.token = token;
   request.login = login;
   // The Hub counts requests in windows of five minutes.
   constexpr int kWindow = 300;
   for (int waited = 0;;) {
-    Response response = hub::send(request, stop);
+    net::Response response = net::send(request, stop);
     if (response.status != 429 || waited >= 12 * kWindow) return response;
     const int seconds =
         std::clamp(seconds_to_wait(response).value_or(std::min(waited, 60)), 0, kWindow) + 1;
@@ -135,7 +135,7 @@ Repository::Repository(Settings settings, Kind kind, std::string id, const std::
   online_ = is_hex(commit_, kCommitDigits) && read_listing(/*only_whole=*/true);
   if (online_) return;
   try {
-    with_retries(stop_, [&] { pin_online(revision); });
+    net::with_retries(stop_, [&] { pin_online(revision); });
   } catch (const Error& error) {
     if (error.code() != Code::kUnavailable || !pin_from_cache(revision)) throw;
     outage_ = error.what();
@@ -148,8 +148,8 @@ void Repository::pin_online(const std::string& revision) {
       fmt::format("{}/api/{}/{}/revision/", settings_.endpoint, plural(kind_), id_);
   const auto missing = [&] { fail(Code::kNotFound, "{} has no revision '{}'", id_, revision); };
   const bool is_commit = is_hex(revision, kCommitDigits);
-  std::string url = listings + url_escape(revision);
-  Response response = send({.url = url});
+  std::string url = listings + net::url_escape(revision);
+  net::Response response = send({.url = url});
   // Some mirrors list `main` alone, which does for a commit while it stands there.
   if (is_commit && response.status == 404) {
     url = listings + "main";
@@ -193,7 +193,7 @@ bool Repository::list_tree() {
       fmt::format("{}/api/{}/{}/tree/{}", settings_.endpoint, plural(kind_), id_, commit_);
   files_.clear();
   for (std::optional<std::string> query = "?recursive=true&expand=false"; query;) {
-    const Response page = send({.url = url + *query});
+    const net::Response page = send({.url = url + *query});
     if (files_.empty() && page.status / 100 == 4 && page.status != 429) return false;
     check(page);
     for (const Json& item : parse_json(page.body, url)) {
@@ -260,11 +260,11 @@ void Repository::require_if_unreachable(const std::vector<std::string>& names) c
 void Repository::fetch_file(const std::string& name) const {
   const std::string url =
       fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, page_of(kind_, id_), commit_,
-                  absl::StrReplaceAll(url_escape(name), {{"%2F", "/"}}));
+                  absl::StrReplaceAll(net::url_escape(name), {{"%2F", "/"}}));
   // The Hub describes a large file in its redirect; the store behind that may refuse a HEAD.
-  Response head;
+  net::Response head;
   bool linked = false;
-  with_retries(stop_, [&] {
+  net::with_retries(stop_, [&] {
     head = send({.url = url, .headers_only = true});
     linked = !head.header("x-linked-size").empty();
     if (!linked) check(head);
@@ -310,7 +310,7 @@ void Repository::download(const std::string& url, const std::string& tag, std::i
     };
     check(send({.url = url, .offset = offset, .sink = sink}));
   };
-  with_retries(stop_, fetch_rest, [&] { return partial.size(); });
+  net::with_retries(stop_, fetch_rest, [&] { return partial.size(); });
 
   if (partial.size() != size || (is_sha256(tag) && sha256_of_file(partial.path(), stop_) != tag)) {
     fs::remove(partial.path());
@@ -319,7 +319,7 @@ void Repository::download(const std::string& url, const std::string& tag, std::i
   rename_durably(partial.path(), root_ / "blobs" / tag);
 }
 
-void Repository::check(const Response& response) const {
+void Repository::check(const net::Response& response) const {
   const long status = response.status;
   if (status / 100 == 2) return;
   if (response.header("x-error-code") == "GatedRepo") {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/base/files.h"
-#include "common/hub/http.h"
+#include "common/net/http.h"
 
 namespace hone::hub {
 
@@ -30,7 +30,7 @@ struct Settings {
   static Settings from_environment();
 
   // With the token or the login. It waits out the Hub's rate limit.
-  Response send(Request request, const std::stop_token& stop) const;
+  net::Response send(net::Request request, const std::stop_token& stop) const;
 };
 
 enum class Kind { kModel, kDataset };
@@ -61,7 +61,7 @@ class Repository {
   void require_if_unreachable(const std::vector<std::string>& names) const;
 
  private:
-  Response send(const Request& request) const { return settings_.send(request, stop_); }
+  net::Response send(const net::Request& request) const { return settings_.send(request, stop_); }
   void pin_online(const std::string& revision);
   bool pin_from_cache(const std::string& revision);
   bool list_tree();
@@ -69,7 +69,7 @@ class Repository {
   bool is_damaged(const fs::path& link) const;
   void fetch_file(const std::string& name) const;
   void download(const std::string& url, const std::string& tag, std::int64_t size) const;
-  void check(const Response& response) const;
+  void check(const net::Response& response) const;
   fs::path listing() const { return root_ / "listings" / commit_; }
 
   Settings settings_;

@@ -13,7 +13,7 @@ namespace {
 // By it, the Hub tells text from other files.
 constexpr std::size_t kSampleBytes = 512;
 
-std::string reason_in(const Response& response) {
+std::string reason_in(const net::Response& response) {
   const Json body = Json::parse(response.body, nullptr, /*allow_exceptions=*/false);
   const std::string reason = body.contains("error") && body["error"].is_string()
                                  ? body["error"].get<std::string>()
@@ -39,9 +39,9 @@ Destination::Destination(Settings settings, const std::string& id, std::string b
   if (branch_ != "main") post(url_of("branch"), Json::object(), {409});
 }
 
-Json Destination::call(const Request& request, std::initializer_list<long> tolerated) const {
-  Response response;
-  with_retries(stop_, [&] {
+Json Destination::call(const net::Request& request, std::initializer_list<long> tolerated) const {
+  net::Response response;
+  net::with_retries(stop_, [&] {
     response = settings_.send(request, stop_);
     if (response.status >= 500)
       fail(Code::kUnavailable, "{} answered HTTP {}{}", settings_.endpoint, response.status,
@@ -67,12 +67,12 @@ Json Destination::post(const std::string& url, const Json& body,
 
 std::string Destination::url_of(const std::string& action) const {
   return fmt::format("{}/api/models/{}/{}/{}", settings_.endpoint, id_, action,
-                     url_escape(branch_));
+                     net::url_escape(branch_));
 }
 
 // A token may be allowed to write to one repository, and to make none.
 void Destination::create(bool is_private) const {
-  const Request describe{.url = fmt::format("{}/api/models/{}", settings_.endpoint, id_)};
+  const net::Request describe{.url = fmt::format("{}/api/models/{}", settings_.endpoint, id_)};
   Json info = call(describe, {401, 404});
   if (info.is_null()) {
     const fs::path parts = id_;
@@ -167,7 +167,7 @@ std::string Destination::commit(const std::map<std::string, fs::path>& files,
           .headers = {"Content-Type: application/x-ndjson"}});
   }
   return fmt::format("{}/{}{}", settings_.endpoint, id_,
-                     branch_ == "main" ? "" : "/tree/" + url_escape(branch_));
+                     branch_ == "main" ? "" : "/tree/" + net::url_escape(branch_));
 } catch (const Json::exception& error) {
   fail(Code::kFailedPrecondition, "{} does not answer as the Hub does: {}", settings_.endpoint,
        describe(error));

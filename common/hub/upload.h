@@ -27,7 +27,7 @@ class Destination {
 
  private:
   // Throws for any status but a success, or one of `tolerated`, which gives null.
-  Json call(const Request& request, std::initializer_list<long> tolerated = {}) const;
+  Json call(const net::Request& request, std::initializer_list<long> tolerated = {}) const;
   Json post(const std::string& url, const Json& body, std::initializer_list<long> tolerated = {},
             const std::vector<std::string>& headers = {"Content-Type: application/json"}) const;
   std::string url_of(const std::string& action) const;

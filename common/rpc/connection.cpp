@@ -1,8 +1,12 @@
 #include "common/rpc/connection.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
 #include <absl/synchronization/mutex.h>
 #include <grpc/support/log.h>
 #include <spdlog/spdlog.h>
+
+#include <random>
 
 #include "common/base/stop.h"
 
@@ -18,15 +22,10 @@ void set_up_grpc() {
   gpr_set_log_function([](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", entry->message); });
 }
 
-Connection::Connection(std::string address, const Credentials& credentials,
-                       std::optional<Seconds> patience)
-    : address_(std::move(address)),
-      token_(credentials.token),
-      uses_tls_(!credentials.authority.empty() || !credentials.certificate.empty() ||
-                (!token_.empty() && !is_local(address_))),
-      patience_(patience) {
-  if (address_.starts_with("http://") || address_.starts_with("https://"))
-    refuse("a server's address is HOST:PORT, not the URL {}", address_);
+namespace {
+
+std::shared_ptr<grpc::Channel> open_channel(const std::string& address,
+                                            const Credentials& credentials, bool uses_tls) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
@@ -40,26 +39,53 @@ Connection::Connection(std::string address, const Credentials& credentials,
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetMaxReceiveMessageSize(-1);
   const auto security =
-      uses_tls_
+      uses_tls
           ? grpc::SslCredentials({credentials.authority, credentials.key, credentials.certificate})
           : grpc::InsecureChannelCredentials();
-  channel_ = grpc::CreateCustomChannel(address_, security, arguments);
+  return grpc::CreateCustomChannel(address, security, arguments);
+}
+
+// The path of a socket may hold a comma.
+std::vector<std::string> split_addresses(const std::string& addresses) {
+  if (addresses.starts_with("unix:")) return {addresses};
+  std::vector<std::string> all = absl::StrSplit(addresses, ',', absl::SkipWhitespace());
+  if (all.empty()) refuse("a server's address is HOST:PORT, not {:?}", addresses);
+  for (std::string& address : all) {
+    absl::StripAsciiWhitespace(&address);
+    if (address.starts_with("http://") || address.starts_with("https://"))
+      refuse("a server's address is HOST:PORT, not the URL {}", address);
+  }
+  return all;
+}
+
+}  // namespace
+
+Connection::Connection(const std::string& addresses, const Credentials& credentials,
+                       std::optional<Seconds> patience)
+    : addresses_(addresses), token_(credentials.token), patience_(patience) {
+  for (const std::string& address : split_addresses(addresses)) {
+    const bool uses_tls = !credentials.authority.empty() || !credentials.certificate.empty() ||
+                          (!token_.empty() && !is_local(address));
+    servers_->all.push_back({address, uses_tls, open_channel(address, credentials, uses_tls)});
+  }
+  // Callers that have the same list spread over it.
+  servers_->current = std::random_device()() % servers_->all.size();
 }
 
 // To gRPC, a handshake that fails is a server that is not there.
-std::string Connection::explain_silence(const grpc::Status& status) const {
-  const std::string& detail = status.error_message();
+std::string Connection::explain_silence(const Server& server, const std::string& detail) const {
   const bool nobody_listens = detail.find("Connection refused") != std::string::npos ||
                               detail.find("No such file") != std::string::npos;
   if (nobody_listens) {
     return fmt::format(
         "no server answers at {}; start hone-server, or name one with --server or HONE_SERVER",
-        address_);
+        addresses_);
   }
-  return fmt::format("no server answers at {} {} ({})", address_,
-                     uses_tls_ ? "over TLS; its certificate must name that host and be signed by "
-                                 "ca.crt, and it may want one of ours"
-                               : "without TLS; if it uses TLS, pass --credentials",
+  return fmt::format("no server answers at {} {} ({})", addresses_,
+                     server.uses_tls
+                         ? "over TLS; its certificate must name that host and be signed by "
+                           "ca.crt, and it may want one of ours"
+                         : "without TLS; if it uses TLS, pass --credentials",
                      detail);
 }
 
@@ -69,39 +95,70 @@ Connection Connection::with_patience(std::optional<Seconds> patience) const {
   return copy;
 }
 
-void Connection::repeat(const Try& attempt, const std::stop_token& stop) const {
-  std::optional<Clock::time_point> away_since;
+Connection Connection::with_failover_after(Seconds deadline) const {
+  Connection copy = *this;
+  if (servers_->all.size() > 1)
+    copy.deadline_ = std::min(deadline_, std::chrono::ceil<std::chrono::milliseconds>(deadline));
+  return copy;
+}
+
+// A host that is switched off refuses nothing, so a call to it would wait out its whole connect.
+std::size_t Connection::choose_server(const std::stop_token& stop) const {
+  const std::vector<Server>& all = servers_->all;
+  for (bool is_connecting = all.size() > 1; std::exchange(is_connecting, false);) {
+    for (std::size_t step = 0, first = servers_->current; step < all.size(); ++step) {
+      const std::size_t at = (first + step) % all.size();
+      grpc::Channel& channel = *all[at].channel;
+      if (channel.GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_TRANSIENT_FAILURE) continue;
+      if (channel.WaitForConnected(std::chrono::system_clock::now() + 100ms))
+        return servers_->current = at;
+      is_connecting = !stop.stop_requested();
+    }
+  }
+  return servers_->current;
+}
+
+void Connection::repeat(const std::function<grpc::Status(Attempt&)>& run,
+                        const std::stop_token& stop) const {
+  const std::size_t count = servers_->all.size();
+  Clock::time_point away_since;
+  std::size_t failures = 0;
   bool warned = false;
   const auto progressed = [&] {
-    away_since.reset();
+    failures = 0;
     warned = false;
   };
   for (;;) {
+    std::size_t chosen = choose_server(stop);
     throw_if_stopped(stop);
-    grpc::ClientContext context;
-    if (!token_.empty()) context.AddMetadata("authorization", "Bearer " + token_);
-    const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
-    const grpc::Status status = attempt(context, progressed);
+    const Server& server = servers_->all[chosen];
+    Attempt attempt{.channel = server.channel, .progressed = progressed};
+    if (!token_.empty()) attempt.context.AddMetadata("authorization", "Bearer " + token_);
+    const std::stop_callback cancel(stop, [&] { attempt.context.TryCancel(); });
+    const grpc::Status status = run(attempt);
     if (status.ok()) return;
     throw_if_stopped(stop);
-
     // CANCELLED is how a call ends when the server stops under it.
     const grpc::StatusCode code = status.error_code();
     if (code != grpc::UNAVAILABLE && code != grpc::DEADLINE_EXCEEDED && code != grpc::CANCELLED) {
       throw Error(static_cast<Code>(code), status.error_message());
     }
-    if (!away_since) away_since = Clock::now();
-    const auto away = Clock::now() - *away_since;
-    if (patience_ && away >= *patience_) {
-      fail(Code::kUnavailable, "{}", explain_silence(status));
-    }
-    if (away > 5s && !std::exchange(warned, true)) {
-      spdlog::warn("still trying: {}", explain_silence(status));
-    }
+    servers_->current.compare_exchange_strong(chosen, (chosen + 1) % count);
+    if (failures++ == 0) away_since = Clock::now();
+    if (failures % count != 0) continue;
+
+    const bool has_answered = attempt.context.GetServerTrailingMetadata().contains(kAnsweredKey);
+    const std::string reason =
+        has_answered ? status.error_message() : explain_silence(server, status.error_message());
+    const auto away = Clock::now() - away_since;
+    if (patience_ && away >= *patience_) fail(Code::kUnavailable, "{}", reason);
+    if (away > 5s && !std::exchange(warned, true)) spdlog::warn("still trying: {}", reason);
     // gRPC gets on with a new connection only while a thread waits on the channel; a plain sleep
     // would leave that to a timer of 5 s, which can be longer than a lease.
-    channel_->WaitForConnected(std::chrono::system_clock::now() + 200ms);
-    sleep_for(10ms, stop);
+    for (const Server& each : servers_->all)
+      each.channel->WaitForConnected(std::chrono::system_clock::now() +
+                                     200ms / std::ssize(servers_->all));
+    sleep_for(has_answered ? 200ms : 10ms, stop);
   }
 }
 

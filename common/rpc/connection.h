@@ -2,12 +2,14 @@
 
 #include <grpcpp/grpcpp.h>
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "common/base/error.h"
 #include "common/rpc/credentials.h"
@@ -24,46 +26,68 @@ inline constexpr std::chrono::milliseconds kPauseBetweenReports{40};
 // debug.
 void set_up_grpc();
 
-// A link to hone-server over which every call is repeated while the server is away. Cheap to copy,
-// and safe to share between threads.
+// The trailing metadata by which a server marks an error as its own, and not one of the network.
+inline constexpr const char* kAnsweredKey = "hone-answered";
+
+// A link to one hone-server, or to whichever of several answers. Every call is repeated while they
+// are away. Cheap to copy, and safe to share between threads.
 class Connection {
  public:
   using Seconds = std::chrono::duration<double>;
-  // One try of a call. It runs `progressed` if it got somewhere, which renews the patience.
-  using Try = std::function<grpc::Status(grpc::ClientContext&, const std::function<void()>&)>;
 
-  // Gives up on a server that has been away for `patience`; without one, never. It uses TLS if the
-  // credentials hold a certificate, and also rather than send a token off this machine in the
-  // clear.
-  Connection(std::string address, const Credentials& credentials, std::optional<Seconds> patience);
+  // One try of a call.
+  struct Attempt {
+    grpc::ClientContext context;
+    std::shared_ptr<grpc::Channel> channel;
+    // To be run if it gets somewhere, which renews the patience.
+    std::function<void()> progressed;
+  };
+
+  // `addresses` are divided by commas. Gives up on servers that have been away for `patience`;
+  // without one, never. It uses TLS if the credentials hold a certificate, and also rather than
+  // send a token off this machine in the clear.
+  Connection(const std::string& addresses, const Credentials& credentials,
+             std::optional<Seconds> patience);
+
   Connection with_patience(std::optional<Seconds> patience) const;
-
-  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+  // A call that one server has not answered by then goes to another, if there is one.
+  Connection with_failover_after(Seconds deadline) const;
 
   // Throws the call's error, Code::kUnavailable when patience ends, or Code::kCancelled on a stop.
-  void repeat(const Try& attempt, const std::stop_token& stop) const;
+  void repeat(const std::function<grpc::Status(Attempt&)>& run, const std::stop_token& stop) const;
 
   template <class Stub, class Request, class Response>
-  Response call(Stub& stub,
-                grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+  Response call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
                 const Request& request, const std::stop_token& stop = {}) const {
     Response response;
-    const auto attempt = [&](grpc::ClientContext& context, const auto& /*progressed*/) {
-      context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(30));
-      return (stub.*method)(&context, request, &response);
+    const auto run = [&](Attempt& attempt) {
+      attempt.context.set_deadline(std::chrono::system_clock::now() + deadline_);
+      return (Stub(attempt.channel).*method)(&attempt.context, request, &response);
     };
-    repeat(attempt, stop);
+    repeat(run, stop);
     return response;
   }
 
  private:
-  std::string explain_silence(const grpc::Status& status) const;
+  struct Server {
+    std::string address;
+    bool uses_tls;
+    std::shared_ptr<grpc::Channel> channel;
+  };
+  struct Servers {
+    std::vector<Server> all;
+    // Calls stay with one until it fails them.
+    std::atomic<std::size_t> current;
+  };
 
-  std::string address_;
+  std::size_t choose_server(const std::stop_token& stop) const;
+  std::string explain_silence(const Server& server, const std::string& detail) const;
+
+  std::string addresses_;
   std::string token_;
-  bool uses_tls_;
   std::optional<Seconds> patience_;
-  std::shared_ptr<grpc::Channel> channel_;
+  std::chrono::milliseconds deadline_{30'000};
+  std::shared_ptr<Servers> servers_ = std::make_shared<Servers>();
 };
 
 }  // namespace hone::rpc

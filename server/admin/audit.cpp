@@ -1,37 +1,24 @@
 #include <set>
 
+#include "common/base/at_once.h"
 #include "common/base/error.h"
 #include "common/base/hash.h"
+#include "common/spec/resolve.h"
 #include "server/admin/admin.h"
 #include "server/base/placement.h"
-#include "server/blobs/blob_store.h"
+#include "server/service/ancestors.h"
 #include "server/service/sweeper.h"
-#include "server/store/schema.h"
+#include "server/store/checks.h"
 
 namespace hone::server {
 namespace {
 
 class Audit {
  public:
-  explicit Audit(const fs::path& folder)
-      : tables_{{find_database(folder), Database::Access::kReadOnly}}, blobs_(folder) {}
+  explicit Audit(Tables& tables) : tables_(tables), findings_(check_tables(tables)) {}
 
   std::vector<std::string> run() {
-    const File keeps_blobs = blobs_.open_root();
-    keeps_blobs.lock({}, File::Lock::kShared);
-    require_readable_format(tables_.database);
-    std::vector<std::string> held;
-    tables_.database.transaction([&] {
-      check_tables();
-      check_jobs();
-      held = tables_.references.all_in_use();
-    });
-    warn_of_unknown_blobs(blobs_, [&] { return tables_.references.all_known(); });
-    for (const std::string& hash : held) {
-      const fs::path path = blobs_.path_of(hash);
-      if (!fs::exists(path) || sha256_of_file(path) != hash)
-        note("{} is damaged or missing", path.string());
-    }
+    check_jobs();
     return findings_;
   }
 
@@ -39,23 +26,6 @@ class Audit {
   template <class... Args>
   void note(fmt::format_string<Args...> format, Args&&... args) {
     findings_.push_back(fmt::format(format, std::forward<Args>(args)...));
-  }
-
-  void check_tables() {
-    const auto each = [&](const char* sql, const char* finding) {
-      for (const std::string& text : tables_.database.query(sql).all_text())
-        note("{}: {}", finding, text);
-    };
-    each("SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'",
-         "the database is damaged");
-    each("SELECT DISTINCT \"table\" FROM pragma_foreign_key_check", "rows without their job");
-    each("SELECT DISTINCT job FROM holds WHERE job != 0 AND job NOT IN (SELECT id FROM jobs)",
-         "blobs are held by a job that is gone");
-    each(
-        "SELECT user FROM storage WHERE bytes != (SELECT total(size) FROM "
-        "(SELECT DISTINCT sha256, size FROM holds WHERE holds.user = storage.user)) + "
-        "(SELECT total(submitted_bytes) FROM jobs WHERE owner = storage.user)",
-        "a user's storage is miscounted");
   }
 
   void check_jobs() {
@@ -78,11 +48,7 @@ class Audit {
       note("job {} is {} {} a lease", id, v1::Job::State_Name(job.state()),
            is_leased ? "with" : "without");
     }
-    const auto agrees = tables_.database.integer(
-        "SELECT (state, lease_id, owner, needs, priority) IS (?, NULLIF(?, ''), ?, ?, ?) FROM jobs "
-        "WHERE id = ?",
-        job.state(), record.lease_id(), job.owner(), needs_of(job), job.spec().priority(), id);
-    if (agrees != 1) note("job {}: its columns differ from its record", id);
+    if (!columns_agree(tables_, record)) note("job {}: its columns differ from its record", id);
   }
 
   void check_log(JobId id, const v1::Job& job) {
@@ -110,35 +76,52 @@ class Audit {
   }
 
   void check_files(JobId id, const JobRecord& record) {
-    if (tables_.database.integer("SELECT count(*) FROM checkpoints WHERE job = ?", id) !=
-        std::ssize(tables_.jobs.checkpoints(id)))
+    if (count_checkpoints(tables_, id) != std::ssize(tables_.jobs.checkpoints(id)))
       note("job {}: the record of a checkpoint is damaged", id);
-    std::set<std::string> needed;
+    std::set<std::pair<std::string, std::string>> needed;
     const auto add = [&](const std::string& part, const Files& files) {
-      for (const v1::File& file : files) needed.insert(part + " " + file.sha256());
+      for (const v1::File& file : files) needed.emplace(part, file.sha256());
     };
     add(part::kInputs, record.job().inputs());
     add(part::kPrepared, record.prepared());
+    if (!record.job().readers().empty())
+      add(part::kBase, inputs_under(record.job(), spec::kModelKey));
     add(part::kResult, record.job().result());
     for (const v1::Checkpoint& checkpoint : tables_.jobs.checkpoints(id)) {
       add(part::checkpoint(checkpoint.step()), checkpoint.files());
     }
-    const auto held =
-        tables_.database
-            .query("SELECT part || ' ' || sha256 FROM holds WHERE job = ? AND part NOT IN (?, ?)",
-                   id, part::kGuests, record.lease_id().empty() ? "" : part::kUploaded)
-            .all_text();
-    if (needed != std::set(held.begin(), held.end()))
-      note("job {} does not hold exactly the blobs of its files", id);
+    auto held = references_of(tables_, id);
+    std::erase_if(held, [&](const auto& reference) {
+      return reference.first == part::kGuests ||
+             (reference.first == part::kUploaded && !record.lease_id().empty());
+    });
+    if (needed != held) note("job {} does not hold exactly the blobs of its files", id);
   }
 
-  Tables tables_;
-  BlobStore blobs_;
+  Tables& tables_;
   std::vector<std::string> findings_;
 };
 
 }  // namespace
 
-std::vector<std::string> audit(const fs::path& data_folder) { return Audit(data_folder).run(); }
+std::vector<std::string> audit(const Location& location) {
+  const Engines engines(location);
+  const auto keeps_blobs = engines.store->keep_blobs();
+  std::vector<std::string> findings;
+  const std::vector<std::string> held = engines.store->read([&](Tables& tables) {
+    findings = Audit(tables).run();
+    return tables.references.all_in_use();
+  });
+  warn_of_unknown_blobs(*engines.store, *engines.blobs);
+  std::vector<char> is_whole(held.size());
+  for_each_at_once(std::ssize(held), 4, [&](std::int64_t at) {
+    is_whole[at] = engines.blobs->is_whole(held[at]) ? 1 : 0;
+  });
+  for (std::size_t at = 0; at < held.size(); ++at) {
+    if (is_whole[at] == 0)
+      findings.push_back(engines.blobs->place_of(held[at]) + " is damaged or missing");
+  }
+  return findings;
+}
 
 }  // namespace hone::server

@@ -1,11 +1,36 @@
 #include "common/base/error.h"
-#include "common/base/hash.h"
+#include "common/base/json.h"
 #include "server/admin/admin.h"
+#include "server/admin/copy_blobs.h"
+#include "server/blobs/folder_blobs.h"
 #include "server/service/server_state.h"
-#include "server/store/schema.h"
+#include "server/store/copy.h"
+#include "server/store/sqlite_store.h"
 
 namespace hone::server {
 namespace {
+
+// Only what `backup` has made of this very source is ever replaced.
+void claim_folder(const fs::path& copy, const std::string& source) {
+  const fs::path mark = copy / kBackupMark;
+  if (!fs::exists(mark)) {
+    require_new_or_empty(copy);
+    return write_json(mark, {{"source", source}});
+  }
+  const std::string earlier = Fields(read_optional_json(mark), mark).require<std::string>("source");
+  if (earlier != source)
+    refuse("{} is a backup of {}; choose another folder", copy.string(), earlier);
+}
+
+void copy_database(Store& source, const fs::path& folder) {
+  auto* local = dynamic_cast<SqliteStore*>(&source);
+  if (local) local->copy_into(folder);
+  SqliteStore(folder, SecretKey(folder / kSecretKeyFile)).write([&](Tables& tables) {
+    if (!local) source.read([&](Tables& from) { copy_tables(from, tables); });
+    tables.objects.clear();
+    tables.settings.set(setting::kBlobs, setting::kBlobsBeside);
+  });
+}
 
 // No worker can go on under one: it would be ahead of the copy.
 void end_leases(ServerState& copy) {
@@ -27,45 +52,42 @@ void require_new_or_empty(const fs::path& folder) {
   }
 }
 
-fs::path find_database(const fs::path& data_folder) {
-  if (fs::is_directory(data_folder / "blobs")) require_database_for_blobs(data_folder);
-  fs::path database = data_folder / kDatabaseFile;
-  if (!fs::exists(database))
-    refuse("{} is not a server's data folder; see --data_dir", data_folder.string());
-  return database;
-}
+// The new blobs come first, then the database takes the place of the old one, and last the blobs go
+// that only the old one had.
+BlobsCopied back_up(const Location& location, const fs::path& copy) {
+  const Engines source(location);
+  const bool is_one_folder = location.database.empty() && location.blob_store.empty();
+  if (!fs::exists(copy / kBackupMark)) require_new_or_empty(copy);
+  const File lock = File::for_reading(make_private_folder(copy));
+  if (!lock.try_lock()) refuse("a server or another backup is using {}", copy.string());
+  claim_folder(copy, is_one_folder ? fs::canonical(location.folder).string()
+                                   : "the service " + source.blobs->identity(false));
+  remove_temporary_folders(copy);
+  const auto keeps_blobs = source.store->keep_blobs();
 
-void back_up(const fs::path& data_folder, const fs::path& copy) {
-  Database original(find_database(data_folder), Database::Access::kReadOnly);
-  require_new_or_empty(copy);
-  const BlobStore blobs(data_folder);
-  const File keeps_blobs = blobs.open_root();
-  keeps_blobs.lock({}, File::Lock::kShared);
-
-  // Without its database, a copy that was cut short cannot be taken for a whole one.
-  const TemporaryFolder draft(make_private_folder(copy));
-  original.run("VACUUM INTO ?", (draft.path() / kDatabaseFile).string());
-  std::vector<std::string> damaged;
+  const TemporaryFolder draft(copy);
+  copy_database(*source.store, draft.path());
+  std::vector<std::string> needed;
+  BlobsCopied copied;
   {
-    ServerState server(draft.path(), {});
+    ServerState server({draft.path()}, {});
     end_leases(server);
-    server.store.write([](Tables& tables) { tables.references.drop_uploads_before(INT64_MAX); });
-    for (const std::string& hash :
-         server.store.read([](Tables& tables) { return tables.references.all_in_use(); })) {
-      const fs::path target = server.blobs.path_of(hash);
-      if (blobs.size_of(hash)) fs::copy_file(blobs.path_of(hash), target);
-      if (fs::exists(target) && sha256_of_file(target) == hash) {
-        File::for_reading(target).sync();
-      } else {
-        damaged.push_back(hash);
-      }
-    }
+    server.store.write([&](Tables& tables) {
+      tables.references.drop_uploads_before(INT64_MAX);
+      needed = tables.references.all_in_use();
+    });
+    FolderBlobs target(copy, server.store);
+    copied = copy_blobs(needed, server.store, *source.blobs, server.store, target);
   }
-  rename_durably(draft.path() / "blobs", copy / "blobs");
+  for (const char* ending : {"-wal", "-shm"})
+    fs::remove(copy / (kDatabaseFile + std::string(ending)));
   rename_durably(draft.path() / kDatabaseFile, copy / kDatabaseFile);
-  if (damaged.empty()) return;
-  fail(Code::kDataLoss, "the backup is made, but these blobs are damaged or missing in it: {}",
-       fmt::join(damaged, ", "));
+  std::ranges::sort(needed);
+  for (const std::string& hash : FolderBlobs::blobs_in(copy)) {
+    if (!std::ranges::binary_search(needed, hash)) fs::remove(copy / "blobs" / hash);
+  }
+  fs::remove_all(copy / "blobs" / "partial");
+  return copied;
 }
 
 }  // namespace hone::server

@@ -69,11 +69,23 @@ std::map<std::string, std::int64_t> count_by_pool(const v1::Job& job,
 
 bool is_cpu(const v1::Device& device) { return kind_of(device) == "cpu"; }
 
-bool waits_for_gpu(const v1::Job& job, const std::vector<v1::Worker>& workers) {
-  return job.spec().backend() == "auto" &&
-         std::ranges::any_of(count_by_pool(job, workers), [&](const auto& pool) {
+bool waits_for_gpu(const v1::Job& job, const std::map<std::string, std::int64_t>& by_pool) {
+  return job.spec().backend() == "auto" && std::ranges::any_of(by_pool, [&](const auto& pool) {
            return !pool.first.starts_with("cpu ") && pool.second >= job.spec().num_processes();
          });
+}
+
+std::string likeness_of(const v1::Worker& worker, const v1::Device* device) {
+  const auto describe = [](const v1::Device& one) {
+    return fmt::format(" {} {:?} {} {}", kind_of(one), one.description(), one.memory_bytes(),
+                       one.compute_capability());
+  };
+  std::string likeness = fmt::format("{:?}", worker.model_root());
+  for (const std::string& label : worker.labels()) likeness += fmt::format(" {:?}", label);
+  if (!device) return likeness;
+  likeness += describe(*device) + (worker.rank_address().empty() ? " alone among" : " among");
+  for (const v1::Device& other : worker.devices()) likeness += describe(other);
+  return likeness;
 }
 
 std::int64_t shared_priority(const v1::Job& job) {

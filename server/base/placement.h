@@ -24,7 +24,10 @@ std::map<std::string, std::int64_t> count_by_pool(const v1::Job& job,
 
 bool is_cpu(const v1::Device& device);
 // Whether the job may take any kind of device, and leaves the CPUs alone as a GPU could run it.
-bool waits_for_gpu(const v1::Job& job, const std::vector<v1::Worker>& workers);
+bool waits_for_gpu(const v1::Job& job, const std::map<std::string, std::int64_t>& by_pool);
+
+// The same for two claims only if the same jobs suit them.
+std::string likeness_of(const v1::Worker& worker, const v1::Device* device);
 
 // What its priority counts for against other users' jobs.
 std::int64_t shared_priority(const v1::Job& job);

@@ -46,6 +46,8 @@ SecretKey::SecretKey(const fs::path& file) {
   key_ = absl::HexStringToBytes(sha256(text));
 }
 
+std::string SecretKey::mark() const { return sha256("the mark of " + key_); }
+
 std::string SecretKey::encrypt(const std::string& text) const {
   if (text.empty()) return "";
   const std::string nonce = absl::HexStringToBytes(random_id()).substr(0, kNonceBytes);

@@ -20,6 +20,9 @@ class SecretKey {
   // Nothing if another key encrypted it.
   std::optional<std::string> decrypt(const std::string& bytes) const;
 
+  // The same only for the same key, which it does not give away.
+  std::string mark() const;
+
  private:
   std::string key_;
 };

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/socket_owner.h"
+#include "common/rpc/connection.h"
 #include "hone/v1/access_service.grpc.pb.h"
 #include "hone/v1/blob_service.grpc.pb.h"
 #include "hone/v1/job_service.grpc.pb.h"
@@ -68,6 +69,9 @@ class JobService final : public Translation<v1::JobService> {
     return serve(context, __func__, *in, *out);
   }
   Status ResumeJob(Context* context, const v1::ResumeJobRequest* in, v1::Job* out) override {
+    return serve(context, __func__, *in, *out);
+  }
+  Status ShareJob(Context* context, const v1::ShareJobRequest* in, v1::Job* out) override {
     return serve(context, __func__, *in, *out);
   }
   Status DeleteJob(Context* context, const v1::DeleteJobRequest* in, Empty* out) override {
@@ -153,8 +157,7 @@ class BlobService final : public Translation<v1::BlobService> {
   Status WriteBlob(Context* context, grpc::ServerReader<v1::WriteBlobRequest>* in,
                    v1::Blob* out) override {
     return front_.serve(context, __func__, [&](const Call& call) {
-      for (v1::WriteBlobRequest chunk; !out->complete() && in->Read(&chunk);)
-        *out = answer(call, chunk);
+      *out = answer(call, [&](v1::WriteBlobRequest& chunk) { return in->Read(&chunk); });
     });
   }
 };
@@ -171,6 +174,13 @@ class AccessService final : public Translation<v1::AccessService> {
     return serve(context, __func__, *in, *out);
   }
   Status RevokeToken(Context* context, const v1::RevokeTokenRequest* in, v1::Token* out) override {
+    return serve(context, __func__, *in, *out);
+  }
+  Status ListUsers(Context* context, const v1::ListUsersRequest* in,
+                   v1::ListUsersResponse* out) override {
+    return serve(context, __func__, *in, *out);
+  }
+  Status LimitUser(Context* context, const v1::LimitUserRequest* in, v1::User* out) override {
     return serve(context, __func__, *in, *out);
   }
   Status GetCaller(Context* context, const v1::GetCallerRequest* in, v1::Token* out) override {
@@ -234,6 +244,8 @@ Status GrpcFront::serve(Context* context, const std::string& method,
   }
   metrics_.observe_call(method, failure ? std::optional(failure->code()) : std::nullopt,
                         watch.seconds());
+  if (failure && failure->code() == Code::kUnavailable)
+    context->AddTrailingMetadata(rpc::kAnsweredKey, "1");
   return failure ? Status(static_cast<grpc::StatusCode>(failure->code()), failure->what())
                  : Status::OK;
 }

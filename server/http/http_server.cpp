@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "common/base/socket_owner.h"
+#include "common/base/stop.h"
 
 namespace hone::server::http {
 namespace {
@@ -105,6 +106,7 @@ MHD_Result HttpServer::advance(MHD_Connection* connection, const char* path, con
   if (!exchange) {
     state = exchange = new Exchange({routes_, authorizer_, !settings_.authority.empty()},
                                     connection, method, path);
+    ++requests_;
     deadlines_.start(socket);
     return exchange->is_hopeless() ? exchange->respond() : MHD_YES;
   }
@@ -120,8 +122,17 @@ MHD_Result HttpServer::advance(MHD_Connection* connection, const char* path, con
 void HttpServer::finish(MHD_Connection* connection, void*& state) {
   const std::unique_ptr<Exchange> exchange(static_cast<Exchange*>(std::exchange(state, nullptr)));
   deadlines_.start(socket_of(connection));
-  if (exchange)
-    metrics_.observe_request(exchange->route_name(), exchange->status(), exchange->seconds());
+  if (!exchange) return;
+  metrics_.observe_request(exchange->route_name(), exchange->status(), exchange->seconds());
+  --requests_;
+}
+
+// The library may still be looking at the socket, so that is shut but stays open.
+void HttpServer::drain(Seconds longest) {
+  port_ = Descriptor(MHD_quiesce_daemon(daemon_.get()));
+  ::shutdown(port_.get(), SHUT_RDWR);
+  for (const Stopwatch watch; requests_ > 0 && watch.seconds() < longest.count();)
+    sleep_for(Seconds(0.02), {});
 }
 
 }  // namespace hone::server::http

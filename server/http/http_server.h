@@ -28,6 +28,9 @@ class HttpServer {
   // With the port that it got.
   const std::string& url() const { return url_; }
 
+  // Takes no more connections, and waits that long at most for the requests that are under way.
+  void drain(Seconds longest);
+
  private:
   MHD_Result advance(MHD_Connection* connection, const char* path, const char* method,
                      std::string_view bytes, void*& state);
@@ -39,6 +42,8 @@ class HttpServer {
   Metrics& metrics_;
   Deadlines deadlines_;
   std::string url_;
+  std::atomic<int> requests_ = 0;
+  Descriptor port_;
   std::unique_ptr<MHD_Daemon, void (*)(MHD_Daemon*)> daemon_{nullptr, MHD_stop_daemon};
 };
 

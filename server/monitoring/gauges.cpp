@@ -39,17 +39,6 @@ void show_gauge(prometheus::Registry& registry, const std::string& name, const s
   prometheus::BuildGauge().Name(name).Help(help).Register(registry).Add(labels).Set(value);
 }
 
-void show_queue(ServerState& server, prometheus::Registry& registry) {
-  show_gauge(registry, "hone_build_info", "Always 1; its label is the server's version.",
-             {{"version", HONE_VERSION}}, 1);
-  auto counts = server.store.read([](Tables& tables) { return tables.jobs.count_by_state(); });
-  for (int number = v1::Job::STATE_UNSPECIFIED + 1; number <= v1::Job::State_MAX; ++number) {
-    const auto state = static_cast<v1::Job::State>(number);
-    show_gauge(registry, "hone_jobs", "Jobs, by state.", {{"state", v1::Job::State_Name(state)}},
-               counts[state]);
-  }
-}
-
 void show_workers(ServerState& server, prometheus::Registry& registry) {
   std::map<std::string, int> busy;
   int preparations = 0;
@@ -79,20 +68,37 @@ void show_workers(ServerState& server, prometheus::Registry& registry) {
   }
 }
 
-void show_storage(ServerState& server, prometheus::Registry& registry) {
-  const fs::path& blobs = server.blobs.root();
-  const fs::space_info disk = fs::space(blobs);
-  const fs::path database = blobs.parent_path() / kDatabaseFile;
+void show_server(ServerState& server, prometheus::Registry& registry) {
+  show_gauge(registry, "hone_build_info", "Always 1; its label is the server's version.",
+             {{"version", HONE_VERSION}}, 1);
   const auto show = [&](const char* name, const char* help, double value) {
     show_gauge(registry, name, help, {}, value);
   };
+  const fs::space_info disk =
+      fs::space(server.location.folder / (server.location.blob_store.empty() ? "blobs" : "."));
   show("hone_storage_free_bytes", "The room on the server's disk.", disk.available);
   show("hone_storage_size_bytes", "The size of the server's disk.", disk.capacity);
-  show("hone_storage_blob_bytes",
-       "Stored files and submitted jobs; a file that several users have counts for each.",
-       server.store.read([](Tables& tables) { return tables.references.total_bytes(); }));
-  show("hone_storage_database_bytes", "The database, with its write-ahead log.",
-       size_on_disk(database) + size_on_disk(database.string() + "-wal"));
+  show("hone_storage_up", "1 while the server's database and its bucket take what it writes.",
+       server.obstacle().empty() ? 1 : 0);
+}
+
+void show_stored(ServerState& server, prometheus::Registry& registry) {
+  server.store.read([&](Tables& tables) {
+    std::int64_t total = 0;
+    for (const auto& [user, bytes] : tables.references.bytes_by_user()) total += bytes;
+    show_gauge(registry, "hone_storage_blob_bytes",
+               "Stored files and submitted jobs; a file that several users have counts for each.",
+               {}, total);
+    show_gauge(registry, "hone_storage_database_bytes",
+               "The database; for SQLite, with its write-ahead log.", {},
+               tables.database.size_bytes());
+    auto counts = tables.jobs.count_by_state();
+    for (int number = v1::Job::STATE_UNSPECIFIED + 1; number <= v1::Job::State_MAX; ++number) {
+      const auto state = static_cast<v1::Job::State>(number);
+      show_gauge(registry, "hone_jobs", "Jobs, by state.", {{"state", v1::Job::State_Name(state)}},
+                 counts[state]);
+    }
+  });
 }
 
 }  // namespace hone::server

@@ -1,6 +1,7 @@
 #include "server/monitoring/metrics.h"
 
 #include <absl/strings/ascii.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 
@@ -178,6 +179,10 @@ void Metrics::observe_work(const v1::Event& event, Attempt& attempt) {
 void Metrics::show_running_jobs(ServerState& server, Registry& registry) {
   const std::map<JobId, Holding> holdings = server.fleet.holdings();
   const std::lock_guard lock(mutex_);
+  // Another server has seen them end.
+  std::erase_if(attempts_, [&](const auto& entry) {
+    return server.store.is_shared() && !holdings.contains(entry.first);
+  });
   for (const auto& [id, holding] : holdings) {
     if (holding.is_preparation()) continue;
     const auto show = [&, label = std::to_string(id)](const char* name, const char* help,
@@ -190,7 +195,7 @@ void Metrics::show_running_jobs(ServerState& server, Registry& registry) {
     show("hone_job_standstill_seconds", "How long it has made no progress.",
          holding.standstill.count());
     const auto attempt = attempts_.find(id);
-    if (attempt == attempts_.end()) continue;
+    if (attempt == attempts_.end() || !holding.reports_here) continue;
     if (const auto& loss = attempt->second.eval_loss)
       show("hone_job_eval_loss", "Its last evaluation's loss.", *loss);
     if (const auto& latest = attempt->second.latest) {
@@ -213,9 +218,14 @@ void Metrics::show_running_jobs(ServerState& server, Registry& registry) {
 std::shared_ptr<prometheus::Collectable> Metrics::collectable(ServerState& server) {
   return std::make_shared<OnScrape>([this, &server] {
     Registry present;
-    show_queue(server, present);
+    show_server(server, present);
+    try {
+      server.share();
+      show_stored(server, present);
+    } catch (const Error& error) {
+      spdlog::debug("a scrape lacks the database's figures: {}", error.what());
+    }
     show_workers(server, present);
-    show_storage(server, present);
     show_running_jobs(server, present);
     Families families = present.Collect();
     for (auto& family : registry_.Collect()) families.push_back(std::move(family));

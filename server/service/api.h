@@ -21,6 +21,7 @@ v1::ListJobsResponse answer(const Call& call, const v1::ListJobsRequest& request
 v1::Job answer(const Call& call, const v1::CancelJobRequest& request);
 v1::Job answer(const Call& call, const v1::PauseJobRequest& request);
 v1::Job answer(const Call& call, const v1::ResumeJobRequest& request);
+v1::Job answer(const Call& call, const v1::ShareJobRequest& request);
 Empty answer(const Call& call, const v1::DeleteJobRequest& request);
 Empty answer(const Call& call, const v1::SubmitScoresRequest& request);
 v1::ListCheckpointsResponse answer(const Call& call, const v1::ListCheckpointsRequest& request);
@@ -42,8 +43,8 @@ v1::PushChatsResponse answer(const Call& call, const v1::PushChatsRequest& reque
 v1::FinishLeaseResponse answer(const Call& call, const v1::FinishLeaseRequest& request);
 
 v1::Blob answer(const Call& call, const v1::GetBlobRequest& request);
-// For each message of the stream.
-v1::Blob answer(const Call& call, const v1::WriteBlobRequest& request);
+// `receive` returns false at the end of the stream.
+v1::Blob answer(const Call& call, const std::function<bool(v1::WriteBlobRequest&)>& receive);
 void answer(const Call& call, const v1::ReadBlobRequest& request,
             const Send<v1::ReadBlobResponse>& send);
 
@@ -51,5 +52,7 @@ v1::Token answer(const Call& call, const v1::CreateTokenRequest& request);
 v1::ListTokensResponse answer(const Call& call, const v1::ListTokensRequest& request);
 v1::Token answer(const Call& call, const v1::RevokeTokenRequest& request);
 v1::Token answer(const Call& call, const v1::GetCallerRequest& request);
+v1::ListUsersResponse answer(const Call& call, const v1::ListUsersRequest& request);
+v1::User answer(const Call& call, const v1::LimitUserRequest& request);
 
 }  // namespace hone::server

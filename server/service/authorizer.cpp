@@ -32,6 +32,7 @@ const std::map<std::string, Rule>& rules() {
         {"PauseJob", {owners}},
         {"ResumeJob", {owners}},
         {"DeleteJob", {owners}},
+        {"ShareJob", {owners}},
         {"DeleteCheckpoint", {owners}},
         {"WatchRollouts", {owners, true}},
         {"SubmitScores", {owners}},
@@ -60,6 +61,8 @@ const std::map<std::string, Rule>& rules() {
         {"CreateToken", {admin}},
         {"ListTokens", {admin}},
         {"RevokeToken", {admin}},
+        {"ListUsers", {readers}},
+        {"LimitUser", {admin}},
         {"GetCaller", {{Token::ADMIN, Token::USER, Token::VIEWER, Token::WORKER}}}};
   }();
   return kRules;

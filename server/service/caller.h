@@ -14,10 +14,15 @@ inline bool may_see(const Caller& caller, const std::string& owner) {
   return sees_every_job(caller) || caller.user() == owner;
 }
 
+inline bool may_read(const Caller& caller, const v1::Job& job) {
+  return may_see(caller, job.owner()) || std::ranges::count(job.readers(), caller.user()) > 0;
+}
+
 // Whether a caller that names no lease may read the blob, and give it to a job.
 inline bool may_use(const Caller& caller, const std::string& sha256, BlobReferences& references) {
-  return sees_every_job(caller) ? references.is_referenced(sha256)
-                                : references.has({caller.user()}, sha256);
+  return references.has({caller.user()}, sha256) ||
+         references.lends(sha256,
+                          sees_every_job(caller) ? std::nullopt : std::optional(caller.user()));
 }
 
 }  // namespace hone::server

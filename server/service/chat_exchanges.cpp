@@ -1,108 +1,138 @@
 #include "server/service/chat_exchanges.h"
 
+#include <spdlog/spdlog.h>
+
 #include "common/base/error.h"
 #include "common/base/limits.h"
+#include "server/service/topics.h"
 
 namespace hone::server {
+namespace {
 
-ChatExchanges::Exchange::Exchange(ChatExchanges& all, JobId job, v1::Chat chat)
-    : all_(all), job_(job), chat_(std::move(chat)) {
-  const std::lock_guard lock(all_.mutex_);
-  all_.line_of(job_).waiting.push_back(this);
-  all_.by_id_[chat_.id()] = this;
-  all_.notifier_.notify(job_);
+bool makes_way(Tables& tables, JobId job) {
+  // A free device would have taken the rival by then.
+  constexpr Seconds kRivalsWait{2};
+  const std::optional<ChatTable::Line> line = tables.chats.line(job);
+  return line && line->rivalled > kRivalsWait;
+}
+
+}  // namespace
+
+ChatExchanges::Exchange::Exchange(ChatExchanges& all, JobId job, const v1::Chat& chat)
+    : all_(all), job_(job), id_(chat.id()), news_(all.bus_, topic::answers(job)) {
+  all_.store_.note([&](Tables& tables) {
+    tables.chats.open_line(job);
+    tables.chats.add(job, chat, all_.term_);
+  });
+  all_.bus_.publish(job_);
 }
 
 ChatExchanges::Exchange::~Exchange() {
-  const std::lock_guard lock(all_.mutex_);
-  all_.by_id_.erase(chat_.id());
-  const auto line = all_.lines_.find(job_);
-  if (line == all_.lines_.end()) return;
-  line->second.waiting.remove(this);
-  line->second.last_used = all_.clock_();
-  all_.notifier_.notify(job_);
+  try {
+    all_.store_.note([&](Tables& tables) { tables.chats.remove(id_); });
+    all_.bus_.publish(job_);
+  } catch (const std::exception& error) {
+    spdlog::debug("a chat is left to lapse: {}", error.what());
+  }
 }
 
 std::vector<v1::ChatPiece> ChatExchanges::Exchange::take(Seconds timeout) {
-  std::unique_lock lock(all_.mutex_);
-  arrived_.wait_for(lock, timeout, [&] { return !pieces_.empty(); });
-  return std::exchange(pieces_, {});
+  news_.wait_for(timeout);
+  if (Seconds(since_renewed_.seconds()) > all_.term_ / 4) {
+    all_.store_.note([&](Tables& tables) { tables.chats.renew(id_, all_.term_); });
+    since_renewed_ = {};
+  }
+  std::vector<v1::ChatPiece> pieces;
+  for (const v1::PushChatsRequest& push : all_.store_.read(
+           [&](Tables& tables) { return tables.chats.pushes_after(id_, last_taken_); })) {
+    pieces.insert(pieces.end(), push.pieces().begin(), push.pieces().end());
+    last_taken_ = push.number();
+  }
+  return pieces;
 }
 
-bool ChatExchanges::Exchange::is_broken_off(const std::string& present_lease) const {
-  const std::lock_guard lock(all_.mutex_);
-  return last_push_ > 0 && pieces_.empty() && lease_id_ != present_lease;
+ChatRecord ChatExchanges::Exchange::find(Tables& tables) const {
+  std::optional<ChatRecord> chat = tables.chats.find(id_);
+  if (!chat) fail(Code::kUnavailable, "the answer broke off, as the database was away");
+  return *std::move(chat);
 }
 
-bool ChatExchanges::Exchange::is_held_back() const {
-  const std::lock_guard lock(all_.mutex_);
-  const auto line = all_.lines_.find(job_);
-  return lease_id_.empty() && line != all_.lines_.end() && line->second.makes_way;
+bool ChatExchanges::Exchange::is_broken_off(Tables& tables,
+                                            const std::string& present_lease) const {
+  const ChatRecord chat = find(tables);
+  return chat.last_push > 0 && chat.last_push == last_taken_ && chat.lease_id != present_lease;
 }
 
-ChatExchanges::Line& ChatExchanges::line_of(JobId job) {
-  return lines_.try_emplace(job, Line{.last_used = clock_()}).first->second;
+bool ChatExchanges::Exchange::is_held_back(Tables& tables) const {
+  return makes_way(tables, job_) && find(tables).lease_id.empty();
 }
 
 v1::PullChatsResponse ChatExchanges::pull(const JobRecord& record,
                                           const v1::PullChatsRequest& request, bool has_rival) {
-  // A free device would have taken the rival by then.
-  constexpr Seconds kRivalsWait{2};
-  v1::PullChatsResponse response;
+  const JobId job = job_id(record.job().name());
   const std::set known(request.known_ids().begin(), request.known_ids().end());
-  const std::lock_guard lock(mutex_);
-  for (const std::string& id : known) {
-    if (!by_id_.contains(id)) response.add_dropped_ids(id);
-  }
-  if (record.job().stopping() != v1::Interruption::CAUSE_UNSPECIFIED) return response;
-  Line& line = line_of(job_id(record.job().name()));
-  line.rival_since = has_rival ? std::optional(line.rival_since.value_or(clock_())) : std::nullopt;
-  line.makes_way = has_rival && clock_() - *line.rival_since > kRivalsWait;
-  if (line.makes_way) {
-    response.set_leave(std::cmp_equal(known.size(), response.dropped_ids_size()));
-    return response;
-  }
-  for (std::size_t bytes = 0; Exchange * exchange : line.waiting) {
-    if (bytes >= limits::kBatchBytes) break;
-    if (exchange->last_push_ > 0 || known.contains(exchange->chat_.id())) continue;
-    exchange->lease_id_ = record.lease_id();
-    exchange->lease_holder_ = record.lease_holder();
-    bytes += (*response.add_chats() = exchange->chat_).ByteSizeLong();
-  }
+  v1::PullChatsResponse response;
+  store_.note([&](Tables& tables) {
+    response.Clear();
+    const std::vector<ChatRecord> waiting = tables.chats.of_job(job);
+    for (const std::string& id : known) {
+      if (std::ranges::count(waiting, id, &ChatRecord::id) == 0) response.add_dropped_ids(id);
+    }
+    if (record.job().stopping() != v1::Interruption::CAUSE_UNSPECIFIED) return;
+    tables.chats.open_line(job);
+    tables.chats.set_rivalled(job, has_rival);
+    if (makes_way(tables, job))
+      return response.set_leave(std::cmp_equal(known.size(), response.dropped_ids_size()));
+    for (std::size_t bytes = 0; const ChatRecord& each : waiting) {
+      if (bytes >= limits::kBatchBytes) break;
+      if (known.contains(each.id)) continue;
+      if (auto chat = tables.chats.give_out(each.id, record.lease_id(), record.lease_holder()))
+        bytes += (*response.add_chats() = *std::move(chat)).ByteSizeLong();
+    }
+  });
   return response;
 }
 
 void ChatExchanges::push(const v1::PushChatsRequest& request, const std::string& user) {
-  std::set<Exchange*> reached;
-  const std::lock_guard lock(mutex_);
-  for (const v1::ChatPiece& piece : request.pieces()) {
-    const auto found = by_id_.find(piece.chat_id());
-    if (found == by_id_.end()) continue;
-    Exchange& exchange = *found->second;
-    const bool is_its_own = !exchange.lease_id_.empty() &&
-                            exchange.lease_id_ == request.lease().id() &&
-                            exchange.lease_holder_ == user;
-    if (!is_its_own || request.number() <= exchange.last_push_) continue;
-    if (piece.index() < 0 || piece.index() >= exchange.chat_.generation().n())
-      refuse("the chat has no answer {}", piece.index());
-    exchange.pieces_.push_back(piece);
-    reached.insert(&exchange);
-  }
-  for (Exchange* exchange : reached) {
-    exchange->last_push_ = request.number();
-    exchange->arrived_.notify_one();
-  }
+  std::map<std::string, v1::PushChatsRequest> by_chat;
+  for (const v1::ChatPiece& piece : request.pieces())
+    *by_chat[piece.chat_id()].add_pieces() = piece;
+  std::set<JobId> reached;
+  store_.note([&](Tables& tables) {
+    for (auto& [id, push] : by_chat) {
+      const std::optional<ChatRecord> chat = tables.chats.find(id);
+      const bool is_its_own = chat && !chat->lease_id.empty() &&
+                              chat->lease_id == request.lease().id() && chat->lease_holder == user;
+      if (!is_its_own || request.number() <= chat->last_push) continue;
+      for (const v1::ChatPiece& piece : push.pieces()) {
+        if (piece.index() < 0 || piece.index() >= chat->answers)
+          refuse("the chat has no answer {}", piece.index());
+      }
+      push.set_number(request.number());
+      tables.chats.add_push(id, push);
+      reached.insert(chat->job);
+    }
+  });
+  for (const JobId job : reached) bus_.publish(topic::answers(job));
 }
 
 Seconds ChatExchanges::idle_time(JobId job) {
-  const std::lock_guard lock(mutex_);
-  const Line& line = line_of(job);
-  return line.waiting.empty() ? clock_() - line.last_used : Seconds(0);
+  Seconds idle{0};
+  store_.note([&](Tables& tables) {
+    tables.chats.open_line(job);
+    const std::optional<ChatTable::Line> line = tables.chats.line(job);
+    idle = line && tables.chats.of_job(job).empty() ? line->unused : Seconds(0);
+  });
+  return idle;
 }
 
 void ChatExchanges::forget(JobId job) {
-  const std::lock_guard lock(mutex_);
-  lines_.erase(job);
+  store_.note([&](Tables& tables) { tables.chats.remove_line(job); });
+}
+
+void ChatExchanges::drop_lapsed() {
+  for (const std::string& id : store_.read([](Tables& tables) { return tables.chats.lapsed(); }))
+    store_.note([&](Tables& tables) { tables.chats.remove(id); });
 }
 
 }  // namespace hone::server

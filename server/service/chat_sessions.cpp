@@ -56,18 +56,20 @@ void move_template_variables(v1::JobSpec& settings, v1::Chat& chat) {
 
 // The first job that waits for the holder's device.
 std::optional<v1::Job> find_rival(ServerState& server, const JobRecord& holder) {
-  const std::vector<v1::Worker> workers = server.fleet.workers();
+  const std::shared_ptr<const Roster> roster = server.fleet.roster();
+  const std::vector<v1::Worker>& workers = roster->workers;
   const auto worker = std::ranges::find(workers, holder.job().worker(), &v1::Worker::name);
   if (worker == workers.end()) return std::nullopt;
   const auto device = std::ranges::find(worker->devices(), holder.device(), &v1::Device::id);
   if (device == worker->devices().end()) return std::nullopt;
-  const auto suits = [&](const v1::Job& job) {
-    return !why_not(job, *worker, *device) && !server.scorers.lacks_one(job) &&
-           find_obstacle(job, workers).empty() && !(is_cpu(*device) && waits_for_gpu(job, workers));
-  };
-  const std::vector<JobRecord> first = server.store.read(
-      [&](Tables& tables) { return tables.jobs.waiting(v1::Job::QUEUED, INT64_MIN, 1, suits); });
-  return first.empty() ? std::nullopt : std::optional(first.front().job());
+  const std::vector<v1::Job> first = server.store.read([&](Tables& tables) {
+    return tables.line.first(v1::Job::QUEUED, INT64_MIN, 1, [&](const v1::Job& job) {
+      if (why_not(job, *worker, *device) || Scorers::lacks_one(tables, job)) return false;
+      const auto verdict = roster->judge(job);
+      return verdict->obstacle.empty() && !(is_cpu(*device) && verdict->waits_for_gpu);
+    });
+  });
+  return first.empty() ? std::nullopt : std::optional(first.front());
 }
 
 bool outranks(const v1::Job& one, const v1::Job& other) {
@@ -111,7 +113,6 @@ ChatCall::ChatCall(Call call, const v1::JobSpec& settings, bool wants_base, v1::
     if (is_guest || wants_base) go_back_to_base(job, trained);
   }
   move_template_variables(*job.mutable_spec(), chat_);
-  chat_.set_id(random_id());
   join();
 }
 
@@ -136,30 +137,41 @@ void ChatCall::join() {
   };
   if (!chat_.adapter().empty() && server.store.read(lacks_adapter)) {
     server.store.write([&](Tables& tables) {
+      if (!lacks_adapter(tables)) return;
       for (const v1::File& file : chat_.adapter()) {
         if (!may_use(call_.caller, file.sha256(), tables.references))
           fail(Code::kNotFound, "the model has been deleted");
       }
-      if (lacks_adapter(tables)) tables.references.add(owner, part::kGuests, chat_.adapter());
+      tables.references.add(owner, part::kGuests, chat_.adapter());
     });
   }
+  chat_.set_id(random_id());
   exchange_.emplace(server.chats, owner.job, chat_);
 }
 
 std::vector<v1::ChatPiece> ChatCall::next() {
   call_.require_present();
-  std::vector<v1::ChatPiece> pieces = exchange_->take(Seconds(0.1));
-  if (pieces.empty()) check_job();
+  constexpr Seconds kBetweenLooks{0.1};
+  std::vector<v1::ChatPiece> pieces = exchange_->take(kBetweenLooks);
+  // Other chats' pieces wake it too.
+  if (pieces.empty() && since_checked_.seconds() >= kBetweenLooks.count()) {
+    since_checked_ = {};
+    check_job();
+  }
   return pieces;
 }
 
 void ChatCall::check_job() {
   ServerState& server = call_.server;
   const JobId id = exchange_->job();
-  const JobRecord record =
-      server.store.read([&](Tables& tables) { return tables.jobs.find(id); }).value_or(JobRecord());
+  JobRecord record;
+  const auto [is_broken_off, is_held_back] = server.store.read([&](Tables& tables) {
+    record = tables.jobs.find(id).value_or(JobRecord());
+    return std::pair(exchange_->is_broken_off(tables, record.lease_id()),
+                     exchange_->is_held_back(tables));
+  });
   const v1::Job& job = record.job();
-  if (exchange_->is_broken_off(record.lease_id()))
+  if (is_broken_off)
     fail(Code::kUnavailable, "the answer broke off, as the model lost its device: {}",
          job.last_interruption().reason());
   if (job.state() == v1::Job::FAILED) {
@@ -171,7 +183,7 @@ void ChatCall::check_job() {
   // It was leaving as this chat came.
   if (!record.has_job() || job.state() == v1::Job::SUCCEEDED) return join();
 
-  if (!record.lease_id().empty() && !exchange_->is_held_back()) since_served_ = {};
+  if (!record.lease_id().empty() && !is_held_back) since_served_ = {};
   if (Seconds(since_served_.seconds()) <= server.options.chat_wait) return;
   const std::string reason = JobQueue(server, call_.caller).get(id).waiting_reason();
   fail(Code::kUnavailable,
@@ -183,11 +195,12 @@ void ChatCall::check_job() {
 v1::PullChatsResponse pull_chats(const Call& call, const v1::PullChatsRequest& request) {
   ServerState& server = call.server;
   const JobId id = job_id(request.lease().job());
-  const JobRecord record = server.store.read([&](Tables& tables) {
-    return require_lease(tables.jobs.find(id), request.lease().id(), call.caller, 0);
+  JobRecord record;
+  const bool is_drained = server.store.read([&](Tables& tables) {
+    record = require_lease(tables.jobs.find(id), request.lease().id(), call.caller, 0);
+    return tables.fleet.is_drained(record.job().worker());
   });
   if (record.job().kind() != v1::Job::CHAT) refuse("job {} is not of the kind CHAT", id);
-  const bool is_drained = server.fleet.is_draining(record.job().worker());
   const std::optional<v1::Job> rival = find_rival(server, record);
   v1::PullChatsResponse response =
       server.chats.pull(record, request, is_drained || (rival && !outranks(record.job(), *rival)));
@@ -197,6 +210,7 @@ v1::PullChatsResponse pull_chats(const Call& call, const v1::PullChatsRequest& r
 }
 
 void sweep_chats(ServerState& server) {
+  server.chats.drop_lapsed();
   for (const JobRecord& record :
        server.store.read([](Tables& tables) { return tables.jobs.chats(); })) {
     // A model that is being fetched may take longer than a client waits.

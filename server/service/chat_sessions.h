@@ -29,6 +29,7 @@ class ChatCall {
   Submission session_;
   std::optional<ChatExchanges::Exchange> exchange_;
   Stopwatch since_served_;
+  Stopwatch since_checked_;
 };
 
 // For the worker. Does not wait.

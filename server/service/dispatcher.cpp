@@ -39,6 +39,13 @@ std::optional<int> rank_of_claim(const JobRecord& record, const std::string& cla
                                        : std::optional<int>(assigned - assignments.begin());
 }
 
+// Of a report without events.
+bool is_only_heartbeat(const v1::ReportProgressRequest& report, const JobRecord& record) {
+  const int rank = report.lease().rank();
+  return report.first_index() == rank_assignments_of(record).at(rank).lease_events() &&
+         (rank > 0 || (report.meeting_place().empty() && report.step() <= record.job().step()));
+}
+
 // Edits the job if it is still under that lease.
 void change_held(ServerState& server, JobId id, const Holding& holding,
                  const std::function<void(JobChange&)>& edit) {
@@ -49,27 +56,34 @@ void change_held(ServerState& server, JobId id, const Holding& holding,
   server.change(find, edit);
 }
 
-void make_room(ServerState& server) {
-  const std::map<JobId, Holding> holdings = server.fleet.holdings();
+std::map<JobId, JobId> plan_room(ServerState& server, const std::map<JobId, Holding>& holdings) {
   std::int64_t lowest = INT64_MAX;
   for (const auto& [id, holding] : holdings) {
     if (!holding.is_preparation()) lowest = std::min(lowest, holding.shared_priority);
   }
-  if (lowest == INT64_MAX) return;
+  if (lowest == INT64_MAX) return {};
 
-  const std::vector<v1::Worker> workers = server.fleet.workers();
+  const std::shared_ptr<const Roster> roster = server.fleet.roster();
   int devices = 0;
-  for (const v1::Worker& worker : workers) devices += worker.devices_size();
-  const auto can_run = [&](const v1::Job& job) {
-    return find_obstacle(job, workers).empty() && !server.scorers.lacks_one(job);
-  };
-  const std::vector<JobRecord> waiting = server.store.read([&](Tables& tables) {
-    const bool is_urgent = !tables.jobs.waiting(v1::Job::QUEUED, lowest + 1, 1, can_run).empty();
+  for (const v1::Worker& worker : roster->workers) devices += worker.devices_size();
+  const std::vector<v1::Job> waiting = server.store.read([&](Tables& tables) {
+    const auto can_run = [&](const v1::Job& job) {
+      return roster->judge(job)->obstacle.empty() && !Scorers::lacks_one(tables, job);
+    };
+    const bool is_urgent = !tables.line.first(v1::Job::QUEUED, lowest + 1, 1, can_run).empty();
     // The jobs before an urgent one would get the device that it cleared.
-    return is_urgent ? tables.jobs.waiting(v1::Job::QUEUED, INT64_MIN, devices, can_run)
-                     : std::vector<JobRecord>();
+    return is_urgent ? tables.line.first(v1::Job::QUEUED, INT64_MIN, devices, can_run)
+                     : std::vector<v1::Job>();
   });
-  for (const auto& [id, other] : plan_preemptions(waiting, workers, holdings)) {
+  return waiting.empty() ? std::map<JobId, JobId>() : plan_preemptions(waiting, *roster, holdings);
+}
+
+// A plan from a view that is a moment old could displace one job too many.
+void make_room(ServerState& server) {
+  if (plan_room(server, server.fleet.holdings()).empty()) return;
+  server.share();
+  const std::map<JobId, Holding> holdings = server.fleet.holdings();
+  for (const auto& [id, other] : plan_room(server, holdings)) {
     change_held(server, id, holdings.at(id),
                 [other = other](JobChange& change) { change.preempt_for(other); });
   }
@@ -89,11 +103,18 @@ JobRecord require_lease(std::optional<JobRecord> record, const std::string& leas
   fail(Code::kAborted, "the lease has ended");
 }
 
+void Dispatcher::greet(const v1::Worker& worker, bool replace) const {
+  if (server_.fleet.greet(worker, replace)) server_.bus.publish(topic::kMembers);
+}
+
 void Dispatcher::announce(const v1::AnnounceWorkerRequest& request) const {
   const std::string& name = request.worker().name();
   require_name(request.worker());
-  if (!request.leaving()) return server_.fleet.greet(request.worker(), /*replace=*/true);
+  if (!request.leaving()) return greet(request.worker(), /*replace=*/true);
   server_.fleet.forget(name);
+  server_.store.note([&](Tables& tables) { tables.fleet.withdraw_all(name); });
+  server_.share();
+  server_.bus.publish(topic::kMembers);
 
   // The reply to its last claim may not have reached it.
   for (const auto& [id, holding] : server_.fleet.holdings()) {
@@ -111,63 +132,77 @@ void Dispatcher::announce(const v1::AnnounceWorkerRequest& request) const {
 
 std::optional<JobRecord> Dispatcher::find_granted(Tables& tables,
                                                   const std::string& claim_id) const {
+  // The fleet is told of a grant only after its commit, and offers may be lost in a restart.
+  const std::optional<JobId> offered = tables.fleet.offered_to(claim_id);
   std::optional<JobRecord> record = tables.jobs.find_by_claim(claim_id);
-  if (const auto id = record ? std::nullopt : server_.fleet.job_of_claim(claim_id))
+  if (const auto id = offered ? offered : server_.fleet.job_of_claim(claim_id); id && !record)
     record = tables.jobs.find(*id);
   const std::optional<int> rank = record ? rank_of_claim(*record, claim_id) : std::nullopt;
+  if (!rank && offered) tables.fleet.withdraw(claim_id);
   if (!rank) return std::nullopt;
   if (rank_assignments_of(*record)[*rank].lease_holder() != caller_.user())
     refuse("the request id is taken");
   return record;
 }
 
-std::optional<JobRecord> Dispatcher::find_next(Tables& tables, const v1::ClaimJobRequest& request,
-                                               std::vector<RankAssignment>& assignments) const {
+// A job that can never have enough devices holds none.
+bool Dispatcher::suits(Tables& tables, const v1::ClaimJobRequest& request,
+                       const v1::Job& job) const {
   const v1::Worker& worker = request.worker();
-  const std::string pool = pool_of(worker, request.device());
-  server_.fleet.withdraw(request.request_id());
-  if (server_.fleet.is_draining(worker.name())) return std::nullopt;
-  // A job that can never have enough devices holds none.
-  const auto suits = [&](const v1::Job& job) {
-    if (!request.has_device()) return !why_not(job, worker);
-    if (server_.scorers.lacks_one(job)) return false;
-    if (is_cpu(request.device()) && job.spec().backend() == "auto" &&
-        !server_.fleet.gpu_workers().empty() &&
-        (server_.fleet.awaits_gpu_worker() || waits_for_gpu(job, server_.fleet.workers())))
-      return false;
-    const std::int64_t ranks = job.spec().num_processes();
-    return !why_not(job, worker, request.device()) &&
-           (ranks == 1 || count_by_pool(job, server_.fleet.workers())[pool] >= ranks);
-  };
-  std::vector<JobRecord> first = tables.jobs.waiting(
-      request.has_device() ? v1::Job::QUEUED : v1::Job::PREPARING, INT64_MIN, 1, suits);
-  if (first.empty()) return std::nullopt;
+  if (!request.has_device()) return !why_not(job, worker);
+  if (why_not(job, worker, request.device()) || Scorers::lacks_one(tables, job)) return false;
+  const auto judge = [&] { return server_.fleet.roster()->judge(job); };
+  if (is_cpu(request.device()) && job.spec().backend() == "auto" &&
+      (server_.fleet.awaits_gpu_worker() || judge()->waits_for_gpu))
+    return false;
+  const std::int64_t ranks = job.spec().num_processes();
+  return ranks == 1 || judge()->devices_in(pool_of(worker, request.device())) >= ranks;
+}
+
+std::optional<JobRecord> Dispatcher::find_next(Tables& tables, const v1::ClaimJobRequest& request,
+                                               std::vector<RankAssignment>& assignments,
+                                               Claim& claim) const {
+  const v1::Worker& worker = request.worker();
+  claim.is_drained = tables.fleet.is_drained(worker.name());
+  if (claim.is_drained) return std::nullopt;
+  std::optional<JobRecord> record =
+      tables.line.take_next(request.has_device() ? v1::Job::QUEUED : v1::Job::PREPARING,
+                            [&](const v1::Job& job) { return suits(tables, request, job); });
+  if (!record) return std::nullopt;
 
   RankAssignment own;
   own.set_worker(worker.name());
   own.set_device(request.device().id());
   own.set_claim_id(request.request_id());
   own.set_lease_holder(caller_.user());
-  const v1::Job& job = first.front().job();
+  assignments = {own};
+  const v1::Job& job = record->job();
   const std::size_t ranks = request.has_device() ? job.spec().num_processes() : 1;
-  assignments = ranks > 1 ? server_.fleet.offer(own, job, pool) : std::vector{own};
-  if (assignments.size() < ranks) return std::nullopt;
+  if (ranks == 1) return record;
+  const Seconds now = server_.options.store_clock(tables);
+  // A device that is still free has asked again within half a lease.
+  assignments = tables.fleet.offer(
+      {own, job_id(job.name()), job.attempt(), pool_of(worker, request.device()), now},
+      now - server_.options.lease / 2);
+  claim.is_offered = assignments.size() < ranks;
+  if (claim.is_offered) return std::nullopt;
   assignments.resize(ranks);
-  return std::move(first.front());
+  return record;
 }
 
-v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const {
-  const v1::Worker& worker = request.worker();
-  require_name(worker);
+Dispatcher::Claim Dispatcher::claim(const v1::ClaimJobRequest& request) const {
+  require_name(request.worker());
   if (request.request_id().empty()) refuse("a claim needs a request id");
   if (request.has_device() && request.device().id().empty()) refuse("the device has no id");
-  server_.fleet.greet(worker, /*replace=*/false);
+  greet(request.worker(), /*replace=*/false);
 
-  v1::ClaimJobResponse response;
+  Claim claim;
+  v1::ClaimJobResponse& response = claim.response;
   std::vector<RankAssignment> assignments;
   const auto find = [&](Tables& tables) {
+    claim = {};
     std::optional<JobRecord> record = find_granted(tables, request.request_id());
-    if (!record) record = find_next(tables, request, assignments);
+    if (!record) record = find_next(tables, request, assignments, claim);
     const auto checkpoint =
         record ? tables.jobs.resume_point(job_id(record->job().name())) : std::nullopt;
     if (checkpoint) *response.mutable_checkpoint() = *checkpoint;
@@ -183,7 +218,7 @@ v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const
   });
   const std::optional<int> rank =
       record ? rank_of_claim(*record, request.request_id()) : std::nullopt;
-  if (!rank) return {};
+  if (!rank) return {.is_offered = claim.is_offered, .is_drained = claim.is_drained};
 
   response.mutable_lease()->set_rank(*rank);
   response.mutable_lease()->set_job(record->job().name());
@@ -192,19 +227,20 @@ v1::ClaimJobResponse Dispatcher::claim(const v1::ClaimJobRequest& request) const
   *response.mutable_job() = record->job();
   *response.mutable_prepared() = record->prepared();
   response.set_hub_token(server_.secret_key.decrypt(record->encrypted_hub_token()).value_or(""));
-  return response;
+  return claim;
 }
 
 v1::ReportProgressResponse Dispatcher::report(const v1::ReportProgressRequest& request) const {
   const v1::Lease& lease = request.lease();
   // Before the write, so that a disk that is slow or full costs no worker its lease.
-  server_.fleet.renew(request);
-  const auto record = server_.change(
-      [&](Tables& tables) {
-        return require_lease(tables.jobs.find(job_id(lease.job())), lease.id(), caller_,
-                             lease.rank());
-      },
-      [&](JobChange& change) { change.receive(request); });
+  const bool is_known_step = server_.fleet.renew(request);
+  const auto find = [&](Tables& tables) {
+    return require_lease(tables.jobs.find(job_id(lease.job())), lease.id(), caller_, lease.rank());
+  };
+  std::optional<JobRecord> record;
+  if (is_known_step && request.events().empty()) record = server_.store.read(find);
+  if (!record || !is_only_heartbeat(request, *record))
+    record = server_.change(find, [&](JobChange& change) { change.receive(request); });
   v1::ReportProgressResponse response;
   response.set_stopping(record->job().stopping());
   response.set_meeting_place(record->meeting_place());
@@ -234,13 +270,20 @@ void Dispatcher::finish(const v1::FinishLeaseRequest& request) const {
 
 void supervise_leases(ServerState& server) {
   for (const auto& [id, holding] : server.fleet.holdings()) {
+    if (!server.is_in_touch()) return;
     if (!find_fault(holding, server.options)) continue;
-    change_held(server, id, holding, [&, id = id](JobChange& change) {
-      // It may have been heard from while this waited for its turn.
-      const auto now = server.fleet.holding(id);
-      const auto fault = now ? find_fault(*now, server.options) : std::nullopt;
-      if (fault) change.interrupt(*fault, server.options.most_crashes);
-    });
+    std::optional<Interruption> fault;
+    // It may have been heard from while this waited for its turn, also by another server.
+    const auto find = [&, id = id, &lease_id = holding.lease_id](Tables& tables) {
+      std::optional<JobRecord> record = tables.jobs.find(id);
+      if (!record || record->lease_id() != lease_id) return std::optional<JobRecord>();
+      server.hear_of_lease(tables, *record);
+      const std::optional<Holding> now = server.fleet.holding(id);
+      fault = now && server.is_in_touch() ? find_fault(*now, server.options) : std::nullopt;
+      return fault ? record : std::nullopt;
+    };
+    server.change(
+        find, [&](JobChange& change) { change.interrupt(*fault, server.options.most_crashes); });
   }
   make_room(server);
 }

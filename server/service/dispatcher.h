@@ -11,20 +11,29 @@ class Dispatcher {
   Dispatcher(ServerState& server, const Caller& caller) : server_(server), caller_(caller) {}
 
   void announce(const v1::AnnounceWorkerRequest& request) const;
-  // Does not wait; the response is empty if no job suits. If the first that does has several ranks,
-  // the device is held for it until enough are free, and then all of them are granted at once.
-  v1::ClaimJobResponse claim(const v1::ClaimJobRequest& request) const;
+  struct Claim {
+    // Empty if no job suits.
+    v1::ClaimJobResponse response;
+    // The first job that does has several ranks. The device is held for it until enough are free,
+    // and then all of them are granted at once.
+    bool is_offered = false;
+    bool is_drained = false;
+  };
+  // Does not wait.
+  Claim claim(const v1::ClaimJobRequest& request) const;
   v1::ReportProgressResponse report(const v1::ReportProgressRequest& request) const;
   // Does not wait.
   v1::RequestScoresResponse request_scores(const v1::RequestScoresRequest& request) const;
   void finish(const v1::FinishLeaseRequest& request) const;
 
  private:
+  void greet(const v1::Worker& worker, bool replace) const;
   // The job that an earlier call with this id was assigned a rank of.
   std::optional<JobRecord> find_granted(Tables& tables, const std::string& claim_id) const;
+  bool suits(Tables& tables, const v1::ClaimJobRequest& request, const v1::Job& job) const;
   // The job that is to start now, and who runs each of its ranks.
   std::optional<JobRecord> find_next(Tables& tables, const v1::ClaimJobRequest& request,
-                                     std::vector<RankAssignment>& assignments) const;
+                                     std::vector<RankAssignment>& assignments, Claim& claim) const;
 
   ServerState& server_;
   const Caller& caller_;

@@ -2,32 +2,65 @@
 
 #include <spdlog/spdlog.h>
 
-#include "server/base/placement.h"
+#include "common/base/hash.h"
 
 namespace hone::server {
+namespace {
 
-void Fleet::greet(const v1::Worker& worker, bool replace) {
+// A time that has been through another clock is off by about this.
+constexpr Seconds kBlur{0.1};
+constexpr int kTellingsALease = 8;
+
+std::string placement_of(v1::Worker worker) {
+  worker.clear_gpus();
+  worker.clear_disk_free_bytes();
+  return worker.SerializeAsString();
+}
+
+}  // namespace
+
+void Fleet::describe(const std::string& name, const v1::Worker& worker) {
+  const auto [entry, is_new] = workers_.try_emplace(name);
+  if (is_new) spdlog::info("{} is connected", name);
+  if (is_new) all_present_until_ = Seconds::min();
+  if (is_new || placement_of(worker) != placement_of(entry->second.worker)) roster_.reset();
+  entry->second.worker = worker;
+  awaited_.erase(name);
+}
+
+bool Fleet::greet(const v1::Worker& worker, bool replace) {
   const std::lock_guard lock(mutex_);
-  const auto [entry, is_new] = workers_.try_emplace(worker.name());
-  if (is_new) spdlog::info("{} is connected", worker.name());
-  if (is_new || replace) entry->second.worker = worker;
-  entry->second.last_seen = clock_();
-  awaited_.erase(worker.name());
+  const bool is_new = !workers_.contains(worker.name());
+  if (is_new || replace) describe(worker.name(), worker);
+  Presence& presence = workers_.at(worker.name());
+  presence.last_seen = clock_();
+  if (replace || presence.told <= clock_() - patience_ / kTellingsALease)
+    untold_.workers[worker.name()] = {presence.told = clock_(), presence.worker};
+  return is_new;
+}
+
+void Fleet::remove_worker(const std::string& name) {
+  awaited_.erase(name);
+  if (draining_.contains(name)) draining_[name] = Seconds::min();
+  if (workers_.erase(name) == 0) return;
+  spdlog::info("{} has left", name);
+  roster_.reset();
 }
 
 void Fleet::forget(const std::string& worker) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(offers_,
-                [&](const auto& entry) { return entry.second.assigned.worker() == worker; });
-  awaited_.erase(worker);
-  if (draining_.contains(worker)) draining_[worker] = Seconds::min();
-  if (workers_.erase(worker) > 0) spdlog::info("{} has left", worker);
+  remove_worker(worker);
+  untold_.workers[worker] = {clock_(), std::nullopt};
 }
 
-void Fleet::set_draining(const std::string& worker, bool draining) {
+void Fleet::set_draining(const std::set<std::string>& workers) {
   const std::lock_guard lock(mutex_);
-  draining_.erase(worker);
-  if (draining) draining_[worker] = clock_();
+  if (std::erase_if(draining_, [&](const auto& entry) { return !workers.contains(entry.first); }) >
+      0)
+    roster_.reset();
+  for (const std::string& name : workers) {
+    if (draining_.try_emplace(name, clock_()).second) roster_.reset();
+  }
 }
 
 std::vector<std::string> Fleet::take_gone_drained() {
@@ -53,34 +86,36 @@ bool Fleet::awaits_gpu_worker() {
   return !awaited_.empty();
 }
 
+void Fleet::forget_silent_workers() {
+  if (clock_() <= all_present_until_) return;
+  const Seconds oldest = clock_() - patience_;
+  if (std::erase_if(workers_, [&](const auto& entry) { return entry.second.last_seen < oldest; }) >
+      0)
+    roster_.reset();
+  all_present_until_ = Seconds::max();
+  for (const auto& [name, presence] : workers_)
+    all_present_until_ = std::min(all_present_until_, presence.last_seen + patience_);
+}
+
 std::vector<std::string> Fleet::gpu_workers() {
   awaits_gpu_worker();
   const std::lock_guard lock(mutex_);
+  forget_silent_workers();
   std::set<std::string> names;
   for (const auto& [name, since] : awaited_) names.insert(name);
   for (const auto& [name, presence] : workers_) {
-    if (presence.last_seen >= clock_() - patience_ &&
-        !std::ranges::all_of(presence.worker.devices(), is_cpu))
-      names.insert(name);
+    if (!std::ranges::all_of(presence.worker.devices(), is_cpu)) names.insert(name);
   }
   return {names.begin(), names.end()};
 }
 
-bool Fleet::is_draining(const std::string& worker) {
-  const std::lock_guard lock(mutex_);
-  return draining_.contains(worker);
-}
-
 std::vector<v1::Worker> Fleet::workers() {
   const std::lock_guard lock(mutex_);
-  std::erase_if(workers_, [oldest = clock_() - patience_](const auto& entry) {
-    return entry.second.last_seen < oldest;
-  });
+  forget_silent_workers();
   std::map<std::string_view, std::set<JobId>> jobs;
   for (const auto& [id, lease] : leases_) {
     for (const Holding::Rank& rank : lease.holding.ranks) jobs[rank.assigned.worker()].insert(id);
   }
-
   std::vector<v1::Worker> workers;
   for (const auto& [name, presence] : workers_) {
     v1::Worker& worker = workers.emplace_back(presence.worker);
@@ -91,104 +126,110 @@ std::vector<v1::Worker> Fleet::workers() {
   return workers;
 }
 
-void Fleet::track(const JobRecord& record) {
+std::shared_ptr<const Roster> Fleet::roster() {
+  const std::lock_guard lock(mutex_);
+  forget_silent_workers();
+  if (roster_) return roster_;
+  std::vector<v1::Worker> workers;
+  workers.reserve(workers_.size());
+  for (const auto& [name, presence] : workers_)
+    workers.emplace_back(presence.worker).set_draining(draining_.contains(name));
+  return roster_ = std::make_shared<Roster>(std::move(workers));
+}
+
+void Fleet::drop_lease(JobId id) {
+  const auto lease = leases_.extract(id);
+  if (!lease) return;
+  for (const Holding::Rank& rank : lease.mapped().holding.ranks)
+    replica_claims_.erase(rank.assigned.claim_id());
+}
+
+void Fleet::put_lease(const JobRecord& record) {
   const v1::Job& job = record.job();
   const JobId id = job_id(job.name());
-  const std::lock_guard lock(mutex_);
-  if (record.lease_id().empty()) {
-    leases_.erase(id);
-    return;
-  }
-  Lease& lease = leases_[id];
+  if (leases_.contains(id) && leases_.at(id).holding.lease_id != record.lease_id()) drop_lease(id);
+  if (record.lease_id().empty()) return;
+  Lease& lease = leases_.try_emplace(id, Lease{{}, clock_()}).first->second;
   std::vector<Holding::Rank> ranks;
   for (const RankAssignment& assigned : rank_assignments_of(record)) ranks.push_back({assigned});
-  if (lease.holding.lease_id != record.lease_id())
-    lease.times.assign(ranks.size(), {clock_(), clock_()});
+  for (const RankAssignment& assigned : record.replicas())
+    replica_claims_[assigned.claim_id()] = id;
   lease.holding = {.lease_id = record.lease_id(),
                    .ranks = std::move(ranks),
                    .owner = job.owner(),
                    .priority = job.spec().priority(),
                    .shared_priority = shared_priority(job),
-                   .step = job.step(),
+                   .step = std::max(job.step(), lease.holding.step),
                    .total_steps = job.summary().total_steps(),
+                   .start_time = from_micros(record.lease_start_time()),
                    .can_yield = job.summary().total_steps() > 0 || job.kind() == v1::Job::CHAT,
                    .is_stopping = job.stopping() != v1::Interruption::CAUSE_UNSPECIFIED};
 }
 
-void Fleet::renew(const v1::ReportProgressRequest& report) {
+void Fleet::track(const JobRecord& record) {
+  const JobId id = job_id(record.job().name());
+  const std::lock_guard lock(mutex_);
+  if (!record.lease_id().empty() || leases_.contains(id)) tracked_.insert(id);
+  put_lease(record);
+}
+
+bool Fleet::renew(const v1::ReportProgressRequest& report) {
   const v1::Lease& lease = report.lease();
   const JobId id = job_id(lease.job());
-  const std::size_t rank = lease.rank();
+  if (!is_hex(lease.id(), 32)) return false;
   const std::lock_guard lock(mutex_);
+  const std::pair key(lease.id(), lease.rank());
+  Pulse& pulse = pulses_[key];
+  Heartbeat& latest = pulse.latest;
+  const std::int64_t step_before = latest.step;
+  pulse.heard_here = latest.heard = clock_();
+  if (!report.idle()) latest.progressed = clock_();
+  if (report.has_step()) latest.step = std::max({latest.step, report.step(), std::int64_t{0}});
+  if (pulse.told <= clock_() - patience_ / kTellingsALease ||
+      (step_before < 0 && latest.step >= 0)) {
+    pulse.told = clock_();
+    untold_.heartbeats[key] = latest;
+  }
   const auto found = leases_.find(id);
-  if (found == leases_.end() || found->second.holding.lease_id != lease.id() ||
-      rank >= found->second.times.size())
-    return;
-  Times& times = found->second.times[rank];
-  times.heard = clock_();
-  if (!report.idle()) times.progressed = clock_();
-  times.has_stepped |= report.has_step();
-  const auto holder = workers_.find(found->second.holding.ranks[rank].assigned.worker());
-  if (holder != workers_.end()) holder->second.last_seen = clock_();
+  if (found != leases_.end() && found->second.holding.lease_id == lease.id() &&
+      std::cmp_less(static_cast<unsigned>(lease.rank()), found->second.holding.ranks.size())) {
+    const auto holder = workers_.find(found->second.holding.ranks[lease.rank()].assigned.worker());
+    if (holder != workers_.end()) holder->second.last_seen = clock_();
+  }
+  return latest.step == step_before;
 }
 
 void Fleet::renew_all() {
   const std::lock_guard lock(mutex_);
-  for (auto& [id, lease] : leases_) {
-    for (Times& times : lease.times) times.heard = times.progressed = clock_();
-  }
+  renewed_ = clock_();
+  for (auto& [name, presence] : workers_) presence.last_seen = clock_();
 }
 
 // A worker that is silent is not known to stand still.
 Holding Fleet::with_times(const Lease& lease) const {
   Holding holding = lease.holding;
+  const Seconds since = std::max(lease.known_since, renewed_);
   std::vector<Seconds> standstills;
-  for (std::size_t rank = 0; const Times& times : lease.times) {
-    Holding::Rank& own = holding.ranks[rank++];
-    own.silence = clock_() - times.heard;
-    if (!own.assigned.done()) standstills.push_back(times.heard - times.progressed);
-    holding.has_stepped |= times.has_stepped;
+  for (int rank = 0; Holding::Rank & own : holding.ranks) {
+    const auto found = pulses_.find({holding.lease_id, rank});
+    const Pulse pulse = found == pulses_.end() ? Pulse() : found->second;
+    const Seconds heard = std::max(pulse.latest.heard, since);
+    own.silence = clock_() - heard;
+    if (!own.assigned.done())
+      standstills.push_back(heard - std::max(pulse.latest.progressed, since));
+    holding.has_stepped |= pulse.latest.step >= 0;
+    if (rank++ > 0) continue;
+    holding.step = std::max(holding.step, pulse.latest.step);
+    holding.reports_here = pulse.heard_here + kBlur >= pulse.latest.heard;
   }
   if (!standstills.empty()) holding.standstill = std::ranges::min(standstills);
   return holding;
 }
 
-std::vector<RankAssignment> Fleet::offer(const RankAssignment& assigned, const v1::Job& job,
-                                         const std::string& pool) {
-  const JobId id = job_id(job.name());
-  const std::lock_guard lock(mutex_);
-  // A device that is still free has asked again by then.
-  std::erase_if(offers_, [oldest = clock_() - patience_ / 2](const auto& entry) {
-    return entry.second.made < oldest;
-  });
-  offers_[assigned.claim_id()] = {assigned, id, job.attempt(), pool, clock_()};
-  std::vector<RankAssignment> assignments;
-  for (const auto& [claim, other] : offers_) {
-    if (other.job == id && other.attempt == job.attempt() && other.pool == pool &&
-        !draining_.contains(other.assigned.worker()))
-      assignments.push_back(other.assigned);
-  }
-  std::ranges::sort(assignments, {}, [](const RankAssignment& one) {
-    return std::pair(one.worker(), one.device());
-  });
-  return assignments;
-}
-
-void Fleet::withdraw(const std::string& claim_id) {
-  const std::lock_guard lock(mutex_);
-  offers_.erase(claim_id);
-}
-
-// The leases are told of a grant only after its commit, and the offers are lost in a restart.
 std::optional<JobId> Fleet::job_of_claim(const std::string& claim_id) {
   const std::lock_guard lock(mutex_);
-  if (const auto offer = offers_.find(claim_id); offer != offers_.end()) return offer->second.job;
-  for (const auto& [id, lease] : leases_) {
-    for (const Holding::Rank& rank : lease.holding.ranks) {
-      if (rank.assigned.claim_id() == claim_id) return id;
-    }
-  }
-  return std::nullopt;
+  const auto found = replica_claims_.find(claim_id);
+  return found == replica_claims_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::map<JobId, Holding> Fleet::holdings() {
@@ -202,6 +243,51 @@ std::optional<Holding> Fleet::holding(JobId id) {
   const std::lock_guard lock(mutex_);
   const auto found = leases_.find(id);
   return found == leases_.end() ? std::nullopt : std::optional(with_times(found->second));
+}
+
+FleetNews Fleet::take_news() {
+  const std::lock_guard lock(mutex_);
+  std::set<std::string_view> held;
+  for (const auto& [id, lease] : leases_) held.insert(lease.holding.lease_id);
+  std::erase_if(pulses_, [&, oldest = clock_() - patience_](const auto& entry) {
+    return entry.second.latest.heard < oldest && !held.contains(entry.first.first);
+  });
+  tracked_.clear();
+  return std::exchange(untold_, {});
+}
+
+void Fleet::learn(const FleetNews& news) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [name, sighting] : news.workers) {
+    const auto known = workers_.find(name);
+    const Seconds last_seen =
+        known == workers_.end() ? clock_() - patience_ : known->second.last_seen;
+    if (!sighting.worker && sighting.seen + kBlur >= last_seen) remove_worker(name);
+    if (!sighting.worker || sighting.seen <= last_seen + kBlur || untold_.workers.contains(name))
+      continue;
+    describe(name, *sighting.worker);
+    workers_.at(name).last_seen = sighting.seen;
+  }
+  for (const auto& [key, told] : news.heartbeats) {
+    Heartbeat& latest = pulses_[key].latest;
+    latest = {std::max(latest.heard, told.heard), std::max(latest.progressed, told.progressed),
+              std::max(latest.step, told.step)};
+  }
+}
+
+// What this server has committed meanwhile is newer.
+void Fleet::learn_leases(const std::vector<JobRecord>& outlines) {
+  const std::lock_guard lock(mutex_);
+  std::set<JobId> ended;
+  for (const auto& [id, lease] : leases_) ended.insert(id);
+  for (const JobRecord& outline : outlines) {
+    const JobId id = job_id(outline.job().name());
+    ended.erase(id);
+    if (!tracked_.contains(id)) put_lease(outline);
+  }
+  for (const JobId id : ended) {
+    if (!tracked_.contains(id)) drop_lease(id);
+  }
 }
 
 }  // namespace hone::server

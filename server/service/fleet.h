@@ -1,20 +1,14 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <set>
-#include <vector>
 
-#include "hone/v1/worker_service.pb.h"
-#include "server/base/rank_assignment.h"
-#include "server/store/job_table.h"
+#include "server/service/roster.h"
+#include "server/store/fleet_table.h"
 
 namespace hone::server {
-
-using Seconds = std::chrono::duration<double>;
 
 // A job that workers hold.
 struct Holding {
@@ -28,7 +22,8 @@ struct Holding {
   // makes none.
   Seconds standstill{0};
   bool has_stepped = false;
-
+  // Whether rank 0 reports to this server.
+  bool reports_here = false;
   std::string lease_id;
   std::vector<Rank> ranks;
   std::string owner;
@@ -36,6 +31,8 @@ struct Holding {
   std::int64_t shared_priority;
   std::int64_t step;
   std::int64_t total_steps;
+  // Since 1970.
+  Seconds start_time;
   // Whether it loses little by leaving its device: it can save, or has nothing to save.
   bool can_yield;
   bool is_stopping;
@@ -43,84 +40,91 @@ struct Holding {
   bool is_preparation() const { return ranks.front().assigned.device().empty(); }
 };
 
-// Who is connected, and when each lease was last heard of. None of it is stored: after a restart
-// every lease has its whole time again. The store alone says whether a lease holds. Safe to share
-// between threads.
+// This server's view of who is connected, and of when each lease was last heard of. A lease has its
+// whole time from when the server learns of it. The store alone says whether a lease holds, and
+// several servers bring their views together through it. Safe to share between threads.
 class Fleet {
  public:
   // The clock may count from any moment. A worker is forgotten after `patience`.
   Fleet(std::function<Seconds()> clock, Seconds patience)
       : clock_(std::move(clock)), patience_(patience) {}
 
-  // With `replace`, this takes the place of what was known of the worker.
-  void greet(const v1::Worker& worker, bool replace);
+  // With `replace`, this takes the place of what was known of the worker. Returns whether it is
+  // new.
+  bool greet(const v1::Worker& worker, bool replace);
   void forget(const std::string& worker);
-  void set_draining(const std::string& worker, bool draining);
-  bool is_draining(const std::string& worker);
+  void set_draining(const std::set<std::string>& workers);
   // Forgets the drained workers that have left, or have not been heard from for ten leases.
   std::vector<std::string> take_gone_drained();
-
   // After a restart, a worker with a GPU is waited for as if it had just been heard from.
   void await_gpu_worker(const std::string& worker);
   bool awaits_gpu_worker();
   // Those and the connected ones, by name.
   std::vector<std::string> gpu_workers();
-
   // By name, each with its jobs.
   std::vector<v1::Worker> workers();
+  // It stays the same object until a worker comes, goes or changes.
+  std::shared_ptr<const Roster> roster();
 
   // To be told of each record that is committed.
   void track(const JobRecord& record);
-  void renew(const v1::ReportProgressRequest& report);
+  // Returns whether it has heard of that step before.
+  bool renew(const v1::ReportProgressRequest& report);
   // For when the server itself has not been listening.
   void renew_all();
   std::map<JobId, Holding> holdings();
   std::optional<Holding> holding(JobId id);
-
-  // Notes that a free device waits for the job's next attempt, in place of whatever it waited for.
-  // Returns all of its pool that do, worker by worker. `withdraw` is for one that no longer does.
-  std::vector<RankAssignment> offer(const RankAssignment& assigned, const v1::Job& job,
-                                    const std::string& pool);
-  void withdraw(const std::string& claim_id);
-  // The job of which that claim may have been assigned a rank.
+  // The job of which that claim has been assigned a rank after the first.
   std::optional<JobId> job_of_claim(const std::string& claim_id);
+
+  // What this server has heard and others should know by now: of one worker or rank, no more than
+  // eight times a lease unless it has changed.
+  FleetNews take_news();
+  void learn(const FleetNews& news);
+  // All the leases in the store, as read since `take_news`.
+  void learn_leases(const std::vector<JobRecord>& outlines);
 
  private:
   struct Presence {
     v1::Worker worker;
-    Seconds last_seen;
+    Seconds last_seen = Seconds::min();
+    Seconds told = Seconds::min();
   };
-  struct Times {
-    Seconds heard;
-    Seconds progressed;
-    bool has_stepped = false;
+  struct Pulse {
+    Heartbeat latest;
+    Seconds heard_here = Seconds::min();
+    Seconds told = Seconds::min();
   };
   struct Lease {
     Holding holding;
-    // By rank.
-    std::vector<Times> times;
-  };
-  struct Offer {
-    RankAssignment assigned;
-    JobId job;
-    // Of the job when it was made. It counts for no later one.
-    int attempt;
-    std::string pool;
-    Seconds made;
+    Seconds known_since;
   };
 
+  void describe(const std::string& name, const v1::Worker& worker);
+  void remove_worker(const std::string& name);
+  void forget_silent_workers();
+  void put_lease(const JobRecord& record);
+  void drop_lease(JobId id);
   Holding with_times(const Lease& lease) const;
 
   std::function<Seconds()> clock_;
   Seconds patience_;
   std::mutex mutex_;
   std::map<std::string, Presence> workers_;
+  // No worker falls silent before this.
+  Seconds all_present_until_ = Seconds::min();
+  std::shared_ptr<const Roster> roster_;
   // Each with when it was last heard from.
   std::map<std::string, Seconds> draining_;
   std::map<std::string, Seconds> awaited_;
   std::map<JobId, Lease> leases_;
-  // By the id of their claims.
-  std::map<std::string, Offer> offers_;
+  std::map<std::string, JobId> replica_claims_;
+  // By lease and rank. Another server's grant may be heard from before it is known.
+  std::map<std::pair<std::string, int>, Pulse> pulses_;
+  Seconds renewed_ = Seconds::min();
+  // Since `take_news`.
+  FleetNews untold_;
+  std::set<JobId> tracked_;
 };
 
 }  // namespace hone::server

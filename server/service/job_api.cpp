@@ -7,6 +7,7 @@
 #include "server/service/api.h"
 #include "server/service/job_queue.h"
 #include "server/service/page.h"
+#include "server/service/users.h"
 
 namespace hone::server {
 namespace {
@@ -84,6 +85,16 @@ v1::Job answer(const Call& call, const v1::ResumeJobRequest& request) {
   return act_on(call, request.name(), &JobChange::resume);
 }
 
+v1::Job answer(const Call& call, const v1::ShareJobRequest& request) {
+  const JobQueue queue(call.server, call.caller);
+  const JobId id = queue.id_of(request.name());
+  queue.get_own(id);
+  for (const std::string& name :
+       std::set(request.add_readers().begin(), request.add_readers().end()))
+    require_user(call.server, name);
+  return queue.act(id, [&](JobChange& change) { change.share(request); });
+}
+
 Empty answer(const Call& call, const v1::DeleteJobRequest& request) {
   try {
     act_on(call, request.name(), &JobChange::remove);
@@ -110,7 +121,7 @@ void answer(const Call& call, const v1::WatchJobRequest& request,
             const Send<v1::WatchJobResponse>& send) {
   const JobQueue queue(call.server, call.caller);
   const JobId id = queue.id_of(request.name());
-  Notifier::Subscription news(call.server.notifier, id);
+  Bus::Subscription news(call.server.bus, id);
   std::int64_t cursor = request.after_sequence();
   for (std::string last_sent;; call.require_present()) {
     auto [response, is_complete] = queue.read_log(id, cursor);
@@ -130,12 +141,12 @@ void answer(const Call& call, const v1::WatchRolloutsRequest& request,
   ServerState& server = call.server;
   const JobQueue queue(server, call.caller);
   const JobId id = queue.id_of(request.name());
-  const v1::JobSpec spec = queue.get(id).spec();
+  const v1::JobSpec spec = queue.get_own(id).spec();
   if (!spec::needs_scorer(spec))
     fail(Code::kFailedPrecondition, "job {} has no reward_command, and no reward_funcs", id);
-  Notifier::Subscription news(server.notifier, id);
+  Bus::Subscription news(server.bus, id);
   Scorers::Attachment scorer(server.scorers, id);
-  server.notifier.notify(ServerState::kWaitingJobs);
+  server.bus.publish(topic::kWaitingJobs);
 
   for (std::optional<Stopwatch> quiet;; news.wait_for(kScorersBeat)) {
     call.require_present();

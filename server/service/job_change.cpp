@@ -5,6 +5,8 @@
 #include "common/base/error.h"
 #include "common/base/hash.h"
 #include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/spec/resolve.h"
 #include "server/base/placement.h"
 #include "server/service/ancestors.h"
 
@@ -56,20 +58,26 @@ void JobChange::enter(Job::State state, const std::string& reason, Interruption:
   job().clear_stopping();
   job().clear_end_time();
   if (is_final(state)) *job().mutable_end_time() = timestamp_now();
-  if (state != Job::RUNNING) {
-    record_.clear_lease_id();
-    record_.clear_claim_id();
-    record_.clear_device();
-    record_.clear_replicas();
-    record_.clear_meeting_place();
-    tables_.references.drop(owner(), part::kUploaded);
-  }
+  if (state != Job::RUNNING && !record_.lease_id().empty()) end_lease();
 
   v1::Event event;
   event.mutable_state_change()->set_state(state);
   event.mutable_state_change()->set_reason(reason);
   event.mutable_state_change()->set_cause(cause);
   append(event);
+}
+
+void JobChange::end_lease() {
+  const std::int64_t devices = record_.device().empty() ? 0 : 1 + record_.replicas_size();
+  tables_.users.end_turn(job().owner(), devices, from_micros(record_.lease_start_time()),
+                         Seconds(seconds_of(timestamp_now())));
+  record_.clear_lease_id();
+  record_.clear_lease_start_time();
+  record_.clear_claim_id();
+  record_.clear_device();
+  record_.clear_replicas();
+  record_.clear_meeting_place();
+  tables_.references.drop(owner(), part::kUploaded);
 }
 
 // Only a job that a worker holds is interrupted.
@@ -85,6 +93,9 @@ Job::State JobChange::waiting_state() const {
 }
 
 void JobChange::append(v1::Event event) {
+  last_sequence_ = (last_sequence_ ? *last_sequence_ : tables_.jobs.last_sequence(id())) + 1;
+  event.set_sequence(*last_sequence_);
+  *event.mutable_create_time() = timestamp_now();
   tables_.jobs.append(id(), event);
   effects_.events.push_back(std::move(event));
 }
@@ -94,8 +105,9 @@ void JobChange::keep(const std::string& part, const Files& files,
   if (files.size() > limits::kFiles) refuse("there are more than {} files", limits::kFiles);
   for (const v1::File& file : files) {
     checked_relative(file.path());
+    checked_hash(file.sha256());
     // One message for both, so that it does not tell whether someone else has the blob.
-    if (blobs_.size_of(file.sha256()) != file.size_bytes() || !is_ours(file.sha256())) {
+    if (!is_ours(file.sha256()) || blobs_.size_of(tables_, file.sha256()) != file.size_bytes()) {
       fail(Code::kFailedPrecondition, "{} has not been uploaded with that hash and size",
            file.path());
     }
@@ -114,12 +126,18 @@ void JobChange::create(const Caller& caller, const std::string& request_id,
   if (caller.role() == v1::Token::USER) job().set_max_priority(caller.max_priority());
   *job().mutable_create_time() = timestamp_now();
   tables_.jobs.insert(record_, request_id);
+  last_sequence_ = 0;
   keep(part::kInputs, job().inputs(),
        [&](const std::string& hash) { return may_use(caller, hash, tables_.references); });
   for (const v1::File& file : job().inputs())
     tables_.references.drop_upload(caller.user(), file.sha256());
   enter(Job::PREPARING, "");
   for (const std::string& notice : notices) warn(notice);
+  if (const auto cap = tables_.line.standing_of(job().owner()).cap;
+      cap && *cap < job().spec().num_processes()) {
+    warn(fmt::format("it will wait until an admin lets you hold more than {}",
+                     counted(*cap, "device")));
+  }
   if (shared_priority(job()) == job().spec().priority()) return;
   warn(
       fmt::format("priority {} orders your own jobs; against other users' it counts as {}, your "
@@ -157,7 +175,7 @@ void JobChange::remove() {
     fail(Code::kFailedPrecondition, "job {} is {}; cancel it before deleting it", id(),
          Job::State_Name(job().state()));
   }
-  tables_.references.drop_job(id());
+  tables_.references.drop_job(owner());
   tables_.jobs.remove(id());
   effects_.deleted = true;
 }
@@ -169,12 +187,30 @@ void JobChange::remove_checkpoint(std::int64_t step) {
   drop_checkpoint(step);
 }
 
+void JobChange::share(const v1::ShareJobRequest& request) {
+  constexpr std::size_t kMostReaders = 100;
+  if (record_.damaged()) fail(Code::kDataLoss, "{}", job().state_reason());
+  if (job().kind() == Job::CHAT)
+    fail(Code::kFailedPrecondition, "job {} answers one user's chats", id());
+  std::set readers(job().readers().begin(), job().readers().end());
+  readers.insert(request.add_readers().begin(), request.add_readers().end());
+  for (const std::string& name : request.remove_readers()) readers.erase(name);
+  readers.erase(job().owner());
+  if (readers.size() > kMostReaders) refuse("a job may be shared with {} users", kMostReaders);
+  *job().mutable_readers() = {readers.begin(), readers.end()};
+  tables_.jobs.set_readers(job());
+  tables_.references.drop(owner(), part::kBase);
+  if (!readers.empty())
+    tables_.references.add(owner(), part::kBase, inputs_under(job(), spec::kModelKey));
+}
+
 void JobChange::start_lease(const std::vector<RankAssignment>& assignments) {
   const RankAssignment& first = assignments.front();
   record_.set_lease_id(random_id());
   record_.set_claim_id(first.claim_id());
   record_.set_lease_holder(first.lease_holder());
   record_.set_lease_events(0);
+  record_.set_lease_start_time(to_micros(Seconds(seconds_of(timestamp_now()))));
   record_.set_device(first.device());
   record_.mutable_replicas()->Add(assignments.begin() + 1, assignments.end());
   job().set_worker(first.worker());
@@ -288,7 +324,9 @@ void JobChange::forget_preparation() {
 // Returns whether any were lost that the job can make again. Files that a preparation wrote are
 // also in every checkpoint, so it is given the chance to mend those first.
 bool JobChange::forget_lost_files() {
-  const auto is_lost = [&](const v1::File& file) { return !blobs_.size_of(file.sha256()); };
+  const auto is_lost = [&](const v1::File& file) {
+    return !blobs_.size_of(tables_, file.sha256());
+  };
 
   if (std::ranges::any_of(record_.prepared(), is_lost)) {
     warn("a prepared file is damaged, so the job is prepared again");

@@ -4,9 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "hone/v1/job_service.pb.h"
 #include "hone/v1/worker_service.pb.h"
 #include "server/base/rank_assignment.h"
-#include "server/blobs/blob_store.h"
+#include "server/blobs/blobs.h"
 #include "server/service/caller.h"
 
 namespace hone::server {
@@ -22,7 +23,7 @@ class JobChange {
     bool deleted = false;
   };
 
-  JobChange(Tables& tables, const BlobStore& blobs, JobRecord record)
+  JobChange(Tables& tables, Blobs& blobs, JobRecord record)
       : tables_(tables), blobs_(blobs), record_(std::move(record)) {}
 
   const JobRecord& record() const { return record_; }
@@ -36,6 +37,7 @@ class JobChange {
   void resume();
   void remove();
   void remove_checkpoint(std::int64_t step);
+  void share(const v1::ShareJobRequest& request);
 
   // A preparation if the job is PREPARING, and an attempt if it is QUEUED.
   void start_lease(const std::vector<RankAssignment>& assignments);
@@ -59,6 +61,7 @@ class JobChange {
   void stop_as(v1::Job::State state, const v1::Interruption& why);
   v1::Job::State waiting_state() const;
   void append(v1::Event event);
+  void end_lease();
   void succeed(Files files, const v1::Summary& summary);
   void publish(v1::Checkpoint& checkpoint);
   void drop_checkpoint(std::int64_t step);
@@ -71,9 +74,11 @@ class JobChange {
   void keep_uploaded(const std::string& part, const Files& files);
 
   Tables& tables_;
-  const BlobStore& blobs_;
+  Blobs& blobs_;
   JobRecord record_;
   Effects effects_;
+  // Of its log, once that has been looked up.
+  std::optional<std::int64_t> last_sequence_;
 };
 
 }  // namespace hone::server

@@ -20,13 +20,18 @@ bool waits(const v1::Job& job) {
   return job.state() == v1::Job::PREPARING || job.state() == v1::Job::QUEUED;
 }
 
-std::string describe_place(const JobRecord& record, JobTable& jobs) {
+std::string describe_place(const JobRecord& record, JobLine& line) {
   const v1::Job& job = record.job();
   if (!record.lease_id().empty()) return job.worker() + " is preparing it";
   const std::int64_t ranks = job.spec().num_processes();
   const std::string devices = ranks > 1 ? fmt::format("{} free devices", ranks) : "a free device";
   const std::string wanted = job.state() == v1::Job::QUEUED ? devices : "a worker to prepare it";
-  const std::int64_t ahead = jobs.count_ahead_of(job);
+  if (const Standing owner = line.standing_of(job.owner());
+      job.state() == v1::Job::QUEUED && owner.held + ranks > owner.cap.value_or(INT64_MAX)) {
+    return fmt::format("its owner may hold {}, and holds {}; it needs {}",
+                       counted(*owner.cap, "device"), owner.held, ranks);
+  }
+  const std::int64_t ahead = line.count_ahead_of(job);
   if (ahead == 0) return fmt::format("it is next in line for {}", wanted);
   return fmt::format("it waits for {}, behind {} with the same needs", wanted,
                      counted(ahead, "job"));
@@ -36,18 +41,27 @@ std::string describe_place(const JobRecord& record, JobTable& jobs) {
 
 JobRecord JobQueue::find(Tables& tables, JobId id) const {
   std::optional<JobRecord> record = tables.jobs.find(id);
-  if (!record || !may_see(caller_, record->job().owner()))
-    fail(Code::kNotFound, "there is no job {}", id);
+  if (!record || !may_read(caller_, record->job())) fail(Code::kNotFound, "there is no job {}", id);
   return *std::move(record);
 }
 
+JobRecord JobQueue::find_own(Tables& tables, JobId id) const {
+  JobRecord record = find(tables, id);
+  if (!may_see(caller_, record.job().owner()))
+    fail(Code::kPermissionDenied, "job {} is {}'s, who has shared it only for reading", id,
+         record.job().owner());
+  return record;
+}
+
+v1::Job JobQueue::get_own(JobId id) const {
+  return server_.store.read([&](Tables& tables) { return find_own(tables, id).job(); });
+}
+
 void JobQueue::add_obstacles(std::span<v1::Job> jobs) const {
-  const std::string of_the_server = server_.store.obstacle();
-  std::optional<std::vector<v1::Worker>> workers;
+  const std::string of_the_server = server_.obstacle();
   for (v1::Job& job : jobs) {
     if (waits(job)) {
-      if (!workers) workers = server_.fleet.workers();
-      job.set_obstacle(find_obstacle(job, *workers));
+      job.set_obstacle(server_.fleet.roster()->judge(job)->obstacle);
       if (job.state() == v1::Job::QUEUED && job.obstacle().empty() &&
           server_.scorers.lacks_one(job))
         job.set_obstacle(spec::kAwaitsScorer);
@@ -88,6 +102,11 @@ Ancestor JobQueue::find_ancestor(const spec::JobReference& reference) const {
 }
 
 Submission JobQueue::check(const v1::Job& given) const {
+  if (!given.spec().hub_token().empty() && !server_.shares_key()) {
+    fail(Code::kFailedPrecondition,
+         "hub_token needs all of this service's servers to have the same --secret_key_file, and "
+         "they differ");
+  }
   return check_submission(given, std::bind_front(&JobQueue::find_ancestor, this),
                           server_.secret_key);
 }
@@ -143,31 +162,58 @@ v1::Job JobQueue::get(JobId id) const {
   v1::Job job = with_obstacle(server_.store.read([&](Tables& tables) {
     JobRecord record = find(tables, id);
     if (waits(record.job()))
-      record.mutable_job()->set_waiting_reason(describe_place(record, tables.jobs));
+      record.mutable_job()->set_waiting_reason(describe_place(record, tables.line));
     return record.job();
   }));
   if (!job.obstacle().empty()) job.set_waiting_reason(job.obstacle());
   return job;
 }
 
+// No index finds a text, so that is looked for among a few jobs at a time, and others get their
+// turn.
+std::vector<v1::Job> JobQueue::search(const JobFilter& filter, JobId before, int limit) const {
+  constexpr JobId kJobsAtATime = 5000;
+  const bool is_slow = (!filter.search.empty() || filter.metadata) && !filter.reader;
+  std::vector<v1::Job> jobs;
+  for (bool is_first = true; before > 0 && std::ssize(jobs) != limit; is_first = false) {
+    server_.store.read([&](Tables& tables) {
+      if (is_slow && is_first) before = std::min(before, tables.jobs.last_id() + 1);
+      const JobId first = is_slow ? before - kJobsAtATime : 0;
+      const int left = limit < 0 ? limit : limit - static_cast<int>(jobs.size());
+      std::ranges::move(tables.jobs.list(filter, first, before, left), std::back_inserter(jobs));
+      before = first;
+    });
+  }
+  return jobs;
+}
+
 std::vector<v1::Job> JobQueue::list(JobFilter filter, JobId before, int limit) const {
-  if (filter.owner && !may_see(caller_, *filter.owner)) return {};
-  if (!sees_every_job(caller_)) filter.owner = caller_.user();
-  auto jobs =
-      server_.store.read([&](Tables& tables) { return tables.jobs.list(filter, before, limit); });
+  std::vector<v1::Job> jobs;
+  if (!sees_every_job(caller_)) {
+    JobFilter shared = filter;
+    shared.reader = caller_.user();
+    jobs = search(shared, before, limit);
+    if (!filter.owner) filter.owner = caller_.user();
+  }
+  if (may_see(caller_, filter.owner.value_or("")))
+    std::ranges::move(search(filter, before, limit), std::back_inserter(jobs));
+  if (!sees_every_job(caller_)) {
+    std::ranges::sort(jobs, std::greater(), [](const v1::Job& job) { return job_id(job.name()); });
+    if (limit >= 0 && std::ssize(jobs) > limit) jobs.resize(limit);
+  }
   add_obstacles(jobs);
   return jobs;
 }
 
 v1::Job JobQueue::act(JobId id, const std::function<void(JobChange&)>& action) const {
   return with_obstacle(
-      server_.change([&](Tables& tables) { return find(tables, id); }, action)->job());
+      server_.change([&](Tables& tables) { return find_own(tables, id); }, action)->job());
 }
 
 void JobQueue::score(const v1::SubmitScoresRequest& request) const {
   const JobId id = id_of(request.name());
-  const JobRecord record = server_.store.read([&](Tables& tables) { return find(tables, id); });
-  if (request.failure().empty()) return server_.scorers.answer(record.job(), request.scores());
+  const v1::Job job = get_own(id);
+  if (request.failure().empty()) return server_.scorers.answer(job, request.scores());
   if (!server_.scorers.dismiss(id, request.scores().rollouts_id())) return;
   act(id, [&](JobChange& change) {
     change.warn(fmt::format("the scorer failed: {:.2000}", request.failure()));
@@ -233,6 +279,7 @@ v1::Checkpoint JobQueue::checkpoint(JobId id, std::int64_t step) const {
 }
 
 std::vector<v1::Worker> JobQueue::workers() const {
+  server_.share();
   std::vector<v1::Worker> workers = server_.fleet.workers();
   for (v1::Worker& worker : workers) {
     auto& jobs = *worker.mutable_jobs();
@@ -248,16 +295,14 @@ std::vector<v1::Worker> JobQueue::workers() const {
 v1::Worker JobQueue::drain(const std::string& worker, bool draining) const {
   const std::vector<v1::Worker> all = workers();
   const auto found = std::ranges::find(all, worker, &v1::Worker::name);
-  if (found == all.end() && (draining || !server_.fleet.is_draining(worker)))
-    fail(Code::kNotFound, "{} is not connected", worker);
-  server_.store.write(
-      [&](Tables& tables) {
-        tables.database.run(draining ? "INSERT OR IGNORE INTO drained_workers VALUES (?)"
-                                     : "DELETE FROM drained_workers WHERE name = ?",
-                            worker);
-      },
-      [&] { server_.fleet.set_draining(worker, draining); });
-  server_.notifier.notify(ServerState::kWaitingJobs);
+  server_.store.write([&](Tables& tables) {
+    if (found == all.end() && (draining || !tables.fleet.is_drained(worker)))
+      fail(Code::kNotFound, "{} is not connected", worker);
+    tables.fleet.set_drained(worker, draining);
+  });
+  server_.store.read([&](Tables& tables) { server_.fleet.set_draining(tables.fleet.drained()); });
+  server_.bus.publish(topic::kMembers);
+  server_.bus.publish(topic::kWaitingJobs);
   v1::Worker changed = found == all.end() ? v1::Worker() : *found;
   changed.set_name(worker);
   changed.set_draining(draining);

@@ -9,7 +9,7 @@
 namespace hone::server {
 
 // What one client may do with jobs. A job that it may not see is Code::kNotFound, as one that is
-// not there. Its arguments must outlive it.
+// not there; one that is shared with it, it may only read. Its arguments must outlive it.
 class JobQueue {
  public:
   JobQueue(ServerState& server, const Caller& caller) : server_(server), caller_(caller) {}
@@ -27,6 +27,8 @@ class JobQueue {
   // Of `jobs/{number}` or `jobs/{run_name}`. Among runs of that name, the caller's own count first.
   JobId id_of(const std::string& name) const;
   v1::Job get(JobId id) const;
+  // For what only its owner or an admin may do.
+  v1::Job get_own(JobId id) const;
   std::vector<v1::Job> list(JobFilter filter, JobId before, int limit) const;
   // `action` is one of those that JobChange has for users.
   v1::Job act(JobId id, const std::function<void(JobChange&)>& action) const;
@@ -52,6 +54,8 @@ class JobQueue {
 
  private:
   JobRecord find(Tables& tables, JobId id) const;
+  JobRecord find_own(Tables& tables, JobId id) const;
+  std::vector<v1::Job> search(const JobFilter& filter, JobId before, int limit) const;
   Ancestor find_ancestor(const spec::JobReference& reference) const;
   void add_obstacles(std::span<v1::Job> jobs) const;
   v1::Job with_obstacle(v1::Job job) const;

@@ -65,32 +65,28 @@ std::vector<Slot*> choose_slots(const v1::Job& job, bool wants_gpu, std::vector<
 }
 
 // A job that must wait holds each device that it could use, so clearing one helps no later job.
-void drop_held_for(const v1::Job& job, const std::vector<v1::Worker>& workers,
-                   std::vector<Slot>& slots) {
-  std::map<std::string, std::int64_t> counts = count_by_pool(job, workers);
-  const bool wants_gpu = waits_for_gpu(job, workers);
+void drop_held_for(const v1::Job& job, const Roster::Verdict& verdict, std::vector<Slot>& slots) {
   std::erase_if(slots, [&](const Slot& slot) {
-    return slot.suits(job, wants_gpu) &&
-           counts[pool_of(*slot.worker, *slot.device)] >= job.spec().num_processes();
+    return slot.suits(job, verdict.waits_for_gpu) &&
+           verdict.devices_in(pool_of(*slot.worker, *slot.device)) >= job.spec().num_processes();
   });
 }
 
 }  // namespace
 
-std::map<JobId, JobId> plan_preemptions(const std::vector<JobRecord>& waiting,
-                                        const std::vector<v1::Worker>& workers,
+std::map<JobId, JobId> plan_preemptions(const std::vector<v1::Job>& waiting, const Roster& roster,
                                         const std::map<JobId, Holding>& holdings) {
-  std::vector<Slot> slots = find_slots(workers, holdings);
+  std::vector<Slot> slots = find_slots(roster.workers, holdings);
   std::map<JobId, JobId> plan;
-  for (const JobRecord& record : waiting) {
+  for (const v1::Job& job : waiting) {
     std::ranges::stable_sort(slots, {}, &Slot::cost);
-    const std::vector<Slot*> chosen =
-        choose_slots(record.job(), waits_for_gpu(record.job(), workers), slots);
+    const auto verdict = roster.judge(job);
+    const std::vector<Slot*> chosen = choose_slots(job, verdict->waits_for_gpu, slots);
     for (Slot* slot : chosen) {
-      if (slot->must_be_cleared()) plan[slot->job] = job_id(record.job().name());
+      if (slot->must_be_cleared()) plan[slot->job] = job_id(job.name());
       slot->device = nullptr;
     }
-    if (chosen.empty()) drop_held_for(record.job(), workers, slots);
+    if (chosen.empty()) drop_held_for(job, *verdict, slots);
     std::erase_if(slots, [](const Slot& slot) { return !slot.device; });
     // A job that is displaced leaves all of its devices.
     for (Slot& slot : slots) {

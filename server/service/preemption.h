@@ -12,8 +12,7 @@ namespace hone::server {
 // left; failing that, it displaces the jobs of the lowest priority under its own, and of those the
 // youngest, but none unless it then has a device for each of its ranks. Against another user's job,
 // only shared priorities count. Only training and chats are displaced.
-std::map<JobId, JobId> plan_preemptions(const std::vector<JobRecord>& waiting,
-                                        const std::vector<v1::Worker>& workers,
+std::map<JobId, JobId> plan_preemptions(const std::vector<v1::Job>& waiting, const Roster& roster,
                                         const std::map<JobId, Holding>& holdings);
 
 }  // namespace hone::server

@@ -1,5 +1,7 @@
 #include "server/service/scorers.h"
 
+#include <spdlog/spdlog.h>
+
 #include <cmath>
 
 #include "common/base/error.h"
@@ -32,89 +34,98 @@ void check_scores(const v1::Scores& scores, const v1::Rollouts& rollouts, std::i
 
 }  // namespace
 
-v1::Rollouts Scorers::Exchange::as_taken() const {
-  v1::Rollouts copy = rollouts;
-  copy.set_id(ticket);
-  return copy;
-}
-
-Scorers::Attachment::Attachment(Scorers& scorers, JobId job) : scorers_(scorers), job_(job) {
-  const std::lock_guard lock(scorers_.mutex_);
-  Exchange& exchange = scorers_.exchanges_[job];
-  exchange.scorer = this;
-  exchange.taken.reset();
-  scorers_.notifier_.notify(job);
+Scorers::Attachment::Attachment(Scorers& scorers, JobId job)
+    : scorers_(scorers), job_(job), id_(random_id()) {
+  scorers_.store_.note([&](Tables& tables) { tables.scorers.attach(job_, id_, scorers_.term_); });
+  scorers_.bus_.publish(job);
 }
 
 Scorers::Attachment::~Attachment() {
-  const std::lock_guard lock(scorers_.mutex_);
-  const auto found = scorers_.exchanges_.find(job_);
-  if (found != scorers_.exchanges_.end() && found->second.scorer == this)
-    scorers_.exchanges_.erase(found);
-  scorers_.notifier_.notify(job_);
+  try {
+    scorers_.store_.note([&](Tables& tables) { tables.scorers.detach(job_, id_); });
+    scorers_.bus_.publish(job_);
+  } catch (const std::exception& error) {
+    spdlog::debug("the scorer of job {} is left to lapse: {}", job_, error.what());
+  }
 }
 
 std::optional<v1::Rollouts> Scorers::Attachment::take() {
-  const std::lock_guard lock(scorers_.mutex_);
-  const auto found = scorers_.exchanges_.find(job_);
-  if (found == scorers_.exchanges_.end() || found->second.scorer != this)
-    fail(Code::kAborted,
-         "this is no longer the scorer of job {}: it has failed, or another has taken over", job_);
-  Exchange& exchange = found->second;
-  if (exchange.taken || exchange.scores || exchange.rollouts.id().empty()) return std::nullopt;
-  exchange.taken = scorers_.clock_();
-  exchange.ticket = random_id();
-  return exchange.as_taken();
+  const auto has_news = [&](Tables& tables) {
+    const std::optional<ScorerRecord> scorer = tables.scorers.find(job_);
+    if (!scorer || scorer->attachment != id_)
+      fail(Code::kAborted,
+           "this is no longer the scorer of job {}: it has failed, or another has taken over",
+           job_);
+    return scorer->ticket.empty() && !scorer->scores && !scorer->rollouts_id.empty();
+  };
+  if (Seconds(since_renewed_.seconds()) < scorers_.term_ / 4 && !scorers_.store_.read(has_news))
+    return std::nullopt;
+  std::optional<v1::Rollouts> taken;
+  scorers_.store_.note([&](Tables& tables) {
+    taken.reset();
+    tables.scorers.renew(job_, id_, scorers_.term_);
+    if (!has_news(tables)) return;
+    tables.scorers.set_ticket(job_, random_id());
+    taken = tables.scorers.rollouts(job_);
+  });
+  since_renewed_ = {};
+  return taken;
 }
 
 std::optional<v1::Rollouts> Scorers::Attachment::overdue(Seconds limit) const {
-  const std::lock_guard lock(scorers_.mutex_);
-  const auto found = scorers_.exchanges_.find(job_);
-  if (found == scorers_.exchanges_.end()) return std::nullopt;
-  const Exchange& exchange = found->second;
-  const bool is_late =
-      exchange.taken && !exchange.scores && scorers_.clock_() - *exchange.taken > limit;
-  return is_late && exchange.scorer == this ? std::optional(exchange.as_taken()) : std::nullopt;
+  return scorers_.store_.read([&](Tables& tables) {
+    const std::optional<ScorerRecord> scorer = tables.scorers.find(job_);
+    const bool is_late = scorer && scorer->attachment == id_ && scorer->awaits(scorer->ticket) &&
+                         scorer->kept > limit;
+    return is_late ? std::optional(tables.scorers.rollouts(job_)) : std::nullopt;
+  });
+}
+
+bool Scorers::lacks_one(Tables& tables, const v1::Job& job) {
+  return spec::needs_scorer(job.spec()) && !tables.scorers.has(job_id(job.name()));
 }
 
 bool Scorers::lacks_one(const v1::Job& job) {
-  if (!spec::needs_scorer(job.spec())) return false;
-  const std::lock_guard lock(mutex_);
-  return !exchanges_.contains(job_id(job.name()));
+  return spec::needs_scorer(job.spec()) &&
+         store_.read([&](Tables& tables) { return lacks_one(tables, job); });
 }
 
 v1::RequestScoresResponse Scorers::request(JobId job, const v1::Rollouts& rollouts) {
   if (rollouts.id().empty()) refuse("rollouts need an id");
   v1::RequestScoresResponse response;
-  const std::lock_guard lock(mutex_);
-  const auto found = exchanges_.find(job);
-  if (found == exchanges_.end()) return response;
-  Exchange& exchange = found->second;
-  if (exchange.rollouts.id() != rollouts.id()) {
-    exchange = {exchange.scorer, rollouts};
-    notifier_.notify(job);
-  }
+  const std::optional<ScorerRecord> scorer =
+      store_.read([&](Tables& tables) { return tables.scorers.find(job); });
+  if (!scorer || scorer->has_lapsed) return response;
   response.set_has_scorer(true);
-  if (exchange.scores) *response.mutable_scores() = *exchange.scores;
+  if (scorer->rollouts_id != rollouts.id()) {
+    store_.note([&](Tables& tables) { tables.scorers.set_rollouts(job, rollouts); });
+    bus_.publish(job);
+  } else if (scorer->scores) {
+    *response.mutable_scores() = *scorer->scores;
+  }
   return response;
 }
 
 void Scorers::answer(const v1::Job& job, const v1::Scores& scores) {
-  const std::lock_guard lock(mutex_);
-  const auto found = exchanges_.find(job_id(job.name()));
-  if (found == exchanges_.end() || !found->second.awaits(scores.rollouts_id())) return;
-  check_scores(scores, found->second.rollouts, std::ssize(spec::scorer_columns(job.spec())));
-  found->second.scores = scores;
-  notifier_.notify(found->first);
+  const JobId id = job_id(job.name());
+  store_.note([&](Tables& tables) {
+    const std::optional<ScorerRecord> scorer = tables.scorers.find(id);
+    if (!scorer || !scorer->awaits(scores.rollouts_id())) return;
+    check_scores(scores, tables.scorers.rollouts(id), std::ssize(spec::scorer_columns(job.spec())));
+    tables.scorers.set_scores(id, scores);
+  });
+  bus_.publish(id);
 }
 
 bool Scorers::dismiss(JobId job, const std::string& rollouts_id) {
-  const std::lock_guard lock(mutex_);
-  const auto found = exchanges_.find(job);
-  if (found == exchanges_.end() || !found->second.awaits(rollouts_id)) return false;
-  exchanges_.erase(found);
-  notifier_.notify(job);
-  return true;
+  bool is_dismissed = false;
+  store_.note([&](Tables& tables) {
+    const std::optional<ScorerRecord> scorer = tables.scorers.find(job);
+    is_dismissed = scorer && scorer->awaits(rollouts_id);
+    if (is_dismissed) tables.scorers.detach(job, scorer->attachment);
+  });
+  bus_.publish(job);
+  return is_dismissed;
 }
 
 }  // namespace hone::server

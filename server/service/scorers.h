@@ -1,13 +1,15 @@
 #pragma once
 
-#include "server/bus/notifier.h"
-#include "server/service/fleet.h"
+#include "common/base/stopwatch.h"
+#include "hone/v1/worker_service.pb.h"
+#include "server/bus/bus.h"
+#include "server/store/store.h"
 
 namespace hone::server {
 
 // The clients that compute jobs' rewards, and the answers on their way between a worker and one of
-// those. None of it is stored: after a restart, both ask again. A job's topic tells of each change.
-// Safe to share between threads.
+// those. The two may call different servers. If the store loses any of it, both ask again. A job's
+// topic tells of each change. Safe to share between threads.
 class Scorers {
  public:
   // Makes a client the scorer of a job for as long as it lives, unless it is displaced.
@@ -18,7 +20,8 @@ class Scorers {
     Attachment& operator=(const Attachment&) = delete;
     ~Attachment();
 
-    // Those that it has not been given yet. Throws Code::kAborted once it is not the scorer.
+    // To be called several times a term. Those that it has not been given yet. Throws
+    // Code::kAborted once it is not the scorer.
     std::optional<v1::Rollouts> take();
     // Those that it has kept unscored for longer than that.
     std::optional<v1::Rollouts> overdue(Seconds limit) const;
@@ -26,12 +29,16 @@ class Scorers {
    private:
     Scorers& scorers_;
     JobId job_;
+    std::string id_;
+    Stopwatch since_renewed_;
   };
 
-  Scorers(std::function<Seconds()> clock, Notifier& notifier)
-      : clock_(std::move(clock)), notifier_(notifier) {}
+  // A scorer whose server has died counts for a `term`.
+  Scorers(Store& store, Bus& bus, Seconds term)
+      : store_(store), bus_(bus), term_(std::max(term, Seconds(5))) {}
 
   // Whether the job needs a scorer, and has none.
+  static bool lacks_one(Tables& tables, const v1::Job& job);
   bool lacks_one(const v1::Job& job);
   // For the worker. Other rollouts than the last take their place.
   v1::RequestScoresResponse request(JobId job, const v1::Rollouts& rollouts);
@@ -42,23 +49,9 @@ class Scorers {
   bool dismiss(JobId job, const std::string& rollouts_id);
 
  private:
-  struct Exchange {
-    const Attachment* scorer = nullptr;
-    v1::Rollouts rollouts;
-    // When that scorer took them, and the id that it alone knows them by.
-    std::optional<Seconds> taken;
-    std::string ticket;
-    std::optional<v1::Scores> scores;
-
-    bool awaits(const std::string& id) const { return taken && ticket == id && !scores; }
-    v1::Rollouts as_taken() const;
-  };
-
-  std::function<Seconds()> clock_;
-  Notifier& notifier_;
-  std::mutex mutex_;
-  // Of the jobs that have a scorer.
-  std::map<JobId, Exchange> exchanges_;
+  Store& store_;
+  Bus& bus_;
+  Seconds term_;
 };
 
 }  // namespace hone::server

@@ -1,15 +1,17 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <optional>
 
-#include "server/bus/notifier.h"
 #include "server/service/chat_exchanges.h"
+#include "server/service/engines.h"
 #include "server/service/fleet.h"
 #include "server/service/job_change.h"
 #include "server/service/scorers.h"
 #include "server/service/tokens.h"
+#include "server/service/topics.h"
 
 namespace hone::server {
 
@@ -38,20 +40,22 @@ struct Options {
   std::function<Seconds()> clock = [] {
     return Seconds(std::chrono::steady_clock::now().time_since_epoch());
   };
-  // Told of each change once it is committed, in order. It must neither throw nor use the store.
+  // The clock in which servers tell each other times.
+  std::function<Seconds(Tables&)> store_clock = [](Tables& tables) {
+    return tables.database.now();
+  };
+  // Told of each change that this server has committed. It must neither throw nor use the store.
   std::function<void(const JobNews&)> observer = [](const JobNews&) {};
 };
 
-// All the state of one data folder, and the one way to change a job. Safe to share between threads.
+// One server's hold on all the state of a service, and the one way to change a job. Safe to share
+// between threads.
 class ServerState {
  public:
-  // A job's id is the topic of its changes, and this the topic of a job starting to wait.
-  static constexpr Notifier::Topic kWaitingJobs = 0;
-
-  ServerState(const fs::path& folder, Options given);
+  ServerState(Location where, Options given);
 
   // Finds a job and edits it in one transaction, so that what `find` checked still holds. The
-  // result is on disk. If `find` gives nothing, so does this.
+  // result is on disk. If `find` gives nothing, so does this. Both may run again.
   std::optional<JobRecord> change(const std::function<std::optional<JobRecord>(Tables&)>& find,
                                   const std::function<void(JobChange&)>& edit);
 
@@ -59,18 +63,47 @@ class ServerState {
   // more.
   void require_room(Tables& tables, const std::string& user, std::int64_t more) const;
 
+  // Tells the other servers of a shared store what this one has heard, and learns the same of them.
+  // To be called every `sharing_interval`, and before anything that needs a fresh view.
+  void share();
+  Seconds sharing_interval() const { return std::min(options.lease / 8, Seconds(1)); }
+  // Whether it has shared so lately that a silence is the worker's, and not its own.
+  bool is_in_touch() const;
+  // Brings the fleet up to date with a job that a write has found.
+  void hear_of_lease(Tables& tables, const JobRecord& record);
+  // Shares for the last time.
+  void leave();
+  // Why it cannot serve jobs at present; empty if it can.
+  std::string obstacle();
+  // Whether all its fellows can decrypt what it encrypts.
+  bool shares_key();
+
+  const Location location;
   const Options options;
-  BlobStore blobs;
   const SecretKey secret_key;
-  Store store;
-  Tokens tokens{store};
-  Fleet fleet;
-  Notifier notifier;
-  Scorers scorers{options.clock, notifier};
-  ChatExchanges chats{options.clock, notifier};
+
+ private:
+  Engines engines_;
+  std::unique_ptr<Bus> bus_;
+
+ public:
+  Store& store = *engines_.store;
+  Blobs& blobs = *engines_.blobs;
+  Bus& bus = *bus_;
+  Tokens tokens{store, bus};
+  Fleet fleet{options.clock, options.lease};
+  Scorers scorers{store, bus, options.lease};
+  ChatExchanges chats{store, bus, options.lease};
 
  private:
   void announce(const JobRecord& before, const JobChange& change);
+  void exchange(FleetNews news);
+
+  const std::string id_ = random_id();
+  std::mutex sharing_;
+  std::atomic<Seconds> last_shared_ = options.clock();
+  std::mutex obstacle_mutex_;
+  std::string obstacle_;
 };
 
 }  // namespace hone::server

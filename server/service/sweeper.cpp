@@ -9,36 +9,22 @@
 namespace hone::server {
 namespace {
 
-constexpr std::chrono::hours kUnusedUploadsLast{24};
-
-// The files go before the commit, in case the disk is too full for one.
 void remove_released(ServerState& server) {
-  const File no_backup = server.blobs.open_root();
-  if (!no_backup.try_lock()) return;
-  const auto released =
-      server.store.read([](Tables& tables) { return tables.references.released(); });
-  for (const std::string& hash : released.hashes) {
-    const auto lock = server.blobs.lock(hash);
-    if (server.store.read([&](Tables& tables) { return tables.references.is_referenced(hash); }))
-      continue;
-    server.blobs.remove(hash);
-  }
-  if (!released.hashes.empty())
-    server.store.write([&](Tables& tables) { tables.references.forget(released); });
+  while (server.blobs.remove_released()) continue;
 }
 
 void fail_damaged_jobs(ServerState& server) {
-  for (const JobId id :
-       server.store.read([](Tables& tables) { return tables.jobs.take_damaged(); })) {
+  for (const JobId id : server.store.damaged.take()) {
     std::optional<JobRecord> record;
+    bool was_alive = false;
     server.store.write([&](Tables& tables) {
       record = tables.jobs.find(id);
-      if (record && record->damaged()) tables.jobs.take_out_of_line(id);
-      tables.jobs.take_damaged();
+      was_alive = record && record->damaged() && tables.jobs.take_out_of_line(id);
     });
-    if (!record || !record->damaged()) continue;
+    if (!was_alive) continue;
     spdlog::error("{}", record->job().state_reason());
     server.fleet.track(*record);
+    server.bus.publish(topic::kWaitingJobs);
   }
 }
 
@@ -46,25 +32,14 @@ void fail_damaged_jobs(ServerState& server) {
 void record_workers(ServerState& server) {
   const std::vector<std::string> gone = server.fleet.take_gone_drained();
   const std::vector<std::string> with_gpus = server.fleet.gpu_workers();
-  const auto recorded = server.store.read([](Tables& tables) {
-    return tables.database.query("SELECT name FROM gpu_workers ORDER BY name").all_text();
-  });
+  const auto recorded =
+      server.store.read([](Tables& tables) { return tables.fleet.gpu_workers(); });
   if (gone.empty() && recorded == with_gpus) return;
   server.store.write([&](Tables& tables) {
-    for (const std::string& name : gone)
-      tables.database.run("DELETE FROM drained_workers WHERE name = ?", name);
-    tables.database.run("DELETE FROM gpu_workers");
-    for (const std::string& name : with_gpus)
-      tables.database.run("INSERT INTO gpu_workers VALUES (?)", name);
+    for (const std::string& name : gone) tables.fleet.set_drained(name, false);
+    tables.fleet.set_gpu_workers(with_gpus);
   });
-  server.notifier.notify(ServerState::kWaitingJobs);
-}
-
-void drop_uploads(ServerState& server, fs::file_time_type before) {
-  server.blobs.drop_uploads(before, [&](const std::string& lease_id) {
-    return server.store.read([&](Tables& tables) { return tables.jobs.find_by_lease(lease_id); })
-        .has_value();
-  });
+  server.bus.publish(topic::kWaitingJobs);
 }
 
 void delete_old_jobs(ServerState& server, std::int64_t before) {
@@ -83,20 +58,32 @@ void delete_old_jobs(ServerState& server, std::int64_t before) {
 
 }  // namespace
 
+// The blobs come last, so that a bucket that is away holds up nothing else.
 void sweep_released(ServerState& server) {
-  drop_uploads(server, fs::file_time_type::min());
+  std::exception_ptr failure;
+  try {
+    fail_damaged_jobs(server);
+    sweep_chats(server);
+    record_workers(server);
+  } catch (const Error&) {
+    // A disk that is too full for these needs the rest all the more.
+    failure = std::current_exception();
+  }
+  server.blobs.drop_uploads({});
   remove_released(server);
-  fail_damaged_jobs(server);
-  sweep_chats(server);
-  record_workers(server);
+  if (failure) std::rethrow_exception(failure);
 }
 
 void sweep_all(ServerState& server, std::chrono::system_clock::time_point now,
                std::optional<Seconds> keep_jobs) {
   using std::chrono::system_clock;
   const system_clock::time_point unused_since = now - kUnusedUploadsLast;
-  drop_uploads(server, std::chrono::file_clock::from_sys(unused_since));
+  server.blobs.drop_uploads(unused_since);
   remove_released(server);
+  server.store.note([&](Tables& tables) {
+    tables.scorers.drop_lapsed_for(kUnusedUploadsLast);
+    tables.fleet.drop_offers_before(server.options.store_clock(tables) - 10 * server.options.lease);
+  });
   sweep_expired_files(server, system_clock::to_time_t(now));
   if (keep_jobs)
     delete_old_jobs(server, system_clock::to_time_t(now) - std::llround(keep_jobs->count()));
@@ -106,17 +93,17 @@ void sweep_all(ServerState& server, std::chrono::system_clock::time_point now,
   sweep_released(server);
 }
 
-void warn_of_unknown_blobs(const BlobStore& blobs,
-                           const std::function<BlobReferences::Hashes()>& known) {
+void warn_of_unknown_blobs(Store& store, Blobs& blobs) {
   // A blob is recorded before it appears.
   const std::vector<std::string> stored = blobs.list();
+  const auto known = store.read([](Tables& tables) { return tables.references.all_known(); });
   std::vector<std::string> unknown;
-  std::ranges::set_difference(stored, known(), std::back_inserter(unknown));
+  std::ranges::set_difference(stored, known, std::back_inserter(unknown));
   if (unknown.empty()) return;
   spdlog::warn(
       "the database knows nothing of {} in {}, such as {}; if it is an older copy, jobs are "
       "missing from it. Such files are never deleted",
-      counted(std::ssize(unknown), "file"), blobs.root().string(), unknown.front());
+      counted(std::ssize(unknown), "file"), blobs.name(), unknown.front());
 }
 
 }  // namespace hone::server

@@ -1,5 +1,5 @@
 // Deletes what is no longer needed. A blob goes only when the database says that it has lost its
-// last reference, and none during a backup. For one thread at a time.
+// last reference, and none during a backup. For one thread of each server.
 #pragma once
 
 #include <chrono>
@@ -18,8 +18,7 @@ void sweep_released(ServerState& server);
 void sweep_all(ServerState& server, std::chrono::system_clock::time_point now,
                std::optional<Seconds> keep_jobs);
 
-// Logs the blobs that are not among the `known`, which it asks for once. Not beside a sweep.
-void warn_of_unknown_blobs(const BlobStore& blobs,
-                           const std::function<BlobReferences::Hashes()>& known);
+// Logs the blobs that the store knows nothing of. Not beside a sweep.
+void warn_of_unknown_blobs(Store& store, Blobs& blobs);
 
 }  // namespace hone::server

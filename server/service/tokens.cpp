@@ -3,10 +3,12 @@
 #include <absl/strings/numbers.h>
 #include <spdlog/spdlog.h>
 
+#include <ranges>
 #include <regex>
 
 #include "common/base/error.h"
 #include "common/base/hash.h"
+#include "server/service/topics.h"
 
 namespace hone::server {
 namespace {
@@ -41,42 +43,54 @@ std::int64_t token_id(const std::string& name) {
   return id;
 }
 
-Tokens::Tokens(Store& store) : store_(store) {
-  store_.read([&](Tables& tables) {
-    Rows rows = tables.database.query("SELECT secret_sha256, token FROM tokens ORDER BY id");
-    while (rows.next()) {
-      const std::string name = fmt::format("tokens/{}", tokens_.size() + 1);
-      v1::Token token = rows.message<v1::Token>(1).value_or(v1::Token());
-      if (token.name() != name || token.role() == v1::Token::ROLE_UNSPECIFIED) {
-        spdlog::error("the record of {} is damaged, so it counts as revoked", name);
-        token.Clear();
-        token.set_name(name);
-        *token.mutable_revoke_time() = timestamp_now();
-      }
-      remember(rows.bytes(0), token);
-    }
-  });
+Tokens::Tokens(Store& store, Bus& bus) : store_(store), bus_(bus) {
+  reload();
+  for (const v1::Token& token : tokens_) {
+    if (token.role() == v1::Token::ROLE_UNSPECIFIED)
+      spdlog::error("the record of {} is damaged, so it counts as revoked", token.name());
+  }
 }
 
-void Tokens::remember(const std::string& secret_sha256, const v1::Token& token) {
+void Tokens::reload() {
+  const std::lock_guard reloading(reloading_);
+  auto stored = store_.read([](Tables& tables) { return tables.users.tokens(); });
   const std::lock_guard lock(mutex_);
-  index_by_hash_[secret_sha256] = tokens_.size();
-  tokens_.push_back(token);
+  tokens_.clear();
+  index_by_hash_.clear();
+  for (auto& [secret_sha256, token] : stored) {
+    index_by_hash_[secret_sha256] = tokens_.size();
+    tokens_.push_back(std::move(token));
+  }
+  has_had_any_ |= !tokens_.empty();
+}
+
+void Tokens::spread_change() {
+  bus_.publish(topic::kMembers);
+  reload();
+}
+
+bool Tokens::knows(const std::string& secret_sha256) const {
+  const std::shared_lock lock(mutex_);
+  return index_by_hash_.contains(secret_sha256);
 }
 
 bool Tokens::is_open() const {
   const std::shared_lock lock(mutex_);
-  return tokens_.empty();
+  return !has_had_any_;
 }
 
-Caller Tokens::authenticate(const std::string& secret) const {
+Caller Tokens::authenticate(const std::string& secret) {
+  const std::string hash = sha256(secret);
+  if (store_.is_shared() && !secret.empty() && !knows(hash) &&
+      store_.read([&](Tables& tables) { return tables.users.knows_secret(hash); }))
+    reload();
   const std::shared_lock lock(mutex_);
-  if (tokens_.empty()) return {};
+  if (!has_had_any_) return {};
   if (secret.empty()) {
     fail(Code::kUnauthenticated,
          "this server needs a token: pass --credentials, or set HONE_TOKEN");
   }
-  const auto found = index_by_hash_.find(sha256(secret));
+  const auto found = index_by_hash_.find(hash);
   if (found == index_by_hash_.end())
     fail(Code::kUnauthenticated, "this server does not know the token");
   const v1::Token& token = tokens_[found->second];
@@ -87,50 +101,49 @@ Caller Tokens::authenticate(const std::string& secret) const {
 void Tokens::require_unrevoked(const Caller& caller) const {
   if (caller.name().empty()) return;
   const std::shared_lock lock(mutex_);
-  if (tokens_[token_id(caller.name()) - 1].has_revoke_time()) {
+  const std::int64_t id = token_id(caller.name());
+  if (id > std::ssize(tokens_) || tokens_[id - 1].has_revoke_time()) {
     fail(Code::kUnauthenticated, "the token has been revoked");
   }
 }
 
 v1::Token Tokens::create(const v1::CreateTokenRequest& request) {
   check_request(request);
-  const std::lock_guard changing(changing_);
-  if (const auto known = index_by_hash_.find(request.secret_sha256());
-      known != index_by_hash_.end()) {
-    const v1::Token& token = tokens_[known->second];
-    if (token.user() == request.token().user() && token.role() == request.token().role())
-      return token;
-    fail(Code::kAlreadyExists, "that secret belongs to {}", token.name());
-  }
-  const std::int64_t id = std::ssize(tokens_) + 1;
   v1::Token token;
-  token.set_name(fmt::format("tokens/{}", id));
-  token.set_user(request.token().user());
-  token.set_role(request.token().role());
-  token.set_max_priority(request.token().max_priority());
-  *token.mutable_create_time() = timestamp_now();
   store_.write([&](Tables& tables) {
-    tables.database.run("INSERT INTO tokens VALUES (?, ?, ?)", id, request.secret_sha256(), token);
+    const auto all = tables.users.tokens();
+    for (const auto& [secret_sha256, known] : all) {
+      if (secret_sha256 != request.secret_sha256()) continue;
+      token = known;
+      if (token.user() == request.token().user() && token.role() == request.token().role()) return;
+      fail(Code::kAlreadyExists, "that secret belongs to {}", token.name());
+    }
+    token.set_name(fmt::format("tokens/{}", all.size() + 1));
+    token.set_user(request.token().user());
+    token.set_role(request.token().role());
+    token.set_max_priority(request.token().max_priority());
+    *token.mutable_create_time() = timestamp_now();
+    tables.users.put_token(std::ssize(all) + 1, request.secret_sha256(), token);
   });
-  remember(request.secret_sha256(), token);
+  spread_change();
   return token;
 }
 
 v1::Token Tokens::revoke(const std::string& name) {
   const std::int64_t id = token_id(name);
-  const std::lock_guard changing(changing_);
-  if (id < 1 || id > std::ssize(tokens_)) fail(Code::kNotFound, "there is no token {}", id);
-  v1::Token token = tokens_[id - 1];
-  if (token.has_revoke_time()) return token;
-  if (is_live_admin(token) && std::ranges::count_if(tokens_, is_live_admin) == 1) {
-    fail(Code::kFailedPrecondition, "token {} is the last admin token; create another first", id);
-  }
-  *token.mutable_revoke_time() = timestamp_now();
+  v1::Token token;
   store_.write([&](Tables& tables) {
-    tables.database.run("UPDATE tokens SET token = ? WHERE id = ?", token, id);
+    const auto all = tables.users.tokens();
+    if (id < 1 || id > std::ssize(all)) fail(Code::kNotFound, "there is no token {}", id);
+    token = all[id - 1].second;
+    if (token.has_revoke_time()) return;
+    if (is_live_admin(token) && std::ranges::count_if(std::views::values(all), is_live_admin) == 1)
+      fail(Code::kFailedPrecondition, "token {} is the last admin token; create another first", id);
+    *token.mutable_revoke_time() = timestamp_now();
+    tables.users.put_token(id, all[id - 1].first, token);
   });
-  const std::lock_guard lock(mutex_);
-  return tokens_[id - 1] = token;
+  spread_change();
+  return token;
 }
 
 std::vector<v1::Token> Tokens::list() const {

@@ -5,20 +5,24 @@
 #include <string>
 #include <vector>
 
+#include "server/bus/bus.h"
 #include "server/service/caller.h"
 
 namespace hone::server {
 
 // The tokens, of whose secrets only hashes are known. They are stored, and looked up in memory.
+// A secret that another server has just added is found at once, and its revocations with `reload`.
 // Safe to share between threads.
 class Tokens {
  public:
-  explicit Tokens(Store& store);
+  Tokens(Store& store, Bus& bus);
+
+  void reload();
 
   // A revoked token is kept, so a server that has had one never opens again.
   bool is_open() const;
   // These throw Code::kUnauthenticated.
-  Caller authenticate(const std::string& secret) const;
+  Caller authenticate(const std::string& secret);
   void require_unrevoked(const Caller& caller) const;
 
   // A secret that is known gives its token as it is, revoked or not.
@@ -28,15 +32,19 @@ class Tokens {
   std::vector<v1::Token> list() const;
 
  private:
-  void remember(const std::string& secret_sha256, const v1::Token& token);
+  bool knows(const std::string& secret_sha256) const;
+  void spread_change();
 
   Store& store_;
-  // Held through a change, and taken before `mutex_`.
-  std::mutex changing_;
+  Bus& bus_;
+  // Held through a reload, and taken before `mutex_`.
+  std::mutex reloading_;
   mutable std::shared_mutex mutex_;
   // The token `tokens/N` is the Nth.
   std::vector<v1::Token> tokens_;
   std::map<std::string, std::size_t> index_by_hash_;
+  // Also if the database has been replaced by an older one.
+  bool has_had_any_ = false;
 };
 
 // Refuses anything but `tokens/{number}`.

@@ -44,7 +44,7 @@ void close_upload(Tables& tables, const FileRecord& upload) {
 }  // namespace
 
 IncomingFile::IncomingFile(const Call& call, std::int64_t expected)
-    : call_(call), draft_(call.server.blobs, call.caller.user()) {
+    : call_(call), draft_(call.server.blobs.draft_folder(call.caller.user())) {
   reserve(expected);
 }
 
@@ -99,10 +99,13 @@ FileRecord UserFiles::keep(FileRecord record, IncomingFile& content,
   // No blob appears unrecorded, and no file is listed before its blob is there.
   const BlobOwner owner{record.owner()};
   const auto lock = server_.blobs.lock(hash);
-  server_.store.write(
-      [&](Tables& tables) { tables.references.add(owner, part::kUploaded, record.content()); });
-  server_.blobs.adopt(content.draft_, hash);
+  server_.blobs.adopt(content.draft_, {owner.user, "", hash}, [&](Tables& tables) {
+    tables.references.add(owner, part::kUploaded, record.content());
+  });
   server_.store.write([&](Tables& tables) {
+    // Another call may have taken that reference over, and let it go.
+    if (!tables.references.has(owner, hash))
+      fail(Code::kUnavailable, "the file was deleted as it came");
     tables.files.insert(record);
     tables.references.add(owner, part::file(record.id()), record.content());
     tables.references.drop_upload(owner.user, hash);

@@ -20,7 +20,7 @@ class IncomingFile {
   void reserve(std::int64_t bytes);
 
   const Call& call_;
-  BlobStore::Draft draft_;
+  Draft draft_;
   std::int64_t reserved_ = 0;
   std::int64_t lines_ = 0;
   bool is_in_line_ = false;

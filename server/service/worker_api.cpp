@@ -1,4 +1,5 @@
 #include "common/base/stopwatch.h"
+#include "server/base/placement.h"
 #include "server/service/api.h"
 #include "server/service/chat_sessions.h"
 #include "server/service/dispatcher.h"
@@ -8,9 +9,9 @@ namespace {
 
 // Asks again at each news of the topic, for up to a second.
 template <class Ask, class IsNews>
-auto wait_a_moment(const Call& call, Notifier::Topic topic, const Ask& ask, const IsNews& is_news) {
+auto wait_a_moment(const Call& call, Bus::Topic topic, const Ask& ask, const IsNews& is_news) {
   constexpr double kSecondsToWait = 1;
-  Notifier::Subscription news(call.server.notifier, topic);
+  Bus::Subscription news(call.server.bus, topic);
   for (const Stopwatch watch;; news.wait_for(Seconds(kSecondsToWait - watch.seconds()))) {
     auto response = ask();
     if (is_news(response) || watch.seconds() >= kSecondsToWait) return response;
@@ -26,14 +27,20 @@ v1::AnnounceWorkerResponse answer(const Call& call, const v1::AnnounceWorkerRequ
   return response;
 }
 
+// Of a thousand idle devices that are alike, one new job wakes only the first.
 v1::ClaimJobResponse answer(const Call& call, const v1::ClaimJobRequest& request) {
   const Dispatcher dispatcher(call.server, call.caller);
-  Notifier::Subscription news(call.server.notifier, ServerState::kWaitingJobs);
-  v1::ClaimJobResponse response = dispatcher.claim(request);
-  if (response.has_job() || !news.wait_for(std::min(call.server.options.lease / 3, Seconds(10))))
-    return response;
+  Bus::Subscription news(
+      call.server.bus, topic::kWaitingJobs,
+      likeness_of(request.worker(), request.has_device() ? &request.device() : nullptr));
+  Dispatcher::Claim claim = dispatcher.claim(request);
+  if (claim.response.has_job()) return claim.response;
+  if (claim.is_offered || claim.is_drained) news.leave_group();
+  if (!news.wait_for(std::min(call.server.options.lease / 3, Seconds(10)))) return {};
   call.require_present();
-  return dispatcher.claim(request);
+  claim = dispatcher.claim(request);
+  if (!claim.response.has_job() && !claim.is_offered && !claim.is_drained) news.settle();
+  return claim.response;
 }
 
 v1::ReportProgressResponse answer(const Call& call, const v1::ReportProgressRequest& request) {

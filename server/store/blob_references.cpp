@@ -1,10 +1,13 @@
 #include "server/store/blob_references.h"
 
+#include "server/store/user_table.h"
+
 namespace hone::server {
 
 void BlobReferences::add(const BlobOwner& owner, const std::string& part, const v1::File& file) {
   database_.run(
-      "INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET time = excluded.time",
+      R"(INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?)
+         ON CONFLICT (job, part, "user", sha256) DO UPDATE SET time = excluded.time)",
       owner.job, part, owner.user, file.sha256(), file.size_bytes(), timestamp_now().seconds());
 }
 
@@ -12,15 +15,21 @@ void BlobReferences::add(const BlobOwner& owner, const std::string& part, const 
   for (const v1::File& file : files) add(owner, part, file);
 }
 
+// A deletion takes the user's lock only after its row's, and would deadlock with one that has it.
 void BlobReferences::drop(const BlobOwner& owner, const std::string& part) {
-  database_.run("DELETE FROM holds WHERE job = ? AND part = ? AND user = ?", owner.job, part,
+  lock_user(database_, owner.user);
+  database_.run(R"(DELETE FROM holds WHERE job = ? AND part = ? AND "user" = ?)", owner.job, part,
                 owner.user);
 }
 
-void BlobReferences::drop_job(JobId job) { database_.run("DELETE FROM holds WHERE job = ?", job); }
+void BlobReferences::drop_job(const BlobOwner& job) {
+  lock_user(database_, job.user);
+  database_.run("DELETE FROM holds WHERE job = ?", job.job);
+}
 
 void BlobReferences::drop_upload(const std::string& user, const std::string& sha256) {
-  database_.run("DELETE FROM holds WHERE job = 0 AND part = ? AND user = ? AND sha256 = ?",
+  lock_user(database_, user);
+  database_.run(R"(DELETE FROM holds WHERE job = 0 AND part = ? AND "user" = ? AND sha256 = ?)",
                 part::kUploaded, user, sha256);
 }
 
@@ -30,27 +39,46 @@ void BlobReferences::drop_uploads_before(std::int64_t seconds_since_1970) {
 }
 
 BlobReferences::Released BlobReferences::released() {
-  return {database_.query("SELECT DISTINCT sha256 FROM released").all_text(),
-          database_.integer("SELECT max(id) FROM released").value_or(0)};
+  Released oldest;
+  Rows rows = database_.query("SELECT id, sha256 FROM released ORDER BY id LIMIT 500");
+  while (rows.next()) oldest[rows.integer(0)] = rows.bytes(1);
+  return oldest;
 }
 
 void BlobReferences::forget(const Released& released) {
-  database_.run("DELETE FROM released WHERE id <= ?", released.last);
+  for (const auto& [id, sha256] : released) database_.run("DELETE FROM released WHERE id = ?", id);
 }
 
 bool BlobReferences::has(const BlobOwner& owner, const std::string& sha256) {
-  const std::string sql =
-      "SELECT 1 FROM holds INDEXED BY holds_by_hash WHERE sha256 = ? AND user = ?";
-  if (owner.job == 0) return database_.integer(sql, sha256, owner.user).has_value();
-  return database_.integer(sql + " AND job = ?", sha256, owner.user, owner.job).has_value();
+  lock_user(database_, owner.user);
+  const std::string sql = "SELECT 1 FROM holds" + database_.indexed_by("holds_by_hash") +
+                          R"( WHERE sha256 = ? AND "user" = ?)";
+  if (owner.job == 0) return database_.integer(sql + " LIMIT 1", sha256, owner.user).has_value();
+  return database_.integer(sql + " AND job = ? LIMIT 1", sha256, owner.user, owner.job).has_value();
+}
+
+bool BlobReferences::lends(const std::string& sha256, const std::optional<std::string>& reader) {
+  const auto find_holder = [&] {
+    if (!reader)
+      return database_.text(R"(SELECT "user" FROM holds WHERE sha256 = ? LIMIT 1)", sha256);
+    return database_.text(
+        R"(SELECT "user" FROM readers CROSS JOIN holds
+           WHERE reader = ? AND holds.job = readers.job AND sha256 = ?
+             AND (part IN (?, ?) OR part LIKE 'checkpoints/%') LIMIT 1)",
+        *reader, sha256, part::kResult, part::kBase);
+  };
+  while (const std::optional<std::string> holder = find_holder()) {
+    if (!database_.writes_beside_others() || has({*holder}, sha256)) return true;
+  }
+  return false;
 }
 
 bool BlobReferences::is_referenced(const std::string& sha256) {
-  return database_.integer("SELECT 1 FROM holds WHERE sha256 = ?", sha256).has_value();
+  return size_of(sha256).has_value();
 }
 
 std::optional<std::int64_t> BlobReferences::size_of(const std::string& sha256) {
-  return database_.integer("SELECT size FROM holds WHERE sha256 = ?", sha256);
+  return database_.integer("SELECT size FROM holds WHERE sha256 = ? LIMIT 1", sha256);
 }
 
 BlobReferences::Hashes BlobReferences::all_in_use() {
@@ -64,11 +92,14 @@ BlobReferences::Hashes BlobReferences::all_known() {
 }
 
 std::int64_t BlobReferences::bytes_of(const std::string& user) {
-  return database_.integer("SELECT bytes FROM storage WHERE user = ?", user).value_or(0);
+  return database_.integer(R"(SELECT bytes FROM storage WHERE "user" = ?)", user).value_or(0);
 }
 
-std::int64_t BlobReferences::total_bytes() {
-  return database_.integer("SELECT sum(bytes) FROM storage").value_or(0);
+std::map<std::string, std::int64_t> BlobReferences::bytes_by_user() {
+  std::map<std::string, std::int64_t> all;
+  Rows rows = database_.query(R"(SELECT "user", bytes FROM storage)");
+  while (rows.next()) all[rows.bytes(0)] = rows.integer(1);
+  return all;
 }
 
 }  // namespace hone::server

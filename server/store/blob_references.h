@@ -22,6 +22,8 @@ inline constexpr const char* kPrepared = "prepared";
 inline constexpr const char* kResult = "result";
 // The adapters that a CHAT job has been asked for.
 inline constexpr const char* kGuests = "guests";
+// Of a job that is shared: the uploaded model, without which an adapter is of no use.
+inline constexpr const char* kBase = "base";
 inline std::string file(std::int64_t id) { return "files/" + std::to_string(id); }
 inline std::string checkpoint(std::int64_t step) { return "checkpoints/" + std::to_string(step); }
 }  // namespace part
@@ -29,6 +31,9 @@ inline std::string checkpoint(std::int64_t step) { return "checkpoints/" + std::
 // Records which job or user refers to which blob. A reference keeps the blob from being deleted,
 // lets its owner read it, and counts towards the user's storage. A blob that loses its last
 // reference is listed as released, for the sweeper. On disk, the table is named `holds`.
+//
+// A write may add a reference only for bytes that it has verified, or beside one that it has found
+// with `has` or `lends`. Those lock that one's user, so that it stays until the commit.
 class BlobReferences {
  public:
   using Hashes = std::vector<std::string>;
@@ -38,21 +43,20 @@ class BlobReferences {
   void add(const BlobOwner& owner, const std::string& part, const v1::File& file);
   void add(const BlobOwner& owner, const std::string& part, const Files& files);
   void drop(const BlobOwner& owner, const std::string& part);
-  void drop_job(JobId job);
+  void drop_job(const BlobOwner& job);
   // Those that a user made, and that no job has taken over.
   void drop_upload(const std::string& user, const std::string& sha256);
   void drop_uploads_before(std::int64_t seconds_since_1970);
 
-  // Some of them may be referenced again.
-  struct Released {
-    Hashes hashes;
-    std::int64_t last;
-  };
+  // The oldest few, by the numbers of their entries. Some of them may be referenced again.
+  using Released = std::map<std::int64_t, std::string>;
   Released released();
   void forget(const Released& released);
 
   // A user has all that their jobs have.
   bool has(const BlobOwner& owner, const std::string& sha256);
+  // Whether anyone has it; or for a `reader`, a result or a checkpoint that is shared with them.
+  bool lends(const std::string& sha256, const std::optional<std::string>& reader);
   bool is_referenced(const std::string& sha256);
   std::optional<std::int64_t> size_of(const std::string& sha256);
   // Without the uploads that no job has taken, which may not have arrived.
@@ -60,7 +64,7 @@ class BlobReferences {
   // Referenced or released; sorted.
   Hashes all_known();
   std::int64_t bytes_of(const std::string& user);
-  std::int64_t total_bytes();
+  std::map<std::string, std::int64_t> bytes_by_user();
 
  private:
   Database& database_;

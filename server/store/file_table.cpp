@@ -5,10 +5,11 @@
 namespace hone::server {
 
 void FileTable::insert(FileRecord& record) {
-  record.set_id(*database_.integer(
-      "INSERT INTO files (kind, owner, purpose, upload, expire_time, record) "
-      "VALUES (?, ?, ?, ?, NULLIF(?, 0), x'') RETURNING id",
-      record.kind(), record.owner(), record.purpose(), record.upload_id(), record.expire_time()));
+  record.set_id(
+      *database_.integer("INSERT INTO files (kind, owner, purpose, upload, expire_time, record) "
+                         "VALUES (?, ?, ?, ?, NULLIF(?, 0), ?) RETURNING id",
+                         record.kind(), record.owner(), record.purpose(), record.upload_id(),
+                         record.expire_time(), Bytes()));
   update(record);
 }
 
@@ -19,7 +20,7 @@ void FileTable::update(const FileRecord& record) {
 void FileTable::remove(std::int64_t id) { database_.run("DELETE FROM files WHERE id = ?", id); }
 
 std::optional<FileRecord> FileTable::find(std::int64_t id) {
-  Rows rows = database_.query("SELECT record FROM files WHERE id = ?", id);
+  Rows rows = database_.query("SELECT record FROM files WHERE id = ?" + database_.for_update(), id);
   return rows.next() ? rows.message<FileRecord>(0) : std::nullopt;
 }
 
@@ -31,7 +32,7 @@ std::vector<FileRecord> FileTable::list(const FileFilter& filter, std::int64_t n
                          filter.owner ? "owner = ?1" : "?1 = ''", filter.oldest_first ? '>' : '<',
                          filter.oldest_first ? "ASC" : "DESC"),
              filter.owner.value_or(""), filter.after.value_or(filter.oldest_first ? 0 : INT64_MAX),
-             FileRecord::FILE, filter.purpose, now, filter.limit)
+             FileRecord::FILE, filter.purpose, now, sql_limit(filter.limit))
       .all<FileRecord>();
 }
 

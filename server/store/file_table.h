@@ -1,7 +1,7 @@
 #pragma once
 
 #include "hone/internal/record.pb.h"
-#include "server/store/database.h"
+#include "server/sql/database.h"
 
 namespace hone::server {
 

@@ -1,6 +1,8 @@
 #include "server/store/job_table.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -8,6 +10,7 @@
 #include "common/base/json.h"
 #include "common/base/text.h"
 #include "server/base/placement.h"
+#include "server/base/rank_assignment.h"
 
 namespace hone::server {
 namespace {
@@ -26,40 +29,72 @@ std::string metadata_line(const std::string& key, const std::string& value) {
   return fmt::format("\n{:?}={:?}", key, value);
 }
 
-void visit_events(Rows rows, const std::function<bool(v1::Event)>& visit) {
-  while (rows.next()) {
-    std::optional<v1::Event> event = rows.message<v1::Event>(0);
-    if (!event || event->sequence() != rows.integer(1)) {
-      event = message_event(v1::Event::Message::WARNING, kDamagedEvent);
-      event->set_sequence(rows.integer(1));
-    }
-    if (!visit(*std::move(event))) return;
-  }
+std::string metadata_of(const v1::Job& job) {
+  std::string lines;
+  for (const auto& [key, value] : job.metadata()) lines += metadata_line(key, value);
+  return lines;
 }
 
-// Of two owners' jobs.
-bool goes_before(const JobRecord& one, const JobRecord& other) {
-  return std::pair(shared_priority(other.job()), job_id(one.job().name())) <
-         std::pair(shared_priority(one.job()), job_id(other.job().name()));
+// It stays the same from one report to the next.
+std::optional<Bytes> outline_of(const JobRecord& record) {
+  if (record.lease_id().empty()) return std::nullopt;
+  JobRecord outline;
+  outline.set_lease_id(record.lease_id());
+  outline.set_claim_id(record.claim_id());
+  outline.set_lease_holder(record.lease_holder());
+  outline.set_lease_start_time(record.lease_start_time());
+  outline.set_device(record.device());
+  for (const RankAssignment& assigned : record.replicas())
+    (*outline.add_replicas() = assigned).clear_lease_events();
+  const v1::Job& whole = record.job();
+  v1::Job& job = *outline.mutable_job();
+  job.set_name(whole.name());
+  job.set_kind(whole.kind());
+  job.set_owner(whole.owner());
+  job.set_worker(whole.worker());
+  job.set_stopping(whole.stopping());
+  if (whole.has_max_priority()) job.set_max_priority(whole.max_priority());
+  job.mutable_spec()->set_priority(whole.spec().priority());
+  job.mutable_summary()->set_total_steps(whole.summary().total_steps());
+  return Bytes{outline.SerializeAsString()};
 }
 
-// Each owner's jobs go in the order of their own priorities, and the first of each compete.
-std::vector<JobRecord> in_turns(std::map<std::string, std::vector<JobRecord>> by_owner, int limit) {
-  for (auto& [owner, records] : by_owner) {
-    std::ranges::sort(records, {}, [](const JobRecord& record) {
-      return std::pair(record.job().spec().priority(), -job_id(record.job().name()));
-    });
+auto moving_columns(const JobRecord& record) {
+  return std::tuple(record.job().state(), needs_of(record.job()),
+                    outline_of(record).value_or(Bytes()).data);
+}
+
+// The conditions of a WHERE, and their values.
+struct Conditions {
+  std::vector<std::string> texts;
+  std::vector<Value> values;
+
+  void add(std::string text, std::initializer_list<Value> more = {}) {
+    texts.push_back(std::move(text));
+    values.insert(values.end(), more);
   }
-  std::vector<JobRecord> line;
-  while (!by_owner.empty() && std::ssize(line) != limit) {
-    const auto next = std::ranges::min_element(
-        by_owner, goes_before,
-        [](const auto& entry) -> const JobRecord& { return entry.second.back(); });
-    line.push_back(std::move(next->second.back()));
-    next->second.pop_back();
-    if (next->second.empty()) by_owner.erase(next);
+};
+
+// States and kinds stand in the text, where a planner can weigh them.
+Conditions conditions_of(const JobFilter& filter) {
+  Conditions all;
+  for (const int state : filter.states) {
+    if (!v1::Job::State_IsValid(state)) refuse("there is no state {}", state);
   }
-  return line;
+  if (!v1::Job::Kind_IsValid(filter.kind)) refuse("there is no kind {}", +filter.kind);
+  if (!filter.states.empty()) all.add(fmt::format("state IN ({})", fmt::join(filter.states, ",")));
+  if (filter.kind != v1::Job::KIND_UNSPECIFIED) all.add(fmt::format("kind = {}", +filter.kind));
+  if (filter.owner) all.add("owner = ?", {*filter.owner});
+  if (filter.reader) all.add("id IN (SELECT job FROM readers WHERE reader = ?)", {*filter.reader});
+  if (const std::string text = absl::AsciiStrToLower(filter.search); !text.empty())
+    all.add("(instr(lower(run_name), ?) > 0 OR instr(lower(model), ?) > 0)", {text, text});
+  if (!filter.metadata) return all;
+  if (filter.metadata->empty()) all.add("metadata = ''");
+  // No job has more.
+  if (filter.metadata->size() > 16) return {{"FALSE"}};
+  for (const auto& [key, value] : *filter.metadata)
+    all.add("instr(metadata, ?) > 0", {metadata_line(key, value)});
+  return all;
 }
 
 }  // namespace
@@ -75,44 +110,64 @@ JobId job_id(const std::string& name) {
   return id;
 }
 
+v1::Job without_bulk(v1::Job job) {
+  job.clear_generation();
+  job.clear_result();
+  // One input for each key is enough for `why_not`.
+  auto& inputs = *job.mutable_inputs();
+  const auto key_of = [](const v1::File& file) {
+    return file.path().substr(0, file.path().find('/'));
+  };
+  const auto is_alike = [&](const v1::File& one, const v1::File& other) {
+    return key_of(one) == key_of(other);
+  };
+  inputs.erase(std::unique(inputs.begin(), inputs.end(), is_alike), inputs.end());
+  // A copy leaves behind the room of what was cleared.
+  return {job};
+}
+
 void JobTable::insert(JobRecord& record, const std::string& request_id) {
   const v1::Job& job = record.job();
-  database_.run(
-      "INSERT INTO jobs (request_id, state, priority, record, owner, submitted_bytes) "
-      "VALUES (NULLIF(?, ''), 0, ?, x'', ?, ?)",
-      request_key(job.owner(), request_id), job.spec().priority(), job.owner(),
-      record.ByteSizeLong());
-  record.mutable_job()->set_name(
-      job_name(database_.integer("SELECT last_insert_rowid()").value_or(0)));
-  describe(job);
+  const auto id = database_.integer(
+      "INSERT INTO jobs (request_id, state, priority, record, owner, submitted_bytes, "
+      "  shared_priority, kind, run_name, model, metadata, ranks) "
+      "VALUES (NULLIF(?, ''), 0, ?, ?, ?, ?, ?, ?, NULLIF(?, ''), ?, ?, ?) RETURNING id",
+      request_key(job.owner(), request_id), job.spec().priority(), Bytes(), job.owner(),
+      record.ByteSizeLong(), shared_priority(job), job.kind(), job.spec().run_name(),
+      job.spec().model_name_or_path(), metadata_of(job), job.spec().num_processes());
+  record.mutable_job()->set_name(job_name(id.value_or(0)));
 }
 
 void JobTable::describe(const v1::Job& job) {
-  std::string metadata;
-  for (const auto& [key, value] : job.metadata()) metadata += metadata_line(key, value);
   database_.run(
-      "UPDATE jobs SET (shared_priority, kind, run_name, model, metadata) = "
-      "(?, ?, NULLIF(?, ''), ?, ?) WHERE id = ?",
+      "UPDATE jobs SET (shared_priority, kind, run_name, model, metadata, ranks) = "
+      "(?, ?, NULLIF(?, ''), ?, ?, ?) WHERE id = ?",
       shared_priority(job), job.kind(), job.spec().run_name(), job.spec().model_name_or_path(),
-      metadata, job_id(job.name()));
+      metadata_of(job), job.spec().num_processes(), job_id(job.name()));
 }
 
-void JobTable::update(const JobRecord& record) {
+void JobTable::update(const JobRecord& record, const JobRecord* before) {
   const v1::Job& job = record.job();
   const JobId id = job_id(job.name());
-  database_.run("UPDATE jobs SET record = ? WHERE id = ?", record, id);
-  // Most changes leave these as they are, and then no index is written.
+  if (before && moving_columns(*before) == moving_columns(record))
+    return database_.run("UPDATE jobs SET record = ? WHERE id = ?", record, id);
   database_.run(
-      "UPDATE jobs SET (state, lease_id, claim_id, needs, end_time) = "
-      "  (?1, NULLIF(?2, ''), NULLIF(?3, ''), ?4, NULLIF(?5, 0)) "
-      "WHERE id = ?6 AND (state, lease_id, needs) IS NOT (?1, NULLIF(?2, ''), ?4)",
-      job.state(), record.lease_id(), record.claim_id(), needs_of(job), job.end_time().seconds(),
-      id);
+      "UPDATE jobs SET (record, state, lease_id, claim_id, lease, needs, end_time) = "
+      "(?, ?, NULLIF(?, ''), NULLIF(?, ''), ?, ?, NULLIF(?, 0)) WHERE id = ?",
+      record, job.state(), record.lease_id(), record.claim_id(), outline_of(record), needs_of(job),
+      job.end_time().seconds(), id);
+}
+
+void JobTable::set_readers(const v1::Job& job) {
+  database_.run("DELETE FROM readers WHERE job = ?", job_id(job.name()));
+  for (const std::string& reader : job.readers())
+    database_.run("INSERT INTO readers VALUES (?, ?)", reader, job_id(job.name()));
 }
 
 void JobTable::remove(JobId id) {
   database_.run("DELETE FROM events WHERE job = ?", id);
   database_.run("DELETE FROM checkpoints WHERE job = ?", id);
+  database_.run("DELETE FROM readers WHERE job = ?", id);
   database_.run("DELETE FROM jobs WHERE id = ?", id);
 }
 
@@ -123,7 +178,7 @@ std::optional<JobRecord> JobTable::next_record(Rows& rows) {
   if (record && record->job().name() == job_name(id) && record->job().state() == rows.integer(2) &&
       record->job().owner() == rows.bytes(3))
     return record;
-  if (rows.integer(2) != v1::Job::FAILED) damaged_.insert(id);
+  if (rows.integer(2) != v1::Job::FAILED) damaged_.add(id);
   record.emplace().set_damaged(true);
   v1::Job& job = *record->mutable_job();
   job.set_name(job_name(id));
@@ -135,19 +190,21 @@ std::optional<JobRecord> JobTable::next_record(Rows& rows) {
   return record;
 }
 
-void JobTable::take_out_of_line(JobId id) {
-  database_.run("UPDATE jobs SET (state, lease_id, claim_id) = (?, NULL, NULL) WHERE id = ?",
-                v1::Job::FAILED, id);
+bool JobTable::take_out_of_line(JobId id) {
+  return database_
+      .integer(
+          "UPDATE jobs SET (state, lease_id, claim_id, lease) = (?1, NULL, NULL, NULL) "
+          "WHERE id = ?2 AND state != ?1 RETURNING 1",
+          v1::Job::FAILED, id)
+      .has_value();
 }
 
 std::optional<JobRecord> JobTable::find(JobId id) {
-  Rows rows = database_.query(kSelectJobs + "WHERE id = ?"s, id);
-  return next_record(rows);
+  return find_where(" WHERE id = ?" + database_.for_update(), id);
 }
 
 std::optional<JobRecord> JobTable::find_by(const char* column, const std::string& value) {
-  Rows rows = database_.query(fmt::format("{}WHERE {} = ?", kSelectJobs, column), value);
-  return next_record(rows);
+  return find_where(fmt::format(" WHERE {} = ?{}", column, database_.for_update()), value);
 }
 
 std::optional<JobRecord> JobTable::find_by_request(const std::string& owner,
@@ -176,57 +233,33 @@ std::optional<JobRecord> JobTable::find_by_lease(const std::string& lease_id) {
 std::vector<JobId> JobTable::named(const std::string& run_name,
                                    const std::optional<std::string>& owner) {
   return database_
-      .query(
-          "SELECT id FROM jobs INDEXED BY jobs_by_name WHERE run_name = ? AND kind != ? AND (? OR "
-          "owner = ?) "
-          "ORDER BY id DESC LIMIT 5",
-          run_name, v1::Job::CHECK, owner ? 0 : 1, owner.value_or(""))
+      .query("SELECT id FROM jobs" + database_.indexed_by("jobs_by_name") +
+                 " WHERE run_name = ? AND kind != ? AND (? = 1 OR owner = ?) "
+                 "ORDER BY id DESC LIMIT 5",
+             run_name, v1::Job::CHECK, owner ? 0 : 1, owner.value_or(""))
       .all_integers();
 }
 
-std::vector<v1::Job> JobTable::list(const JobFilter& filter, JobId before, int limit) {
-  std::int64_t state_bits = filter.states.empty() ? -1 : 0;
-  for (const int state : filter.states) {
-    if (!v1::Job::State_IsValid(state)) refuse("there is no state {}", state);
-    state_bits |= 1 << state;
-  }
-  Json lines = Json::array();
-  for (const auto& [key, value] : filter.metadata.value_or(std::map<std::string, std::string>()))
-    lines.push_back(metadata_line(key, value));
-  const char* has_metadata =
-      !filter.metadata ? "?7 = '[]'"
-      : lines.empty()  ? "metadata = '' AND ?7 = '[]'"
-                      : "NOT EXISTS (SELECT 1 FROM json_each(?7) WHERE NOT instr(metadata, value))";
-  // Only a plain comparison of the owner uses its index.
-  Rows rows = database_.query(
-      fmt::format(
-          "{}WHERE id < ?1 AND {} AND (?3 >> state) & 1 AND ?4 IN (0, kind) AND "
-          "(?5 = '' OR instr(lower(run_name), lower(?5)) OR instr(lower(model), lower(?5))) "
-          "AND {} ORDER BY id DESC LIMIT ?6",
-          kSelectJobs, filter.owner ? "owner = ?2" : "?2 = ''", has_metadata),
-      before, filter.owner.value_or(""), state_bits, filter.kind, filter.search, limit,
-      lines.dump());
+std::vector<v1::Job> JobTable::list(const JobFilter& filter, JobId first, JobId before, int limit) {
+  Conditions all = conditions_of(filter);
+  all.add("id >= ? AND id < ?", {first, before});
+  all.values.emplace_back(sql_limit(limit));
+  Rows rows = database_.select(
+      fmt::format("{}{} WHERE {} ORDER BY id DESC LIMIT ?", kSelectJobs,
+                  filter.owner ? database_.indexed_by("jobs_by_owner") : database_.indexed_by(""),
+                  fmt::join(all.texts, " AND ")),
+      all.values);
   std::vector<v1::Job> jobs;
-  while (std::optional<JobRecord> record = next_record(rows)) {
-    v1::Job& job = *record->mutable_job();
-    job.clear_generation();
-    job.clear_result();
-    // One input for each key is enough for `why_not`. A copy leaves behind the room of what was
-    // cleared.
-    auto& inputs = *job.mutable_inputs();
-    const auto key_of = [](const v1::File& file) {
-      return file.path().substr(0, file.path().find('/'));
-    };
-    const auto is_alike = [&](const v1::File& one, const v1::File& other) {
-      return key_of(one) == key_of(other);
-    };
-    inputs.erase(std::unique(inputs.begin(), inputs.end(), is_alike), inputs.end());
-    jobs.push_back(job);
-  }
+  while (std::optional<JobRecord> record = next_record(rows))
+    jobs.push_back(without_bulk(std::move(*record->mutable_job())));
   return jobs;
 }
 
-std::vector<JobId> JobTable::ids() { return database_.query("SELECT id FROM jobs").all_integers(); }
+std::vector<JobId> JobTable::ids() {
+  return database_.query("SELECT id FROM jobs ORDER BY id").all_integers();
+}
+
+JobId JobTable::last_id() { return database_.integer("SELECT max(id) FROM jobs").value_or(0); }
 
 std::vector<JobRecord> JobTable::all_records(Rows rows) {
   std::vector<JobRecord> records;
@@ -236,6 +269,10 @@ std::vector<JobRecord> JobTable::all_records(Rows rows) {
 
 std::vector<JobRecord> JobTable::leased() {
   return all_records(database_.query(kSelectJobs + "WHERE lease_id IS NOT NULL"s));
+}
+
+std::vector<JobRecord> JobTable::lease_outlines() {
+  return database_.query("SELECT lease FROM jobs WHERE lease_id IS NOT NULL").all<JobRecord>();
 }
 
 std::vector<JobRecord> JobTable::chats() {
@@ -255,83 +292,51 @@ std::map<v1::Job::State, std::int64_t> JobTable::count_by_state() {
   return counts;
 }
 
-std::vector<JobRecord> JobTable::waiting(v1::Job::State state, std::int64_t min_priority, int limit,
-                                         const std::function<bool(const v1::Job&)>& accept) {
-  const std::string in_line = "INDEXED BY jobs_in_line WHERE lease_id IS NULL AND state = ? ";
-  const auto first_text = [](Rows rows) {
-    return rows.next() ? std::optional(rows.bytes(0)) : std::nullopt;
-  };
-  const auto needs_after = [&](const std::string& needs) {
-    return first_text(database_.query(
-        "SELECT needs FROM jobs " + in_line + "AND needs > ? ORDER BY needs LIMIT 1", state,
-        needs));
-  };
-  const auto owner_from = [&](const std::string& needs, const std::string& least) {
-    return first_text(database_.query(
-        "SELECT owner FROM jobs " + in_line + "AND needs = ? AND owner >= ? ORDER BY owner LIMIT 1",
-        state, needs, least));
-  };
-  std::map<std::string, std::vector<JobRecord>> by_owner;
-  for (auto needs = needs_after(""); needs; needs = needs_after(*needs)) {
-    std::optional<bool> suits;
-    // A space comes before every letter of a name.
-    for (auto owner = owner_from(*needs, ""); owner && suits != false;
-         owner = owner_from(*needs, *owner + " ")) {
-      Rows alike = database_.query(
-          kSelectJobs + in_line +
-              "AND needs = ? AND owner = ? AND priority >= ? ORDER BY priority DESC, id",
-          state, *needs, *owner, min_priority);
-      for (int taken = 0; taken != limit;) {
-        std::optional<JobRecord> record = next_record(alike);
-        if (!record) break;
-        if (record->damaged()) continue;
-        if (!suits) suits = accept(record->job());
-        if (!*suits) break;
-        by_owner[*owner].push_back(*std::move(record));
-        ++taken;
+std::int64_t JobTable::last_sequence(JobId id) {
+  return database_.integer("SELECT max(sequence) FROM events WHERE job = ?", id).value_or(0);
+}
+
+void JobTable::append(JobId id, const v1::Event& event) {
+  database_.run("INSERT INTO events VALUES (?, ?, ?)", id, event.sequence(), event);
+}
+
+// PostgreSQL sends all the rows of a query, also to a reader that wants only the first few.
+void JobTable::read_pages(const std::string& sql, JobId id, std::int64_t sequence,
+                          const std::function<bool(v1::Event)>& visit) {
+  for (int page = 32, left = 0; left == 0; page = std::min(2 * page, 256)) {
+    Rows rows = database_.query(sql, id, sequence, page);
+    for (left = page; rows.next(); --left) {
+      sequence = rows.integer(1);
+      std::optional<v1::Event> event = rows.message<v1::Event>(0);
+      if (!event || event->sequence() != sequence) {
+        event = message_event(v1::Event::Message::WARNING, kDamagedEvent);
+        event->set_sequence(sequence);
       }
+      if (!visit(*std::move(event))) return;
     }
   }
-  return in_turns(std::move(by_owner), limit);
-}
-
-std::int64_t JobTable::count_ahead_of(const v1::Job& job) {
-  return database_
-      .integer(
-          "SELECT count(*) FROM jobs INDEXED BY jobs_in_line WHERE lease_id IS NULL AND state = ?1 "
-          "AND needs = ?2 AND iif(owner = ?3, (priority, -id) > (?4, -?6), (shared_priority, -id) "
-          "> (?5, -?6))",
-          job.state(), needs_of(job), job.owner(), job.spec().priority(), shared_priority(job),
-          job_id(job.name()))
-      .value_or(0);
-}
-
-void JobTable::append(JobId id, v1::Event& event) {
-  const auto last = database_.integer("SELECT max(sequence) FROM events WHERE job = ?", id);
-  event.set_sequence(last.value_or(0) + 1);
-  *event.mutable_create_time() = timestamp_now();
-  database_.run("INSERT INTO events VALUES (?, ?, ?)", id, event.sequence(), event);
 }
 
 void JobTable::read_events(JobId id, std::int64_t after_sequence,
                            const std::function<bool(v1::Event)>& visit) {
-  visit_events(
-      database_.query(
-          "SELECT event, sequence FROM events WHERE job = ? AND sequence > ? ORDER BY sequence", id,
-          after_sequence),
-      visit);
+  read_pages(
+      "SELECT event, sequence FROM events WHERE job = ? AND sequence > ? ORDER BY sequence LIMIT ?",
+      id, after_sequence, visit);
 }
 
 void JobTable::read_events_before(JobId id, std::int64_t sequence,
                                   const std::function<bool(v1::Event)>& visit) {
-  visit_events(database_.query("SELECT event, sequence FROM events WHERE job = ? AND sequence < ? "
-                               "ORDER BY sequence DESC",
-                               id, sequence),
-               visit);
+  read_pages(
+      "SELECT event, sequence FROM events WHERE job = ? AND sequence < ? "
+      "ORDER BY sequence DESC LIMIT ?",
+      id, sequence, visit);
 }
 
 void JobTable::put_checkpoint(JobId id, const v1::Checkpoint& checkpoint) {
-  database_.run("REPLACE INTO checkpoints VALUES (?, ?, ?)", id, checkpoint.step(), checkpoint);
+  database_.run(
+      "INSERT INTO checkpoints VALUES (?1, ?2, ?3) "
+      "ON CONFLICT (job, step) DO UPDATE SET checkpoint = ?3",
+      id, checkpoint.step(), checkpoint);
 }
 
 void JobTable::remove_checkpoint(JobId id, std::int64_t step) {
@@ -339,19 +344,22 @@ void JobTable::remove_checkpoint(JobId id, std::int64_t step) {
 }
 
 std::optional<v1::Checkpoint> JobTable::resume_point(JobId id) {
-  Rows rows =
-      database_.query("SELECT checkpoint FROM checkpoints WHERE job = ? ORDER BY step DESC", id);
-  while (rows.next()) {
+  for (std::int64_t before = INT64_MAX;;) {
+    Rows rows = database_.query(
+        "SELECT checkpoint, step FROM checkpoints WHERE job = ? AND step < ? "
+        "ORDER BY step DESC LIMIT 1",
+        id, before);
+    if (!rows.next()) return std::nullopt;
     std::optional<v1::Checkpoint> checkpoint = rows.message<v1::Checkpoint>(0);
     if (checkpoint && !checkpoint->files().empty() && !checkpoint->model_only()) return checkpoint;
+    before = rows.integer(1);
   }
-  return std::nullopt;
 }
 
 std::vector<v1::Checkpoint> JobTable::checkpoints(JobId id, std::int64_t after_step, int limit) {
   return database_
       .query("SELECT checkpoint FROM checkpoints WHERE job = ? AND step > ? ORDER BY step LIMIT ?",
-             id, after_step, limit)
+             id, after_step, sql_limit(limit))
       .all<v1::Checkpoint>();
 }
 

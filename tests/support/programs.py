@@ -1,6 +1,7 @@
 """Hone's programs, as real processes."""
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -20,9 +21,8 @@ ENDLESS = {"max_steps": 1_000_000, "save_strategy": "no"}
 
 def tool(name):
     """A program that scripts/test has fetched. Without it a test skips, or under CI fails."""
-    folders = [
-        ROOT / "build" / "tools" / part for part in ("debian/usr/bin", "conda/bin", "ollama/bin")
-    ]
+    parts = ("debian/usr/bin", "conda/bin", "ollama/bin", "engines/bin")
+    folders = [ROOT / "build" / "tools" / part for part in parts]
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     if not found:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
@@ -92,13 +92,14 @@ def eventually(probe, seconds=90):
     return value
 
 
-def server_command(*words, **keys):
+def server_command(*words, env=None, **keys):
     command = [BIN / "hone-server", *words, *flags(**keys)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
 
 
-def audit(data_dir):
-    result = server_command("audit", data_dir=data_dir)
+def audit(data_dir, **keys):
+    result = server_command("audit", data_dir=data_dir, **keys)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -106,19 +107,53 @@ class Cluster:
     """A server on a free port and its workers, each with a folder of its own.
 
     If it is `secure`, `secrets` holds what `hone-server init` makes, and commands run as the admin.
+    With `engines`, it has a `fellow` too: a second server, which is the one that workers call.
     """
 
-    def __init__(self, folder, secure=False, env=None, host="127.0.0.1", **server_flags):
+    # Those of `pytest --shared`.
+    usual_engines = None
+
+    def __init__(
+        self,
+        folder,
+        secure=False,
+        env=None,
+        host="127.0.0.1",
+        engines=None,
+        place=None,
+        **server_flags,
+    ):
         self.folder = folder
+        self.host = host
         self.data_dir = folder / "server"
-        self.server_flags = {"lease_seconds": 30, **server_flags}
+        self.engines = engines or self.usual_engines
+        self.place = place or (self.engines.new_place() if self.engines else {})
+        self.env = self.engines.env if self.engines else {}
+        key = {"secret_key_file": folder / "secret.key"} if self.engines else {}
+        self.server_flags = {"lease_seconds": 30, **self.place, **key, **server_flags}
         self.processes = []
         self.address = f"{host}:0"
         self.metrics_address = self.http_address = "127.0.0.1:0"
         self.secrets = folder / "secrets" if secure else None
-        if secure:
+        if secure and not self.secrets.exists():
             assert server_command("init", output_dir=self.secrets, host=host).returncode == 0
         self.start_server(env)
+        self.fellow = self.add_server() if len(self.place) == 2 else self
+
+    def add_server(self, **server_flags):
+        """Returns the same cluster as it is seen through one more server."""
+        other = copy.copy(self)
+        other.data_dir = self.folder / f"server-{len(self.processes)}"
+        other.server_flags = self.server_flags | server_flags
+        other.address = f"{self.host}:0"
+        other.metrics_address = other.http_address = "127.0.0.1:0"
+        other.fellow = self
+        other.start_server()
+        return other
+
+    @property
+    def addresses(self):
+        return ",".join({self.address: 1, self.fellow.address: 2})
 
     def credentials(self, name):
         return self.secrets and self.secrets / name
@@ -140,7 +175,7 @@ class Cluster:
         """Returns whether it got as far as listening."""
         self.server = self.start(
             "hone-server",
-            env,
+            self.env | (env or {}),
             data_dir=self.data_dir,
             listen=self.address,
             metrics_listen=self.metrics_address,
@@ -168,7 +203,7 @@ class Cluster:
             device="cpu",
             threads=1,
             work_dir=f"worker-{len(self.processes)}",
-            server=self.address,
+            server=self.fellow.address,
             credentials=self.credentials("worker"),
         )
         worker = self.start("hone-worker", **defaults | keys)
@@ -228,7 +263,8 @@ class Cluster:
         for process in self.processes:
             log = process.log.read_text()
             assert not re.search(r"Sanitizer|runtime error:", log), log
-        audit(self.data_dir)
+            assert not re.search(r"4-the-(database|bucket)|X-Amz-Signature", log), log
+        audit(self.data_dir, env=self.env, **self.place)
 
 
 def without_timings(value):

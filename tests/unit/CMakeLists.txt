@@ -9,8 +9,9 @@ function(hone_test name)
 endfunction()
 
 hone_test(service_test
-  SOURCES answer_parts_test.cpp curves_test.cpp files_test.cpp kernel_choice_test.cpp
-          queue_model_test.cpp queue_test.cpp ranks_test.cpp arch_test.cpp spec_test.cpp tool_calls_test.cpp
+  SOURCES answer_parts_test.cpp blobs_test.cpp curves_test.cpp files_test.cpp kernel_choice_test.cpp
+          queue_model_test.cpp queue_test.cpp ranks_test.cpp sharing_test.cpp
+          arch_test.cpp spec_test.cpp tool_calls_test.cpp
   LIBRARIES hone_queue hone_data hone_report)
 target_compile_options(service_test PRIVATE -O0)
 hone_unity(service_test)

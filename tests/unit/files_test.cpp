@@ -12,7 +12,6 @@
 #include "common/base/socket_owner.h"
 #include "common/formats/tensor_files.h"
 #include "common/rpc/credentials.h"
-#include "server/blobs/blob_store.h"
 #include "tests/unit/expect_error.h"
 
 namespace hone {
@@ -162,29 +161,6 @@ TEST(SocketOwner, IsKnownOnlyWhileTheSocketIsOpen) {
   client.reset();
   for (const auto ask : {socket_owner, socket_owner_in_proc})
     EXPECT_EQ(ask(peer, server), std::nullopt);
-}
-
-TEST(BlobStore, AnUploadGoesOnAfterARestartAndMayRepeatItself) {
-  const TemporaryFolder folder;
-  const server::BlobStore::Upload upload{.sha256 = sha256("abcdef")};
-  EXPECT_FALSE(server::BlobStore(folder.path()).write(upload, 6, 0, "abc", [] {}));
-
-  server::BlobStore blobs(folder.path());
-  EXPECT_EQ(blobs.received_bytes(upload), 3);
-  EXPECT_FALSE(blobs.size_of(upload.sha256));
-  EXPECT_THAT([&] { blobs.write(upload, 6, 4, "ef", [] {}); },
-              Throws(Code::kFailedPrecondition, "only 3"));
-  EXPECT_TRUE(blobs.write(upload, 6, 2, "cdef", [] {}));
-  EXPECT_EQ(read_file(blobs.path_of(upload.sha256)), "abcdef");
-}
-
-TEST(BlobStore, WrongBytesAreForgotten) {
-  const TemporaryFolder folder;
-  server::BlobStore blobs(folder.path());
-  const server::BlobStore::Upload upload{.sha256 = sha256("right")};
-  EXPECT_THAT([&] { blobs.write(upload, 5, 0, "wrong", [] {}); }, Throws(Code::kDataLoss));
-  EXPECT_EQ(blobs.received_bytes(upload), 0);
-  EXPECT_THAT([&] { blobs.size_of("../hone.db"); }, Refuses("not a SHA-256"));
 }
 
 }  // namespace

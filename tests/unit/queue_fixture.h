@@ -1,11 +1,15 @@
 #pragma once
 
+#include <deque>
+
 #include "common/base/hash.h"
+#include "common/base/text.h"
 #include "server/admin/admin.h"
 #include "server/service/blob_access.h"
 #include "server/service/dispatcher.h"
 #include "server/service/job_queue.h"
 #include "server/service/sweeper.h"
+#include "server/sql/postgres.h"
 #include "tests/unit/expect_error.h"
 
 namespace hone::server {
@@ -14,43 +18,75 @@ using v1::Interruption;
 using v1::Job;
 using Claim = v1::ClaimJobResponse;
 
-// A server without its network, whose clock the test moves. Its folder is audited at the end.
+// An empty place for a service. With HONE_TEST_DATABASE and HONE_TEST_BLOB_STORE, it is in those.
+inline Location fresh_location(const fs::path& folder) {
+  Location location{folder, environment("HONE_TEST_DATABASE").value_or("")};
+  if (!location.database.empty())
+    Postgres(location.database).run_script("DROP SCHEMA public CASCADE; CREATE SCHEMA public");
+  if (const auto bucket = environment("HONE_TEST_BLOB_STORE"))
+    location.blob_store = *bucket + "/" + random_id();
+  return location;
+}
+
+// A service without its network, whose clock the test moves. It has two servers if its engines
+// allow, and those take turns at the calls. It is audited at the end.
 class Queue : public testing::Test {
  protected:
   using Edit = std::function<void(v1::JobSpec&)>;
+
   static constexpr double kLease = 10;
   static constexpr double kStall = 35;
   static constexpr int kMostCrashes = 3;
 
   Queue() { restart(); }
-  void TearDown() override { EXPECT_THAT(audit(folder_.path()), testing::IsEmpty()); }
+  void TearDown() override { EXPECT_THAT(audit(location_), testing::IsEmpty()); }
 
   void restart() {
-    server_.emplace(folder_.path(), Options{.lease = Seconds(kLease),
-                                            .stall = Seconds(kStall),
-                                            .most_crashes = kMostCrashes,
-                                            .clock = [this] { return now_; }});
-  }
-  void pass(double seconds) {
-    now_ += Seconds(seconds);
-    supervise_leases(*server_);
+    servers_.clear();
+    for (int count = location_.database.empty() || location_.blob_store.empty() ? 1 : 2; count > 0;
+         --count) {
+      servers_.emplace_back(location_,
+                            Options{.lease = Seconds(kLease),
+                                    .stall = Seconds(kStall),
+                                    .most_crashes = kMostCrashes,
+                                    .clock = [this, count] { return now_ + Seconds(1000 * count); },
+                                    .store_clock = [this](Tables&) { return now_ + Seconds(1); }});
+    }
   }
 
-  JobQueue queue() { return {*server_, anyone_}; }
-  Dispatcher dispatcher() { return {*server_, anyone_}; }
+  // The next one, once it knows what the last has heard.
+  ServerState& server() {
+    if (servers_.size() == 1) return servers_.front();
+    servers_[turn_++ % 2].share();
+    ServerState& next = servers_[turn_ % 2];
+    next.share();
+    return next;
+  }
+
+  void pass(double seconds) {
+    for (bool is_first = true; std::exchange(is_first, false) || seconds > 0;
+         seconds -= kLease / 4) {
+      now_ += Seconds(std::min(seconds, kLease / 4));
+      for (ServerState& each : servers_) each.share();
+    }
+    supervise_leases(server());
+  }
+
+  JobQueue queue() { return {server(), anyone_}; }
+  Dispatcher dispatcher() { return {server(), anyone_}; }
 
   v1::File upload(const std::string& path, const std::string& content, const Claim& under = {}) {
     v1::File file;
     file.set_path(path);
     file.set_sha256(sha256(content));
     file.set_size_bytes(std::ssize(content));
-    BlobAccess(*server_, anyone_, under.lease().id())
+    BlobAccess(server(), anyone_, under.lease().id())
         .write(file.sha256(), file.size_bytes(), 0, content);
     return file;
   }
   bool holds(const std::string& content) {
-    sweep_released(*server_);
-    return server_->blobs.size_of(sha256(content)).has_value();
+    sweep_released(server());
+    return std::ranges::count(server().blobs.list(), sha256(content)) > 0;
   }
 
   v1::SubmitJobRequest request(const Edit& edit = [](auto&) {}) {
@@ -74,7 +110,7 @@ class Queue : public testing::Test {
     offered.set_id(device.empty() ? "cpu" : device);
     offered.set_memory_bytes(1000);
     if (!device.empty()) *request.mutable_device() = offered;
-    return dispatcher().claim(request);
+    return dispatcher().claim(request).response;
   }
 
   void succeed(const Claim& claim, std::int64_t min_device_bytes = 0) {
@@ -95,6 +131,16 @@ class Queue : public testing::Test {
   JobId enqueue(const Edit& edit = [](auto&) {}, std::int64_t min_device_bytes = 0) {
     const JobId id = job_id(queue().submit(request(edit)).name());
     succeed(claim(""), min_device_bytes);
+    return id;
+  }
+
+  // The test's workers claim as anyone.
+  JobId enqueue_as(const std::string& user, const Edit& edit = [](auto&) {}) {
+    anyone_.set_role(v1::Token::USER);
+    anyone_.set_user(user);
+    const JobId id = job_id(queue().submit(request(edit)).name());
+    anyone_.Clear();
+    succeed(claim(""));
     return id;
   }
 
@@ -152,7 +198,9 @@ class Queue : public testing::Test {
   TemporaryFolder folder_;
   Caller anyone_;
   Seconds now_{0};
-  std::optional<ServerState> server_;
+  Location location_ = fresh_location(folder_.path());
+  std::deque<ServerState> servers_;
+  std::atomic<int> turn_ = 0;
 };
 
 }  // namespace hone::server

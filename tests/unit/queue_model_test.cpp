@@ -166,7 +166,7 @@ class RandomOperations : public Queue, public testing::WithParamInterface<int> {
   void reopen() {
     now_ += Seconds(below(100));
     restart();
-    sweep_all(*server_, std::chrono::system_clock::now(), {});
+    sweep_all(server(), std::chrono::system_clock::now(), {});
     for (auto& [id, job] : jobs_) job.heard = now_.count();
   }
 
@@ -186,8 +186,8 @@ class RandomOperations : public Queue, public testing::WithParamInterface<int> {
       for (const std::int64_t step : job.checkpoints)
         needed.insert({sha256(weights(real.name(), step)), sha256("shared")});
     }
-    sweep_released(*server_);
-    ASSERT_THAT(server_->blobs.list(), testing::ElementsAreArray(needed));
+    sweep_released(server());
+    ASSERT_THAT(server().blobs.list(), testing::ElementsAreArray(needed));
   }
 
   std::mt19937 random_{static_cast<std::uint32_t>(GetParam())};

@@ -195,31 +195,24 @@ TEST_F(Queue, AJobForAnyDeviceTakesACpuOnlyIfNoGpuCouldRunIt) {
   EXPECT_EQ(claim().job().name(), job_name(on_cpu));
   EXPECT_FALSE(claim().has_job());
 
-  sweep_released(*server_);
+  sweep_released(server());
   restart();
   EXPECT_FALSE(claim().has_job());
-  now_ += Seconds(kLease + 1);
+  pass(kLease + 1);
   EXPECT_EQ(claim().job().name(), job_name(any));
 }
 
 TEST_F(Queue, AUsersPriorityDisplacesTheirOwnJobAndNoOtherUsers) {
-  const auto as_user = [&](const char* name) {
-    anyone_.set_role(v1::Token::USER);
-    anyone_.set_user(name);
+  const auto with_priority = [](int priority) {
+    return [=](auto& spec) { spec.set_priority(priority); };
   };
-  const auto enqueue_as = [&](const char* name, std::int64_t priority) {
-    as_user(name);
-    queue().submit(request([&](auto& spec) { spec.set_priority(priority); }));
-    anyone_.Clear();
-    succeed(claim(""));
-  };
-  enqueue_as("ada", 0);
+  enqueue_as("ada");
   const Claim running = claim();
-  enqueue_as("bob", 100);
+  enqueue_as("bob", with_priority(100));
   pass(1);
   EXPECT_EQ(report(running), Interruption::CAUSE_UNSPECIFIED);
   queue().act(2, &JobChange::cancel);
-  enqueue_as("ada", 1);
+  enqueue_as("ada", with_priority(1));
   pass(1);
   EXPECT_EQ(report(running), Interruption::PREEMPTED);
 }
@@ -241,27 +234,30 @@ TEST_F(Queue, ACheckpointCanBeDeletedUnlessTheJobWouldResumeFromIt) {
 TEST_F(Queue, TheSweeperTakesWhatIsUnusedButNothingDuringABackup) {
   const JobId id = enqueue();
   upload("unused", "unused");
-  write_file(server_->blobs.path_of(sha256("orphan")), "orphan");
-  const BlobAccess blobs(*server_, anyone_, "");
+  upload_all(
+      server().blobs, {"", "", sha256("orphan")}, 6,
+      [](std::int64_t) -> Chunks { return [] { return "orphan"; }; }, [](Tables&) {});
+  BlobAccess blobs(server(), anyone_, "");
   blobs.write(sha256("half of it"), 10, 0, "half");
+  blobs.pause();
   const auto now = std::chrono::system_clock::now();
 
-  sweep_all(*server_, now + 23h, {});
+  sweep_all(server(), now + 23h, {});
   EXPECT_TRUE(holds("unused") && holds("orphan"));
   EXPECT_EQ(blobs.status(sha256("half of it")).received_bytes(), 4);
-  sweep_all(*server_, now + 25h, Seconds(1));
+  sweep_all(server(), now + 25h, Seconds(1));
   EXPECT_TRUE(holds("rows") && holds("orphan") && !holds("unused"));
   EXPECT_EQ(blobs.status(sha256("half of it")).received_bytes(), 0);
 
   queue().act(id, &JobChange::cancel);
   {
-    const File backup = server_->blobs.open_root();
-    backup.lock({}, File::Lock::kShared);
-    sweep_all(*server_, now + 25h, Seconds(1));
+    const auto backup = server().store.keep_blobs();
+    sweep_all(server(), now + 25h, Seconds(1));
     EXPECT_TRUE(queue().list({}, INT64_MAX, 10).empty());
     EXPECT_TRUE(holds("rows"));
   }
-  EXPECT_FALSE(holds("rows"));
+  // PostgreSQL lets go of a lock a moment after its connection has closed.
+  for (const Stopwatch watch; holds("rows");) ASSERT_LT(watch.seconds(), 30);
 }
 
 TEST_F(Queue, WritesThatShareACommitFailAlone) {

@@ -40,7 +40,7 @@ class Ranks : public Queue {
   JobId ask(Device& device) {
     if (device.held.has_job() || device.request.request_id().empty())
       device.request.set_request_id(random_id());
-    device.held = dispatcher().claim(device.request);
+    device.held = dispatcher().claim(device.request).response;
     return device.held.has_job() ? job_id(device.held.job().name()) : 0;
   }
 

@@ -179,8 +179,7 @@ class Assignment {
     *request.mutable_lease() = claim_.lease();
     *request.mutable_rollouts() = rollouts;
     for (std::optional<Stopwatch> alone; !alone || alone->seconds() < kScorersGraceSeconds;) {
-      const auto response =
-          context_.connection.call(*context_.stub, &Stub::RequestScores, request, stop);
+      const auto response = context_.connection.call(&Stub::RequestScores, request, stop);
       if (response.has_scores()) return response.scores();
       if (response.has_scorer()) alone.reset();
       if (!response.has_scorer() && !alone) alone.emplace();
@@ -228,7 +227,7 @@ class Assignment {
     spdlog::info("{}: {}", claim_.job().name(),
                  outcome.has_interruption() ? outcome.interruption().reason() : "done");
     const auto send = [&](const rpc::Connection& connection, const std::stop_token& stop) {
-      connection.call(*context_.stub, &Stub::FinishLease, outcome, stop);
+      connection.call(&Stub::FinishLease, outcome, stop);
     };
     try {
       outwait_full_disk([&] { send(context_.connection, shutdown_); }, shutdown_);

@@ -25,7 +25,7 @@ internal::ChatOrders ChatRelay::pull(const std::stop_token& stop) {
   v1::PullChatsRequest request;
   *request.mutable_lease() = lease_;
   request.mutable_known_ids()->Add(known_ids_.begin(), known_ids_.end());
-  const auto response = context_.connection.call(*context_.stub, &Stub::PullChats, request, stop);
+  const auto response = context_.connection.call(&Stub::PullChats, request, stop);
 
   internal::ChatOrders news;
   news.set_leave(response.leave());
@@ -45,7 +45,7 @@ void ChatRelay::push(const internal::ChatPieces& pieces, const std::stop_token& 
   *request.mutable_lease() = lease_;
   request.set_number(++pushes_);
   *request.mutable_pieces() = pieces.pieces();
-  context_.connection.call(*context_.stub, &Stub::PushChats, request, stop);
+  context_.connection.call(&Stub::PushChats, request, stop);
 }
 
 }  // namespace hone::agent

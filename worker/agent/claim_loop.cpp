@@ -78,9 +78,8 @@ class ClaimLoop {
     const fs::space_info disk = fs::space(context_.work_dir);
     worker.set_disk_free_bytes(disk.available);
     worker.set_disk_size_bytes(disk.capacity);
-    const auto response =
-        context_.connection.with_patience(0s).call(*context_.stub, &Stub::AnnounceWorker, request,
-                                                   leaving ? std::stop_token() : end_.get_token());
+    const auto response = context_.connection.with_patience(0s).call(
+        &Stub::AnnounceWorker, request, leaving ? std::stop_token() : end_.get_token());
     interval_ = std::min(response.lease_seconds() / 3, 5.0);
   } catch (const std::exception& exception) {
     const Error error = to_error(exception);
@@ -102,7 +101,7 @@ class ClaimLoop {
       const std::chrono::seconds longer_rest = std::clamp(2 * rest, 1s, 60s);
       try {
         require_writable(context_.work_dir / "jobs");
-        const auto claim = context_.connection.call(*context_.stub, &Stub::ClaimJob, request, stop);
+        const auto claim = context_.connection.call(&Stub::ClaimJob, request, stop);
         rest = 0s;
         if (!claim.has_job()) continue;
         request.set_request_id(random_id());

@@ -32,7 +32,6 @@ struct Context {
   std::int64_t dataset_bytes;
   // It waits for the server for as long as it takes.
   rpc::Connection connection;
-  std::unique_ptr<Stub> stub = v1::WorkerService::NewStub(connection.channel());
   mutable Cache cache{work_dir};
 };
 

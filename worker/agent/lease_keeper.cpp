@@ -30,7 +30,8 @@ void outwait_full_disk(const std::function<void()>& call, const std::stop_token&
 // A heartbeat is also how a cancellation arrives, so there is one every second at least.
 LeaseKeeper::LeaseKeeper(const Context& context, const v1::ClaimJobResponse& claim,
                          std::stop_source work, OnStopping on_stopping)
-    : context_(context),
+    : connection_(context.connection.with_failover_after(
+          rpc::Connection::Seconds(claim.lease_seconds() / 3))),
       lease_(claim.lease()),
       heartbeat_(std::min(claim.lease_seconds() / 4, 1.0)),
       work_(std::move(work)),
@@ -115,8 +116,7 @@ v1::ReportProgressRequest LeaseKeeper::next_request(const std::stop_token& stop)
 }
 
 void LeaseKeeper::send(const v1::ReportProgressRequest& request, const std::stop_token& stop) {
-  const auto response =
-      context_.connection.call(*context_.stub, &Stub::ReportProgress, request, stop);
+  const auto response = connection_.call(&Stub::ReportProgress, request, stop);
   if (response.stopping() != v1::Interruption::CAUSE_UNSPECIFIED) on_stopping_(response.stopping());
   const std::lock_guard lock(mutex_);
   unsent_.erase(unsent_.begin(), unsent_.begin() + request.events_size());

@@ -49,7 +49,7 @@ class LeaseKeeper {
     return !unsent_.empty() || step_ != sent_step_ || !unsent_place_.empty();
   }
 
-  const Context& context_;
+  rpc::Connection connection_;
   v1::Lease lease_;
   std::chrono::duration<double> heartbeat_;
   std::stop_source work_;

@@ -115,7 +115,7 @@ void work(const Flags& flags) {
 }
 
 void add_flags(CLI::App& app, Flags& flags) {
-  app.add_option("--server", flags.server, "The server's HOST:PORT");
+  app.add_option("--server", flags.server, "The server's HOST:PORT, or several with commas");
   app.add_option("--credentials", flags.credentials, "A folder with ca.crt and a worker's token");
   app.add_option("--work_dir", flags.work_dir, "The folder for running jobs and the cache");
   app.add_option("--device", flags.devices,

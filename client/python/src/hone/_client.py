@@ -1,4 +1,4 @@
-"""The way in to one server."""
+"""The way in to one service."""
 
 import hashlib
 import os
@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +23,16 @@ from hone._sweep import Sweep, run_sweep
 from hone.v1 import access_service_pb2 as access
 from hone.v1 import job_pb2
 from hone.v1 import job_service_pb2 as api
-from hone.v1.access_service_pb2 import Token
+from hone.v1.access_service_pb2 import Token, User
 from hone.v1.job_pb2 import Event, Worker
 
 
 class Client:
-    """Calls to one server. It is safe to share between threads.
+    """Calls to one service. It is safe to share between threads.
 
     `server`, `credentials` (a folder) and `token` default to HONE_SERVER, HONE_CREDENTIALS and
-    HONE_TOKEN. A call is repeated for `patience` seconds while the server is away.
+    HONE_TOKEN. `server` may name several, with commas. A call is repeated for `patience` seconds
+    while they are away.
     """
 
     def __init__(
@@ -223,6 +225,18 @@ class Client:
         """Ends the token with that id or name at once."""
         request = access.RevokeTokenRequest(name=f"tokens/{str(token).removeprefix('tokens/')}")
         return self._connection.call("AccessService/RevokeToken", request, Token)
+
+    def users(self, *, since: date | str = "", until: date | str = "") -> list[User]:
+        """Each with the device-hours of those days, which are in UTC and both count."""
+        request = access.ListUsersRequest(first_day=str(since), last_day=str(until))
+        pages = self._connection.pages("AccessService/ListUsers", request, access.ListUsersResponse)
+        return [user for page in pages for user in page.users]
+
+    def limit_user(self, user: str, *, max_devices: int | None) -> User:
+        """Caps the devices that their jobs hold at once. None lifts the cap."""
+        name = f"users/{user.removeprefix('users/')}"
+        request = access.LimitUserRequest(name=name, max_devices=max_devices)
+        return self._connection.call("AccessService/LimitUser", request, User)
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:

@@ -1,6 +1,7 @@
-"""A link to the server, over which every call is repeated while the server is away."""
+"""A link to whichever server answers, over which every call is repeated while all are away."""
 
 import math
+import random
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -31,19 +32,23 @@ _OPTIONS = [
 # CANCELLED is how a call ends when the server stops under it.
 _AWAY = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED)
 _CALL_SECONDS = 30
+# The trailing metadata by which a server marks an error as its own, and not one of the network.
+_ANSWERED = "hone-answered"
 
 
 class Patience:
     """Decides whether to try again, after a try has failed."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, servers: int = 1) -> None:
         self._seconds = seconds
+        self._servers = servers
         self.renew()
 
     def renew(self) -> None:
         """Says that a try got somewhere."""
         self._away_since: float | None = None
         self._warned = False
+        self._failures = 0
 
     def bear(self, error: Error) -> None:
         """Pauses if the server is away and may yet return, and otherwise raises the error."""
@@ -51,6 +56,9 @@ class Patience:
             raise error
         if self._away_since is None:
             self._away_since = time.monotonic()
+        self._failures += 1
+        if self._failures % self._servers:
+            return
         away = time.monotonic() - self._away_since
         if away >= self._seconds:
             raise error
@@ -58,6 +66,29 @@ class Patience:
             warn(f"still trying: {error}")
             self._warned = True
         time.sleep(0.1)
+
+
+class _Server:
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        if address.startswith(("http://", "https://")):
+            raise Error(f"a server's address is HOST:PORT, not the URL {address}")
+        self.uses_tls = credentials.need_tls(address)
+        if self.uses_tls:
+            tls = grpc.ssl_channel_credentials(
+                credentials.authority, credentials.key, credentials.certificate
+            )
+            self.channel = grpc.secure_channel(address, tls, _OPTIONS)
+        else:
+            self.channel = grpc.insecure_channel(address, _OPTIONS)
+
+    def is_connected_within(self, seconds: float) -> bool:
+        ready = grpc.channel_ready_future(self.channel)
+        try:
+            ready.result(seconds)
+        except grpc.FutureTimeoutError:
+            ready.cancel()
+            return False
+        return True
 
 
 class Connection:
@@ -68,28 +99,33 @@ class Connection:
     """
 
     def __init__(self, address: str, credentials: Credentials, patience: float) -> None:
-        if address.startswith(("http://", "https://")):
-            raise Error(f"a server's address is HOST:PORT, not the URL {address}")
+        # The path of a socket may hold a comma.
+        parts = [address] if address.startswith("unix:") else address.split(",")
+        self._servers = [_Server(part.strip(), credentials) for part in parts if part.strip()]
+        if not self._servers:
+            raise Error(f"a server's address is HOST:PORT, not {address!r}")
+        # Callers that have the same list spread over it.
+        random.shuffle(self._servers)
+        self._current: _Server | None = None
         self.address = address
         self.patience = patience
         self._closed = False
-        self._uses_tls = credentials.need_tls(address)
         token = credentials.token
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        if self._uses_tls:
-            tls = grpc.ssl_channel_credentials(
-                credentials.authority, credentials.key, credentials.certificate
-            )
-            self._channel = grpc.secure_channel(address, tls, _OPTIONS)
-        else:
-            self._channel = grpc.insecure_channel(address, _OPTIONS)
+        # Behind a firewall, each try of the server's bucket would cost a timeout.
+        self.bucket_rests_until = -math.inf
 
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        for server in self._servers:
+            server.channel.close()
+
+    def new_patience(self, seconds: float) -> Patience:
+        """It tries each server at least once."""
+        return Patience(seconds, len(self._servers))
 
     def call(self, method: str, request: Message, response: type[Response]) -> Response:
-        patience = Patience(self.patience)
+        patience = self.new_patience(self.patience)
         while True:
             try:
                 return self.call_once(method, request, response)
@@ -106,22 +142,22 @@ class Connection:
             request.page_token = page.next_page_token
 
     def call_once(self, method: str, request: Message, response: type[Response]) -> Response:
-        with self._translated():
-            stub = self._channel.unary_unary(*_signature(method, response))
+        with self._channel() as channel:
+            stub = channel.unary_unary(*_signature(method, response))
             reply: Response = stub(request, timeout=_CALL_SECONDS, metadata=self._metadata)
             return reply
 
     def send(self, method: str, requests: Iterator[Message], response: type[Response]) -> Response:
-        with self._translated():
-            stub = self._channel.stream_unary(*_signature(method, response))
+        with self._channel() as channel:
+            stub = channel.stream_unary(*_signature(method, response))
             reply: Response = stub(requests, metadata=self._metadata)
             return reply
 
     def receive(
         self, method: str, request: Message, response: type[Response], seconds: float = math.inf
     ) -> Generator[Response, None, None]:
-        with self._translated():
-            stub = self._channel.unary_stream(*_signature(method, response))
+        with self._channel() as channel:
+            stub = channel.unary_stream(*_signature(method, response))
             # gRPC takes a deadline that is too far off for one that has passed.
             timeout = seconds if seconds < 1e8 else None
             stream = stub(request, timeout=timeout, metadata=self._metadata)
@@ -130,26 +166,43 @@ class Connection:
             finally:
                 stream.cancel()
 
+    def _choose_server(self) -> _Server:
+        """A host that is switched off refuses nothing, and a call would wait out its connect."""
+        servers = self._servers
+        if len(servers) == 1:
+            return servers[0]
+        connected = (
+            each for wait in (0.1, 1) for each in servers if each.is_connected_within(wait)
+        )
+        self._current = server = self._current or next(connected, servers[0])
+        return server
+
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _channel(self) -> Iterator[grpc.Channel]:
+        server = self._servers[0]
         try:
-            yield
+            server = self._choose_server()
+            yield server.channel
         except (grpc.RpcError, ValueError) as error:
             if self._closed:
                 raise Error("the client is closed", StatusCode.CANCELLED) from None
             if not isinstance(error, grpc.RpcError):
                 raise
             code, detail = error.code(), error.details() or ""
-            if code in _AWAY:
-                raise Error(self._explain_silence(detail), StatusCode.UNAVAILABLE) from None
-            raise Error(detail, code) from None
+            if code not in _AWAY:
+                raise Error(detail, code) from None
+            self._servers = sorted(self._servers, key=lambda each: each is server)
+            self._current = None
+            if all(key != _ANSWERED for key, _ in error.trailing_metadata() or ()):
+                detail = self._explain_silence(server, detail)
+            raise Error(detail, StatusCode.UNAVAILABLE) from None
 
-    def _explain_silence(self, detail: str) -> str:
+    def _explain_silence(self, server: _Server, detail: str) -> str:
         """To gRPC, a handshake that fails is a server that is not there."""
         start = f"no server answers at {self.address}"
         if "Connection refused" in detail or "No such file" in detail:
             return f"{start}; start hone-server, or name one with `server` or HONE_SERVER"
-        if self._uses_tls:
+        if server.uses_tls:
             return (
                 f"{start} over TLS; its certificate must name that host and be signed by ca.crt, "
                 f"and it may want one of ours ({detail})"

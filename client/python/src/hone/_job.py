@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from hone import _output, _scoring
-from hone._connection import Connection, Patience
+from hone._connection import Connection
 from hone._error import Error, as_log_entry, file_errors
 from hone._figures import figures_of
 from hone._progress import bar, warn
@@ -81,6 +81,12 @@ class Job:
     def resume(self) -> "Job":
         """Queues a paused, failed or cancelled job again, from its last checkpoint."""
         return self._update("ResumeJob", api.ResumeJobRequest(name=self.info.name))
+
+    def share(self, *users: str, undo: bool = False) -> "Job":
+        """Lets those users read the job and use its result, or with `undo` no longer."""
+        request = api.ShareJobRequest(name=self.info.name)
+        (request.remove_readers if undo else request.add_readers).extend(users)
+        return self._update("ShareJob", request)
 
     def delete(self) -> None:
         """Deletes a job that is paused or has ended, with its log and its files."""
@@ -287,7 +293,7 @@ class Job:
             name=self.info.name, after_sequence=after, stop_at_end=not follow
         )
         deadline = time.monotonic() + seconds
-        patience = Patience(math.inf if follow else self._connection.patience)
+        patience = self._connection.new_patience(math.inf if follow else self._connection.patience)
         while True:
             # Even with no time left, a job that has ended is seen to have.
             left = max(deadline - time.monotonic(), 0.5)

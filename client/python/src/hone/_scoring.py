@@ -7,7 +7,7 @@ from contextlib import closing
 from google.protobuf.empty_pb2 import Empty
 from grpc import StatusCode
 
-from hone._connection import Connection, Patience
+from hone._connection import Connection
 from hone._error import Error
 from hone._rewards import Scorer
 from hone.v1 import job_service_pb2 as api
@@ -21,7 +21,7 @@ def serve(connection: Connection, job: Job, scorer: Scorer) -> Generator[None, N
     run the user's code and follow the log.
     """
     request = api.WatchRolloutsRequest(name=job.name)
-    patience = Patience(math.inf)
+    patience = connection.new_patience(math.inf)
     while True:
         stream = connection.receive("JobService/WatchRollouts", request, api.WatchRolloutsResponse)
         try:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +13,7 @@ from grpc import StatusCode
 from hone._connection import Connection, Patience
 from hone._error import Error
 from hone._progress import Progress
+from hone._signed_urls import get_rest, put_parts
 from hone.v1.blob_service_pb2 import (
     Blob,
     GetBlobRequest,
@@ -24,6 +26,7 @@ from hone.v1.job_pb2 import File
 _CHUNK_BYTES = 1 << 20
 # A transfer that is under way waits out a restart.
 _PATIENCE_SECONDS = 300
+_BUCKET_REST_SECONDS = 60
 
 
 def describe(local: Path, path: str) -> File:
@@ -34,9 +37,31 @@ def describe(local: Path, path: str) -> File:
         return File(path=path, sha256=digest.hexdigest(), size_bytes=stream.tell())
 
 
+def _tries_bucket(connection: Connection) -> bool:
+    return time.monotonic() >= connection.bucket_rests_until
+
+
+def _rest_bucket(connection: Connection) -> None:
+    connection.bucket_rests_until = time.monotonic() + _BUCKET_REST_SECONDS
+
+
+def _send_parts(connection: Connection, local: Path, file: File, progress: Progress) -> Blob:
+    """Sends those parts that can go straight to the bucket; returns what the server then has."""
+    before = -1
+    while True:
+        size = file.size_bytes if _tries_bucket(connection) else 0
+        query = GetBlobRequest(name=f"blobs/{file.sha256}", size_bytes=size)
+        blob = connection.call_once("BlobService/GetBlob", query, Blob)
+        if not blob.parts:
+            return blob
+        if blob.received_bytes == before or not put_parts(local, blob.parts, progress):
+            _rest_bucket(connection)
+        before = blob.received_bytes
+
+
 def upload(connection: Connection, local: Path, file: File, progress: Progress) -> None:
     """Sends what the server does not have yet."""
-    query = GetBlobRequest(name=f"blobs/{file.sha256}")
+    name = f"blobs/{file.sha256}"
     changed = Error(f"{local} changed while it was being uploaded", StatusCode.DATA_LOSS)
     # gRPC draws the chunks on a thread of its own, and would only log an exception.
     unreadable: list[OSError] = []
@@ -49,7 +74,7 @@ def upload(connection: Connection, local: Path, file: File, progress: Progress) 
                 while True:
                     data = stream.read(min(_CHUNK_BYTES, file.size_bytes - offset))
                     yield WriteBlobRequest(
-                        name=query.name, size_bytes=file.size_bytes, offset=offset, data=data
+                        name=name, size_bytes=file.size_bytes, offset=offset, data=data
                     )
                     progress(offset := offset + len(data))
                     if not data or offset == file.size_bytes:
@@ -59,7 +84,7 @@ def upload(connection: Connection, local: Path, file: File, progress: Progress) 
 
     def send_rest(patience: Patience) -> None:
         nonlocal received
-        blob = connection.call_once("BlobService/GetBlob", query, Blob)
+        blob = _send_parts(connection, local, file, progress)
         if blob.complete:
             return
         if blob.received_bytes > received:
@@ -84,21 +109,34 @@ def download(connection: Connection, file: File, local: Path, progress: Progress
     local.parent.mkdir(parents=True, exist_ok=True)
     partial = local.with_name(f".{file.sha256}.partial")
 
+    # Only the server can tell that its copy is damaged, and set it aside.
+    takes_url = True
+
     def fetch_rest(patience: Patience) -> None:
         with partial.open("ab") as stream:
-            if stream.tell() >= file.size_bytes:
-                return
-            request = ReadBlobRequest(name=f"blobs/{file.sha256}", offset=stream.tell())
-            chunks = connection.receive("BlobService/ReadBlob", request, ReadBlobResponse)
-            with closing(chunks):
-                for chunk in chunks:
-                    stream.write(chunk.data)
-                    if stream.tell() > file.size_bytes:
-                        return
-                    patience.renew()
-                    progress(stream.tell())
+            while (offset := stream.tell()) < file.size_bytes:
+                request = ReadBlobRequest(
+                    name=f"blobs/{file.sha256}",
+                    offset=offset,
+                    takes_url=takes_url and _tries_bucket(connection),
+                )
+                url = ""
+                chunks = connection.receive("BlobService/ReadBlob", request, ReadBlobResponse)
+                with closing(chunks):
+                    for chunk in chunks:
+                        url = chunk.url
+                        stream.write(chunk.data)
+                        if stream.tell() > file.size_bytes:
+                            return
+                        patience.renew()
+                        progress(stream.tell())
+                if not url or get_rest(url, stream, file.size_bytes, progress):
+                    return
+                if stream.tell() == offset:
+                    _rest_bucket(connection)
 
     def fetch_and_verify(patience: Patience) -> None:
+        nonlocal takes_url
         try:
             fetch_rest(patience)
             if describe(partial, file.path) != file:
@@ -107,6 +145,7 @@ def download(connection: Connection, file: File, local: Path, progress: Progress
             if error.code != StatusCode.DATA_LOSS:
                 raise
             partial.unlink()
+            takes_url = False
             raise Error(f"{file.path}: {error}", error.code) from None
 
     _persist(connection, fetch_and_verify)
@@ -121,7 +160,7 @@ def _persist(connection: Connection, attempt: Callable[[Patience], None]) -> Non
     The part from an earlier transfer may be what a power cut left of it. A failed check discards
     it, so only a second failure is about the file itself.
     """
-    patience = Patience(max(_PATIENCE_SECONDS, connection.patience))
+    patience = connection.new_patience(max(_PATIENCE_SECONDS, connection.patience))
     is_fresh = False
     while True:
         try:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chone/v1/access_service.proto\x12\x07hone.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x02\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.hone.v1.Token.Role\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cmax_priority\x18\x06 \x01(\x03\"I\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\n\n\x06WORKER\x10\x04\"J\n\x12\x43reateTokenRequest\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.hone.v1.Token\x12\x15\n\rsecret_sha256\x18\x02 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x12ListTokensResponse\x12\x1e\n\x06tokens\x18\x01 \x03(\x0b\x32\x0e.hone.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x12\n\x10GetCallerRequest2\x86\x02\n\rAccessService\x12:\n\x0b\x43reateToken\x12\x1b.hone.v1.CreateTokenRequest\x1a\x0e.hone.v1.Token\x12\x45\n\nListTokens\x12\x1a.hone.v1.ListTokensRequest\x1a\x1b.hone.v1.ListTokensResponse\x12:\n\x0bRevokeToken\x12\x1b.hone.v1.RevokeTokenRequest\x1a\x0e.hone.v1.Token\x12\x36\n\tGetCaller\x12\x19.hone.v1.GetCallerRequest\x1a\x0e.hone.v1.Tokenb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chone/v1/access_service.proto\x12\x07hone.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x02\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.hone.v1.Token.Role\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cmax_priority\x18\x06 \x01(\x03\"I\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\n\n\x06WORKER\x10\x04\"J\n\x12\x43reateTokenRequest\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.hone.v1.Token\x12\x15\n\rsecret_sha256\x18\x02 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x12ListTokensResponse\x12\x1e\n\x06tokens\x18\x01 \x03(\x0b\x32\x0e.hone.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x12\n\x10GetCallerRequest\"{\n\x04User\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0bmax_devices\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07\x64\x65vices\x18\x03 \x01(\x03\x12\x14\n\x0c\x64\x65vice_hours\x18\x04 \x01(\x01\x12\x14\n\x0cstored_bytes\x18\x05 \x01(\x03\x42\x0e\n\x0c_max_devices\"^\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tfirst_day\x18\x03 \x01(\t\x12\x10\n\x08last_day\x18\x04 \x01(\t\"J\n\x11ListUsersResponse\x12\x1c\n\x05users\x18\x01 \x03(\x0b\x32\r.hone.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"J\n\x10LimitUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0bmax_devices\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_max_devices2\x81\x03\n\rAccessService\x12:\n\x0b\x43reateToken\x12\x1b.hone.v1.CreateTokenRequest\x1a\x0e.hone.v1.Token\x12\x45\n\nListTokens\x12\x1a.hone.v1.ListTokensRequest\x1a\x1b.hone.v1.ListTokensResponse\x12:\n\x0bRevokeToken\x12\x1b.hone.v1.RevokeTokenRequest\x1a\x0e.hone.v1.Token\x12\x36\n\tGetCaller\x12\x19.hone.v1.GetCallerRequest\x1a\x0e.hone.v1.Token\x12\x42\n\tListUsers\x12\x19.hone.v1.ListUsersRequest\x1a\x1a.hone.v1.ListUsersResponse\x12\x35\n\tLimitUser\x12\x19.hone.v1.LimitUserRequest\x1a\r.hone.v1.Userb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hone.v1.access_service_pb2', globals())
@@ -35,6 +35,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _REVOKETOKENREQUEST._serialized_end=591
   _GETCALLERREQUEST._serialized_start=593
   _GETCALLERREQUEST._serialized_end=611
-  _ACCESSSERVICE._serialized_start=614
-  _ACCESSSERVICE._serialized_end=876
+  _USER._serialized_start=613
+  _USER._serialized_end=736
+  _LISTUSERSREQUEST._serialized_start=738
+  _LISTUSERSREQUEST._serialized_end=832
+  _LISTUSERSRESPONSE._serialized_start=834
+  _LISTUSERSRESPONSE._serialized_end=908
+  _LIMITUSERREQUEST._serialized_start=910
+  _LIMITUSERREQUEST._serialized_end=984
+  _ACCESSSERVICE._serialized_start=987
+  _ACCESSSERVICE._serialized_end=1372
 # @@protoc_insertion_point(module_scope)

@@ -13,23 +13,25 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ahone/v1/blob_service.proto\x12\x07hone.v1\">\n\x04\x42lob\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0ereceived_bytes\x18\x02 \x01(\x03\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\"0\n\x0eGetBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\"d\n\x10WriteBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x10\n\x08lease_id\x18\x05 \x01(\t\"A\n\x0fReadBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x10\n\x08lease_id\x18\x03 \x01(\t\" \n\x10ReadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xbc\x01\n\x0b\x42lobService\x12\x31\n\x07GetBlob\x12\x17.hone.v1.GetBlobRequest\x1a\r.hone.v1.Blob\x12\x37\n\tWriteBlob\x12\x19.hone.v1.WriteBlobRequest\x1a\r.hone.v1.Blob(\x01\x12\x41\n\x08ReadBlob\x12\x18.hone.v1.ReadBlobRequest\x1a\x19.hone.v1.ReadBlobResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ahone/v1/blob_service.proto\x12\x07hone.v1\"\x9a\x01\n\x04\x42lob\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0ereceived_bytes\x18\x02 \x01(\x03\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\x12!\n\x05parts\x18\x04 \x03(\x0b\x32\x12.hone.v1.Blob.Part\x1a\x37\n\x04Part\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x0b\n\x03url\x18\x03 \x01(\t\"D\n\x0eGetBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\"d\n\x10WriteBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x10\n\x08lease_id\x18\x05 \x01(\t\"T\n\x0fReadBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x11\n\ttakes_url\x18\x04 \x01(\x08\"-\n\x10ReadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0b\n\x03url\x18\x02 \x01(\t2\xbc\x01\n\x0b\x42lobService\x12\x31\n\x07GetBlob\x12\x17.hone.v1.GetBlobRequest\x1a\r.hone.v1.Blob\x12\x37\n\tWriteBlob\x12\x19.hone.v1.WriteBlobRequest\x1a\r.hone.v1.Blob(\x01\x12\x41\n\x08ReadBlob\x12\x18.hone.v1.ReadBlobRequest\x1a\x19.hone.v1.ReadBlobResponse0\x01\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hone.v1.blob_service_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  _BLOB._serialized_start=39
-  _BLOB._serialized_end=101
-  _GETBLOBREQUEST._serialized_start=103
-  _GETBLOBREQUEST._serialized_end=151
-  _WRITEBLOBREQUEST._serialized_start=153
-  _WRITEBLOBREQUEST._serialized_end=253
-  _READBLOBREQUEST._serialized_start=255
-  _READBLOBREQUEST._serialized_end=320
-  _READBLOBRESPONSE._serialized_start=322
-  _READBLOBRESPONSE._serialized_end=354
-  _BLOBSERVICE._serialized_start=357
-  _BLOBSERVICE._serialized_end=545
+  _BLOB._serialized_start=40
+  _BLOB._serialized_end=194
+  _BLOB_PART._serialized_start=139
+  _BLOB_PART._serialized_end=194
+  _GETBLOBREQUEST._serialized_start=196
+  _GETBLOBREQUEST._serialized_end=264
+  _WRITEBLOBREQUEST._serialized_start=266
+  _WRITEBLOBREQUEST._serialized_end=366
+  _READBLOBREQUEST._serialized_start=368
+  _READBLOBREQUEST._serialized_end=452
+  _READBLOBRESPONSE._serialized_start=454
+  _READBLOBRESPONSE._serialized_end=499
+  _BLOBSERVICE._serialized_start=502
+  _BLOBSERVICE._serialized_end=690
 # @@protoc_insertion_point(module_scope)

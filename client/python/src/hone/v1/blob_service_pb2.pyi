@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -22,25 +24,61 @@ class Blob(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Part(_message.Message):
+        """A stretch of the content that may go straight to the server's bucket."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        OFFSET_FIELD_NUMBER: _builtins.int
+        SIZE_BYTES_FIELD_NUMBER: _builtins.int
+        URL_FIELD_NUMBER: _builtins.int
+        offset: _builtins.int
+        """Where it begins."""
+        size_bytes: _builtins.int
+        """Its length."""
+        url: _builtins.str
+        """Where to PUT it."""
+        def __init__(
+            self,
+            *,
+            offset: _builtins.int = ...,
+            size_bytes: _builtins.int = ...,
+            url: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "size_bytes", b"size_bytes", "url", b"url"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     RECEIVED_BYTES_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`blobs/{sha256}`, in lower-case hexadecimal."""
     received_bytes: _builtins.int
     """The bytes received so far, where an upload goes on."""
     complete: _builtins.bool
     """Whether it is whole, verified and on disk."""
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Blob.Part]:
+        """The next few parts that are missing, if GetBlob was given the size and the server offers them. Once
+        `received_bytes` is that size, a WriteBlob at that offset and without data has the blob verified.
+        """
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         received_bytes: _builtins.int = ...,
         complete: _builtins.bool = ...,
+        parts: _abc.Iterable[Global___Blob.Part] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "name", b"name", "received_bytes", b"received_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "name", b"name", "parts", b"parts", "received_bytes", b"received_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -54,19 +92,23 @@ class GetBlobRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Required. `blobs/{sha256}`."""
     lease_id: _builtins.str
     """Required of a worker. `Lease.id`."""
+    size_bytes: _builtins.int
+    """Optional. The length of the whole blob, from a caller that would upload it in `Blob.parts`."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         lease_id: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "name", b"name", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -119,22 +161,26 @@ class ReadBlobRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
+    TAKES_URL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Required. `blobs/{sha256}`."""
     offset: _builtins.int
     """Optional. The first byte to send."""
     lease_id: _builtins.str
     """Required of a worker. `Lease.id`."""
+    takes_url: _builtins.bool
+    """Optional. The caller would take a `url` in place of the bytes, and check their hash itself."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         offset: _builtins.int = ...,
         lease_id: _builtins.str = ...,
+        takes_url: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "name", b"name", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "name", b"name", "offset", b"offset", "takes_url", b"takes_url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,16 +193,20 @@ class ReadBlobResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The next bytes, at most 1 MiB."""
+    url: _builtins.str
+    """Where to GET the whole blob, or a range of it. This is then the only message."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

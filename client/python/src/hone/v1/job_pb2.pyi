@@ -287,6 +287,7 @@ class Job(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     REQUESTED_MODEL_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    READERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Output only. `jobs/{job}`. In a request, the `run_name` may stand for the number, if only one job has it."""
     kind: Global___Job.Kind.ValueType
@@ -388,6 +389,10 @@ class Job(_message.Message):
     def progress(self) -> Global___Job.Progress:
         """Output only. What the log says of its work so far."""
 
+    @_builtins.property
+    def readers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Output only. The other users who may read it and use its result, by name. ShareJob sets them."""
+
     def __init__(
         self,
         *,
@@ -421,10 +426,11 @@ class Job(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         requested_model: _builtins.str = ...,
         progress: Global___Job.Progress | None = ...,
+        readers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "check", b"check", "conversion", b"conversion", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "last_interruption", b"last_interruption", "max_priority", b"max_priority", "progress", b"progress", "spec", b"spec", "start_time", b"start_time", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "attempt", b"attempt", "check", b"check", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "lineage", b"lineage", "max_priority", b"max_priority", "memory_retries", b"memory_retries", "metadata", b"metadata", "metrics", b"metrics", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "progress", b"progress", "requested_model", b"requested_model", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "attempt", b"attempt", "check", b"check", "conversion", b"conversion", "crashes", b"crashes", "create_time", b"create_time", "end_time", b"end_time", "generation", b"generation", "inputs", b"inputs", "kind", b"kind", "last_interruption", b"last_interruption", "lineage", b"lineage", "max_priority", b"max_priority", "memory_retries", b"memory_retries", "metadata", b"metadata", "metrics", b"metrics", "name", b"name", "obstacle", b"obstacle", "owner", b"owner", "progress", b"progress", "readers", b"readers", "requested_model", b"requested_model", "result", b"result", "spec", b"spec", "start_time", b"start_time", "state", b"state", "state_reason", b"state_reason", "step", b"step", "stopping", b"stopping", "summary", b"summary", "waiting_reason", b"waiting_reason", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
     _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015

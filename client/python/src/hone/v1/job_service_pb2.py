@@ -15,7 +15,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from hone.v1 import job_pb2 as hone_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hone/v1/job_service.proto\x12\x07hone.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x11hone/v1/job.proto\"A\n\x10SubmitJobRequest\x12\x19\n\x03job\x18\x01 \x01(\x0b\x32\x0c.hone.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x87\x02\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\"\n\x06states\x18\x03 \x03(\x0e\x32\x12.hone.v1.Job.State\x12\x1f\n\x04kind\x18\x04 \x01(\x0e\x32\x11.hone.v1.Job.Kind\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x0e\n\x06search\x18\x06 \x01(\t\x12\x38\n\x08metadata\x18\x07 \x03(\x0b\x32&.hone.v1.ListJobsRequest.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x10ListJobsResponse\x12\x1a\n\x04jobs\x18\x01 \x03(\x0b\x32\x0c.hone.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1f\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\" \n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"7\n\x10\x44\x65leteJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rallow_missing\x18\x02 \x01(\x08\"L\n\x0fWatchJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\"M\n\x10WatchJobResponse\x12\x1e\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x0e.hone.v1.Event\x12\x19\n\x03job\x18\x02 \x01(\x0b\x32\x0c.hone.v1.Job\"$\n\x14WatchRolloutsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"<\n\x15WatchRolloutsResponse\x12#\n\x08rollouts\x18\x01 \x01(\x0b\x32\x11.hone.v1.Rollouts\"U\n\x13SubmitScoresRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x06scores\x18\x02 \x01(\x0b\x32\x0f.hone.v1.Scores\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\"O\n\x16ListCheckpointsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\\\n\x17ListCheckpointsResponse\x12(\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x13.hone.v1.Checkpoint\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x14GetCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\'\n\x17\x44\x65leteCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x12ListWorkersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"P\n\x13ListWorkersResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.hone.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"0\n\x12\x44rainWorkerRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\x32\xde\x07\n\nJobService\x12\x34\n\tSubmitJob\x12\x19.hone.v1.SubmitJobRequest\x1a\x0c.hone.v1.Job\x12.\n\x06GetJob\x12\x16.hone.v1.GetJobRequest\x1a\x0c.hone.v1.Job\x12?\n\x08ListJobs\x12\x18.hone.v1.ListJobsRequest\x1a\x19.hone.v1.ListJobsResponse\x12\x34\n\tCancelJob\x12\x19.hone.v1.CancelJobRequest\x1a\x0c.hone.v1.Job\x12\x32\n\x08PauseJob\x12\x18.hone.v1.PauseJobRequest\x1a\x0c.hone.v1.Job\x12\x34\n\tResumeJob\x12\x19.hone.v1.ResumeJobRequest\x1a\x0c.hone.v1.Job\x12>\n\tDeleteJob\x12\x19.hone.v1.DeleteJobRequest\x1a\x16.google.protobuf.Empty\x12\x41\n\x08WatchJob\x12\x18.hone.v1.WatchJobRequest\x1a\x19.hone.v1.WatchJobResponse0\x01\x12P\n\rWatchRollouts\x12\x1d.hone.v1.WatchRolloutsRequest\x1a\x1e.hone.v1.WatchRolloutsResponse0\x01\x12\x44\n\x0cSubmitScores\x12\x1c.hone.v1.SubmitScoresRequest\x1a\x16.google.protobuf.Empty\x12T\n\x0fListCheckpoints\x12\x1f.hone.v1.ListCheckpointsRequest\x1a .hone.v1.ListCheckpointsResponse\x12\x43\n\rGetCheckpoint\x12\x1d.hone.v1.GetCheckpointRequest\x1a\x13.hone.v1.Checkpoint\x12L\n\x10\x44\x65leteCheckpoint\x12 .hone.v1.DeleteCheckpointRequest\x1a\x16.google.protobuf.Empty\x12H\n\x0bListWorkers\x12\x1b.hone.v1.ListWorkersRequest\x1a\x1c.hone.v1.ListWorkersResponse\x12;\n\x0b\x44rainWorker\x12\x1b.hone.v1.DrainWorkerRequest\x1a\x0f.hone.v1.Workerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hone/v1/job_service.proto\x12\x07hone.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x11hone/v1/job.proto\"A\n\x10SubmitJobRequest\x12\x19\n\x03job\x18\x01 \x01(\x0b\x32\x0c.hone.v1.Job\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x1d\n\rGetJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x87\x02\n\x0fListJobsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\"\n\x06states\x18\x03 \x03(\x0e\x32\x12.hone.v1.Job.State\x12\x1f\n\x04kind\x18\x04 \x01(\x0e\x32\x11.hone.v1.Job.Kind\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x0e\n\x06search\x18\x06 \x01(\t\x12\x38\n\x08metadata\x18\x07 \x03(\x0b\x32&.hone.v1.ListJobsRequest.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x10ListJobsResponse\x12\x1a\n\x04jobs\x18\x01 \x03(\x0b\x32\x0c.hone.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x10\x43\x61ncelJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1f\n\x0fPauseJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\" \n\x10ResumeJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"7\n\x10\x44\x65leteJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rallow_missing\x18\x02 \x01(\x08\"L\n\x0fShareJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x64\x64_readers\x18\x02 \x03(\t\x12\x16\n\x0eremove_readers\x18\x03 \x03(\t\"L\n\x0fWatchJobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x13\n\x0bstop_at_end\x18\x03 \x01(\x08\"M\n\x10WatchJobResponse\x12\x1e\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x0e.hone.v1.Event\x12\x19\n\x03job\x18\x02 \x01(\x0b\x32\x0c.hone.v1.Job\"$\n\x14WatchRolloutsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"<\n\x15WatchRolloutsResponse\x12#\n\x08rollouts\x18\x01 \x01(\x0b\x32\x11.hone.v1.Rollouts\"U\n\x13SubmitScoresRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x06scores\x18\x02 \x01(\x0b\x32\x0f.hone.v1.Scores\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\"O\n\x16ListCheckpointsRequest\x12\x0e\n\x06parent\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\\\n\x17ListCheckpointsResponse\x12(\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x13.hone.v1.Checkpoint\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x14GetCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\'\n\x17\x44\x65leteCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x12ListWorkersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"P\n\x13ListWorkersResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.hone.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"0\n\x12\x44rainWorkerRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\x32\x92\x08\n\nJobService\x12\x34\n\tSubmitJob\x12\x19.hone.v1.SubmitJobRequest\x1a\x0c.hone.v1.Job\x12.\n\x06GetJob\x12\x16.hone.v1.GetJobRequest\x1a\x0c.hone.v1.Job\x12?\n\x08ListJobs\x12\x18.hone.v1.ListJobsRequest\x1a\x19.hone.v1.ListJobsResponse\x12\x34\n\tCancelJob\x12\x19.hone.v1.CancelJobRequest\x1a\x0c.hone.v1.Job\x12\x32\n\x08PauseJob\x12\x18.hone.v1.PauseJobRequest\x1a\x0c.hone.v1.Job\x12\x34\n\tResumeJob\x12\x19.hone.v1.ResumeJobRequest\x1a\x0c.hone.v1.Job\x12>\n\tDeleteJob\x12\x19.hone.v1.DeleteJobRequest\x1a\x16.google.protobuf.Empty\x12\x32\n\x08ShareJob\x12\x18.hone.v1.ShareJobRequest\x1a\x0c.hone.v1.Job\x12\x41\n\x08WatchJob\x12\x18.hone.v1.WatchJobRequest\x1a\x19.hone.v1.WatchJobResponse0\x01\x12P\n\rWatchRollouts\x12\x1d.hone.v1.WatchRolloutsRequest\x1a\x1e.hone.v1.WatchRolloutsResponse0\x01\x12\x44\n\x0cSubmitScores\x12\x1c.hone.v1.SubmitScoresRequest\x1a\x16.google.protobuf.Empty\x12T\n\x0fListCheckpoints\x12\x1f.hone.v1.ListCheckpointsRequest\x1a .hone.v1.ListCheckpointsResponse\x12\x43\n\rGetCheckpoint\x12\x1d.hone.v1.GetCheckpointRequest\x1a\x13.hone.v1.Checkpoint\x12L\n\x10\x44\x65leteCheckpoint\x12 .hone.v1.DeleteCheckpointRequest\x1a\x16.google.protobuf.Empty\x12H\n\x0bListWorkers\x12\x1b.hone.v1.ListWorkersRequest\x1a\x1c.hone.v1.ListWorkersResponse\x12;\n\x0b\x44rainWorker\x12\x1b.hone.v1.DrainWorkerRequest\x1a\x0f.hone.v1.Workerb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hone.v1.job_service_pb2', globals())
@@ -42,30 +42,32 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _RESUMEJOBREQUEST._serialized_end=622
   _DELETEJOBREQUEST._serialized_start=624
   _DELETEJOBREQUEST._serialized_end=679
-  _WATCHJOBREQUEST._serialized_start=681
-  _WATCHJOBREQUEST._serialized_end=757
-  _WATCHJOBRESPONSE._serialized_start=759
-  _WATCHJOBRESPONSE._serialized_end=836
-  _WATCHROLLOUTSREQUEST._serialized_start=838
-  _WATCHROLLOUTSREQUEST._serialized_end=874
-  _WATCHROLLOUTSRESPONSE._serialized_start=876
-  _WATCHROLLOUTSRESPONSE._serialized_end=936
-  _SUBMITSCORESREQUEST._serialized_start=938
-  _SUBMITSCORESREQUEST._serialized_end=1023
-  _LISTCHECKPOINTSREQUEST._serialized_start=1025
-  _LISTCHECKPOINTSREQUEST._serialized_end=1104
-  _LISTCHECKPOINTSRESPONSE._serialized_start=1106
-  _LISTCHECKPOINTSRESPONSE._serialized_end=1198
-  _GETCHECKPOINTREQUEST._serialized_start=1200
-  _GETCHECKPOINTREQUEST._serialized_end=1236
-  _DELETECHECKPOINTREQUEST._serialized_start=1238
-  _DELETECHECKPOINTREQUEST._serialized_end=1277
-  _LISTWORKERSREQUEST._serialized_start=1279
-  _LISTWORKERSREQUEST._serialized_end=1338
-  _LISTWORKERSRESPONSE._serialized_start=1340
-  _LISTWORKERSRESPONSE._serialized_end=1420
-  _DRAINWORKERREQUEST._serialized_start=1422
-  _DRAINWORKERREQUEST._serialized_end=1470
-  _JOBSERVICE._serialized_start=1473
-  _JOBSERVICE._serialized_end=2463
+  _SHAREJOBREQUEST._serialized_start=681
+  _SHAREJOBREQUEST._serialized_end=757
+  _WATCHJOBREQUEST._serialized_start=759
+  _WATCHJOBREQUEST._serialized_end=835
+  _WATCHJOBRESPONSE._serialized_start=837
+  _WATCHJOBRESPONSE._serialized_end=914
+  _WATCHROLLOUTSREQUEST._serialized_start=916
+  _WATCHROLLOUTSREQUEST._serialized_end=952
+  _WATCHROLLOUTSRESPONSE._serialized_start=954
+  _WATCHROLLOUTSRESPONSE._serialized_end=1014
+  _SUBMITSCORESREQUEST._serialized_start=1016
+  _SUBMITSCORESREQUEST._serialized_end=1101
+  _LISTCHECKPOINTSREQUEST._serialized_start=1103
+  _LISTCHECKPOINTSREQUEST._serialized_end=1182
+  _LISTCHECKPOINTSRESPONSE._serialized_start=1184
+  _LISTCHECKPOINTSRESPONSE._serialized_end=1276
+  _GETCHECKPOINTREQUEST._serialized_start=1278
+  _GETCHECKPOINTREQUEST._serialized_end=1314
+  _DELETECHECKPOINTREQUEST._serialized_start=1316
+  _DELETECHECKPOINTREQUEST._serialized_end=1355
+  _LISTWORKERSREQUEST._serialized_start=1357
+  _LISTWORKERSREQUEST._serialized_end=1416
+  _LISTWORKERSRESPONSE._serialized_start=1418
+  _LISTWORKERSRESPONSE._serialized_end=1498
+  _DRAINWORKERREQUEST._serialized_start=1500
+  _DRAINWORKERREQUEST._serialized_end=1548
+  _JOBSERVICE._serialized_start=1551
+  _JOBSERVICE._serialized_end=2593
 # @@protoc_insertion_point(module_scope)

@@ -262,6 +262,40 @@ class DeleteJobRequest(_message.Message):
 Global___DeleteJobRequest: _TypeAlias = DeleteJobRequest  # noqa: Y015
 
 @_typing.final
+class ShareJobRequest(_message.Message):
+    """The request of ShareJob."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ADD_READERS_FIELD_NUMBER: _builtins.int
+    REMOVE_READERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Required. `jobs/{job}`."""
+    @_builtins.property
+    def add_readers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Optional. The users to add to its `readers`. Each must have a token. A job may have 100."""
+
+    @_builtins.property
+    def remove_readers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Optional. Those to take away."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        add_readers: _abc.Iterable[_builtins.str] | None = ...,
+        remove_readers: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_readers", b"add_readers", "name", b"name", "remove_readers", b"remove_readers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareJobRequest: _TypeAlias = ShareJobRequest  # noqa: Y015
+
+@_typing.final
 class WatchJobRequest(_message.Message):
     """The request of WatchJob."""
 

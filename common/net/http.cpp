@@ -1,4 +1,4 @@
-#include "common/hub/http.h"
+#include "common/net/http.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
@@ -16,7 +16,7 @@
 #include "common/base/text.h"
 #include "hone/build_settings.h"
 
-namespace hone::hub {
+namespace hone::net {
 namespace {
 
 using Curl = std::unique_ptr<CURL, void (*)(CURL*)>;
@@ -28,6 +28,9 @@ struct Transfer {
   Response response;
   std::exception_ptr sink_error;
 };
+
+// A query may hold a signature.
+std::string without_query(const std::string& url) { return url.substr(0, url.find('?')); }
 
 std::size_t on_header(char* data, std::size_t /*one*/, std::size_t size, Transfer* transfer) {
   const std::string line(data, size);
@@ -47,7 +50,7 @@ std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, Transfer*
     } else {
       constexpr std::size_t kLongestBody = 256 << 20;
       if (transfer->response.body.append(data, size).size() > kLongestBody)
-        refuse("the answer of {} is longer than {}", transfer->request.url,
+        refuse("the answer of {} is longer than {}", without_query(transfer->request.url),
                format_bytes(kLongestBody));
     }
     return size;
@@ -75,10 +78,15 @@ void apply_environment(CURL* curl, const std::string& url) {
   if (proxy && url.starts_with("http:") && !environment("http_proxy")) {
     curl_easy_setopt(curl, CURLOPT_PROXY, proxy->c_str());
   }
-  long patience = 0;
-  if (!absl::SimpleAtoi(environment("HF_HUB_DOWNLOAD_TIMEOUT").value_or("60"), &patience)) {
+}
+
+void set_timeouts(CURL* curl, const Request& request) {
+  long patience = request.stall_seconds.value_or(0);
+  if (!request.stall_seconds &&
+      !absl::SimpleAtoi(environment("HF_HUB_DOWNLOAD_TIMEOUT").value_or("60"), &patience)) {
     refuse("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds");
   }
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, request.connect_seconds);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience);
 }
@@ -98,7 +106,9 @@ std::string Response::header(const std::string& name) const {
 }
 
 Response send(const Request& request, const std::stop_token& stop) {
-  const Curl owner = make_curl();
+  // It is taken out while it is in use, as a sink may send a request of its own.
+  thread_local Curl kept(nullptr, curl_easy_cleanup);
+  Curl owner = request.keeps_connection && kept ? std::move(kept) : make_curl();
   CURL* curl = owner.get();
   Transfer transfer{curl, request, stop, {}, {}};
   std::array<char, CURL_ERROR_SIZE> detail{};
@@ -108,7 +118,7 @@ Response send(const Request& request, const std::stop_token& stop) {
   curl_easy_setopt(curl, CURLOPT_NOBODY, request.headers_only ? 1L : 0L);
   curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
   curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 20L);
+  set_timeouts(curl, request);
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
   curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
@@ -147,11 +157,11 @@ Response send(const Request& request, const std::stop_token& stop) {
   throw_if_stopped(stop);
   if (result != CURLE_OK) {
     fail(Code::kUnavailable, "cannot {} {}: {}", request.method.empty() ? "fetch" : "send to",
-         // The query of an upload's URL is its signature.
-         request.method.empty() ? request.url : request.url.substr(0, request.url.find('?')),
-         detail[0] ? detail.data() : curl_easy_strerror(result));
+         without_query(request.url), detail[0] ? detail.data() : curl_easy_strerror(result));
   }
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer.response.status);
+  curl_easy_reset(curl);
+  if (request.keeps_connection) kept = std::move(owner);
   return transfer.response;
 }
 
@@ -187,4 +197,4 @@ std::string url_escape(const std::string& text) {
   return escaped.get();
 }
 
-}  // namespace hone::hub
+}  // namespace hone::net

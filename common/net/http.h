@@ -3,12 +3,13 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
 
-namespace hone::hub {
+namespace hone::net {
 
 struct Request {
   std::string url;
@@ -26,6 +27,11 @@ struct Request {
   std::int64_t offset = 0;
   // Given the status and each piece of a successful body. Without it, the body is in the Response.
   std::function<void(long, std::string_view)> sink;
+  long connect_seconds = 20;
+  // How long the transfer may stand still. Unset, HF_HUB_DOWNLOAD_TIMEOUT says.
+  std::optional<long> stall_seconds;
+  // Leaves the connection open for this thread's next such request.
+  bool keeps_connection = false;
 };
 
 struct Response {
@@ -52,4 +58,4 @@ std::string take_login(std::string& url);
 
 std::string url_escape(const std::string& text);
 
-}  // namespace hone::hub
+}  // namespace hone::net

@@ -1,20 +1,15 @@
-#include "server/store/schema.h"
+#include "server/store/sqlite_schema.h"
 
 #include <spdlog/spdlog.h>
 
-#include <set>
-
 #include "common/base/error.h"
+#include "common/base/files.h"
 #include "common/base/jobs.h"
-#include "common/base/text.h"
-#include "hone/v1/access_service.pb.h"
-#include "server/base/placement.h"
-#include "server/blobs/blob_store.h"
+#include "server/store/common_schema.h"
 
 namespace hone::server {
 namespace {
 
-constexpr std::int64_t kFormatVersion = 3;
 constexpr std::int64_t kOldestVersion = 2;
 
 // A job's columns repeat those fields of its record that queries need.
@@ -105,13 +100,10 @@ constexpr const char* kFromFormat2 = R"(
   ALTER TABLE jobs ADD kind INTEGER NOT NULL DEFAULT 0;
   ALTER TABLE jobs ADD run_name TEXT;
   ALTER TABLE jobs ADD model TEXT NOT NULL DEFAULT '';
-  CREATE INDEX jobs_by_name ON jobs (run_name, id) WHERE run_name IS NOT NULL;
   ALTER TABLE jobs ADD metadata TEXT NOT NULL DEFAULT '';
-  CREATE INDEX chat_jobs ON jobs (id) WHERE kind = 5;
+  ALTER TABLE jobs ADD ranks INTEGER NOT NULL DEFAULT 1;
+  ALTER TABLE jobs ADD lease BLOB;
   DROP INDEX jobs_in_line;
-  CREATE INDEX jobs_in_line ON jobs (state, needs, owner, priority DESC, id, shared_priority)
-    WHERE lease_id IS NULL;
-
   CREATE TABLE released (id INTEGER PRIMARY KEY AUTOINCREMENT, sha256 TEXT NOT NULL);
   CREATE TRIGGER release_blob AFTER DELETE ON holds
   WHEN NOT EXISTS (SELECT 1 FROM holds WHERE sha256 = OLD.sha256)
@@ -119,7 +111,6 @@ constexpr const char* kFromFormat2 = R"(
     INSERT INTO released (sha256) VALUES (OLD.sha256);
   END;
 
-  CREATE TABLE gpu_workers (name TEXT PRIMARY KEY) WITHOUT ROWID;
 
   CREATE TABLE files (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -129,15 +120,11 @@ constexpr const char* kFromFormat2 = R"(
     upload INTEGER NOT NULL,
     expire_time INTEGER,
     record BLOB NOT NULL);
-  CREATE INDEX files_by_owner ON files (owner, id);
-  CREATE INDEX files_by_upload ON files (upload) WHERE upload != 0;
-  CREATE INDEX files_by_end ON files (expire_time) WHERE expire_time IS NOT NULL;
 )";
 
 void fill_from_format_2(Tables& tables, const SecretKey& key) {
   std::set<std::string> unbounded = {""};
-  for (const v1::Token& token :
-       tables.database.query("SELECT token FROM tokens").all<v1::Token>()) {
+  for (const auto& [secret_sha256, token] : tables.users.tokens()) {
     if (token.role() == v1::Token::ADMIN) unbounded.insert(token.user());
   }
   for (const JobId id : tables.jobs.ids()) {
@@ -145,6 +132,7 @@ void fill_from_format_2(Tables& tables, const SecretKey& key) {
     if (record.damaged()) continue;
     record.set_encrypted_hub_token(key.encrypt(record.hub_token()));
     record.clear_hub_token();
+    record.set_lease_start_time(to_micros(Seconds(seconds_of(timestamp_now()))));
     if (!unbounded.contains(record.job().owner())) record.mutable_job()->set_max_priority(0);
     tables.jobs.read_events(id, 0, [&](const v1::Event& event) {
       note_metrics(event, *record.mutable_job());
@@ -168,53 +156,50 @@ std::int64_t known_version(Database& database) {
   // A new database has 0.
   if (version != 0 && (version < kOldestVersion || version > kFormatVersion)) {
     fail(Code::kFailedPrecondition, "{} has format {}, and this Hone reads {} to {}",
-         database.path().string(), version, kOldestVersion, kFormatVersion);
+         database.name(), version, kOldestVersion, kFormatVersion);
   }
   return version;
 }
 
 }  // namespace
 
-void require_database_for_blobs(const fs::path& folder) {
-  const fs::path file = folder / kDatabaseFile;
-  const std::size_t blobs = BlobStore(folder).list().size();
-  if (blobs == 0) return;
-  // A connection that can write would discard a log that it cannot read.
-  if (size_on_disk(file) > 0) {
-    Database database(file, Database::Access::kReadOnly);
-    if (known_version(database) > 0) return;
+// A connection that can write would discard a log that it cannot read.
+bool holds_database(const fs::path& file) {
+  if (size_on_disk(file) == 0) return false;
+  Sqlite database(file, Sqlite::Access::kReadOnly);
+  return known_version(database) > 0;
+}
+
+void upgrade_format(Sqlite& database, Tables& tables, const SecretKey& key) {
+  const std::int64_t version = known_version(database);
+  if (version != kFormatVersion) {
+    database.transaction([&] {
+      if (version == 0) {
+        database.run_script(kJobs);
+        database.run_script(kRest);
+      }
+      database.run_script(kFromFormat2);
+      database.run_script(lasting_tables(kSqliteTypes));
+      fill_from_format_2(tables, key);
+      if (version != 0) tables.settings.set(setting::kBlobs, setting::kBlobsBeside);
+      database.run_script(fmt::format("PRAGMA user_version = {}", kFormatVersion));
+    });
   }
-  fail(Code::kDataLoss,
-       "{0} is missing or empty, but {1} holds {2}. Restore it and any {0}-wal, or a backup; to "
-       "start anew, move the blobs away",
-       file.string(), (folder / "blobs").string(),
-       counted(static_cast<std::int64_t>(blobs), "file"));
+  if (version == kOldestVersion) {
+    erase_old_pages(database);
+    spdlog::info("upgraded {} to format {}", database.name(), kFormatVersion);
+  }
+  database.run_script(passing_tables(kSqliteTypes));
 }
 
-void upgrade_format(Tables& tables, const SecretKey& key) {
-  Database& database = tables.database;
+void require_readable_format(Sqlite& database) {
   const std::int64_t version = known_version(database);
-  if (version == kFormatVersion) return;
-  database.transaction([&] {
-    if (version == 0) {
-      database.run_script(kJobs);
-      database.run_script(kRest);
-    }
-    database.run_script(kFromFormat2);
-
-    fill_from_format_2(tables, key);
-    database.run_script(fmt::format("PRAGMA user_version = {}", kFormatVersion));
-  });
-  if (version == 0) return;
-  erase_old_pages(database);
-  spdlog::info("upgraded {} to format {}", database.path().string(), kFormatVersion);
-}
-
-void require_readable_format(Database& database) {
-  const std::int64_t version = known_version(database);
+  if (version == 0) fail(Code::kFailedPrecondition, "{} is empty", database.name());
   // That is all that a reader misses in format 2, so a backup of that time can be audited as it is.
-  if (version == 2) return database.run_script("CREATE TEMP TABLE released (id, sha256)");
-  if (version == 0) fail(Code::kFailedPrecondition, "{} is empty", database.path().string());
+  if (version == 2) {
+    database.run_script(
+        "CREATE TEMP TABLE released (id, sha256); CREATE TEMP TABLE settings (name, value)");
+  }
 }
 
 }  // namespace hone::server
