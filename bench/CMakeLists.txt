@@ -1,5 +1,5 @@
-add_executable(server-bench server_bench.cpp)
-target_link_libraries(server-bench PRIVATE hone_client hone_hub)
+add_executable(server-bench server/main.cpp server/stored_jobs.cpp)
+target_link_libraries(server-bench PRIVATE hone_client hone_queue)
 target_precompile_headers(server-bench REUSE_FROM hone_rpc)
 hone_light_optimisation(server-bench)
 

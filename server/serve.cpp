@@ -14,6 +14,7 @@
 #include "common/base/limits.h"
 #include "common/base/stop.h"
 #include "server/admin/admin.h"
+#include "server/base/file_limit.h"
 #include "server/chores.h"
 #include "server/grpc/services.h"
 #include "server/http/http_server.h"
@@ -181,6 +182,7 @@ void serve(const Flags& flags) {
   // All that was acknowledged is on disk, so SIGALRM may end a server that is stuck.
   const std::stop_callback last_resort(stop,
                                        [&] { ::alarm(std::lround(flags.stop_seconds) + 10); });
+  raise_file_limit();
   const rpc::Credentials credentials = rpc::Credentials::read(flags.credentials);
   if (!credentials.certificate.empty()) check_key_pair(credentials);
   const auto security = choose_security(flags, credentials);

@@ -252,12 +252,13 @@ def test_server_bench_goes_through_every_part(tmp_path):
     command = [
         BIN / "server-bench",
         "--secure",
-        *flags(port=port, http_port=other, steps=2000, **size),
+        *flags(port=port, http_port=other, steps=2000, fleet=3, **size),
     ]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=600)
     timed = re.findall(r"^(.+?) +median", output, re.MULTILINE)
     assert timed[:4] == ["claim", "list 100 jobs", "submit", "step to watcher"]
     assert timed[4:] == [f"page: {name}" for name in ("jobs", "no match", "curves", "log")]
     assert "stored 10 jobs" in output and "from 2 workers reached 4 watchers" in output
-    assert "1 MiB up in" in output
+    assert "1 MiB up in" in output and "3 workers claimed as many jobs" in output
+    assert len(re.findall(r" costs +[\d.]+ ms of hone-server", output)) == 5
     assert not list(tmp_path.iterdir())

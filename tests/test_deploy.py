@@ -12,10 +12,11 @@ import pytest
 
 from support.kubernetes import api_server, kustomize
 from support.programs import BIN, ROOT, hone, server_command, tool
+from support.prometheus import promtool
 
 COMPOSE = ROOT / "deploy" / "compose"
 KUBERNETES = ROOT / "deploy" / "kubernetes"
-OVERLAYS = ["base", "watched", "autoscaled", "multi-node"]
+OVERLAYS = ["base", "watched", "autoscaled", "multi-node", "two-servers"]
 PROGRAMS = {"server": "hone-server", "worker": "hone-worker", "client": "hone"}
 WITH_PROGRAMS = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 
@@ -34,8 +35,9 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-def compose(*profiles, **variables):
+def compose(*profiles, on_top=(), **variables):
     command = [tool("docker-compose"), "--file", COMPOSE / "compose.yaml", "--env-file", os.devnull]
+    command += [f"--file={COMPOSE / name}" for name in on_top]
     command += [*(f"--profile={profile}" for profile in profiles), "config", "--format=json"]
     result = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert (result.returncode, result.stderr) == (0, "")
@@ -173,7 +175,36 @@ def test_the_first_start_makes_secrets_that_work_and_later_ones_keep_them(tmp_pa
     shutil.rmtree(root / "original")
     assert make_secrets(service, root) == 0
     kept = {name for name, content in files_in(root).items() if content == made[name]}
-    assert kept == set(read)
+    assert kept == {*read, "server/secret.key"}
+
+
+def test_compose_has_a_form_with_two_equal_servers(tmp_path, start_cluster, engines):
+    (tmp_path / "engines.env").write_text("HONE_DATABASE=postgresql://db/hone\n")
+    services = compose("*", on_top=["two-servers.yaml"], ENGINES_FILE=str(tmp_path / "engines.env"))
+    first, second = services["server"], services["server-2"]
+    assert {key for key in first if first[key] != second[key]} == {"ports", "volumes"}
+    assert published(services)["server-2"] == ["127.0.0.1:7383", "127.0.0.1:7385"]
+    assert {each["source"] for each in second["volumes"]} == {"server-2-data", "server-secrets"}
+    assert {"HONE_DATABASE"} < ours(first["environment"]) <= variables_of("hone-server")
+    assert [
+        name for name, each in services.items() if "HONE_DATABASE" in each.get("environment", {})
+    ] == ["server", "server-2"]
+    for name in ("worker", "gpu-worker", "client"):
+        assert services[name]["environment"]["HONE_SERVER"] == "server:7373,server-2:7373"
+    assert all(
+        os.path.exists(each["source"])
+        for each in services["prometheus"]["volumes"]
+        if each["type"] == "bind"
+    )
+
+    root = tmp_path / "secrets"
+    root.mkdir()
+    assert make_secrets(services["secrets"], root) == 0
+    key = root / first["environment"]["HONE_SECRET_KEY_FILE"].removeprefix("/run/secrets/")
+    assert key.exists()
+    cluster = start_cluster(secure=True, engines=engines, secret_key_file=key)
+    cluster.start_worker()
+    assert "cpu" in cluster.hone("workers").stdout
 
 
 def test_a_first_start_that_fails_leaves_no_secrets(tmp_path, services):
@@ -312,6 +343,32 @@ def test_workers_of_several_machines_give_their_addresses_and_admit_only_each_ot
     workers = [{"podSelector": {"matchLabels": pod["metadata"]["labels"]}}]
     policy = named["NetworkPolicy", "ranks"]["spec"]
     assert (policy["ingress"], policy["egress"]) == ([{"from": workers}], [{"to": workers}])
+
+
+def test_two_servers_have_no_volume_and_are_replaced_and_scraped_one_by_one(tmp_path, manifests):
+    objects = manifests["two-servers"]
+    [servers] = [
+        each for each in of_kind("StatefulSet", objects) if each["metadata"]["name"] == "server"
+    ]
+    assert servers["spec"]["replicas"] == 2 and not servers["spec"].get("volumeClaimTemplates")
+    pod = pod_of(servers)
+    [container] = pod["spec"]["containers"]
+    assert {"HONE_CREDENTIALS"} < ours(environment_of(pod)) <= variables_of("hone-server")
+    assert container.keys() >= {"envFrom", "readinessProbe", "lifecycle"}
+    assert {each["name"] for each in container["volumeMounts"]} == {
+        each["name"] for each in pod["spec"]["volumes"]
+    }
+    [budget] = of_kind("PodDisruptionBudget", objects)
+    assert budget["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
+
+    [data] = [
+        each["data"] for each in of_kind("ConfigMap", objects) if "alerts.yml" in each["data"]
+    ]
+    for name, text in data.items():
+        (tmp_path / name).write_text(text)
+    promtool("check", "config", tmp_path / "prometheus.yml")
+    [headless] = [each for each in of_kind("Service", objects) if each["spec"].get("clusterIP")]
+    assert f"names: [{headless['metadata']['name']}]" in data["prometheus.yml"]
 
 
 def test_every_selector_finds_a_pod(manifests, pods):

@@ -86,6 +86,7 @@ def test_a_stalled_trainer_is_replaced(start_cluster, job, twin):
     assert "it made no progress for 6 s" in cluster.hone("status", name).stdout
 
 
+@pytest.mark.one_folder
 def test_a_server_that_restarts_or_is_suspended_costs_no_attempt(tmp_path, start_cluster, job):
     cluster = start_cluster(lease_seconds=2)
     worker = cluster.start_worker()
@@ -202,6 +203,7 @@ def test_a_worker_can_leave_when_it_has_nothing_to_do(cluster, job):
     assert interruptions(cluster, name) == []
 
 
+@pytest.mark.one_folder
 def test_a_short_soak(tmp_path):
     kills, causes, _ = soak(tmp_path, kills=9, seed=1, steps=300)
     assert kills.keys() == {"server", "worker", "trainer"}

@@ -61,7 +61,7 @@ def test_known_series_start_at_zero(cluster):
     series = cluster.scrape()
     not_zero = {name.split("{")[0] for name, value in series.items() if value}
     disk = {f"hone_storage_{part}_bytes" for part in ("free", "size", "database")}
-    assert not_zero == {"hone_build_info", *disk}
+    assert not_zero == {"hone_build_info", "hone_storage_up", *disk}
 
     timeless = {
         name for name, (_, labels) in documented().items() if not labels & {"job_id", "worker"}

@@ -50,6 +50,7 @@ def ended(client, job, seconds=90):
     return eventually(look, seconds)
 
 
+@pytest.mark.one_folder
 def test_a_files_life(cluster):
     client, content = openai_client(cluster), os.urandom(3_000_000) + b"\r\n--\r\n"
     made = client.files.create(file=("é 1.jsonl", content), purpose="fine-tune")
@@ -114,6 +115,7 @@ def test_an_upload_in_parts(client):
         client.uploads.parts.create(given_up.id, data=b"12345")
 
 
+@pytest.mark.one_folder
 def test_a_large_file_takes_little_memory_and_counts_against_its_owner(start_cluster, tmp_path):
     cluster = start_cluster(max_user_storage="450MiB")
     client, file = openai_client(cluster), tmp_path / "large.jsonl"

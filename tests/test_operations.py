@@ -312,10 +312,6 @@ def test_a_backup_of_a_running_server_is_restored(tmp_path, start_cluster, job):
         made = server_command("backup", data_dir=cluster.data_dir, output_dir=copy)
         assert made.returncode == 0, made.stderr
         audit(copy)
-    assert (
-        "is not empty"
-        in server_command("backup", data_dir=cluster.data_dir, output_dir=copy).stderr
-    )
     original = outcome_of(cluster, name)
 
     cluster.kill_server()

@@ -302,6 +302,7 @@ def test_closing_the_client_ends_a_wait(idle, job):
 # Transfers.
 
 
+@pytest.mark.one_folder
 def test_transfers_go_on_where_they_broke_off_in_flat_memory(cluster, idle, tmp_path, monkeypatch):
     content = random.Random(0).randbytes(32 * MIB)
     (tmp_path / "rows").write_bytes(content)
@@ -352,6 +353,7 @@ def test_a_file_that_changes_during_its_upload_is_refused(idle, tmp_path, monkey
         idle.submit(model="owner/model", train_file=rows)
 
 
+@pytest.mark.one_folder
 def test_a_blob_that_was_damaged_on_the_server_is_not_delivered(cluster, idle, job, tmp_path):
     api, finished = Api(cluster), idle.submit(**job)
     api.finish(api.start_attempt(), b"weights")

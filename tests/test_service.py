@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 
+import pytest
+
 from support import oracle
 from support.models import counting_rows, with_nan_weights
 from support.programs import (
@@ -22,6 +24,7 @@ from support.programs import (
 )
 
 
+@pytest.mark.one_folder
 def test_two_workers_train_two_jobs_and_give_back_their_files(
     tmp_path, cluster, job, validation_file
 ):
@@ -132,7 +135,7 @@ def test_the_worker_takes_the_next_job_after_a_failure_and_after_a_cancel(tmp_pa
     cluster.hone("cancel", endless)
     assert "is CANCELLED" in refusal("wait", endless, server=cluster.address)
     cluster.hone("wait", low)
-    assert re.findall(r"jobs/(\d+) is RUNNING", cluster.log())[-2:] == [high, low]
+    assert re.findall(r"jobs/(\d+) is RUNNING", cluster.fellow.log())[-2:] == [high, low]
     assert cancelled_trainer not in children(worker)
 
 

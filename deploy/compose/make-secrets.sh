@@ -25,10 +25,10 @@ for holder in server worker admin; do
   done
 done
 
-for name in password secret_key; do
-  if [ ! -s "grafana/$name" ]; then
+for name in grafana/password grafana/secret_key server/secret.key; do
+  if [ ! -s "$name" ]; then
     secret=$(head --bytes 24 /dev/urandom | basenc --base64url)
     [ ${#secret} -eq 32 ]
-    echo "$secret" | put "grafana/$name"
+    echo "$secret" | put "$name"
   fi
 done

@@ -32,6 +32,28 @@ tests:
               summary: >-
                 rope failed the self-test on cuda:1 of w, so its jobs are slower. Run `hone doctor --device cuda:1` there.
 
+  - name: the database restarts, and later stays away
+    interval: 1m
+    input_series:
+      - {series: hone_storage_up, values: 1 0 1 0 0}
+    alert_rule_test:
+      - {alertname: HoneStorageAway, eval_time: 2m}
+      - alertname: HoneStorageAway
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A server cannot write to its database or its bucket. Its log says why.
+
+  - name: jobs start through one of two servers
+    interval: 1m
+    input_series:
+      - {series: 'hone_jobs{instance="a",state="QUEUED"}', values: 1x400}
+      - {series: 'hone_attempts_started_total{instance="a"}', values: 0x400}
+      - {series: 'hone_attempts_started_total{instance="b"}', values: 0+1x400}
+    alert_rule_test:
+      - {alertname: HoneQueueSlow, eval_time: 390m}
+
   - name: nothing scrapes the server
     alert_rule_test:
       - {alertname: HoneServerDown, eval_time: 2m, exp_alerts: *down}

@@ -9,6 +9,14 @@ groups:
         annotations:
           summary: The server does not answer. Read its log.
 
+      - alert: HoneStorageAway
+        expr: hone_storage_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A server cannot write to its database or its bucket. Its log says why.
+
       # A fleet that scales to zero has no workers at rest, so this needs a job that waits.
       - alert: HoneNoWorkers
         expr: |
@@ -24,7 +32,7 @@ groups:
         expr: |
           sum without (state) (hone_jobs{state=~"PREPARING|QUEUED"}) > 0
           and ignoring (state) hone_devices{state="free"} > 0
-          and increase(hone_attempts_started_total[5m]) == 0
+          and ignoring (instance) sum without (instance) (increase(hone_attempts_started_total[5m])) == 0
           unless hone_preparations > 0
         for: 30m
         labels:
@@ -35,7 +43,7 @@ groups:
       - alert: HoneQueueSlow
         expr: |
           sum without (state) (hone_jobs{state="QUEUED"}) > 0
-          and increase(hone_attempts_started_total[5m]) == 0
+          and ignoring (instance) sum without (instance) (increase(hone_attempts_started_total[5m])) == 0
         for: 6h
         labels:
           severity: info
@@ -54,7 +62,7 @@ groups:
       # A job_fault is its owner's to mend. `increase` extrapolates, so three is "over 2.5".
       - alert: HoneRepeatedFailures
         expr: |
-          sum without (outcome) (increase(
+          sum without (outcome, instance) (increase(
             hone_attempts_total{outcome=~"crashed|stalled|worker_lost|storage_full|damaged_file"}[1h]
           )) > 2.5
         labels:

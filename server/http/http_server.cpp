@@ -2,17 +2,17 @@
 
 #include <absl/strings/str_replace.h>
 #include <netdb.h>
-#include <sys/resource.h>
 
 #include "common/base/socket_owner.h"
 #include "common/base/stop.h"
+#include "server/base/file_limit.h"
 
 namespace hone::server::http {
 namespace {
 
 // The library reads a request's head into this much memory, and its body through the rest of it.
 constexpr std::intptr_t kBytesAConnection = 128 << 10;
-constexpr rlim_t kMostConnections = 4096;
+constexpr std::int64_t kMostConnections = 4096;
 
 // Returns the socket, which is the caller's to close, and its port.
 std::pair<int, int> open_port(const std::string& address) {
@@ -36,13 +36,7 @@ std::pair<int, int> open_port(const std::string& address) {
 }
 
 // Each may have a file open too, and half of all descriptors are left to gRPC and the store.
-std::intptr_t most_connections() {
-  rlimit files{};
-  ::getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &files);
-  return static_cast<std::intptr_t>(std::min(kMostConnections, files.rlim_cur / 4));
-}
+std::intptr_t most_connections() { return std::min(kMostConnections, raise_file_limit() / 4); }
 
 }  // namespace
 

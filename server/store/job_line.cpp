@@ -37,30 +37,47 @@ const v1::Job* JobLine::example_of(const Place& place) {
   return &(examples_[place.needs] = without_bulk(std::move(*record->mutable_job())));
 }
 
-// It leaps through the index from one head to the next. A space comes before every letter of a
-// name.
+// It leaps through the index from one head to the next, and past all the owners of a need that is
+// known to be turned down. A space comes before every letter of a name, and a tilde after.
 std::vector<Place> JobLine::heads(v1::Job::State state, std::int64_t min_priority,
                                   const Accept& accept) {
+  std::map<std::string, bool> verdicts;
+  std::string turned_down = "\n";
+  for (const std::string& needs : crowded_[state]) {
+    if (!(verdicts[needs] = accept(examples_.at(needs)))) turned_down += needs + "\n";
+  }
   std::vector<Place> places = all_places(
-      database_.query(fmt::format(
-          "WITH RECURSIVE heads (job, need, who, own, shared, devices) AS ("
-          "  SELECT {0} FROM jobs WHERE id = (SELECT id FROM jobs{1} {2}) UNION ALL "
-          "  SELECT {0} FROM heads CROSS JOIN jobs WHERE id = "
-          "    (SELECT id FROM jobs{1} AND (needs, owner) >= (need, who || ' ') {2})) "
-          "SELECT * FROM heads",
-          kPlaceColumns, in_line(state), "ORDER BY needs, owner, priority DESC, id LIMIT 1")),
+      database_.query(
+          fmt::format("WITH RECURSIVE heads (job, need, who, own, shared, devices) AS ("
+                      "  SELECT {0} FROM jobs WHERE id = (SELECT id FROM jobs{1} {2}) UNION ALL "
+                      "  SELECT {0} FROM heads CROSS JOIN jobs WHERE id = (SELECT id FROM jobs{1} "
+                      "    AND (needs, owner) >= (need, CASE instr(?, '\n' || need || '\n') "
+                      "                                 WHEN 0 THEN who || ' ' ELSE '~' END) {2})) "
+                      "SELECT * FROM heads",
+                      kPlaceColumns, in_line(state),
+                      "ORDER BY needs, owner, priority DESC, id LIMIT 1"),
+          turned_down),
       state);
   constexpr std::size_t kSpareExamples = 256;
-  if (examples_.size() > 2 * places.size() + kSpareExamples) examples_.clear();
-  std::map<std::string, bool> verdicts;
-  std::erase_if(places, [&](const Place& place) {
-    if (place.priority < min_priority) return true;
-    if (const auto known = verdicts.find(place.needs); known != verdicts.end())
-      return !known->second;
+  if (examples_.size() > 2 * places.size() + kSpareExamples) {
+    examples_.clear();
+    crowded_.clear();
+  }
+  std::set<std::string> crowded;
+  const std::string* last_needs = nullptr;
+  std::vector<Place> accepted;
+  for (const Place& place : places) {
     const v1::Job* example = example_of(place);
-    return !example || !(verdicts[place.needs] = accept(*example));
-  });
-  return places;
+    if (!example) continue;
+    if ((last_needs && *last_needs == place.needs) || crowded_[state].contains(place.needs))
+      crowded.insert(place.needs);
+    last_needs = &place.needs;
+    if (place.priority < min_priority) continue;
+    if (!verdicts.contains(place.needs)) verdicts[place.needs] = accept(*example);
+    if (verdicts[place.needs]) accepted.push_back(place);
+  }
+  crowded_[state] = std::move(crowded);
+  return accepted;
 }
 
 JobLine::Standings JobLine::standings(v1::Job::State state, const std::set<std::string>& owners) {

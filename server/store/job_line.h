@@ -48,6 +48,8 @@ class JobLine {
   JobTable& jobs_;
   // A job for each need that has been seen.
   std::unordered_map<std::string, v1::Job> examples_;
+  // Those of them for which several owners have waited.
+  std::map<v1::Job::State, std::set<std::string>> crowded_;
 };
 
 }  // namespace hone::server

@@ -122,5 +122,5 @@ def run_with_engines(folder, command):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=".") as temporary:
+    with tempfile.TemporaryDirectory() as temporary:
         sys.exit(run_with_engines(Path(temporary).resolve(), sys.argv[1:]))

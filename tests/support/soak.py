@@ -5,12 +5,14 @@ import collections
 import contextlib
 import os
 import random
+import shutil
 import signal
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
+from support.engines import Engines
 from support.models import counting_rows, make_model
 from support.programs import BIN, Cluster, children, json_lines, outcome_of, write_rows
 
@@ -43,23 +45,38 @@ def make_jobs(folder, steps):
 
 
 class Soak:
+    """With engines, it also restarts the database, cuts off the bucket, and destroys a disk."""
+
     def __init__(self, cluster, seed):
         self.cluster = cluster
         self.random = random.Random(seed)
-        self.workers = [cluster.start_worker(work_dir=f"work-{index}") for index in range(2)]
+        self.workers = [self.start_worker(f"work-{index}") for index in range(2)]
         self.kills = collections.Counter()
 
+    def start_worker(self, folder):
+        return self.cluster.start_worker(work_dir=folder, server=self.cluster.addresses)
+
     def kill_server(self):
-        self.cluster.kill_server()
+        server = self.random.choice([self.cluster, self.cluster.fellow])
+        server.kill_server()
+        if server is not self.cluster:
+            shutil.rmtree(server.data_dir)
         time.sleep(self.random.uniform(0, 0.3))
-        self.cluster.start_server()
+        server.start_server()
+        return True
+
+    def restart(self, engine):
+        """It is often away for longer than a lease."""
+        engine.stop()
+        time.sleep(self.random.uniform(0, 3))
+        engine.start()
         return True
 
     def end_worker(self, number):
         worker = self.workers.pop(self.random.randrange(2))
         worker.send_signal(number)
         worker.wait()
-        self.workers.append(self.cluster.start_worker(work_dir=worker.work_dir.name))
+        self.workers.append(self.start_worker(worker.work_dir.name))
         return True
 
     def kill_trainer(self):
@@ -76,6 +93,9 @@ class Soak:
             "trainer": self.kill_trainer,
             None: lambda: self.end_worker(signal.SIGTERM),
         }
+        if engines := self.cluster.engines:
+            blows["database"] = lambda: self.restart(engines.postgres)
+            blows["bucket"] = lambda: self.restart(engines.s3)
         for victim in self.random.sample(list(blows), len(blows)):
             time.sleep(self.random.uniform(0.1, 2.5))
             if blows[victim]() and victim:
@@ -92,7 +112,7 @@ def watch(cluster, name):
         "--all",
         "--json",
         "--server",
-        cluster.address,
+        cluster.addresses,
     ]
     with (cluster.folder / f"watched-{name}").open("w") as stream:
         watcher = subprocess.Popen(command, stdout=stream)
@@ -102,10 +122,11 @@ def watch(cluster, name):
     return watcher
 
 
-def soak(folder, kills, seed, steps):
+def soak(folder, kills, seed, steps, engines=None):
     """Returns the kills by victim, the interruptions by cause, and the number of jobs."""
     jobs = make_jobs(folder, steps)
-    with contextlib.closing(Cluster(folder, lease_seconds=2, max_attempts=100_000)) as cluster:
+    settings = dict(engines=engines, lease_seconds=2, max_attempts=100_000)
+    with contextlib.closing(Cluster(folder, **settings)) as cluster:
         storm = Soak(cluster, seed)
         twins = [outcome_of(cluster, name) for name in [cluster.submit(**keys) for keys in jobs]]
 
@@ -131,8 +152,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shared", action="store_true", help="two servers, PostgreSQL and S3")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        killed, causes, count = soak(Path(temporary), options.kills, options.seed, steps=600)
+    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
+        folder = Path(temporary)
+        shared = (
+            stack.enter_context(contextlib.closing(Engines(folder))) if options.shared else None
+        )
+        killed, causes, count = soak(folder, options.kills, options.seed, 600, shared)
     print(f"kills: {dict(killed)}\ninterruptions: {dict(causes)}")
     print(f"all {count} jobs ended with their twins' bytes and logs")

@@ -20,7 +20,7 @@ spec:
         serverAddress: http://prometheus.hone.svc:9090
         # One worker a job. KEDA subtracts the workers that it has started, so running jobs count,
         # and a job is PREPARING until it has had a worker.
-        query: sum(hone_jobs{state=~"PREPARING|QUEUED|RUNNING"})
+        query: sum(max by (state) (hone_jobs{state=~"PREPARING|QUEUED|RUNNING"}))
         threshold: "1"
         ignoreNullValues: "false"
 ---

@@ -15,7 +15,7 @@ kind: StatefulSet
 metadata:
   name: server
 spec:
-  # One server owns the database. Never more.
+  # One server owns this volume; ../two-servers has more.
   replicas: 1
   serviceName: server
   selector:

@@ -1,23 +1,29 @@
 // Loads a real hone-server over loopback, and prints its figures beside their targets. The server,
 // the simulated workers and the watchers share the machine. docs/performance.md has the method.
+#include <spdlog/spdlog.h>
+
 #include <atomic>
+#include <deque>
 #include <random>
+#include <set>
 #include <thread>
 
+#include "bench/server/processor_time.h"
+#include "bench/server/simulated_worker.h"
+#include "bench/server/stored_jobs.h"
 #include "client/client.h"
 #include "common/base/hash.h"
 #include "common/base/machine.h"
 #include "common/base/process.h"
 #include "common/base/program.h"
+#include "common/base/stop.h"
 #include "common/base/stopwatch.h"
 #include "common/net/http.h"
 #include "hone/v1/worker_service.grpc.pb.h"
+#include "server/base/file_limit.h"
 
 namespace hone::bench {
 namespace {
-
-using namespace std::chrono_literals;
-using Workers = v1::WorkerService::Stub;
 
 struct Flags {
   int jobs = 100'000;
@@ -27,6 +33,11 @@ struct Flags {
   int seconds = 20;
   std::int64_t checkpoint_bytes = std::int64_t{2} << 30;
   int steps = 1'000'000;
+  int fleet = 0;
+  std::string database;
+  std::string blob_store;
+  std::vector<std::string> parts = {"calls", "events", "page", "costs", "checkpoint"};
+  int second_port = 7397;
   int port = 7399;
   int http_port = 7398;
   bool secure = false;
@@ -46,71 +57,18 @@ void print_times(const char* subject, std::vector<double> seconds, int target_ms
       subject, at(0.5), at(0.99), at(1), target_ms);
 }
 
-class SimulatedWorker {
- public:
-  SimulatedWorker(const client::Endpoint& endpoint, int number)
-      : connection_(endpoint.address, endpoint.credentials, 10s),
-        stub_(v1::WorkerService::NewStub(connection_.channel())) {
-    identity_.set_name(fmt::format("workers/simulated-{}", number));
-    identity_.add_devices()->set_id("cpu");
+// Of the programs that serve, for each of `count` things that `work` does.
+void print_cost(const char* subject, double count, const std::function<void()>& work) {
+  std::map<std::string, double> before = processor_seconds();
+  work();
+  std::map<std::string, double> after = processor_seconds();
+  fmt::print("{:18} costs", subject);
+  for (const char* program : {"hone-server", "postgres", "minio"}) {
+    if (after.contains(program))
+      fmt::print("  {:9.3f} ms of {}", 1000 * (after[program] - before[program]) / count, program);
   }
-
-  void claim(bool with_device) {
-    v1::ClaimJobRequest request;
-    *request.mutable_worker() = identity_;
-    if (with_device) *request.mutable_device() = identity_.devices(0);
-    request.set_request_id(random_id());
-    claim_ = connection_.call(*stub_, &Workers::ClaimJob, request);
-    if (!claim_.has_job()) fail(Code::kInternal, "a claim got no job");
-    sent_ = 0;
-  }
-
-  // Its inputs serve as what it has made.
-  void finish() const {
-    v1::FinishLeaseRequest request;
-    *request.mutable_lease() = claim_.lease();
-    *request.mutable_files() = claim_.job().inputs();
-    connection_.call(*stub_, &Workers::FinishLease, request);
-  }
-
-  void report(const std::vector<v1::Event>& events) {
-    v1::ReportProgressRequest request;
-    *request.mutable_lease() = claim_.lease();
-    request.set_first_index(std::exchange(sent_, sent_ + std::ssize(events)));
-    request.set_step(sent_);
-    request.mutable_events()->Add(events.begin(), events.end());
-    connection_.call(*stub_, &Workers::ReportProgress, request);
-  }
-
-  // Takes a step at every `interval` from `start` on, and reports as hone-worker does. Each event's
-  // `seconds` is when its step ended, on `clock`.
-  void train(const Stopwatch& clock, double start, double interval, std::int64_t steps) {
-    while (sent_ < steps) {
-      std::vector<v1::Event> events;
-      for (std::int64_t step = sent_ + 1;
-           step <= steps && start + step * interval <= clock.seconds(); ++step) {
-        v1::Event::Metrics& metrics = *events.emplace_back().mutable_metrics();
-        metrics.set_step(step);
-        metrics.set_seconds(start + step * interval);
-        metrics.set_loss(1.0 / step);
-        metrics.set_grad_norm(1.5);
-        metrics.set_learning_rate(1e-4);
-      }
-      if (!events.empty()) report(events);
-      std::this_thread::sleep_for(rpc::kPauseBetweenReports);
-    }
-  }
-
-  const v1::Lease& lease() const { return claim_.lease(); }
-  rpc::Transfers transfers() const { return rpc::Transfers(connection_, lease().id()); }
-
- private:
-  rpc::Connection connection_;
-  std::unique_ptr<Workers> stub_;
-  v1::Worker identity_;
-  v1::ClaimJobResponse claim_;
-  std::int64_t sent_ = 0;
-};
+  fmt::print("\n");
+}
 
 class Bench {
  public:
@@ -121,42 +79,107 @@ class Bench {
     const auto credentials = [&](const char* name) {
       return flags.secure ? (secrets / name).string() : "";
     };
-    const std::string address = fmt::format("127.0.0.1:{}", flags.port);
     if (flags.secure) ::setenv("SSL_CERT_FILE", (secrets / "admin" / "ca.crt").c_str(), 1);
-    admin_ = {address, rpc::Credentials::read(credentials("admin"))};
-    worker_ = {address, rpc::Credentials::read(credentials("worker"))};
-    server_.emplace(
-        program, std::vector<std::string>{"--data_dir", folder_.path() / "data", "--listen",
-                                          address, "--metrics_listen", "none", "--http_listen",
-                                          http_address(), "--lease_seconds", "600", "--log_level",
-                                          "warning", "--credentials", credentials("server")});
+    const Stopwatch watch;
+    store_jobs({folder_.path() / "data", flags.database, flags.blob_store}, flags.jobs);
+    fmt::print("stored {} jobs in {:.0f} s\n", flags.jobs, watch.seconds());
 
-    const rpc::Connection connection(address, admin_.credentials, 10s);
-    connection_.emplace(connection);
-    jobs_ = v1::JobService::NewStub(connection.channel());
+    std::string addresses = start_server("data", flags.port, http_address(), credentials("server"));
+    if (!flags.database.empty() && !flags.blob_store.empty())
+      addresses += "," + start_server("second", flags.second_port, "none", credentials("server"));
+    admin_ = {addresses, rpc::Credentials::read(credentials("admin"))};
+    worker_ = {addresses, rpc::Credentials::read(credentials("worker"))};
+    for (const auto address : absl::StrSplit(addresses, ','))
+      rpc::Connection(std::string(address), admin_.credentials, 60s)
+          .call(&v1::AccessService::Stub::GetCaller, v1::GetCallerRequest());
+    const rpc::Connection& connection = connection_.emplace(addresses, admin_.credentials, 10s);
     write_file(folder_.path() / "rows", "{}");
     rows_ = describe_file(folder_.path() / "rows", "train_file/rows");
     rpc::Transfers(connection).upload(folder_.path() / "rows", rows_);
   }
 
-  // Half have ended. The others wait at a high priority for workers that are not there, so every
-  // claim must get past them.
-  void store_jobs() const {
+  // All its workers claim at once. Each then does what a hone-worker does amid a long step: it
+  // beats every second, announces itself every five, and waits for a job to prepare.
+  void time_calls_beside_fleet() const {
+    std::vector<SimulatedWorker> fleet;
+    fleet.reserve(flags_.fleet);
+    for (int number = 0; number < flags_.fleet; ++number)
+      prepare(fleet.emplace_back(worker_, "fleet", number), "fleet");
     const Stopwatch watch;
-    std::atomic<int> next = 0;
-    in_threads(32, [&](int) {
-      const client::Client client(admin_);
-      for (int index = 0; (index = next++) < flags_.jobs;) {
-        const v1::Job job = submit(fmt::format("absent-{}", index % 20));
-        if (index % 2 == 0) client.cancel(job.name());
+    in_threads(flags_.fleet, [&](int number) { fleet[number].claim(true); });
+    std::set<std::string> claimed;
+    for (const SimulatedWorker& worker : fleet) claimed.insert(worker.lease().job());
+    if (claimed.size() != fleet.size()) fail(Code::kInternal, "a job was claimed twice");
+    if (!fleet.empty())
+      fmt::print("{} workers claimed as many jobs at once, each once, in {:.1f} s\n", fleet.size(),
+                 watch.seconds());
+
+    std::vector<std::jthread> threads;
+    for (int number = 0; number < flags_.fleet; ++number) {
+      threads.emplace_back([&, number](const std::stop_token& stop) {
+        sleep_for(1000ms * number / flags_.fleet, stop);
+        for (int beat = number; sleep_for(1s, stop); ++beat) {
+          fleet[number].report({});
+          if (beat % 5 == 0) fleet[number].announce(false);
+        }
+      });
+      threads.emplace_back([&, number](const std::stop_token& stop) {
+        try {
+          for (sleep_for(10'000ms * number / flags_.fleet, stop); true;)
+            fleet[number].ask(false, stop);
+        } catch (const Error& error) {
+          if (error.code() != Code::kCancelled) throw;
+        }
+      });
+    }
+    if (!fleet.empty())
+      std::this_thread::sleep_for(std::min(10s, std::chrono::seconds(flags_.seconds)));
+    time_calls();
+    for (std::jthread& thread : threads) thread.request_stop();
+    threads.clear();
+    for (const SimulatedWorker& worker : fleet) worker.finish();
+  }
+
+  void measure_costs() const {
+    constexpr int kEventsAReport = 100;
+    constexpr int kFiles = 8;
+    SimulatedWorker worker = start_attempt(0);
+    const auto repeat = [](int count, const std::function<void()>& call) {
+      return [=] {
+        for (int round = 0; round < count; ++round) call();
+      };
+    };
+    std::int64_t step = 0;
+    const auto report_steps = [&](int count) {
+      std::vector<v1::Event> events(count);
+      for (v1::Event& event : events) event.mutable_metrics()->set_step(++step);
+      worker.report(events);
+    };
+    const auto save = [&] {
+      v1::Event event;
+      event.mutable_checkpoint()->set_step(++step);
+      event.mutable_checkpoint()->set_interim(true);
+      for (int number = 0; number < kFiles; ++number) {
+        const fs::path file = folder_.path() / "small";
+        File::for_writing(file).write(0, random_id());
+        worker.transfers().upload(file, *event.mutable_checkpoint()->add_files() =
+                                            describe_file(file, std::to_string(number)));
       }
-    });
-    fmt::print("stored {} jobs in {:.0f} s\n", flags_.jobs, watch.seconds());
+      worker.report({event});
+    };
+    const int rounds = flags_.rounds;
+    const int fewer = rounds / 20 + 1;
+    print_cost("a heartbeat", rounds, repeat(rounds, [&] { worker.report({}); }));
+    print_cost("a step's report", rounds, repeat(rounds, [&] { report_steps(1); }));
+    print_cost("an event in bulk", fewer * kEventsAReport,
+               repeat(fewer, [&] { report_steps(kEventsAReport); }));
+    print_cost("a tiny checkpoint", fewer, repeat(fewer, save));
+    worker.finish();
   }
 
   void time_calls() const {
     const client::Client client(admin_);
-    SimulatedWorker worker(worker_, 0);
+    SimulatedWorker worker(worker_, "timed", 0);
     std::map<std::string, std::vector<double>> times;
     const auto time = [&](const char* name, const std::function<void()>& call) {
       const Stopwatch watch;
@@ -164,7 +187,7 @@ class Bench {
       times[name].push_back(watch.seconds());
     };
     for (int round = 0; round < flags_.rounds; ++round) {
-      time("submit", [&] { submit(""); });
+      time("submit", [&] { submit("timed"); });
       for (const bool with_device : {false, true}) {
         time("claim", [&] { worker.claim(with_device); });
         worker.finish();
@@ -259,18 +282,45 @@ class Bench {
         describe_file(file, "weights");
 
     const Stopwatch up;
-    worker.transfers().upload(file, weights);
-    worker.report({event});
+    print_cost("a GiB of weights", static_cast<double>(weights.size_bytes()) / (1 << 30), [&] {
+      worker.transfers().upload(file, weights);
+      worker.report({event});
+    });
     const double up_seconds = up.seconds();
     const Stopwatch down;
     client::Client(admin_).download(event.checkpoint().files(), folder_.path() / "downloaded");
     fmt::print("{} MiB up in {:.1f} s and down in {:.1f} s, both verified and synced\n",
                weights.size_bytes() >> 20, up_seconds, down.seconds());
-    fmt::print("the server's peak memory over all of this: {} MiB   (target: under 200 MiB)\n",
-               peak_resident_bytes(std::to_string(server_->id())) >> 20);
+    worker.finish();
+  }
+
+  void print_memory() const {
+    for (const Process& server : servers_) {
+      fmt::print("a server's peak memory: {} MiB   (target without a fleet: under 200 MiB)\n",
+                 peak_resident_bytes(std::to_string(server.id())) >> 20);
+    }
   }
 
  private:
+  // Returns its address.
+  std::string start_server(const std::string& folder, int port, const std::string& http,
+                           const std::string& credentials) {
+    std::string address = fmt::format("127.0.0.1:{}", port);
+    servers_.emplace_back(
+        sibling_program("hone-server"),
+        std::vector<std::string>{"--data_dir",       folder_.path() / folder,
+                                 "--listen",         address,
+                                 "--metrics_listen", "none",
+                                 "--http_listen",    http,
+                                 "--log_level",      "warning",
+                                 "--credentials",    credentials,
+                                 "--database",       flags_.database,
+                                 "--blob_store",     flags_.blob_store,
+                                 "--signed_urls",    "always",
+                                 "--lease_seconds",  flags_.fleet > 0 ? "60" : "600"});
+    return address;
+  }
+
   std::string http_address() const { return fmt::format("127.0.0.1:{}", flags_.http_port); }
 
   net::Response fetch(const std::string& path, const std::string& body = "") const {
@@ -291,27 +341,29 @@ class Bench {
     v1::JobSpec& spec = *request.mutable_job()->mutable_spec();
     spec.set_model_name_or_path("owner/model");
     spec.set_train_file("rows");
-    if (!label.empty()) spec.add_worker_labels(label);
-    spec.set_priority(label.empty() ? 0 : 1);
-    return connection_->call(*jobs_, &v1::JobService::Stub::SubmitJob, request);
+    spec.add_worker_labels(label);
+    return connection_->call(&v1::JobService::Stub::SubmitJob, request);
+  }
+
+  void prepare(SimulatedWorker& worker, const std::string& label) const {
+    submit(label);
+    worker.claim(false);
+    worker.finish();
   }
 
   SimulatedWorker start_attempt(int number) const {
-    SimulatedWorker worker(worker_, number);
-    submit("");
-    worker.claim(false);
-    worker.finish();
+    SimulatedWorker worker(worker_, "training", number);
+    prepare(worker, "training");
     worker.claim(true);
     return worker;
   }
 
   const Flags& flags_;
   TemporaryFolder folder_;
-  std::optional<Process> server_;
+  std::deque<Process> servers_;
   client::Endpoint admin_;
   client::Endpoint worker_;
   std::optional<rpc::Connection> connection_;
-  std::unique_ptr<v1::JobService::Stub> jobs_;
   v1::File rows_;
 };
 
@@ -330,19 +382,34 @@ int main(int argc, char** argv) {
   app.add_option("--seconds", flags.seconds, "How long they train");
   app.add_option("--checkpoint_size", flags.checkpoint_bytes, "The file to send and fetch")
       ->transform(hone::as_bytes());
+  app.add_option("--fleet", flags.fleet,
+                 "Simulated workers that hold jobs while the calls are timed");
+  app.add_option("--database", flags.database, "As for hone-server; the jobs stay in it");
+  app.add_option("--blob_store", flags.blob_store, "The same. With both, there are two servers");
+  app.add_option("--parts", flags.parts, "What to measure")
+      ->delimiter(',')
+      ->check(CLI::IsMember(std::vector(flags.parts)));
   app.add_option("--port", flags.port, "A free port for the server");
   app.add_option("--http_port", flags.http_port, "Another");
+  app.add_option("--second_port", flags.second_port, "And one for a second server");
   app.add_option("--steps", flags.steps, "In the log that the page's calls read");
   app.add_flag("--secure", flags.secure, "With TLS and tokens");
   return hone::run_program(app, argc, argv, [&] {
     hone::rpc::set_up_grpc();
     std::setvbuf(stdout, nullptr, _IOLBF, 0);
-    const hone::bench::Bench bench(flags);
-    bench.store_jobs();
-    bench.time_calls();
-    bench.stream_events();
-    bench.time_page();
-    bench.move_checkpoint();
+    spdlog::set_level(spdlog::level::warn);
+    // Each simulated worker has connections of its own.
+    hone::server::raise_file_limit();
+    using hone::bench::Bench;
+    const std::map<std::string, void (Bench::*)() const> parts = {
+        {"calls", &Bench::time_calls_beside_fleet},
+        {"events", &Bench::stream_events},
+        {"page", &Bench::time_page},
+        {"costs", &Bench::measure_costs},
+        {"checkpoint", &Bench::move_checkpoint}};
+    const Bench bench(flags);
+    for (const std::string& name : flags.parts) std::invoke(parts.at(name), bench);
+    bench.print_memory();
     return 0;
   });
 }
