@@ -150,7 +150,7 @@ v1::Job Client::watch(const std::string& job, bool follow,
   request.set_after_sequence(after_sequence);
   request.set_stop_at_end(!follow);
   const auto run = [&](rpc::Connection::Attempt& attempt) {
-    Jobs stub(attempt.channel);
+    auto& stub = attempt.stubs.get<Jobs>();
     const auto stream = stub.WatchJob(&attempt.context, request);
     for (v1::WatchJobResponse news; stream->Read(&news); attempt.progressed()) {
       if (!news.events().empty()) request.set_after_sequence(news.events().rbegin()->sequence());
@@ -186,7 +186,7 @@ void Client::serve_as_scorer(const std::string& job,
   bool is_ready = false;
   patient.repeat(
       [&](rpc::Connection::Attempt& attempt) {
-        Jobs stub(attempt.channel);
+        auto& stub = attempt.stubs.get<Jobs>();
         const auto stream = stub.WatchRollouts(&attempt.context, request);
         for (v1::WatchRolloutsResponse news; stream->Read(&news); attempt.progressed()) {
           if (!std::exchange(is_ready, true)) on_ready();

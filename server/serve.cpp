@@ -77,6 +77,7 @@ std::unique_ptr<grpc::Server> start_grpc(const std::string& address,
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 10 * rpc::kKeepaliveMs);
   // gRPC would otherwise end a thread after nearly every call, and start one for the next.
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 256);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   builder.SetMaxReceiveMessageSize(limits::kRequestBytes);
   int port = 0;
   builder.AddListeningPort(address, security, &port);

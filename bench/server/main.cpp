@@ -213,8 +213,9 @@ class Bench {
     in_threads(3 * flags_.workers, [&](int index) {
       SimulatedWorker& worker = workers[index % flags_.workers];
       if (index >= 2 * flags_.workers) {
-        std::this_thread::sleep_for(rpc::kPauseBetweenReports * (index % flags_.workers) /
-                                    flags_.workers);
+        std::this_thread::sleep_for(1s * (kTimeToConnect - clock.seconds()) +
+                                    rpc::kPauseBetweenReports * (index % flags_.workers) /
+                                        flags_.workers);
         worker.train(clock, kTimeToConnect, interval, steps);
         return worker.finish();
       }

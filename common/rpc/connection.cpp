@@ -37,6 +37,9 @@ std::shared_ptr<grpc::Channel> open_channel(const std::string& address,
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A proxy that is set for the Hub is not the way to the server.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // Connection repeats calls itself, and nothing reads these statistics. Both cost each call time.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   arguments.SetMaxReceiveMessageSize(-1);
   const auto security =
       uses_tls
@@ -66,7 +69,8 @@ Connection::Connection(const std::string& addresses, const Credentials& credenti
   for (const std::string& address : split_addresses(addresses)) {
     const bool uses_tls = !credentials.authority.empty() || !credentials.certificate.empty() ||
                           (!token_.empty() && !is_local(address));
-    servers_->all.push_back({address, uses_tls, open_channel(address, credentials, uses_tls)});
+    servers_->all.push_back(
+        {address, uses_tls, std::make_unique<Stubs>(open_channel(address, credentials, uses_tls))});
   }
   // Callers that have the same list spread over it.
   servers_->current = std::random_device()() % servers_->all.size();
@@ -108,7 +112,7 @@ std::size_t Connection::choose_server(const std::stop_token& stop) const {
   for (bool is_connecting = all.size() > 1; std::exchange(is_connecting, false);) {
     for (std::size_t step = 0, first = servers_->current; step < all.size(); ++step) {
       const std::size_t at = (first + step) % all.size();
-      grpc::Channel& channel = *all[at].channel;
+      grpc::Channel& channel = *all[at].stubs->channel;
       if (channel.GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_TRANSIENT_FAILURE) continue;
       if (channel.WaitForConnected(std::chrono::system_clock::now() + 100ms))
         return servers_->current = at;
@@ -132,7 +136,7 @@ void Connection::repeat(const std::function<grpc::Status(Attempt&)>& run,
     std::size_t chosen = choose_server(stop);
     throw_if_stopped(stop);
     const Server& server = servers_->all[chosen];
-    Attempt attempt{.channel = server.channel, .progressed = progressed};
+    Attempt attempt{.stubs = *server.stubs, .progressed = progressed};
     if (!token_.empty()) attempt.context.AddMetadata("authorization", "Bearer " + token_);
     const std::stop_callback cancel(stop, [&] { attempt.context.TryCancel(); });
     const grpc::Status status = run(attempt);
@@ -156,8 +160,8 @@ void Connection::repeat(const std::function<grpc::Status(Attempt&)>& run,
     // gRPC gets on with a new connection only while a thread waits on the channel; a plain sleep
     // would leave that to a timer of 5 s, which can be longer than a lease.
     for (const Server& each : servers_->all)
-      each.channel->WaitForConnected(std::chrono::system_clock::now() +
-                                     200ms / std::ssize(servers_->all));
+      each.stubs->channel->WaitForConnected(std::chrono::system_clock::now() +
+                                            200ms / std::ssize(servers_->all));
     sleep_for(has_answered ? 200ms : 10ms, stop);
   }
 }

@@ -5,10 +5,13 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <typeindex>
 #include <vector>
 
 #include "common/base/error.h"
@@ -20,7 +23,7 @@ inline constexpr const char* kDefaultAddress = "127.0.0.1:7373";
 // Both ends must agree on this, or the server takes a quiet stream's pings for abuse.
 inline constexpr int kKeepaliveMs = 30'000;
 // Each report of a worker is a synced commit on the server, so fast steps are sent together.
-inline constexpr std::chrono::milliseconds kPauseBetweenReports{40};
+inline constexpr std::chrono::milliseconds kPauseBetweenReports{60};
 
 // For a program to call before anything else of gRPC, whose log then goes to ours at the level
 // debug.
@@ -35,10 +38,30 @@ class Connection {
  public:
   using Seconds = std::chrono::duration<double>;
 
+  // One server's stubs, each made when it is first needed.
+  class Stubs {
+   public:
+    explicit Stubs(std::shared_ptr<grpc::Channel> to) : channel(std::move(to)) {}
+
+    template <class Stub>
+    Stub& get() {
+      const std::lock_guard lock(mutex_);
+      std::shared_ptr<void>& made = by_type_[typeid(Stub)];
+      if (!made) made = std::make_shared<Stub>(channel);
+      return *static_cast<Stub*>(made.get());
+    }
+
+    const std::shared_ptr<grpc::Channel> channel;
+
+   private:
+    std::mutex mutex_;
+    std::map<std::type_index, std::shared_ptr<void>> by_type_;
+  };
+
   // One try of a call.
   struct Attempt {
     grpc::ClientContext context;
-    std::shared_ptr<grpc::Channel> channel;
+    Stubs& stubs;
     // To be run if it gets somewhere, which renews the patience.
     std::function<void()> progressed;
   };
@@ -62,7 +85,7 @@ class Connection {
     Response response;
     const auto run = [&](Attempt& attempt) {
       attempt.context.set_deadline(std::chrono::system_clock::now() + deadline_);
-      return (Stub(attempt.channel).*method)(&attempt.context, request, &response);
+      return (attempt.stubs.get<Stub>().*method)(&attempt.context, request, &response);
     };
     repeat(run, stop);
     return response;
@@ -72,7 +95,7 @@ class Connection {
   struct Server {
     std::string address;
     bool uses_tls;
-    std::shared_ptr<grpc::Channel> channel;
+    std::unique_ptr<Stubs> stubs;
   };
   struct Servers {
     std::vector<Server> all;

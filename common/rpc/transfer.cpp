@@ -67,7 +67,7 @@ bool Transfers::send_rest(const fs::path& local, const v1::File& file,
     chunk.set_lease_id(lease_id_);
     chunk.set_size_bytes(file.size_bytes());
     chunk.set_offset(std::min(blob.received_bytes(), file.size_bytes()));
-    v1::BlobService::Stub stub(attempt.channel);
+    auto& stub = attempt.stubs.get<v1::BlobService::Stub>();
     const auto writer = stub.WriteBlob(&attempt.context, &blob);
     do {
       chunk.set_data(source.read(
@@ -112,7 +112,7 @@ void Transfers::fetch_rest(const v1::File& file, const File& partial, bool takes
     request.set_offset(partial.size());
     request.set_takes_url(takes_url && tries_bucket());
     url.clear();
-    v1::BlobService::Stub stub(attempt.channel);
+    auto& stub = attempt.stubs.get<v1::BlobService::Stub>();
     const auto reader = stub.ReadBlob(&attempt.context, request);
     for (v1::ReadBlobResponse chunk; reader->Read(&chunk); attempt.progressed()) {
       partial.append(chunk.data());

@@ -145,6 +145,7 @@ bool BucketUpload::write(std::int64_t offset, std::string_view bytes) {
     while (!bytes.empty()) {
       const std::int64_t whole = size_of_part(start_ / part_bytes() + 1);
       const std::string_view fitting = bytes.substr(0, whole - staging_.tail.size());
+      staging_.tail.reserve(whole);
       staging_.tail.append(fitting);
       bytes.remove_prefix(fitting.size());
       if (is_in_parts() && std::ssize(staging_.tail) == whole) send_tail();

@@ -123,15 +123,16 @@ void answer(const Call& call, const v1::WatchJobRequest& request,
   const JobId id = queue.id_of(request.name());
   Bus::Subscription news(call.server.bus, id);
   std::int64_t cursor = request.after_sequence();
-  for (std::string last_sent;; call.require_present()) {
+  for (std::optional<v1::WatchJobResponse> last;; call.require_present()) {
     auto [response, is_complete] = queue.read_log(id, cursor);
     drop_bulk(*response.mutable_job());
-    const std::string job = canonical_bytes(response.job());
-    const bool changed = std::exchange(last_sent, job) != job;
     if (!response.events().empty()) cursor = response.events().rbegin()->sequence();
-    if (changed || !response.events().empty()) send(response);
+    if (!response.events().empty() || !last ||
+        canonical_bytes(response.job()) != canonical_bytes(last->job()))
+      send(response);
+    last = std::move(response);
     if (!is_complete) continue;
-    if (request.stop_at_end() || is_final(response.job().state())) return;
+    if (request.stop_at_end() || is_final(last->job().state())) return;
     news.wait_for(kQuietLook);
   }
 }

@@ -27,6 +27,7 @@ class JobChange {
       : tables_(tables), blobs_(blobs), record_(std::move(record)) {}
 
   const JobRecord& record() const { return record_; }
+  JobRecord take_record() && { return std::move(record_); }
   const Effects& effects() const { return effects_; }
 
   // What users ask for. Asking again changes nothing.

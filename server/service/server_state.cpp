@@ -131,14 +131,15 @@ std::optional<JobRecord> ServerState::change(
         before = find(tables);
         if (!before) return;
         edit(change.emplace(tables, blobs, *before));
-        const bool edited = canonical_bytes(change->record()) != canonical_bytes(*before);
+        const bool edited = !change->effects().events.empty() ||
+                            canonical_bytes(change->record()) != canonical_bytes(*before);
         if (edited) tables.jobs.update(change->record(), &*before);
         changed = edited || change->effects().deleted;
       },
       [&] {
         if (changed) announce(*before, *change);
       });
-  return change ? std::optional(change->record()) : std::nullopt;
+  return change ? std::optional(std::move(*change).take_record()) : std::nullopt;
 }
 
 void ServerState::announce(const JobRecord& before, const JobChange& change) {

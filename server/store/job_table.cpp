@@ -59,9 +59,12 @@ std::optional<Bytes> outline_of(const JobRecord& record) {
   return Bytes{outline.SerializeAsString()};
 }
 
-auto moving_columns(const JobRecord& record) {
-  return std::tuple(record.job().state(), needs_of(record.job()),
-                    outline_of(record).value_or(Bytes()).data);
+// Whether a column changes. What a job needs changes only with its state.
+bool has_moved(const JobRecord& before, const JobRecord& after) {
+  const auto is_done = &RankAssignment::done;
+  return before.job().state() != after.job().state() || before.lease_id() != after.lease_id() ||
+         before.job().stopping() != after.job().stopping() ||
+         !std::ranges::equal(before.replicas(), after.replicas(), {}, is_done, is_done);
 }
 
 // The conditions of a WHERE, and their values.
@@ -149,7 +152,7 @@ void JobTable::describe(const v1::Job& job) {
 void JobTable::update(const JobRecord& record, const JobRecord* before) {
   const v1::Job& job = record.job();
   const JobId id = job_id(job.name());
-  if (before && moving_columns(*before) == moving_columns(record))
+  if (before && !has_moved(*before, record))
     return database_.run("UPDATE jobs SET record = ? WHERE id = ?", record, id);
   database_.run(
       "UPDATE jobs SET (record, state, lease_id, claim_id, lease, needs, end_time) = "
