@@ -123,6 +123,7 @@ def test_a_backup_takes_only_what_is_new_and_never_replaces_anything_else(tmp_pa
         return server_command("backup", **keys).stderr
 
     assert "is a backup of" in refusal(data_dir=tmp_path / "monday", output_dir=copy)
+    assert "of another database" in refusal(data_dir=cluster.add_server().data_dir, output_dir=copy)
     assert "is not empty" in refusal(data_dir=copy, output_dir=cluster.data_dir)
     # What is damaged since is still whole in the backup.
     flip_a_byte(cluster.data_dir / "blobs" / kept.inputs[0].sha256)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from support.api import Api
 from support.programs import eventually, hone, write_rows
 from support.web import chromium, fetch, make_chatter, said, secret_of
 
@@ -262,3 +263,16 @@ def test_tokens_workers_and_what_each_role_sees(page, start_cluster, job):
     click(page, "Revoke token 2")
     click(page, "Revoke token")
     expect(page.locator(".pill")).to_have_text(["Revoked", "Revoked", "Active"])
+
+
+def test_a_shared_job_can_be_fetched_and_tried_but_not_changed(page, start_cluster):
+    cluster = start_cluster(secure=True)
+    name = Api(cluster, cluster.add_user("ada")).submit().name
+    worker = Api(cluster, "worker")
+    worker.finish(worker.start_attempt())
+    cluster.hone("share", name, cluster.add_user("bob"), user="ada")
+    visit(page, cluster, name)
+    sign_in(page, secret_of(cluster, "bob"))
+    expect(page.get_by_text("ada · shared with bob")).to_be_visible()
+    expect(page.get_by_role("link", name="Try it")).to_be_visible()
+    expect(page.get_by_role("button", name="Delete")).to_have_count(0)

@@ -10,16 +10,19 @@
 namespace hone::server {
 namespace {
 
-// Only what `backup` has made of this very source is ever replaced.
-void claim_folder(const fs::path& copy, const std::string& source) {
+// Only what `backup` has made of this very database is ever replaced. An empty one that has taken
+// the place of a lost one must not wipe out its backup.
+void claim_folder(const fs::path& copy, const Location& location, Store& source) {
+  const auto identity =
+      source.read([](Tables& tables) { return tables.settings.get(setting::kIdentity); });
+  const std::string name = identity.value_or(fs::weakly_canonical(location.folder).string());
   const fs::path mark = copy / kBackupMark;
   if (!fs::exists(mark)) {
     require_new_or_empty(copy);
-    return write_json(mark, {{"source", source}});
+    return write_json(mark, {{"source", name}});
   }
-  const std::string earlier = Fields(read_optional_json(mark), mark).require<std::string>("source");
-  if (earlier != source)
-    refuse("{} is a backup of {}; choose another folder", copy.string(), earlier);
+  if (Fields(read_optional_json(mark), mark).require<std::string>("source") != name)
+    refuse("{} is a backup of another database; choose another folder", copy.string());
 }
 
 void copy_database(Store& source, const fs::path& folder) {
@@ -28,6 +31,7 @@ void copy_database(Store& source, const fs::path& folder) {
   SqliteStore(folder, SecretKey(folder / kSecretKeyFile)).write([&](Tables& tables) {
     if (!local) source.read([&](Tables& from) { copy_tables(from, tables); });
     tables.objects.clear();
+    tables.settings.set(setting::kIdentity, random_id());
     tables.settings.set(setting::kBlobs, setting::kBlobsBeside);
   });
 }
@@ -56,12 +60,10 @@ void require_new_or_empty(const fs::path& folder) {
 // that only the old one had.
 BlobsCopied back_up(const Location& location, const fs::path& copy) {
   const Engines source(location);
-  const bool is_one_folder = location.database.empty() && location.blob_store.empty();
   if (!fs::exists(copy / kBackupMark)) require_new_or_empty(copy);
   const File lock = File::for_reading(make_private_folder(copy));
   if (!lock.try_lock()) refuse("a server or another backup is using {}", copy.string());
-  claim_folder(copy, is_one_folder ? fs::canonical(location.folder).string()
-                                   : "the service " + source.blobs->identity(false));
+  claim_folder(copy, location, *source.store);
   remove_temporary_folders(copy);
   const auto keeps_blobs = source.store->keep_blobs();
 

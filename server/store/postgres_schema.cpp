@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/base/error.h"
+#include "common/base/hash.h"
 #include "server/store/common_schema.h"
 
 namespace hone::server {
@@ -132,6 +133,7 @@ void prepare_schema(Tables& tables) {
   database.run_script(lasting_tables(kPostgresTypes));
   database.run_script(passing_tables(kPostgresTypes));
   database.run_script(kPostgresFunctions);
+  tables.settings.set(setting::kIdentity, random_id());
   tables.settings.set(setting::kFormat, std::to_string(kFormatVersion));
   spdlog::info("made the tables of format {} in {}", kFormatVersion, database.name());
 }

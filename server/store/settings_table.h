@@ -8,6 +8,8 @@ namespace setting {
 
 // Only in PostgreSQL; SQLite has `user_version`.
 inline constexpr const char* kFormat = "format";
+// Random. It tells a database from a new one in its place, and from a backup of it.
+inline constexpr const char* kIdentity = "identity";
 // The identity of the place that holds this database's blobs.
 inline constexpr const char* kBlobs = "blobs";
 // That of the folder beside an SQLite file.

@@ -4,6 +4,7 @@
 
 #include "common/base/error.h"
 #include "common/base/files.h"
+#include "common/base/hash.h"
 #include "common/base/jobs.h"
 #include "server/store/common_schema.h"
 
@@ -181,6 +182,7 @@ void upgrade_format(Sqlite& database, Tables& tables, const SecretKey& key) {
       database.run_script(kFromFormat2);
       database.run_script(lasting_tables(kSqliteTypes));
       fill_from_format_2(tables, key);
+      tables.settings.set(setting::kIdentity, random_id());
       if (version != 0) tables.settings.set(setting::kBlobs, setting::kBlobsBeside);
       database.run_script(fmt::format("PRAGMA user_version = {}", kFormatVersion));
     });

@@ -23,6 +23,7 @@ export interface Job {
   stopping: string;
   step: number;
   owner: string;
+  readers: string[];
   worker: string;
   create_time: string;
   start_time?: string;

@@ -16,7 +16,7 @@ import {
   titleOf,
 } from "../format";
 import { liveLog } from "../log";
-import { mayChange, poll, type Screen } from "../screen";
+import { isAdmin, mayChange, poll, type Screen } from "../screen";
 import type { Checkpoint, Job, StoredFile } from "../types";
 import {
   button,
@@ -46,7 +46,7 @@ function downloadButton(
   );
 }
 
-function actionsOf(job: Job, refresh: () => void): Child {
+function actionsOf(job: Job, isOwn: boolean, refresh: () => void): Child {
   const id = idOf(job);
   const act = async (rpc: string): Promise<void> => {
     await call(`api/${rpc}`, { name: job.name });
@@ -75,13 +75,16 @@ function actionsOf(job: Job, refresh: () => void): Child {
   const isPausing = job.stopping === "PAUSED";
   const isDone = job.state === "SUCCEEDED";
   const trains = job.kind === "TRAIN";
-  return [
+  const changes = [
     isLive(job) && !isPausing && job.kind !== "CHAT" && button("Pause", () => act("PauseJob")),
     (isPausing || (!isLive(job) && !isDone)) &&
       button("Resume", () => act("ResumeJob"), { class: "primary" }),
     trains && linkButton("Clone", `#/new?clone=${id}`),
     (isLive(job) || job.state === "PAUSED") && button("Cancel", cancel),
     !isLive(job) && button("Delete", remove),
+  ];
+  return [
+    isOwn && changes,
     isDone && downloadButton("Download", { job: Number(id) }, {}),
     isDone &&
       trains &&
@@ -106,6 +109,7 @@ function overviewOf(job: Job): Child {
     kindOf(job),
     textOf(job.spec.model_name_or_path),
     job.owner,
+    job.readers.length > 0 && `shared with ${job.readers.join(", ")}`,
     moment(job.create_time),
   ];
   const origin = job.lineage[0]?.reference;
@@ -199,7 +203,11 @@ export async function jobScreen(screen: Screen): Promise<void> {
     screen.setTitle(`${titleOf(job)} (${capital(job.state.toLowerCase())})`);
     show(
       top,
-      heading([h("span", {}, titleOf(job)), stateOf(job)], mayAct && actionsOf(job, refresh)),
+      heading(
+        [h("span", {}, titleOf(job)), stateOf(job)],
+        mayAct &&
+          actionsOf(job, isAdmin(screen.caller) || job.owner === screen.caller.user, refresh),
+      ),
     );
     show(overview, overviewOf(job));
     show(result, resultOf(job, mayAct));
