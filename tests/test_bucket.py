@@ -1,6 +1,7 @@
 """Blobs in a real S3 server: straight to it and through the server, with breaks and faults."""
 
 import collections
+import concurrent.futures
 import contextlib
 import hashlib
 import os
@@ -16,6 +17,7 @@ from support.api import Api, code_of, describe
 from support.programs import eventually, server_command
 from support.relay import FaultyRelay
 from support.third_party import free_addresses
+from support.web import openai_client
 
 PART = 8 << 20
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -181,6 +183,17 @@ def test_every_request_is_tried_again_after_a_passing_fault(cluster, relay):
     assert call.read(sha256) == content
     assert call.read(call.upload("small", b"small")["sha256"]) == b"small"
     assert len(tries) > 10
+
+
+def test_one_large_file_may_come_over_http_several_times_at_once(cluster):
+    client, content = openai_client(cluster), rows_of(PART + 100)
+
+    def send(_):
+        return client.files.create(file=("rows.jsonl", content), purpose="fine-tune").id
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        ids = list(pool.map(send, range(3)))
+    assert [client.files.content(each).content == content for each in ids] == [True] * 3
 
 
 def test_a_lost_object_is_named_and_mended(tmp_path, cluster, engines):

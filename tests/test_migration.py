@@ -102,6 +102,25 @@ def test_a_migration_goes_on_after_a_break_and_keeps_tokens_shares_and_leases(
     assert "holds other jobs" in refused.stderr
 
 
+def test_a_migration_names_what_it_cannot_take_and_takes_a_mended_file_later(cluster, engines):
+    call, place = Api(cluster), engines.new_place()
+    file = cluster.data_dir / "blobs" / call.submit(b"rows").inputs[0].sha256
+    call("CancelJob", name=call.submit(request_id=os.urandom(2000).hex()).name)
+
+    def refusal():
+        cluster.kill_server()
+        return server_command("migrate", env=engines.env, data_dir=cluster.data_dir, **place).stderr
+
+    assert refusal().endswith("delete them first: 2\n")
+    cluster.start_server()
+    cluster.hone("delete", 2)
+    file.write_bytes(b"r0ws")
+    assert file.name in refusal() and file.name in refusal()
+    file.write_bytes(b"rows")
+    assert "with 1 new file" in run("migrate", engines=engines, data_dir=cluster.data_dir, **place)
+    audit(None, env=engines.env, **place)
+
+
 def test_a_backup_takes_only_what_is_new_and_never_replaces_anything_else(tmp_path, cluster):
     call, copy = Api(cluster), tmp_path / "backup"
     kept, deleted = (call.submit(rows) for rows in (b"kept", b"deleted"))
@@ -130,6 +149,11 @@ def test_a_backup_takes_only_what_is_new_and_never_replaces_anything_else(tmp_pa
     run("backup", data_dir=cluster.data_dir, output_dir=copy)
     audit(copy)
     assert kept.inputs[0].sha256 in refusal(data_dir=cluster.data_dir, output_dir=tmp_path / "new")
+
+    # A new file that is damaged leaves the backup as it was.
+    broken = call.submit(b"broken")
+    flip_a_byte(cluster.data_dir / "blobs" / broken.inputs[0].sha256)
+    assert "the earlier backup is kept" in refusal(data_dir=cluster.data_dir, output_dir=copy)
 
     cluster.kill_server()
     original, cluster.data_dir = cluster.data_dir, copy

@@ -24,6 +24,7 @@ from support.programs import (
     outcome_of,
     server_command,
 )
+from support.relay import Cable
 from support.soak import soak
 from support.third_party import free_addresses
 from support.web import fetch
@@ -140,10 +141,10 @@ def test_a_rolling_restart_fails_no_call_and_followers_miss_nothing(cluster):
 
 def test_a_stopping_server_finishes_its_http_requests(cluster):
     content = os.urandom(1 << 20).hex().encode()
-    head = b'--x\r\nContent-Disposition: form-data; name="%s"%s\r\n\r\n'
+    head = b'--frontier\r\nContent-Disposition: form-data; name="%s"%s\r\n\r\n'
     start = head % (b"purpose", b"") + b"fine-tune\r\n" + head % (b"file", b'; filename="a.jsonl"')
 
-    end = b"\r\n--x--\r\n"
+    end = b"\r\n--frontier--\r\n"
 
     def body():
         yield start + content
@@ -152,7 +153,7 @@ def test_a_stopping_server_finishes_its_http_requests(cluster):
         eventually(lambda: "stopping" in cluster.log())
         yield end
 
-    headers = dict(Content_Type="multipart/form-data; boundary=x")
+    headers = dict(Content_Type="multipart/form-data; boundary=frontier")
     made = fetch(
         cluster, "POST", "/v1/files", body(), **headers, Content_Length=len(start + content + end)
     )
@@ -209,6 +210,56 @@ def test_a_frozen_server_costs_no_lease(start_cluster, engines, job):
         frozen.server.send_signal(signal.SIGCONT)
     cluster.wait_for_step(name, cluster.ask("status", name)["step"] + 1)
     assert interruptions(cluster, name) == []
+
+
+def test_a_server_that_falls_silent_amid_a_write_keeps_no_lock(cluster, engines):
+    call = Api(cluster)
+    name = call.submit().name
+    lease = call.start_attempt()
+    events = [{"message": {"text": "x" * 200_000}}]
+    with contextlib.closing(Cable(engines.postgres.address)) as cable:
+        database = cluster.place["database"].replace(engines.postgres.address, cable.address)
+        cut_off = Api(cluster.add_server(database=database))
+        cable.stalls_in_large_writes = True
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(code_of, lambda: cut_off("ReportProgress", lease=lease, events=events))
+            eventually(lambda: cable.has_stalled)
+            call("ReportProgress", lease=lease, events=events)
+            cut_off.channel.close()
+    assert [event.message.text for event in call.log(name)].count("x" * 200_000) == 1
+
+
+def test_behind_a_load_balancer_callers_leave_a_server_without_its_database(
+    start_cluster, engines, job
+):
+    cluster = start_cluster(engines=engines, lease_seconds=4)
+    with contextlib.closing(Cable(engines.postgres.address)) as cable:
+        database = cluster.place["database"].replace(engines.postgres.address, cable.address)
+        sick = cluster.add_server(database=database)
+        with contextlib.closing(Cable(sick.address)) as balancer:
+            cluster.start_worker(server=balancer.address)
+            name = cluster.submit(
+                **job | dict(max_steps=10**6, save_strategy="no", logging_steps=100)
+            )
+            cluster.wait_for_step(name, 1)
+            with python_client.Client(balancer.address) as client:
+                client.workers()
+                balancer.behind = cluster.address
+                cable.close()
+                assert client.workers()
+            since = time.monotonic()
+            while time.monotonic() < since + 5:
+                cluster.wait_for_step(name, cluster.ask("status", name)["step"] + 1)
+    assert interruptions(cluster, name) == []
+
+
+def test_a_database_that_hangs_shows_in_the_metrics(cluster, engines):
+    with contextlib.closing(Cable(engines.postgres.address)) as cable:
+        database = cluster.place["database"].replace(engines.postgres.address, cable.address)
+        server = cluster.add_server(database=database)
+        cable.has_stalled = True
+        time.sleep(6.5)
+        assert server.scrape()["hone_storage_up"] == 0
 
 
 def test_servers_with_different_keys_refuse_a_hub_token(cluster):

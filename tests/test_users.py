@@ -53,7 +53,10 @@ def test_a_colleague_reads_a_job_and_uses_its_result_and_nothing_more(tmp_path, 
         is_data = file.path.startswith("train_file/")
         assert code_of(lambda file=file: cy.read(file.sha256)) == ("NOT_FOUND" if is_data else "OK")
     assert fetch(cluster, "GET", f"/v1/fine_tuning/jobs/ftjob-{name}", user="cy").status == 200
+    [weights] = [file["sha256"] for file in hers["result"] if file["path"].endswith(".safetensors")]
+    assert cy("GetBlob", name=f"blobs/{weights}").complete
     cluster.hone("delete", name, user="ada")
+    assert code_of(lambda: cy.read(weights)) == "NOT_FOUND"
     assert cluster.ask("jobs", user="cy") == []
 
 

@@ -63,15 +63,31 @@ std::vector<std::string> split_addresses(const std::string& addresses) {
 
 }  // namespace
 
+Connection::Server::Server(std::string address, const Credentials& credentials)
+    : address_(std::move(address)),
+      credentials_(credentials),
+      uses_tls_(!credentials.authority.empty() || !credentials.certificate.empty() ||
+                (!credentials.token.empty() && !is_local(address_))),
+      stubs_(std::make_shared<Stubs>(open_channel(address_, credentials_, uses_tls_))) {}
+
+std::shared_ptr<Connection::Stubs> Connection::Server::stubs() const {
+  const std::lock_guard lock(mutex_);
+  return stubs_;
+}
+
+// If all the servers fail, a whole fleet must not flood them with handshakes.
+void Connection::Server::connect_anew() {
+  const std::lock_guard lock(mutex_);
+  if (since_connected_.seconds() < 1) return;
+  stubs_ = std::make_shared<Stubs>(open_channel(address_, credentials_, uses_tls_));
+  since_connected_ = {};
+}
+
 Connection::Connection(const std::string& addresses, const Credentials& credentials,
                        std::optional<Seconds> patience)
     : addresses_(addresses), token_(credentials.token), patience_(patience) {
-  for (const std::string& address : split_addresses(addresses)) {
-    const bool uses_tls = !credentials.authority.empty() || !credentials.certificate.empty() ||
-                          (!token_.empty() && !is_local(address));
-    servers_->all.push_back(
-        {address, uses_tls, std::make_unique<Stubs>(open_channel(address, credentials, uses_tls))});
-  }
+  for (const std::string& address : split_addresses(addresses))
+    servers_->all.emplace_back(address, credentials);
   // Callers that have the same list spread over it.
   servers_->current = std::random_device()() % servers_->all.size();
 }
@@ -86,7 +102,7 @@ std::string Connection::explain_silence(const Server& server, const std::string&
         addresses_);
   }
   return fmt::format("no server answers at {} {} ({})", addresses_,
-                     server.uses_tls
+                     server.uses_tls()
                          ? "over TLS; its certificate must name that host and be signed by "
                            "ca.crt, and it may want one of ours"
                          : "without TLS; if it uses TLS, pass --credentials",
@@ -101,20 +117,20 @@ Connection Connection::with_patience(std::optional<Seconds> patience) const {
 
 Connection Connection::with_failover_after(Seconds deadline) const {
   Connection copy = *this;
-  if (servers_->all.size() > 1)
-    copy.deadline_ = std::min(deadline_, std::chrono::ceil<std::chrono::milliseconds>(deadline));
+  copy.deadline_ =
+      std::clamp(std::chrono::ceil<std::chrono::milliseconds>(deadline), 1000ms, deadline_);
   return copy;
 }
 
 // A host that is switched off refuses nothing, so a call to it would wait out its whole connect.
 std::size_t Connection::choose_server(const std::stop_token& stop) const {
-  const std::vector<Server>& all = servers_->all;
+  const std::deque<Server>& all = servers_->all;
   for (bool is_connecting = all.size() > 1; std::exchange(is_connecting, false);) {
     for (std::size_t step = 0, first = servers_->current; step < all.size(); ++step) {
       const std::size_t at = (first + step) % all.size();
-      grpc::Channel& channel = *all[at].stubs->channel;
-      if (channel.GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_TRANSIENT_FAILURE) continue;
-      if (channel.WaitForConnected(std::chrono::system_clock::now() + 100ms))
+      const std::shared_ptr<grpc::Channel> channel = all[at].stubs()->channel;
+      if (channel->GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_TRANSIENT_FAILURE) continue;
+      if (channel->WaitForConnected(std::chrono::system_clock::now() + 100ms))
         return servers_->current = at;
       is_connecting = !stop.stop_requested();
     }
@@ -135,8 +151,9 @@ void Connection::repeat(const std::function<grpc::Status(Attempt&)>& run,
   for (;;) {
     std::size_t chosen = choose_server(stop);
     throw_if_stopped(stop);
-    const Server& server = servers_->all[chosen];
-    Attempt attempt{.stubs = *server.stubs, .progressed = progressed};
+    Server& server = servers_->all[chosen];
+    const std::shared_ptr<Stubs> stubs = server.stubs();
+    Attempt attempt{.stubs = *stubs, .progressed = progressed};
     if (!token_.empty()) attempt.context.AddMetadata("authorization", "Bearer " + token_);
     const std::stop_callback cancel(stop, [&] { attempt.context.TryCancel(); });
     const grpc::Status status = run(attempt);
@@ -147,11 +164,12 @@ void Connection::repeat(const std::function<grpc::Status(Attempt&)>& run,
     if (code != grpc::UNAVAILABLE && code != grpc::DEADLINE_EXCEEDED && code != grpc::CANCELLED) {
       throw Error(static_cast<Code>(code), status.error_message());
     }
+    const bool has_answered = attempt.context.GetServerTrailingMetadata().contains(kAnsweredKey);
+    if (has_answered || code == grpc::DEADLINE_EXCEEDED) server.connect_anew();
     servers_->current.compare_exchange_strong(chosen, (chosen + 1) % count);
     if (failures++ == 0) away_since = Clock::now();
     if (failures % count != 0) continue;
 
-    const bool has_answered = attempt.context.GetServerTrailingMetadata().contains(kAnsweredKey);
     const std::string reason =
         has_answered ? status.error_message() : explain_silence(server, status.error_message());
     const auto away = Clock::now() - away_since;
@@ -160,8 +178,8 @@ void Connection::repeat(const std::function<grpc::Status(Attempt&)>& run,
     // gRPC gets on with a new connection only while a thread waits on the channel; a plain sleep
     // would leave that to a timer of 5 s, which can be longer than a lease.
     for (const Server& each : servers_->all)
-      each.stubs->channel->WaitForConnected(std::chrono::system_clock::now() +
-                                            200ms / std::ssize(servers_->all));
+      each.stubs()->channel->WaitForConnected(std::chrono::system_clock::now() +
+                                              200ms / std::ssize(servers_->all));
     sleep_for(has_answered ? 200ms : 10ms, stop);
   }
 }

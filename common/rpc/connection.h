@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -12,9 +13,9 @@
 #include <stop_token>
 #include <string>
 #include <typeindex>
-#include <vector>
 
 #include "common/base/error.h"
+#include "common/base/stopwatch.h"
 #include "common/rpc/credentials.h"
 
 namespace hone::rpc {
@@ -73,7 +74,7 @@ class Connection {
              std::optional<Seconds> patience);
 
   Connection with_patience(std::optional<Seconds> patience) const;
-  // A call that one server has not answered by then goes to another, if there is one.
+  // A call that has not been answered by then is made anew, at another server if there is one.
   Connection with_failover_after(Seconds deadline) const;
 
   // Throws the call's error, Code::kUnavailable when patience ends, or Code::kCancelled on a stop.
@@ -92,13 +93,25 @@ class Connection {
   }
 
  private:
-  struct Server {
-    std::string address;
-    bool uses_tls;
-    std::unique_ptr<Stubs> stubs;
+  class Server {
+   public:
+    Server(std::string address, const Credentials& credentials);
+
+    bool uses_tls() const { return uses_tls_; }
+    std::shared_ptr<Stubs> stubs() const;
+    // The address may be a load balancer's, which has other servers than the one that fails.
+    void connect_anew();
+
+   private:
+    std::string address_;
+    Credentials credentials_;
+    bool uses_tls_;
+    mutable std::mutex mutex_;
+    std::shared_ptr<Stubs> stubs_;
+    Stopwatch since_connected_;
   };
   struct Servers {
-    std::vector<Server> all;
+    std::deque<Server> all;
     // Calls stay with one until it fails them.
     std::atomic<std::size_t> current;
   };

@@ -81,6 +81,13 @@ BlobsCopied back_up(const Location& location, const fs::path& copy) {
     FolderBlobs target(copy, server.store);
     copied = copy_blobs(needed, server.store, *source.blobs, server.store, target);
   }
+  if (!copied.lost.empty() && fs::exists(copy / kDatabaseFile)) {
+    fail(Code::kDataLoss,
+         "the earlier backup is kept as it was, since these blobs are damaged or missing: {}. Mend "
+         "them or "
+         "delete their jobs, or back up into a new folder",
+         fmt::join(copied.lost, ", "));
+  }
   for (const char* ending : {"-wal", "-shm"})
     fs::remove(copy / (kDatabaseFile + std::string(ending)));
   rename_durably(draft.path() / kDatabaseFile, copy / kDatabaseFile);

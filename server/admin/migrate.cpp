@@ -45,6 +45,13 @@ BlobsCopied migrate(const Location& location, const std::optional<fs::path>& key
   require_data_folder(folder);
   const File lock = File::for_reading(folder);
   if (!lock.try_lock()) refuse("a server is using {}; stop it first", folder.string());
+  if (SqliteStore(folder)
+          .read([](Tables& tables) { return tables.settings.get(setting::kBlobs); })
+          .value_or(setting::kBlobsBeside) != setting::kBlobsBeside)
+    refuse(
+        "the files of {} are in a bucket; make a backup with that --blob_store, and migrate the "
+        "backup",
+        folder.string());
   const Engines original(Location{folder});
 
   // An earlier format is upgraded in a copy.
@@ -57,13 +64,23 @@ BlobsCopied migrate(const Location& location, const std::optional<fs::path>& key
     source.write(
         [&](Tables& tables) { encrypt_again(tables, SecretKey(folder / kSecretKeyFile), key); });
 
+  if (const auto ids = source.read(jobs_with_long_keys); !ids.empty()) {
+    refuse(
+        "the request id, the name or the labels of these jobs are too long for PostgreSQL; delete "
+        "them first: {}",
+        fmt::join(ids, ", "));
+  }
+
+  // Once it has ended, a repeat brings the files that were damaged then, and are still wanted.
   const Engines target(location, key);
-  if (!begin_migration(*target.store, fingerprint)) return {};
+  const bool has_begun = begin_migration(*target.store, fingerprint);
   const auto known = source.read([](Tables& tables) { return tables.references.all_known(); });
-  BlobsCopied copied = copy_blobs(known, source, *original.blobs, *target.store, *target.blobs);
+  BlobsCopied copied = copy_blobs(known, has_begun ? source : *target.store, *original.blobs,
+                                  *target.store, *target.blobs);
   const auto in_use = source.read([](Tables& tables) { return tables.references.all_in_use(); });
   std::erase_if(copied.lost,
                 [&](const std::string& hash) { return std::ranges::count(in_use, hash) == 0; });
+  if (!has_begun) return copied;
 
   target.store->write([&](Tables& tables) {
     if (tables.settings.get(setting::kMigration) != setting::kUnfinished || !is_empty(tables))

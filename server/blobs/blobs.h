@@ -65,8 +65,7 @@ class Blobs {
   // For messages.
   virtual std::string name() const = 0;
   virtual std::string place_of(const std::string& sha256) = 0;
-  // Why they cannot be reached at present; empty if they can.
-  virtual std::string obstacle() { return ""; }
+  virtual bool is_away() const { return false; }
 
   virtual std::optional<std::int64_t> size_of(Tables& tables, const std::string& sha256) = 0;
   // Sorted. With any that the store knows nothing of.

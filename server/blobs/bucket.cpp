@@ -88,16 +88,6 @@ std::string byte_range(std::int64_t offset, std::int64_t size) {
 Bucket::Bucket(const std::string& url)
     : bucket_(part_of_url(url, true)), prefix_(part_of_url(url, false)), signer_(bucket_) {}
 
-std::string Bucket::obstacle() {
-  const std::lock_guard lock(mutex_);
-  return obstacle_;
-}
-
-void Bucket::set_obstacle(const std::string& obstacle) {
-  const std::lock_guard lock(mutex_);
-  obstacle_ = obstacle;
-}
-
 net::Response Bucket::send_once(const S3Signer::Request& request, std::string_view body) const {
   net::Request sent{.url = signer_.sign(request, kSignaturesLast),
                     .method = request.method == "GET" ? "" : request.method,
@@ -120,24 +110,22 @@ net::Response Bucket::send_once(const S3Signer::Request& request, std::string_vi
 
 // While the bucket is known to be away, callers hear so after one try.
 net::Response Bucket::send(S3Signer::Request request, std::string_view body) {
-  const int most_tries = obstacle().empty() ? 4 : 1;
+  const int most_tries = is_away_ ? 1 : 4;
   if (!request.key.empty()) request.key = prefix_ + request.key;
   if (!body.empty()) request.headers["content-md5"] = md5_header(body);
   for (int tries = 1;; ++tries) {
     try {
       net::Response response = send_once(request, body);
-      set_obstacle("");
+      is_away_ = false;
       return response;
     } catch (const Error& error) {
       if (error.code() != Code::kUnavailable) {
-        set_obstacle("");
+        is_away_ = false;
         fail(error.code(), "{}: {}", url_of(""), error.what());
       }
       if (tries == most_tries || !dynamic_cast<const Passing*>(&error)) {
-        const std::string reason =
-            fmt::format("the bucket {} is away: {}", url_of(""), error.what());
-        set_obstacle(reason);
-        fail(Code::kUnavailable, "{}", reason);
+        is_away_ = true;
+        fail(Code::kUnavailable, "the bucket {} is away: {}", url_of(""), error.what());
       }
     }
     std::this_thread::sleep_for(

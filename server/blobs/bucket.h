@@ -1,6 +1,6 @@
 #pragma once
 
-#include <mutex>
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -29,8 +29,8 @@ class Bucket {
     return "s3://" + bucket_ + "/" + prefix_ + name;
   }
   bool uses_tls() const { return signer_.uses_tls(); }
-  // Why the last request failed, if it did so for another reason than its object.
-  std::string obstacle();
+  // Whether the last request has failed, for another reason than its object.
+  bool is_away() const { return is_away_; }
 
   void put(const std::string& name, std::string_view bytes);
   std::string get(const std::string& name);
@@ -62,14 +62,12 @@ class Bucket {
  private:
   net::Response send(S3Signer::Request request, std::string_view body = {});
   net::Response send_once(const S3Signer::Request& request, std::string_view body) const;
-  void set_obstacle(const std::string& obstacle);
 
   std::string bucket_;
   // Empty, or with a slash at its end.
   std::string prefix_;
   S3Signer signer_;
-  std::mutex mutex_;
-  std::string obstacle_;
+  std::atomic<bool> is_away_ = false;
 };
 
 }  // namespace hone::server

@@ -127,8 +127,10 @@ std::optional<std::string> BucketBlobs::offer_url(const std::string& sha256) {
   return bucket_.sign_get(object->name);
 }
 
+// Nobody goes on with it after a break, so it shares its parts with no other upload of that file.
 void BucketBlobs::adopt(const Draft& draft, const Upload& upload, const Record& record) {
-  upload_all(*this, upload, draft.size(), std::bind_front(chunks_of_file, draft.path()), record);
+  upload_all(*this, {"draft " + random_id(), "", upload.sha256}, draft.size(),
+             std::bind_front(chunks_of_file, draft.path()), record);
 }
 
 bool BucketBlobs::remove_loose(std::int64_t time) {
@@ -164,7 +166,7 @@ bool BucketBlobs::remove_released() {
     });
   }
   // This also finds out when the bucket is back.
-  if (!bucket_.obstacle().empty()) identity(false);
+  if (is_away()) identity(false);
   return remove_loose(timestamp_now().seconds()) || has_removed;
 }
 

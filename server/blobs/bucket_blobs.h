@@ -18,7 +18,7 @@ class BucketBlobs final : public Blobs {
   std::string identity(bool makes_it) override;
   std::string name() const override { return bucket_.url_of(""); }
   std::string place_of(const std::string& sha256) override;
-  std::string obstacle() override { return bucket_.obstacle(); }
+  bool is_away() const override { return bucket_.is_away(); }
   std::optional<std::int64_t> size_of(Tables& tables, const std::string& sha256) override;
   std::vector<std::string> list() override;
   Chunks open(const std::string& sha256, std::int64_t offset) override;

@@ -45,7 +45,7 @@ void PostgresBus::run(const std::stop_token& stop) {
   const std::stop_callback on_stop(stop, [this] { ring(); });
   do {
     try {
-      Postgres database(url_);
+      Postgres database(url_, std::chrono::seconds(10));
       database.run_script("LISTEN hone");
       // For what was missed without a connection.
       deliver_all();

@@ -220,8 +220,10 @@ std::shared_ptr<prometheus::Collectable> Metrics::collectable(ServerState& serve
     Registry present;
     show_server(server, present);
     try {
-      server.share();
-      show_stored(server, present);
+      if (!server.is_unanswered()) {
+        server.share();
+        show_stored(server, present);
+      }
     } catch (const Error& error) {
       spdlog::debug("a scrape lacks the database's figures: {}", error.what());
     }

@@ -88,7 +88,9 @@ std::optional<std::int64_t> BlobAccess::keep_if_ours(const std::string& sha256) 
     server_.blobs.set_aside_if_damaged(sha256);
   server_.store.write([&](Tables& tables) {
     look(tables);
-    if (size && lease_id_.empty()) add_reference(tables, sha256, *size);
+    // What is only shared with the caller does not become theirs.
+    const bool is_ours = sees_every_job(caller_) || tables.references.has({caller_.user()}, sha256);
+    if (size && lease_id_.empty() && is_ours) add_reference(tables, sha256, *size);
   });
   return size;
 }

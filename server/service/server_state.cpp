@@ -67,19 +67,15 @@ void ServerState::exchange(FleetNews news) {
 // Whoever could not reach the store, or was itself suspended, cannot know who has tried to report.
 void ServerState::share() {
   const std::lock_guard lock(sharing_);
-  const auto set_obstacle = [&](const std::string& reason) {
-    const std::lock_guard guard(obstacle_mutex_);
-    return std::exchange(obstacle_, reason);
-  };
   FleetNews news = fleet.take_news();
   try {
     if (store.is_shared()) exchange(std::move(news));
-  } catch (const Error& error) {
+  } catch (const Error&) {
     fleet.renew_all();
-    set_obstacle(error.what());
+    has_failed_to_share_ = true;
     throw;
   }
-  const bool was_away = !set_obstacle("").empty();
+  const bool was_away = has_failed_to_share_.exchange(false);
   if (was_away) spdlog::info("the database is back");
   if (was_away || !is_in_touch()) fleet.renew_all();
   last_shared_ = options.clock();
@@ -87,6 +83,10 @@ void ServerState::share() {
 
 bool ServerState::is_in_touch() const {
   return options.clock() - last_shared_.load() <= options.lease * 0.4;
+}
+
+bool ServerState::is_unanswered() const {
+  return store.is_shared() && options.clock() - last_shared_.load() > Seconds(5);
 }
 
 void ServerState::hear_of_lease(Tables& tables, const JobRecord& record) {
@@ -104,11 +104,9 @@ void ServerState::leave() {
 }
 
 std::string ServerState::obstacle() {
-  std::unique_lock lock(obstacle_mutex_);
-  if (!obstacle_.empty()) return obstacle_;
-  lock.unlock();
-  const std::string of_the_store = store.obstacle();
-  return of_the_store.empty() ? blobs.obstacle() : of_the_store;
+  if (has_failed_to_share_ || is_unanswered())
+    return "the server's database is away, and its log says why";
+  return blobs.is_away() ? "the server's bucket is away, and its log says why" : store.obstacle();
 }
 
 bool ServerState::shares_key() {

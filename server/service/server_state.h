@@ -69,11 +69,13 @@ class ServerState {
   Seconds sharing_interval() const { return std::min(options.lease / 8, Seconds(1)); }
   // Whether it has shared so lately that a silence is the worker's, and not its own.
   bool is_in_touch() const;
+  // Whether its last tries to share have failed or hung for some seconds.
+  bool is_unanswered() const;
   // Brings the fleet up to date with a job that a write has found.
   void hear_of_lease(Tables& tables, const JobRecord& record);
   // Shares for the last time.
   void leave();
-  // Why it cannot serve jobs at present; empty if it can.
+  // Why it cannot serve jobs at present; empty if it can. Every user sees it.
   std::string obstacle();
   // Whether all its fellows can decrypt what it encrypts.
   bool shares_key();
@@ -102,8 +104,7 @@ class ServerState {
   const std::string id_ = random_id();
   std::mutex sharing_;
   std::atomic<Seconds> last_shared_ = options.clock();
-  std::mutex obstacle_mutex_;
-  std::string obstacle_;
+  std::atomic<bool> has_failed_to_share_ = false;
 };
 
 }  // namespace hone::server

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 #include <libpq-fe.h>
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <map>
 #include <regex>
@@ -23,7 +24,8 @@ constexpr Oid kInteger = 23;
 constexpr Oid kText = 25;
 
 // Every statement has an index that serves it, and its plan must not depend on a table's size at
-// the moment of planning. A server that freezes amid a transaction must not keep its locks.
+// the moment of planning. A server that freezes or vanishes amid a transaction must not keep its
+// locks.
 constexpr const char* kSessionSettings = R"(
   SET plan_cache_mode = force_generic_plan;
   SET enable_seqscan = off;
@@ -31,6 +33,10 @@ constexpr const char* kSessionSettings = R"(
   SET jit = off;
   SET max_parallel_workers_per_gather = 0;
   SET idle_in_transaction_session_timeout = '10s';
+  SET lock_timeout = '3s';
+  SET tcp_keepalives_idle = 5;
+  SET tcp_keepalives_interval = 2;
+  SET tcp_user_timeout = 10000;
   SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off';
 )";
@@ -124,8 +130,8 @@ class ResultCursor final : public Rows::Cursor {
 
 }  // namespace
 
-Postgres::Postgres(const std::string& url)
-    : name_(describe_url(url)), connection_(connect_to(url), PQfinish) {
+Postgres::Postgres(const std::string& url, std::optional<std::chrono::seconds> patience)
+    : name_(describe_url(url)), patience_(patience), connection_(connect_to(url), PQfinish) {
   if (PQstatus(connection_.get()) != CONNECTION_OK) fail_with(nullptr);
   PQsetNoticeProcessor(connection_.get(), [](void*, const char*) {}, nullptr);
   run_script(kSessionSettings);
@@ -163,9 +169,34 @@ void Postgres::send(const std::string& sql, std::span<const Value> values) {
   sent_.emplace_back();
 }
 
+// TCP notices a host that is gone, but not a database that hangs.
+void Postgres::await_result() {
+  pollfd watched{socket(), POLLIN, 0};
+  while (patience_ && PQisBusy(connection_.get()) == 1) {
+    if (::poll(&watched, 1, static_cast<int>(patience_->count() * 1000)) == 0) {
+      ::shutdown(watched.fd, SHUT_RDWR);
+      fail(Code::kUnavailable, "the database {} is away: it has been silent for {} s", name_,
+           patience_->count());
+    }
+    if (PQconsumeInput(connection_.get()) != 1) return;
+  }
+}
+
+// PostgreSQL's own timeout passes over a session that has sent half of its statements.
+void Postgres::end_stalled_sessions() {
+  run_script(R"(
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user
+      AND application_name = current_setting('application_name')
+      AND state = 'active' AND wait_event = 'ClientRead' AND state_change < now() - interval '10s')");
+}
+
 Postgres::Result Postgres::finish_sent() {
   pg_conn* connection = connection_.get();
-  const auto next = [&] { return Result(PQgetResult(connection), PQclear); };
+  const auto next = [&] {
+    await_result();
+    return Result(PQgetResult(connection), PQclear);
+  };
   Result last(nullptr, PQclear);
   if (sent_.empty()) return last;
   const std::vector<std::string> sent = std::exchange(sent_, {});
@@ -283,13 +314,13 @@ void Postgres::fail_with(const pg_result* result) const {
   const auto is_of = [&](std::initializer_list<const char*> classes) {
     return std::ranges::any_of(classes, [&](const char* one) { return state.starts_with(one); });
   };
-  if (is_of({"40", "23505"}))
+  if (is_of({"40", "23505", "55P03"}))
     throw Conflict(Code::kUnavailable, fmt::format("the database {} is busy: {}", name_, reason));
   if (is_of({"53100"})) fail(Code::kResourceExhausted, "the database {}: {}", name_, reason);
   if (is_of({"54000"})) refuse("a name, an id or a list of labels is too long: {}", reason);
   if (is_of({"22021"})) refuse("a text is not UTF-8");
-  // The connection, a standby, a timeout, resources, locks, and an operator's order.
-  if (is_of({"08", "25006", "25P03", "53", "55P03", "57"}))
+  // The connection, a standby, a timeout, resources, and an operator's order.
+  if (is_of({"08", "25006", "25P03", "53", "57"}))
     fail(Code::kUnavailable, "the database {} is away: {}", name_, reason);
   fail(Code::kInternal, "the database {}: {}", name_, reason);
 }

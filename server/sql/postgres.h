@@ -11,7 +11,8 @@ struct pg_result;
 
 namespace hone::server {
 
-// A transaction has lost a race with another, and may well pass if it runs again.
+// A transaction has lost a race with another or has waited long for its lock, and may well pass if
+// it runs again.
 struct Conflict : Error {
   using Error::Error;
 };
@@ -29,7 +30,8 @@ class Postgres final : public Database {
     kWriteUnsynced,
   };
 
-  explicit Postgres(const std::string& url);
+  // With `patience`, a database that is silent for so long amid a query counts as away.
+  explicit Postgres(const std::string& url, std::optional<std::chrono::seconds> patience = {});
 
   std::string name() const override { return name_; }
   Rows select(const std::string& sql, std::span<const Value> values) override;
@@ -44,6 +46,9 @@ class Postgres final : public Database {
   // Commits if `body` returns, and rolls back if it throws.
   void transaction(Mode mode, const std::function<void()>& body);
 
+  // Those of other servers, which may hold locks. Not within a transaction.
+  void end_stalled_sessions();
+
   // False once the other end has closed it.
   bool is_open();
   // It is readable when a notification may have come.
@@ -56,12 +61,14 @@ class Postgres final : public Database {
 
   const std::string& prepared(const std::string& sql, std::span<const Value> values);
   void send(const std::string& sql, std::span<const Value> values);
+  void await_result();
   // Waits for all that has been sent. Returns the last result, or throws the first error.
   Result finish_sent();
   void roll_back() noexcept;
   [[noreturn]] void fail_with(const pg_result* result) const;
 
   std::string name_;
+  std::optional<std::chrono::seconds> patience_;
   std::unique_ptr<pg_conn, void (*)(pg_conn*)> connection_;
   // Their names, by their SQL.
   std::unordered_map<std::string, std::string> statements_;

@@ -73,6 +73,16 @@ bool is_empty(Tables& tables) {
       "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM holds UNION ALL SELECT 1 FROM tokens LIMIT 1");
 }
 
+std::vector<JobId> jobs_with_long_keys(Tables& tables) {
+  return tables.database
+      .query(
+          "SELECT id FROM jobs WHERE length(CAST(request_id AS BLOB)) > ?1 OR length(CAST(run_name "
+          "AS BLOB)) > ?1 "
+          "OR length(CAST(needs || owner AS BLOB)) > ?1 LIMIT 20",
+          2600)
+      .all_integers();
+}
+
 void copy_tables(Tables& from, Tables& to) {
   switch_triggers(to.database, "DISABLE");
   for (const TableShape& table : lasting_shapes()) copy_table(table, from.database, to.database);

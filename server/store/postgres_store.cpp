@@ -8,12 +8,15 @@ namespace hone::server {
 
 PostgresStore::PostgresStore(std::string url, int most_connections, bool is_read_only)
     : url_(std::move(url)), idle_(most_connections) {
+  // An audit asks questions that take long.
+  if (!is_read_only) patience_ = std::chrono::minutes(1);
   run(is_read_only ? Postgres::Mode::kRead : Postgres::Mode::kWrite, prepare_schema);
 }
 
 std::shared_ptr<void> PostgresStore::keep_blobs() {
   const auto connection = std::make_shared<Postgres>(url_);
-  connection->query("SELECT pg_advisory_lock_shared(hashtextextended('blobs', 0))");
+  connection->run_script(
+      "SET lock_timeout = 0; SELECT pg_advisory_lock_shared(hashtextextended('blobs', 0))");
   return connection;
 }
 
@@ -50,15 +53,16 @@ void PostgresStore::give_back(std::unique_ptr<Session> session) {
 }
 
 void PostgresStore::run(Postgres::Mode mode, const Body& body) {
-  constexpr int kMostTries = 5;
+  constexpr int kMostTries = 6;
   std::unique_ptr<Session> session = borrow();
   const absl::Cleanup at_the_end = [&] { give_back(std::move(session)); };
   if (session && !session->database.is_open()) session.reset();
-  if (!session) session = std::make_unique<Session>(url_, damaged);
+  if (!session) session = std::make_unique<Session>(*this);
   for (int tries = 1;; ++tries) try {
       return session->database.transaction(mode, [&] { body(session->tables); });
     } catch (const Conflict&) {
       if (tries == kMostTries) throw;
+      session->database.end_stalled_sessions();
     }
 }
 

@@ -23,8 +23,8 @@ class PostgresStore final : public Store {
 
  private:
   struct Session {
-    Session(const std::string& url, DamagedJobs& damaged)
-        : database(url), tables{database, damaged} {}
+    explicit Session(PostgresStore& store)
+        : database(store.url_, store.patience_), tables{database, store.damaged} {}
 
     Postgres database;
     Tables tables;
@@ -39,6 +39,7 @@ class PostgresStore final : public Store {
   void give_back(std::unique_ptr<Session> session);
 
   std::string url_;
+  std::optional<std::chrono::seconds> patience_;
   std::mutex mutex_;
   // The last is the warmest.
   std::vector<std::unique_ptr<Session>> idle_;

@@ -2,8 +2,45 @@
 
 import contextlib
 import http.client
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Cable:
+    """Passes TCP on to the address that is `behind` it when a connection comes."""
+
+    def __init__(self, behind):
+        self.behind = behind
+        self.stalls_in_large_writes = self.has_stalled = False
+        self.sockets = [socket.create_server(("127.0.0.1", 0))]
+        self.address = f"127.0.0.1:{self.sockets[0].getsockname()[1]}"
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self.sockets[0].accept()
+                host, port = self.behind.split(":")
+                far = socket.create_connection((host, port))
+                self.sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self.carry, args=ends, daemon=True).start()
+
+    def carry(self, source, target):
+        """Once it has stalled, nothing more arrives and nothing is closed."""
+        with contextlib.suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while (data := source.recv(1 << 16)) and not self.has_stalled:
+                target.sendall(data)
+                self.has_stalled |= self.stalls_in_large_writes and len(data) > 30_000
+            if not self.has_stalled:
+                target.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        for each in self.sockets:
+            with contextlib.suppress(OSError), each:
+                each.shutdown(socket.SHUT_RDWR)
 
 
 class FaultyRelay(ThreadingHTTPServer):

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+import weakref
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -72,6 +73,9 @@ class _Server:
     def __init__(self, address: str, credentials: Credentials) -> None:
         if address.startswith(("http://", "https://")):
             raise Error(f"a server's address is HOST:PORT, not the URL {address}")
+        self.address = address
+        self.credentials = credentials
+        self.opened = time.monotonic()
         self.uses_tls = credentials.need_tls(address)
         if self.uses_tls:
             tls = grpc.ssl_channel_credentials(
@@ -107,6 +111,8 @@ class Connection:
         # Callers that have the same list spread over it.
         random.shuffle(self._servers)
         self._current: _Server | None = None
+        # One that has been replaced lives on until its calls have ended.
+        self._in_use = weakref.WeakSet(self._servers)
         self.address = address
         self.patience = patience
         self._closed = False
@@ -117,7 +123,7 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
-        for server in self._servers:
+        for server in list(self._in_use):
             server.channel.close()
 
     def new_patience(self, seconds: float) -> Patience:
@@ -177,6 +183,16 @@ class Connection:
         self._current = server = self._current or next(connected, servers[0])
         return server
 
+    def _pass_over(self, failed: _Server, is_connected: bool) -> None:
+        """Its address may be a load balancer's, where a new connection reaches another server."""
+        others = [server for server in self._servers if server is not failed]
+        if len(others) == len(self._servers):
+            return
+        if is_connected and time.monotonic() - failed.opened > 1:
+            failed = _Server(failed.address, failed.credentials)
+            self._in_use.add(failed)
+        self._servers, self._current = [*others, failed], None
+
     @contextmanager
     def _channel(self) -> Iterator[grpc.Channel]:
         server = self._servers[0]
@@ -191,9 +207,9 @@ class Connection:
             code, detail = error.code(), error.details() or ""
             if code not in _AWAY:
                 raise Error(detail, code) from None
-            self._servers = sorted(self._servers, key=lambda each: each is server)
-            self._current = None
-            if all(key != _ANSWERED for key, _ in error.trailing_metadata() or ()):
+            has_answered = any(key == _ANSWERED for key, _ in error.trailing_metadata() or ())
+            self._pass_over(server, has_answered or code == StatusCode.DEADLINE_EXCEEDED)
+            if not has_answered:
                 detail = self._explain_silence(server, detail)
             raise Error(detail, StatusCode.UNAVAILABLE) from None
 
