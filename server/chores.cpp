@@ -73,10 +73,15 @@ void Chores::share(const std::stop_token& stop) {
 
 // A restart would mend a store of its own that is stuck, but no database that is away.
 void Chores::watch_leases(const std::stop_token& stop) {
+  Stopwatch since_look;
   repeat(100ms, stop, [&] {
     if (!server_.store.is_shared()) server_.store.read([](Tables&) {});
     health_file_.beat();
-    supervise_leases(server_);
+    if (Seconds(since_look.seconds()) >= server_.sharing_interval()) {
+      since_look = {};
+      end_faulty_leases(server_);
+    }
+    make_room(server_);
   });
 }
 

@@ -3,6 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <malloc.h>
 #include <prometheus/exposer.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
@@ -184,6 +185,9 @@ void serve(const Flags& flags) {
   const std::stop_callback last_resort(stop,
                                        [&] { ::alarm(std::lround(flags.stop_seconds) + 10); });
   raise_file_limit();
+  // Otherwise each thread's heap would keep the room of the parts that it has sent to a bucket.
+  ::mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 8 << 20);
   const rpc::Credentials credentials = rpc::Credentials::read(flags.credentials);
   if (!credentials.certificate.empty()) check_key_pair(credentials);
   const auto security = choose_security(flags, credentials);

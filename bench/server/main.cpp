@@ -182,6 +182,8 @@ class Bench {
     SimulatedWorker worker(worker_, "timed", 0);
     std::map<std::string, std::vector<double>> times;
     const auto time = [&](const char* name, const std::function<void()>& call) {
+      // Calls without a pause would take all that the fleet leaves of the machine.
+      if (flags_.fleet > 0) std::this_thread::sleep_for(20ms);
       const Stopwatch watch;
       call();
       times[name].push_back(watch.seconds());

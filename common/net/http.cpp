@@ -49,6 +49,9 @@ std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, Transfer*
       transfer->request.sink(status, {data, size});
     } else {
       constexpr std::size_t kLongestBody = 256 << 20;
+      curl_off_t whole = 0;
+      curl_easy_getinfo(transfer->curl, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &whole);
+      transfer->response.body.reserve(std::clamp<curl_off_t>(whole, 0, kLongestBody));
       if (transfer->response.body.append(data, size).size() > kLongestBody)
         refuse("the answer of {} is longer than {}", without_query(transfer->request.url),
                format_bytes(kLongestBody));

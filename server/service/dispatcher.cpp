@@ -39,13 +39,6 @@ std::optional<int> rank_of_claim(const JobRecord& record, const std::string& cla
                                        : std::optional<int>(assigned - assignments.begin());
 }
 
-// Of a report without events.
-bool is_only_heartbeat(const v1::ReportProgressRequest& report, const JobRecord& record) {
-  const int rank = report.lease().rank();
-  return report.first_index() == rank_assignments_of(record).at(rank).lease_events() &&
-         (rank > 0 || (report.meeting_place().empty() && report.step() <= record.job().step()));
-}
-
 // Edits the job if it is still under that lease.
 void change_held(ServerState& server, JobId id, const Holding& holding,
                  const std::function<void(JobChange&)>& edit) {
@@ -56,13 +49,10 @@ void change_held(ServerState& server, JobId id, const Holding& holding,
   server.change(find, edit);
 }
 
-std::map<JobId, JobId> plan_room(ServerState& server, const std::map<JobId, Holding>& holdings) {
-  std::int64_t lowest = INT64_MAX;
-  for (const auto& [id, holding] : holdings) {
-    if (!holding.is_preparation()) lowest = std::min(lowest, holding.shared_priority);
-  }
+// `holdings` become those that the plan rests on.
+std::map<JobId, JobId> plan_room(ServerState& server, std::map<JobId, Holding>& holdings) {
+  const std::int64_t lowest = server.fleet.lowest_shared_priority().value_or(INT64_MAX);
   if (lowest == INT64_MAX) return {};
-
   const std::shared_ptr<const Roster> roster = server.fleet.roster();
   int devices = 0;
   for (const v1::Worker& worker : roster->workers) devices += worker.devices_size();
@@ -75,18 +65,9 @@ std::map<JobId, JobId> plan_room(ServerState& server, const std::map<JobId, Hold
     return is_urgent ? tables.line.first(v1::Job::QUEUED, INT64_MIN, devices, can_run)
                      : std::vector<v1::Job>();
   });
-  return waiting.empty() ? std::map<JobId, JobId>() : plan_preemptions(waiting, *roster, holdings);
-}
-
-// A plan from a view that is a moment old could displace one job too many.
-void make_room(ServerState& server) {
-  if (plan_room(server, server.fleet.holdings()).empty()) return;
-  server.share();
-  const std::map<JobId, Holding> holdings = server.fleet.holdings();
-  for (const auto& [id, other] : plan_room(server, holdings)) {
-    change_held(server, id, holdings.at(id),
-                [other = other](JobChange& change) { change.preempt_for(other); });
-  }
+  if (waiting.empty()) return {};
+  holdings = server.fleet.holdings();
+  return plan_preemptions(waiting, *roster, holdings);
 }
 
 }  // namespace
@@ -233,14 +214,14 @@ Dispatcher::Claim Dispatcher::claim(const v1::ClaimJobRequest& request) const {
 v1::ReportProgressResponse Dispatcher::report(const v1::ReportProgressRequest& request) const {
   const v1::Lease& lease = request.lease();
   // Before the write, so that a disk that is slow or full costs no worker its lease.
-  const bool is_known_step = server_.fleet.renew(request);
-  const auto find = [&](Tables& tables) {
-    return require_lease(tables.jobs.find(job_id(lease.job())), lease.id(), caller_, lease.rank());
-  };
-  std::optional<JobRecord> record;
-  if (is_known_step && request.events().empty()) record = server_.store.read(find);
-  if (!record || !is_only_heartbeat(request, *record))
-    record = server_.change(find, [&](JobChange& change) { change.receive(request); });
+  const bool is_only_heartbeat = server_.fleet.renew(request, caller_.user());
+  if (is_only_heartbeat && server_.has_fresh_view()) return {};
+  const auto record = server_.change(
+      [&](Tables& tables) {
+        return require_lease(tables.jobs.find(job_id(lease.job())), lease.id(), caller_,
+                             lease.rank());
+      },
+      [&](JobChange& change) { change.receive(request); });
   v1::ReportProgressResponse response;
   response.set_stopping(record->job().stopping());
   response.set_meeting_place(record->meeting_place());
@@ -268,7 +249,7 @@ void Dispatcher::finish(const v1::FinishLeaseRequest& request) const {
                  [&](JobChange& change) { change.finish(request, server_.options.most_crashes); });
 }
 
-void supervise_leases(ServerState& server) {
+void end_faulty_leases(ServerState& server) {
   for (const auto& [id, holding] : server.fleet.holdings()) {
     if (!server.is_in_touch()) return;
     if (!find_fault(holding, server.options)) continue;
@@ -285,7 +266,17 @@ void supervise_leases(ServerState& server) {
     server.change(
         find, [&](JobChange& change) { change.interrupt(*fault, server.options.most_crashes); });
   }
-  make_room(server);
+}
+
+// A plan from a view that is a moment old could displace one job too many.
+void make_room(ServerState& server) {
+  std::map<JobId, Holding> holdings;
+  if (!server.is_in_touch() || plan_room(server, holdings).empty()) return;
+  server.share();
+  for (const auto& [id, other] : plan_room(server, holdings)) {
+    change_held(server, id, holdings.at(id),
+                [other = other](JobChange& change) { change.preempt_for(other); });
+  }
 }
 
 }  // namespace hone::server

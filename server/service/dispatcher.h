@@ -44,8 +44,10 @@ class Dispatcher {
 JobRecord require_lease(std::optional<JobRecord> record, const std::string& lease_id,
                         const Caller& caller, std::optional<int> rank = {});
 
-// Takes back the jobs of silent workers and those that stand still, and asks jobs to make room for
-// higher ones. To be called several times a second.
-void supervise_leases(ServerState& server);
+// Takes back the jobs of silent workers, and those that stand still. To be called many times a
+// lease.
+void end_faulty_leases(ServerState& server);
+// Asks jobs to make room for higher ones. To be called several times a second.
+void make_room(ServerState& server);
 
 }  // namespace hone::server

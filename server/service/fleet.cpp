@@ -154,6 +154,7 @@ void Fleet::put_lease(const JobRecord& record) {
   for (const RankAssignment& assigned : rank_assignments_of(record)) ranks.push_back({assigned});
   for (const RankAssignment& assigned : record.replicas())
     replica_claims_[assigned.claim_id()] = id;
+  lease.packed_outline.clear();
   lease.holding = {.lease_id = record.lease_id(),
                    .ranks = std::move(ranks),
                    .owner = job.owner(),
@@ -173,7 +174,7 @@ void Fleet::track(const JobRecord& record) {
   put_lease(record);
 }
 
-bool Fleet::renew(const v1::ReportProgressRequest& report) {
+bool Fleet::renew(const v1::ReportProgressRequest& report, const std::string& user) {
   const v1::Lease& lease = report.lease();
   const JobId id = job_id(lease.job());
   if (!is_hex(lease.id(), 32)) return false;
@@ -191,12 +192,18 @@ bool Fleet::renew(const v1::ReportProgressRequest& report) {
     untold_.heartbeats[key] = latest;
   }
   const auto found = leases_.find(id);
-  if (found != leases_.end() && found->second.holding.lease_id == lease.id() &&
-      std::cmp_less(static_cast<unsigned>(lease.rank()), found->second.holding.ranks.size())) {
-    const auto holder = workers_.find(found->second.holding.ranks[lease.rank()].assigned.worker());
-    if (holder != workers_.end()) holder->second.last_seen = clock_();
-  }
-  return latest.step == step_before;
+  if (found == leases_.end()) return false;
+  const Holding& holding = found->second.holding;
+  if (holding.lease_id != lease.id() || lease.rank() < 0 ||
+      lease.rank() >= std::ssize(holding.ranks))
+    return false;
+  const RankAssignment& assigned = holding.ranks[lease.rank()].assigned;
+  if (const auto holder = workers_.find(assigned.worker()); holder != workers_.end())
+    holder->second.last_seen = clock_();
+  // A later rank learns where to meet from a reply, and has done so by its first step.
+  const bool has_news = !report.events().empty() || !report.meeting_place().empty() ||
+                        (lease.rank() == 0 ? report.step() > holding.step : !report.has_step());
+  return !has_news && !holding.is_stopping && assigned.lease_holder() == user;
 }
 
 void Fleet::renew_all() {
@@ -245,6 +252,16 @@ std::optional<Holding> Fleet::holding(JobId id) {
   return found == leases_.end() ? std::nullopt : std::optional(with_times(found->second));
 }
 
+std::optional<std::int64_t> Fleet::lowest_shared_priority() {
+  const std::lock_guard lock(mutex_);
+  std::optional<std::int64_t> lowest;
+  for (const auto& [id, lease] : leases_) {
+    if (!lease.holding.is_preparation())
+      lowest = std::min(lowest.value_or(INT64_MAX), lease.holding.shared_priority);
+  }
+  return lowest;
+}
+
 FleetNews Fleet::take_news() {
   const std::lock_guard lock(mutex_);
   std::set<std::string_view> held;
@@ -276,17 +293,23 @@ void Fleet::learn(const FleetNews& news) {
 }
 
 // What this server has committed meanwhile is newer.
-void Fleet::learn_leases(const std::vector<JobRecord>& outlines) {
+void Fleet::learn_leases(const std::map<JobId, std::string>& packed_outlines) {
   const std::lock_guard lock(mutex_);
-  std::set<JobId> ended;
-  for (const auto& [id, lease] : leases_) ended.insert(id);
-  for (const JobRecord& outline : outlines) {
-    const JobId id = job_id(outline.job().name());
-    ended.erase(id);
-    if (!tracked_.contains(id)) put_lease(outline);
+  std::vector<JobId> ended;
+  for (const auto& [id, lease] : leases_) {
+    if (!packed_outlines.contains(id) && !tracked_.contains(id)) ended.push_back(id);
   }
-  for (const JobId id : ended) {
-    if (!tracked_.contains(id)) drop_lease(id);
+  for (const JobId id : ended) drop_lease(id);
+  for (const auto& [id, packed] : packed_outlines) {
+    const auto known = leases_.find(id);
+    if (tracked_.contains(id) || (known != leases_.end() && known->second.packed_outline == packed))
+      continue;
+    JobRecord outline;
+    if (!outline.ParseFromString(packed) || outline.job().name() != job_name(id) ||
+        outline.lease_id().empty())
+      continue;
+    put_lease(outline);
+    leases_.at(id).packed_outline = packed;
   }
 }
 

@@ -68,12 +68,15 @@ class Fleet {
 
   // To be told of each record that is committed.
   void track(const JobRecord& record);
-  // Returns whether it has heard of that step before.
-  bool renew(const v1::ReportProgressRequest& report);
+  // Returns whether that is all there is to do, as far as this view goes: the report has nothing
+  // new, the lease is that user's, and it has nothing to be told.
+  bool renew(const v1::ReportProgressRequest& report, const std::string& user);
   // For when the server itself has not been listening.
   void renew_all();
   std::map<JobId, Holding> holdings();
   std::optional<Holding> holding(JobId id);
+  // Of the jobs on devices.
+  std::optional<std::int64_t> lowest_shared_priority();
   // The job of which that claim has been assigned a rank after the first.
   std::optional<JobId> job_of_claim(const std::string& claim_id);
 
@@ -82,7 +85,7 @@ class Fleet {
   FleetNews take_news();
   void learn(const FleetNews& news);
   // All the leases in the store, as read since `take_news`.
-  void learn_leases(const std::vector<JobRecord>& outlines);
+  void learn_leases(const std::map<JobId, std::string>& packed_outlines);
 
  private:
   struct Presence {
@@ -98,6 +101,8 @@ class Fleet {
   struct Lease {
     Holding holding;
     Seconds known_since;
+    // What `learn_leases` has made it from, unless it has been tracked since.
+    std::string packed_outline;
   };
 
   void describe(const std::string& name, const v1::Worker& worker);

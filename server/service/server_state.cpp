@@ -52,16 +52,20 @@ void ServerState::exchange(FleetNews news) {
     tables.fleet.tell(told, now - 2 * options.lease);
     tables.fleet.put_server(id_, now, secret_key.mark());
   });
-  std::vector<JobRecord> leases;
+  // What another server tells later than that is made good by the next sign of life.
+  const Seconds since =
+      has_learnt_all_ ? last_shared_.load() + ahead - 2 * sharing_interval() : Seconds(0);
+  std::map<JobId, std::string> leases;
   store.read([&](Tables& tables) {
-    news = tables.fleet.all_news();
-    leases = tables.jobs.lease_outlines();
+    news = tables.fleet.news_since(since);
+    leases = tables.jobs.packed_outlines();
     fleet.set_draining(tables.fleet.drained());
   });
   news.shift(-ahead);
   fleet.learn(news);
   fleet.learn_leases(leases);
   tokens.reload();
+  has_learnt_all_ = true;
 }
 
 // Whoever could not reach the store, or was itself suspended, cannot know who has tried to report.
@@ -83,6 +87,10 @@ void ServerState::share() {
 
 bool ServerState::is_in_touch() const {
   return options.clock() - last_shared_.load() <= options.lease * 0.4;
+}
+
+bool ServerState::has_fresh_view() const {
+  return !has_failed_to_share_ && options.clock() - last_shared_.load() <= 1.5 * sharing_interval();
 }
 
 bool ServerState::is_unanswered() const {

@@ -69,6 +69,8 @@ class ServerState {
   Seconds sharing_interval() const { return std::min(options.lease / 8, Seconds(1)); }
   // Whether it has shared so lately that a silence is the worker's, and not its own.
   bool is_in_touch() const;
+  // Whether it has shared as lately as it should, so that a heartbeat needs no look at the store.
+  bool has_fresh_view() const;
   // Whether its last tries to share have failed or hung for some seconds.
   bool is_unanswered() const;
   // Brings the fleet up to date with a job that a write has found.
@@ -103,6 +105,7 @@ class ServerState {
 
   const std::string id_ = random_id();
   std::mutex sharing_;
+  bool has_learnt_all_ = false;
   std::atomic<Seconds> last_shared_ = options.clock();
   std::atomic<bool> has_failed_to_share_ = false;
 };

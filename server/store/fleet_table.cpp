@@ -115,9 +115,12 @@ void FleetTable::tell(const FleetNews& news, Seconds oldest) {
   database_.run("DELETE FROM servers WHERE seen_time < ?", to_micros(oldest));
 }
 
-FleetNews FleetTable::all_news() {
-  FleetNews news = read_heartbeats(database_.query(kSelectHeartbeats));
-  Rows rows = database_.query("SELECT name, seen_time, worker, worker IS NULL FROM workers");
+FleetNews FleetTable::news_since(Seconds time) {
+  FleetNews news = read_heartbeats(
+      database_.query(std::string(kSelectHeartbeats) + " WHERE heard_time >= ?", to_micros(time)));
+  Rows rows = database_.query(
+      "SELECT name, seen_time, worker, worker IS NULL FROM workers WHERE seen_time >= ?",
+      to_micros(time));
   while (rows.next()) {
     news.workers[rows.bytes(0)] = {from_micros(rows.integer(1)), rows.integer(3) == 1
                                                                      ? std::nullopt

@@ -66,7 +66,7 @@ class FleetTable {
   //
   // Keeps the later of each, and forgets what is from before `oldest`.
   void tell(const FleetNews& news, Seconds oldest);
-  FleetNews all_news();
+  FleetNews news_since(Seconds time);
   FleetNews news_of_lease(const std::string& lease_id);
 
   // `key_mark` tells servers with different secret keys apart.

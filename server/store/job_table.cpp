@@ -278,6 +278,13 @@ std::vector<JobRecord> JobTable::lease_outlines() {
   return database_.query("SELECT lease FROM jobs WHERE lease_id IS NOT NULL").all<JobRecord>();
 }
 
+std::map<JobId, std::string> JobTable::packed_outlines() {
+  std::map<JobId, std::string> all;
+  Rows rows = database_.query("SELECT id, lease FROM jobs WHERE lease_id IS NOT NULL");
+  while (rows.next()) all[rows.integer(0)] = rows.bytes(1);
+  return all;
+}
+
 std::vector<JobRecord> JobTable::chats() {
   return all_records(
       database_.query(fmt::format("{}WHERE kind = {}", kSelectJobs, +v1::Job::CHAT)));

@@ -96,6 +96,8 @@ class JobTable {
   std::vector<JobRecord> leased();
   // The same with only their leases, and what decides who displaces whom.
   std::vector<JobRecord> lease_outlines();
+  // Those as they are stored, by job.
+  std::map<JobId, std::string> packed_outlines();
   std::vector<JobRecord> chats();
   std::vector<JobId> ended_before(std::int64_t seconds_since_1970);
   std::map<v1::Job::State, std::int64_t> count_by_state();

@@ -35,6 +35,7 @@ constexpr const char* kPostgresTables = R"(
   CREATE UNIQUE INDEX jobs_by_lease ON jobs (lease_id) WHERE lease_id IS NOT NULL;
   CREATE UNIQUE INDEX jobs_by_claim ON jobs (claim_id) WHERE claim_id IS NOT NULL;
   CREATE INDEX jobs_by_state ON jobs (state, id);
+  CREATE INDEX jobs_by_kind ON jobs (kind, id) WHERE kind != 1;
   CREATE INDEX jobs_by_end ON jobs (end_time) WHERE end_time IS NOT NULL;
   CREATE INDEX jobs_by_owner ON jobs (owner, id);
   CREATE TABLE events (job BIGINT, sequence BIGINT, event BYTEA NOT NULL, PRIMARY KEY (job, sequence));
@@ -56,6 +57,9 @@ constexpr const char* kPostgresTables = R"(
     time BIGINT NOT NULL,
     PRIMARY KEY (job, part, "user", sha256));
   CREATE INDEX holds_by_hash ON holds (sha256, "user", job);
+  -- If most rows had one hash or one owner, a plan might scan them all in the hope of an early match.
+  ALTER TABLE holds ALTER sha256 SET (n_distinct = -1), ALTER job SET (n_distinct = -0.1);
+  ALTER TABLE jobs ALTER owner SET (n_distinct = 1000), ALTER run_name SET (n_distinct = -1);
   CREATE TABLE storage ("user" {text} PRIMARY KEY, bytes BIGINT NOT NULL);
   CREATE TABLE released (id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, sha256 {text} NOT NULL);
   CREATE TABLE tokens (id BIGINT PRIMARY KEY, secret_sha256 {text} NOT NULL UNIQUE, token BYTEA NOT NULL);

@@ -69,7 +69,8 @@ class Queue : public testing::Test {
       now_ += Seconds(std::min(seconds, kLease / 4));
       for (ServerState& each : servers_) each.share();
     }
-    supervise_leases(server());
+    end_faulty_leases(server());
+    make_room(server());
   }
 
   JobQueue queue() { return {server(), anyone_}; }

@@ -162,7 +162,7 @@ TEST_F(Sharing, AServerThatWasOutOfTouchEndsNoLease) {
   const JobId id = enqueue();
   claim();
   now_ += Seconds(3 * kLease);
-  supervise_leases(servers_.front());
+  end_faulty_leases(servers_.front());
   pass(kLease - 1);
   EXPECT_EQ(queue().get(id).state(), Job::RUNNING);
   pass(5);
