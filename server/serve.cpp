@@ -186,8 +186,10 @@ void serve(const Flags& flags) {
                                        [&] { ::alarm(std::lround(flags.stop_seconds) + 10); });
   raise_file_limit();
   // Otherwise each thread's heap would keep the room of the parts that it has sent to a bucket.
-  ::mallopt(M_MMAP_THRESHOLD, 4 << 20);
-  ::mallopt(M_TRIM_THRESHOLD, 8 << 20);
+  if (!flags.blob_store.empty()) {
+    ::mallopt(M_MMAP_THRESHOLD, 2 << 20);
+    ::mallopt(M_TRIM_THRESHOLD, 2 << 20);
+  }
   const rpc::Credentials credentials = rpc::Credentials::read(flags.credentials);
   if (!credentials.certificate.empty()) check_key_pair(credentials);
   const auto security = choose_security(flags, credentials);
