@@ -88,11 +88,11 @@ std::string with_dollars(const std::string& sql) {
 }
 
 // PostgreSQL's text cannot hold a NUL.
-constexpr std::string_view kNul("\0", 1);
+constexpr absl::string_view kNul("\0", 1);
 
 std::string to_wire(const Value& value) {
   if (const auto* text = std::get_if<std::string>(&value))
-    return absl::StrReplaceAll(*text, {{{kNul.data(), 1}, "\1\2"}, {"\1", "\1\1"}});
+    return absl::StrReplaceAll(*text, {{kNul, "\1\2"}, {"\1", "\1\1"}});
   if (const auto* blob = std::get_if<Bytes>(&value)) return blob->data;
   const auto* number = std::get_if<std::int64_t>(&value);
   const std::uint64_t big_endian = htobe64(number ? *number : 0);
@@ -101,8 +101,7 @@ std::string to_wire(const Value& value) {
 
 Value from_wire(Oid type, std::string bytes) {
   if (type == kBytea) return Bytes{std::move(bytes)};
-  if (type == kText)
-    return absl::StrReplaceAll(bytes, {{"\1\2", {kNul.data(), 1}}, {"\1\1", "\1"}});
+  if (type == kText) return absl::StrReplaceAll(bytes, {{"\1\2", kNul}, {"\1\1", "\1"}});
   if (type != kBigint && type != kInteger && type != kBoolean)
     fail(Code::kInternal, "a query gave a value of the type {}", type);
   std::uint64_t number = (bytes.front() & 0x80) != 0 ? UINT64_MAX : 0;

@@ -44,7 +44,8 @@ std::vector<Place> JobLine::heads(v1::Job::State state, std::int64_t min_priorit
   std::map<std::string, bool> verdicts;
   std::string turned_down = "\n";
   for (const std::string& needs : crowded_[state]) {
-    if (!(verdicts[needs] = accept(examples_.at(needs)))) turned_down += needs + "\n";
+    verdicts[needs] = accept(examples_.at(needs));
+    if (!verdicts[needs]) turned_down += needs + "\n";
   }
   std::vector<Place> places = all_places(
       database_.query(

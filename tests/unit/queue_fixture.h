@@ -64,11 +64,11 @@ class Queue : public testing::Test {
   }
 
   void pass(double seconds) {
-    for (bool is_first = true; std::exchange(is_first, false) || seconds > 0;
-         seconds -= kLease / 4) {
+    do {
       now_ += Seconds(std::min(seconds, kLease / 4));
       for (ServerState& each : servers_) each.share();
-    }
+      seconds -= kLease / 4;
+    } while (seconds > 0);
     end_faulty_leases(server());
     make_room(server());
   }

@@ -207,7 +207,8 @@ class Connection:
             code, detail = error.code(), error.details() or ""
             if code not in _AWAY:
                 raise Error(detail, code) from None
-            has_answered = any(key == _ANSWERED for key, _ in error.trailing_metadata() or ())
+            trailer: Any = error.trailing_metadata() or ()
+            has_answered = _ANSWERED in dict(trailer)
             self._pass_over(server, has_answered or code == StatusCode.DEADLINE_EXCEEDED)
             if not has_answered:
                 detail = self._explain_silence(server, detail)
