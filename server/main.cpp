@@ -118,9 +118,12 @@ int run(int argc, char** argv) {
       ->add_option("--output_dir", output_dir,
                    "A new folder, or an earlier backup to bring up to date")
       ->required();
-  const CLI::App* check = app.add_subcommand("audit", "Check every record and blob");
-  const CLI::App* move =
+  CLI::App* check = app.add_subcommand("audit", "Check every record and blob");
+  CLI::App* move =
       app.add_subcommand("migrate", "Copy --data_dir into --database and --blob_store");
+  for (CLI::App* command : {backup, check, move})
+    command->footer("It takes --data_dir, --database and --blob_store as a server does.");
+  move->footer(move->get_footer() + "\n--secret_key_file names the key of the servers to come.");
   const CLI::App* health =
       app.add_subcommand("health", "Exit 0 only if a server is at work in --data_dir");
 

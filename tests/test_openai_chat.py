@@ -309,8 +309,8 @@ def test_steady_chats_let_a_job_of_their_priority_have_its_turn(cluster, endless
     eventually(lambda: create(**asked).choices and training(name).status == "succeeded", 30)
 
 
-@pytest.mark.one_folder
-def test_chats_go_on_after_a_crash_of_the_trainer_or_the_server(cluster, endless):
+def test_chats_go_on_after_a_crash_of_the_trainer_or_the_server(start_cluster, endless):
+    cluster = start_cluster(stop_seconds=1)
     worker = cluster.start_worker(model_root=Path(endless).parent)
     create = openai_client(cluster).chat.completions.create
     asked = dict(model=endless, messages=said("Hi"), temperature=0)
