@@ -47,14 +47,32 @@ def stopped(engine):
 
 
 @pytest.mark.parametrize("back_end", ["both", "database", "blob_store"])
-def test_the_unit_tests_and_the_model_hold_on_each_back_end(engines, back_end):
+def test_the_unit_tests_hold_on_each_back_end(engines, back_end):
     place = {key: url for key, url in engines.new_place().items() if back_end in ("both", key)}
     env = os.environ | engines.env | {f"HONE_TEST_{key.upper()}": url for key, url in place.items()}
-    suites = "Uploads.*:Sharing.*:Queue.*" + (":Ranks.*:Seeds/*/0" if back_end == "both" else "")
+    suites = "Uploads.*:Sharing.*:Queue.*" + (":Ranks.*" if back_end == "both" else "")
     command = [BIN.parent / "tests" / "service_test", "--gtest_brief=1", f"--gtest_filter={suites}"]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-5000:]
     assert "[  PASSED  ] 0" not in result.stdout
+
+
+def test_the_model_holds_on_two_servers_while_the_engines_come_and_go(engines):
+    place = {f"HONE_TEST_{key.upper()}": url for key, url in engines.new_place().items()}
+    env = os.environ | engines.env | place | {"HONE_TEST_OUTAGES": "yes"}
+    command = [BIN.parent / "tests" / "service_test", "--gtest_filter=Seeds/*/0"]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    output, orders = "", []
+    with subprocess.Popen(command, env=env, **pipes) as model:
+        for line in model.stdout:
+            output += line
+            if line.startswith("engines: "):
+                _, action, engine = line.split()
+                getattr(getattr(engines, engine), action)()
+                orders.append(engine)
+                print(file=model.stdin, flush=True)
+    assert model.returncode == 0, output[-5000:]
+    assert set(orders) == {"postgres", "s3"}
 
 
 def test_a_short_soak(tmp_path, engines):

@@ -1,4 +1,5 @@
 // Seeded random operations on the server, beside a model that is too simple to be wrong.
+#include <iostream>
 #include <random>
 #include <set>
 
@@ -51,6 +52,8 @@ class RandomOperations : public Queue, public testing::WithParamInterface<int> {
       spec.set_priority(priority);
       spec.set_save_total_limit(2);
     }));
+    // After a crash, PostgreSQL skips the ids that it may have given out.
+    if (std::exchange(has_crashed_, false)) last_id_ = std::max(last_id_, job_id(job.name()) - 1);
     EXPECT_EQ(job_id(job.name()), ++last_id_);
     jobs_[last_id_] = {priority};
   }
@@ -170,6 +173,27 @@ class RandomOperations : public Queue, public testing::WithParamInterface<int> {
     for (auto& [id, job] : jobs_) job.heard = now_.count();
   }
 
+  // Whoever reads this program's output stops or starts the engine, and then answers with a line.
+  static void switch_engine(const std::string& order) {
+    std::cout << "engines: " << order << '\n' << std::flush;
+    std::string answer;
+    ASSERT_TRUE(std::getline(std::cin, answer));
+  }
+
+  // No call gets through, and none leaves a trace.
+  void do_without(const std::string& engine) {
+    switch_engine("stop " + engine);
+    expect(Code::kUnavailable, [&] { upload("rows", random_id()); });
+    if (engine == "postgres") {
+      has_crashed_ = true;
+      now_ += Seconds(3 * kLease);
+      for (ServerState& each : servers_) expect(Code::kUnavailable, [&] { each.share(); });
+      for (auto& [id, job] : jobs_) job.heard = now_.count();
+    }
+    switch_engine("start " + engine);
+    pass(0);
+  }
+
   void compare() {
     std::set<std::string> needed;
     const std::vector<Job> listed = queue().list({}, INT64_MAX, -1);
@@ -193,6 +217,7 @@ class RandomOperations : public Queue, public testing::WithParamInterface<int> {
   std::mt19937 random_{static_cast<std::uint32_t>(GetParam())};
   std::map<JobId, ModelJob> jobs_;
   JobId last_id_ = 0;
+  bool has_crashed_ = false;
   std::vector<Claim> claims_;
   std::map<JobId, std::string> last_finished_;
 };
@@ -200,6 +225,8 @@ class RandomOperations : public Queue, public testing::WithParamInterface<int> {
 TEST_P(RandomOperations, AgreeWithTheModel) {
   for (int operation = 0; operation < 1000 && !HasFailure(); ++operation) {
     SCOPED_TRACE(operation);
+    if (environment("HONE_TEST_OUTAGES") && operation % 200 == 100)
+      do_without(operation % 400 == 100 ? "postgres" : "s3");
     const int choice = below(100);
     if (choice < 4) {
       submit();
