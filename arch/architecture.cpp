@@ -18,10 +18,31 @@ std::string renamed(std::string name, const std::vector<Rename>& renames,
   return name;
 }
 
+bool starts_with_any(const std::string& path, const std::vector<std::string>& starts) {
+  return std::ranges::any_of(starts,
+                             [&](const std::string& start) { return path.starts_with(start); });
+}
+
 }  // namespace
 
 std::string Stack::block_path(std::size_t index) const {
-  return fmt::format("{}.{}", join_path(path, blocks_path), index);
+  const bool is_named = index < blocks.size() && !blocks[index].path.empty();
+  return join_path(join_path(path, blocks_path),
+                   is_named ? blocks[index].path : std::to_string(index));
+}
+
+std::int64_t Stack::width_after(std::int64_t depth) const {
+  std::int64_t width = patch_input().width();
+  for (const Block& block : blocks | std::views::take(depth)) {
+    if (block.downsampling) width = block.downsampling->convolution.outputs();
+  }
+  return width;
+}
+
+std::int64_t Stack::feature_width() const {
+  std::int64_t width = 0;
+  for (const std::int64_t depth : patch_input().output.layers) width += width_after(depth);
+  return width;
 }
 
 std::string Stack::table_path() const {
@@ -36,9 +57,10 @@ std::string FileRules::name_in_files(const std::string& path) const {
   return renamed(path, renames, &Rename::path, &Rename::in_files);
 }
 
-bool FileRules::carries(const std::string& path) const {
-  return std::ranges::any_of(carried,
-                             [&](const std::string& start) { return path.starts_with(start); });
+bool FileRules::carries(const std::string& path) const { return starts_with_any(path, carried); }
+
+bool FileRules::is_elsewhere(const std::string& path) const {
+  return starts_with_any(path, elsewhere);
 }
 
 std::string GgufRules::refusal(std::string_view condition) const {
@@ -83,6 +105,17 @@ bool Architecture::quantises(const std::string& module) const {
   return std::ranges::none_of(unquantised, [&](const std::string& part) {
     return module.ends_with("." + part) || (module + ".").starts_with(part + ".");
   });
+}
+
+void Architecture::carry_towers() {
+  if (!has_optional_towers) return;
+  for (const Stack& stack : stacks) {
+    if (!is_text(stack.role)) files.carried.push_back(stack.path + ".");
+  }
+  std::erase_if(stacks, [](const Stack& stack) { return !is_text(stack.role); });
+  vision.reset();
+  has_optional_towers = false;
+  carries_towers = true;
 }
 
 void Architecture::take(const NewTokens& tokens) {

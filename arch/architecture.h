@@ -7,8 +7,11 @@
 #include <variant>
 
 #include "arch/layers/attention.h"
+#include "arch/layers/cell_attention.h"
+#include "arch/layers/convolution.h"
 #include "arch/layers/delta_net.h"
 #include "arch/layers/experts.h"
+#include "arch/layers/image_stacks.h"
 #include "arch/layers/mlp.h"
 #include "arch/layers/score_head.h"
 #include "arch/layers/vision.h"
@@ -17,9 +20,10 @@ namespace hone::arch {
 
 // The kinds of layer. Each has `list_modules`, `memory_of` and `products_of` in layers/, and a
 // `make_layer` in worker/model/layers/.
-using Op = std::variant<Attention, CrossAttention, DeltaNet, Mlp, Experts>;
+using Op =
+    std::variant<Attention, CrossAttention, DeltaNet, Mlp, Experts, Convolution, CellAttention>;
 
-// One step of the residual stream: x = after_sum(x + scale * dropout(after(op(before(x))))).
+// One step of the residual stream: x = after_sum(x + scale * gain * dropout(after(op(before(x))))).
 struct Sublayer {
   Op op;
   std::optional<Norm> before;
@@ -27,12 +31,18 @@ struct Sublayer {
   std::optional<Norm> after_sum;
   Dropout dropout;
   double scale = 1;
+  // A learnt factor for each value.
+  std::optional<BareTensor> gain;
 };
 
 struct Block {
   std::vector<Sublayer> sublayers;
   // One number that is never trained, and that multiplies the whole stream at the block's end.
   std::optional<BareTensor> output_scale;
+  // It comes first. Its paths are from the stack's.
+  std::optional<Downsampling> downsampling;
+  // From its stack's `blocks_path`, if that is not its number.
+  std::string path;
 
   // The first sublayer of that kind, which the block must have.
   template <class Kind>
@@ -86,24 +96,6 @@ struct NewTokens {
   std::vector<std::int32_t> to_learn;
 };
 
-// How a vision tower begins: norm([class_token, patches] + positions).
-struct PatchInput {
-  // A convolution whose stride is its size, and so a product with each patch.
-  Linear patches;
-  Embedding positions;
-  std::optional<BareTensor> class_token;
-  std::optional<Norm> norm;
-};
-
-// How a projector begins. It reads the tower's states, and its output stands for an image's tokens.
-struct FeatureInput {
-  // It takes the states after this many of the tower's blocks, side by side.
-  std::vector<std::int64_t> tower_layers;
-  Mlp mlp;
-  // It ends each row of an image that has several tiles. Its path is from the model's root.
-  std::optional<BareTensor> newline;
-};
-
 // T5's positions: a learnt value on the scores, for each head and each range of distances.
 struct RelativeBias {
   Embedding table;
@@ -119,7 +111,7 @@ struct Stack {
   std::string blocks_path;
   // Its path in the files of a model that is only this stack, from which a new one can be made.
   std::string path_alone;
-  std::variant<TokenInput, PatchInput, FeatureInput> input;
+  std::variant<TokenInput, PatchInput, FeatureInput, QueryInput, DecoderInput> input;
   std::optional<RelativeBias> relative_bias;
   std::vector<Block> blocks;
   std::optional<Norm> final_norm;
@@ -129,6 +121,13 @@ struct Stack {
   std::vector<std::variant<Linear, Norm, BareTensor>> unused_parts;
 
   std::string block_path(std::size_t index) const;
+
+  // For a tower.
+  const PatchInput& patch_input() const { return std::get<PatchInput>(input); }
+  PatchInput& patch_input() { return std::get<PatchInput>(input); }
+  // Of its states after so many blocks, and of its features.
+  std::int64_t width_after(std::int64_t depth) const;
+  std::int64_t feature_width() const;
 
   // The rest are for a text stack.
   const TokenInput& text_input() const { return std::get<TokenInput>(input); }
@@ -186,6 +185,8 @@ struct FileRules {
   // Starts of the paths of what Hone does not run, such as the tower of a model that it trains as
   // text. Whatever the files have there goes into each result as it is.
   std::vector<std::string> carried;
+  // Starts of the paths of frozen towers that the config names on the Hub. No result has them.
+  std::vector<std::string> elsewhere;
   // The keys of the configs within config.json, with the text model's first.
   std::vector<std::string> nested_configs;
   // Whether a saved config says if the head is tied.
@@ -198,6 +199,7 @@ struct FileRules {
   std::string path_of(const std::string& name_in_files) const;
   std::string name_in_files(const std::string& path) const;
   bool carries(const std::string& path) const;
+  bool is_elsewhere(const std::string& path) const;
 };
 
 // How llama.cpp runs a family. The export takes sizes and weights from the description itself.
@@ -265,8 +267,10 @@ struct Architecture {
   bool peft_finds_experts = false;
   // The weight of the loss that balances its experts. Unset if it has no such loss.
   std::optional<double> router_aux_loss_coef;
-  // Its checkpoint also has towers, which are among `files.carried`.
+  // Its checkpoint has towers, and none runs. They are among `files.carried`.
   bool carries_towers = false;
+  // Its text model is whole without the stacks for images, so a job may do without them.
+  bool has_optional_towers = false;
   // Its activations or their gradients go beyond fp16's range.
   bool overflows_fp16 = false;
   std::optional<Stored4Bits> stored_in_4_bits;
@@ -302,6 +306,8 @@ struct Architecture {
   bool switches_rope_at(std::int64_t length) const;
   // Whether a linear layer of a block may be held in 4 bits.
   bool quantises(const std::string& module) const;
+  // Drops optional towers and their projectors, whose tensors it then carries.
+  void carry_towers();
   // Also makes room for them.
   void take(const NewTokens& tokens);
   // Whether the module has a row for each token: the embeddings, or a head of logits.

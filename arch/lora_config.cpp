@@ -1,5 +1,6 @@
 #include "arch/lora_config.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 
 #include <cmath>
@@ -76,12 +77,39 @@ void choose_trainable_tokens(LoraConfig& config, const Architecture& model) {
   if (!model.head.is_tied && !model.gives_scores) config.trainable_tokens[model.head.path] = ids;
 }
 
+// By the ends of their paths. PEFT saves no list of modules, but each of its items, and nothing
+// that lies within what it saves.
+std::vector<std::string> image_modules_to_save(const Architecture& model, bool freezes_towers) {
+  std::vector<std::string> paths;
+  for (const Stack& stack : model.stacks) {
+    const auto holds_it = [&](const std::string& path) {
+      return stack.path.starts_with(path + ".");
+    };
+    if (is_text(stack.role) || (stack.role == Role::kTower && freezes_towers) ||
+        std::ranges::any_of(paths, holds_it))
+      continue;
+    const bool is_list = stack.blocks_path.empty() && !stack.blocks.empty();
+    for (std::size_t index = 0; index < (is_list ? stack.blocks.size() : 1); ++index)
+      paths.push_back(is_list ? stack.block_path(index) : stack.path);
+  }
+  std::vector<std::string> names;
+  for (const std::string& path : paths | std::views::reverse) {
+    const bool is_item = absl::ascii_isdigit(last_part(path).front());
+    names.push_back(join_path(is_item ? last_part(parent_of(path)) : "", last_part(path)));
+  }
+  return names;
+}
+
 // PEFT would also find these ends in the tower, so it is given a pattern for whole paths.
 std::string pattern_for_text(const std::vector<std::string>& ends, const Architecture& model) {
   const auto escaped = [](const std::string& text) {
     return absl::StrReplaceAll(text, {{".", "\\."}});
   };
-  return fmt::format(R"((?={}\.|{}$)(.*\.)?({}))", escaped(model.decoder().path), model.head.path,
+  const Stack& decoder = model.decoder();
+  const bool holds_tower = model.stacks.front().path.starts_with(decoder.path + ".");
+  const std::string text =
+      holds_tower ? join_path(decoder.path, decoder.blocks_path) : decoder.path;
+  return fmt::format(R"((?={}\.|{}$)(.*\.)?({}))", escaped(text), model.head.path,
                      escaped(fmt::to_string(fmt::join(ends, "|"))));
 }
 
@@ -163,12 +191,9 @@ LoraConfig LoraConfig::from_spec(const v1::JobSpec& spec, const Architecture& mo
       config.modules_to_save.push_back(name);
   }
   // Beside an adapter, the stacks that read images are trained whole or not at all.
-  for (const Stack& stack : model.stacks | std::views::reverse) {
-    if (is_text(stack.role)) continue;
-    config.only_in_text = true;
-    const bool is_frozen = stack.role == Role::kTower && spec.freeze_vision_tower();
-    if (!is_frozen && !ends_with_any(stack.path, config.modules_to_save))
-      config.modules_to_save.push_back(last_part(stack.path));
+  config.only_in_text |= model.vision.has_value();
+  for (const std::string& name : image_modules_to_save(model, spec.freeze_vision_tower())) {
+    if (!ends_with_any(name, config.modules_to_save)) config.modules_to_save.push_back(name);
   }
   return config;
 }

@@ -183,7 +183,7 @@ void check_parameters(const LoraConfig& config, const std::vector<Module>& modul
 bool LoraConfig::adapts(const Module& module, const Module::Part& part) const {
   if (is_saved(module, part, modules_to_save)) return false;
   if (is_parameter(module)) return ends_with_any(module.weight_name(part), target_parameters);
-  if (!module.is_product()) return false;
+  if (!module.is_product() || module.has_bare_name) return false;
   if (pattern) return Pattern(*pattern, "adapter_config.json: target_modules").matches(part.path);
   return (is_text(module.role) || !only_in_text) && ends_with_any(part.path, targets);
 }

@@ -1,5 +1,7 @@
 #include "arch/modules.h"
 
+#include <map>
+
 namespace hone::arch {
 namespace {
 
@@ -9,6 +11,7 @@ void list_block(const Block& block, const ModuleLister& list) {
     if (sublayer.after) list.add(*sublayer.after);
     if (sublayer.after_sum) list.add(*sublayer.after_sum);
     std::visit([&](const auto& op) { list_modules(op, list); }, sublayer.op);
+    if (sublayer.gain) list.add(*sublayer.gain);
   }
   if (block.output_scale) list.add(*block.output_scale).is_constant = true;
 }
@@ -32,12 +35,15 @@ class StackLister {
     if (stack_.relative_bias) own_.add(stack_.relative_bias->table);
     std::size_t index = 0;
     for (const Block& block : stack_.blocks) {
-      list_block(block,
-                 {modules_, stack_.block_path(index), stack_.role, units_.first_block + index});
+      if (block.downsampling) {
+        const ModuleLister list(modules_, stack_.path, stack_.role, units_.blocks[index]);
+        list.add(block.downsampling->norm);
+        list.add(block.downsampling->convolution);
+      }
+      list_block(block, {modules_, stack_.block_path(index), stack_.role, units_.blocks[index]});
       ++index;
     }
-    if (stack_.final_norm) own_.add(*stack_.final_norm);
-
+    if (stack_.final_norm) last_.add(*stack_.final_norm);
     for (const Block& block : stack_.unused_blocks)
       list_block(block, unused_at(stack_.block_path(index++)));
     for (const auto& part : stack_.unused_parts)
@@ -71,26 +77,41 @@ class StackLister {
   }
 
   void list_input(const PatchInput& input) const {
-    Module& patches = own_.add(input.patches);
-    patches.kind = Module::Kind::kConvolution;
-    patches.shape = {input.patches.outputs(), 3, model_.vision->patch_size,
-                     model_.vision->patch_size};
-    own_.add(input.positions);
+    own_.add(input.patches);
+    if (input.pixel_norm) own_.add(*input.pixel_norm);
+    if (input.patch_norm) own_.add(*input.patch_norm);
+    if (input.positions) own_.add(*input.positions);
     if (input.class_token) own_.add(*input.class_token);
     if (input.norm) own_.add(*input.norm);
+    if (const auto& standardisation = input.output.standardisation) {
+      last_.add(standardisation->bias).is_constant = true;
+      last_.add(standardisation->scale).is_constant = true;
+    }
   }
 
   void list_input(const FeatureInput& input) const {
-    list_modules(input.mlp, own_);
+    if (input.before) own_.add(*input.before);
+    own_.add(input.first);
+    if (input.second) own_.add(*input.second);
+    if (input.after) own_.add(*input.after);
     if (input.newline) own_.from_root().add(*input.newline);
   }
+
+  void list_input(const QueryInput& input) const { own_.from_root().add(input.query); }
+  void list_input(const DecoderInput& /*input*/) const {}
 
   const Architecture& model_;
   const Stack& stack_;
   std::vector<Module>& modules_;
   StackUnits units_ = units_of(model_, stack_);
   ModuleLister own_{modules_, stack_.path, stack_.role, units_.input};
+  ModuleLister last_{modules_, stack_.path, stack_.role, units_.output};
 };
+
+bool has_weights_at_end(const Stack& stack) {
+  const auto* tower = std::get_if<PatchInput>(&stack.input);
+  return tower && (stack.final_norm || tower->output.standardisation);
+}
 
 }  // namespace
 
@@ -114,10 +135,25 @@ std::vector<Module> modules_of(const Architecture& model) {
 }
 
 StackUnits units_of(const Architecture& model, const Stack& stack) {
+  std::map<const Stack*, StackUnits> units;
   std::size_t next = 1;
-  for (const Stack* earlier = model.stacks.data(); earlier != &stack; ++earlier)
-    next += earlier->blocks.size() + (is_text(earlier->role) ? 0 : 1);
-  return is_text(stack.role) ? StackUnits{0, next} : StackUnits{next, next + 1};
+  const Stack* within_decoder = nullptr;
+  for (const Stack& one : model.stacks) {
+    if (std::holds_alternative<DecoderInput>(one.input)) {
+      within_decoder = &one;
+      continue;
+    }
+    StackUnits& own = units[&one];
+    own.input = is_text(one.role) ? 0 : next++;
+    for (std::size_t index = 0; index < one.blocks.size(); ++index) {
+      own.blocks.push_back(next++);
+      if (within_decoder &&
+          std::ranges::count(std::get<DecoderInput>(within_decoder->input).after, index) > 0)
+        units[within_decoder].blocks.push_back(next++);
+    }
+    own.output = has_weights_at_end(one) ? next++ : own.input;
+  }
+  return units.at(&stack);
 }
 
 std::int64_t parameter_count(const Architecture& model) {

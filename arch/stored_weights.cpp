@@ -18,6 +18,10 @@ std::vector<std::string> with_short_forms(std::vector<std::string> names) {
 
 std::string first_part(const std::string& path) { return path.substr(0, path.find('.')); }
 
+bool is_connector(const Module& module) {
+  return module.role == Role::kProjector || module.role == Role::kAggregator;
+}
+
 std::vector<TensorHeader> tensors_in_mxfp4(const Module& module) {
   if (module.columns % kMxfp4Block != 0)
     refuse("{} cannot be in mxfp4, as {} does not divide its width", module.path(), kMxfp4Block);
@@ -29,13 +33,13 @@ std::vector<TensorHeader> tensors_in_mxfp4(const Module& module) {
 
 }  // namespace
 
-StoredWeights::StoredWeights(const fs::path& folder, Architecture model,
-                             const std::optional<fs::path>& new_tower,
-                             const std::optional<fs::path>& adapter_with_vocabulary)
-    : model_(std::move(model)), has_new_tower_(new_tower) {
-  if (new_tower) {
+StoredWeights::StoredWeights(const WeightFolders& folders, Architecture model)
+    : model_(std::move(model)),
+      is_language_model_(folders.is_language_model),
+      draws_connector_(is_language_model_ && !folders.connector) {
+  const fs::path& folder = folders.model;
+  if (is_language_model_) {
     add_stack(folder, model_.decoder());
-    add_stack(*new_tower, *model_.find(Role::kTower));
   } else {
     for (const auto& [name, stored] : files_.emplace_back(folder, kModelStem).tensors()) {
       const std::string path = model_.files.path_of(name);
@@ -43,9 +47,16 @@ StoredWeights::StoredWeights(const fs::path& folder, Architecture model,
       if (model_.files.carries(path) && !is_leftover(path)) carried_[path] = name;
     }
   }
+  for (const auto& [number, own_folder] : folders.towers) {
+    const Stack& tower = model_.stacks.at(number);
+    const auto next = tensors_.lower_bound(tower.path + ".");
+    if (next == tensors_.end() || !next->first.starts_with(tower.path + "."))
+      add_stack(own_folder, tower);
+  }
+  if (folders.connector) add_connector(*folders.connector);
   own_ = tensors_;
   if (model_.gives_scores) drop_head_of_other_labels();
-  if (adapter_with_vocabulary) take_vocabulary_from(*adapter_with_vocabulary);
+  if (folders.adapter_with_vocabulary) take_vocabulary_from(*folders.adapter_with_vocabulary);
 }
 
 void StoredWeights::add(const std::string& path, StoredTensor stored) {
@@ -68,6 +79,26 @@ void StoredWeights::add_stack(const fs::path& folder, const Stack& stack) {
     } else if (is_text(stack.role) || wanted.contains(first_part(inner))) {
       add(join_path(stack.path, inner), stored);
     }
+  }
+}
+
+// The folder may hold a whole model.
+void StoredWeights::add_connector(const fs::path& folder) {
+  const StoredTensors& stored = files_.emplace_back(folder, kModelStem).tensors();
+  for (const Module& module : modules_of(model_)) {
+    if (!is_connector(module)) continue;
+    for (const TensorHeader& wanted : tensors_of(module)) {
+      if (!stored.contains(wanted.name))
+        refuse("pretrain_mm_mlp_adapter lacks {}; give the keys that it was trained with",
+               wanted.name);
+      add(wanted.name, stored.at(wanted.name));
+    }
+  }
+  for (const std::string& name : stored | std::views::keys) {
+    const bool is_of_connector =
+        name.starts_with("model.mm_") || name.starts_with("model.vision_s");
+    if (is_of_connector && !tensors_.contains(name))
+      refuse("pretrain_mm_mlp_adapter also has {}; give the keys that it was trained with", name);
   }
 }
 
@@ -123,7 +154,7 @@ bool StoredWeights::is_in_4_bits(const std::string& weight) const {
 
 bool StoredWeights::is_new(const Module& module) const {
   if (module.in_score_head) return !find(module.weight_name(module.parts.front()));
-  return has_new_tower_ && module.role == Role::kProjector;
+  return draws_connector_ && is_connector(module);
 }
 
 bool StoredWeights::has_grown(const StoredTensor& stored, const Module& module) const {
@@ -132,7 +163,7 @@ bool StoredWeights::has_grown(const StoredTensor& stored, const Module& module) 
   const bool is_bias = model_.head.bias && module.path() == model_.head.bias->path;
   const std::int64_t rows = stored.shape[is_bias ? 1 : 0];
   return (is_bias || model_.is_vocabulary(module)) && rows < model_.vocab_size() &&
-         (has_new_tower_ || (added.end_of_fresh > 0 && rows >= added.first_fresh));
+         (is_language_model_ || (added.end_of_fresh > 0 && rows >= added.first_fresh));
 }
 
 bool StoredWeights::has_own_head() const {
@@ -194,7 +225,7 @@ std::vector<TensorHeader> StoredWeights::tensors_of(const Module& module) const 
     std::vector shape = {part.rows};
     if (module.columns > 0)
       shape.insert(module.transposed ? shape.begin() : shape.end(), module.columns);
-    if (!module.shape.empty()) shape = module.shape;
+    if (!module.shape.empty() || module.kind == Module::Kind::kBareTensor) shape = module.shape;
     tensors.push_back({module.weight_name(part), "", shape});
     if (module.has_bias) tensors.push_back({part.path + ".bias", "", std::vector{part.rows}});
   }

@@ -18,15 +18,24 @@ inline constexpr const char* kMxfp4Codes = "_blocks";
 inline constexpr const char* kMxfp4Scales = "_scales";
 inline constexpr std::int64_t kMxfp4Block = 32;
 
+struct WeightFolders {
+  fs::path model;
+  // That is only the language model of a new one. Its embeddings and its head may have too few
+  // rows.
+  bool is_language_model = false;
+  // Of the towers that it lacks, by their stacks' numbers.
+  std::map<std::size_t, fs::path> towers;
+  // It has a new model's projectors and aggregator, which are otherwise drawn.
+  std::optional<fs::path> connector;
+  // An adapter that changes the size of the vocabulary holds the embeddings and the head whole, and
+  // they take the place of the base's.
+  std::optional<fs::path> adapter_with_vocabulary;
+};
+
 // It maps the files, and reads no more than their headers unless it says so.
 class StoredWeights {
  public:
-  // With a `new_tower`, the folder is a language model's. The files then lack the projector, and
-  // the embeddings and the head may have too few rows. An adapter that changes the size of the
-  // vocabulary holds those two whole, and they take the place of the base's.
-  StoredWeights(const fs::path& folder, Architecture model,
-                const std::optional<fs::path>& new_tower,
-                const std::optional<fs::path>& adapter_with_vocabulary);
+  StoredWeights(const WeightFolders& folders, Architecture model);
 
   // Refuses files that lack a tensor of the description, have one more, or have one of another
   // shape or of no floating-point type.
@@ -50,7 +59,7 @@ class StoredWeights {
   // reads both.
   bool has_own_head() const;
   bool is_in_4_bits(const std::string& weight) const;
-  // Whether the files lack the whole module, or only its last rows, because the tower, the head
+  // Whether the files lack the whole module, or only its last rows, because the projector, the head
   // of scores or some tokens are new.
   bool is_new(const Module& module) const;
   bool has_grown(const StoredTensor& stored, const Module& module) const;
@@ -63,6 +72,7 @@ class StoredWeights {
  private:
   void add(const std::string& path, StoredTensor stored);
   void add_stack(const fs::path& folder, const Stack& stack);
+  void add_connector(const fs::path& folder);
   void take_vocabulary_from(const fs::path& adapter);
   void drop_head_of_other_labels();
   std::string head_name() const { return model_.head.path + ".weight"; }
@@ -76,7 +86,8 @@ class StoredWeights {
   void check_tensor(const Module& module, const TensorHeader& wanted) const;
 
   Architecture model_;
-  bool has_new_tower_;
+  bool is_language_model_;
+  bool draws_connector_;
   std::deque<TensorFiles> files_;
   StoredTensors tensors_;
   StoredTensors own_;

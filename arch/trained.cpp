@@ -10,7 +10,7 @@ namespace hone::arch {
 bool is_trained_whole(const v1::JobSpec& spec, Role role) {
   if (!spec::trains(spec)) return false;
   if (role == Role::kTower) return !spec.freeze_vision_tower();
-  return role == Role::kProjector || !spec.freeze_language_model();
+  return !is_text(role) || !spec.freeze_language_model();
 }
 
 bool is_trained(const Module& module, const v1::JobSpec& spec,
@@ -59,6 +59,8 @@ double relative_rate(const v1::JobSpec& spec, Role role) {
     return spec.vision_tower_lr() / spec.learning_rate();
   if (role == Role::kProjector && spec.has_mm_projector_lr())
     return spec.mm_projector_lr() / spec.learning_rate();
+  if (role == Role::kAggregator && spec.has_mm_vision_sampler_lr())
+    return spec.mm_vision_sampler_lr() / spec.learning_rate();
   return 1;
 }
 

@@ -154,8 +154,22 @@ struct Finder {
     }
   }
 
+  // Returns whether it is a file. A first stage in Hone leaves a whole model in place of that.
+  bool add_connector_file(std::string& name) {
+    const fs::path path = local_path(name);
+    if (std::error_code not_there; fs::is_regular_file(path, not_there)) {
+      const char* as =
+          path.extension() == ".safetensors" ? "model.safetensors" : "pytorch_model.bin";
+      inputs.push_back({path, fs::path(spec::kConnectorKey) / as});
+      return true;
+    }
+    if (path.filename() == "mm_projector.bin") name = fs::absolute(path).parent_path();
+    return false;
+  }
+
   void add_model(const std::string& key, std::string& name) {
     if (spec::JobReference::parse(name)) return;
+    if (key == spec::kConnectorKey && add_connector_file(name)) return;
     if (!is_folder(name)) {
       const bool is_remote_path = name.starts_with('/') && models != Models::kReadInPlace;
       if (is_remote_path || is_repository_id(name)) return;
@@ -230,7 +244,7 @@ std::vector<LocalInput> find_local_inputs(v1::Job& job, Models models,
   Problems problems;
   for (auto& [key, name] : spec::named_models(spec)) {
     problems.collect([&, key = key, &name = name] { finder.add_model(key, name); });
-    v1::JobSpec::GetReflection()->SetString(&spec, spec::find_field(key), name);
+    spec::rename_model(spec, key, name);
   }
   if (resolved.spec().has_resume_from_checkpoint()) {
     problems.collect([&] { finder.add_checkpoint(spec.resume_from_checkpoint()); });

@@ -5,7 +5,7 @@ add_library(hone_common STATIC
   base/proto_json.cpp base/socket_owner.cpp base/stop.cpp base/text.cpp base/zip.cpp
   formats/checkpoint_folder.cpp formats/data_format.cpp formats/model_folder.cpp formats/pickle.cpp
   formats/safetensors.cpp formats/tensor_files.cpp formats/torch_file.cpp
-  spec/adapters.cpp spec/data_parts.cpp spec/foreign_keys.cpp spec/job_reference.cpp spec/keys.cpp
+  spec/adapters.cpp spec/data_parts.cpp spec/foreign_keys.cpp spec/images.cpp spec/job_reference.cpp spec/keys.cpp
   spec/methods.cpp spec/optimizers.cpp spec/parse.cpp
   spec/ranks.cpp spec/reference.cpp spec/resolve.cpp spec/rollouts.cpp spec/schedule.cpp spec/sources.cpp
   spec/uses.cpp

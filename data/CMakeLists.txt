@@ -41,10 +41,12 @@ add_library(hone_data STATIC
   chat/answer_parts.cpp chat/text_files.cpp chat/tool_calls.cpp
   examples/packer.cpp examples/pair_format.cpp examples/row_tokenizer.cpp examples/sampler.cpp
   examples/method_rows.cpp examples/prefix_tree.cpp examples/step_split.cpp examples/token_file.cpp
-  images/decode.cpp images/pack.cpp images/processor.cpp images/resample.cpp
+  examples/image_tokens.cpp
+  images/decode.cpp images/fitted_tilers.cpp prepare/job_images.cpp images/loader.cpp images/pack.cpp images/processor.cpp
+  images/resample.cpp images/square_tilers.cpp
   generation/decoding.cpp generation/scores.cpp generation/stop_strings.cpp
   rewards/graders.cpp rewards/json_schema.cpp rewards/text_template.cpp
-  prepare/forecast.cpp prepare/frozen_models.cpp prepare/image_placer.cpp prepare/model_keys.cpp prepare/new_llava.cpp
+  prepare/cambrian_description.cpp prepare/forecast.cpp prepare/frozen_models.cpp prepare/model_keys.cpp prepare/new_llava.cpp
   prepare/job_model.cpp prepare/part_writer.cpp prepare/pinned_inputs.cpp prepare/prepare.cpp prepare/report.cpp
   prepare/findings.cpp prepare/mixture.cpp prepare/new_tokens.cpp prepare/part_reader.cpp prepare/shown_examples.cpp
   prepare/steps.cpp prepare/stored_model.cpp prepare/token_cache.cpp prepare/tokenisation.cpp

@@ -14,8 +14,8 @@ import families
 import final_loss
 import generation
 import grpo
+import images
 import launches
-import llava
 import memory
 import pytest
 import random_models
@@ -116,13 +116,15 @@ def test_translation_trains_and_searches(run, tmp_path):
     assert len(numbers(r"Hone is (\S+) times as fast", output)) == 2
 
 
-def test_llava_starts_from_the_peers_loss(run, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("llava", marks=pytest.mark.long)])
+def test_images_start_from_the_peers_loss(run, monkeypatch, family):
     sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2)
-    language = sizes | dict(model_type="llama", vocab_size=32064, num_hidden_layers=1)
-    tiny = dict(language=language, tower_blocks=2, examples=1, steps=2)
-    monkeypatch.setattr(llava, "TOWER", llava.TOWER | sizes)
-    monkeypatch.setitem(llava.WORKLOADS, "cpu", dataclasses.replace(llava.WORKLOADS["cpu"], **tiny))
-    output = run(llava, "cpu")
+    work = images.WORKLOADS[family, "cpu"]
+    text = work.text | sizes | dict(num_key_value_heads=2, num_hidden_layers=1)
+    tower = work.tower | sizes | dict(out_hidden_size=32, num_heads=2)
+    tiny = dataclasses.replace(work, text=text, tower=tower, sides=(64, 200), examples=2, steps=2)
+    monkeypatch.setitem(images.WORKLOADS, (family, "cpu"), tiny)
+    output = run(images, "cpu", "--family", family)
     ours, theirs = table(output)
     assert (ours["Trainer"], theirs["Trainer"]) == ("Hone", "stock")
     assert float(ours["First loss"]) == approx(float(theirs["First loss"]), abs=2e-4)

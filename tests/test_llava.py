@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 from peft import PeftModel
-from pytest import approx
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
@@ -17,7 +16,16 @@ from support.bnb import load_in_4bit
 from support.llava import COLOURS, QUESTION, make_llava, naming_rows, token_rows
 from support.models import edit_json, make_model
 from support.parity import compare
-from support.programs import column, generate, hone, outcome_of, refusal, train, write_rows
+from support.programs import (
+    assert_plan_meets_peak,
+    column,
+    generate,
+    hone,
+    outcome_of,
+    refusal,
+    train,
+    write_rows,
+)
 
 KINDS = ["llava", "llava_next"]
 # The images of each row. In fours, the third step has none.
@@ -330,12 +338,7 @@ def test_the_memory_plan_covers_the_tower(tmp_path, service, naming, kind, keys)
         | keys
         | dict(model=model, max_steps=2, per_device_train_batch_size=12, backend="cpu")
     )
-    plan = json.loads(hone("check", "--json", **keys).stdout)["memory"]["cpu"]
-    name = service.submit(**keys)
-    service.hone("wait", name)
-    assert plan["peak_bytes"] == approx(
-        service.events(name, "metrics")[-1]["peak_memory_bytes"], rel=0.1
-    )
+    assert_plan_meets_peak(service, **keys)
 
 
 def test_the_original_format_is_refused_with_its_twin(tmp_path, naming):

@@ -6,10 +6,11 @@ import re
 import pytest
 from pytest import approx
 
-from support import methods, pairs, standin
+from support import cambrian, methods, pairs, standin, vlms
 from support.families import each_family
 from support.llava import make_llava, token_rows
 from support.models import counting_rows, make_model
+from support.parity import typed
 from support.programs import (
     ROOT,
     Cluster,
@@ -26,6 +27,10 @@ from support.programs import (
 ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "fp8": 2e-2}
 WITH_ENCODER = ("bart", "mbart", "marian", "t5")
 WITH_IMAGES = ("llava", "llava_next")
+SEEING = [
+    f"{name} with images"
+    for name in ("cambrian", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4", "idefics3")
+]
 
 
 class Fleet(Cluster):
@@ -86,9 +91,17 @@ def small(job):
 
 def job_for(folder, family):
     """With the dropout that the family's published models have."""
-    model, rows = folder / "model", counting_rows(8)
+    model, rows, keys = folder / "model", counting_rows(8), {}
     if family in WITH_IMAGES:
         rows = token_rows(folder, make_llava(model, family), [1, 0, 2, 1] * 2)
+    elif family == SEEING[0]:
+        keys["vision_tower_aux_list"] = cambrian.make_towers(folder)
+        cambrian.make_published(model, keys["vision_tower_aux_list"])
+        rows = typed(cambrian.chat_rows(folder, model, [1, 1, 2, 0] * 2))
+    elif family in SEEING:
+        rows = typed(
+            vlms.chat_rows(folder, vlms.make_vlm(model, family.split()[0]), [1, 1, 2, 0] * 2)
+        )
     elif family in WITH_ENCODER:
         pairs.make_pair_model(
             model, family, **{"dropout_rate" if family == "t5" else "dropout": 0.1}
@@ -98,7 +111,7 @@ def job_for(folder, family):
         make_model(
             model, family, **(dict(attn_pdrop=0.1, resid_pdrop=0.1) if family == "gpt2" else {})
         )
-    return dict(model=model, train_file=write_rows(folder / "rows.jsonl", rows))
+    return keys | dict(model=model, train_file=write_rows(folder / "rows.jsonl", rows))
 
 
 def assert_only_the_delayed_read_waits(waits, steps=4):
@@ -128,6 +141,22 @@ def test_each_family_trains_in_each_dtype_and_a_step_never_waits(tmp_path, fleet
         assert_only_the_delayed_read_waits(waits, (keys | more)["max_steps"])
         assert "hone::kernels::CrossEntropy" in standin.launched(waits)
         assert ("aten::_scaled_mm" in standin.launched(waits)) == (dtype == "fp8")
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "keys"),
+    [
+        ("h100", "bf16", dict(freeze_vision_tower=False)),
+        pytest.param("h100", "fp32", dict(lora_r=4), marks=pytest.mark.long),
+        pytest.param("t4", "fp16", dict(lora_r=4, load_in_4bit=True), marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("family", SEEING)
+def test_so_does_each_kind_of_tower(tmp_path, fleet, small, family, card, dtype, keys):
+    keys = small | job_for(tmp_path, family) | keys | dict(train_sampling_strategy="sequential")
+    _, waits = fleet.follows_the_cpu(card, dtype, **keys)
+    assert_only_the_delayed_read_waits(waits)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 from support.api import Api
+from support.llava import QUESTION, naming_rows
 from support.programs import eventually, hone, write_rows
+from support.vlms import make_vlm
 from support.web import chromium, fetch, make_chatter, said, secret_of
 
 MARKUP = '<img src=x onerror="document.title=1"> & </title><b>bold</b>'
@@ -230,6 +232,30 @@ def test_a_job_is_made_from_a_dropped_file_and_tried_beside_its_base(
     page.keyboard.press("Enter")
     expect(page.get_by_label("Tuned model").locator(".answer")).to_have_text("<b>Yo</b>10 tokens")
     expect(page.get_by_label("Base model").locator(".answer")).to_contain_text("20 tokens, cut")
+
+
+def test_the_playground_sends_images_to_both_models(tmp_path, page, start_cluster):
+    cluster = start_cluster()
+    cluster.start_worker()
+    rows = naming_rows(tmp_path, 6)
+    keys = dict(model=make_vlm(tmp_path / "model", "qwen3_vl"), learning_rate=1e-2, max_steps=80)
+    cluster.hone(
+        "wait", cluster.submit(**keys, train_file=write_rows(tmp_path / "rows.jsonl", rows))
+    )
+    visit(page, cluster, "playground")
+    page.get_by_label("Most tokens").fill("4")
+    page.get_by_label("Images").set_input_files(
+        [tmp_path / "rows.jsonl", rows[0]["image"], rows[1]["image"]]
+    )
+    expect(page.get_by_text("rows.jsonl is no JPEG, PNG or WebP")).to_be_visible()
+    click(page, "Remove 0-0.png")
+    page.get_by_label("Message").fill(QUESTION)
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Tuned model").locator(".answer .text")).to_have_text("green")
+    expect(page.get_by_label("Base model").locator(".answer")).to_contain_text("token")
+    shown = page.get_by_label("Base model").get_by_alt_text("0-1.png")
+    assert shown.evaluate("image => image.naturalWidth") > 0
+    expect(page.get_by_role("button", name="Remove")).to_have_count(0)
 
 
 def test_tokens_workers_and_what_each_role_sees(page, start_cluster, job):

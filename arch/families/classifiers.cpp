@@ -80,6 +80,7 @@ void give_scores(Architecture& model, const Json& config) {
     refuse("{} cannot be a classifier or a reward model; BERT and its kin can, and {}",
            model.model_type, fmt::join(scoring_decoders() | std::views::keys, ", "));
   }
+  model.carry_towers();
   Fields fields(config, "config.json");
   ScoreHead& head = *model.score_head;
   head.labels = read_labels(fields);

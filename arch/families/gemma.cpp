@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "arch/families/gemma_vision.h"
 #include "arch/families/multimodal.h"
 
 namespace hone::arch {
@@ -103,6 +104,7 @@ Architecture describe_gemma3(Fields& config) {
   // The same holds of this, beside a tower.
   if (model.head.soft_cap > 0)
     refuse("config.json: final_logit_softcapping is not supported for gemma3");
+  add_gemma3_tower(config, model);
   return model;
 }
 

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "arch/families/gemma.h"
+#include "arch/families/gemma_vision.h"
 #include "arch/families/mixture.h"
 #include "arch/families/multimodal.h"
 
@@ -208,7 +209,9 @@ Architecture describe_gemma4_unified_text(Fields& config) {
 }
 
 Architecture describe_gemma4(Fields& config) {
-  return describe_with_gemma4_towers(config, "gemma4_text");
+  Architecture model = describe_with_gemma4_towers(config, "gemma4_text");
+  add_gemma4_tower(config, model);
+  return model;
 }
 
 Architecture describe_gemma4_unified(Fields& config) {
@@ -217,6 +220,7 @@ Architecture describe_gemma4_unified(Fields& config) {
                          {"model.vision_embedder.pos_", "model.embed_vision.pos_"},
                          {"model.embed_vision.embedding_projection",
                           "model.embed_vision.multimodal_embedder.embedding_projection"}};
+  add_gemma4_unified_tower(config, model);
   return model;
 }
 

@@ -40,6 +40,8 @@ std::string traits_of(const Architecture& model) {
            {model.count_of<DeltaNet>() > 0, "delta nets"},
            {model.count_of<Experts>() > 0, "experts"},
            {model.router_aux_loss_coef.has_value(), "a balancing loss"},
+           {model.find(Role::kAggregator) != nullptr, "several towers"},
+           {model.vision && model.vision->is_native(), "native resolution"},
            {attends(&Attention::window), "sliding windows"},
            {attends(&Attention::sinks), "sinks"},
            {attends(&Attention::borrows_keys), "shared keys"},

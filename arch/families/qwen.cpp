@@ -1,5 +1,7 @@
 // Qwen2, whose query, key and value have a bias; Qwen3, which norms its queries and keys; and
 // Qwen3-MoE.
+#include "arch/families/qwen.h"
+
 #include "arch/families/mixture.h"
 
 namespace hone::arch {
@@ -9,12 +11,16 @@ std::int64_t read_qwen_window(Fields& config) {
   return config.get("use_sliding_window", false) ? read_window(config, 4096) : 0;
 }
 
-Architecture describe_qwen(Fields& config, std::optional<std::int64_t> head_dim) {
-  Architecture model = describe_llama_like(config, {.vocab_size = 151936,
-                                                    .intermediate_size = 22016,
-                                                    .kv_heads = 32,
-                                                    .head_dim = head_dim,
-                                                    .context = 32768});
+LlamaDefaults qwen_defaults(std::optional<std::int64_t> head_dim) {
+  return {.vocab_size = 151936,
+          .intermediate_size = 22016,
+          .kv_heads = 32,
+          .head_dim = head_dim,
+          .context = 32768};
+}
+
+Architecture describe_qwen(Fields& config, const LlamaDefaults& defaults) {
+  Architecture model = describe_llama_like(config, defaults);
   model.tokenizer.default_class = "Qwen2Tokenizer";
 
   const auto first_sliding = config.get<std::size_t>("max_window_layers", 28);
@@ -26,7 +32,15 @@ Architecture describe_qwen(Fields& config, std::optional<std::int64_t> head_dim)
 }  // namespace
 
 Architecture describe_qwen2(Fields& config) {
-  Architecture model = describe_qwen(config, {});
+  return describe_qwen2_like(config, qwen_defaults({}));
+}
+
+Architecture describe_qwen3(Fields& config) {
+  return describe_qwen3_like(config, qwen_defaults(128));
+}
+
+Architecture describe_qwen2_like(Fields& config, const LlamaDefaults& defaults) {
+  Architecture model = describe_qwen(config, defaults);
   Stack& decoder = model.decoder();
   for (Block& block : decoder.blocks) block.op<Attention>().qkv.has_bias = true;
   model.tokenizer.ignores_named_class = true;
@@ -36,8 +50,8 @@ Architecture describe_qwen2(Fields& config) {
   return model;
 }
 
-Architecture describe_qwen3(Fields& config) {
-  Architecture model = describe_qwen(config, 128);
+Architecture describe_qwen3_like(Fields& config, const LlamaDefaults& defaults) {
+  Architecture model = describe_qwen(config, defaults);
   Stack& decoder = model.decoder();
   read_attention_bias(config, decoder);
   for (Block& block : decoder.blocks) add_head_norms(decoder, block.op<Attention>());

@@ -2,6 +2,7 @@
 // attention with a gate on its output.
 #include "arch/families/mixture.h"
 #include "arch/families/multimodal.h"
+#include "arch/families/qwen.h"
 
 namespace hone::arch {
 namespace {
@@ -81,6 +82,7 @@ Architecture describe_hybrid(Fields& config, LlamaDefaults defaults, const char*
 Architecture describe_with_qwen_tower(Fields& config, const char* text_type) {
   Architecture model = describe_text_of(
       config, {.text_type = text_type, .ties_embeddings = false, .towers = {"model.visual"}});
+  add_qwen3_tower(config, model, {11, 11, 10}, std::nullopt);
   model.tokenizer.default_class = "Qwen3_5Tokenizer";
   return model;
 }

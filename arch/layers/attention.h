@@ -8,6 +8,13 @@
 
 namespace hone::arch {
 
+enum class ImageSight {
+  kCausal,
+  // All that follow them, and of those before them what the window holds.
+  kLater,
+  kWhole,
+};
+
 struct Attention {
   // The norms of queries and keys, before RoPE. One as wide as a head norms each head by itself;
   // one as wide as its projection norms all heads together.
@@ -49,6 +56,10 @@ struct Attention {
   std::optional<std::size_t> lends_keys;
   // It has no keys and values, nor their norms, and reads those that an earlier layer lends.
   std::optional<std::size_t> borrows_keys;
+  // In a decoder, what an image's tokens see of each other.
+  ImageSight image_sight = ImageSight::kCausal;
+  // In a tower: a patch sees only those of its own window.
+  bool in_windows = false;
 
   std::int64_t query_width() const { return heads * head_dim; }
   std::int64_t key_width() const { return kv_heads * head_dim; }

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 namespace hone::arch {
 
 const char* name_of(Role role) {
-  constexpr std::array kNames = {"tower", "projector", "encoder", "decoder"};
+  constexpr std::array kNames = {"tower", "projector", "aggregator", "encoder", "decoder"};
   return kNames.at(static_cast<std::size_t>(role));
 }
 
@@ -14,6 +15,18 @@ std::int64_t Linear::outputs() const {
   std::int64_t total = 0;
   for (const Part& part : parts) total += part.outputs;
   return total;
+}
+
+Linear biased(const std::string& path, std::int64_t inputs, std::int64_t outputs) {
+  return {{{path, outputs}}, inputs, /*has_bias=*/true};
+}
+
+Linear convolution(const std::string& path, std::int64_t outputs,
+                   const std::vector<std::int64_t>& filter, bool has_bias) {
+  return {.parts = {{path, outputs}},
+          .inputs = std::reduce(filter.begin(), filter.end(), std::int64_t{1}, std::multiplies()),
+          .has_bias = has_bias,
+          .filter = filter};
 }
 
 std::string join_path(const std::string& prefix, const std::string& path) {
@@ -41,11 +54,20 @@ Module& ModuleLister::append(Module module) const {
 }
 
 Module& ModuleLister::add(const Linear& linear) const {
-  Module module{.kind = Module::Kind::kLinear,
+  Module module{.kind = linear.filter.empty() ? Module::Kind::kLinear : Module::Kind::kConvolution,
                 .columns = linear.inputs,
                 .has_bias = linear.has_bias,
-                .transposed = linear.transposed};
-  for (const auto& [path, outputs] : linear.parts) module.parts.push_back({path, outputs});
+                .transposed = linear.transposed,
+                .shape = linear.filter,
+                .has_bare_name = linear.has_bare_name,
+                .is_clipped = linear.is_clipped};
+  if (!linear.filter.empty()) module.shape.insert(module.shape.begin(), linear.outputs());
+  for (const auto& [path, outputs] : linear.parts) {
+    module.parts.push_back({path, outputs});
+    if (!linear.is_clipped) continue;
+    for (const char* bound : kClipBounds)
+      add(BareTensor{join_path(parent_of(path), bound), {}}).is_constant = true;
+  }
   return append(std::move(module));
 }
 
@@ -57,14 +79,19 @@ Module& ModuleLister::add(const Norm& norm) const {
 Module& ModuleLister::add(const Embedding& embedding) const {
   return append({.kind = Module::Kind::kEmbedding,
                  .parts = {{embedding.path, embedding.rows}},
-                 .columns = embedding.width});
+                 .columns = embedding.width,
+                 .shape = embedding.shape,
+                 .has_bare_name = !embedding.shape.empty()});
 }
 
 Module& ModuleLister::add(const BareTensor& tensor) const {
   std::int64_t size = 1;
   for (const std::int64_t side : tensor.shape) size *= side;
-  return append(
-      {.kind = Module::Kind::kBareTensor, .parts = {{tensor.path, size}}, .shape = tensor.shape});
+  return append({.kind = Module::Kind::kBareTensor,
+                 .parts = {{tensor.path, size}},
+                 .shape = tensor.shape,
+                 .has_bare_name = true,
+                 .deviation = tensor.deviation});
 }
 
 Module& ModuleLister::add(const StackedLinear& stack) const {
@@ -75,6 +102,7 @@ Module& ModuleLister::add(const StackedLinear& stack) const {
                  .columns = stack.inputs,
                  .transposed = stack.transposed,
                  .shape = shape,
+                 .has_bare_name = true,
                  .experts = stack.experts,
                  .pieces = stack.pieces});
 }

@@ -4,6 +4,7 @@
 // block or the stack that holds the part.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,8 +13,8 @@
 namespace hone::arch {
 
 // What a stack of blocks is for. Each role is frozen or trained, and has its learning rate, apart
-// from the others. The order is that of a forward pass.
-enum class Role { kTower, kProjector, kEncoder, kDecoder };
+// from the others.
+enum class Role { kTower, kProjector, kAggregator, kEncoder, kDecoder };
 
 constexpr bool is_text(Role role) { return role >= Role::kEncoder; }
 // Such as `tower`. Checkpoints store it.
@@ -34,10 +35,24 @@ struct Linear {
   bool has_bias = false;
   // Files hold it as [inputs, outputs], as GPT-2's do.
   bool transposed = false;
+  // For a convolution: the shape that files give the `inputs` weights of one output.
+  std::vector<std::int64_t> filter;
+  // It is a parameter and no module, so its name does not end in `.weight`.
+  bool has_bare_name = false;
+  // Each part clamps its input and its output, to the kClipBounds that lie beside it.
+  bool is_clipped = false;
 
   std::int64_t outputs() const;
   double size() const { return static_cast<double>(inputs) * outputs(); }
 };
+
+inline constexpr std::array kClipBounds = {"input_min", "input_max", "output_min", "output_max"};
+
+// A linear layer of one part, with a bias.
+Linear biased(const std::string& path, std::int64_t inputs, std::int64_t outputs);
+// One whose stride is its size, or that is depthwise.
+Linear convolution(const std::string& path, std::int64_t outputs,
+                   const std::vector<std::int64_t>& filter, bool has_bias = true);
 
 // RMSNorm, or if it centres its input LayerNorm.
 struct Norm {
@@ -70,12 +85,16 @@ struct Embedding {
   std::int64_t width = 0;
   // This row gets no gradient from the look-up.
   std::optional<std::int64_t> padding_index;
+  // If set, it is a bare tensor of this shape in files.
+  std::vector<std::int64_t> shape;
 };
 
 // A parameter that is no module of its own, so its path does not end in `.weight`.
 struct BareTensor {
   std::string path;
   std::vector<std::int64_t> shape;
+  // Of the normal distribution that a new one is drawn from.
+  double deviation = 0;
 };
 
 struct Dropout {
@@ -113,6 +132,10 @@ struct Module {
   bool transposed = false;
   // As files have it, if that is neither [rows, columns] nor [rows].
   std::vector<std::int64_t> shape;
+  // As in Linear, and in BareTensor.
+  bool has_bare_name = false;
+  bool is_clipped = false;
+  double deviation = 0;
   // Other paths that files may have for it.
   std::vector<std::string> aliases;
   // As in StackedLinear. Its rows are those of all experts.
@@ -121,7 +144,7 @@ struct Module {
 
   Role role = Role::kDecoder;
   // Ranks gather and sum a unit's weights together. Unit 0 is what the text stacks have outside
-  // their blocks. Each block is a unit, as is the rest of any other stack, in running order.
+  // their blocks. The others follow in running order; see StackUnits.
   std::size_t unit = 0;
   // Its input is the encoder's output, and not its own block's states.
   bool reads_source = false;
@@ -144,7 +167,7 @@ struct Module {
   bool is_text_linear() const { return kind == Kind::kLinear && is_text(role); }
   // The name of a part's weight, as a parameter.
   std::string weight_name(const Part& part) const {
-    return kind == Kind::kBareTensor || kind == Kind::kExperts ? part.path : part.path + ".weight";
+    return has_bare_name ? part.path : part.path + ".weight";
   }
   bool in_text_block() const { return unit > 0 && is_text(role); }
 };

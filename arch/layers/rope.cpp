@@ -135,6 +135,21 @@ Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context,
   return rope;
 }
 
+Rope read_axial_rope(Fields& config, std::int64_t head_dim, double usual_theta) {
+  Fields options(config.get("rope_parameters", Json::object()), config.source() + ": rope");
+  const auto type = options.get<std::string>("rope_type", "axial");
+  if ((type != "axial" && type != "default") || head_dim % 4 != 0)
+    refuse("{}: a tower's RoPE must be axial, on heads that 4 divides", config.source());
+  Rope rope{.theta = options.get("rope_theta", config.get("rope_theta", usual_theta))};
+  for (std::int64_t axis = 0; axis < 2; ++axis) {
+    for (std::int64_t pair = 0; pair < head_dim / 4; ++pair) {
+      rope.frequencies.push_back(1 / wavelength(rope.theta, pair, head_dim / 2));
+      rope.axes.push_back(axis);
+    }
+  }
+  return rope;
+}
+
 Rope read_rope_of_layers(Fields& config, const std::string& layer_type, std::int64_t head_dim,
                          std::int64_t context, RopeDialect dialect) {
   const Json all = config.get("rope_parameters", Json::object());

@@ -20,6 +20,11 @@ struct Rope {
   double amplitude = 1;
   // A query is multiplied by 1 + query_growth * ln(1 + floor(position / original_context)).
   double query_growth = 0;
+  // If a token has a position on each of several axes, the one that each frequency takes. A text's
+  // axes are time, height and width, and a tower's the last two.
+  std::vector<std::int64_t> axes;
+  // Each half of a head turns as a head of its own, by its half of the frequencies.
+  bool turns_halves_apart = false;
   // What they were made from: the base, and the other settings with their `rope_type`.
   double theta = 0;
   Json scaling;
@@ -46,6 +51,9 @@ struct RopeDialect {
 // Reads `rope_parameters`, or `rope_theta` with `rope_scaling`.
 Rope read_rope(Fields& config, std::int64_t head_dim, std::int64_t context,
                const RopeDialect& dialect);
+
+// For a tower: half of the pairs turn by a patch's row, and the others by its column.
+Rope read_axial_rope(Fields& config, std::int64_t head_dim, double usual_theta);
 
 // For a family whose `rope_parameters` have an entry for each type of layer. Before those, the
 // full layers had `rope_theta` and `rope_scaling`. The dialect is for this type alone.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "arch/plan/images.h"
+
 namespace hone::arch {
 namespace {
 
@@ -40,18 +42,8 @@ Flops flops_of(const Architecture& model, std::int64_t tokens, std::int64_t labe
   return flops;
 }
 
-double flops_of_tile(const Architecture& model, bool trains_tower) {
-  const std::int64_t tokens = model.vision->tokens_a_tile();
-  double products =
-      products_of(std::get<FeatureInput>(model.find(Role::kProjector)->input).mlp, tokens, 0)
-          .with_weights;
-  if (trains_tower) {
-    const Stack& tower = *model.find(Role::kTower);
-    const LayerProducts in_blocks = products_in(tower, tokens, 0);
-    products += in_blocks.with_weights + in_blocks.between_states +
-                std::get<PatchInput>(tower.input).patches.size() * tokens;
-  }
-  return kPerTrainedProduct * products;
+double flops_of_image(const Architecture& model, const ImageLayout& image, bool trains_towers) {
+  return kPerTrainedProduct * products_of_image(model, image, trains_towers);
 }
 
 std::optional<double> peak_flops_of(const std::string& card) {

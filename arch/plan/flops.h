@@ -20,8 +20,8 @@ struct Flops {
 Flops flops_of(const Architecture& model, std::int64_t tokens, std::int64_t labels,
                bool trains_every_weight, std::int64_t source_tokens = 0);
 
-// For one tile of an image. A frozen tower is left out, as its features may come from a cache.
-double flops_of_tile(const Architecture& model, bool trains_tower);
+// A frozen tower is left out, as its features may come from a cache.
+double flops_of_image(const Architecture& model, const ImageLayout& image, bool trains_towers);
 
 // In bf16 or fp16, dense and summed in fp32, as the maker gives it. FP8's is twice that. `card` is
 // the driver's name for it.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arch/dropouts.h"
+#include "arch/plan/images.h"
 #include "common/spec/resolve.h"
 
 namespace hone::arch {
@@ -50,14 +51,16 @@ MemoryModel::MemoryModel(Architecture model, const v1::JobSpec& spec,
       mode_{plan, !lora && is_trained_whole(spec, Role::kDecoder),
             lora && lora->dropout > 0 && spec::applies_dropout(spec)},
       trains_(spec::trains(spec)),
-      trains_tower_(trains_ && model_.vision &&
-                    trained_roles(model_, spec, lora).contains(Role::kTower)),
+      trains_tower_(trains_ && trained_roles(model_, spec, lora).contains(Role::kTower)),
       zero_stage_(zero_stage),
       has_teacher_(spec.has_teacher_model_name_or_path()) {
   if (lora && lora->unties_embeddings(model_)) model_.head.is_tied = false;
   if (zero_stage == 3) {
     mode_.plan.kernels.set(Kernel::kWideLora, false);
     mode_.plan.margin = 0;
+  }
+  for (const Stack& stack : model_.stacks) {
+    if (is_text(stack.role)) units_[stack.role] = units_of(model_, stack);
   }
   resident_ = count_resident(model_, spec, lora, mode_.plan, zero_stage);
   const auto& frozen =
@@ -98,7 +101,7 @@ void MemoryModel::count_inputs(const Module& linear, const std::optional<LoraCon
 
 LayerMemory MemoryModel::of_block(const Stack& stack, std::size_t index,
                                   const StackLoad& load) const {
-  const KeptInputs& inputs = inputs_[units_of(model_, stack).first_block + index];
+  const KeptInputs& inputs = inputs_[units_.at(stack.role).blocks[index]];
   LayerMemory total{load.tokens * inputs.per_token + load.source_tokens * inputs.per_source_token};
   for (const Sublayer& sublayer : stack.blocks[index].sublayers) {
     const LayerMemory own =
@@ -107,40 +110,6 @@ LayerMemory MemoryModel::of_block(const Stack& stack, std::size_t index,
     total.temporary = std::max(total.temporary, own.temporary);
   }
   return total;
-}
-
-LayerMemory MemoryModel::of_images(const Layout& layout, const PassSize& pass) const {
-  if (pass.tiles == 0) return {};
-  const Vision& vision = *model_.vision;
-  const Stack& tower = *model_.find(Role::kTower);
-  const Mlp& projector = std::get<FeatureInput>(model_.find(Role::kProjector)->input).mlp;
-  Mlp mlp;
-  for_each_op<Mlp>(tower, [&](const Mlp& each) {
-    mlp.down.inputs = each.down.inputs;
-    mlp.activation = each.activation;
-  });
-  const double element = plan().element_size();
-  const double tokens = pass.tiles * vision.tokens_a_tile();
-  const double width = std::get<PatchInput>(tower.input).positions.width;
-  const double state = element * width;
-  const double wide = element * mlp.down.inputs;
-  const double pixels = pass.tiles * 3 * vision.tile_size * vision.tile_size;
-  // The pixels, and the projector's inputs and states.
-  double kept = pixels + tokens * element * (projector.up.inputs + 2 * projector.down.inputs);
-  if (!trains_tower_) {
-    // A CPU takes one image at a time through a block.
-    const double at_once = plan().is_cpu ? std::min(tokens, 5.0 * vision.tokens_a_tile()) : tokens;
-    return {kept,
-            2 * tokens * state + std::max(2 * kFloatBytes * pixels, at_once * 3 * (state + wide))};
-  }
-
-  const double normed = plan().has(Kernel::kLayerNorm) ? state : kFloatBytes * width;
-  const double attended = plan().is_cpu ? kFloatBytes * width : state;
-  const double block = tokens * (2 * normed + 3 * state + 4 * attended +
-                                 wide * (mlp.activation == Activation::kQuickGelu ? 3 : 2));
-  const bool recomputes = layout.recomputed_blocks > 0;
-  kept += element * pixels + tower.blocks.size() * (recomputes ? tokens * state : block);
-  return {kept, (recomputes ? block : 0) + 2 * tokens * wide};
 }
 
 double MemoryModel::bytes_per_logit_row() const {
@@ -173,7 +142,8 @@ MemoryUse MemoryModel::use(const Layout& layout, const PassSize& pass) const {
   };
   reach(resident_.update_workspace);
   reach(pass.tokens * frozen_token_bytes_);
-  const LayerMemory images = of_images(layout, pass);
+  const LayerMemory images = memory_of_images(
+      model_, mode_, {pass.tiles, trains_, trains_tower_, layout.recomputed_blocks > 0});
   kept += images.kept;
   reach(images.temporary);
   std::int64_t blocks_run = 0;

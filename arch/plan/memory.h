@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <vector>
 
+#include "arch/modules.h"
 #include "arch/plan/generation.h"
 #include "arch/plan/resident.h"
 #include "arch/plan/sharing.h"
@@ -37,7 +39,7 @@ struct PassSize {
   double source_pairs = 0;
   double pairs = 0;
   double cross_pairs = 0;
-  // What a vision tower reads.
+  // What a vision tower reads, as ImageLayout::nominal_tiles counts it.
   double tiles = 0;
   // Those that sequences take over from others, and that `tokens` does not count again.
   double shared_tokens = 0;
@@ -93,8 +95,6 @@ class MemoryModel {
 
   void count_inputs(const Module& linear, const std::optional<LoraConfig>& lora);
   LayerMemory of_block(const Stack& stack, std::size_t index, const StackLoad& load) const;
-  // Of the tower and the projector together.
-  LayerMemory of_images(const Layout& layout, const PassSize& pass) const;
   double temporary_in_head(const Layout& layout, const PassSize& pass) const;
 
   Sharing sharing_;
@@ -106,6 +106,8 @@ class MemoryModel {
   Resident resident_;
   bool has_teacher_;
   double frozen_token_bytes_ = 0;
+  // Of the text stacks.
+  std::map<Role, StackUnits> units_;
   // By Module::unit.
   std::vector<KeptInputs> inputs_;
 };

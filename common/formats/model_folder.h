@@ -20,6 +20,8 @@ inline constexpr const char* kTrainingBaseFile = "training_base.json";
 // Beside an adapter that gives scores: what its base's config.json must also say.
 inline constexpr const char* kHeadConfigFile = "head_config.json";
 
+// In a Cambrian's config.json: what Hone has read of each tower, and where it has it from.
+inline constexpr const char* kTowerConfigsKey = "mm_vision_tower_aux_configs";
 inline constexpr std::array kConfigFiles = {"config.json", "adapter_config.json", kTrainingBaseFile,
                                             kHeadConfigFile};
 // What follows the stem in the name of a file of weights, or of their index.

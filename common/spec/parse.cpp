@@ -151,7 +151,19 @@ std::int64_t to_integer(const std::string& text) {
 
 std::vector<std::string> to_list(const Field& field, const YAML::Node& value) {
   const bool is_verbatim = key_of(field).verbatim();
-  if (!value.IsSequence()) return split_list(scalar(value), is_verbatim ? "," : ", ");
+  if (!value.IsSequence()) {
+    // A script may give a flag its list as JSON. A token such as `[1]` stays a token.
+    const Json listed = Json::parse(scalar(value), nullptr, /*allow_exceptions=*/false);
+    const auto is_item = [&](const Json& item) {
+      return item.is_string() || (item.is_number() && !is_verbatim);
+    };
+    if (!listed.is_array() || listed.empty() || !std::ranges::all_of(listed, is_item))
+      return split_list(scalar(value), is_verbatim ? "," : ", ");
+    std::vector<std::string> items;
+    for (const Json& item : listed)
+      items.push_back(item.is_string() ? item.get<std::string>() : item.dump());
+    return items;
+  }
   std::vector<std::string> items;
   for (const YAML::Node& item : value)
     std::ranges::copy(is_verbatim ? std::vector{scalar(item)} : split_list(scalar(item), ", "),

@@ -85,7 +85,10 @@ struct Mapper {
                                                 "use_orig_params",
                                                 "sync_module_states",
                                                 "cpu_ram_efficient_loading",
-                                                "state_dict_type"};
+                                                "state_dict_type",
+                                                "xla",
+                                                "xla_fsdp_settings",
+                                                "xla_fsdp_grad_ckpt"};
     const Json config =
         spec.has_fsdp_config() ? parse_object(spec.fsdp_config(), "fsdp_config") : Json::object();
     if (spec.fsdp().empty() || spec.fsdp(0) == "false") {

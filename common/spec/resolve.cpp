@@ -11,6 +11,7 @@
 #include "common/base/text.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/adapters.h"
+#include "common/spec/images.h"
 #include "common/spec/keys.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/ranks.h"
@@ -46,7 +47,7 @@ class Resolver {
       resolve_adapter(spec_, problems_, notices_);
       resolve_optimizer(spec_, problems_, notices_);
       resolve_translation();
-      resolve_images();
+      resolve_images(spec_, problems_, notices_);
       resolve_ranks(spec_, problems_, notices_);
       resolve_reports();
       check_push();
@@ -151,7 +152,9 @@ class Resolver {
       problems_.add("num_train_epochs is 0 and max_steps is unset, so no step would run");
     }
     if (s.group_by_length()) s.set_train_sampling_strategy("group_by_length");
+    if (s.group_by_modality_length()) s.set_train_sampling_strategy("group_by_modality_length");
     s.clear_group_by_length();
+    s.clear_group_by_modality_length();
     if (s.warmup_steps() == 0 && s.has_warmup_ratio()) s.set_warmup_steps(s.warmup_ratio());
     s.clear_warmup_ratio();
     if (s.resume_from_checkpoint() == "false") s.clear_resume_from_checkpoint();
@@ -171,25 +174,6 @@ class Resolver {
     }
     if (s.predict_with_generate() && (s.has_eval_packing() ? s.eval_packing() : s.packing()))
       problems_.add("predict_with_generate needs whole rows: set eval_packing to false");
-  }
-
-  void resolve_images() {
-    const JobSpec& s = spec_;
-    if (s.freeze_language_model() && uses_lora(s))
-      problems_.add("freeze_language_model contradicts LoRA, which adapts the language model");
-    if (s.has_vision_tower() && (uses_lora(s) || !trains(s))) {
-      problems_.add(
-          "vision_tower starts a new model, which has no folder yet for an adapter or a "
-          "measurement to refer to: train its projector first, with freeze_language_model");
-    }
-    if ((s.has_mm_projector_lr() || s.has_vision_tower_lr()) && s.learning_rate() == 0)
-      problems_.add(
-          "mm_projector_lr and vision_tower_lr follow the schedule of learning_rate, which is 0");
-    if (s.has_vision_tower_lr() && s.freeze_vision_tower() && !s.has_adapter_name_or_path())
-      notices_.emplace_back("vision_tower_lr has no effect: freeze_vision_tower is true");
-    if (s.has_freeze_vision_tower() && s.has_adapter_name_or_path())
-      notices_.emplace_back(
-          "freeze_vision_tower has no effect: the adapter's config says what is trained");
   }
 
   void check_interval(const char* key, const std::string& strategy, bool is_set, double value) {
@@ -302,7 +286,21 @@ std::vector<std::pair<std::string, std::string>> named_models(const JobSpec& spe
     const std::string name = JobSpec::GetReflection()->GetString(spec, find_field(key));
     if (!name.empty()) named.emplace_back(key, name);
   }
+  for (std::size_t number = 0; const std::string& name : spec.vision_tower_aux_list())
+    named.emplace_back(tower_key(number++), name);
   return named;
+}
+
+void rename_model(JobSpec& spec, const std::string& key, const std::string& name) {
+  for (int number = 0; number < spec.vision_tower_aux_list_size(); ++number) {
+    if (key == tower_key(number)) return spec.set_vision_tower_aux_list(number, name);
+  }
+  JobSpec::GetReflection()->SetString(&spec, find_field(key), name);
+}
+
+std::string key_of_input(const std::string& path) {
+  const std::string towers = fmt::format("{}/", kTowersKey);
+  return path.substr(0, path.find('/', path.starts_with(towers) ? towers.size() : 0));
 }
 
 bool has_input(const v1::Job& job, const std::string& key) {

@@ -208,9 +208,11 @@ fs::path prepared_folder(const Task& task) {
   return task.prepared_dir().empty() ? task.output_dir() : task.prepared_dir();
 }
 
+fs::path made_description(const Task& task) { return prepared_folder(task) / "model"; }
+
 fs::path model_description(const Task& task) {
-  if (!task.job().spec().has_vision_tower()) return task.inputs().at(spec::kModelKey);
-  return prepared_folder(task) / "model";
+  const fs::path made = made_description(task);
+  return fs::exists(made) ? made : fs::path(task.inputs().at(spec::kModelKey));
 }
 
 void serve_tasks(const std::function<v1::Summary(const Task&, Reporter&)>& work) {

@@ -77,7 +77,9 @@ std::optional<fs::path> find_input(const Task& task, const std::string& key);
 
 // What the preparation has written, or is writing.
 fs::path prepared_folder(const Task& task);
-// The folder with the model's config.json. For a new LLaVA, the preparation writes it.
+// Where the preparation describes a model that it puts together from several.
+fs::path made_description(const Task& task);
+// The folder with the model's config.json: that one, if there is one.
 fs::path model_description(const Task& task);
 
 // Receives tasks from the worker, runs `work` on each and reports how it ended, until one is not

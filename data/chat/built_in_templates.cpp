@@ -87,15 +87,67 @@ constexpr const char* kMistral = R"({{- bos_token or '' }}
     {%- endif %}
 {%- endfor %})";
 
+// The forms that Cambrian was trained on, to the byte. An image goes before its turn's text.
+constexpr const char* kCambrian = R"({%- macro asked(turn) %}
+    {%- set pieces = text_of(turn).split('<image>') %}
+    {%- if pieces | length == 1 %}
+        {{- pieces[0] }}
+    {%- else %}
+        {{- ('<image>\n' * (pieces | length - 1) ~ pieces | join | trim) | trim }}
+    {%- endif %}
+{%- endmacro %}
+{%- set role = ['You are Cambrian, a highly intelligent multimodal AI trained by NYU Vision X. ',
+    'As a multimodal AI, you have the ability to process and analyze images. Whenever an image is present in the conversation, very carefully examine it and consider its content when formulating your response.',
+    'You should give concise responses to very simple questions, but provide thorough responses to more complex and open-ended questions.'] %}
+)";
+
+constexpr const char* kCambrianLlama3 =
+    R"({{- '<|begin_of_text|><|start_header_id|>system<|end_header_id|>' }}
+{{- (role | join('\n    ') ~ ' ' if system is none else system) ~ '<|eot_id|>' }}
+{%- for turn in turns %}
+    {{- '<|start_header_id|>' ~ role_of(turn) ~ '<|end_header_id|>' ~ asked(turn) ~ '<|eot_id|>' }}
+{%- endfor %}
+{{- '<|start_header_id|>assistant<|end_header_id|>' if add_generation_prompt else '' }})";
+
+constexpr const char* kCambrianChatMl = R"({{- '<|im_start|>system\n' }}
+{{- (role[0] ~ role[1] ~ ' ' ~ role[2] if system is none else system) ~ '<|im_end|>' }}
+{%- for turn in turns %}
+    {{- '<|im_start|>' ~ role_of(turn) ~ '\n' ~ asked(turn) ~ '<|im_end|>' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }})";
+
+constexpr const char* kCambrianPhi3 =
+    R"({{- '<|system|>\n' ~ ('You are a helpful AI assistant.' if system is none else system) ~ '<|end|>' }}
+{%- for turn in turns %}
+    {{- '\n<|' ~ role_of(turn) ~ '|>\n' ~ asked(turn) ~ '<|end|>' }}
+{%- endfor %}
+{{- '\n<|assistant|>\n' if add_generation_prompt else '' }})";
+
+constexpr const char* kCambrianVicuna = R"({%- if system is none %}
+    {{- 'A chat between a curious user and an artificial intelligence assistant. ' }}
+    {{- "The assistant gives helpful, detailed, and polite answers to the user's questions. " }}
+{%- else %}
+    {{- system ~ ' ' }}
+{%- endif %}
+{%- for turn in turns %}
+    {{- role_of(turn) | upper ~ ': ' ~ asked(turn) ~ (eos_token if turn.role == 'assistant' else ' ') }}
+{%- endfor %}
+{{- 'ASSISTANT:' if add_generation_prompt else '' }})";
+
 }  // namespace
 
 const std::map<std::string, std::string>& built_in_templates() {
   static const std::string kLead = kTools;
-  static const std::map<std::string, std::string> kTemplates = {{"alpaca", kLead + kAlpaca},
-                                                                {"chatml", kLead + kChatMl},
-                                                                {"gemma", kLead + kGemma},
-                                                                {"llama3", kLead + kLlama3},
-                                                                {"mistral", kLead + kMistral}};
+  static const std::map<std::string, std::string> kTemplates = {
+      {"alpaca", kLead + kAlpaca},
+      {"cambrian_chatml", kLead + kCambrian + kCambrianChatMl},
+      {"cambrian_llama3", kLead + kCambrian + kCambrianLlama3},
+      {"cambrian_phi3", kLead + kCambrian + kCambrianPhi3},
+      {"cambrian_vicuna", kLead + kCambrian + kCambrianVicuna},
+      {"chatml", kLead + kChatMl},
+      {"gemma", kLead + kGemma},
+      {"llama3", kLead + kLlama3},
+      {"mistral", kLead + kMistral}};
   return kTemplates;
 }
 

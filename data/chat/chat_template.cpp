@@ -1,5 +1,7 @@
 #include "data/chat/chat_template.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <csignal>
 #include <cstring>
 #include <ctime>
@@ -13,6 +15,13 @@
 
 namespace hone::data {
 namespace {
+
+constexpr const char* kPartsAsText = "{%- set as_text = ";
+
+bool mentions_images(const std::string& source) {
+  return source.find("'image'") != std::string::npos ||
+         source.find("\"image\"") != std::string::npos;
+}
 
 // Ends the process with SIGXCPU if this thread computes for limits::kTemplateSeconds while it
 // lives. The library's fuel does not count the work within one instruction.
@@ -91,10 +100,9 @@ std::string with_variable(const std::string& source, const std::string& name,
   return fmt::format("{{%- set {} = {} %}}\n{}", name, Json(value).dump(), source);
 }
 
-std::string taking_image_parts(const std::string& source) {
-  if (source.find("'image'") != std::string::npos || source.find("\"image\"") != std::string::npos)
-    return source;
-  return R"({%- set as_text = namespace(messages=[], content='') -%}
+std::string taking_image_parts(const std::string& source, const std::string& mark) {
+  if (mentions_images(source)) return source;
+  const std::string text = kPartsAsText + std::string(R"(namespace(messages=[], content='') -%}
 {%- for message in messages -%}
   {%- set as_text.content = message.content if message.content is string else '' -%}
   {%- for part in ([] if message.content is string else message.content or []) -%}
@@ -103,7 +111,8 @@ std::string taking_image_parts(const std::string& source) {
   {%- set as_text.messages = as_text.messages + [dict(message, content=as_text.content)] -%}
 {%- endfor -%}
 {%- set messages = as_text.messages %}
-)" + source;
+)");
+  return absl::StrReplaceAll(text, {{std::string(kImageMark), mark}}) + source;
 }
 
 ChatTemplate::ChatTemplate(const std::string& source, const Json& variables, std::int64_t now,
@@ -207,10 +216,17 @@ void ChatTemplate::study_tools() {
   call_suffix_ = call.substr(std::min(call.rfind("tracedvalue"), call.size()));
 }
 
+// Whether the text has a mark, and the template a way of its own to write an image.
+bool ChatTemplate::writes_images(const Json& content) const {
+  return content.is_string() &&
+         content.get_ref<const std::string&>().find(kImageMark) != std::string::npos &&
+         mentions_images(source_) && !source_.starts_with(kPartsAsText);
+}
+
 Json ChatTemplate::as_read(Json message, const Json* structured) const {
   if (structured && (structured->is_array() ? takes_lists_ : takes_objects_)) {
     message["content"] = *structured;
-  } else if (wants_parts_ && sees_images_) {
+  } else if (sees_images_ && (wants_parts_ || writes_images(message["content"]))) {
     message["content"] = as_parts(message["content"].get<std::string>());
   } else if (wants_parts_) {
     message["content"] = Json::array({{{"type", "text"}, {"text", message["content"]}}});

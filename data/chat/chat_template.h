@@ -19,7 +19,7 @@ std::string with_variable(const std::string& source, const std::string& name,
                           const std::string& value);
 
 // The same template, made to take the parts of a message that transformers' processors give it.
-std::string taking_image_parts(const std::string& source);
+std::string taking_image_parts(const std::string& source, const std::string& mark);
 
 // A Jinja chat template that renders as it does in transformers. It learns from sample
 // conversations in which form the template reads content, reasoning, arguments and results. One
@@ -68,6 +68,8 @@ class ChatTemplate {
   std::string try_render(const Conversation& conversation, std::size_t count) const;
   // `structured` is the list or the object that a tool's result was given as, if any.
   Json as_read(Json message, const Json* structured) const;
+
+  bool writes_images(const Json& content) const;
 
   std::string source_;
   std::shared_ptr<HoneTemplate> handle_;

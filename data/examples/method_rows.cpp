@@ -18,8 +18,13 @@ std::size_t common_start(const TokenizedRow& one, const TokenizedRow& other) {
 // As in TRL, the answer is all that follows the tokens which the prompt has by itself too.
 std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
   Json& fields = answer.row.fields;
-  std::vector<RowImage> images = begin(answer.row).images;
-  if (encoded.examples.empty()) encoded.images = std::move(images);
+  if (encoded.examples.empty()) {
+    EncodedRow first = begin(answer.row);
+    encoded.images = std::move(first.images);
+    encoded.max_length = first.max_length;
+  } else if (settings_.images) {
+    take_images(answer.row);
+  }
   const bool has_prompt = fields.contains("prompt");
   const bool needs_prompt = !gives_scores_;
   if (!has_prompt && needs_prompt)
@@ -32,15 +37,15 @@ std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
     encoded.has_empty_answer |= stripped(completion).empty();
     encoded.has_empty_prompt |= needs_prompt && stripped(prompt).empty();
     add_text(prompt, completion, encoded);
-    TokenizedRow alone = tokenise({prompt, {}}, true);
+    TokenizedRow alone = tokenise({prompt, {}}, true, encoded);
     drop_second_start(prompt, alone);
     return common_start(alone, encoded.examples.back());
   }
 
   const Conversation chat = with_marks(to_conversation(answer.row, form_), encoded);
-  const ChatFormat& format = format_for(chat);
+  const ChatFormat& format = format_for(chat, encoded);
   const std::string whole = format.mark_everything(chat).text;
-  encoded.examples.push_back(tokenise({whole, {}}, adds_start_to_chat(whole)));
+  encoded.examples.push_back(tokenise({whole, {}}, adds_start_to_chat(whole, encoded), encoded));
   const Json& last = chat.messages.back();
   encoded.has_empty_answer |= visible_text(last).empty() && !last.contains("tool_calls");
   encoded.used_template = true;
@@ -50,7 +55,8 @@ std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
   note_ends(format, chat, encoded);
   const std::size_t answer_size = fields["completion"].is_array() ? fields["completion"].size() : 1;
   const std::string prompt = format.prompt(chat.excerpt({{0, chat.messages.size() - answer_size}}));
-  return common_start(tokenise({prompt, {}}, adds_start_to_chat(prompt)), encoded.examples.back());
+  return common_start(tokenise({prompt, {}}, adds_start_to_chat(prompt, encoded), encoded),
+                      encoded.examples.back());
 }
 
 EncodedRow RowTokenizer::encode_answers(const Row& row) const {
@@ -65,8 +71,10 @@ EncodedRow RowTokenizer::encode_answers(const Row& row) const {
       std::ranges::copy(checked_ids(row.fields, name), std::back_inserter(ids));
     }
   } else {
-    for (Answer& answer : answers_of(row, form_))
+    for (Answer& answer : answers_of(row, form_)) {
+      answer.row.file_sha256 = row.file_sha256;
       prompt_sizes.push_back(add_answer(std::move(answer), encoded));
+    }
   }
 
   encoded.is_unlabelled = form_.reading() == Reading::kToScore;

@@ -85,6 +85,8 @@ bool keeps_late_turns(const v1::JobSpec& spec) {
          (spec.has_packing_strategy() && spec.packing_strategy() != "bfd");
 }
 
+bool is_for_any_model(const std::string& name) { return !name.starts_with("cambrian"); }
+
 bool has_mark(const Json& text) {
   return text.get_ref<const std::string&>().find(kImageMark) != std::string::npos;
 }
@@ -118,11 +120,12 @@ RowTokenizer::RowTokenizer(const std::filesystem::path& folder, const arch::Arch
       gives_scores_(model.gives_scores),
       has_second_type_(model.decoder().text_input().token_types.value_or(arch::Embedding()).rows >
                        1),
-      sees_images_(model.vision),
-      chat_format_(std::async(std::launch::deferred, &RowTokenizer::make_chat_format, this,
-                              kDefaultTemplate)),
-      tool_format_(
-          std::async(std::launch::deferred, &RowTokenizer::make_chat_format, this, kToolTemplate)) {
+      always_sees_(model.vision && !model.has_optional_towers) {
+  for (const char* name : {kDefaultTemplate, kToolTemplate}) {
+    for (const bool has_images : {false, true})
+      formats_[{name, has_images}] = std::async(
+          std::launch::deferred, &RowTokenizer::make_chat_format, this, name, has_images);
+  }
   if (model.seq2seq) {
     pairs_.emplace(folder, model, spec);
     return;
@@ -133,11 +136,8 @@ RowTokenizer::RowTokenizer(const std::filesystem::path& folder, const arch::Arch
     const auto end = definition.named_tokens.find("eos_token");
     if (end != definition.named_tokens.end()) end_token_ = end->second;
     templates_ = definition.chat_templates;
-    const std::string mark(kImageMark);
-    if (model.vision && (!definition.added_tokens.contains(mark) ||
-                         tokenizer_->id_of(mark) != model.vision->image_token))
-      refuse("the tokenizer does not give {} the image_token_index of config.json", mark);
   }
+  if (model.vision) image_tokens_.emplace(model, tokenizer_ ? &*tokenizer_ : nullptr);
   if (spec.has_chat_template()) templates_ = chosen_templates(spec.chat_template());
   job_has_tools_ = spec.has_chat_template_kwargs() &&
                    parse_object(spec.chat_template_kwargs(), "").contains("tools");
@@ -158,17 +158,21 @@ const Tokenizer& RowTokenizer::tokenizer() const {
 }
 
 // As transformers chooses.
-const ChatFormat& RowTokenizer::format_for(const Conversation& conversation) const {
+const ChatFormat& RowTokenizer::format_for(const Conversation& conversation,
+                                           const EncodedRow& row) const {
   const bool has_tools = conversation.variables.contains("tools") || job_has_tools_;
-  return (has_tools && templates_.contains(kToolTemplate) ? tool_format_ : chat_format_).get();
+  const char* name =
+      has_tools && templates_.contains(kToolTemplate) ? kToolTemplate : kDefaultTemplate;
+  return formats_.at({name, !row.images.empty()}).get();
 }
 
-ChatFormat RowTokenizer::make_chat_format(const char* name) const {
+ChatFormat RowTokenizer::make_chat_format(const char* name, bool has_images) const {
   Json variables = tokenizer().definition().named_tokens;
   if (!templates_.contains(name)) {
     fail(Code::kFailedPrecondition,
          "the rows are chats, and there is no chat template; set chat_template to {} or a file",
-         fmt::join(std::views::keys(built_in_templates()), ", "));
+         fmt::join(std::views::keys(built_in_templates()) | std::views::filter(is_for_any_model),
+                   ", "));
   }
   if (end_token_) variables["eos_token"] = *end_token_;
   if (spec_.has_chat_template_kwargs()) {
@@ -177,7 +181,7 @@ ChatFormat RowTokenizer::make_chat_format(const char* name) const {
     variables = std::move(own);
   }
   try {
-    return {ChatTemplate(templates_.at(name), variables, settings_.now, sees_images_), tokenizer(),
+    return {ChatTemplate(templates_.at(name), variables, settings_.now, has_images), tokenizer(),
             end_token_};
   } catch (const Error& error) {
     fail(Code::kFailedPrecondition, "{}", error.what());
@@ -192,8 +196,9 @@ bool RowTokenizer::is_chat(const Row& row) const {
     return true;
   // TRL joins such a prompt and its completion as they stand.
   return templates_.contains(kDefaultTemplate) &&
-         !(prompt.is_string() &&
-           chat_format_.get().has_written(prompt.get_ref<const std::string&>()));
+         !(prompt.is_string() && formats_.at({kDefaultTemplate, false})
+                                     .get()
+                                     .has_written(prompt.get_ref<const std::string&>()));
 }
 
 std::vector<std::int32_t> RowTokenizer::source_of(const Row& row, bool& is_cut) const {
@@ -242,15 +247,16 @@ void RowTokenizer::add_pair(const Row& row, bool held_out, EncodedRow& encoded) 
 
 EncodedRow RowTokenizer::begin(Row& row) const {
   EncodedRow encoded{row.shape, std::move(row.unused)};
-  if (!sees_images_) return encoded;
-  for (ImageReference& image : take_images(row)) encoded.images.push_back({std::move(image)});
+  if (settings_.images) encoded.images = settings_.images->load(take_images(row), row.file_sha256);
+  if (!encoded.images.empty()) encoded.max_length = settings_.max_length_with_images;
   return encoded;
 }
 
 // A template writes its own start token. Only a processor adds one that is missing.
-bool RowTokenizer::adds_start_to_chat(const std::string& text) const {
+bool RowTokenizer::adds_start_to_chat(const std::string& text, const EncodedRow& row) const {
   const auto& named = tokenizer().definition().named_tokens;
-  return sees_images_ && !(named.contains("bos_token") && text.starts_with(named.at("bos_token")));
+  return (always_sees_ || !row.images.empty()) &&
+         !(named.contains("bos_token") && text.starts_with(named.at("bos_token")));
 }
 
 // The text may already open with the start token that the tokenizer has just added.
@@ -275,6 +281,15 @@ void RowTokenizer::note_ends(const ChatFormat& format, const Conversation& conve
 }
 
 EncodedRow RowTokenizer::encode(Row row, bool running_text, bool held_out) const {
+  const bool given_ids = row.shape->required.front().ends_with("_ids");
+  EncodedRow encoded = encode_runs(std::move(row), running_text, held_out);
+  if (image_tokens_)
+    image_tokens_->expand(encoded.examples, encoded.images, given_ids,
+                          encoded.max_length.value_or(settings_.max_length));
+  return encoded;
+}
+
+EncodedRow RowTokenizer::encode_runs(Row row, bool running_text, bool held_out) const {
   if (form_.reading() == Reading::kPrompt) return prompt(std::move(row));
   if (row.shape->kind == Kind::kLabelled) return encode_labelled(row);
   if (row.shape->kind == Kind::kPreference || row.shape->kind == Kind::kVerdict)
@@ -303,7 +318,7 @@ EncodedRow RowTokenizer::encode(Row row, bool running_text, bool held_out) const
     if (!spec_.completion_only_loss()) completion.insert(0, std::exchange(prompt, ""));
     add_text(prompt, completion, encoded);
   } else if (const std::string text = text_of(row.fields[first], first); running_text) {
-    encoded.examples = {tokenise({text, {{0, text.size()}}}, false)};
+    encoded.examples = {tokenise({text, {{0, text.size()}}}, false, encoded)};
     encoded.is_fragment = true;
   } else {
     add_text("", with_marks(text, encoded), encoded);
@@ -327,9 +342,9 @@ EncodedRow RowTokenizer::prompt(Row row) const {
     encoded.examples = {{source, std::vector(source.size(), kNoLabel)}};
   } else if (is_chat(row)) {
     const Conversation conversation = with_marks(to_conversation(std::move(row), form_), encoded);
-    const ChatFormat& format = format_for(conversation);
+    const ChatFormat& format = format_for(conversation, encoded);
     const std::string text = format.prompt(conversation);
-    encoded.examples = {tokenise({text, {}}, adds_start_to_chat(text))};
+    encoded.examples = {tokenise({text, {}}, adds_start_to_chat(text, encoded), encoded)};
     note_ends(format, conversation, encoded);
     encoded.used_template = true;
     Json& messages = asked["prompt"] = conversation.messages;
@@ -343,7 +358,7 @@ EncodedRow RowTokenizer::prompt(Row row) const {
     encoded.examples = {from_ids(row.fields)};
   } else {
     const std::string text = with_marks(request_of(row.fields, field), encoded);
-    drop_second_start(text, encoded.examples.emplace_back(tokenise({text, {}}, true)));
+    drop_second_start(text, encoded.examples.emplace_back(tokenise({text, {}}, true, encoded)));
   }
   TokenizedRow& tokens = encoded.examples.front();
   if (tokens.ids.empty()) refuse("it is empty");
@@ -362,7 +377,7 @@ std::optional<std::int32_t> RowTokenizer::chosen_end_token() const {
 void RowTokenizer::add_chat(Conversation conversation, bool answers_only,
                             EncodedRow& encoded) const {
   conversation = with_marks(std::move(conversation), encoded);
-  const ChatFormat& format = format_for(conversation);
+  const ChatFormat& format = format_for(conversation, encoded);
   note_ends(format, conversation, encoded);
   const auto mark = [&](const Conversation& chat,
                         const std::function<bool(const MarkedText&)>& use) {
@@ -379,13 +394,15 @@ void RowTokenizer::add_chat(Conversation conversation, bool answers_only,
   Losses losses(conversation);
   bool is_whole = true;
   mark(conversation, [&](const MarkedText& marked) {
-    TokenizedRow& example =
-        encoded.examples.emplace_back(tokenise(marked, adds_start_to_chat(marked.text)));
+    TokenizedRow& example = encoded.examples.emplace_back(
+        tokenise(marked, adds_start_to_chat(marked.text, encoded), encoded));
     teach_base_stop(*encoded.end_token, example);
     losses.see(marked);
     const auto first =
         std::ranges::find_if(example.labels, [](std::int32_t label) { return label >= 0; });
-    is_whole &= first - example.labels.begin() < settings_.max_length || keeps_late_turns(spec_);
+    is_whole &=
+        first - example.labels.begin() < encoded.max_length.value_or(settings_.max_length) ||
+        keeps_late_turns(spec_);
     return is_whole;
   });
   encoded.lost_reasoning = is_whole && losses.has_reasoning();
@@ -413,8 +430,8 @@ void RowTokenizer::teach_base_stop(std::int32_t end_of_turn, TokenizedRow& examp
 void RowTokenizer::add_text(const std::string& prompt, const std::string& completion,
                             EncodedRow& encoded) const {
   const std::string text = prompt + completion;
-  TokenizedRow& example =
-      encoded.examples.emplace_back(tokenise({text, {{prompt.size(), text.size()}}}, true));
+  TokenizedRow& example = encoded.examples.emplace_back(
+      tokenise({text, {{prompt.size(), text.size()}}}, true, encoded));
   if (!end_token_) return;
 
   const std::int32_t end = checked_id(tokenizer().id_of(*end_token_), "the tokenizer");
@@ -461,14 +478,18 @@ TokenizedRow RowTokenizer::from_ids(const Json& row) const {
   return unpadded;
 }
 
-TokenizedRow RowTokenizer::tokenise(const MarkedText& marked, bool add_special_tokens) const {
+TokenizedRow RowTokenizer::tokenise(MarkedText marked, bool add_special_tokens,
+                                    const EncodedRow& row) const {
+  const Tokenizer& words = tokenizer();
+  if (image_tokens_) marked = image_tokens_->surrounded(std::move(marked), row.images);
   TokenizedRow example;
   std::span ends(marked.unwritten_ends);
   std::span spans(marked.learnt);
-  for (const Token& token : tokenizer().encode(marked.text, add_special_tokens)) {
+  for (const Token& token : image_tokens_ ? image_tokens_->encode(marked.text, add_special_tokens)
+                                          : words.encode(marked.text, add_special_tokens)) {
     while (!spans.empty() && token.source.begin >= spans.front().end) spans = spans.subspan(1);
     const bool learnt = !spans.empty() && token.source.end > spans.front().begin;
-    if (token.id >= vocab_size_) {
+    if (token.id >= vocab_size_ && !(image_tokens_ && token.id == image_tokens_->id())) {
       fail(Code::kFailedPrecondition,
            "the tokenizer has the token {} ('{}'), but the model's embeddings have {} rows; name "
            "it in added_tokens, or resize them with resize_token_embeddings",

@@ -9,6 +9,7 @@
 
 #include "arch/architecture.h"
 #include "data/chat/chat_format.h"
+#include "data/examples/image_tokens.h"
 #include "data/examples/pair_format.h"
 #include "data/examples/token_file.h"
 #include "data/rows/image_references.h"
@@ -21,20 +22,6 @@ namespace hone::data {
 
 inline constexpr const char* kIdleTemplateKeys =
     "chat_template_kwargs has no effect: no row goes through a chat template";
-
-// The encoder gives it only its reference, and an ImagePlacer the rest.
-struct RowImage {
-  ImageReference reference;
-  std::string_view uploaded;
-  std::string sha256;
-  arch::ImageSize size;
-  std::int64_t tokens;
-  std::int64_t tiles;
-  // In the pack.
-  std::int32_t number;
-
-  std::string_view bytes() const { return reference.path.empty() ? reference.bytes : uploaded; }
-};
 
 // What a job's rewards know of a row.
 struct RewardRow {
@@ -55,8 +42,10 @@ struct EncodedRow {
   std::vector<std::vector<float>> values;
   // A classifier's. Its values are known only once all labels are.
   std::optional<Label> label;
-  // The examples have one token for each, until an ImagePlacer expands them.
+  // The examples' ids have their numbers in this list, until `renumber_images`.
   std::vector<RowImage> images;
+  // Set if it has a limit of its own.
+  std::optional<std::int64_t> max_length;
   // The token that Hone or the template ended it with.
   std::optional<std::int32_t> end_token;
   // Of a chat with tools, if its template ends a call with another.
@@ -99,6 +88,10 @@ class RowTokenizer {
     // For an adapter, the tokens at which its base ends an answer.
     std::vector<std::int32_t> stops_of_base;
     Reading reading = Reading::kExample;
+    // For a model that sees images. It must outlive the encoder.
+    const ImageLoader* images = nullptr;
+    // In place of `max_length`, for a row that has any.
+    std::optional<std::int64_t> max_length_with_images;
   };
 
   // `folder` may lack a tokenizer, which rows of token ids do not need. The spec must outlive the
@@ -116,22 +109,26 @@ class RowTokenizer {
   EncodedRow label(const Row& row) const;
   // The job's `eos_token`, if it has one.
   std::optional<std::int32_t> chosen_end_token() const;
+  // As its chat template would write an image.
+  std::string image_mark() const { return image_tokens_->mark(); }
   // Refuses a model that has none.
   const Tokenizer& tokenizer() const;
 
  private:
+  // With one id for each run of an image's tokens.
+  EncodedRow encode_runs(Row row, bool running_text, bool held_out) const;
   // Its one example has the tokens that the row asks the model to continue.
   EncodedRow prompt(Row row) const;
   void add_pair(const Row& row, bool held_out, EncodedRow& encoded) const;
   std::vector<std::int32_t> source_of(const Row& row, bool& is_cut) const;
   // The row's shape, its unused fields and its images, which it then no longer has.
   EncodedRow begin(Row& row) const;
-  bool adds_start_to_chat(const std::string& text) const;
+  bool adds_start_to_chat(const std::string& text, const EncodedRow& row) const;
   void drop_second_start(const std::string& text, TokenizedRow& example) const;
   void note_ends(const ChatFormat& format, const Conversation& conversation,
                  EncodedRow& encoded) const;
-  ChatFormat make_chat_format(const char* name) const;
-  const ChatFormat& format_for(const Conversation& conversation) const;
+  ChatFormat make_chat_format(const char* name, bool has_images) const;
+  const ChatFormat& format_for(const Conversation& conversation, const EncodedRow& row) const;
   void teach_base_stop(std::int32_t end_of_turn, TokenizedRow& example) const;
   bool is_chat(const Row& row) const;
   void add_chat(Conversation conversation, bool answers_only, EncodedRow& encoded) const;
@@ -146,7 +143,7 @@ class RowTokenizer {
   TypedTokens typed_tokens_of(const Row& row) const;
 
   std::vector<std::int32_t> checked_ids(const Json& row, const std::string& field) const;
-  TokenizedRow tokenise(const MarkedText& marked, bool add_special_tokens) const;
+  TokenizedRow tokenise(MarkedText marked, bool add_special_tokens, const EncodedRow& row) const;
   std::int32_t checked_id(std::int64_t id, const char* source) const;
 
   const v1::JobSpec& spec_;
@@ -155,16 +152,17 @@ class RowTokenizer {
   std::int64_t vocab_size_;
   bool gives_scores_;
   bool has_second_type_;
-  bool sees_images_;
+  bool always_sees_;
   std::optional<Tokenizer> tokenizer_;
+  std::optional<ImageTokens> image_tokens_;
   // For a model with an encoder, in place of the tokenizer.
   std::optional<PairFormat> pairs_;
   std::optional<std::string> end_token_;
   std::map<std::string, std::string> templates_;
   bool job_has_tools_ = false;
-  // Made for the first row that needs it.
-  std::shared_future<ChatFormat> chat_format_;
-  std::shared_future<ChatFormat> tool_format_;
+  // By the template's name, and whether it is given images. Each is made for the first row that
+  // needs it.
+  std::map<std::pair<std::string, bool>, std::shared_future<ChatFormat>> formats_;
 };
 
 }  // namespace hone::data

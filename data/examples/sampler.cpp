@@ -8,6 +8,13 @@
 namespace hone::data {
 namespace {
 
+// The draws of torch.randperm.
+template <class Item>
+void shuffle(std::vector<Item>& items, std::mt19937& random) {
+  for (std::size_t next = 0; next + 1 < items.size(); ++next)
+    std::swap(items[next], items[next + random() % (items.size() - next)]);
+}
+
 // Sorts runs of up to 50 steps by length. The longest example of all goes first, so that a step
 // that does not fit fails at once.
 void group_by_length(std::vector<Example>& order, std::int64_t per_step) {
@@ -18,6 +25,27 @@ void group_by_length(std::vector<Example>& order, std::int64_t per_step) {
                              std::greater(), &Example::size);
   }
   std::iter_swap(order.begin(), std::ranges::max_element(order, {}, &Example::size));
+}
+
+// Each step has images in all of its examples or in none, but for the last steps, which take what
+// is left over of both kinds.
+void group_by_modality(std::vector<Example>& order, std::int64_t per_step, std::mt19937& random) {
+  std::array<std::vector<Example>, 2> kinds;
+  for (const Example& example : order)
+    kinds[std::ranges::any_of(example.ids, is_image_id) ? 0 : 1].push_back(example);
+  if (kinds[0].empty() || kinds[1].empty()) return group_by_length(order, per_step);
+  std::vector<Examples> steps;
+  std::vector<Example> left_over;
+  for (std::vector<Example>& kind : kinds) {
+    group_by_length(kind, per_step);
+    Examples rest = kind;
+    for (; std::ssize(rest) >= per_step; rest = rest.subspan(per_step))
+      steps.push_back(rest.first(per_step));
+    left_over.insert(left_over.end(), rest.begin(), rest.end());
+  }
+  shuffle(steps, random);
+  steps.emplace_back(left_over);
+  std::ranges::copy(steps | std::views::join, order.begin());
 }
 
 }  // namespace
@@ -36,13 +64,11 @@ void Sampler::arrange(std::int64_t epoch) {
   order_.assign(examples_.begin(), examples_.end());
   if (spec.train_sampling_strategy() == "sequential") return;
 
-  // The draws of torch.randperm.
   std::mt19937 random(static_cast<std::uint32_t>(spec::data_seed(spec) + epoch));
-  for (std::size_t next = 0; next + 1 < order_.size(); ++next)
-    std::swap(order_[next], order_[next + random() % (order_.size() - next)]);
-  if (spec.train_sampling_strategy() == "group_by_length") {
-    group_by_length(order_, per_round());
-  }
+  shuffle(order_, random);
+  if (spec.train_sampling_strategy() == "group_by_length") group_by_length(order_, per_round());
+  if (spec.train_sampling_strategy() == "group_by_modality_length")
+    group_by_modality(order_, per_round(), random);
 }
 
 }  // namespace hone::data

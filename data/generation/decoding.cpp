@@ -141,8 +141,8 @@ Decoding greedy_decoding(const fs::path& folder, const arch::Architecture& model
                     .max_length = model.context,
                     .end_tokens = read_end_tokens(folder, model)};
   // It would stand for an image that is not there.
-  if (model.vision)
-    decoding.suppress_tokens = {static_cast<std::int32_t>(model.vision->image_token)};
+  if (model.vision && model.vision->image_token && !model.has_optional_towers)
+    decoding.suppress_tokens = {*model.vision->image_token};
   return decoding;
 }
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "common/base/error.h"
+#include "common/base/text.h"
 
 namespace hone::data {
 namespace {
@@ -45,27 +46,6 @@ ImagePack::ImagePack(const fs::path& path) {
     images_.push_back({bytes.substr(0, table[at]), {table[at + 1], table[at + 2]}});
     bytes.remove_prefix(table[at]);
   }
-}
-
-std::vector<std::int32_t> ImagePack::images_in(std::span<const std::int32_t> ids,
-                                               const arch::Vision& vision) const {
-  std::vector<std::int32_t> numbers;
-  for (std::size_t next = 0; next < ids.size();) {
-    if (is_image_id(ids[next])) numbers.push_back(image_of(ids[next]));
-    next += is_image_id(ids[next]) ? vision.token_rows(at(numbers.back()).size).size() : 1;
-  }
-  return numbers;
-}
-
-std::int64_t ImagePack::count_tiles(Examples examples,
-                                    const std::optional<arch::Vision>& vision) const {
-  if (!file_) return 0;
-  std::int64_t tiles = 0;
-  for (const Example& example : examples) {
-    for (const std::int32_t number : images_in(example.ids, *vision))
-      tiles += vision->tiles_of(at(number).size);
-  }
-  return tiles;
 }
 
 }  // namespace hone::data

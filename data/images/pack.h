@@ -6,11 +6,11 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "arch/layers/vision.h"
 #include "common/base/files.h"
-#include "data/examples/token_file.h"
 
 namespace hone::data {
 
@@ -27,6 +27,7 @@ class ImagePackWriter {
 
   // Returns its number, which an earlier image with the same hash already has.
   std::int32_t add(const PackedImage& image, const std::string& sha256);
+  bool is_empty() const { return numbers_.empty(); }
   // Must be called after the last image. Without any, there is no file.
   void finish();
 
@@ -43,11 +44,7 @@ class ImagePack {
   explicit ImagePack(const fs::path& path);
 
   const PackedImage& at(std::int32_t number) const { return images_.at(number); }
-  // The numbers of the images among some tokens, in their order.
-  std::vector<std::int32_t> images_in(std::span<const std::int32_t> ids,
-                                      const arch::Vision& vision) const;
-  // What the tower reads of the examples.
-  std::int64_t count_tiles(Examples examples, const std::optional<arch::Vision>& vision) const;
+  std::int32_t size() const { return static_cast<std::int32_t>(images_.size()); }
 
  private:
   std::optional<MappedFile> file_;

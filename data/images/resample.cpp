@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 namespace hone::data {
@@ -17,9 +18,14 @@ struct Taps {
   std::vector<std::int32_t> weights;
 };
 
+double sinc(double x) {
+  return x == 0 ? 1 : std::sin(x * std::numbers::pi) / (x * std::numbers::pi);
+}
+
 // The bicubic one is Keys's, with a = -1/2.
 double weight_at(double distance, Filter filter) {
   if (filter == Filter::kBilinear) return std::max(1 - distance, 0.0);
+  if (filter == Filter::kLanczos) return distance < 3 ? sinc(distance) * sinc(distance / 3) : 0;
   if (distance < 1) return (1.5 * distance - 2.5) * distance * distance + 1;
   return distance < 2 ? (((distance - 5) * distance + 8) * distance - 4) * -0.5 : 0;
 }
@@ -29,7 +35,9 @@ std::vector<Taps> taps_along(std::int64_t old_size, std::int64_t scaled, std::in
   const double step = static_cast<double>(old_size) / scaled;
   // When it shrinks, the filter widens, so that every old pixel counts.
   const double spread = std::max(step, 1.0);
-  const double reach = spread * (filter == Filter::kBicubic ? 2 : 1);
+  const double reach = spread * (filter == Filter::kLanczos   ? 3
+                                 : filter == Filter::kBicubic ? 2
+                                                              : 1);
   const std::int64_t skipped = (scaled - kept) / 2;
   std::vector<Taps> all;
   for (std::int64_t index = skipped; index < skipped + kept; ++index) {
@@ -82,6 +90,7 @@ Image scale_down(const Image& image, const std::vector<Taps>& rows) {
 }  // namespace
 
 Image resample(const Image& image, ImageSize scaled, ImageSize kept, Filter filter) {
+  if (scaled == image.size && kept == scaled) return image;
   const auto [height, width] = image.size;
   const std::vector<Taps> columns = taps_along(width, scaled.width, kept.width, filter);
   const std::vector<Taps> rows = taps_along(height, scaled.height, kept.height, filter);

@@ -3,7 +3,7 @@
 #include "common/spec/resolve.h"
 #include "data/examples/sampler.h"
 #include "data/examples/step_split.h"
-#include "data/images/pack.h"
+#include "data/prepare/job_images.h"
 #include "data/prepare/job_model.h"
 #include "data/prepare/report.h"
 
@@ -118,17 +118,18 @@ Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& 
   const arch::Planner planner(model, spec, job.summary());
   Forecast result{
       planner.plan(device.memory_bytes()), {}, planner.least_device_bytes(), model.zero_stage()};
-  const ImagePack images(images_path(prepared));
-  follow_passes(job, prepared, result.layout, kMostExamples,
-                [&](Examples part, const arch::Sharing& sharing) {
-                  arch::PassSize pass = size_of_pass(part, sharing);
-                  for (const Branch& branch : branches_of(part, sharing)) {
-                    const Example own{.ids = branch.sequence.ids.subspan(branch.shared)};
-                    pass.tiles += static_cast<double>(images.count_tiles({&own, 1}, config.vision));
-                  }
-                  const arch::MemoryUse use = model.use(result.layout, pass);
-                  if (use.total() > result.peak.total()) result.peak = use;
-                });
+  const JobImages images(prepared, config.vision);
+  follow_passes(
+      job, prepared, result.layout, kMostExamples,
+      [&](Examples part, const arch::Sharing& sharing) {
+        arch::PassSize pass = size_of_pass(part, sharing);
+        for (const Branch& branch : branches_of(part, sharing)) {
+          for (const ImageSpan& image : images.spans_in(branch.sequence.ids.subspan(branch.shared)))
+            pass.tiles += static_cast<double>(image.layout.nominal_tiles());
+        }
+        const arch::MemoryUse use = model.use(result.layout, pass);
+        if (use.total() > result.peak.total()) result.peak = use;
+      });
   if (!spec::samples_answers(spec)) return result;
   const arch::GenerationLimits limits =
       planner.plan_generation(result.layout, device.memory_bytes());

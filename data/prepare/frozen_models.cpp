@@ -6,6 +6,7 @@
 #include "arch/plan/sharing.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
+#include "data/prepare/cambrian_description.h"
 #include "data/prepare/job_model.h"
 #include "data/prepare/new_tokens.h"
 #include "data/prepare/stored_model.h"
@@ -115,11 +116,15 @@ std::optional<Task> reference_task(const Task& task, const std::optional<arch::L
   if (spec::method_of(spec) != spec::Method::kGrpo || spec.beta() == 0 ||
       arch::keeps_base_intact(spec, lora))
     return std::nullopt;
-  if (spec.has_vision_tower())
-    refuse("beta needs the model as the job found it, and vision_tower starts a new one");
+  if (starts_new_model(task))
+    refuse("beta needs the model as the job found it, and its towers start a new one");
   Task frozen = frozen_task(task, spec.model_name_or_path(), task.inputs().at(spec::kModelKey),
                             find_input(task, spec::kAdapterKey));
   v1::JobSpec& same = *frozen.mutable_job()->mutable_spec();
+  *same.mutable_vision_tower_aux_list() = spec.vision_tower_aux_list();
+  for (const auto& [key, folder] : task.inputs()) {
+    if (key.starts_with(spec::kTowersKey)) (*frozen.mutable_inputs())[key] = folder;
+  }
   same.set_load_in_4bit(spec.load_in_4bit());
   same.set_load_in_8bit(spec.load_in_8bit());
   same.set_use_bnb_nested_quant(spec.use_bnb_nested_quant());

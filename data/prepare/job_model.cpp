@@ -12,6 +12,9 @@ namespace {
 
 fs::path head_config_path(const Task& task) { return prepared_folder(task) / kHeadConfigFile; }
 
+// It is there if the job runs towers that are optional.
+fs::path towers_mark(const Task& task) { return prepared_folder(task) / "runs_towers"; }
+
 // The tokenizer pads, so its token counts before the config's.
 void settle_padding(arch::Architecture& model, const fs::path& text_files) {
   if (!model.is_causal() || !has_tokenizer(text_files)) return;
@@ -33,7 +36,12 @@ arch::Architecture read_job_model(const Task& task) {
   arch::Architecture model = arch::read_architecture(
       model_description(task), find_input(task, spec::kAdapterKey), head_config);
   if (const auto tokens = read_new_tokens(task)) model.take(*tokens);
+  if (!fs::exists(towers_mark(task))) model.carry_towers();
   return model;
+}
+
+void set_runs_towers(const Task& task, bool runs) {
+  runs ? write_file(towers_mark(task), "yes\n") : static_cast<void>(fs::remove(towers_mark(task)));
 }
 
 void settle_head(const Task& task, const DataReport& report, const fs::path& text_files) {

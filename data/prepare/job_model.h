@@ -9,6 +9,8 @@ namespace hone::data {
 
 // Until `settle_head` has run, a head of scores has the labels that the job found.
 arch::Architecture read_job_model(const Task& task);
+// For the preparation: whether that model has its optional towers, or only carries them.
+void set_runs_towers(const Task& task, bool runs);
 
 // For a method that learns scores: leaves the head's config with the preparation. It also gives the
 // tokenizer in `text_files` the padding token by which transformers finds a row's end.

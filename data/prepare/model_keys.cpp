@@ -6,6 +6,7 @@
 #include "arch/modules.h"
 #include "arch/trained.h"
 #include "common/spec/adapters.h"
+#include "common/spec/images.h"
 #include "common/spec/optimizers.h"
 #include "common/spec/resolve.h"
 
@@ -39,7 +40,27 @@ void check_projected(const v1::JobSpec& spec, const arch::Architecture& model, R
     reporter.warn("optim_target_modules: '{}' matches no linear layer", target);
 }
 
+void check_image_keys(const v1::JobSpec& spec, const arch::Architecture& model) {
+  if (const auto keys = spec::cambrian_keys_in(spec);
+      !keys.empty() && !model.find(arch::Role::kAggregator))
+    refuse("{}: only a Cambrian takes that; vision_tower_aux_list makes a language model one",
+           fmt::join(keys, ", "));
+  const std::vector<std::string> keys = spec::image_keys_in(spec);
+  if (keys.empty() || model.vision) return;
+  if (model.carries_towers)
+    refuse("Hone trains {} as text, without its vision tower, so these do not apply: {}",
+           model.model_type, fmt::join(keys, ", "));
+  refuse("{}: that is for a model that sees images; vision_tower makes this one such a model",
+         fmt::join(keys, ", "));
+}
+
 }  // namespace
+
+void check_cutting_of_images(const v1::JobSpec& spec) {
+  if (spec.truncation_mode() == "keep_end" ||
+      (spec.has_packing_strategy() && spec.packing_strategy() != "bfd"))
+    refuse("truncation_mode: keep_end, and any packing_strategy but bfd, would cut through images");
+}
 
 void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture& model,
                               Reporter& reporter) {
@@ -54,9 +75,6 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture&
     refuse("load_in_8bit: the model is stored in 4 bits");
   if (model.seq2seq && (spec.neftune_noise_alpha() > 0 || spec.truncation_mode() == "keep_end"))
     refuse("neftune_noise_alpha and truncation_mode: keep_end are not for a model with an encoder");
-  if (model.vision && (spec.truncation_mode() == "keep_end" ||
-                       (spec.has_packing_strategy() && spec.packing_strategy() != "bfd")))
-    refuse("truncation_mode: keep_end, and any packing_strategy but bfd, would cut through images");
   if (model.stored_in_4_bits && spec.dtype() == "fp8")
     refuse("a model in 4 bits does not go with dtype: fp8");
   if (model.stored_in_4_bits && spec.has_use_bnb_nested_quant() &&
@@ -65,20 +83,7 @@ void check_keys_against_model(const v1::JobSpec& spec, const arch::Architecture&
   if (spec.router_aux_loss_coef() > 0 && !model.router_aux_loss_coef)
     reporter.warn(
         "router_aux_loss_coef has no effect: the model has no loss that balances experts");
-  const bool has_image_keys = spec.has_image_folder() || spec.has_image_aspect_ratio() ||
-                              spec.freeze_language_model() || !spec.freeze_vision_tower() ||
-                              spec.has_mm_projector_lr() || spec.has_vision_tower_lr();
-  if (has_image_keys && model.carries_towers) {
-    refuse(
-        "Hone trains {} as text, without its vision tower, so image_folder, image_aspect_ratio and "
-        "the keys of a tower and a projector do not apply",
-        model.model_type);
-  }
-  if (has_image_keys && !model.vision) {
-    refuse(
-        "image_folder, image_aspect_ratio and the keys of a tower and a projector are for a model "
-        "that sees images; vision_tower makes this one such a model");
-  }
+  check_image_keys(spec, model);
   if (!model.seq2seq) {
     if (spec.has_max_source_length() || spec.has_max_target_length() ||
         spec.has_val_max_target_length() || spec.has_forced_bos_token())

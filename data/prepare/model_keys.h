@@ -20,5 +20,7 @@ void check_method(const v1::Job& job, const arch::Architecture& model);
 void check_best_metric(const v1::JobSpec& spec, const DataReport& report, Problems& problems);
 // Warns, as TRL does, if KTO's good and bad answers weigh very differently in all.
 void check_balance(const v1::JobSpec& spec, const DataReport::Part& rows, Reporter& reporter);
+// For a job that runs towers.
+void check_cutting_of_images(const v1::JobSpec& spec);
 
 }  // namespace hone::data

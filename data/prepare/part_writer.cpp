@@ -138,7 +138,7 @@ void PartWriter::cut_and_write(std::int64_t place, EncodedRow& row) {
   const bool were_equal = row.examples.front().ids == row.examples.back().ids;
   for (TokenizedRow& example : row.examples) {
     whole += count_learnt(example.labels);
-    cut(example);
+    cut(example, row);
     const std::int64_t learnt = count_learnt(example.labels);
     kept += learnt;
     if (learnt == 0) continue;
@@ -157,8 +157,8 @@ void PartWriter::note_if_equal(std::int64_t place, const EncodedRow& pair, bool 
     note(were_equal ? report_.mutable_equal_answers() : report_.mutable_equal_once_cut(), place);
 }
 
-void PartWriter::cut(TokenizedRow& example) const {
-  const std::int64_t excess = std::ssize(example.ids) - max_length_;
+void PartWriter::cut(TokenizedRow& example, const EncodedRow& row) const {
+  const std::int64_t excess = std::ssize(example.ids) - row.max_length.value_or(max_length_);
   if (excess <= 0) return;
   for (std::vector<std::int32_t>* values : {&example.ids, &example.labels}) {
     const auto first = keeps_end_ ? values->begin() : values->end() - excess;
@@ -173,9 +173,10 @@ void PartWriter::cut_and_write_pair(std::int64_t place, EncodedRow& row) {
   TokenizedRow& chosen = row.examples.front();
   TokenizedRow& rejected = row.examples.back();
   const bool were_equal = chosen.ids == rejected.ids;
-  const bool is_long = std::max(std::ssize(chosen.ids), std::ssize(rejected.ids)) > max_length_;
-  cut(chosen);
-  cut(rejected);
+  const bool is_long = std::max(std::ssize(chosen.ids), std::ssize(rejected.ids)) >
+                       row.max_length.value_or(max_length_);
+  cut(chosen, row);
+  cut(rejected, row);
   if (method_ == spec::Method::kReward
           ? is_long
           : count_learnt(chosen.labels) == 0 || count_learnt(rejected.labels) == 0)
@@ -192,9 +193,9 @@ void PartWriter::count_images(const TokenizedRow& example, const std::vector<Row
   const std::int64_t tokens = std::ranges::count_if(example.ids, is_image_id);
   double tiles = 0;
   for (std::int64_t left = tokens; const RowImage& image : images) {
-    left -= image.tokens;
+    left -= image.layout.tokens;
     if (left < 0) break;
-    tiles += static_cast<double>(image.tiles);
+    tiles += static_cast<double>(image.layout.nominal_tiles());
     report_.set_images(report_.images() + 1);
   }
   report_.set_image_tokens(report_.image_tokens() + tokens);

@@ -40,7 +40,7 @@ class PartWriter {
   void cut_and_write_pair(std::int64_t place, EncodedRow& row);
   // `were_equal` is of its two sides before they were cut.
   void note_if_equal(std::int64_t place, const EncodedRow& pair, bool were_equal);
-  void cut(TokenizedRow& example) const;
+  void cut(TokenizedRow& example, const EncodedRow& row) const;
   void count_images(const TokenizedRow& example, const std::vector<RowImage>& images);
   void write(std::int64_t place, const TokenizedRow& example);
 

@@ -2,16 +2,20 @@
 
 #include <algorithm>
 
+#include "arch/families/families.h"
 #include "arch/modules.h"
 #include "arch/plan/planner.h"
+#include "arch/trained.h"
 #include "common/base/proto_json.h"
 #include "common/base/text.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/adapters.h"
+#include "common/spec/images.h"
 #include "common/spec/resolve.h"
 #include "common/spec/uses.h"
 #include "data/chat/text_files.h"
 #include "data/generation/decoding.h"
+#include "data/prepare/cambrian_description.h"
 #include "data/prepare/forecast.h"
 #include "data/prepare/frozen_models.h"
 #include "data/prepare/job_model.h"
@@ -49,9 +53,12 @@ class Preparation {
     lora_ = read_lora();
     if (lora_) lora_->check_modules(model_);
     const v1::Job::Kind kind = task_.job().kind();
-    if (model_.vision) images_.emplace(task_, *model_.vision, image_settings(), max_length());
+    if (model_.vision)
+      images_.emplace(*model_.vision, image_settings(), find_input(task_, spec::kImagesKey));
     std::vector<std::int32_t> end_tokens;
-    check_frozen_models(task_, model_, lora_, summary_);
+    // The rows decide whether it needs towers that are optional.
+    const bool awaits_rows = model_.has_optional_towers;
+    if (!awaits_rows) check_models_beside();
     if (kind != v1::Job::EXPORT)
       end_tokens = spec::data_parts(spec_).empty() ? write_prompts() : write_examples();
     // A chat's prompts are not known yet, and are read in pieces.
@@ -64,9 +71,8 @@ class Preparation {
     if (kind == v1::Job::EXPORT && spec_.has_eos_token())
       end_tokens = {*make_encoder().chosen_end_token()};
     problems_.refuse_if_any();
-    if (images_) images_->finish();
-    if (spec_.has_image_folder() && images_ && !images_->has_read_a_path())
-      reporter_.warn("image_folder has no effect: no row gives the path of an image");
+    settle_towers();
+    if (awaits_rows) check_models_beside();
     write_text(model_.gives_scores ? std::vector<std::int32_t>() : end_tokens);
     if (spec::learns_scores(spec_)) {
       settle_head(task_, read_report(task_.output_dir()), text_files_path(task_.output_dir()));
@@ -77,7 +83,8 @@ class Preparation {
     if (spec::validates(spec_)) summary_.set_best_metric(spec::best_metric(spec_).name);
     // A job that goes on with an adapter may have taken its rounding from that, which its keys
     // hide.
-    summary_.set_shares_base(lora_ && lora_->can_share(model_) && !spec::adds_tokens(spec_) &&
+    summary_.set_shares_base(lora_ && lora_->can_share(model_) && !adapts_towers_ &&
+                             !spec::adds_tokens(spec_) &&
                              !(spec_.has_adapter_name_or_path() && spec::quantises(spec_)));
     summary_.set_parameter_count(arch::parameter_count(model_));
     if (kind != v1::Job::EXPORT) {
@@ -97,6 +104,40 @@ class Preparation {
  private:
   std::optional<arch::LoraConfig> read_lora() const {
     return arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
+  }
+
+  // An adapter may have been trained on them, and a merged export must then have that.
+  bool adapter_needs_towers() const {
+    const auto adapter = find_input(task_, spec::kAdapterKey);
+    return adapter && task_.job().conversion().format() == "merged" &&
+           arch::trained_roles(model_, spec_, lora_) != std::set{arch::Role::kDecoder};
+  }
+
+  void settle_towers() {
+    pack_.finish();
+    if (spec_.has_image_folder() && images_ && !images_->has_read_a_path())
+      reporter_.warn("image_folder has no effect: no row gives the path of an image");
+    const bool may_be_sent_images =
+        task_.job().kind() == v1::Job::CHAT && model_.vision && !image_settings().empty();
+    if (model_.has_optional_towers && pack_.is_empty() && !may_be_sent_images &&
+        !adapter_needs_towers()) {
+      if (const auto keys = spec::image_keys_in(spec_); !keys.empty())
+        reporter_.warn(
+            "no row has an image, so the tower stays as it is, and these have no effect: {}",
+            fmt::join(keys, ", "));
+      // A chat runs the towers, and gives a guest's terms only to the text.
+      adapts_towers_ =
+          lora_ && task_.inputs().contains(spec::kAdapterKey) && !lora_->can_share(model_);
+      set_runs_towers(task_, false);
+      model_ = read_job_model(task_);
+      lora_ = read_lora();
+      if (lora_) lora_->check_modules(model_);
+    }
+  }
+
+  void check_models_beside() {
+    if (model_.vision) check_cutting_of_images(spec_);
+    check_frozen_models(task_, model_, lora_, summary_);
   }
 
   void check_remote_code() const {
@@ -121,8 +162,8 @@ class Preparation {
 
   Json image_settings() const {
     const Json own = read_image_settings(text_folder_);
-    return with_aspect_ratio(own.empty() ? read_image_settings(model_folder_) : own,
-                             spec_.image_aspect_ratio(), *model_.vision);
+    return with_image_keys(own.empty() ? read_image_settings(model_folder_) : own, spec_,
+                           *model_.vision);
   }
 
   std::int64_t max_length() const {
@@ -146,7 +187,14 @@ class Preparation {
   }
 
   RowTokenizer make_encoder() const {
-    return {text_folder_, model_, spec_, {today(), max_length(), stops_of_base(), reading()}};
+    // A method's usual limit leaves no room for images.
+    const bool is_unlimited = !spec_.has_max_length() && !spec_.packing() &&
+                              !spec_.eval_packing() && task_.job().summary().defaults_edition() > 0;
+    return {text_folder_,
+            model_,
+            spec_,
+            {today(), max_length(), stops_of_base(), reading(), images_ ? &*images_ : nullptr,
+             is_unlimited ? std::optional(model_.context) : std::nullopt}};
   }
 
   // All that the encoder takes from the model, and whether it also asks for the time.
@@ -174,10 +222,10 @@ class Preparation {
   }
 
   void place_images(EncodedRow& prompt) {
-    images_->expand(prompt, "");
-    images_->pack(prompt);
+    pack_images(prompt, pack_);
     double tiles = 0;
-    for (const RowImage& image : prompt.images) tiles += static_cast<double>(image.tiles);
+    for (const RowImage& image : prompt.images)
+      tiles += static_cast<double>(image.layout.nominal_tiles());
     const double tokens = std::max<double>(prompt.examples.front().ids.size(), 1);
     summary_.set_tiles_per_token(std::max(summary_.tiles_per_token(), tiles / tokens));
   }
@@ -190,7 +238,7 @@ class Preparation {
       try {
         const Json typed = parse_object(text, "");
         EncodedRow row = encoder.encode(encoder.form().read_one(typed.get_ref<const TypedRow&>()));
-        if (images_) place_images(row);
+        place_images(row);
         if (!images_ && (typed.contains("image") || typed.contains("images")))
           refuse("this model reads only text, not images");
         const TokenizedRow& prompt = row.examples.front();
@@ -215,14 +263,13 @@ class Preparation {
   }
 
   std::vector<std::int32_t> write_examples() {
-    // It would have to hold a second copy of the images.
     const auto [encoder, is_dated] = describe_encoder();
     const std::string source = hash_of_source(task_, encoder);
     const TokenCache cache(task_, is_dated ? fmt::format("{} {}", source, today()) : source);
-    const std::optional<DataReport> cached = images_ ? std::nullopt : cache.fetch();
+    const std::optional<DataReport> cached = cache.fetch();
     DataReport report = cached ? *cached
-                               : tokenise_rows(task_, make_encoder(), images_ ? &*images_ : nullptr,
-                                               model_.score_head, max_length(), fetch_);
+                               : tokenise_rows(task_, make_encoder(), pack_, model_.score_head,
+                                               max_length(), fetch_);
     report.set_source_sha256(source);
     write_message(report_path(task_.output_dir()), report);
     judge_faults(report);
@@ -231,7 +278,8 @@ class Preparation {
     problems_.refuse_if_any();
     if (cached) reporter_.info("the tokens come from the cache");
     for (const std::string& warning : warnings_of(report)) reporter_.warn("{}", warning);
-    if (!cached && !images_) cache.store(report);
+    // It would have to hold a second copy of the images.
+    if (!cached && pack_.is_empty()) cache.store(report);
     call_end_tokens_.assign(report.call_end_tokens().begin(), report.call_end_tokens().end());
     return {report.end_tokens().begin(), report.end_tokens().end()};
   }
@@ -303,14 +351,24 @@ class Preparation {
     problems_.collect([&] { plan_steps(task_, part.examples(), reporter_, summary_); });
   }
 
+  bool takes_tokenizer_as_stored() const {
+    return model_.vision && !model_.has_optional_towers && model_.tokenizer.has_processor;
+  }
+
   // A result's processor gives its model what training gave it.
   void write_processor(const fs::path& folder) const {
-    if (spec_.has_image_aspect_ratio()) write_image_settings(folder, image_settings());
-    if (!has_tokenizer(folder)) return;
+    const Json settings = image_settings();
+    if (settings != read_image_settings(folder) ||
+        (spec_.has_image_aspect_ratio() && !settings.empty()))
+      write_image_settings(folder, settings);
+    if (!has_tokenizer(folder) || !model_.tokenizer.has_processor) return;
     // Beside an adapter, no config.json tells transformers to take it as it is stored.
-    edit_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"}});
+    if (takes_tokenizer_as_stored())
+      edit_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"}});
+    if (pack_.is_empty() && model_.has_optional_towers) return;
+    const std::string mark = make_encoder().image_mark();
     auto templates = read_tokenizer(folder, model_.tokenizer).chat_templates;
-    for (auto& [name, source] : templates) source = taking_image_parts(source);
+    for (auto& [name, source] : templates) source = taking_image_parts(source, mark);
     if (!templates.empty()) set_templates(folder, templates);
   }
 
@@ -318,7 +376,7 @@ class Preparation {
     const fs::path folder = text_files_path(task_.output_dir());
     const bool new_stop = write_text_files(text_folder_, model_folder_, spec_, end_tokens, folder);
     if (model_.vision) write_processor(folder);
-    if (!model_.vision && !model_.seq2seq && !spec::only_answers(task_.job()))
+    if (!takes_tokenizer_as_stored() && !model_.seq2seq && !spec::only_answers(task_.job()))
       settle_tokenizer(folder, model_.tokenizer);
     // Programs that serve a model stop at its tokenizer's end token.
     const bool is_new_end =
@@ -362,7 +420,9 @@ class Preparation {
   arch::Architecture model_;
   std::optional<arch::LoraConfig> lora_;
   fs::path text_folder_;
-  std::optional<ImagePlacer> images_;
+  std::optional<ImageLoader> images_;
+  ImagePackWriter pack_{images_path(task_.output_dir())};
+  bool adapts_towers_ = false;
   std::vector<std::int32_t> call_end_tokens_;
   Problems problems_;
   v1::Summary summary_;
@@ -385,10 +445,13 @@ v1::Summary prepare(Task task, Reporter& reporter, const Fetch& fetch) {
     if (!file.on_demand()) file.set_sha256(sha256_of_file(file.path()));
   }
   if (const auto tower = find_input(task, spec::kTowerKey))
-    describe_new_llava(task.inputs().at(spec::kModelKey), *tower, model_description(task));
+    describe_new_llava(task.inputs().at(spec::kModelKey), *tower, made_description(task));
+  if (is_cambrian(task)) describe_cambrian(task, reporter);
   const std::int32_t edition = defaults_edition_of(task);
   task.mutable_job()->mutable_summary()->set_defaults_edition(edition);
   settle_new_tokens(task, reporter);
+  if (arch::read_architecture(model_description(task)).has_optional_towers)
+    set_runs_towers(task, true);
   v1::Summary summary = Preparation(task, reporter, fetch).run();
   summary.set_defaults_edition(edition);
   return summary;

@@ -19,8 +19,11 @@ fs::path training_tokens(const Task& task) {
   return tokens_path(task.output_dir(), spec::kTrainKey);
 }
 
+// For a model without one. No tokenizer spells it.
+constexpr std::int32_t kNoImageToken = INT32_MAX;
+
 std::int32_t image_token_of(const arch::Architecture& model) {
-  return model.vision ? model.vision->image_token : 0;
+  return model.vision ? model.vision->image_token.value_or(kNoImageToken) : 0;
 }
 
 // With one token for each image, whose many would hide the text.

@@ -7,6 +7,7 @@
 #include "arch/trained.h"
 #include "common/formats/model_folder.h"
 #include "common/spec/resolve.h"
+#include "data/prepare/cambrian_description.h"
 
 namespace hone::data {
 namespace {
@@ -14,6 +15,17 @@ namespace {
 bool has_weights(const fs::path& folder, const char* stem) {
   return std::ranges::all_of(shard_names(folder, stem),
                              [&](const std::string& name) { return fs::exists(folder / name); });
+}
+
+arch::WeightFolders weight_folders(const Task& task) {
+  arch::WeightFolders folders{.model = task.inputs().at(spec::kModelKey),
+                              .is_language_model = starts_new_model(task),
+                              .connector = find_input(task, spec::kConnectorKey)};
+  if (const auto tower = find_input(task, spec::kTowerKey)) folders.towers[0] = *tower;
+  for (const std::size_t number :
+       outside_towers(task.job().spec(), folders.model) | std::views::keys)
+    folders.towers[number] = task.inputs().at(spec::tower_key(number));
+  return folders;
 }
 
 // Random weights that nothing trains or saves would give scores that mean nothing.
@@ -35,9 +47,9 @@ arch::StoredWeights open_weights(const Task& task, const arch::Architecture& mod
   const bool brings_vocabulary =
       adapter &&
       model.vocab_size() != arch::read_architecture(model_description(task)).vocab_size();
-  arch::StoredWeights weights(task.inputs().at(spec::kModelKey), model,
-                              find_input(task, spec::kTowerKey),
-                              brings_vocabulary ? adapter : std::nullopt);
+  arch::WeightFolders folders = weight_folders(task);
+  if (brings_vocabulary) folders.adapter_with_vocabulary = adapter;
+  arch::StoredWeights weights(folders, model);
   weights.check();
   check_head(weights, task.job().spec(), lora);
   return weights;
@@ -45,9 +57,10 @@ arch::StoredWeights open_weights(const Task& task, const arch::Architecture& mod
 
 void check_weights(const Task& task, const arch::Architecture& model,
                    const std::optional<arch::LoraConfig>& lora) {
-  const auto tower = find_input(task, spec::kTowerKey);
-  if (has_weights(task.inputs().at(spec::kModelKey), kModelStem) &&
-      (!tower || has_weights(*tower, kModelStem)))
+  const arch::WeightFolders folders = weight_folders(task);
+  const auto is_here = [](const fs::path& folder) { return has_weights(folder, kModelStem); };
+  if (is_here(folders.model) && is_here(folders.connector.value_or(folders.model)) &&
+      std::ranges::all_of(folders.towers | std::views::values, is_here))
     open_weights(task, model, lora);
   for (const char* key : {spec::kAdapterKey, spec::kResumeKey}) {
     const auto folder = find_input(task, key);

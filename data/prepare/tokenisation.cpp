@@ -51,7 +51,7 @@ class BadRowList {
 
 class Tokenisation {
  public:
-  Tokenisation(const internal::Task& task, const RowTokenizer& encoder, ImagePlacer* images,
+  Tokenisation(const internal::Task& task, const RowTokenizer& encoder, ImagePackWriter& images,
                std::int64_t max_length, const Fetch& fetch)
       : task_(task),
         spec_(task.job().spec()),
@@ -160,13 +160,13 @@ class Tokenisation {
     }
     PartWriter& held = hold_out ? writers_.at(spec::kValidationKey) : own;
     const Encode encode = [&](const DataReport::File& file, const RowFile& rows, Row row) {
+      row.file_sha256 = file.sha256();
       std::shared_ptr<EncodedRow> if_held_out;
       if (hold_out && spec_.has_val_max_target_length())
         if_held_out = std::make_shared<EncodedRow>(row_tokenizer_.encode(row, false, true));
       EncodedRow encoded =
           row_tokenizer_.encode(std::move(row), rows.is_running_text(), key != spec::kTrainKey);
       encoded.if_held_out = std::move(if_held_out);
-      if (images_) images_->expand(encoded, file.sha256());
       if (encoded.is_unlabelled) check_unlabelled(encoded);
       return encoded;
     };
@@ -179,7 +179,7 @@ class Tokenisation {
         if (outcome.row.end_token) end_tokens_.insert(*outcome.row.end_token);
         if (outcome.row.call_end_token) call_end_tokens_.insert(*outcome.row.call_end_token);
         used_template_ |= outcome.row.used_template;
-        if (images_ && !writer.is_full()) images_->pack(outcome.row);
+        if (!writer.is_full()) pack_images(outcome.row, images_);
         const std::int64_t before = own.rows();
         write_row(file.offset() + outcome.number, std::move(outcome.row),
                   &writer == &own ? outcome.copies : 1, writer);
@@ -203,7 +203,7 @@ class Tokenisation {
   const internal::Task& task_;
   const v1::JobSpec& spec_;
   const RowTokenizer& row_tokenizer_;
-  ImagePlacer* images_;
+  ImagePackWriter& images_;
   const Fetch& fetch_;
   DataReport report_;
   BadRowList bad_rows_{report_};
@@ -220,6 +220,12 @@ class Tokenisation {
 
 }  // namespace
 
+void pack_images(EncodedRow& row, ImagePackWriter& pack) {
+  renumber_images(row.examples, row.images, [&](const RowImage& image) {
+    return pack.add({image.bytes(), image.layout.image}, image.sha256);
+  });
+}
+
 void check_room(const TokenizedRow& row, Reading reading, std::int64_t max_length) {
   if (reading == Reading::kPrompt && std::ssize(row.ids) >= max_length)
     refuse("its {} tokens leave no room for an answer within {}", row.ids.size(), max_length);
@@ -228,7 +234,7 @@ void check_room(const TokenizedRow& row, Reading reading, std::int64_t max_lengt
 }
 
 DataReport tokenise_rows(const internal::Task& task, const RowTokenizer& encoder,
-                         ImagePlacer* images, const std::optional<arch::ScoreHead>& head,
+                         ImagePackWriter& images, const std::optional<arch::ScoreHead>& head,
                          std::int64_t max_length, const Fetch& fetch) {
   return Tokenisation(task, encoder, images, max_length, fetch).run(head);
 }

@@ -20,6 +20,8 @@ struct Row {
   std::vector<std::string> unused;
   // For a job's rewards: all of them, as typed. Null for other jobs.
   Json whole;
+  // Of its file, if it has one. The paths of its images are that file's.
+  std::string_view file_sha256;
 };
 
 // A row's fields as a file has them, where a name may come twice.

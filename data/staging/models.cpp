@@ -1,6 +1,7 @@
 #include "data/staging/models.h"
 
 #include "arch/architecture.h"
+#include "arch/families/cambrian.h"
 #include "arch/families/families.h"
 #include "common/base/cache_entries.h"
 #include "common/formats/model_folder.h"
@@ -8,6 +9,7 @@
 #include "common/spec/adapters.h"
 #include "common/spec/resolve.h"
 #include "common/spec/uses.h"
+#include "data/prepare/cambrian_description.h"
 #include "data/prepare/frozen_models.h"
 
 namespace hone::data {
@@ -54,8 +56,10 @@ class ModelFinder {
     }
 
     // An unknown architecture is refused before its weights are downloaded.
-    arch::read_architecture(model.folder);
+    if (!read_optional_json(model.folder / "config.json").contains(arch::kTowerNamesKey))
+      arch::read_architecture(model.folder);
     summary_.set_model_commit(take(spec::kModelKey, model, kModelStem));
+    take_cambrian_parts(model.folder);
     if (spec_.has_vision_tower()) {
       const Located tower =
           locate(spec::kTowerKey, spec_.vision_tower(), summary_.vision_tower_commit(), "main");
@@ -76,6 +80,36 @@ class ModelFinder {
   }
 
  private:
+  // A tower is pinned by the job's first preparation, or else by the model that was trained with
+  // it.
+  void take_cambrian_parts(const fs::path& model) {
+    auto& commits = *summary_.mutable_frozen_model_commits();
+    const Json config = read_optional_json(model / "config.json");
+    const auto uploads = find_input(task_, spec::kTowersKey);
+    for (const auto& [number, name] : outside_towers(spec_, model)) {
+      const std::string key = spec::tower_key(number);
+      if (uploads && fs::exists(*uploads / std::to_string(number)))
+        (*task_.mutable_inputs())[key] = *uploads / std::to_string(number);
+      const auto at = [&, number = number](const char* list, const char* rest) {
+        return config.value(Json::json_pointer(fmt::format("/{}/{}{}", list, number, rest)),
+                            Json());
+      };
+      const Json pinned =
+          at(arch::kTowerNamesKey, "") == name ? at(kTowerConfigsKey, "/commit") : Json();
+      const std::string source = arch::TowerName(name).source;
+      if (!source.starts_with('/') && !is_repository_id(source))
+        refuse("the tower {} is no Hub id; give its folder in {}", name, spec::kTowersKey);
+      const Located tower =
+          locate(key, source, commits[key],
+                 pinned.is_string() && pinned != "" ? pinned.get<std::string>() : "main");
+      commits[key] = take(key, tower, kModelStem);
+    }
+    if (!spec_.has_pretrain_mm_mlp_adapter()) return;
+    const char* key = spec::kConnectorKey;
+    commits[key] =
+        take(key, locate(key, spec_.pretrain_mm_mlp_adapter(), commits[key], "main"), kModelStem);
+  }
+
   // An adapter brings its base, which is often the job's own.
   void take_frozen(const std::string& key, const std::string& name, const std::string& revision,
                    const Located& own_model) {

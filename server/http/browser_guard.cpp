@@ -31,7 +31,7 @@ const Strings& guarding_headers() {
   static const Strings kHeaders = {{"Cache-Control", "no-store"},
                                    {"Content-Security-Policy",
                                     "default-src 'none'; script-src 'self'; style-src 'self'; "
-                                    "img-src 'self'; connect-src 'self'; "
+                                    "img-src 'self' data:; connect-src 'self'; "
                                     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
                                     "require-trusted-types-for 'script'"},
                                    {"Cross-Origin-Resource-Policy", "same-origin"},

@@ -73,7 +73,7 @@ class Bequest {
 
   void give(const std::string& key, const Files& files, const Filter& is_wanted) {
     add_inputs(key, files, is_wanted);
-    v1::JobSpec::GetReflection()->SetString(&spec(), spec::find_field(key), reference_.text());
+    spec::rename_model(spec(), key, reference_.text());
   }
 
   void make_way_for_adapter() {
@@ -90,6 +90,7 @@ class Bequest {
     spec().set_model_revision(source_.summary().model_commit());
     add_inputs(spec::kModelKey, inputs_under(source_, spec::kModelKey),
                [](const std::string&) { return true; });
+    take_towers_of_base(heir_, source_);
   }
 
   // The rounding of an adapter's base is in its own files.
@@ -138,6 +139,14 @@ Files inputs_under(const v1::Job& job, const std::string& key) {
     (*files.Add() = file).set_path(file.path().substr(key.size() + 1));
   }
   return files;
+}
+
+void take_towers_of_base(v1::Job& job, const v1::Job& trained) {
+  if (!spec::uses_lora(trained.spec()) || !job.spec().vision_tower_aux_list().empty()) return;
+  *job.mutable_spec()->mutable_vision_tower_aux_list() = trained.spec().vision_tower_aux_list();
+  for (const v1::File& file : trained.inputs()) {
+    if (file.path().starts_with(spec::kTowersKey)) *job.add_inputs() = file;
+  }
 }
 
 std::string take_from_ancestors(v1::Job& job, const FindAncestor& find) {

@@ -29,4 +29,7 @@ std::string take_from_ancestors(v1::Job& job, const FindAncestor& find);
 // name: the files of that model, for its result to hold too.
 Files base_for_result(const v1::Job& job);
 
+// For a job on the base of an adapter: the towers that the adapter's job gave that Cambrian.
+void take_towers_of_base(v1::Job& job, const v1::Job& trained);
+
 }  // namespace hone::server

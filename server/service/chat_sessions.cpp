@@ -41,6 +41,8 @@ void go_back_to_base(v1::Job& job, const v1::Job& trained) {
   for (const v1::File& file : trained.inputs()) {
     if (file.path().starts_with(spec::kModelKey + std::string("/"))) *job.add_inputs() = file;
   }
+  own.clear_vision_tower_aux_list();
+  take_towers_of_base(job, trained);
 }
 
 // Adapters that differ in these can then share a job.

@@ -23,9 +23,9 @@ void check_inputs(const v1::Job& job) {
   std::set<std::string> paths;
   for (const v1::File& file : job.inputs()) {
     checked_relative(file.path());
-    const std::size_t slash = file.path().find('/');
-    const auto count = counts.find(file.path().substr(0, slash));
-    if (slash == std::string::npos || count == counts.end()) {
+    const std::string key = spec::key_of_input(file.path());
+    const auto count = counts.find(key);
+    if (key == file.path() || count == counts.end()) {
       refuse("the input {} does not lie under a key that this job uses", file.path());
     }
     if (!paths.insert(file.path()).second) refuse("the input {} is given twice", file.path());

@@ -9,6 +9,7 @@
 #include "common/base/error.h"
 #include "common/base/json.h"
 #include "common/base/text.h"
+#include "common/spec/resolve.h"
 #include "server/base/placement.h"
 #include "server/base/rank_assignment.h"
 
@@ -118,11 +119,8 @@ v1::Job without_bulk(v1::Job job) {
   job.clear_result();
   // One input for each key is enough for `why_not`.
   auto& inputs = *job.mutable_inputs();
-  const auto key_of = [](const v1::File& file) {
-    return file.path().substr(0, file.path().find('/'));
-  };
   const auto is_alike = [&](const v1::File& one, const v1::File& other) {
-    return key_of(one) == key_of(other);
+    return spec::key_of_input(one.path()) == spec::key_of_input(other.path());
   };
   inputs.erase(std::unique(inputs.begin(), inputs.end(), is_alike), inputs.end());
   // A copy leaves behind the room of what was cleared.

@@ -10,9 +10,8 @@ int main(int count, char** words) try {
   if (count != 3) refuse("usage: tiles MODEL IMAGE");
   const data::ImageProcessor processor(data::read_image_settings(words[1]),
                                        *arch::read_architecture(words[1]).vision);
-  const std::vector<std::uint8_t> tiles =
-      processor.tiles_of(data::decode_image(read_file(words[2])));
-  std::cout << bytes_of(std::span(tiles));
+  for (const data::Tiles& tiles : processor.tiles_of(data::decode_image(read_file(words[2]))))
+    std::cout << bytes_of(std::span(tiles));
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

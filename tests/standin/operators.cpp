@@ -146,7 +146,8 @@ TORCH_LIBRARY_IMPL(_, CUDA, library) {
 // replace.
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
-  library.impl("_grouped_mm", torch::CppFunction::makeFromBoxedFunction<&run_operator>());
+  for (const char* name : {"_grouped_mm", "convolution", "convolution_backward"})
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 
 }  // namespace

@@ -1,7 +1,9 @@
 """transformers' Trainer and PEFT, as the reference for Hone's results."""
 
 import functools
+import re
 import tempfile
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -11,15 +13,19 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoProcessor,
+    PreTrainedConfig,
     Trainer,
     TrainingArguments,
 )
 from transformers.image_utils import load_image
 from transformers.trainer_pt_utils import LabelSmoother
 
+from support import cambrian
 
-def load(model, adapter=None):
-    """Loads a folder, and insists that it has exactly the tensors that are expected."""
+
+def load_base(model):
+    if "mm_vision_tower_aux_list" in PreTrainedConfig.get_config_dict(model)[0]:
+        return cambrian.load(Path(model))
     config = AutoConfig.from_pretrained(model)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     # The default attention drops a cap on its scores.
@@ -29,6 +35,12 @@ def load(model, adapter=None):
         AutoModelForImageTextToText if hasattr(config, "vision_config") else kind
     ).from_pretrained(model, dtype=torch.float32, output_loading_info=True, **options)
     assert not any(report.values()), report
+    return loaded
+
+
+def load(model, adapter=None):
+    """Loads a folder, and insists that it has exactly the tensors that are expected."""
+    loaded = load_base(model)
     if adapter is None:
         return loaded
     loaded = PeftModel.from_pretrained(loaded, adapter, is_trainable=True)
@@ -74,7 +86,39 @@ def collate(rows, model=None):
         batch["output_router_logits"] = True
     if images := [load_image(path) for row in rows for path in row.get("images", [])]:
         batch |= image_processor(model.name_or_path)(images, return_tensors="pt")
-    return batch
+    if pictures := [path for row in rows for path in row.get("pictures", [])]:
+        batch["pictures"] = pictures
+    return batch | join_tensors(rows)
+
+
+def join_tensors(rows):
+    """What a processor gave each row under `tensors`, as it would give that for all."""
+    joined = {}
+    for name in {name for row in rows for name in row.get("tensors", {})}:
+        own = [row["tensors"].get(name) for row in rows]
+        if name.endswith("type_ids"):
+            types = [
+                [0] * len(row["input_ids"]) if each is None else each[0].tolist()
+                for row, each in zip(rows, own, strict=True)
+            ]
+            joined[name] = padded(types, 0)
+        else:
+            own = [each for each in own if each is not None]
+            by_row = own[0].dim() == (4 if name == "pixel_attention_mask" else 5)
+            joined[name] = torch.cat(own, int(by_row))
+    return joined
+
+
+def part_of(name):
+    """The part of a model that has a parameter, as far as it has a learning rate of its own."""
+    for part, pattern in [
+        ("aggregator", "vision_sampler|vision_query"),
+        ("projector", "projector|newline|merger|connector|embedding_projection"),
+        ("tower", "vision_tower|vision_model|visual|embed_vision"),
+    ]:
+        if re.search(pattern, name):
+            return part
+    return "language"
 
 
 def clip_in_fp64(parameters, max_norm):
@@ -96,13 +140,16 @@ def loss_in_fp64(outputs, labels, num_items_in_batch):
 
 
 def give_rates(trainer, rates):
-    """Moves each parameter with a key of `rates` in its name to a group with that rate."""
+    """Moves each parameter whose part or name a key of `rates` has to a group with that rate."""
     optimizer = trainer.create_optimizer()
-    names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
+    parts = {
+        id(parameter): (part_of(name), *name.split("."))
+        for name, parameter in trainer.model.named_parameters()
+    }
     for group in list(optimizer.param_groups):
         for part, rate in rates.items():
-            moved = [each for each in group["params"] if part in names[id(each)]]
-            group["params"] = [each for each in group["params"] if part not in names[id(each)]]
+            moved = [each for each in group["params"] if part in parts[id(each)]]
+            group["params"] = [each for each in group["params"] if part not in parts[id(each)]]
             optimizer.add_param_group(group | {"params": moved, "lr": rate})
 
 

@@ -6,7 +6,9 @@ import os
 import tempfile
 from pathlib import Path
 
+import torch
 from pytest import approx
+from torch.nn import functional
 
 from support import oracle
 from support.models import counting_rows
@@ -23,7 +25,11 @@ SETTINGS = dict(
     max_grad_norm=0.5,
     train_sampling_strategy="sequential",
 )
-RATES = {"projector": "mm_projector_lr", "newline": "mm_projector_lr", "tower": "vision_tower_lr"}
+RATES = {
+    "projector": "mm_projector_lr",
+    "aggregator": "mm_vision_sampler_lr",
+    "tower": "vision_tower_lr",
+}
 # conftest.py closes it after the last test.
 AT_THE_END = contextlib.ExitStack()
 
@@ -58,13 +64,17 @@ def assert_same_steps(ours, theirs, tolerance):
 def freeze(model, keys):
     """Leaves what is trained as those keys of Hone's have it, and returns the model."""
     for name, parameter in model.named_parameters():
-        is_tower = "vision_tower" in name
-        is_language = "language_model" in name or "lm_head" in name
-        if (is_tower and keys.get("freeze_vision_tower", True)) or (
-            is_language and keys.get("freeze_language_model")
+        part = oracle.part_of(name)
+        if (part == "tower" and keys.get("freeze_vision_tower", True)) or (
+            part == "language" and keys.get("freeze_language_model")
         ):
             parameter.requires_grad_(False)
     return model
+
+
+def typed(rows):
+    """A row may have another form for Hone, which must come to the same tokens."""
+    return [row.get("typed", row) for row in rows]
 
 
 def compare(
@@ -87,8 +97,8 @@ def compare(
 
     result = folder / "result"
     files = dict(
-        train_file=write_rows(folder / "train.jsonl", rows),
-        validation_file=write_rows(folder / "validation.jsonl", held_out),
+        train_file=write_rows(folder / "train.jsonl", typed(rows)),
+        validation_file=write_rows(folder / "validation.jsonl", typed(held_out)),
     )
     settings |= files | {"save_strategy": "no"} | only_hone
     ours = train_warm(result, model=model, adapter_name_or_path=adapter, **settings)
@@ -103,3 +113,38 @@ def compare(
         assert (got - wanted).double().norm() < 5e-3 * (wanted - before).double().norm()
     held_out_loss = oracle.loss(loaded, held_out, changes.get("label_smoothing_factor", 0.0))
     assert column(ours, "eval_loss")[-1] == approx(held_out_loss, rel=1e-5)
+
+
+def compare_dpo(folder, model, pairs, chosen, rejected):
+    """Holds DPO on those pairs to its formula, on the reference's scores of their two sides."""
+    keys = dict(
+        method="dpo",
+        beta=0.5,
+        max_steps=5,
+        per_device_train_batch_size=len(pairs),
+        learning_rate=1e-3,
+    )
+    keys |= dict(lr_scheduler_type="constant", max_grad_norm=0, logging_steps=1, save_strategy="no")
+    state = train_warm(
+        folder / "out", model=model, train_file=write_rows(folder / "pairs.jsonl", pairs), **keys
+    )
+
+    policy = freeze(oracle.load(model), {})
+    optimizer = torch.optim.AdamW(policy.parameters(), 1e-3, weight_decay=0)
+
+    def margins():
+        batch = oracle.collate(chosen + rejected, policy)
+        labels = batch.pop("labels")[:, 1:]
+        losses = functional.cross_entropy(
+            policy(**batch).logits[:, :-1].mT, labels, reduction="none"
+        ).sum(1)
+        return losses[len(pairs) :] - losses[: len(pairs)]
+
+    start, losses = margins().detach(), []
+    for _ in range(keys["max_steps"]):
+        loss = -functional.logsigmoid(0.5 * (margins() - start)).mean()
+        losses.append(loss.item())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert column(state, "loss") == approx(losses, rel=1e-4, abs=1e-6)

@@ -317,3 +317,11 @@ def children(process):
 
 def descendants(pid):
     return [each for child in children_of(pid) for each in (child, *descendants(child))]
+
+
+def assert_plan_meets_peak(cluster, **keys):
+    plan = json.loads(hone("check", "--json", **keys).stdout)["memory"]["cpu"]
+    name = cluster.submit(**keys)
+    cluster.hone("wait", name)
+    peak = cluster.events(name, "metrics")[-1]["peak_memory_bytes"]
+    assert plan["peak_bytes"] == pytest.approx(peak, rel=0.1), (plan, peak)

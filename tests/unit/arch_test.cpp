@@ -1,4 +1,4 @@
-#include "arch/families/clip.h"
+#include "arch/families/towers.h"
 #include "arch/plan/flops.h"
 #include "arch/plan/planner.h"
 #include "tests/unit/expect_error.h"
@@ -71,8 +71,7 @@ TEST(Modules, HaveOnePathEachAndUnitsInRunningOrder) {
       EXPECT_THAT(module.unit, testing::AnyOf(unit, unit + 1)) << module.path();
       unit = module.unit;
     }
-    EXPECT_EQ(unit + 1,
-              units_of(model, model.decoder()).first_block + model.decoder().blocks.size());
+    EXPECT_EQ(unit + 1, units_of(model, model.decoder()).blocks.back() + 1);
   }
 }
 

@@ -1,8 +1,10 @@
 import { request } from "./api";
 
+type Part = { type: "text"; text: string } | { type: "image_url"; image_url: { url: string } };
+
 export interface Message {
   role: "system" | "user" | "assistant";
-  content: string;
+  content: string | Part[];
 }
 
 export interface Chunk {

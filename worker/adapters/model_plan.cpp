@@ -73,7 +73,10 @@ ModelPlan::ModelPlan(const Task& task)
 bool ModelPlan::carries(const models::Parameter& parameter) const {
   if (parameter.trained) return false;
   const std::string& name = parameter.parts.front().name;
-  return !lora || (parameter.is_unused() && lora->saves(*parameter.module)) ||
+  if (model->architecture().files.is_elsewhere(name)) return false;
+  return !lora ||
+         ((parameter.is_unused() || (parameter.is_constant() && !arch::is_text(parameter.role))) &&
+          lora->saves(*parameter.module)) ||
          base->stored().replaced().contains(name);
 }
 

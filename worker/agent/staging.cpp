@@ -9,7 +9,9 @@ namespace {
 
 std::string key_of(const v1::File& file) { return file.path().substr(0, file.path().find('/')); }
 
-bool names_model(const std::string& key) { return std::ranges::count(spec::kModelKeys, key) > 0; }
+bool names_model(const std::string& key) {
+  return key == spec::kTowersKey || std::ranges::count(spec::kModelKeys, key) > 0;
+}
 
 struct Stager {
   const Context& context;

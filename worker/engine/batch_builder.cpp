@@ -8,12 +8,7 @@ namespace hone::train {
 void BatchBuilder::Row::add(Ids tokens, std::int64_t first_position,
                             std::optional<std::uint64_t> dropout_key) {
   for (std::int64_t i = 0; i < std::ssize(tokens); ++i) {
-    if (data::is_image_id(tokens[i])) {
-      image_ids.push_back(tokens[i]);
-      image_rows.push_back(static_cast<std::int32_t>(ids.size()));
-    }
-    // What is looked up for an image's token is replaced.
-    ids.push_back(std::max(tokens[i], 0));
+    ids.push_back(tokens[i]);
     positions.push_back(static_cast<std::int32_t>(first_position + i));
     if (dropout_key) token_keys.push_back(static_cast<std::int32_t>(ops::derive(*dropout_key, i)));
   }
@@ -37,8 +32,11 @@ void BatchBuilder::add_examples(Examples examples, const arch::Architecture& mod
     path.resize(branch.shared);
     for (auto row = static_cast<std::int32_t>(own_.ids.size()); path.size() < tokens.size(); ++row)
       path.push_back(row);
-    if (branch.shared < std::ssize(tokens))
+    if (branch.shared < std::ssize(tokens)) {
       own_.add(tokens.subspan(branch.shared), branch.shared, key);
+      images_.add(tokens, branch.shared, std::ssize(tokens) - branch.shared,
+                  [&](std::int64_t place) { return path[place]; });
+    }
     if (sequence.source_size() > 0)
       see_source(std::ssize(tokens), sequence.ids.first(sequence.source_size()), key);
 
@@ -90,8 +88,13 @@ void BatchBuilder::use_output(const data::Branch& branch, std::int32_t output) {
   users_.push_back(user);
 }
 
-void BatchBuilder::add_continuation(Ids ids, std::int64_t first_position, bool has_output) {
+void BatchBuilder::add_continuation(Ids ids, std::int64_t first_position, bool has_output,
+                                    Ids start, Ids pages) {
   own_.add(ids, first_position, {});
+  images_.add(start, first_position, std::ssize(ids), [&](std::int64_t place) {
+    return static_cast<std::int32_t>(pages[place / ops::kPageTokens] * ops::kPageTokens +
+                                     place % ops::kPageTokens);
+  });
   if (has_output) output_rows_.push_back(own_.bounds.back() - 1);
 }
 
@@ -103,10 +106,15 @@ void BatchBuilder::see_source(std::int64_t queries, Ids source,
 }
 
 LabelledBatch BatchBuilder::build(const Engine& engine) const {
+  // What is looked up for an image's token is replaced, except among the inputs for each layer.
+  const arch::Embedding& table = engine.model.architecture().decoder().text_input().tokens;
+  const std::int64_t padding = table.padding_index.value_or(0);
+  const std::vector<std::int32_t> ids = data::without_images(
+      own_.ids, static_cast<std::int32_t>(padding >= 0 && padding < table.rows ? padding : 0));
   const ops::Tensors sent = ops::send_together(
-      {own_.ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids, sources_.positions,
-       sources_.bounds, sources_.token_keys, output_rows_, earlier_uses_, labels_, own_.image_rows,
-       label_repeats_, used_outputs_, users_, repeats_, token_types_},
+      {ids, own_.positions, own_.bounds, own_.token_keys, sources_.ids, sources_.positions,
+       sources_.bounds, sources_.token_keys, output_rows_, earlier_uses_, labels_, label_repeats_,
+       used_outputs_, users_, repeats_, token_types_},
       engine.model.device());
   const auto batch_of = [](const Row& row, std::span<const at::Tensor> tensors) {
     models::Batch batch{.ids = tensors[0],
@@ -119,20 +127,19 @@ LabelledBatch BatchBuilder::build(const Engine& engine) const {
   models::Batch batch = batch_of(own_, sent);
   if (shares_) {
     batch.sequences.share_prefixes(engine.model.device());
-    batch.repeats = sent[15];
+    batch.repeats = sent[14];
   }
-  if (!token_types_.empty()) batch.token_types = sent[16];
+  if (!token_types_.empty()) batch.token_types = sent[15];
   batch.output_rows = sent[8];
-  batch.images = engine.images.images_for(own_.image_ids);
-  batch.image_rows = sent[11];
+  images_.fill(batch, engine);
   batch.across = across_;
   if (!sources_.ids.empty()) {
     batch.source = std::make_shared<models::Batch>(batch_of(sources_, std::span(sent).subspan(4)));
     batch.across.query_bounds = batch.sequences.query_bounds;
     batch.across.key_bounds = batch.source->sequences.key_bounds;
   }
-  return {batch,    sent[10], used_outputs_.size() > output_rows_.size() ? sent[12] : at::Tensor(),
-          sent[13], sent[14], sent[9]};
+  return {batch,    sent[10], used_outputs_.size() > output_rows_.size() ? sent[11] : at::Tensor(),
+          sent[12], sent[13], sent[9]};
 }
 
 }  // namespace hone::train

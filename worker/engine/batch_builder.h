@@ -7,6 +7,7 @@
 
 #include "data/examples/prefix_tree.h"
 #include "worker/engine/engine.h"
+#include "worker/engine/image_tables.h"
 
 namespace hone::train {
 
@@ -36,8 +37,9 @@ class BatchBuilder {
                     const arch::Sharing& sharing, std::optional<std::uint64_t> step_key);
 
   // The next tokens of a sequence that a cache has the rest of, perhaps with an output for the
-  // last.
-  void add_continuation(Ids ids, std::int64_t first_position, bool has_output);
+  // last. It began with `start`, which must outlive the builder, and the cache has it in `pages`.
+  void add_continuation(Ids ids, std::int64_t first_position, bool has_output, Ids start,
+                        Ids pages);
   // Has the encoder read a source, which the last `queries` tokens see.
   void see_source(std::int64_t queries, Ids source, std::optional<std::uint64_t> dropout_key = {});
 
@@ -50,9 +52,6 @@ class BatchBuilder {
     std::vector<std::int32_t> bounds = {0};
     std::vector<std::int32_t> token_keys;
     ops::Sequences sequences;
-    // Of the tokens of images.
-    std::vector<std::int32_t> image_ids;
-    std::vector<std::int32_t> image_rows;
 
     void add(Ids tokens, std::int64_t first_position, std::optional<std::uint64_t> dropout_key);
   };
@@ -63,6 +62,7 @@ class BatchBuilder {
   void use_output(const data::Branch& branch, std::int32_t output);
 
   Row own_;
+  ImageTables images_;
   Row sources_;
   ops::Sequences across_;
   std::vector<std::int32_t> output_rows_;

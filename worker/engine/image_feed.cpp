@@ -15,6 +15,7 @@ using namespace std::chrono_literals;
 using at::Tensor;
 
 constexpr int kMostDecoders = 8;
+constexpr std::size_t kMostIdleImages = 16;
 // Of one call of `expect`. The images beyond it are decoded when they are needed.
 constexpr std::int64_t kMostBytesAhead = std::int64_t{1} << 30;
 
@@ -23,46 +24,68 @@ Tensor empty_on_host(at::IntArrayRef shape, at::ScalarType dtype, at::Device dev
   return ops::host_buffer(shape, dtype, device);
 }
 
+// Pinned memory comes in powers of two.
+std::int64_t bytes_on_host(const ops::Tensors& features, at::Device device) {
+  std::size_t bytes = 0;
+  for (const Tensor& own : features)
+    bytes += device.is_cpu() ? own.nbytes() : std::bit_ceil(own.nbytes());
+  return static_cast<std::int64_t>(bytes);
+}
+
+arch::ImageSize tile_of(const arch::Stack& tower, const arch::ImageLayout& layout) {
+  const std::int64_t side = tower.patch_input().tile_size;
+  return side > 0 ? arch::ImageSize{side, side} : layout.tile;
+}
+
 }  // namespace
 
 ImageFeed::ImageFeed(const Task& task, const models::Model& model)
     : model_(model),
-      pack_(data::images_path(task.prepared_dir())),
+      images_(task.prepared_dir(), model.architecture().vision),
       threads_(std::min(task.threads(), kMostDecoders)) {
-  if (task.job().summary().tiles_per_token() == 0) return;
-  processor_.emplace(data::read_image_settings(data::text_files_path(task.prepared_dir())),
-                     *model.architecture().vision);
-  const Tensor bytes =
-      (at::arange(256, at::kDouble) * processor_->scale()).to(at::kFloat).unsqueeze(1);
-  normalised_ = ((bytes - at::tensor(at::ArrayRef(processor_->mean()))) /
-                 at::tensor(at::ArrayRef(processor_->deviation())))
-                    .to(model.device(), model.dtype());
-
+  if (!model.architecture().vision || model.parameters().trains(arch::Role::kTower)) return;
   const v1::Job& job = task.job();
+  room_ = task.feature_cache_bytes();
   repeats_steps_ = job.summary().total_steps() > job.summary().steps_per_epoch();
-  const bool sees_them_again = repeats_steps_ || spec::validates(job.spec());
-  if (sees_them_again && !model.parameters().trains(arch::Role::kTower))
-    room_ = task.feature_cache_bytes();
+  repeats_scoring_ = spec::trains(job.spec()) || job.kind() == v1::Job::CHAT;
+  if (!repeats_steps_ && !images_.is_empty()) find_repeats(task);
 }
 
-ImageFeed::Tiles ImageFeed::decode(std::int32_t number) const {
+void ImageFeed::find_repeats(const Task& task) {
+  std::set<std::int32_t> seen;
+  for (const spec::DataPart& part : spec::data_parts(task.job().spec())) {
+    data::for_each_example(MappedFile(data::tokens_path(task.prepared_dir(), part.key)),
+                           [&](const data::Example& example) {
+                             for (const data::ImageSpan& image : images_.spans_in(example.ids)) {
+                               if (!seen.insert(image.number).second)
+                                 repeated_.insert(image.number);
+                             }
+                             return true;
+                           });
+  }
+}
+
+ImageFeed::Pixels ImageFeed::decode(std::int32_t number) const {
   note_progress();
-  return processor_->tiles_of(data::decode_image(pack_.at(number).bytes));
+  return images_.tiles_of(number);
 }
 
 void ImageFeed::expect(data::Examples examples) {
-  if (!processor_) return;
+  if (images_.is_empty()) return;
   decoders_.remove_if(
       [](const auto& decoder) { return decoder.wait_for(0s) == std::future_status::ready; });
   earlier_ = std::exchange(latest_, {});
-  const arch::Vision& vision = *model_.architecture().vision;
-  std::vector<std::vector<std::packaged_task<Tiles()>>> shares(threads_);
+  std::vector<std::vector<std::packaged_task<Pixels()>>> shares(threads_);
   std::int64_t bytes = 0;
   for (const data::Example& example : examples) {
-    for (const std::int32_t number : pack_.images_in(example.ids, vision)) {
+    for (const data::ImageSpan& image : images_.spans_in(example.ids)) {
+      const std::int32_t number = image.number;
       if (features_.contains(number) || latest_.contains(number) || bytes > kMostBytesAhead)
         continue;
-      bytes += vision.tiles_of(pack_.at(number).size) * 3 * vision.tile_size * vision.tile_size;
+      for (const arch::Stack& stack : model_.architecture().stacks) {
+        if (stack.role == arch::Role::kTower)
+          bytes += 3 * image.layout.tiles * tile_of(stack, image.layout).area();
+      }
       auto& share = shares[latest_.size() % threads_];
       latest_[number] =
           earlier_.contains(number)
@@ -78,47 +101,82 @@ void ImageFeed::expect(data::Examples examples) {
   }
 }
 
-Tensor ImageFeed::send(const Tiles& tiles) const {
-  const std::int64_t side = model_.architecture().vision->tile_size;
-  const Tensor bytes = empty_on_host({std::ssize(tiles) / 3, 3}, at::kByte, model_.device());
-  std::ranges::copy(tiles, bytes.data_ptr<std::uint8_t>());
-  return normalised_.gather(0, bytes.to(model_.device(), /*non_blocking=*/true).to(at::kLong))
-      .view({-1, side, side, 3});
+ops::Tensors ImageFeed::send(const Pixels& pixels, const arch::ImageLayout& layout) {
+  for (const auto& [scale, mean, deviation] :
+       images_.processor().normalisations() | std::views::drop(normalised_.size())) {
+    const Tensor bytes = (at::arange(256, at::kDouble) * scale).to(at::kFloat).unsqueeze(1);
+    const Tensor values = (bytes - at::tensor(at::ArrayRef(mean)).to(at::kFloat)) /
+                          at::tensor(at::ArrayRef(deviation)).to(at::kFloat);
+    normalised_.push_back(empty_on_host(values.sizes(), model_.dtype(), model_.device())
+                              .copy_(values)
+                              .to(model_.device(), /*non_blocking=*/true));
+  }
+  ops::Tensors sent;
+  for (std::size_t tower = 0; tower < pixels.size(); ++tower) {
+    const auto [height, width] = tile_of(model_.architecture().stacks[tower], layout);
+    const Tensor bytes =
+        empty_on_host({std::ssize(pixels[tower]) / 3, 3}, at::kByte, model_.device());
+    std::ranges::copy(pixels[tower], bytes.data_ptr<std::uint8_t>());
+    sent.push_back(normalised_[tower]
+                       .gather(0, bytes.to(model_.device(), /*non_blocking=*/true).to(at::kLong))
+                       .view({-1, height, width, 3}));
+  }
+  return sent;
 }
 
 // Its copies to the host and back are on the stream of the work, so the host waits for neither.
-void ImageFeed::keep(std::int32_t number, const Tensor& features) {
-  // Pinned memory comes in powers of two.
-  const auto bytes = static_cast<std::int64_t>(
-      features.is_cpu() ? features.nbytes() : std::bit_ceil(features.nbytes()));
+void ImageFeed::keep(std::int32_t number, const ops::Tensors& features) {
+  const std::int64_t bytes = bytes_on_host(features, model_.device());
   if (bytes > room_ || features_.contains(number)) return;
   room_ -= bytes;
-  features_[number] = empty_on_host(features.sizes(), features.scalar_type(), features.device())
-                          .copy_(features, /*non_blocking=*/true);
+  for (const Tensor& own : features)
+    features_[number].push_back(empty_on_host(own.sizes(), own.scalar_type(), own.device())
+                                    .copy_(own, /*non_blocking=*/true));
 }
 
-std::vector<models::ImageInput> ImageFeed::images_for(std::span<const std::int32_t> ids) {
+std::vector<models::ImageInput> ImageFeed::inputs_for(const std::vector<data::ImageSpan>& spans) {
   std::vector<models::ImageInput> images;
-  if (ids.empty()) return images;
-  for (const std::int32_t number : pack_.images_in(ids, *model_.architecture().vision)) {
-    models::ImageInput& image = images.emplace_back(pack_.at(number).size);
+  std::set<std::int32_t> given;
+  for (const auto& [number, begin, end, layout] : spans) {
+    models::ImageInput& image = images.emplace_back(number, layout);
     ++counts_.all;
-    if (const auto cached = features_.find(number); cached != features_.end()) {
-      image.features = cached->second.to(model_.device(), /*non_blocking=*/true);
+    if (!given.insert(number).second) {
       ++counts_.cached;
-      continue;
-    }
-    const Decoding& ahead = earlier_.contains(number) ? earlier_ : latest_;
-    if (ahead.contains(number)) {
-      image.tiles = send(ahead.at(number).get());
-      ++counts_.decoded_ahead;
+    } else if (const auto cached = features_.find(number); cached != features_.end()) {
+      for (const Tensor& own : cached->second)
+        image.features.push_back(own.to(model_.device(), /*non_blocking=*/true));
+      ++counts_.cached;
     } else {
-      image.tiles = send(decode(number));
+      const Decoding& ahead = earlier_.contains(number) ? earlier_ : latest_;
+      counts_.decoded_ahead += ahead.contains(number) ? 1 : 0;
+      image.tiles = ahead.contains(number) ? send(ahead.at(number).get(), layout)
+                                           : send(decode(number), layout);
+      if (repeats_steps_ || repeated_.contains(number) ||
+          (repeats_scoring_ && !at::GradMode::is_enabled()))
+        image.keep = std::bind_front(&ImageFeed::keep, this, number);
     }
-    if (room_ > 0 && (repeats_steps_ || !at::GradMode::is_enabled()))
-      image.keep = std::bind_front(&ImageFeed::keep, this, number);
   }
   return images;
+}
+
+ImageFeed::Held ImageFeed::hold(const data::RowImage& image) {
+  const auto known = std::ranges::find(held_, image.sha256, &decltype(held_)::value_type::first);
+  if (known != held_.end()) {
+    held_.splice(held_.begin(), held_, known);
+  } else {
+    held_.emplace_front(image.sha256, std::make_shared<std::int32_t>(images_.add(
+                                          std::string(image.bytes()), image.layout.image)));
+  }
+  Held held = held_.front().second;
+  std::size_t idle = 0;
+  held_.remove_if([&](const auto& entry) {
+    if (entry.second.use_count() > 1 || ++idle <= kMostIdleImages) return false;
+    images_.remove(*entry.second);
+    if (const auto features = features_.extract(*entry.second))
+      room_ += bytes_on_host(features.mapped(), model_.device());
+    return true;
+  });
+  return held;
 }
 
 }  // namespace hone::train

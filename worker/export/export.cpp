@@ -21,6 +21,7 @@ void write_folder(const MergedWeights& weights, at::ScalarType dtype, const fs::
   std::vector<std::function<at::Tensor()>> readers;
   at::Tensor whole;
   for (const MergedWeights::Entry& entry : weights.entries()) {
+    if (files.is_elsewhere(entry.name)) continue;
     // Experts are written as the base has them. Their pieces are asked for in order.
     std::vector<TensorHeader> pieces = base.stored().pieces_of(*entry.module);
     if (pieces.empty()) pieces = {{entry.name, "", entry.shape}};

@@ -118,7 +118,9 @@ class TensorLister {
     add_linear("attn_output", attention.output);
   }
 
-  static void add_layer(const arch::Sublayer& /*sublayer*/, const arch::CrossAttention& /*layer*/) {
+  // The other kinds come with an encoder of text or of images.
+  template <class Layer>
+  static void add_layer(const arch::Sublayer& /*sublayer*/, const Layer& /*layer*/) {
     refuse("GGUF is for models without an encoder");
   }
 

@@ -20,12 +20,13 @@ constexpr std::size_t kMostIdleGuests = 8;
 
 // The job's model or a guest adapter on it, with its own template and end tokens.
 struct Speaker {
-  Speaker(const Task& task, const models::Model& model, const std::string& guest_folder)
+  Speaker(const Task& task, const models::Model& model, const std::string& guest_folder,
+          const data::ImageLoader* images)
       : name(guest_folder),
         folder(guest_folder.empty() ? data::text_files_path(task.prepared_dir())
                                     : fs::path(guest_folder)),
         rows(folder, model.architecture(), task.job().spec(),
-             {.now = std::time(nullptr), .reading = data::Reading::kPrompt}),
+             {.now = std::time(nullptr), .reading = data::Reading::kPrompt, .images = images}),
         decoding(data::read_decoding(folder, model.architecture(), task.job())) {
     decoding.num_beams = 1;
     if (!guest_folder.empty()) guest.emplace(model, folder);
@@ -43,6 +44,7 @@ struct OpenChat {
   v1::Chat chat;
   std::shared_ptr<const Speaker> speaker;
   std::vector<std::int32_t> prompt;
+  std::vector<ImageFeed::Held> images;
   data::Decoding decoding;
   std::optional<data::AnswerSplitter> splitter;
 };
@@ -72,11 +74,17 @@ data::Decoding decoding_for(const OpenChat& open, const data::EncodedRow& row) {
   return decoding;
 }
 
+Ids text_after_images(Ids prompt) {
+  return prompt.last(std::ranges::find_if(prompt.rbegin(), prompt.rend(), data::is_image_id) -
+                     prompt.rbegin());
+}
+
 data::AnswerSplitter splitter_for(const OpenChat& open, const Json& row) {
   constexpr std::size_t kTokensOfEnd = 16;
   std::set<std::string> tools;
   for (const Json& tool : row.value("tools", Json::array())) tools.insert(data::tool_name(tool));
-  const Ids end = Ids(open.prompt).last(std::min(open.prompt.size(), kTokensOfEnd));
+  const Ids text = text_after_images(open.prompt);
+  const Ids end = text.last(std::min(text.size(), kTokensOfEnd));
   const auto& stops = open.decoding.stop_strings;
   return {open.speaker->rows.tokenizer().decode(end, true), tools,
           stops ? stops->strings() : std::vector<std::string>()};
@@ -85,7 +93,12 @@ data::AnswerSplitter splitter_for(const OpenChat& open, const Json& row) {
 class ChatRoom {
  public:
   ChatRoom(const Task& task, const Engine& engine, const arch::GenerationLimits& limits)
-      : task_(task), model_(engine.model), generator_(engine, limits) {}
+      : task_(task), model_(engine.model), feed_(engine.images), generator_(engine, limits) {
+    if (const auto& vision = model_.architecture().vision)
+      images_.emplace(*vision,
+                      data::read_image_settings(data::text_files_path(task.prepared_dir())),
+                      std::nullopt);
+  }
 
   bool is_idle() const { return generator_.is_idle(); }
   internal::ChatPieces take_pieces() { return std::exchange(pieces_, {}); }
@@ -95,9 +108,11 @@ class ChatRoom {
     const auto open = std::make_shared<OpenChat>(order.chat(), speaker(order.adapter_folder()));
     const Json typed = parse_object(open->chat.row(), "");
     const data::RowTokenizer& rows = open->speaker->rows;
-    const data::EncodedRow row =
+    data::EncodedRow row =
         rows.encode(rows.form().read_one(typed.get_ref<const data::TypedRow&>()));
-    if (!row.images.empty()) refuse("a chat cannot have images");
+    data::renumber_images(row.examples, row.images, [&](const data::RowImage& image) {
+      return *open->images.emplace_back(feed_.hold(image));
+    });
     open->prompt = row.examples.front().ids;
     open->decoding = decoding_for(*open, row);
     open->splitter = splitter_for(*open, typed);
@@ -153,7 +168,8 @@ class ChatRoom {
     if (known != speakers_.end()) {
       speakers_.splice(speakers_.begin(), speakers_, known);
     } else {
-      speakers_.push_front(std::make_shared<Speaker>(task_, model_, guest_folder));
+      speakers_.push_front(
+          std::make_shared<Speaker>(task_, model_, guest_folder, images_ ? &*images_ : nullptr));
     }
     const std::shared_ptr<const Speaker> chosen = speakers_.front();
     std::size_t idle = 0;
@@ -164,6 +180,8 @@ class ChatRoom {
 
   const Task& task_;
   const models::Model& model_;
+  ImageFeed& feed_;
+  std::optional<data::ImageLoader> images_;
   // The last to be asked comes first.
   std::list<std::shared_ptr<const Speaker>> speakers_;
   std::map<Generator::Id, Writing> answers_;

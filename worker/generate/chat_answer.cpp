@@ -30,8 +30,8 @@ void ChatAnswer::spell(Ids tokens, bool has_ended) {
 
 v1::ChatPiece::LogProb ChatAnswer::describe(const TokenChance& chance) const {
   v1::ChatPiece::LogProb entry;
-  entry.set_token(
-      as_valid_utf8(text_after(tokenizer_, std::array{prompt_.back(), chance.token}, 1)));
+  entry.set_token(as_valid_utf8(
+      text_after(tokenizer_, std::array{std::max(prompt_.back(), 0), chance.token}, 1)));
   entry.set_logprob(chance.log_prob);
   return entry;
 }

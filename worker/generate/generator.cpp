@@ -10,12 +10,6 @@ namespace {
 // Attention copies the keys of a run of tokens, which takes about an eighth of what a token does.
 constexpr std::int64_t kKeysForAToken = 8;
 
-// An image is read whole.
-bool is_within_images(Ids ids, std::int64_t cut) {
-  return cut > 0 && cut < std::ssize(ids) && data::is_image_id(ids[cut - 1]) &&
-         data::is_image_id(ids[cut]);
-}
-
 std::int64_t cost_of_reading(const Search& search, std::int64_t end) {
   const std::int64_t tokens = end - search.read();
   const std::int64_t source = search.read() == 0 ? std::ssize(search.source()) : 0;
@@ -39,8 +33,16 @@ Generator::Generator(const Engine& engine, const arch::GenerationLimits& limits)
       is_recurrent_(engine.model.architecture().count_of<arch::DeltaNet>() > 0),
       reader_(engine) {}
 
+const data::ImageSpan* Generator::Entry::image_around(std::int64_t cut) const {
+  const auto found = std::ranges::find_if(
+      images, [&](const auto& image) { return image.begin < cut && cut < image.end; });
+  return found == images.end() ? nullptr : &*found;
+}
+
 Generator::Id Generator::add(const Request& request) {
-  waiting_.push_back({next_id_, request});
+  waiting_.push_back({.id = next_id_,
+                      .request = request,
+                      .images = engine_.images.all().spans_in(request.prompt)});
   return next_id_++;
 }
 
@@ -62,7 +64,8 @@ void Generator::set_last_aside() {
   waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
 }
 
-std::pair<Generator::Match, Generator::Match> Generator::find_matches(const Search& search) {
+std::pair<Generator::Match, Generator::Match> Generator::find_matches(const Entry& waiting) {
+  const Search& search = *waiting.search;
   Match now;
   Match later;
   if (!sharing_.is_on) return {now, later};
@@ -74,8 +77,7 @@ std::pair<Generator::Match, Generator::Match> Generator::find_matches(const Sear
         (other.length() > sharing_.longest_short) != (search.length() > sharing_.longest_short))
       continue;
     std::int64_t common = std::ranges::mismatch(own, other.start()).in1 - own.begin();
-    while (is_within_images(search.start(), common) || is_within_images(other.start(), common))
-      --common;
+    if (const data::ImageSpan* image = waiting.image_around(common)) common = image->begin;
     // A recurrent layer has only the state after the last token that was read.
     if (is_recurrent_ && other.read() > common) continue;
     if (std::min(common, other.read()) > now.tokens) now = {&entry, std::min(common, other.read())};
@@ -99,7 +101,7 @@ void Generator::admit() {
     if (!running_.empty() && (is_crowded_ || sequences > limits_.sequences)) return;
     if (!entry->search) entry->search = reader_.make_search(entry->request);
     Search& search = *entry->search;
-    const auto [now, later] = find_matches(search);
+    const auto [now, later] = find_matches(*entry);
     if (later.tokens >= now.tokens + ops::kPageTokens) {
       if (is_recurrent_) later.entry->pause_at = std::min(later.entry->pause_at, later.tokens);
       continue;
@@ -136,7 +138,7 @@ std::vector<Reader::Reading> Generator::plan_pass() {
     Search& search = *entry.search;
     const std::int64_t spare = std::max<std::int64_t>(room, 0) / std::ssize(search.beams());
     std::int64_t end = std::min({search.length(), entry.pause_at, search.read() + 1 + spare});
-    while (is_within_images(search.start(), end)) ++end;
+    if (const data::ImageSpan* image = entry.image_around(end)) end = image->end;
     room -= cost_of_reading(search, end) - 1;
     counts_.tokens_read += (end - search.read()) * std::ssize(search.beams());
     readings.push_back({&search, end});

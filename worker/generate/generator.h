@@ -48,6 +48,10 @@ class Generator {
     std::optional<Search> search;
     // In the next pass it reads no further, so that another can go on from its recurrent state.
     std::int64_t pause_at = INT64_MAX;
+    std::vector<data::ImageSpan> images;
+
+    // An image is read whole. This is the one that a pass would cut if it ended there, or null.
+    const data::ImageSpan* image_around(std::int64_t cut) const;
   };
   // The running entry that has a search's first tokens, or will have.
   struct Match {
@@ -60,7 +64,7 @@ class Generator {
   void set_last_aside();
   void admit();
   // The best that it can take over now, and the best that it could if it waited.
-  std::pair<Match, Match> find_matches(const Search& search);
+  std::pair<Match, Match> find_matches(const Entry& waiting);
   std::vector<Reader::Reading> plan_pass();
   void shrink();
   void advance(const std::vector<Search*>& searches, std::vector<std::vector<Candidate>> choices,

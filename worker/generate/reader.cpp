@@ -52,10 +52,11 @@ struct PassTables {
       adapter = adapters.emplace(adapter, search.request().adapter, RowNumbers());
     for (Beam& beam : search.beams()) {
       const std::vector<std::int32_t> ids = search.unread_ids(beam, end);
-      builder.add_continuation(ids, beam.pages.length(), end == search.length());
       for (std::size_t at = 0; at < ids.size(); ++at)
         adapter->second.push_back(static_cast<std::int32_t>(own.rows.size() + at));
       beam.pages.lengthen(end, own);
+      builder.add_continuation(ids, end - std::ssize(ids), end == search.length(), search.start(),
+                               beam.pages.pages());
       pass.own.sequences.add(std::ssize(ids), static_cast<std::int32_t>(end), beam.pages.pages());
       pass.sources.sequences.add(std::ssize(ids), static_cast<std::int32_t>(source.length()),
                                  source.pages());

@@ -1,6 +1,15 @@
 #include "worker/generate/search.h"
 
 namespace hone::train {
+namespace {
+
+// As penalties see an image's tokens.
+std::int32_t stand_in_for_images(const arch::Architecture& model) {
+  const std::int32_t token = model.vision ? model.vision->image_token.value_or(0) : 0;
+  return token < model.vocab_size() ? token : 0;
+}
+
+}  // namespace
 
 Search::Search(const Request& request, const arch::Architecture& model, PagePool& own,
                PagePool& sources)
@@ -11,8 +20,7 @@ Search::Search(const Request& request, const arch::Architecture& model, PagePool
           std::max(std::min(std::ssize(start_) + decoding().max_new_tokens, decoding().max_length),
                    std::ssize(start_) + 1)),
       source_pages_(sources) {
-  running_.push_back(
-      {data::without_images(start_, model.vision ? model.vision->image_token : 0), PageList(own)});
+  running_.push_back({data::without_images(start_, stand_in_for_images(model)), PageList(own)});
 }
 
 std::vector<std::int32_t> Search::unread_ids(const Beam& beam, std::int64_t end) const {

@@ -15,9 +15,9 @@ Model::Output Model::forward(const Batch& batch, BlockHooks& hooks,
   // Every block reads it, so none may take the room after its rows for wide_lora.
   slots[{Slot::Kind::kEncoded}] =
       batch.source ? encoder_->forward(*batch.source, {}, slots, runner).contiguous() : Tensor();
-  const auto images = [&] {
-    return images_->embed(batch.images, parameters_.trains(arch::Role::kTower), runner);
-  };
+  const ImageStates images =
+      batch.images.empty() ? ImageStates()
+                           : images_->read(batch, parameters_.trains(arch::Role::kTower), runner);
   const Tensor states =
       decoder_.forward(batch, images, slots, runner).index_select(0, batch.output_rows);
   const double scale = architecture_.head.input_scale;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "worker/model/image_encoder.h"
 #include "worker/model/text_stack.h"
+#include "worker/model/vision/image_encoder.h"
 
 namespace hone::models {
 

@@ -17,7 +17,8 @@ TextStack::TextStack(const arch::Architecture& model, const arch::Stack& stack,
                      const Modules& modules)
     : input_(stack.text_input()),
       tokens_{&modules.at(stack.table_path()).weight->weight, input_.tokens.padding_index},
-      blocks_(make_blocks(model, stack, modules)) {
+      blocks_(make_blocks(model, stack, modules)),
+      ropes_(stack) {
   const Scope scope{modules, stack.path};
   if (input_.positions) positions_ = scope.embedding(*input_.positions);
   if (input_.token_types) token_types_ = scope.embedding(*input_.token_types);
@@ -28,34 +29,32 @@ TextStack::TextStack(const arch::Architecture& model, const arch::Stack& stack,
                      scope.norm(inputs->norm)};
   final_norm_ = scope.norm(stack.final_norm);
   final_dropout_ = scope.dropout(stack.final_dropout);
-  arch::for_each_op<arch::Attention>(stack, [&](const arch::Attention& layer) {
-    if (layer.rope) frequencies_.try_emplace(layer.rope.get());
-  });
 }
 
-Tensor TextStack::forward(const Batch& batch, const std::function<Tensor()>& images, Slots& slots,
+Tensor TextStack::forward(const Batch& batch, const ImageStates& images, Slots& slots,
                           BlockRunner& runner) const {
   // A recomputed block needs it in the backward pass.
   const auto shared = std::make_shared<Batch>(batch);
   shared->plan = runner.plan();
-  for (const auto& [rope, frequencies] : frequencies_)
-    shared->angles[rope] = angles_of(*rope, batch);
-
-  Hidden hidden{embed(*shared, images), {}};
+  ropes_.fill(*shared);
+  Hidden hidden{embed(*shared, images.tokens), {}};
   if (layer_inputs_) add_layer_inputs(hidden.branch, *shared, slots);
-  for (const Block& block : blocks_) hidden = runner.run(block, std::move(hidden), slots, shared);
+  for (std::size_t index = 0; const Block& block : blocks_) {
+    hidden = runner.run(block, std::move(hidden), slots, shared);
+    if (const auto update = images.updates.find(index++); update != images.updates.end())
+      hidden = update->second(std::move(hidden));
+  }
   const Tensor states = final_norm_ ? final_norm_->forward(hidden, *shared).out : hidden.sum();
   return ops::dropout(runner.plan(), states, final_dropout_, batch.token_keys);
 }
 
-Tensor TextStack::embed(const Batch& batch, const std::function<Tensor()>& images) const {
+Tensor TextStack::embed(const Batch& batch, const Tensor& images) const {
   Tensor embedded = tokens_.forward(batch.ids, batch);
   if (input_.noise_alpha > 0 && batch.token_keys.defined()) embedded = with_noise(embedded, batch);
-  if (!batch.images.empty())
-    embedded = embedded.index_copy(0, batch.image_rows.to(at::kLong), images());
   if (input_.scale != 1)
     embedded =
         input_.rounds_scale ? times_rounded(embedded, input_.scale) : embedded * input_.scale;
+  if (images.defined()) embedded = embedded.index_copy(0, batch.image_rows, images);
   if (token_types_) embedded = embedded + token_types_->forward(batch.token_types, batch);
   if (positions_)
     embedded = embedded + positions_->forward(batch.positions + input_.first_position, batch);
@@ -87,28 +86,6 @@ void TextStack::add_layer_inputs(const Tensor& embedded, const Batch& batch, Slo
   const Tensor all = (looked_up.view({-1, width}) + normed) / std::numbers::sqrt2;
   for (std::size_t index = 0; const Tensor& own : all.view({embedded.size(0), -1, width}).unbind(1))
     slots[{Slot::Kind::kLayerInput, index++}] = own;
-}
-
-// Each sequence takes the frequencies for its own length, whatever else is in the pass.
-ops::Angles TextStack::angles_of(const arch::Rope& rope, const Batch& batch) const {
-  Tensor& table = frequencies_.at(&rope);
-  if (!table.defined()) {
-    std::vector<float> both = rope.frequencies;
-    both.insert(both.end(), rope.long_frequencies.begin(), rope.long_frequencies.end());
-    table = at::tensor(both).view({-1, std::ssize(rope.frequencies)}).to(batch.positions.device());
-  }
-  Tensor frequencies = table[0];
-  if (const auto& lengths =
-          batch.cached ? batch.cached->whole_lengths : batch.sequences.key_lengths;
-      rope.is_long(std::ranges::max(lengths))) {
-    std::vector<std::int32_t> rows;
-    for (std::size_t index = 0; index < lengths.size(); ++index)
-      rows.insert(rows.end(), batch.sequences.query_lengths[index],
-                  rope.is_long(lengths[index]) ? 1 : 0);
-    frequencies = table.index_select(0, ops::send_together({rows}, table.device()).front());
-  }
-  const Tensor angles = batch.positions.to(at::kFloat).unsqueeze(1) * frequencies;
-  return {angles.cos() * rope.amplitude, angles.sin() * rope.amplitude};
 }
 
 // The table is made on the host, since its angles need fp64.

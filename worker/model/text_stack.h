@@ -1,6 +1,8 @@
 #pragma once
 
-#include "worker/model/block_runner.h"
+#include "worker/model/layers/block_runner.h"
+#include "worker/model/layers/rope_tables.h"
+#include "worker/model/vision/image_encoder.h"
 
 namespace hone::models {
 
@@ -10,19 +12,16 @@ class TextStack {
  public:
   TextStack(const arch::Architecture& model, const arch::Stack& stack, const Modules& modules);
 
-  // The last states of all the batch's tokens. `images` makes the embeddings of `batch.image_rows`,
-  // and is called only if the batch has images. `slots` has what the stack reads of an earlier one,
+  // The last states of all the batch's tokens. `slots` has what the stack reads of an earlier one,
   // and is left with what its blocks wrote.
-  Tensor forward(const Batch& batch, const std::function<Tensor()>& images, Slots& slots,
+  Tensor forward(const Batch& batch, const ImageStates& images, Slots& slots,
                  BlockRunner& runner) const;
-
   Embedding& tokens() { return tokens_; }
 
  private:
-  Tensor embed(const Batch& batch, const std::function<Tensor()>& images) const;
+  Tensor embed(const Batch& batch, const Tensor& images) const;
   Tensor with_noise(const Tensor& embedded, const Batch& batch) const;
   void add_layer_inputs(const Tensor& embedded, const Batch& batch, Slots& slots) const;
-  ops::Angles angles_of(const arch::Rope& rope, const Batch& batch) const;
   Tensor sinusoids_for(const Batch& batch) const;
 
   struct LayerInputs {
@@ -41,9 +40,8 @@ class TextStack {
   std::vector<Block> blocks_;
   std::optional<Norm> final_norm_;
   ops::Dropout final_dropout_;
-  // These are put on the device by the first pass that needs them. Each RoPE of the blocks has a
-  // row of frequencies, and a second for long sequences.
-  mutable std::map<const arch::Rope*, Tensor> frequencies_;
+  RopeTables ropes_;
+  // It is put on the device by the first pass that needs it.
   mutable Tensor sinusoids_;
 };
 

@@ -18,9 +18,14 @@ Tensor visibility(const Qkv& sequence, const AttentionOptions& options) {
   const std::int64_t keys = sequence.k.size(0);
   const std::int64_t shift = keys - sequence.q.size(0);
   const std::int64_t reach = options.window > 0 ? options.window - 1 : keys;
-  return sequence.q.new_ones({sequence.q.size(0), keys}, at::kBool)
-      .tril(shift + (options.causal ? 0 : reach))
-      .triu(shift - reach);
+  const bool sees_later = options.beyond != AttentionOptions::Beyond::kNothing;
+  Tensor seen = sequence.q.new_ones({sequence.q.size(0), keys}, at::kBool)
+                    .tril(shift + (options.causal ? 0
+                                   : sees_later   ? keys
+                                                  : reach))
+                    .triu(shift - reach);
+  if (options.beyond == AttentionOptions::Beyond::kQueries) seen.slice(1, shift).fill_(true);
+  return seen;
 }
 
 // From [tokens, its heads, head_dim] to [1, tokens, heads, head_dim].
@@ -149,6 +154,11 @@ Tensor attention(const KernelPlan& plan, const Qkv& qkv, const Sequences& sequen
   // Flash attention has no bias, and its own dropout depends on a token's place in the batch.
   if (options.dropout.applies(token_keys) || options.bias.table)
     return padded_attention(plan, whole_paths(), sequences, options, token_keys);
+  // The kernels' windows reach equally far each way.
+  if (options.beyond != AttentionOptions::Beyond::kNothing &&
+      slides(options, longest(sequences.query_lengths)))
+    return attend_each(plan, whole_paths(), sequences, options);
+
   const Tensor& q = qkv.q;
   if (takes(plan, Kernel::kCpuAttention, q)) return cpu_attention(qkv, sequences, options);
   const bool has_plain_softmax = options.soft_cap == 0 && !options.sinks;

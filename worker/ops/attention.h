@@ -26,6 +26,10 @@ struct AttentionOptions {
   double soft_cap = 0;
   // [1, heads]: for each head, one more score in every softmax, with no value. May be null.
   const Weight* sinks = nullptr;
+  // Without a causal mask: a query also sees all later keys, or all keys that are queries too,
+  // however far beyond its window.
+  enum class Beyond { kNothing, kLater, kQueries };
+  Beyond beyond = Beyond::kNothing;
 };
 
 // Attention within each sequence; the result is [queries, heads * head_dim]. `token_keys` are the

@@ -141,6 +141,15 @@ std::int64_t projection_width(const HeadLayout& layout) {
   return fused_heads(layout) * layout.head_dim;
 }
 
+Tensor rotate_halves(const Tensor& heads, const Angles& angles) {
+  const Tensors pairs = heads.to(at::kFloat).unflatten(2, {2, 2, -1}).unbind(3);
+  const Tensor cos = angles.cos.view({heads.size(0), 1, 2, -1});
+  const Tensor sin = angles.sin.view({heads.size(0), 1, 2, -1});
+  return at::stack({pairs[0] * cos - pairs[1] * sin, pairs[1] * cos + pairs[0] * sin}, 3)
+      .flatten(2)
+      .to(heads.scalar_type());
+}
+
 Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
                      const Angles& angles) {
   TORCH_CHECK(qkv.size(1) == projection_width(layout), "split_and_rotate expects ",

@@ -42,6 +42,9 @@ struct HeadLayout {
 // Of the fused projection.
 std::int64_t projection_width(const HeadLayout& layout);
 
+// Turns each half of each head as a head of its own, by its half of the angles.
+Tensor rotate_halves(const Tensor& heads, const Angles& angles);
+
 // Splits the fused projection [q | k | v] into heads, then normalises and turns q and k.
 Qkv split_and_rotate(const KernelPlan& plan, const Tensor& qkv, const HeadLayout& layout,
                      const Angles& angles);

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "worker/model/block_runner.h"
+#include "worker/model/layers/block_runner.h"
 #include "worker/parallel/ranks.h"
 
 namespace hone::parallel {

@@ -139,7 +139,8 @@ std::set<arch::Role> roles_run_by(Examples examples) {
   const auto has_image = [](const data::Example& example) {
     return std::ranges::any_of(example.ids, data::is_image_id);
   };
-  if (std::ranges::any_of(examples, has_image)) return {kTower, kProjector, kEncoder, kDecoder};
+  if (std::ranges::any_of(examples, has_image))
+    return {kTower, kProjector, kAggregator, kEncoder, kDecoder};
   return {kEncoder, kDecoder};
 }
 

@@ -1,5 +1,7 @@
 #include "server/http/openai/chat_request.h"
 
+#include <absl/strings/match.h>
+
 #include "common/base/hash.h"
 #include "server/http/job_keys.h"
 
@@ -26,16 +28,24 @@ void refuse_what_is_lacking(Parameters& body) {
   for (const char* name : {"user", "safety_identifier", "prompt_cache_key"}) body.text(name);
 }
 
+void check_part(Parameters& body, const Json& part) {
+  const Json type = part.is_object() ? part.value("type", Json()) : Json();
+  if (type == "text") return;
+  if (type != "image_url")
+    body.refuse("messages", "may have only parts of the types text and image_url");
+  Parameters image = Parameters(part, "messages").object("image_url");
+  if (!absl::StartsWithIgnoreCase(image.required_text("url"), "data:"))
+    body.refuse("messages", "must have each image as a data URL, since Hone fetches none");
+  image.refuse_unless("detail", {"auto", "high"}, "the model's processor decides an image's size");
+}
+
 Json read_messages(Parameters& body) {
   Json messages = body.list("messages");
   if (messages.empty()) body.refuse("messages", "is missing, or empty");
   for (const Json& message : messages) {
     if (!message.is_object()) body.refuse("messages", "must be a list of objects");
     const Json content = message.value("content", Json());
-    for (const Json& piece : content.is_array() ? content : Json::array()) {
-      if (!piece.is_object() || piece.value("type", Json()) != "text")
-        body.refuse("messages", "may have only parts of the type text");
-    }
+    for (const Json& piece : content.is_array() ? content : Json::array()) check_part(body, piece);
   }
   if (messages.back().value("role", Json()) == "assistant")
     body.refuse("messages", "ends with the assistant's, and Hone does not continue an answer");

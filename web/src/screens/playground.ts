@@ -1,4 +1,5 @@
 import { ApiError, call, getJob } from "../api";
+import { type Attachment, Attachments, thumbnail } from "../attachments";
 import { type Message, streamChat } from "../chat";
 import { h, show } from "../dom";
 import { counted, idOf, kindOf, modelOf, titleOf } from "../format";
@@ -51,11 +52,14 @@ class Pane {
 
   async ask(
     question: string,
+    images: Attachment[],
     opening: Message[],
     settings: object,
     signal: AbortSignal,
   ): Promise<void> {
-    const asked: Message[] = [...this.messages, { role: "user", content: question }];
+    const parts = images.map(({ url }) => ({ type: "image_url" as const, image_url: { url } }));
+    const content = parts.length ? [...parts, { type: "text" as const, text: question }] : question;
+    const asked: Message[] = [...this.messages, { role: "user", content }];
     const [reasoning, text, footer] = [
       h("div", { class: "reasoning" }),
       h("div", { class: "text" }),
@@ -63,7 +67,12 @@ class Pane {
     ];
     this.turns.querySelector(".hint")?.remove();
     this.turns.append(
-      h("div", { class: "question" }, question),
+      h(
+        "div",
+        { class: "question" },
+        images.length > 0 && h("div", { class: "attachments" }, images.map(thumbnail)),
+        question,
+      ),
       h("div", { class: "answer" }, reasoning, text, footer),
     );
     const body = { ...settings, model: this.model, messages: [...opening, ...asked] };
@@ -119,12 +128,14 @@ function conversation(screen: Screen, job: Job): HTMLElement[] {
     "aria-label": "Message",
     placeholder: "Ask both models. Enter sends, and Shift+Enter starts a line.",
   });
+  const attachments = new Attachments(question);
   let running: AbortController | undefined;
   screen.signal.addEventListener("abort", () => running?.abort());
 
   const send = async (): Promise<void> => {
     const text = question.value;
-    if (running || !text.trim()) return;
+    if (running || (!text.trim() && attachments.isEmpty)) return;
+    const images = attachments.take();
     const { signal } = (running = new AbortController());
     question.value = "";
     toggle.textContent = "Stop";
@@ -133,7 +144,7 @@ function conversation(screen: Screen, job: Job): HTMLElement[] {
       temperature: temperature.valueAsNumber,
       max_completion_tokens: limit.valueAsNumber,
     };
-    await Promise.all(panes.map((pane) => pane.ask(text, opening, settings, signal)));
+    await Promise.all(panes.map((pane) => pane.ask(text, images, opening, settings, signal)));
     running = undefined;
     toggle.textContent = "Send";
   };
@@ -164,11 +175,12 @@ function conversation(screen: Screen, job: Job): HTMLElement[] {
       { class: "columns" },
       panes.map((pane) => pane.element),
     ),
+    attachments.list,
     h(
       "div",
       { class: "composer" },
       question,
-      h("div", { class: "actions" }, button("Clear", clear), toggle),
+      h("div", { class: "actions" }, attachments.controls, button("Clear", clear), toggle),
     ),
   ];
 }

@@ -12,6 +12,8 @@ class Attention final : public Layer {
         rope_(described.rope.get()),
         lends_keys_(described.lends_keys),
         borrows_keys_(described.borrows_keys),
+        image_sight_(described.image_sight),
+        in_windows_(described.in_windows),
         layout_{.heads = described.heads,
                 .kv_heads = borrows_keys_ ? 0 : described.kv_heads,
                 .head_dim = described.head_dim,
@@ -39,8 +41,7 @@ class Attention final : public Layer {
   }
 
   Tensor forward(const Tensor& x, Slots& slots, const Batch& batch) const override {
-    ops::Qkv heads = ops::split_and_rotate(batch.plan, project(x, batch), layout_,
-                                           rope_ ? batch.angles.at(rope_) : ops::Angles());
+    ops::Qkv heads = turned(project(x, batch), batch);
     if (rope_ && rope_->query_growth != 0) heads.q = grown(heads.q, batch);
     if (borrows_keys_) {
       heads.k = slots.at({Slot::Kind::kKeys, *borrows_keys_});
@@ -54,10 +55,13 @@ class Attention final : public Layer {
       slots[{Slot::Kind::kKeys, *lends_keys_}] = heads.k;
       slots[{Slot::Kind::kValues, *lends_keys_}] = heads.v;
     }
-    const Tensor out =
+    Tensor out =
         batch.cached
             ? ops::paged_attention(batch.plan, heads, batch.cached->own.sequences, options_)
-            : ops::attention(batch.plan, heads, batch.sequences, options_, batch.token_keys);
+            : ops::attention(batch.plan, heads, in_windows_ ? batch.windows : batch.sequences,
+                             options_, batch.token_keys);
+    if (image_sight_ != arch::ImageSight::kCausal && batch.image_key_rows.defined())
+      out = out.index_copy(0, batch.image_rows, attend_within_images(heads, batch));
     return output_.forward(layout_.has_gate ? ops::sigmoid_gated(batch.plan, out, heads.gate) : out,
                            batch);
   }
@@ -70,6 +74,30 @@ class Attention final : public Layer {
   }
 
  private:
+  ops::Qkv turned(const Tensor& qkv, const Batch& batch) const {
+    const ops::Angles angles = rope_ ? batch.angles.at(rope_) : ops::Angles();
+    if (!rope_ || !rope_->turns_halves_apart)
+      return ops::split_and_rotate(batch.plan, qkv, layout_, angles);
+    const ops::Qkv heads = ops::split_and_rotate(batch.plan, qkv, layout_, {});
+    return {ops::rotate_halves(heads.q, angles), ops::rotate_halves(heads.k, angles), heads.v};
+  }
+
+  // An image's tokens attend once more without the causal mask, to all up to their image's end. So
+  // every kernel serves, and none needs a mask.
+  Tensor attend_within_images(const ops::Qkv& heads, const Batch& batch) const {
+    using Beyond = ops::AttentionOptions::Beyond;
+    ops::AttentionOptions options = options_;
+    options.causal = false;
+    options.beyond = image_sight_ == arch::ImageSight::kWhole ? Beyond::kQueries : Beyond::kLater;
+    const Tensor& keys = batch.image_key_rows;
+    return ops::attention(
+        batch.plan,
+        {heads.q.index_select(0, batch.image_rows), heads.k.index_select(0, keys),
+         heads.v.index_select(0, keys)},
+        batch.image_sequences, options,
+        batch.token_keys.defined() ? batch.token_keys.index_select(0, batch.image_rows) : Tensor());
+  }
+
   Tensor grown(const Tensor& queries, const Batch& batch) const {
     if (std::ranges::max(batch.sequences.key_lengths) <= rope_->original_context) return queries;
     const Tensor spans = (batch.positions / rope_->original_context).floor();
@@ -94,6 +122,8 @@ class Attention final : public Layer {
   const arch::Rope* rope_;
   std::optional<std::size_t> lends_keys_;
   std::optional<std::size_t> borrows_keys_;
+  arch::ImageSight image_sight_;
+  bool in_windows_;
   ops::HeadLayout layout_;
   ops::AttentionOptions options_;
   // Of the queries and the keys, if they span all heads. Those of single heads are fused with RoPE.

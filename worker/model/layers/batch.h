@@ -29,14 +29,18 @@ struct GuestUse {
   }
 };
 
-// An image, by its tiles or by what a frozen tower has already made of them.
+// An image, by its tiles or by what frozen towers have already made of them. Each list has an item
+// for each tower, or is empty.
 struct ImageInput {
-  arch::ImageSize size;
-  // [tiles, side, side, 3], normalised and in the compute dtype.
-  Tensor tiles;
-  Tensor features;
-  // If set, it is given the features that the tower makes.
-  std::function<void(const Tensor&)> keep;
+  // The same for the same image.
+  std::int32_t number;
+  arch::ImageLayout layout;
+  // [tiles, height, width, 3], normalised and in the compute dtype. Only the first of a batch's
+  // equal images needs them, or features.
+  ops::Tensors tiles;
+  ops::Tensors features;
+  // If set, it is given the features that the towers make.
+  std::function<void(const ops::Tensors&)> keep;
 };
 
 // The input of one forward pass: the tokens of several sequences in one flat row, with no padding.
@@ -45,6 +49,8 @@ struct Batch {
   Tensor ids;
   // Within the token's own sequence.
   Tensor positions;
+  // [axes, tokens], for a RoPE that has those. Undefined if each is `positions`.
+  Tensor axis_positions;
   ops::Sequences sequences;
   // The tokens whose hidden states are wanted.
   Tensor output_rows;
@@ -70,9 +76,17 @@ struct Batch {
   std::shared_ptr<const Batch> source;
   ops::Sequences across;
 
-  // Their tokens, one image after another, are these rows.
+  // Their tokens, one image after another, are these rows, which are int64.
   std::vector<ImageInput> images;
   Tensor image_rows;
+  // If those see each other: each image as the queries of a sequence that ends with it, and the
+  // rows of those sequences' keys, in the batch or else in the cache.
+  ops::Sequences image_sequences;
+  Tensor image_key_rows;
+  // In a tower that has them, its windows.
+  ops::Sequences windows;
+  // In an aggregator, whose tokens are cells: [cells, keys] in fp32, added to the scores.
+  Tensor cell_mask;
 
   // Filled in by the model.
   ops::KernelPlan plan;

@@ -22,11 +22,16 @@ std::unique_ptr<Layer> make_layer(const arch::CrossAttention& described, const S
 std::unique_ptr<Layer> make_layer(const arch::DeltaNet& described, const Scope& scope);
 std::unique_ptr<Layer> make_layer(const arch::Mlp& described, const Scope& scope);
 std::unique_ptr<Layer> make_layer(const arch::Experts& described, const Scope& scope);
+std::unique_ptr<Layer> make_layer(const arch::Convolution& described, const Scope& scope);
+std::unique_ptr<Layer> make_layer(const arch::CellAttention& described, const Scope& scope);
+// It gives a quarter of the rows.
+std::unique_ptr<Layer> make_layer(const arch::Downsampling& described, const Scope& scope);
 
 // Layers with their norms and dropouts, as arch::Sublayer has them.
 class Block {
  public:
-  Block(const arch::Block& described, const Scope& scope, arch::Role role, std::size_t unit);
+  Block(const arch::Block& described, const Scope& scope, const Scope& of_stack, arch::Role role,
+        std::size_t unit);
 
   Hidden forward(Hidden hidden, Slots& slots, const Batch& batch) const;
   SlotUse slot_use(const Batch& batch) const;
@@ -41,8 +46,10 @@ class Block {
     std::optional<Norm> after_sum;
     ops::Dropout dropout;
     double scale;
+    const ops::Weight* gain;
   };
 
+  std::unique_ptr<Layer> downsampling_;
   std::vector<Sublayer> sublayers_;
   const ops::Weight* output_scale_;
   arch::Role role_;

@@ -23,9 +23,20 @@ Parameter weight_parameter(const arch::Module& module) {
   return weight;
 }
 
+std::vector<std::array<const ops::Weight*, 4>> clip_bounds(const arch::Module& module,
+                                                           const Modules& modules) {
+  std::vector<std::array<const ops::Weight*, 4>> bounds;
+  for (const arch::Module::Part& part : module.parts) {
+    std::ranges::transform(arch::kClipBounds, bounds.emplace_back().begin(), [&](const char* name) {
+      return &modules.at(arch::join_path(arch::parent_of(part.path), name)).weight->weight;
+    });
+  }
+  return bounds;
+}
+
 }  // namespace
 
-Tensor Linear::forward(const Tensor& x, const Batch& batch) const {
+Tensor Linear::product(const Tensor& x, const Batch& batch) const {
   if (batch.without_adapter) {
     ops::Projection base = projection;
     base.low_rank.clear();
@@ -40,6 +51,25 @@ Tensor Linear::forward(const Tensor& x, const Batch& batch) const {
       ops::add_low_rank_(batch.plan, y, x, *terms, guest.rows);
   }
   return y;
+}
+
+// Parts that read one input have as a rule been given the same bounds, and then share one product.
+Tensor Linear::clipped_product(const Tensor& x, const Batch& batch) const {
+  if (!has_one_input) {
+    has_one_input = std::ranges::all_of(bounds | std::views::drop(1), [&](const auto& own) {
+      return own[0]->value.equal(bounds[0][0]->value) && own[1]->value.equal(bounds[0][1]->value);
+    });
+  }
+  ops::Tensors parts;
+  Tensor whole;
+  for (std::int64_t first = 0; const auto& [least_in, most_in, least_out, most_out] : bounds) {
+    if (!whole.defined() || !*has_one_input)
+      whole = product(x.clamp(least_in->value, most_in->value), batch);
+    const std::int64_t outputs = module->parts[parts.size()].rows;
+    parts.push_back(whole.narrow(1, first, outputs).clamp(least_out->value, most_out->value));
+    first += outputs;
+  }
+  return parts.size() > 1 ? at::cat(parts, 1) : parts.front();
 }
 
 Tensor Embedding::forward(const Tensor& ids, const Batch& batch) const {
@@ -63,6 +93,7 @@ Modules::Modules(const arch::Architecture& model, Parameters& parameters)
                                                             .bias = entry.bias,
                                                             .packed = &entry.weight->packed,
                                                             .is_head = is_head});
+      if (module.is_clipped) linears_.back().bounds = clip_bounds(module, *this);
     }
     entries_.emplace(module.path(), entry);
   }

@@ -19,11 +19,19 @@ struct Linear {
   ops::Projection projection;
   // Only for a head.
   std::shared_ptr<const TokenRows> token_rows;
+  // For each part of one that is clipped, its arch::kClipBounds.
+  std::vector<std::array<const ops::Weight*, 4>> bounds;
+  // Whether all parts clip their input alike, as far as that is known yet.
+  mutable std::optional<bool> has_one_input;
 
   bool trains() const {
     return projection.weight->trained() || !projection.low_rank.empty() || token_rows;
   }
-  Tensor forward(const Tensor& x, const Batch& batch) const;
+  Tensor forward(const Tensor& x, const Batch& batch) const {
+    return bounds.empty() ? product(x, batch) : clipped_product(x, batch);
+  }
+  Tensor product(const Tensor& x, const Batch& batch) const;
+  Tensor clipped_product(const Tensor& x, const Batch& batch) const;
 };
 
 struct Embedding {

@@ -22,6 +22,9 @@ struct Slot {
     // [2, experts] in fp32, summed over the tokens and the layers so far: how often each expert was
     // picked, and its probability.
     kRouterLoad,
+    // For an aggregator: the features of one tower, cell by cell; and each cell's image's context.
+    kCellFeatures,
+    kImageContext,
   };
 
   Kind kind;

@@ -19,6 +19,8 @@ Tensor drawn(const arch::Architecture& model, const Parameter& parameter, std::u
   Tensor values = at::zeros(parameter.stored_shape(0));
   if (parameter.columns == 0) return values.fill_(name.ends_with(".bias") ? 0 : 1);
   const at::Generator generator = ops::generator_for(ops::derive(seed, name));
+  if (parameter.module->deviation > 0)
+    return values.normal_(0, parameter.module->deviation, generator);
   if (parameter.module->in_score_head)
     return values.normal_(0, model.score_head->deviation, generator);
   const double bound = 1 / std::sqrt(parameter.columns);

@@ -29,7 +29,7 @@ std::int64_t Parameter::rows() const {
 }
 
 std::vector<std::int64_t> Parameter::stored_shape(std::size_t part) const {
-  if (!shape.empty()) return shape;
+  if (!shape.empty() || (module && module->kind == arch::Module::Kind::kBareTensor)) return shape;
   std::vector sizes = {parts[part].rows};
   if (columns > 0) sizes.insert(transposed ? sizes.begin() : sizes.end(), columns);
   return sizes;
@@ -106,8 +106,8 @@ void Parameters::describe_units() {
   // The root's embeddings come before every text block, and before nothing else.
   bool follows_trained = false;
   for (Unit& unit : units_ | std::views::drop(1)) {
-    follows_trained = follows_trained || trains(unit.role);
-    unit.has_backward = follows_trained || arch::is_text(unit.role);
+    follows_trained = follows_trained || trains(unit.role) || arch::is_text(unit.role);
+    unit.has_backward = follows_trained;
   }
 }
 

@@ -48,10 +48,10 @@ v1::JobSpec without_folders(v1::JobSpec spec) {
     spec.set_datasets(without_folders_in(Json::parse(spec.datasets())).dump());
   if (spec.has_validation_sets())
     spec.set_validation_sets(without_folders_in(Json::parse(spec.validation_sets())).dump());
-  for (const char* key :
-       {spec::kModelKey, spec::kAdapterKey, spec::kTowerKey, spec::kTeacherKey,
-        spec::kRewardModelKey, spec::kImagesKey, spec::kResumeKey, spec::kTrainKey,
-        spec::kValidationKey, spec::kTestKey, spec::kDatasetKey, "output_dir", "logging_dir"}) {
+  for (const auto& [key, name] : spec::named_models(spec))
+    spec::rename_model(spec, key, without_folders(name));
+  for (const char* key : {spec::kImagesKey, spec::kResumeKey, spec::kTrainKey, spec::kValidationKey,
+                          spec::kTestKey, spec::kDatasetKey, "output_dir", "logging_dir"}) {
     const spec::Field* field = spec::find_field(key);
     const auto& reflection = *v1::JobSpec::GetReflection();
     if (spec::is_set(spec, *field))

@@ -17,10 +17,9 @@ Work WorkMeter::of(Examples examples, const arch::Layout& layout) const {
   const data::StepSplit split(examples, model_.engine().ranks().size(), layout);
   for (const Examples pass : split.passes()) {
     for (const auto& [sequence, number, shared] : data::branches_of(pass, split.layout().sharing)) {
-      const data::Example own{.ids = sequence.ids.subspan(shared)};
-      if (const std::int64_t tiles =
-              model_.engine().images.pack().count_tiles({&own, 1}, described.vision))
-        add({0, arch::flops_of_tile(described, parameters.trains(kTower))}, tiles);
+      for (const data::ImageSpan& image :
+           model_.engine().images.all().spans_in(sequence.ids.subspan(shared)))
+        add({0, arch::flops_of_image(described, image.layout, parameters.trains(kTower))}, 1);
       add(arch::flops_of(described, sequence.decoder_size(), data::count_learnt(sequence.labels),
                          trains_all, sequence.source_size()),
           1);

@@ -21,6 +21,7 @@ _IMAGES = "images.zip"
 # Each may be a model, an adapter, or an adapter beside its base.
 _FROZEN = ("teacher_model_name_or_path", "reward_model_name_or_path")
 _MODELS = TABLES["model_keys"]
+_CONNECTOR = "pretrain_mm_mlp_adapter"
 _ENTRIES = ("datasets", "validation_sets")
 
 
@@ -108,8 +109,14 @@ def _take_local(
         return dataset(spec.dataset_name, isinstance(value, os.PathLike))
     if key in (*_MODELS, "resume_from_checkpoint") and getattr(spec, key).startswith("job:"):
         return {}
+    if key == _CONNECTOR and (files := _connector_file(spec)):
+        return files
     if key in _MODELS:
-        return _model(spec, key, isinstance(value, os.PathLike), to_check)
+        name, files = _model(getattr(spec, key), key, isinstance(value, os.PathLike), to_check)
+        setattr(spec, key, name)
+        return files
+    if key == "vision_tower_aux_list":
+        return _towers(spec, to_check)
     if key == "resume_from_checkpoint" and spec.resume_from_checkpoint != "false":
         return _checkpoint(spec.resume_from_checkpoint)
     if key == "chat_template":
@@ -130,18 +137,35 @@ def _data(value: object, spool: Path) -> dict[str, Path]:
     return {_SPOOL: spool}
 
 
-def _model(spec: JobSpec, key: str, is_path: bool, to_check: bool) -> dict[str, Path]:
-    name: str = getattr(spec, key)
+def _model(name: str, key: str, is_path: bool, to_check: bool) -> tuple[str, dict[str, Path]]:
+    """Returns the name as the job is to have it, and the files."""
     if os.path.isdir(os.path.expanduser(name)):
         folder = Path(os.path.expanduser(name)).resolve()
-        setattr(spec, key, str(folder))
         files = model_files(folder, key == "adapter_name_or_path", to_check)
         files += model_files(folder, True, to_check) if key in _FROZEN else []
-        return {file: folder / file for file in files}
+        return str(folder), {file: folder / file for file in files}
     # An absolute path may lie under a worker's --model_root.
     if name.startswith("/") or (not is_path and HUB_ID.fullmatch(name)):
-        return {}
+        return name, {}
     raise Error(f"{name} is {'not a folder' if is_path else 'neither a folder nor a Hub id'}")
+
+
+def _towers(spec: JobSpec, to_check: bool) -> dict[str, Path]:
+    inputs = {}
+    for number, typed in enumerate(spec.vision_tower_aux_list):
+        spec.vision_tower_aux_list[number], files = _model(typed, "", False, to_check)
+        inputs |= {f"{number}/{name}": path for name, path in files.items()}
+    return inputs
+
+
+def _connector_file(spec: JobSpec) -> dict[str, Path]:
+    """Empty unless it is a file. A first stage in Hone leaves a whole model in place of that."""
+    path = Path(os.path.expanduser(spec.pretrain_mm_mlp_adapter))
+    if path.is_file():
+        return {"model.safetensors" if path.suffix == ".safetensors" else "pytorch_model.bin": path}
+    if path.name == "mm_projector.bin":
+        spec.pretrain_mm_mlp_adapter = str(path.absolute().parent)
+    return {}
 
 
 def _checkpoint(name: str) -> dict[str, Path]:

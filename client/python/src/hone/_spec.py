@@ -21,6 +21,8 @@ _BOOLEANS = {
     **dict.fromkeys(["false", "f", "no", "n", "0"], False),
 }
 
+_LISTS_OF_SIZES = ("vision_tower_aux_token_len_list", "query_num_list")
+
 
 def _key_of(field: Any) -> Key:
     # Parsed again, as the pure-Python runtime read the options before it knew the extension.
@@ -95,6 +97,8 @@ def assign(spec: JobSpec, name: str, value: object) -> None:
         elif name == "trainable_token_indices" and not isinstance(value, str):
             ids = [str(_to_integer(one)) for one in value]  # type: ignore[attr-defined]
             spec.trainable_token_indices.extend(ids or ["none"])
+        elif name in _LISTS_OF_SIZES and not isinstance(value, str):
+            getattr(spec, name).extend(str(_to_integer(size)) for size in value)  # type: ignore[attr-defined]
         elif isinstance(field.default_value, list):
             is_switch = name in ("fsdp", "sharded_ddp") and isinstance(value, bool)
             getattr(spec, name).extend(
@@ -143,6 +147,7 @@ def _to_integer(value: Any) -> int:
 def _to_list(value: object, is_verbatim: bool) -> list[str]:
     is_collection = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
     items: list[Any] = list(value) if is_collection else [value]  # type: ignore[call-overload]
+    items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
     if not all(isinstance(item, str) for item in items):
         raise Error(f"expected a list of strings, got {value!r}")
     if is_verbatim and is_collection:

@@ -981,7 +981,9 @@ class Summary(_message.Message):
     vision_tower_commit: _builtins.str
     """The commit that a `vision_tower` from the Hub was pinned to."""
     tiles_per_token: _builtins.float
-    """The most tiles that a vision tower reads for each token of an example; 0 without images."""
+    """The most tiles that a vision tower reads for each token of an example; 0 without images. At native resolution, the
+    pixels of one token count as a tile.
+    """
     min_turing_bytes: _builtins.int
     """The same as `min_device_bytes` for a GPU from before Ampere, such as a T4, which has neither
     bf16 nor flash attention. Unset, that one holds.
@@ -1000,7 +1002,7 @@ class Summary(_message.Message):
 
     @_builtins.property
     def frozen_model_commits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The commits that a teacher, a reward model and their bases were pinned to, by their keys."""
+        """The commits that a teacher, a reward model, their bases and a Cambrian's parts were pinned to, by their keys."""
 
     @_builtins.property
     def frozen_in_fp32(self) -> Global___Summary.FrozenModels:

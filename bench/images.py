@@ -1,7 +1,8 @@
-"""Times LoRA with the projector on LLaVA-1.5-7B's shape, in Hone and in transformers with PEFT.
+"""Times LoRA with the projector on images of mixed sizes, in Hone and in transformers with PEFT.
 
-`gpu` has the whole shape, in bf16. `cpu` has its tower's widths and its image tokens, but fewer
-blocks and a small language model, in fp32. No image is seen twice, so Hone's cache is of no help.
+`gpu` has the whole shape of Qwen3-VL-2B or of LLaVA-1.5-7B, in bf16. `cpu` is in fp32, and keeps
+their widths. It has an eighth of Qwen's blocks and of its vocabulary, and for LLaVA three of the
+tower's blocks and a small language model. No image is seen twice, so Hone's cache is of no help.
 Hone runs through its service and decodes the images; the peers' batches are made before the clock
 starts.
 """
@@ -9,6 +10,7 @@ starts.
 import argparse
 import json
 import random
+import re
 import statistics
 import tempfile
 import time
@@ -22,16 +24,14 @@ from PIL import Image
 from random_models import config_of, write_weights
 from service import parser_for, start_service
 from tables import print_head, print_row
-from transformers import AutoConfig, AutoModelForImageTextToText, CLIPImageProcessorPil
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    CLIPImageProcessorPil,
+    Qwen2VLImageProcessorPil,
+)
 
-RANK, IMAGE_TOKEN, IMAGE_TOKENS = 16, 32000, 576
-TOWER = {
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "num_attention_heads": 16,
-    "image_size": 336,
-    "patch_size": 14,
-}
+RANK, IMAGE_TOKEN = 16, 3
 
 Row = dict[str, Any]
 
@@ -40,8 +40,10 @@ Row = dict[str, Any]
 class Workload:
     device: str
     dtype: str
-    language: dict[str, Any]
-    tower_blocks: int
+    text: dict[str, Any]
+    tower: dict[str, Any]
+    # Each side of an image is drawn from this range.
+    sides: tuple[int, int]
     examples: int
     peer_micro_batch: int
     warmup_steps: int
@@ -49,25 +51,77 @@ class Workload:
     variants: tuple[str, ...]
 
 
+CLIP_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+CLIP_LARGE |= {"image_size": 336, "patch_size": 14, "num_hidden_layers": 24}
 SMALL = config_of("SmolLM2 135M").to_dict() | {"num_hidden_layers": 8, "tie_word_embeddings": False}
+QWEN_TEXT = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
+QWEN_TEXT |= {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 151936}
+QWEN_TOWER: dict[str, Any] = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "out_hidden_size": 2048,
+}
+QWEN_TOWER |= {"depth": 24, "deepstack_visual_indexes": [5, 11, 17]}
+BOTH = ("stock", "compiled")
 WORKLOADS = {
-    "gpu": Workload("cuda", "bf16", {"vocab_size": 32064}, 24, 16, 4, 6, 16, ("stock", "compiled")),
-    "cpu": Workload("cpu", "fp32", SMALL, 3, 4, 4, 1, 4, ("stock",)),
+    ("qwen3_vl", "gpu"): Workload(
+        "cuda", "bf16", QWEN_TEXT, QWEN_TOWER, (224, 1280), 16, 4, 6, 16, BOTH
+    ),
+    ("qwen3_vl", "cpu"): Workload(
+        "cpu",
+        "fp32",
+        QWEN_TEXT | {"num_hidden_layers": 3, "vocab_size": 18992},
+        QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": []},
+        (128, 640),
+        4,
+        4,
+        1,
+        5,
+        ("stock",),
+    ),
+    ("llava", "gpu"): Workload(
+        "cuda", "bf16", {"vocab_size": 32064}, CLIP_LARGE, (224, 1280), 16, 4, 6, 16, BOTH
+    ),
+    ("llava", "cpu"): Workload(
+        "cpu",
+        "fp32",
+        SMALL,
+        CLIP_LARGE | {"num_hidden_layers": 3},
+        (128, 640),
+        4,
+        4,
+        1,
+        5,
+        ("stock",),
+    ),
 }
 
 
-def write_rows(folder: Path, count: int) -> list[Row]:
+def processor_for(family: str) -> Any:
+    if family == "llava":
+        return CLIPImageProcessorPil(size={"shortest_edge": 336}, crop_size=336)
+    return Qwen2VLImageProcessorPil(
+        patch_size=16, size={"shortest_edge": 2**12, "longest_edge": 2**24}
+    )
+
+
+def write_rows(folder: Path, work: Workload, processor: Any) -> list[Row]:
     """Each has a JPEG, and a log-normal length of text of which 60% is learnt."""
     draw = random.Random(0)
     rows = []
-    for index in range(count):
+    for index in range(work.steps * work.examples):
         path = folder / f"{index}.jpg"
-        Image.frombytes("RGB", (80, 60), draw.randbytes(3 * 80 * 60)).resize((640, 480)).save(path)
-        text = draw.choices(
-            range(3, IMAGE_TOKEN), k=max(16, min(1024, round(draw.lognormvariate(5.0, 0.7))))
-        )
-        ids = [1, *IMAGE_TOKENS * [IMAGE_TOKEN], *text]
-        prompt = len(ids) - len(text) * 3 // 5
+        size = draw.randint(*work.sides), draw.randint(*work.sides)
+        Image.frombytes("RGB", (80, 60), draw.randbytes(3 * 80 * 60)).resize(size).save(path)
+        grid = processor(Image.open(path)).get("image_grid_thw")
+        tokens = 576 if grid is None else int(grid.prod()) // 4
+        length = max(16, min(1024, round(draw.lognormvariate(5.0, 0.7))))
+        ids = [
+            1,
+            *tokens * [IMAGE_TOKEN],
+            *draw.choices(range(4, work.text["vocab_size"]), k=length),
+        ]
+        prompt = len(ids) - length * 3 // 5
         rows.append(
             {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:], "image": str(path)}
         )
@@ -82,7 +136,6 @@ def time_hone(
     keys = {
         "model": folder / "model",
         "train_file": folder / "rows.jsonl",
-        "max_length": 2048,
         "backend": work.device,
         "dtype": work.dtype,
         "lora_r": RANK,
@@ -105,11 +158,13 @@ def collate(rows: list[Row], processor: Any, device: str) -> dict[str, torch.Ten
     }
     batch["attention_mask"] = batch["input_ids"] != 0
     batch |= processor([Image.open(row["image"]) for row in rows], return_tensors="pt")
+    if "image_grid_thw" in batch:
+        batch["mm_token_type_ids"] = (batch["input_ids"] == IMAGE_TOKEN).int()
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
 def time_peer(
-    work: Workload, folder: Path, rows: list[Row], variant: str
+    work: Workload, folder: Path, rows: list[Row], processor: Any, variant: str
 ) -> tuple[list[float], float]:
     """The same for the loop that Trainer runs, without its logging and its data loader."""
     is_half = work.dtype == "bf16"
@@ -117,21 +172,19 @@ def time_peer(
         folder / "model", dtype=torch.bfloat16 if is_half else torch.float32, device_map=work.device
     )
     targets = r"model\.language_model\..*_proj"
-    model = get_peft_model(
-        base,
-        LoraConfig(
-            r=RANK,
-            lora_alpha=2 * RANK,
-            target_modules=targets,
-            modules_to_save=["multi_modal_projector"],
-        ),
-    )
+    saved = [
+        name
+        for name, _ in base.named_modules()
+        if re.search(r"(projector|merger|merger_list\.\d+)$", name)
+    ]
+    lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets, modules_to_save=saved)
+    model = get_peft_model(base, lora)
     if variant == "compiled":
-        for block in (*base.model.language_model.layers, *base.model.vision_tower.encoder.layers):
-            block.compile(dynamic=True)
+        for name, block in base.named_modules():
+            if re.search(r"\.(layers|blocks)\.\d+$", name):
+                block.compile(dynamic=True)
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=5e-5, weight_decay=0.0, fused=True)
-    processor = CLIPImageProcessorPil.from_pretrained(folder / "model")
     rates, losses = [], []
     for first in range(0, len(rows), work.examples):
         step, size = rows[first : first + work.examples], work.peer_micro_batch
@@ -156,29 +209,29 @@ def time_peer(
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=["gpu", "cpu"])
+    parser.add_argument("--family", choices=["qwen3_vl", "llava"], default="qwen3_vl")
     options = parser.parse_args()
-    work = WORKLOADS[options.workload]
+    work, processor = WORKLOADS[options.family, options.workload], processor_for(options.family)
 
     print_head("Trainer", "Tokens/s", "Range", "First loss")
     medians = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config = AutoConfig.for_model(
-            "llava",
-            text_config=dict(work.language),
-            vision_config=TOWER | {"num_hidden_layers": work.tower_blocks},
+            options.family,
+            text_config=dict(work.text),
+            vision_config=dict(work.tower),
+            image_token_id=IMAGE_TOKEN,
         )
         write_weights(folder / "model", config, AutoModelForImageTextToText)
-        CLIPImageProcessorPil(size={"shortest_edge": 336}, crop_size=336).save_pretrained(
-            folder / "model"
-        )
-        rows = write_rows(folder, work.steps * work.examples)
+        processor.save_pretrained(folder / "model")
+        rows = write_rows(folder, work, processor)
         for label in ("Hone", *work.variants):
             rates, loss = (
                 time_hone(work, folder, options)
                 if label == "Hone"
-                else time_peer(work, folder, rows, label)
+                else time_peer(work, folder, rows, processor, label)
             )
             timed = rates[work.warmup_steps :]
             medians[label] = statistics.median(timed)
@@ -191,7 +244,9 @@ def main() -> None:
                 ]
             )
     lead = medians.pop("Hone") / max(medians.values())
-    print(f"Hone is {lead:.2f} times as fast as the fastest peer (target on a GPU: 1.3)")
+    print(
+        f"Hone is {lead:.2f} times as fast as the fastest peer (target: 2 on a CPU, 1.3 on a GPU)"
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-#include "worker/model/block_runner.h"
+#include "worker/model/layers/block_runner.h"
 
 #include "common/base/progress.h"
 
