@@ -25,6 +25,7 @@ from support.programs import ROOT, column, generate, hone, json_lines, write_row
 
 # They have tests of their own, which give them sources, images or labels.
 OTHER_KINDS = {"bart", "marian", "mbart", "t5", "llava", "llava_next", *ENCODERS}
+OTHER_KINDS |= {"cambrian_llama", "cambrian_phi3", "idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl"}
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 

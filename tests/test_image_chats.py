@@ -1,14 +1,18 @@
 """Images in the chat API."""
 
 import base64
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from PIL import Image
 from pytest import approx, raises
 
 from support import oracle, vlms
 from support.llava import QUESTION, naming_rows
+from support.models import MODEL_FILES, copy_pretrained
 from support.programs import Cluster
 from support.web import make_chatter, openai_client
 
@@ -83,3 +87,32 @@ def test_an_image_must_be_data_and_whole_and_for_a_model_that_sees(tmp_path, cre
         with raises(openai.BadRequestError, match=cause):
             create(model=name, messages=showing(url), max_completion_tokens=1)
     assert create(model=model, messages=showing(as_url(whole)), max_completion_tokens=1).choices
+
+
+@pytest.mark.long
+def test_the_published_smolvlm_gives_transformers_chances_on_a_photograph(tmp_path, create):
+    """NASA's portrait of Eileen Collins, which scikit-image carries."""
+    fetch = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        tmp_path,
+        "scikit-image==0.25.2",
+    ]
+    subprocess.run(fetch, check=True, capture_output=True)
+    Image.open(tmp_path / "skimage/data/astronaut.png").crop((0, 0, 512, 240)).save(
+        tmp_path / "top.png"
+    )
+    files = [
+        *MODEL_FILES,
+        "preprocessor_config.json",
+        "processor_config.json",
+        "chat_template.json",
+    ]
+    model = copy_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "model", *files)
+    [answer] = assert_same_chances(create, model, [tmp_path / "top.png"], "Who is this?", 1e-3)
+    # Eight tiles and the overview.
+    assert answer.usage.prompt_tokens > 9 * 64

@@ -26,13 +26,14 @@ LayerMemory memory_of_tower(const Stack& tower, const Vision& vision, const Kern
   const double element = plan.element_size();
   const double pixels = load.tiles * 3 * side * side;
   // A CPU takes a few tiles of one image at a time through a block.
-  const double share =
-      plan.is_cpu && !vision.is_native() ? std::min(1.0, kTilesAtOnce / load.tiles) : 1;
+  const double at_once =
+      vision.is_native() ? load.most_tiles : std::min<double>(load.most_tiles, kTilesAtOnce);
+  const double share = plan.is_cpu ? std::min(1.0, at_once / load.tiles) : 1;
   double tokens = load.tiles * input.tokens_of({side, side});
   const double taken = element * tokens * input.width() * (std::ssize(input.output.layers) + 1);
 
   LayerMemory trained{pixels * (1 + element * input.frames)};
-  double frozen = 2 * kFloatBytes * pixels;
+  double frozen = 2 * kFloatBytes * pixels * (vision.is_native() ? share : 1);
   for (std::int64_t depth = 1; const Block& block : tower.blocks) {
     if (block.downsampling) tokens /= 4;
     const Mlp& mlp = mlp_of(block);
@@ -101,6 +102,13 @@ double products_of_tower(const Stack& tower, ImageSize tile) {
 
 }  // namespace
 
+void ImageCounts::add(const ImageLayout& image) {
+  const auto own = static_cast<double>(image.nominal_tiles());
+  tiles += own;
+  most_tiles = std::max(most_tiles, own);
+  cells += static_cast<double>(image.grid.area());
+}
+
 LayerMemory memory_of_images(const Architecture& model, const TrainingMode& mode,
                              const ImageLoad& load) {
   LayerMemory total;
@@ -112,7 +120,8 @@ LayerMemory memory_of_images(const Architecture& model, const TrainingMode& mode
     if (stack.role == Role::kProjector)
       own = memory_of_projector(std::get<FeatureInput>(stack.input), mode, load.tiles);
     if (stack.role == Role::kAggregator)
-      own = memory_of_aggregator(stack, load.tiles * vision.tokens_a_tile, mode, load);
+      own = memory_of_aggregator(stack, std::min(load.cells, load.tiles * vision.tokens_a_tile),
+                                 mode, load);
     total = {total.kept + own.kept, std::max(total.temporary, own.temporary)};
   }
   return total;

@@ -8,9 +8,18 @@ namespace hone::arch {
 // The most that a frozen tower on a CPU reads together.
 inline constexpr std::int64_t kTilesAtOnce = 5;
 
-struct ImageLoad {
-  // As ImageLayout::nominal_tiles counts them.
+// The images of a pass.
+struct ImageCounts {
+  // As ImageLayout::nominal_tiles counts them: of all, and of the largest.
   double tiles = 0;
+  double most_tiles = 0;
+  // That an aggregator has a query for.
+  double cells = 0;
+
+  void add(const ImageLayout& image);
+};
+
+struct ImageLoad : ImageCounts {
   bool has_backward = false;
   bool trains_towers = false;
   bool recomputes = false;

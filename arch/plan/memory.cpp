@@ -143,7 +143,7 @@ MemoryUse MemoryModel::use(const Layout& layout, const PassSize& pass) const {
   reach(resident_.update_workspace);
   reach(pass.tokens * frozen_token_bytes_);
   const LayerMemory images = memory_of_images(
-      model_, mode_, {pass.tiles, trains_, trains_tower_, layout.recomputed_blocks > 0});
+      model_, mode_, {pass.images, trains_, trains_tower_, layout.recomputed_blocks > 0});
   kept += images.kept;
   reach(images.temporary);
   std::int64_t blocks_run = 0;

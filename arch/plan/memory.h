@@ -9,6 +9,7 @@
 
 #include "arch/modules.h"
 #include "arch/plan/generation.h"
+#include "arch/plan/images.h"
 #include "arch/plan/resident.h"
 #include "arch/plan/sharing.h"
 #include "hone/v1/job.pb.h"
@@ -39,8 +40,7 @@ struct PassSize {
   double source_pairs = 0;
   double pairs = 0;
   double cross_pairs = 0;
-  // What a vision tower reads, as ImageLayout::nominal_tiles counts it.
-  double tiles = 0;
+  ImageCounts images;
   // Those that sequences take over from others, and that `tokens` does not count again.
   double shared_tokens = 0;
 

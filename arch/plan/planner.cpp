@@ -81,7 +81,7 @@ std::int64_t Planner::peak(const Layout& layout) const {
   PassSize pass;
   pass.add(source_, target_, target_,
            std::max(static_cast<double>(layout.tokens_per_pass) / longest_, 1.0));
-  pass.tiles = pass.tokens * tiles_per_token_;
+  pass.images = {pass.tokens * tiles_per_token_, longest_ * tiles_per_token_, pass.tokens};
   const std::int64_t to_write_one =
       spec::samples_answers(spec_) ? model_.use(GenerationLimits{1, 1, longest_}).total() : 0;
   return std::max(model_.use(layout, pass).total(), to_write_one);

@@ -125,7 +125,7 @@ Forecast forecast(const Task& task, const fs::path& prepared, const v1::Device& 
         arch::PassSize pass = size_of_pass(part, sharing);
         for (const Branch& branch : branches_of(part, sharing)) {
           for (const ImageSpan& image : images.spans_in(branch.sequence.ids.subspan(branch.shared)))
-            pass.tiles += static_cast<double>(image.layout.nominal_tiles());
+            pass.images.add(image.layout);
         }
         const arch::MemoryUse use = model.use(result.layout, pass);
         if (use.total() > result.peak.total()) result.peak = use;

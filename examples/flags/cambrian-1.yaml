@@ -21,8 +21,8 @@ stride_of_vision_sampler_layers: 10
 
 tune_mm_mlp_adapter: true
 learning_rate: 1.0e-3
-mm_vision_sampler_lr: 3.0e-4
+mm_vision_sampler_lr: 5.0e-4
 warmup_steps: 4
-num_train_epochs: 2
-per_device_train_batch_size: 2
+num_train_epochs: 8
+per_device_train_batch_size: 6
 save_strategy: "no"

@@ -8,8 +8,8 @@ test_file: out/flags/test.jsonl
 
 learning_rate: 1.0e-4
 warmup_steps: 4
-num_train_epochs: 2
-per_device_train_batch_size: 2
+num_train_epochs: 4
+per_device_train_batch_size: 6
 group_by_modality_length: true
 predict_with_generate: true
 generation_max_length: 8

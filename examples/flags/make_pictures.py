@@ -20,7 +20,7 @@ FLAGS = {
 }
 QUESTION = "Which signal flag is this?"
 # How often each appears.
-REPEATS = {"train": 8, "test": 3}
+REPEATS = {"train": 12, "test": 3}
 
 
 def draw(fields: list[list[str]], rng: random.Random) -> Image.Image:

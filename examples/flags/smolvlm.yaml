@@ -13,7 +13,7 @@ lora_r: 16
 learning_rate: 5.0e-4
 mm_projector_lr: 1.0e-4
 warmup_steps: 4
-num_train_epochs: 3
+num_train_epochs: 4
 per_device_train_batch_size: 2
 predict_with_generate: true
 generation_max_length: 8
