@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from service import Keys, Service, flags, parser_for, start_service
+from small_image_jobs import FAMILIES as SEEING
+from small_image_jobs import write_image_job
 from small_jobs import write_job
 from tables import print_head, print_row
 
@@ -34,6 +36,11 @@ TRAINING: dict[str, Keys] = {
     "experts": {"family": "qwen3_moe"},
     "experts_qlora": LORA | {"family": "qwen3_moe", "load_in_4bit": True},
     "sinks": {"family": "gpt_oss"},
+    "windowed_tower": {"family": "qwen2_5_vl", "dtype": "bf16"},
+    "frozen_tower": LORA | {"family": "qwen3_vl", "freeze_vision_tower": True},
+    "whole_images": {"family": "gemma3", "dtype": "bf16"},
+    "clipped_tower": {"family": "gemma4", "dtype": "fp32"},
+    "aggregator": {"family": "cambrian", "dtype": "bf16"},
     "prefixes": {"shared": 70, "dtype": "bf16"},
     "prefixes_tiled": {"shared": 70, "family": "gemma2"},
     "prefixes_delta": {"shared": 70, "family": "qwen3_5_text", "dtype": "bf16"},
@@ -87,7 +94,10 @@ class Checks:
         if teacher:
             keys["teacher_model_name_or_path"] = self.job(teacher)["model"]
         lengths = lengths or [75, 29, 3]
-        job = write_job(self.folder, family, self.options.width, lengths, method, shared)
+        if family in SEEING:
+            job = write_image_job(self.folder, family, self.options.width)
+        else:
+            job = write_job(self.folder, family, self.options.width, lengths, method, shared)
         return job | {"dtype": "fp16"} | keys
 
     def follows(self, service: Service, keys: Keys) -> str:
@@ -141,9 +151,10 @@ class Checks:
         prompts.write_text(
             "".join(json.dumps({"input_ids": ids}) + "\n" for ids in (common, [*common, 7], [9]))
         )
+        job = self.job(family)
         keys = {
-            "model": self.job(family)["model"],
-            "messages": prompts,
+            "model": job["model"],
+            "messages": job["train_file"] if family in SEEING else prompts,
             "max_new_tokens": 8,
             "n": 2,
         }
@@ -158,6 +169,8 @@ class Checks:
             "generation": "llama",
             "generation_delta": "qwen3_5_text",
             "generation_sinks": "gpt_oss",
+            "generation_axes": "qwen3_vl",
+            "generation_images": "gemma3",
         }
         others = {"resume": self.resume, "retry": self.retry} | {
             name: partial(self.generation, family) for name, family in writers.items()

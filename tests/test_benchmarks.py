@@ -233,9 +233,9 @@ def test_all_paths_pass_on_the_stand_in(run):
 
 
 def test_each_path_passes_on_the_stand_in(run):
-    jobs = ["fp8", "gpt2", "resume", "retry", "generation"]
+    jobs = ["fp8", "gpt2", "resume", "retry", "generation", "frozen_tower"]
     rows = table(run(each_path, "--only", *jobs, device="standin:a100", width=32, retry_rows=2))
-    assert [row["Result"] for row in rows] == ["skipped", *4 * ["passed"]]
+    assert [row["Result"] for row in rows] == ["skipped", *5 * ["passed"]]
 
 
 def test_kernel_bench_times_each_operation():

@@ -182,6 +182,9 @@ def test_the_flags_of_the_originals_scripts_run_both_stages(
     in_published = set(load_file(published / "model.safetensors"))
     assert {name for name in after_first if "aux_list" not in name} == in_published
 
+    place = chat_rows(tmp_path, published, [1])[0]["input_ids"].index(cambrian.IMAGE)
+    assert json.loads((first / "config.json").read_text())["image_position"] == place
+
     # The original's first stage leaves only this file.
     connector = {
         name: value
@@ -419,7 +422,7 @@ def test_a_shape_that_cannot_be_is_refused_by_its_key(tmp_path, towers, language
         (dict(stride_of_vision_sampler_layers=3), "do not fit in the language model's 3 blocks"),
         (dict(vision_tower_aux_list=[*towers[:3], language_model]), "this one is llama"),
         (dict(lora_r=4), "train its connector first"),
-        (dict(mm_projector_type="linear"), "mm_projector_type"),
+        (dict(mm_projector_type="mlp2x_gelu"), "mm_projector_type"),
         (dict(image_aspect_ratio="square"), "Cambrian pad"),
     ]:
         assert cause in refusal("check", **new | changes)

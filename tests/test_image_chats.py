@@ -9,12 +9,13 @@ import openai
 import pytest
 from PIL import Image
 from pytest import approx, raises
+from safetensors.torch import load_file, save_file
 
 from support import oracle, vlms
 from support.llava import QUESTION, naming_rows
 from support.models import MODEL_FILES, copy_pretrained
 from support.programs import Cluster
-from support.web import make_chatter, openai_client
+from support.web import make_chatter, openai_client, said
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +88,14 @@ def test_an_image_must_be_data_and_whole_and_for_a_model_that_sees(tmp_path, cre
         with raises(openai.BadRequestError, match=cause):
             create(model=name, messages=showing(url), max_completion_tokens=1)
     assert create(model=model, messages=showing(as_url(whole)), max_completion_tokens=1).choices
+
+
+def test_a_model_whose_files_lack_the_tower_still_chats_in_text(tmp_path, create):
+    file = vlms.make_vlm(tmp_path, "qwen3_vl") / "model.safetensors"
+    save_file(
+        {name: value for name, value in load_file(file).items() if "visual" not in name}, file
+    )
+    assert create(model=str(tmp_path), messages=said("Hi"), max_completion_tokens=1).choices
 
 
 @pytest.mark.long

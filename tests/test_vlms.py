@@ -3,19 +3,23 @@
 import json
 import math
 import random
+import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+import trl
 from PIL import Image
 from pytest import approx
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from support import oracle, vlms
-from support.llava import naming_rows
+from support.llava import QUESTION, naming_rows
 from support.models import edit_json
-from support.parity import compare, compare_dpo, train_warm, typed
+from support.parity import compare, compare_dpo, train_warm, typed, warm_cluster
 from support.programs import (
     BIN,
     assert_plan_meets_peak,
@@ -286,6 +290,38 @@ def test_the_memory_plan_covers_the_tower(tmp_path, service, naming, family, key
     assert_plan_meets_peak(service, **keys)
 
 
+@pytest.mark.parametrize(
+    ("family", "template", "special"),
+    [
+        ("qwen2_5_vl", "qwen2_5_vl", ["<|im_start|>", "<|im_end|>"]),
+        ("qwen3_vl", "qwen3_vl", ["<|im_start|>", "<|im_end|>"]),
+        ("qwen3_5", "qwen3_5_nothink", ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]),
+        ("gemma3", "gemma3", ["<start_of_turn>", "<end_of_turn>"]),
+        ("gemma4", "gemma4", ["<|turn>", "<turn|>"]),
+        ("idefics3", "idefics3", []),
+    ],
+)
+def test_published_templates_give_the_processors_tokens(
+    tmp_path, examples_of, family, template, special
+):
+    model = make_vlm(tmp_path / "model", family)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(special, special_tokens=True)
+    source = (Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
+    tokenizer.chat_template = source.replace("<start_of_image>", "<|image>")
+    tokenizer.save_pretrained(model)
+    paths = [row["image"] for row in naming_rows(tmp_path, 3)]
+    told = {"role": "assistant", "content": [{"type": "text", "text": "red"}]}
+    messages = [asking(paths[:2]), told, asking(paths[2:], "And this?"), told]
+    wanted = vlms.inputs_for(model, messages, paths)["input_ids"][0].tolist()
+    turns = ["<image>\nWhat colour is it?<image>", "red", "<image>And this?", "red"]
+    marked = [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(turns)]
+    for row in (dict(messages=messages, images=paths), dict(conversations=marked, image=paths)):
+        ours = examples_of(model, [row])[-1]["input_ids"]
+        # What follows the last end of a turn teaches nothing.
+        assert ours == wanted[: len(ours)] and len(ours) >= len(wanted) - 1
+
+
 def test_qwen2_5_vl_is_read_and_written_as_it_was_published(tmp_path):
     model = make_vlm(tmp_path / "model", "qwen2_5_vl")
     config = json.loads((model / "config.json").read_text())
@@ -310,6 +346,51 @@ def test_a_job_without_images_leaves_the_tower_out(tmp_path, vlm):
     log = hone("run", **keys, max_steps=1, max_pixels=4000, output_dir=tmp_path / "out")
     assert "no row has an image" in log.stdout + log.stderr
     assert not json.loads((tmp_path / "out" / "adapter_config.json").read_text())["modules_to_save"]
+
+
+def test_a_row_may_have_the_models_own_mark_or_speak_of_hones(tmp_path, vlm, examples_of):
+    model, [row] = vlm("qwen3_vl"), naming_rows(tmp_path, 1)
+    own = "<|vision_start|><|image_pad|><|vision_end|>"
+    told = {"role": "assistant", "content": "Use <image>."}
+    rows = [
+        dict(
+            image=row["image"],
+            messages=[{"role": "user", "content": own + QUESTION}, told | {"content": "red"}],
+        ),
+        dict(image=row["image"], messages=[asking([row["image"]]), told]),
+        dict(image="None", prompt="<image>Lost?", completion="Yes."),
+    ]
+    first, second, _ = examples_of(model, rows)
+    for ours, answer in [(first, "red"), (second, told["content"])]:
+        assert (
+            ours["input_ids"]
+            == vlms.as_row(model, asking([row["image"]]), answer, [row["image"]])["input_ids"]
+        )
+    assert re.search(
+        r"read as text in 1 row without an image; the first is .*line 3", examples_of.log
+    )
+
+
+def test_images_that_were_missing_are_found_by_the_next_job(tmp_path, vlm):
+    [row] = naming_rows(tmp_path, 1)
+    Path(row["image"]).rename(tmp_path / "away")
+    rows = write_rows(tmp_path / "rows.jsonl", [row, dict(prompt="Hi", completion="Ho")])
+    keys = dict(model=vlm("qwen3_vl"), train_file=rows, skip_invalid_rows=True, max_steps=1)
+    cluster = warm_cluster()
+    for images in (0, 1):
+        job = cluster.submit(**keys)
+        cluster.hone("wait", job)
+        assert ("of 1 image" in cluster.hone("logs", job).stdout) == bool(images)
+        shutil.copy(tmp_path / "away", row["image"])
+
+
+def test_bounds_that_clip_nothing_are_saved_as_they_are(tmp_path, naming):
+    model = make_vlm(tmp_path / "model", "gemma4")
+    weights = load_file(model / "model.safetensors")
+    name = next(name for name in weights if name.endswith("input_max"))
+    save_file(weights | {name: torch.tensor(math.inf)}, model / "model.safetensors")
+    train_warm(tmp_path / "out", model=model, **naming | dict(max_steps=1))
+    assert load_file(tmp_path / "out" / "model.safetensors")[name] == math.inf
 
 
 def test_an_image_that_comes_again_within_an_epoch_is_read_once(tmp_path, vlm):

@@ -89,8 +89,10 @@ bool has_model(const fs::path& folder) {
 std::string config_fingerprint(const fs::path& folder) {
   auto config = parse_object<nlohmann::json>(read_file(folder / "config.json"), "config.json");
   for (const char* key : {"transformers_version", "_name_or_path", "use_cache"}) config.erase(key);
-  // The hash of the weights covers the towers, wherever they are from.
-  for (const char* key : {kTowerConfigsKey, "mm_vision_tower_aux_list"}) config.erase(key);
+  // The hash of the weights covers the towers, wherever they are from. The image's place follows
+  // the rows.
+  for (const char* key : {kTowerConfigsKey, "mm_vision_tower_aux_list", "image_position"})
+    config.erase(key);
   return sha256(config.dump());
 }
 

@@ -82,11 +82,12 @@ void resolve_images(v1::JobSpec& spec, Problems& problems, std::vector<std::stri
 }
 
 std::vector<std::string> cambrian_keys_in(const v1::JobSpec& spec) {
-  return those_set(spec, {kTowersKey, "vision_tower_aux_token_len_list", "image_token_len",
-                          "num_query_group", "query_num_list", "vision_hidden_size",
-                          "connector_depth", "connector_only", "num_of_vision_sampler_layers",
-                          "start_of_vision_sampler_layers", "stride_of_vision_sampler_layers",
-                          "mm_vision_select_layer", "mm_vision_sampler_lr", kConnectorKey});
+  return those_set(
+      spec, {kTowersKey, "vision_tower_aux_token_len_list", "image_token_len", "num_query_group",
+             "query_num_list", "vision_hidden_size", "connector_depth", "connector_only",
+             "num_of_vision_sampler_layers", "start_of_vision_sampler_layers",
+             "stride_of_vision_sampler_layers", "mm_vision_select_layer", "mm_vision_sampler_lr",
+             "mm_projector_type", kConnectorKey});
 }
 
 std::vector<std::string> image_keys_in(const v1::JobSpec& spec) {

@@ -64,10 +64,12 @@ std::string ImageTokens::expansion_for(const arch::ImageLayout& layout) const {
 MarkedText ImageTokens::surrounded(MarkedText marked, std::span<const RowImage> images) const {
   if (images.empty()) return marked;
   const std::string own_mark = mark();
-  const std::string placeholder = spelt(vision_.placeholder);
+  const std::string placeholder = this->placeholder();
   for (std::size_t at = 0; (at = marked.text.find(kImageMark, at)) != std::string::npos;
        at += own_mark.size())
     splice(marked, at, kImageMark.size(), own_mark);
+  for (std::size_t at = 0; (at = marked.text.find(kEscapedImageMark, at)) != std::string::npos;)
+    splice(marked, at, kEscapedImageMark.size(), std::string(kImageMark));
   std::size_t number = 0;
   for (std::size_t at = 0; (at = marked.text.find(placeholder, at)) != std::string::npos;
        ++number) {

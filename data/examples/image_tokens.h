@@ -17,6 +17,8 @@ class ImageTokens {
 
   // As a chat template writes an image.
   std::string mark() const { return spelt(vision_.mark); }
+  // The part of that which the processor looks for.
+  std::string placeholder() const { return spelt(vision_.placeholder); }
   // The text as the model's processor would tokenise it, but for the runs.
   MarkedText surrounded(MarkedText marked, std::span<const RowImage> images) const;
   std::vector<Token> encode(const std::string& text, bool add_special_tokens) const;

@@ -22,6 +22,8 @@ std::size_t RowTokenizer::add_answer(Answer answer, EncodedRow& encoded) const {
     EncodedRow first = begin(answer.row);
     encoded.images = std::move(first.images);
     encoded.max_length = first.max_length;
+    encoded.placeholder = first.placeholder;
+    encoded.has_stray_mark = first.has_stray_mark;
   } else if (settings_.images) {
     take_images(answer.row);
   }

@@ -87,14 +87,15 @@ bool keeps_late_turns(const v1::JobSpec& spec) {
 
 bool is_for_any_model(const std::string& name) { return !name.starts_with("cambrian"); }
 
-bool has_mark(const Json& text) {
-  return text.get_ref<const std::string&>().find(kImageMark) != std::string::npos;
+bool has_mark(const Json& text, const EncodedRow& row) {
+  return has_image_mark(text) ||
+         text.get_ref<const std::string&>().find(row.placeholder) != std::string::npos;
 }
 
 }  // namespace
 
 std::string with_marks(std::string text, const EncodedRow& row) {
-  if (has_mark(text)) return text;
+  if (row.images.empty() || has_mark(text, row)) return text;
   for (std::size_t count = 0; count < row.images.size(); ++count)
     text.insert(0, fmt::format("{}\n", kImageMark));
   return text;
@@ -105,8 +106,9 @@ Conversation with_marks(Conversation chat, const EncodedRow& row) {
   std::vector<Json>& messages = chat.messages;
   const auto asker =
       std::ranges::find_if(messages, [](const Json& one) { return one["role"] == "user"; });
-  if (asker != messages.end() &&
-      std::ranges::none_of(messages, [](const Json& one) { return has_mark(one["content"]); }))
+  if (asker != messages.end() && std::ranges::none_of(messages, [&](const Json& one) {
+        return has_mark(one["content"], row);
+      }))
     (*asker)["content"] = with_marks((*asker)["content"].get<std::string>(), row);
   return chat;
 }
@@ -248,7 +250,10 @@ void RowTokenizer::add_pair(const Row& row, bool held_out, EncodedRow& encoded) 
 EncodedRow RowTokenizer::begin(Row& row) const {
   EncodedRow encoded{row.shape, std::move(row.unused)};
   if (settings_.images) encoded.images = settings_.images->load(take_images(row), row.file_sha256);
-  if (!encoded.images.empty()) encoded.max_length = settings_.max_length_with_images;
+  encoded.has_stray_mark = settings_.images && encoded.images.empty() && has_image_mark(row.fields);
+  if (encoded.images.empty()) return encoded;
+  encoded.max_length = settings_.max_length_with_images;
+  if (tokenizer_) encoded.placeholder = image_tokens_->placeholder();
   return encoded;
 }
 

@@ -44,6 +44,10 @@ struct EncodedRow {
   std::optional<Label> label;
   // The examples' ids have their numbers in this list, until `renumber_images`.
   std::vector<RowImage> images;
+  // If it has any: the model's own text for their places, which it may have instead of kImageMark.
+  std::string placeholder;
+  // It has that mark, and no image.
+  bool has_stray_mark = false;
   // Set if it has a limit of its own.
   std::optional<std::int64_t> max_length;
   // The token that Hone or the template ended it with.

@@ -57,6 +57,7 @@ std::vector<RowImage> ImageLoader::load(std::vector<ImageReference> references,
                                         std::string_view file_sha256) const {
   std::vector<RowImage> images;
   for (ImageReference& reference : references) {
+    was_asked_ = true;
     RowImage& image = images.emplace_back(std::move(reference));
     try {
       load(image, file_sha256);

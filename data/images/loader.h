@@ -30,6 +30,8 @@ class ImageLoader {
   // if it has one.
   std::vector<RowImage> load(std::vector<ImageReference> references,
                              std::string_view file_sha256) const;
+  // For any image, even a bad one.
+  bool was_asked() const { return was_asked_; }
   bool has_read_a_path() const { return has_read_a_path_; }
 
  private:
@@ -40,6 +42,7 @@ class ImageLoader {
   std::shared_future<ImageProcessor> processor_;
   std::deque<MappedFile> files_;
   std::map<std::string, std::string_view> uploads_;
+  mutable std::atomic<bool> was_asked_ = false;
   mutable std::atomic<bool> has_read_a_path_ = false;
 };
 

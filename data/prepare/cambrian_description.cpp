@@ -11,7 +11,9 @@
 #include "common/spec/resolve.h"
 #include "data/chat/built_in_templates.h"
 #include "data/chat/text_files.h"
+#include "data/examples/token_file.h"
 #include "data/images/processor.h"
+#include "data/prepare/report.h"
 #include "data/tokenizers/tokenizer_files.h"
 
 namespace hone::data {
@@ -177,6 +179,20 @@ void describe_cambrian(const Task& task, Reporter& reporter) {
   write_json(to / "config.json", config);
   const arch::Architecture described = arch::parse_architecture(config);
   if (is_published) set_published_template(to, described.tokenizer);
+}
+
+void note_image_position(const Task& task) {
+  for_each_example(MappedFile(tokens_path(task.output_dir(), spec::kTrainKey)),
+                   [&](const Example& packed) {
+                     for (const Example& example : unpack({&packed, 1})) {
+                       const auto image = std::ranges::find_if(example.ids, is_image_id);
+                       if (image == example.ids.end()) continue;
+                       edit_json(made_description(task) / "config.json",
+                                 {{"image_position", image - example.ids.begin()}});
+                       return false;
+                     }
+                     return true;
+                   });
 }
 
 }  // namespace hone::data

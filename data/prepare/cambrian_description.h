@@ -17,4 +17,8 @@ std::map<std::size_t, std::string> outside_towers(const v1::JobSpec& spec, const
 // say. The summary has the towers' commits.
 void describe_cambrian(const Task& task, Reporter& reporter);
 
+// The original looks for an image where its config says. This gives it the place of the first one
+// among the training examples, once those are written.
+void note_image_position(const Task& task);
+
 }  // namespace hone::data

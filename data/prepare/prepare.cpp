@@ -5,7 +5,6 @@
 #include "arch/families/families.h"
 #include "arch/modules.h"
 #include "arch/plan/planner.h"
-#include "arch/trained.h"
 #include "common/base/proto_json.h"
 #include "common/base/text.h"
 #include "common/formats/model_folder.h"
@@ -106,21 +105,21 @@ class Preparation {
     return arch::LoraConfig::of_job(spec_, model_, find_input(task_, spec::kAdapterKey));
   }
 
-  // An adapter may have been trained on them, and a merged export must then have that.
-  bool adapter_needs_towers() const {
-    const auto adapter = find_input(task_, spec::kAdapterKey);
-    return adapter && task_.job().conversion().format() == "merged" &&
-           arch::trained_roles(model_, spec_, lora_) != std::set{arch::Role::kDecoder};
+  // A model whose towers are not all there can still chat in text.
+  bool can_be_sent_images() const try {
+    if (task_.job().kind() != v1::Job::CHAT || image_settings().empty()) return false;
+    check_weights(task_, model_, lora_);
+    return !lora_ || has_terms_for_towers(task_, model_, *lora_);
+  } catch (const Error&) {
+    return false;
   }
 
   void settle_towers() {
     pack_.finish();
     if (spec_.has_image_folder() && images_ && !images_->has_read_a_path())
       reporter_.warn("image_folder has no effect: no row gives the path of an image");
-    const bool may_be_sent_images =
-        task_.job().kind() == v1::Job::CHAT && model_.vision && !image_settings().empty();
-    if (model_.has_optional_towers && pack_.is_empty() && !may_be_sent_images &&
-        !adapter_needs_towers()) {
+    if (model_.find(arch::Role::kAggregator) && spec::trains(spec_)) note_image_position(task_);
+    if (model_.has_optional_towers && pack_.is_empty() && !can_be_sent_images()) {
       if (const auto keys = spec::image_keys_in(spec_); !keys.empty())
         reporter_.warn(
             "no row has an image, so the tower stays as it is, and these have no effect: {}",
@@ -279,7 +278,7 @@ class Preparation {
     if (cached) reporter_.info("the tokens come from the cache");
     for (const std::string& warning : warnings_of(report)) reporter_.warn("{}", warning);
     // It would have to hold a second copy of the images.
-    if (!cached && pack_.is_empty()) cache.store(report);
+    if (!cached && !(images_ && images_->was_asked())) cache.store(report);
     call_end_tokens_.assign(report.call_end_tokens().begin(), report.call_end_tokens().end());
     return {report.end_tokens().begin(), report.end_tokens().end()};
   }

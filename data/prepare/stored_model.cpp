@@ -55,6 +55,19 @@ arch::StoredWeights open_weights(const Task& task, const arch::Architecture& mod
   return weights;
 }
 
+bool has_terms_for_towers(const Task& task, const arch::Architecture& model,
+                          const arch::LoraConfig& lora) {
+  const TensorFiles files(task.inputs().at(spec::kAdapterKey), kAdapterStem);
+  for (const arch::Module& module : arch::modules_of(model)) {
+    for (const arch::Module::Part& part : module.parts) {
+      if (!arch::is_text(module.role) && lora.adapts(module, part) &&
+          !files.tensors().contains(arch::kPeftPrefix + part.path + arch::kDownSuffix))
+        return false;
+    }
+  }
+  return true;
+}
+
 void check_weights(const Task& task, const arch::Architecture& model,
                    const std::optional<arch::LoraConfig>& lora) {
   const arch::WeightFolders folders = weight_folders(task);

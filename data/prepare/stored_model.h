@@ -16,4 +16,8 @@ arch::StoredWeights open_weights(const Task& task, const arch::Architecture& mod
 void check_weights(const Task& task, const arch::Architecture& model,
                    const std::optional<arch::LoraConfig>& lora);
 
+// Whether the job's adapter has a term for each layer of a tower that its config names.
+bool has_terms_for_towers(const Task& task, const arch::Architecture& model,
+                          const arch::LoraConfig& lora);
+
 }  // namespace hone::data

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/base/limits.h"
+#include "common/base/text.h"
 #include "data/prepare/part_reader.h"
 #include "data/prepare/part_writer.h"
 #include "data/rewards/graders.h"
@@ -178,6 +179,8 @@ class Tokenisation {
           outcome.row = EncodedRow(*outcome.row.if_held_out);
         if (outcome.row.end_token) end_tokens_.insert(*outcome.row.end_token);
         if (outcome.row.call_end_token) call_end_tokens_.insert(*outcome.row.call_end_token);
+        if (outcome.row.has_stray_mark && stray_marks_++ == 0)
+          first_stray_mark_ = fmt::format("{}, {} {}", file.name(), file.unit(), outcome.number);
         used_template_ |= outcome.row.used_template;
         if (!writer.is_full()) pack_images(outcome.row, images_);
         const std::int64_t before = own.rows();
@@ -192,6 +195,9 @@ class Tokenisation {
   }
 
   void add_notices() {
+    if (stray_marks_ > 0 && !images_.is_empty())
+      report_.add_notices(fmt::format("{} is read as text in {} without an image; the first is {}",
+                                      kImageMark, counted(stray_marks_, "row"), first_stray_mark_));
     for (const std::string& notice : row_tokenizer_.form().notices()) report_.add_notices(notice);
     if (spec_.has_chat_template_kwargs() && !used_template_) {
       report_.add_notices(kIdleTemplateKeys);
@@ -216,6 +222,8 @@ class Tokenisation {
   std::set<std::int32_t> call_end_tokens_;
   bool used_template_ = false;
   bool has_running_text_ = false;
+  std::int64_t stray_marks_ = 0;
+  std::string first_stray_mark_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 
 #include <deque>
 
@@ -54,6 +55,8 @@ std::deque<ImageReference> take_listed(Json& fields) {
     if (!list.is_array()) list = Json::array({std::move(list)});
     if (!listed.empty() && !list.empty()) refuse("it has both image and images; keep one");
     for (const Json& item : list) {
+      // As Python and pandas write a missing value.
+      if (item == "" || item == "None" || item == "none" || item == "nan") continue;
       std::optional<ImageReference> image = find_reference(item);
       if (!image) refuse("{} must hold paths, data URLs or bytes, got {}", name, item.type_name());
       listed.push_back(*std::move(image));
@@ -62,9 +65,23 @@ std::deque<ImageReference> take_listed(Json& fields) {
   return listed;
 }
 
+void replace_in_texts(Json& value,
+                      const std::vector<std::pair<std::string, std::string>>& changes) {
+  if (value.is_string()) absl::StrReplaceAll(changes, value.get_ptr<std::string*>());
+  if (!value.is_structured()) return;
+  for (Json& inner : value) replace_in_texts(inner, changes);
+}
+
 }  // namespace
 
+bool has_image_mark(const Json& fields) {
+  if (fields.is_string())
+    return fields.get_ref<const std::string&>().find(kImageMark) != std::string::npos;
+  return fields.is_structured() && std::any_of(fields.begin(), fields.end(), has_image_mark);
+}
+
 std::vector<ImageReference> take_images(Row& row) {
+  constexpr const char* kPartMark = "<\uFDD1image>";
   std::deque<ImageReference> listed = take_listed(row.fields);
   std::vector<ImageReference> images;
   const auto take_from = [&](Json& parts) {
@@ -77,7 +94,7 @@ std::vector<ImageReference> take_images(Row& row) {
         images.push_back(std::move(listed.front()));
         listed.pop_front();
       }
-      part = {{"type", "text"}, {"text", fmt::format("{}\n", kImageMark)}};
+      part = {{"type", "text"}, {"text", fmt::format("{}\n", kPartMark)}};
     }
   };
   for (const std::string& name : row.shape->required) {
@@ -90,6 +107,11 @@ std::vector<ImageReference> take_images(Row& row) {
         if (value.is_array()) take_from(value);
       }
     }
+  }
+  if (!images.empty()) {
+    const std::string mark(kImageMark);
+    replace_in_texts(row.fields, {{kPartMark, mark},
+                                  {mark, listed.empty() ? std::string(kEscapedImageMark) : mark}});
   }
   std::ranges::move(listed, std::back_inserter(images));
   return images;

@@ -179,7 +179,7 @@ std::vector<parallel::UndividedTensor> LoadedModel::carried(
           {saved_name(has_rows ? parameter.module->path() + arch::kBesideTokenRowsSuffix
                                : parameter.parts[part].name),
            parameter.stored_shape(part), dtype.value_or(base.dtype_of(parameter, part)),
-           [&, part] { return base.read(parameter, part, at::kFloat); }});
+           [&, part] { return base.read(parameter, part, at::kFloat); }, parameter.is_constant()});
     }
   }
   for (const StoredTensor* stored : model_plan_.carried_in_adapter()) {
