@@ -121,7 +121,8 @@ def test_the_published_smolvlm_gives_transformers_chances_on_a_photograph(tmp_pa
         "processor_config.json",
         "chat_template.json",
     ]
-    model = copy_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "model", *files)
+    model = tmp_path / "model"
+    copy_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", model, *files)
     [answer] = assert_same_chances(create, model, [tmp_path / "top.png"], "Who is this?", 1e-3)
     # Eight tiles and the overview.
     assert answer.usage.prompt_tokens > 9 * 64

@@ -41,10 +41,13 @@ MAIN = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "idefics3"]
 def vlm(tmp_path_factory):
     made = {}
 
-    def get(family):
-        if family not in made:
-            made[family] = make_vlm(tmp_path_factory.mktemp(family), family)
-        return made[family]
+    def get(family, trains_tower=False):
+        """A clamp's gradient jumps, so rounding takes a trained tower with any elsewhere."""
+        vision = dict(use_clipped_linears=False) if trains_tower and family == "gemma4" else {}
+        key = family, bool(vision)
+        if key not in made:
+            made[key] = make_vlm(tmp_path_factory.mktemp(family), family, vision=vision)
+        return made[key]
 
     return get
 
@@ -71,10 +74,10 @@ def compare_on_pictures(folder, model, adapter=None, **only_hone):
 @each_vlm(*MAIN, "gemma4_unified")
 def test_every_step_follows_trainer_with_the_tower_trained(tmp_path, vlm, family):
     rates = dict(vision_tower_lr=5e-4, mm_projector_lr=1e-3)
-    compare_on_pictures(tmp_path, vlm(family), freeze_vision_tower=False, **rates)
+    compare_on_pictures(tmp_path, vlm(family, True), freeze_vision_tower=False, **rates)
 
 
-@each_vlm("qwen3_vl")
+@each_vlm("qwen3_vl", "gemma4")
 def test_a_frozen_tower_and_recomputed_blocks_follow_trainer(tmp_path, vlm, family):
     compare_on_pictures(tmp_path, vlm(family), gradient_checkpointing=True, max_tokens_per_pass=100)
 
@@ -82,7 +85,7 @@ def test_a_frozen_tower_and_recomputed_blocks_follow_trainer(tmp_path, vlm, fami
 @each_vlm("gemma3")
 def test_the_plain_kernels_follow_trainer(tmp_path, vlm, family):
     keys = dict(kernels="plain", share_prefixes=False, gradient_checkpointing=True)
-    compare_on_pictures(tmp_path, vlm(family), freeze_vision_tower=False, **keys)
+    compare_on_pictures(tmp_path, vlm(family, True), freeze_vision_tower=False, **keys)
 
 
 @each_vlm("qwen2_5_vl")
@@ -90,7 +93,7 @@ def test_the_plain_kernels_follow_trainer(tmp_path, vlm, family):
 def test_hones_adapter_loads_in_peft_and_goes_on_as_there(
     tmp_path, vlm, naming, family, freezes_tower
 ):
-    model, adapter = vlm(family), tmp_path / "adapter"
+    model, adapter = vlm(family, not freezes_tower), tmp_path / "adapter"
     train_warm(
         adapter,
         model=model,

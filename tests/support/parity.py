@@ -124,6 +124,7 @@ def compare_dpo(folder, model, pairs, chosen, rejected):
         per_device_train_batch_size=len(pairs),
         learning_rate=1e-3,
     )
+    keys |= dict(router_aux_loss_coef=0)
     keys |= dict(lr_scheduler_type="constant", max_grad_norm=0, logging_steps=1, save_strategy="no")
     state = train_warm(
         folder / "out", model=model, train_file=write_rows(folder / "pairs.jsonl", pairs), **keys
