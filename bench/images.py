@@ -2,7 +2,7 @@
 
 `gpu` has the whole shape of Qwen3-VL-2B or of LLaVA-1.5-7B, in bf16. `cpu` is in fp32, and keeps
 their widths. It has an eighth of Qwen's blocks and of its vocabulary, and for LLaVA three of the
-tower's blocks and a small language model. No image is seen twice, so Hone's cache is of no help.
+tower's blocks and a small language model. Unless it times a second epoch, no image is seen twice.
 Hone runs through its service and decodes the images; the peers' batches are made before the clock
 starts.
 """
@@ -130,7 +130,7 @@ def write_rows(folder: Path, work: Workload, processor: Any) -> list[Row]:
 
 
 def time_hone(
-    work: Workload, folder: Path, options: argparse.Namespace
+    work: Workload, folder: Path, epochs: int, options: argparse.Namespace
 ) -> tuple[list[float], float]:
     """Returns each step's tokens a second, and the first loss."""
     keys = {
@@ -141,7 +141,7 @@ def time_hone(
         "lora_r": RANK,
         "per_device_train_batch_size": work.examples,
         "train_sampling_strategy": "sequential",
-        "max_steps": work.steps,
+        "num_train_epochs": epochs,
         "logging_steps": 1,
         "save_strategy": "no",
     }
@@ -211,7 +211,9 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("workload", choices=["gpu", "cpu"])
     parser.add_argument("--family", choices=["qwen3_vl", "llava"], default="qwen3_vl")
+    parser.add_argument("--second_epoch", action="store_true", help="time that, and not the first")
     options = parser.parse_args()
+    epochs = 2 if options.second_epoch else 1
     work, processor = WORKLOADS[options.family, options.workload], processor_for(options.family)
 
     print_head("Trainer", "Tokens/s", "Range", "First loss")
@@ -224,16 +226,17 @@ def main() -> None:
             vision_config=dict(work.tower),
             image_token_id=IMAGE_TOKEN,
         )
+        torch.manual_seed(0)
         write_weights(folder / "model", config, AutoModelForImageTextToText)
         processor.save_pretrained(folder / "model")
         rows = write_rows(folder, work, processor)
         for label in ("Hone", *work.variants):
             rates, loss = (
-                time_hone(work, folder, options)
+                time_hone(work, folder, epochs, options)
                 if label == "Hone"
-                else time_peer(work, folder, rows, processor, label)
+                else time_peer(work, folder, epochs * rows, processor, label)
             )
-            timed = rates[work.warmup_steps :]
+            timed = rates[work.warmup_steps - work.steps :]
             medians[label] = statistics.median(timed)
             print_row(
                 [
