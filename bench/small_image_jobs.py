@@ -91,24 +91,24 @@ def write_model(model: Path, family: str, width: int) -> None:
     torch.manual_seed(0)
     if family == "cambrian":
         language = AutoConfig.for_model("llama", **text_config(width))
-        AutoModelForCausalLM.from_config(language).save_pretrained(model)  # type: ignore[no-untyped-call]
+        AutoModelForCausalLM.from_config(language).save_pretrained(model)
         dino = AutoConfig.for_model(
             "dinov2", hidden_size=width, num_attention_heads=2, num_hidden_layers=1, image_size=70
         )
-        AutoModel.from_config(dino).save_pretrained(model / "dinov2")  # type: ignore[no-untyped-call]
+        AutoModel.from_config(dino).save_pretrained(model / "dinov2")
         (model / "dinov2" / "preprocessor_config.json").write_text('{"do_normalize": true}')
         write_convnext(model / "convnext", width // 2)
     else:
         settings, pixels = describe(family, width)
         config = AutoConfig.for_model(family, **settings)
-        AutoModelForImageTextToText.from_config(config).save_pretrained(model)  # type: ignore[no-untyped-call]
+        AutoModelForImageTextToText.from_config(config).save_pretrained(model)
         (model / "preprocessor_config.json").write_text(json.dumps(pixels))
     words = Tokenizer(
         models.WordLevel({word: number for number, word in enumerate(SPECIAL + WORDS)}, "<pad>")
     )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.add_special_tokens(SPECIAL)
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(model)  # type: ignore[no-untyped-call]
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(model)
 
 
 def write_image_job(folder: Path, family: str, width: int) -> Keys:

@@ -14,7 +14,7 @@ EXAMPLES = ROOT / "examples" / "flags"
 @pytest.fixture
 def answers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    subprocess.run([sys.executable, EXAMPLES / "make_pictures.py"], check=True)
+    subprocess.run([sys.executable, EXAMPLES / "draw_flags.py"], check=True)
     return (tmp_path / "out/flags/answers.txt").read_text().splitlines()
 
 

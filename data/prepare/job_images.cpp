@@ -39,7 +39,7 @@ std::vector<Tiles> JobImages::tiles_of(std::int32_t number) const {
 std::int32_t JobImages::add(std::string bytes, ImageSize size) {
   std::int32_t number = pack_.size();
   while (brought_.contains(number)) ++number;
-  brought_.try_emplace(number, std::move(bytes), size);
+  brought_[number] = std::pair(std::move(bytes), size);
   return number;
 }
 

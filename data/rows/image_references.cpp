@@ -5,6 +5,7 @@
 #include <absl/strings/str_replace.h>
 
 #include <deque>
+#include <set>
 
 #include "common/base/text.h"
 
@@ -47,6 +48,8 @@ bool is_image_part(const Json& part) {
 }
 
 std::deque<ImageReference> take_listed(Json& fields) {
+  // As Python and pandas write a missing value.
+  static const std::set<std::string> kMissing = {"", "None", "none", "nan"};
   std::deque<ImageReference> listed;
   for (const char* name : {"image", "images"}) {
     if (!fields.contains(name)) continue;
@@ -55,8 +58,7 @@ std::deque<ImageReference> take_listed(Json& fields) {
     if (!list.is_array()) list = Json::array({std::move(list)});
     if (!listed.empty() && !list.empty()) refuse("it has both image and images; keep one");
     for (const Json& item : list) {
-      // As Python and pandas write a missing value.
-      if (item == "" || item == "None" || item == "none" || item == "nan") continue;
+      if (item.is_string() && kMissing.contains(item.get_ref<const std::string&>())) continue;
       std::optional<ImageReference> image = find_reference(item);
       if (!image) refuse("{} must hold paths, data URLs or bytes, got {}", name, item.type_name());
       listed.push_back(*std::move(image));

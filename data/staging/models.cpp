@@ -91,17 +91,16 @@ class ModelFinder {
       if (uploads && fs::exists(*uploads / std::to_string(number)))
         (*task_.mutable_inputs())[key] = *uploads / std::to_string(number);
       const auto at = [&, number = number](const char* list, const char* rest) {
-        return config.value(Json::json_pointer(fmt::format("/{}/{}{}", list, number, rest)),
-                            Json());
+        const Json found =
+            config.value(Json::json_pointer(fmt::format("/{}/{}{}", list, number, rest)), Json());
+        return found.is_string() ? found.get<std::string>() : "";
       };
-      const Json pinned =
-          at(arch::kTowerNamesKey, "") == name ? at(kTowerConfigsKey, "/commit") : Json();
+      const std::string pinned =
+          at(arch::kTowerNamesKey, "") == name ? at(kTowerConfigsKey, "/commit") : "";
       const std::string source = arch::TowerName(name).source;
       if (!source.starts_with('/') && !is_repository_id(source))
         refuse("the tower {} is no Hub id; give its folder in {}", name, spec::kTowersKey);
-      const Located tower =
-          locate(key, source, commits[key],
-                 pinned.is_string() && pinned != "" ? pinned.get<std::string>() : "main");
+      const Located tower = locate(key, source, commits[key], pinned.empty() ? "main" : pinned);
       commits[key] = take(key, tower, kModelStem);
     }
     if (!spec_.has_pretrain_mm_mlp_adapter()) return;

@@ -1,7 +1,7 @@
 # The first stage of a small Cambrian: three towers are joined to a chat model, and only what lies between
 # them is trained. From the root of the checkout:
 #
-#   .venv/bin/python examples/flags/make_pictures.py
+#   .venv/bin/python examples/flags/draw_flags.py
 #   build/bin/hone run examples/flags/cambrian-1.yaml --output_dir out/cambrian-1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 train_file: out/flags/train.jsonl

@@ -1,6 +1,6 @@
 # Teaches SmolVLM to read six of the flags that ships signal with. From the root of the checkout:
 #
-#   .venv/bin/python examples/flags/make_pictures.py
+#   .venv/bin/python examples/flags/draw_flags.py
 #   build/bin/hone run examples/flags/smolvlm.yaml --output_dir out/smolvlm-flags
 #   diff out/flags/answers.txt out/smolvlm-flags/generated_predictions.txt
 model: HuggingFaceTB/SmolVLM-256M-Instruct

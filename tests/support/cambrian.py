@@ -5,7 +5,6 @@ Its aggregator agrees with the original's, and its SigLIP and ConvNeXt with timm
 
 import json
 import math
-import random
 from pathlib import Path
 
 import numpy
@@ -17,7 +16,7 @@ from torch import nn
 from torch.nn import functional
 
 from support.families import LLAMA
-from support.llava import COLOURS, QUESTION, draw, make_tokenizer
+from support.llava import QUESTION, make_tokenizer, pictures_and_answers
 
 IMAGE = -200
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
@@ -462,15 +461,9 @@ def prompt_ids(model, paths, question=QUESTION):
 def chat_rows(folder, model, counts, seed=0):
     """As Cambrian's data files have them under `typed`, with the marks after the question."""
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
-    rng = random.Random(seed)
     rows = []
-    for index, count in enumerate(counts):
-        colours = rng.choices(COLOURS, k=count)
-        paths = [
-            draw(folder / f"{seed}-{index}-{n}.png", colour, rng)
-            for n, colour in enumerate(colours)
-        ]
-        answer = " ".join(colours or rng.choices(COLOURS, k=4))
+    for index, (paths, answer) in enumerate(pictures_and_answers(folder, counts, seed)):
+        count = len(paths)
         turns = [("system", "Look."), ("human", QUESTION + "\n<image>" * count), ("gpt", answer)]
         typed = dict(
             id=index, conversations=[{"from": role, "value": text} for role, text in turns]

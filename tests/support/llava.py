@@ -137,6 +137,17 @@ def naming_rows(folder, count, seed=0):
     return rows
 
 
+def pictures_and_answers(folder, counts, seed):
+    """For each count, so many pictures and their colours, or four colours without any."""
+    rng = random.Random(seed)
+    for index, count in enumerate(counts):
+        colours = rng.choices(COLOURS, k=count)
+        paths = [
+            draw(folder / f"{seed}-{index}-{n}.png", name, rng) for n, name in enumerate(colours)
+        ]
+        yield paths, " ".join(colours or rng.choices(COLOURS, k=4))
+
+
 def token_rows(folder, model, counts, seed=0):
     """As the model's processor writes them, with those counts of images."""
     processor = transformers.AutoProcessor.from_pretrained(model)

@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib
 import json
-import random
 import sys
 
 import pytest
@@ -15,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from support.families import GEMMA3, GEMMA4_LARGE, GEMMA4_SHARING, LLAMA, QWEN3_5, QWEN3_5_MOE
-from support.llava import COLOURS, QUESTION, draw
+from support.llava import COLOURS, QUESTION, pictures_and_answers
 
 END, IMAGE, START, STOP = 2, 3, 4, 5
 TEXT = dict(vocab_size=384, max_position_embeddings=1024, eos_token_id=END)
@@ -282,18 +281,10 @@ def as_row(model, question, answer, paths):
 
 def chat_rows(folder, model, counts, seed=0):
     """With those counts of images, of mixed sizes."""
-    rng = random.Random(seed)
-    rows = []
-    for index, count in enumerate(counts):
-        colours = rng.choices(COLOURS, k=count)
-        paths = [
-            draw(folder / f"{seed}-{index}-{n}.png", colour, rng)
-            for n, colour in enumerate(colours)
-        ]
-        rows.append(
-            as_row(model, asking(paths), " ".join(colours or rng.choices(COLOURS, k=4)), paths)
-        )
-    return rows
+    return [
+        as_row(model, asking(paths), answer, paths)
+        for paths, answer in pictures_and_answers(folder, counts, seed)
+    ]
 
 
 def as_pixels(processed):

@@ -100,11 +100,11 @@ Tower::Reading Tower::lay_out(const ops::Tensors& group, const ops::KernelPlan& 
   const ops::Tensors sent = ops::send_together(
       {tile_bounds, window_bounds, tables.rows, tables.order, back}, group.front().device());
 
-  reading.batch = std::make_shared<Batch>(
-      Batch{.axis_positions = is_native ? sent[2].view({2, -1}) : Tensor(),
-            .sequences = {tables.tile_lengths, tables.tile_lengths, sent[0], sent[0]},
-            .windows = {tables.window_lengths, tables.window_lengths, sent[1], sent[1]},
-            .plan = plan});
+  reading.batch = std::make_shared<Batch>(Batch{
+      .axis_positions = is_native ? sent[2].view({2, -1}) : Tensor(),
+      .sequences = ops::Sequences{tables.tile_lengths, tables.tile_lengths, sent[0], sent[0]},
+      .windows = ops::Sequences{tables.window_lengths, tables.window_lengths, sent[1], sent[1]},
+      .plan = plan});
   ropes_.fill(*reading.batch);
   if (input_.window > 0)
     std::tie(reading.to_windows, reading.from_windows) = std::tie(sent[3], sent[4]);
@@ -123,7 +123,7 @@ Tensor Tower::patches_of(const Tensor& tiles) const {
 
 Tensor Tower::positions_for(arch::ImageSize grid) const {
   using enum arch::PatchInput::Fit;
-  const Tensor table = ops::tracked(*positions_);
+  Tensor table = ops::tracked(*positions_);
   if (input_.fit == kHalves || input_.fit == kAlternating) {
     const ops::Tensors axes =
         input_.fit == kHalves ? table.chunk(2) : table.unflatten(0, {-1, 2}).unbind(1);

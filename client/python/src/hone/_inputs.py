@@ -151,7 +151,7 @@ def _model(name: str, key: str, is_path: bool, to_check: bool) -> tuple[str, dic
 
 
 def _towers(spec: JobSpec, to_check: bool) -> dict[str, Path]:
-    inputs = {}
+    inputs: dict[str, Path] = {}
     for number, typed in enumerate(spec.vision_tower_aux_list):
         spec.vision_tower_aux_list[number], files = _model(typed, "", False, to_check)
         inputs |= {f"{number}/{name}": path for name, path in files.items()}
