@@ -32,7 +32,7 @@ TEST(Architecture, BothSpellingsOfRopeAgree) {
 TEST(Architecture, WhatIsNotImplementedIsRefusedByName) {
   const std::vector<std::pair<Json, std::string>> cases = {
       {{{"model_type", "mamba"}},
-       "'mamba' is not supported; Hone knows bart, bert, distilbert, gemma2,"},
+       "'mamba' is not supported; Hone knows bart, bert, cambrian_llama,"},
       {{{"rope_scaling", {{"rope_type", "dynamic"}}}}, "rope_type 'dynamic'"},
       {{{"partial_rotary_factor", 0.5}}, "partial_rotary_factor"},
       {{{"hidden_act", "relu2"}}, "hidden_act 'relu2'"},
@@ -62,7 +62,10 @@ TEST(Modules, HaveOnePathEachAndUnitsInRunningOrder) {
     const Architecture model = parse_architecture(family.example);
     std::set<std::string> paths;
     std::size_t unit = 0;
-    for (const Module& module : modules_of(model)) {
+    std::vector<Module> modules = modules_of(model);
+    // The blocks of a stack that runs within the decoder are listed before the decoder's.
+    if (model.find(Role::kAggregator)) std::ranges::stable_sort(modules, {}, &Module::unit);
+    for (const Module& module : modules) {
       for (const Module::Part& part : module.parts) {
         EXPECT_TRUE(paths.insert(part.path).second) << part.path;
         EXPECT_EQ(model.files.path_of(model.files.name_in_files(part.path)), part.path);
@@ -73,6 +76,17 @@ TEST(Modules, HaveOnePathEachAndUnitsInRunningOrder) {
     }
     EXPECT_EQ(unit + 1, units_of(model, model.decoder()).blocks.back() + 1);
   }
+}
+
+TEST(Modules, ABlockWithinTheDecoderIsNumberedAfterTheOneThatItFollows) {
+  Json config = families().at("cambrian_llama").example;
+  config.update({{"start_of_vision_sampler_layers", 1}, {"stride_of_vision_sampler_layers", 3}});
+  const Architecture model = parse_architecture(config);
+  const StackUnits decoder = units_of(model, model.decoder());
+  const StackUnits within = units_of(model, model.stacks.end()[-2]);
+  ASSERT_EQ(within.blocks.size(), 10U);
+  for (std::size_t index = 0; index < within.blocks.size(); ++index)
+    EXPECT_EQ(within.blocks[index], decoder.blocks[1 + 3 * index] + 1);
 }
 
 // A refusal may come in the middle of any initialiser, and must leave nothing half destroyed.
@@ -100,6 +114,7 @@ TEST(Architecture, AnyValueOfAnySettingIsTakenOrRefused) {
     Json& text = config.contains("text_config") ? config["text_config"] : config;
     text.update(small);
     if (text.contains("num_kv_shared_layers")) text["num_hidden_layers"] = 12;
+    if (text.contains("connector_only")) text["num_hidden_layers"] = 26;
     expect_refusals(config, family.describe);
   }
   expect_refusals(small, describe_clip_like);
