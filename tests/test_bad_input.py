@@ -91,7 +91,7 @@ def test_weights_that_do_not_fit_the_config(model, run):
 
 def test_an_unknown_architecture_gets_the_known_ones(model, run):
     edit_json(model / "config.json", model_type="falcon")
-    assert "'falcon' is not supported; Hone knows bart, bert, distilbert," in run(model=model)
+    assert "'falcon' is not supported; Hone knows bart, bert, cambrian_llama," in run(model=model)
 
 
 def test_an_adapter_with_other_mathematics_is_refused_by_name(tmp_path, job, run):
