@@ -133,7 +133,7 @@ def test_an_adapter_holds_the_connector_and_goes_on_as_in_peft(tmp_path, publish
     compare_on_pictures(tmp_path, published, tmp_path / "adapter")
 
 
-def test_answers_are_those_of_the_twin(tmp_path, published):
+def test_answers_are_those_of_the_twin(tmp_path, towers, published):
     rows = chat_rows(tmp_path, published, [1, 0, 2])
     twin, tokenizer = (
         oracle.load(published).eval(),
@@ -150,7 +150,8 @@ def test_answers_are_those_of_the_twin(tmp_path, published):
         wanted.append(tokenizer.decode(ids[asked:], skip_special_tokens=True))
     questions = [row | {"conversations": row["conversations"][:2]} for row in typed(rows)]
     file = write_rows(tmp_path / "questions.jsonl", questions)
-    answers = generate(model=published, messages=file, max_new_tokens=6, max_tokens_per_pass=5)
+    keys = dict(max_new_tokens=6, max_tokens_per_pass=5, vision_tower_aux_list=towers)
+    answers = generate(model=published, messages=file, **keys)
     assert [answer["text"] for answer in answers] == wanted
 
 

@@ -285,7 +285,7 @@ def test_a_checkpoint_with_a_tower_keeps_its_processor_and_its_stops(tmp_path, s
 
 
 def test_a_checkpoint_that_trains_as_text_refuses_images(tmp_path, examples_of):
-    write_config(tmp_path, "gemma3")
+    write_config(tmp_path, "mistral3")
     save_tokenizer(tmp_path, "gemma")
     parts = [{"type": "image"}, {"type": "text", "text": "What is it?"}]
     rows = [
@@ -297,7 +297,7 @@ def test_a_checkpoint_that_trains_as_text_refuses_images(tmp_path, examples_of):
     for what in ("the field images", "a part of type image"):
         assert f"without its vision tower, so it cannot read {what}" in examples_of.log
     keys = dict(model=tmp_path, train_file=tmp_path / "rows.jsonl", freeze_vision_tower=False)
-    assert "Hone trains gemma3 as text" in refusal("check", **keys)
+    assert "Hone trains mistral3 as text" in refusal("check", **keys)
 
 
 def test_max_length_cuts_drops_and_says_so(tmp_path, job, examples_of):

@@ -247,6 +247,10 @@ def test_a_budget_of_pixels_holds_in_training_and_in_the_result(
     )
     assert json.loads((out / "preprocessor_config.json").read_text()).items() >= settings.items()
     as_saved = chat_rows(tmp_path, out, [1, 2, 1])
+    resized = shutil.copytree(model, tmp_path / "resized")
+    shutil.copy(out / "preprocessor_config.json", resized)
+    asked = dict(messages=rows, max_new_tokens=8)
+    assert generate(model=model, **asked, **keys) == generate(model=resized, **asked)
     assert column(state, "eval_loss")[-1] == approx(
         oracle.loss(oracle.load(out), as_saved), rel=1e-5
     )

@@ -108,10 +108,12 @@ std::vector<std::string> keys_of(v1::Job::Kind kind) {
                                    "run_name",
                                    "log_level",
                                    "priority",
-                                   "worker_labels"};
+                                   "worker_labels",
+                                   "vision_tower_aux_list"};
   if (kind == v1::Job::EXPORT) return keys;
   keys.insert(keys.end(), {"dtype", "tf32", "kernels", "full_determinism", "max_tokens_per_pass",
-                           "max_length", "chat_template_kwargs"});
+                           "max_length", "chat_template_kwargs", "min_pixels", "max_pixels",
+                           "max_soft_tokens", "image_longest_edge", "do_image_splitting"});
   if (kind == v1::Job::CHAT) return keys;
   keys.insert(keys.end(),
               {"seed", "num_beams", "source_lang", "target_lang", "source_prefix",
